@@ -1,0 +1,58 @@
+"""What every data source hands to a run."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+Task = Literal["classification", "regression"]
+Inputs = np.ndarray | dict[str, np.ndarray]
+
+
+def take(x: Inputs, index: np.ndarray | slice) -> Inputs:
+    """The rows at `index` of an array, or of each column of a table."""
+    return {name: column[index] for name, column in x.items()} if isinstance(x, dict) else x[index]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Labelled examples.
+
+    Attributes:
+        x: Raw inputs: one array `(rows, ...)`, or a table's columns by name.
+        y: Class indices (int32) or target values (float64), shape `(rows,)`.
+        groups: Rows with the same number stay on one side of every split.
+        ordered: Whether the group numbers rise with time, so that splits are blocks of time.
+    """
+
+    x: Inputs
+    y: np.ndarray
+    groups: np.ndarray | None = None
+    ordered: bool = False
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def __getitem__(self, index: np.ndarray | slice) -> "Rows":
+        groups = None if self.groups is None else self.groups[index]
+        return Rows(take(self.x, index), self.y[index], groups, self.ordered)
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Training and test rows. Validation rows are later taken out of `train`.
+
+    Attributes:
+        class_names: The user's name for each class index; empty for regression.
+        schema: For a table, how its columns were read, as JSON values.
+        notes: What was decided or left out, to show before training.
+        warnings: What may make the score misleading, each with its fix.
+    """
+
+    train: Rows
+    test: Rows
+    task: Task
+    class_names: tuple[str, ...] = ()
+    schema: dict[str, Any] | None = None
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
