@@ -1,0 +1,72 @@
+"""Splits that keep each group of rows on one side, and keep time in order."""
+
+import numpy as np
+
+from keras_lbd.training.data.dataset import Rows
+from keras_lbd.training.errors import UserError
+
+Split = tuple[np.ndarray, np.ndarray]
+
+
+def hold_out(rows: Rows, fraction: float, seed: int, stratify: bool) -> Split:
+    """The indices of the rows kept, and of about `fraction` held out. Neither is empty.
+
+    Ordered rows give up their latest groups. With `stratify`, each class gives up its share, and
+    a class with a single group is kept.
+    """
+    group_of_row, sizes, strata = _describe_groups(rows, stratify)
+    if rows.ordered:
+        order = np.arange(len(sizes))[::-1]
+    else:
+        order = np.lexsort((np.random.default_rng(seed).permutation(len(sizes)), strata))
+
+    held = np.zeros(len(sizes), bool)
+    by_stratum = np.split(order, np.flatnonzero(np.diff(strata[order])) + 1)
+    for groups in by_stratum:
+        held[groups] = _midpoints(sizes[groups]) < fraction
+        held[groups[-1]] = False
+    if not held.any():
+        held[max(by_stratum, key=len)[0]] = True
+    return _indices(held[group_of_row])
+
+
+def folds(rows: Rows, k: int, seed: int, stratify: bool) -> list[Split]:
+    """Up to `k` pairs of indices, to fit on and held out. Each row is held out once.
+
+    Ordered rows are cut into blocks of time. Few or very uneven groups give fewer folds.
+    """
+    group_of_row, sizes, strata = _describe_groups(rows, stratify)
+    if len(sizes) <= k:
+        fold_of_group = np.arange(len(sizes))
+    elif rows.ordered:
+        fold_of_group = (_midpoints(sizes) * k).astype(int)
+    else:
+        # Dealing groups like cards, class by class and largest first, evens out the folds.
+        order = np.lexsort((np.random.default_rng(seed).permutation(len(sizes)), -sizes, strata))
+        fold_of_group = np.argsort(order) % k
+    fold_of_row = fold_of_group[group_of_row]
+    return [_indices(fold_of_row == fold) for fold in np.unique(fold_of_group)]
+
+
+def _describe_groups(rows: Rows, stratify: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each row's group, counted from 0, then each group's size and the class of its first row."""
+    groups = np.arange(len(rows)) if rows.groups is None else rows.groups
+    _, first_rows, group_of_row, sizes = np.unique(
+        groups, return_index=True, return_inverse=True, return_counts=True
+    )
+    if len(sizes) < 2:
+        raise UserError(
+            "There are too few separate rows to hold any out: all are copies of one row, or share "
+            "one --split-by value. Add rows, or split by a column with more values."
+        )
+    by_class = stratify and not rows.ordered
+    return group_of_row, sizes, rows.y[first_rows] if by_class else np.zeros(len(sizes), int)
+
+
+def _midpoints(sizes: np.ndarray) -> np.ndarray:
+    """Where each group's middle falls, from 0 to 1, when the groups are laid end to end."""
+    return (np.cumsum(sizes) - sizes / 2) / sizes.sum()
+
+
+def _indices(held: np.ndarray) -> Split:
+    return np.flatnonzero(~held), np.flatnonzero(held)

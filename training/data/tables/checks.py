@@ -1,0 +1,94 @@
+"""Warnings about data that would make a score misleading."""
+
+import numpy as np
+import pandas as pd
+from sklearn.tree import DecisionTreeClassifier
+
+from keras_lbd.training.data.dataset import Rows
+from keras_lbd.training.data.tables.groups import repeats_by_nature, row_patterns
+from keras_lbd.training.data.tables.schema import Schema
+from keras_lbd.training.data.tables.values import is_missing, value_codes
+
+_SAMPLE_ROWS = 5_000
+_ALL_BUT = 0.98  # the share of the target's variation that a suspect column explains
+_ROWS_PER_LEVEL = 5  # with fewer, levels match any target by chance
+
+
+def leak_warnings(x: dict[str, np.ndarray], y: np.ndarray, schema: Schema) -> list[str]:
+    """A warning for each column that all but equals the target."""
+    rows = np.random.default_rng(0).permutation(len(y))[:_SAMPLE_ROWS]
+    return [
+        f"Column {name!r} all but equals the target {schema.target!r}. If it will not be known "
+        f"when you predict, leave it out with --drop '{name}'."
+        for name, values in x.items()
+        if _gives_away(values[rows], y[rows], schema)
+    ]
+
+
+def copy_warnings(train: dict[str, np.ndarray], test: dict[str, np.ndarray]) -> list[str]:
+    """A warning if test rows repeat training rows."""
+    patterns = row_patterns({name: np.concatenate([train[name], test[name]]) for name in train})
+    in_train, in_test = np.split(patterns, [len(next(iter(train.values())))])
+    copies = np.isin(in_test, in_train).sum()
+    if not copies or repeats_by_nature(patterns):
+        return []
+    return [
+        f"{copies:,} of the {len(in_test):,} test rows are copies of training rows, which flatters "
+        "the score. Remove them from the --test file."
+    ]
+
+
+def class_warnings(train: Rows, schema: Schema) -> list[str]:
+    """A warning if the split left a class with no training rows."""
+    counts = np.bincount(train.y, minlength=len(schema.class_names)) if schema.class_names else []
+    unseen = [name for name, count in zip(schema.class_names, counts, strict=True) if not count]
+    if not unseen:
+        return []
+    return [
+        f"Only test rows have the class {', '.join(map(repr, unseen[:8]))}, so the model cannot "
+        "learn it. Add rows, or choose another --split-by."
+    ]
+
+
+def total_warnings(y: np.ndarray, schema: Schema) -> list[str]:
+    """A warning if the last row looks like totals, though nothing in it says so."""
+    above = y[:-1]
+    is_total = y[-1] > above.max() > 0 and np.isclose(y[-1], above.sum(), rtol=1e-3)
+    if schema.task == "classification" or not is_total:
+        return []
+    return [f"The last {schema.target!r} is the sum of those above. If it is a total, remove it."]
+
+
+def _gives_away(values: np.ndarray, y: np.ndarray, schema: Schema) -> bool:
+    present = ~is_missing(values)
+    if present.mean() < 0.5 or np.ptp(y[present]) == 0:
+        return False
+    values, y = values[present], y[present]
+    levels = value_codes(values)
+    has_few_levels = levels.max() < len(y) / _ROWS_PER_LEVEL
+    is_number = values.dtype != object and levels.any()
+    if schema.task == "regression":
+        if is_number and _correlation(values, y) ** 2 >= _ALL_BUT:
+            return True
+        error = y - pd.Series(y).groupby(levels).transform("mean")
+        return has_few_levels and 1 - np.var(error) / np.var(y) >= _ALL_BUT
+    if is_number and not has_few_levels:
+        levels = _best_ranges(values, y)
+    elif not has_few_levels:
+        return False
+    right = pd.DataFrame({"level": levels, "y": y}).value_counts().groupby("level").max().sum()
+    # Against always guessing the commonest class, which is already right often.
+    return len(y) - right <= 2 * (1 - _ALL_BUT) * (len(y) - np.bincount(y).max())
+
+
+def _correlation(values: np.ndarray, y: np.ndarray) -> float:
+    """The stronger of the linear and the rank correlation, so that a logarithm is caught too."""
+    pair = pd.DataFrame({"values": values, "y": y})
+    return max(abs(pair.corr(method).iloc[0, 1]) for method in ("pearson", "spearman"))
+
+
+def _best_ranges(values: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Cuts the numbers into as many ranges as there are classes, and gives each row's range."""
+    column = values.reshape(-1, 1)
+    ranges = max(2, min(len(np.unique(y)), len(y) // _ROWS_PER_LEVEL))
+    return DecisionTreeClassifier(max_leaf_nodes=ranges).fit(column, y).apply(column)

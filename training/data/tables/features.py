@@ -1,0 +1,113 @@
+"""Chooses the columns that a model reads, following the user's flags."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from keras_lbd.training.data.tables import kinds
+from keras_lbd.training.data.tables.cells import Cells
+from keras_lbd.training.data.tables.options import TableOptions
+from keras_lbd.training.data.tables.schema import Column
+from keras_lbd.training.data.tables.table import Table
+from keras_lbd.training.data.tables.values import read_values
+from keras_lbd.training.errors import UserError
+
+
+@dataclass(frozen=True)
+class Roles:
+    """The columns that the user's flags name, by position."""
+
+    target: int
+    split_by: int | None
+    dropped: frozenset[int]
+    forced_kinds: dict[int, str]
+
+    @classmethod
+    def find(cls, table: Table, options: TableOptions) -> "Roles":
+        """Looks up each name in `options`."""
+        if options.target is None:
+            names = ", ".join(map(repr, table.names[:30])) + ", ..." * (len(table.names) > 30)
+            raise UserError(f"Name the column to predict with --target. Choose from {names}.")
+        split_by, forced = options.split_by, options.forced_kinds()
+        roles = cls(
+            table.find(options.target, "for --target"),
+            None if split_by is None else table.find(split_by, "for --split-by"),
+            frozenset(table.find(name, "for --drop") for name in options.drop),
+            {table.find(name, "for --type"): kind for name, kind in forced.items()},
+        )
+        if roles.target == roles.split_by or roles.target in roles.dropped:
+            raise UserError(
+                f"{options.target!r} is the target, so it cannot be given to --drop or "
+                "--split-by. Name another column."
+            )
+        return roles
+
+
+@dataclass(frozen=True)
+class Feature:
+    """A decision on a column, with every row's value unless the column is dropped."""
+
+    position: int
+    column: Column
+    values: np.ndarray | None = None
+
+    def dropped(self, reason: str) -> "Feature":
+        """The same column, left out."""
+        return Feature(self.position, Column(self.column.name, "dropped", reason))
+
+
+def read_candidates(table: Table, roles: Roles, options: TableOptions) -> list[Feature]:
+    """Every column but the target, judged on all rows, as duplicates must be found to split."""
+    positions = (position for position in range(len(table.names)) if position != roles.target)
+    return [_read_candidate(Cells(table, position, options), roles) for position in positions]
+
+
+def settle(feature: Feature, roles: Roles, training_rows: np.ndarray) -> Feature:
+    """Judges and describes a column again, on the training rows alone."""
+    if feature.values is None:
+        return feature
+    values = feature.values[training_rows]
+    forced = feature.position in roles.forced_kinds
+    if not forced and (reason := kinds.reason_to_drop(feature.column, values)):
+        return feature.dropped(reason)
+    column = kinds.describe(feature.column, values)
+    return Feature(feature.position, column, None if column.kind == "dropped" else feature.values)
+
+
+def inputs(features: list[Feature]) -> dict[str, np.ndarray]:
+    """The values of the columns in use, of which there must be one."""
+    if x := {item.column.name: item.values for item in features if item.values is not None}:
+        return x
+    reasons = "".join(f" {item.column.name!r}: {item.column.reason}." for item in features[:12])
+    raise UserError(
+        f"No column is left to predict from.{reasons} Add columns, or keep one with --type "
+        "COLUMN=KIND."
+    )
+
+
+def _read_candidate(cells: Cells, roles: Roles) -> Feature:
+    unread = Feature(cells.position, Column(cells.name, "dropped"))
+    if cells.position in roles.dropped:
+        return unread.dropped("by --drop")
+    if not cells.name:
+        return unread.dropped("has no name")
+    cells.table.position(cells.name)  # refuses a name that two columns have
+
+    forced = roles.forced_kinds.get(cells.position)
+    # An id needs no parsing, so a stray "A17" among its numbers is no mistake.
+    if not forced and kinds.is_id_column(cells):
+        return unread.dropped("an id")
+    column = kinds.infer_kind(cells, forced)
+    values = read_values(cells, column)
+    if not forced and (reason := _reason_to_drop(cells, column, values)):
+        return unread.dropped(reason)
+    if column.kind == "date":
+        column = replace(column, date_order=cells.table.origin.spellings.get(cells.name))
+    return Feature(cells.position, column, values)
+
+
+def _reason_to_drop(cells: Cells, column: Column, values: np.ndarray) -> str | None:
+    # The only input of a table may well be 1, 2, 3, ...
+    if len(cells.table.names) > 2 and kinds.is_row_number(column, values):
+        return "an id: it counts the rows"
+    return kinds.reason_to_drop(column, values)

@@ -1,0 +1,30 @@
+"""The sizes past which a table is refused."""
+
+from keras_lbd.training.errors import UserError
+
+MIN_ROWS = 10
+MAX_COLUMNS = 5_000
+MAX_CATEGORIES = 50_000
+MAX_CLASSES = 1_000
+MAX_LINE_CHARACTERS = 2**22
+# The rest apply to what is read whole. Prediction streams text and Parquet files of any length.
+MAX_CELLS = 200_000_000
+MAX_UNPACKED_BYTES = 2**31
+
+
+def check_limit(amount: int, limit: int, what: str, fix: str) -> None:
+    """Refuses `amount` if it is past `limit`. `what` is the plural of what is counted."""
+    if amount > limit:
+        raise UserError(f"There are more than {limit:,} {what}, which is the limit. {fix}")
+
+
+def check_width(columns: int, name: str) -> None:
+    """Refuses a table with too many columns."""
+    check_limit(columns, MAX_COLUMNS, f"columns in {name}", "Keep fewer, or use an .npz file.")
+
+
+def check_size(name: str, cells: int = 0, unpacked_bytes: int = 0) -> None:
+    """Refuses a table that is too large to read whole."""
+    fix = "Use a sample of its rows."
+    check_limit(cells, MAX_CELLS, f"cells in {name}", fix)
+    check_limit(unpacked_bytes, MAX_UNPACKED_BYTES, f"unpacked bytes in {name}", fix)

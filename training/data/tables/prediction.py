@@ -1,0 +1,59 @@
+"""Reads new rows as a model's training table was read."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from keras_lbd.training.data.dataset import Rows
+from keras_lbd.training.data.tables.cells import Cells
+from keras_lbd.training.data.tables.options import TableOptions
+from keras_lbd.training.data.tables.schema import Schema
+from keras_lbd.training.data.tables.sources import check_has_rows, read_table, stream_table
+from keras_lbd.training.data.tables.table import Source
+from keras_lbd.training.data.tables.target import read_target, unlabelled_notes
+from keras_lbd.training.data.tables.values import read_features
+from keras_lbd.training.errors import UserError
+
+
+def read_chunks(
+    source: Source, schema: Schema, options: TableOptions, chunk_rows: int = 20_000
+) -> Iterator[tuple[pd.DataFrame, dict[str, np.ndarray]]]:
+    """Every row in order, up to `chunk_rows` at a time: its own cells, and the model's inputs."""
+    options = _with_markers(options, schema)
+    for table in stream_table(source, _names(schema), options.encoding):
+        check_has_rows(table)
+        # Parsing more rows than are asked for gives more evidence on how they are spelled.
+        x = read_features(table, schema, options)
+        for start in range(0, len(table), chunk_rows):
+            rows = slice(start, start + chunk_rows)
+            yield table.cells.iloc[rows], {name: values[rows] for name, values in x.items()}
+
+
+def read_inputs(source: Source, schema: Schema, options: TableOptions) -> dict[str, np.ndarray]:
+    """The model's inputs for all rows."""
+    table = read_table(source, _names(schema), options.encoding)
+    return read_features(table, schema, _with_markers(options, schema))
+
+
+def read_labelled(
+    source: Source, schema: Schema, options: TableOptions
+) -> tuple[Rows, tuple[str, ...]]:
+    """The rows that have a target, and notes on what was left out."""
+    options = _with_markers(options, schema)
+    table = read_table(source, _names(schema), options.encoding)
+    target = Cells(table, table.find(schema.target, "to score against"), options)
+    labelled, y = read_target(target, schema)
+    if not len(y):
+        raise UserError(f"No row of {table.origin.name} has a {schema.target!r}. Fill it in.")
+    rows = Rows(read_features(table[labelled], schema, options), y)
+    return rows, (*table.origin.notes, *unlabelled_notes(target, labelled))
+
+
+def _names(schema: Schema) -> list[str]:
+    return [schema.target, *(column.name for column in schema.columns if column.name)]
+
+
+def _with_markers(options: TableOptions, schema: Schema) -> TableOptions:
+    return replace(options, missing=(*schema.missing, *options.missing))

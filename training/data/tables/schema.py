@@ -1,0 +1,78 @@
+"""How a model's training table was read. It is stored with the model."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from keras_lbd.training.data.dataset import Task
+
+# All words are compared stripped and in lower case.
+_SPREADSHEET_ERRORS = ("#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!")
+MISSING_WORDS = ("", "?", "na", "n/a", "n.a.", "nan", "null", "<na>", "\\n", *_SPREADSHEET_ERRORS)
+# These can name a category or a class, so they mean "missing" only in columns of other kinds.
+PLACEHOLDER_WORDS = ("-", "--", "\N{EN DASH}", "\N{EM DASH}", ".", "none", "missing", "unknown")
+TRUE_WORDS = ("true", "t", "yes", "y", "1")
+FALSE_WORDS = ("false", "f", "no", "n", "0")
+
+
+@dataclass(frozen=True)
+class Column:
+    """What was decided for one column.
+
+    Attributes:
+        kind: `number`, `category`, `boolean`, `date`, `time` or `dropped`.
+        reason: A few words for the user: what the column holds, or why it is left out.
+        date_order: `dmy`, `mdy` or `ymd`, if the dates' spelling needed one.
+        unit: What was written beside each number, such as `kg` or `$`.
+    """
+
+    name: str
+    kind: str
+    reason: str = ""
+    date_order: str | None = None
+    unit: str | None = None
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The target, and every other column in the training table's order.
+
+    Attributes:
+        missing: The user's own markers of a missing value.
+        target_unit: What was written beside each number of the target.
+    """
+
+    target: str
+    task: Task
+    class_names: tuple[str, ...] = ()
+    missing: tuple[str, ...] = ()
+    columns: tuple[Column, ...] = ()
+    target_unit: str | None = None
+
+    @property
+    def features(self) -> tuple[Column, ...]:
+        """The columns that the model reads."""
+        return tuple(column for column in self.columns if column.kind != "dropped")
+
+    def to_json(self) -> dict[str, Any]:
+        """Plain JSON values, without the fields that are unset."""
+        return _without_unset(asdict(self)) | {
+            "class_names": list(self.class_names),
+            "missing": list(self.missing),
+            "columns": [_without_unset(asdict(column)) for column in self.columns],
+        }
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Schema":
+        """The inverse of `to_json`."""
+        return cls(
+            target=stored["target"],
+            task=stored["task"],
+            class_names=tuple(stored["class_names"]),
+            missing=tuple(stored["missing"]),
+            columns=tuple(Column(**column) for column in stored["columns"]),
+            target_unit=stored.get("target_unit"),
+        )
+
+
+def _without_unset(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}

@@ -1,0 +1,106 @@
+"""Opens any kind of table, whole or in chunks."""
+
+import zipfile
+import zlib
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+from python_calamine import CalamineError
+
+from keras_lbd.training.data.tables import delimited, limits, workbook
+from keras_lbd.training.data.tables.layout import find_table
+from keras_lbd.training.data.tables.options import TABLE_SUFFIXES, is_table
+from keras_lbd.training.data.tables.table import Origin, Source, Table
+from keras_lbd.training.errors import UserError
+
+_CHUNK_CELLS = 1_000_000
+_FILE_ERRORS = (OSError, EOFError, zlib.error, zipfile.BadZipFile, CalamineError, pa.ArrowException)
+
+
+def stream_table(
+    source: Source, expected: Collection[str], encoding: str | None
+) -> Iterator[Table]:
+    """At least one chunk of rows. Names in `expected` help to find the header."""
+    if isinstance(source, pd.DataFrame):
+        limits.check_width(source.shape[1], "the DataFrame")
+        yield Table(source, np.arange(1, len(source) + 1), Origin("the DataFrame"))
+        return
+    with _reading(source) as path:
+        if path.suffix.lower() == ".parquet":
+            yield from _stream_parquet(path)
+        elif path.suffix.lower() == ".xlsx":
+            yield _read_workbook(path, expected)
+        else:
+            origin = Origin(path.name, "line")
+            records = delimited.read_records(path, encoding, origin)
+            yield from find_table(records, origin, expected, _CHUNK_CELLS)
+
+
+def read_table(source: Source, expected: Collection[str], encoding: str | None) -> Table:
+    """All the rows, of which there must be some."""
+    if not isinstance(source, pd.DataFrame):
+        _check_size(source)
+    chunks, cells = [], 0
+    for chunk in stream_table(source, expected, encoding):
+        chunks.append(chunk)
+        cells += chunk.cells.size
+        limits.check_size(chunk.origin.name, cells)
+    check_has_rows(chunks[0])
+    lines = np.concatenate([chunk.lines for chunk in chunks])
+    return Table(pd.concat(chunk.cells for chunk in chunks), lines, chunks[0].origin)
+
+
+def check_has_rows(table: Table) -> None:
+    """Refuses a table that is only a header."""
+    if not len(table):
+        raise UserError(f"{table.origin.name} has no rows of data. Add some below the header.")
+
+
+@contextmanager
+def _reading(source: Source) -> Iterator[Path]:
+    path = Path(source).expanduser()
+    if not path.is_file():
+        raise UserError(f"There is no file {str(path)!r}. Check the path.")
+    if not is_table(path):
+        raise UserError(f"{path.name} is not a table. Save it as {', '.join(TABLE_SUFFIXES)}.")
+    try:
+        yield path
+    except _FILE_ERRORS as error:
+        raise UserError(
+            f"{path.name} cannot be read ({error}). Check that it is complete, and that its "
+            "format is the one its name says."
+        ) from error
+
+
+def _check_size(source: Source) -> None:
+    with _reading(source) as path:
+        if path.suffix.lower() == ".parquet":
+            about = pq.read_metadata(path)
+            size = sum(about.row_group(i).total_byte_size for i in range(about.num_row_groups))
+            limits.check_size(path.name, about.num_rows * about.num_columns, size)
+        else:
+            delimited.check_unpacked_size(path)
+
+
+def _read_workbook(path: Path, expected: Collection[str]) -> Table:
+    origin = Origin(path.name)
+    [table] = find_table(workbook.read_records(path, origin), origin, expected, limits.MAX_CELLS)
+    return Table(workbook.with_column_types(table.cells), table.lines, origin)
+
+
+def _stream_parquet(path: Path) -> Iterator[Table]:
+    origin, first = Origin(path.name), 1
+    with pq.ParquetFile(path, pre_buffer=False) as file:
+        width = len(file.schema_arrow)
+        limits.check_width(width, path.name)
+        batches = file.iter_batches(_CHUNK_CELLS // max(width, 1))
+        for batch in batches if file.metadata.num_rows else [file.schema_arrow.empty_table()]:
+            # Arrow's own types stay the same from chunk to chunk, with or without gaps.
+            cells = batch.to_pandas(types_mapper=pd.ArrowDtype, ignore_metadata=True)
+            yield Table(cells, np.arange(first, first + len(cells)), origin)
+            first += len(cells)

@@ -1,0 +1,92 @@
+"""Rows as they were read, before any cell is given a meaning."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from os import PathLike
+
+import numpy as np
+import pandas as pd
+
+from keras_lbd.training.errors import UserError, suggest
+
+Source = str | PathLike[str] | pd.DataFrame
+
+
+@dataclass
+class Origin:
+    """What is known of a file. Its chunks share one, so that all of them are read alike.
+
+    Attributes:
+        row_word: What messages call a row of this source.
+        separator: A text file's separator.
+        notes: What was skipped while reading.
+        spellings: By column, the decimal mark or date order that its cells have settled.
+        decimal_mark: The mark that its columns agree on: "" if none, None until looked for.
+    """
+
+    name: str
+    row_word: str = "row"
+    separator: str | None = None
+    notes: list[str] = field(default_factory=list)
+    spellings: dict[str, str] = field(default_factory=dict)
+    decimal_mark: str | None = None
+
+    def place(self, line: int) -> str:
+        """Where a row is, for a message."""
+        return f"{self.name}, {self.row_word} {line}"
+
+
+@dataclass(frozen=True)
+class Table:
+    """Unchanged cells under their own headers, and the line that each row came from."""
+
+    cells: pd.DataFrame
+    lines: np.ndarray
+    origin: Origin
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def __getitem__(self, index: np.ndarray | slice) -> "Table":
+        return replace(self, cells=self.cells.iloc[index], lines=self.lines[index])
+
+    @cached_property
+    def names(self) -> list[str]:
+        """The headers, as text without the spaces around it."""
+        return [unicodedata.normalize("NFC", str(name).strip()) for name in self.cells.columns]
+
+    def position(self, name: str) -> int | None:
+        """Where a column is. Case and spacing count only to tell two columns apart."""
+        alike = self._positions.get(name_key(name), [])
+        matches = [index for index in alike if self.names[index] == name] or alike
+        if len(matches) > 1:
+            raise UserError(
+                f"Columns {matches[0] + 1} and {matches[1] + 1} of {self.origin.name} are both "
+                f"named {name!r}. Rename or remove one."
+            )
+        return matches[0] if matches else None
+
+    def find(self, name: str, purpose: str) -> int:
+        """Where a column is, or an error that says what it was wanted for."""
+        position = self.position(name)
+        if position is not None:
+            return position
+        hint = suggest(name, filter(None, self.names))
+        if len(self.names) == 1:
+            hint += " Columns must be separated by commas, semicolons, tabs or bars."
+        raise UserError(f"{self.origin.name} has no column {name!r} {purpose}. {hint}")
+
+    @cached_property
+    def _positions(self) -> dict[str, list[int]]:
+        positions = defaultdict(list)
+        for index, name in enumerate(self.names):
+            positions[name_key(name)].append(index)
+        return positions
+
+
+def name_key(name: object) -> str:
+    """What a header has in common with its other spellings."""
+    return re.sub(r"[\s_]+", "", unicodedata.normalize("NFC", str(name))).casefold()

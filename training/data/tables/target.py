@@ -1,0 +1,131 @@
+"""Decides the task, and reads the column to predict."""
+
+import numpy as np
+import pandas as pd
+
+from keras_lbd.training.data.dataset import Task
+from keras_lbd.training.data.tables import limits
+from keras_lbd.training.data.tables.cells import Cells
+from keras_lbd.training.data.tables.kinds import infer_kind
+from keras_lbd.training.data.tables.numbers import read_numbers
+from keras_lbd.training.data.tables.schema import Column, Schema
+from keras_lbd.training.data.tables.values import is_missing, read_values
+from keras_lbd.training.errors import UserError
+
+_MOST_CLASS_CODES = 20
+
+
+def describe_target(cells: Cells, forced_kind: str | None) -> tuple[Schema, str]:
+    """A schema that has no columns yet, and a note on how the task was chosen."""
+    asked = cells.options.task
+    column = infer_kind(cells, "number" if asked == "regression" else forced_kind)
+    if column.kind in ("date", "time") and not asked:
+        raise UserError(
+            f"The target {cells.name!r} holds {column.kind}s. Turn them into numbers, such as "
+            "days since a start, or pass --task classification."
+        )
+    if column.kind != "number" or (asked == "classification" and not cells.is_numeric):
+        column = Column(cells.name, "category")
+    values = read_values(cells, column)
+    present = values[~is_missing(values)]
+    check_enough_rows(len(present), cells)
+
+    task, why = (asked, "") if asked else _infer_task(present)
+    class_names = _class_names(cells) if task == "classification" else ()
+    if len(class_names) == 1 or (present == present[0]).all():
+        raise UserError(
+            f"The target {cells.name!r} has only one class or value, {str(present[0])!r}, so "
+            "there is nothing to learn. Add rows with other values, or choose another --target."
+        )
+    schema = Schema(cells.name, task, class_names, cells.options.missing, target_unit=column.unit)
+    other = "regression" if task == "classification" else "classification"
+    if asked:
+        return schema, f"Task: {task}, as --task says."
+    can_be_other = column.kind == "number" and len(np.unique(present)) <= _MOST_CLASS_CODES
+    overrule = f" Overrule with --task {other}." if can_be_other else ""
+    return schema, f"Task: {task}, because {cells.name!r} holds {why}.{overrule}"
+
+
+def read_target(cells: Cells, schema: Schema) -> tuple[np.ndarray, np.ndarray]:
+    """The positions of the rows that have a target, and those targets."""
+    if schema.task == "regression":
+        y = cells.by_row(read_numbers(cells, schema.target_unit))
+        labelled = np.flatnonzero(~np.isnan(y))
+        return labelled, y[labelled]
+    labels = _class_labels(cells, schema.class_names)
+    index_of = {name.lower(): index for index, name in enumerate(schema.class_names)}
+    indices = np.array([index_of.get(label.lower(), -1) for label in labels], np.int32)
+    cells.refuse(
+        (indices < 0) & (labels != ""),
+        f"is a label that training never saw. This file has {_some(labels[labels != ''])}, and "
+        f"training has {_some(pd.Series(schema.class_names))}. Spell them alike, or remove "
+        "the rows.",
+    )
+    y = cells.by_row(indices)
+    return np.flatnonzero(y >= 0), y[y >= 0]
+
+
+def unlabelled_notes(cells: Cells, labelled: np.ndarray) -> list[str]:
+    """A note that counts the rows with no target, if there are any."""
+    left_out = np.setdiff1d(np.arange(len(cells.table)), labelled, assume_unique=True)
+    if not len(left_out):
+        return []
+    spellings = Cells(cells.table, cells.position, cells.options, left_out).words
+    return [
+        f"Left out {len(left_out):,} row{'s' if len(left_out) > 1 else ''} of "
+        f"{cells.table.origin.name} with no target (written as {_some(spellings)})."
+    ]
+
+
+def check_enough_rows(count: int, cells: Cells) -> None:
+    """Refuses a table with too few labelled rows to train and test on."""
+    if count < limits.MIN_ROWS:
+        raise UserError(
+            f"{cells.table.origin.name} has too few rows: {count} with a value for "
+            f"{cells.name!r}, and training needs at least {limits.MIN_ROWS}. Add more."
+        )
+
+
+def _infer_task(values: np.ndarray) -> tuple[Task, str]:
+    if values.dtype == object:
+        return "classification", "labels"
+    distinct = np.unique(values)
+    if len(distinct) == 2:
+        return "classification", "two values"
+    span = f"from {distinct[0]:.6g} to {distinct[-1]:.6g}"
+    counts_up = distinct[0] in (0, 1) and (np.diff(distinct) == 1).all()
+    if counts_up and len(distinct) <= min(_MOST_CLASS_CODES, len(values) / 2):
+        return "classification", f"what look like class codes, {span}"
+    return "regression", f"{len(distinct):,} different numbers, {span}"
+
+
+def _class_names(cells: Cells) -> tuple[str, ...]:
+    """The classes in order, each in its commonest spelling."""
+    labels = _class_labels(cells, ())
+    commonest_first = labels.iloc[np.argsort(-cells.counts, kind="stable")]
+    names = commonest_first[commonest_first != ""]
+    names = names[~names.map(str.lower).duplicated()]
+    fix = "Merge rare classes, choose another --target, or pass --task regression for numbers."
+    limits.check_limit(len(names), limits.MAX_CLASSES, f"classes in {cells.name!r}", fix)
+    if len(names) == cells.counts[labels != ""].sum():
+        raise UserError(f"Every row has a class of its own in {cells.name!r}. {fix}")
+    if _are_numbers(names):
+        return tuple(sorted(names, key=float))
+    return tuple(sorted(names, key=str.lower))
+
+
+def _class_labels(cells: Cells, class_names: tuple[str, ...]) -> pd.Series:
+    """Among numbered classes, "-" or "unknown" marks a gap; among named ones, it is a name."""
+    without_placeholders = cells.labels.where(cells.texts != "", "")
+    names = pd.Series(class_names) if class_names else without_placeholders[cells.texts != ""]
+    is_numbered = len(names) > 1 and _are_numbers(names)
+    return without_placeholders if is_numbered else cells.labels
+
+
+def _are_numbers(names: pd.Series) -> bool:
+    return bool(pd.to_numeric(names, errors="coerce").notna().all())
+
+
+def _some(names: pd.Series, most: int = 8) -> str:
+    distinct = names.drop_duplicates()
+    return ", ".join(map(repr, distinct.iloc[:most])) + (", ..." if len(distinct) > most else "")

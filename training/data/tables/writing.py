@@ -1,0 +1,107 @@
+"""Writes rows with their predictions."""
+
+import gzip
+import uuid
+from collections.abc import Iterable, Iterator
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pandas.api.types import is_numeric_dtype
+
+from keras_lbd.training.data.tables.table import name_key
+from keras_lbd.training.errors import UserError
+
+_SEPARATORS = {".csv": ",", ".tsv": "\t"}
+_SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".parquet")
+_FORMULA_START = r"\s*[-+=@]"
+_SIGNED_NUMBER = r"\s*[-+][$€£]?[\d.,' \xa0]*([eE][-+]?\d+)?[%$€£]?\s*"
+
+
+def join_outputs(cells: pd.DataFrame, outputs: dict[str, np.ndarray]) -> pd.DataFrame:
+    """The cells, then the outputs. An output whose name is taken gets `lbd_` in front."""
+    taken = {name_key(name) for name in cells.columns}
+    added = {}
+    for name, values in outputs.items():
+        while name_key(name) in taken or name in added:
+            name = f"lbd_{name}"
+        added[name] = np.asarray(values)
+    return pd.concat([cells, pd.DataFrame(added, index=cells.index)], axis=1)
+
+
+def write_table(chunks: Iterable[pd.DataFrame], path: str | PathLike[str]) -> int:
+    """Writes the chunks as one file, which appears only when complete. Returns the rows written."""
+    path = Path(path).expanduser()
+    name = path.name.lower()
+    if not name.endswith(_SUFFIXES):
+        raise UserError(f"Cannot write {path.name!r}. End its name in {', '.join(_SUFFIXES)}.")
+    if path.is_dir() or not path.parent.is_dir():
+        raise UserError(f"Cannot write {str(path)!r}. Name a file in a folder that exists.")
+
+    draft = path.with_name(f".{uuid.uuid4().hex}.part")
+    try:
+        draft.touch()
+        if name.endswith(".parquet"):
+            rows = _write_parquet(iter(chunks), draft)
+        else:
+            separator = _SEPARATORS[name.removesuffix(".gz")[-4:]]
+            rows = _write_text(chunks, draft, separator, compress=name.endswith(".gz"))
+        draft.replace(path)
+    except OSError as error:
+        raise UserError(f"Cannot write {str(path)!r} ({error}). Choose another place.") from error
+    finally:
+        draft.unlink(missing_ok=True)
+    return rows
+
+
+def _write_text(chunks: Iterable[pd.DataFrame], path: Path, separator: str, compress: bool) -> int:
+    rows = 0
+    with gzip.open(path, "wb", compresslevel=6) if compress else path.open("wb") as file:
+        for index, chunk in enumerate(chunks):
+            header = list(_defuse(pd.Series(chunk.columns.map(str)))) if index == 0 else False
+            # With this line end, a cell that holds either of its characters is quoted.
+            text = pd.concat(map(_defuse, _columns(chunk)), axis=1).to_csv(
+                sep=separator, header=header, index=False, lineterminator="\r\n"
+            )
+            file.write(text.encode())
+            rows += len(chunk)
+    return rows
+
+
+def _defuse(column: pd.Series) -> pd.Series:
+    """Puts an apostrophe before text that a spreadsheet would run as a formula."""
+    if is_numeric_dtype(column):
+        return column
+    texts = _as_text(column)
+    is_formula = texts.str.match(_FORMULA_START) & ~texts.str.fullmatch(_SIGNED_NUMBER)
+    return texts.mask(is_formula, "'" + texts)
+
+
+def _write_parquet(chunks: Iterator[pd.DataFrame], path: Path) -> int:
+    first = _to_arrow(next(chunks, pd.DataFrame()))
+    rows = len(first)
+    with pq.ParquetWriter(path, first.schema) as writer:
+        writer.write_table(first)
+        for chunk in chunks:
+            writer.write_table(_to_arrow(chunk).cast(first.schema))
+            rows += len(chunk)
+    return rows
+
+
+def _to_arrow(chunk: pd.DataFrame) -> pa.Table:
+    # Python objects may be of any type in the next chunk, and text can hold them all.
+    columns = [_as_text(column) if column.dtype == object else column for column in _columns(chunk)]
+    return pa.table([pa.array(column) for column in columns], names=list(map(str, chunk.columns)))
+
+
+def _columns(chunk: pd.DataFrame) -> list[pd.Series]:
+    return [column for _, column in chunk.reset_index(drop=True).items()]
+
+
+def _as_text(column: pd.Series) -> pd.Series:
+    if isinstance(column.dtype, pd.StringDtype):
+        return column.astype("str")
+    return column.astype(object).map(str, na_action="ignore").astype("str")
