@@ -1,0 +1,9 @@
+"""`BayesianModel`, its predictions and export, and the zoo."""
+
+import keras  # noqa: F401  (first, because importing it sets off the hook in the package root)
+
+from keras_lbd.models import ensemble, optimizers  # noqa: F401  (register classes for `load_model`)
+from keras_lbd.models.bayesian import BayesianModel
+from keras_lbd.models.mlp import mlp_classifier, mlp_regressor
+
+__all__ = ["BayesianModel", "mlp_classifier", "mlp_regressor"]

@@ -1,0 +1,146 @@
+"""What all dropout strategies share."""
+
+import math
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_lbd.layers.noise import Tensor, uniform
+from keras_lbd.layers.passes import current_pass
+
+Shape = tuple[int | None, ...]
+
+RATE_SHARING = ("unit", "channel", "layer")
+
+
+class BayesianDropout(keras.layers.Layer):
+    """Multiplies its input by a random mask whose mean is one.
+
+    This base class holds a fixed rate and draws Bernoulli masks. A strategy overrides what it does
+    differently: `keep_probability`, `mask` or `entropy`.
+
+    Args:
+        initial_rate: The probability of dropping a unit, as in `keras.layers.Dropout`.
+        rate_sharing: Which units share a rate: each `"unit"` has its own, or each `"channel"`
+            (last axis), or the whole `"layer"` has one. Units that share a mask, or lie along an
+            axis of unknown length, always share a rate.
+        noise_shape: Which units share a mask, as in `keras.layers.Dropout`:
+            `(None, 1, 1, None)` drops whole channels of an image.
+        seed: Seeds the masks drawn in training.
+    """
+
+    samples_at_prediction = True
+
+    def __init__(
+        self,
+        initial_rate: float = 0.2,
+        *,
+        rate_sharing: str = "unit",
+        noise_shape: Sequence[int | None] | None = None,
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        if not isinstance(initial_rate, Real) or not 0 <= initial_rate < 1:
+            raise ValueError(
+                f"`initial_rate` must be at least 0 and below 1. Received: {initial_rate!r}"
+            )
+        if rate_sharing not in RATE_SHARING:
+            raise ValueError(
+                f"`rate_sharing` must be one of {RATE_SHARING}. Received: {rate_sharing!r}"
+            )
+        self.initial_rate = float(initial_rate)
+        self.rate_sharing = rate_sharing
+        self.noise_shape = None if noise_shape is None else tuple(noise_shape)
+        self.seed = seed
+        self.seed_generator = keras.random.SeedGenerator(seed)
+        self.supports_masking = True
+
+    def build(self, input_shape: Shape) -> None:
+        pattern = self._noise_pattern(len(input_shape))
+        if len(pattern) != len(input_shape) or any(
+            size is not None and wanted not in (None, 1, size)
+            for wanted, size in zip(pattern, input_shape, strict=True)
+        ):
+            raise ValueError(
+                f"`noise_shape` must broadcast to the input's shape, {input_shape}. "
+                f"Received: {self.noise_shape}"
+            )
+        # One example's mask, with axes of unknown length counted once.
+        self.units_shape = tuple(
+            wanted or size or 1 for wanted, size in zip(pattern[1:], input_shape[1:], strict=True)
+        )
+        shapes = {"unit": self.units_shape, "channel": self.units_shape[-1:], "layer": ()}
+        self.rate_shape = shapes[self.rate_sharing]
+
+    def call(self, inputs: Tensor, training: bool = False) -> Tensor:
+        if (active := current_pass()) is None:
+            return self._call_alone(inputs) if training else inputs
+        noise = active.noise(self, inputs)
+        return inputs if noise is None else self._apply(inputs, noise, self.keep_probability())
+
+    @property
+    def rate(self) -> np.ndarray:
+        """The probability of dropping each unit, channel or the layer."""
+        if not self.built:
+            return np.asarray(self.initial_rate, "float32")
+        return np.asarray(1 - ops.convert_to_numpy(self.keep_probability()))
+
+    @property
+    def needs_estimator(self) -> bool:
+        """Whether part of the rates' gradient cannot be had by backpropagation."""
+        return False
+
+    def keep_probability(self) -> Tensor:
+        """`1 - rate`, in float32 whatever the dtype policy."""
+        return ops.full(self.rate_shape, 1 - self.initial_rate, "float32")
+
+    def mask(self, noise: Tensor, keep: Tensor) -> Tensor:
+        """The multiplier for uniform `noise`. Its mean square is `1 / keep`."""
+        return ops.cast(noise < keep, "float32") * (1 / keep)
+
+    def entropy(self, keep: Tensor) -> Tensor:
+        """The entropy in nats of one unit's mask."""
+        return -keep * ops.log(keep) - (1 - keep) * ops.log(ops.maximum(1 - keep, 1e-30))
+
+    def total_entropy(self) -> Tensor:
+        """The entropy of one example's whole mask: once per unit, even where rates are shared."""
+        return ops.mean(self.entropy(self.keep_probability())) * math.prod(self.units_shape)
+
+    def mask_shape(self, inputs: Tensor) -> tuple[Any, ...]:
+        """`noise_shape`, with its gaps filled from `inputs`."""
+        sizes = ops.shape(inputs)
+        pattern = self._noise_pattern(len(sizes))
+        return tuple(wanted or size for wanted, size in zip(pattern, sizes, strict=True))
+
+    def draw_noise(self, inputs: Tensor) -> Tensor:
+        """Fresh uniform noise for `inputs`. Advances the layer's seed."""
+        return uniform(self.mask_shape(inputs), self.seed_generator.next())
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return input_shape
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {
+            "initial_rate": self.initial_rate,
+            "rate_sharing": self.rate_sharing,
+            "noise_shape": self.noise_shape,
+            "seed": self.seed,
+        }
+
+    def _call_alone(self, inputs: Tensor) -> Tensor:
+        """A training call outside a `BayesianModel`: ordinary dropout at the current rates."""
+        keep = ops.stop_gradient(self.keep_probability())
+        return self._apply(inputs, self.draw_noise(inputs), keep)
+
+    def _apply(self, inputs: Tensor, noise: Tensor, keep: Tensor) -> Tensor:
+        mask = ops.cast(self.mask(noise, keep), self.compute_dtype)
+        return ops.cast(inputs, self.compute_dtype) * mask
+
+    def _noise_pattern(self, rank: int) -> Shape:
+        given = self.noise_shape or ()
+        return (1,) * (rank - len(given)) + given if given else (None,) * rank

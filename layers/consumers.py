@@ -1,0 +1,203 @@
+"""Follows each mask through a network to the kernels that consume it.
+
+What travels is the mask's mean square, `1 / p`: one number for each element of a tensor, and 0 for
+elements that the mask does not cover.
+"""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import keras
+from keras import KerasTensor, layers, ops, tree
+
+from keras_lbd.layers.base import BayesianDropout
+from keras_lbd.layers.graph import Graph, Step, dropout_layers, nested_layers
+from keras_lbd.layers.noise import Tensor
+
+Moments = dict[BayesianDropout, Tensor]  # each broadcasts to the tensor that it describes
+
+# Operations are told by name, because the classes behind `keras.ops` functions are not public.
+_REARRANGING = {
+    "Concatenate", "ExpandDims", "Flatten", "GetItem", "Permute", "RepeatVector", "Reshape",
+    "Squeeze", "Stack", "Transpose",
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A kernel, and the axis along which it meets its input's channels."""
+
+    variable: keras.Variable
+    row_axis: int
+    channel_axis: int = -1
+    groups: int = 1
+
+    def weighted_square_norm(self, moments: Tensor) -> Tensor:
+        """`sum_k moments[k] * ||row k||^2`."""
+        squares = ops.square(ops.cast(self.variable, "float32"))
+        if self.groups > 1:  # each group of filters reads its own block of channels
+            rows, filters = squares.shape[-2:]
+            blocks = ops.reshape(squares, (-1, rows, self.groups, filters // self.groups))
+            return ops.sum(moments * ops.ravel(ops.transpose(ops.sum(blocks, axis=(0, 3)))))
+        return ops.sum(moments * ops.sum(squares, axis=_other_axes(squares, self.row_axis)))
+
+
+def find_consumers(graph: Graph) -> list[tuple[Kernel, Moments]]:
+    """Every kernel that a mask reaches, with each mask's moments on the kernel's rows."""
+    carried: dict[int, Moments] = defaultdict(dict)
+    consumed: dict[int, tuple[Kernel, Moments]] = {}
+
+    def consume(kernel: Kernel, moments: Moments) -> None:
+        for mask, moment in moments.items():
+            rows = ops.mean(moment, axis=_other_axes(moment, kernel.channel_axis))
+            _merge(consumed.setdefault(id(kernel.variable), (kernel, {}))[1], mask, rows)
+
+    for step in graph.steps:
+        for mask, consumer in _declared_consumers(step.operation):
+            for kernel in _kernels(consumer):
+                rank = len(mask.units_shape) + 1
+                consume(kernel, {mask: _fit_rows(_own_moment(mask, rank), kernel)})
+        if kernel_inputs := list(_kernel_inputs(step)):
+            for kernel, x in kernel_inputs:
+                consume(kernel, carried[id(x)])
+        else:
+            for output in tree.flatten(step.outputs):
+                carried[id(output)] = _carry(step, output, carried)
+    return list(consumed.values())
+
+
+def warn_of_lost_masks(graph: Graph) -> None:
+    """Warns of every mask that reaches no kernel we can identify."""
+    found = {mask for _, moments in find_consumers(graph) for mask in moments}
+    for mask in dropout_layers([step.operation for step in graph.steps]):
+        if mask not in found and mask.initial_rate > 0:
+            warnings.warn(
+                f"No kernel that consumes the output of {mask.name!r} was found, so the KL term "
+                "treats the kernels after it as unmasked. In a subclassed model or custom layer, "
+                "define `dropout_consumers(self)` to return pairs of (dropout, consuming layer).",
+                stacklevel=2,
+            )
+
+
+def _declared_consumers(operation: keras.Operation) -> Iterator[tuple[BayesianDropout, keras.Layer]]:
+    for layer in nested_layers(operation):
+        if hasattr(layer, "dropout_consumers"):
+            yield from layer.dropout_consumers()
+
+
+def _kernels(layer: keras.Operation) -> list[Kernel]:
+    """The kernels that a layer applies to its first input."""
+    channel_axis = 1 if getattr(layer, "data_format", None) == "channels_first" else -1
+    match layer:
+        case layers.Dense():
+            return [Kernel(layer.kernel, 0)]
+        case layers.Conv1D() | layers.Conv2D() | layers.Conv3D():
+            return [Kernel(layer.kernel, -2, channel_axis, layer.groups)]
+        case layers.DepthwiseConv1D() | layers.DepthwiseConv2D():
+            return [Kernel(layer.kernel, -2, channel_axis)]
+        case layers.SeparableConv1D() | layers.SeparableConv2D():
+            return [Kernel(layer.depthwise_kernel, -2, channel_axis)]
+        case layers.Conv1DTranspose() | layers.Conv2DTranspose() | layers.Conv3DTranspose():
+            return [Kernel(layer.kernel, -1, channel_axis)]
+        case layers.EinsumDense():
+            inputs, kernel = layer.equation.split("->")[0].split(",")
+            return [Kernel(layer.kernel, kernel.index(inputs[-1]))] if inputs[-1] in kernel else []
+        case layers.LSTM() | layers.GRU() | layers.SimpleRNN():
+            return [Kernel(layer.cell.kernel, 0)]
+        case layers.Bidirectional():
+            return _kernels(layer.forward_layer) + _kernels(layer.backward_layer)
+        case layers.TimeDistributed() if isinstance(layer.layer, layers.Dense):
+            return _kernels(layer.layer)
+    return []
+
+
+def _kernel_inputs(step: Step) -> Iterator[tuple[Kernel, KerasTensor]]:
+    """Each kernel that the step applies, with the tensor it is applied to."""
+    layer = step.operation
+    if isinstance(layer, layers.MultiHeadAttention):
+        given = dict(zip(("query", "value", "key"), step.args, strict=False)) | step.kwargs
+        for name in ("query", "value", "key"):
+            x = given["value"] if given.get(name) is None else given[name]
+            yield _kernels(getattr(layer, f"{name}_dense"))[0], x
+    else:
+        yield from ((kernel, step.inputs[0]) for kernel in _kernels(layer))
+
+
+def _carry(step: Step, output: KerasTensor | None, carried: dict[int, Moments]) -> Moments:
+    """The moments on the output of a step that applies no kernel we know."""
+    operation, moments = step.operation, Moments()
+    if output is None or _hides_kernels(operation):
+        return moments
+    for x in step.inputs:
+        for mask, moment in carried[id(x)].items():
+            if type(operation).__name__ in _REARRANGING:
+                moved = _rearrange(step, {id(y): carried[id(y)].get(mask) for y in step.inputs})
+            else:
+                moved = _pass_through(moment, x, output, operation)
+            if moved is not None:
+                _merge(moments, mask, moved)
+    if isinstance(operation, BayesianDropout) and operation.initial_rate > 0:
+        _merge(moments, operation, _own_moment(operation, len(output.shape)))
+    return moments
+
+
+def _pass_through(
+    moment: Tensor, x: KerasTensor, output: KerasTensor, operation: keras.Operation
+) -> Tensor | None:
+    """Activations, normalisation and sums keep units in place; pooling keeps only channels."""
+    if x.shape[1:] == output.shape[1:]:
+        return moment
+    axis = 1 if getattr(operation, "data_format", None) == "channels_first" else -1
+    if len(output.shape) < 2 or x.shape[axis] != output.shape[axis]:
+        return None
+    shape = [1] * len(output.shape)
+    shape[axis] = -1
+    return ops.reshape(ops.mean(moment, axis=_other_axes(moment, axis)), shape)
+
+
+def _rearrange(step: Step, moments: dict[int, Tensor | None]) -> Tensor | None:
+    """Moves the moments as the step moves the elements they describe."""
+    filled = {}
+    for x in step.inputs:
+        moment = moments[id(x)]
+        shape = [size or 1 for size in x.shape]
+        filled[id(x)] = ops.broadcast_to(ops.zeros(()) if moment is None else moment, shape)
+    args, kwargs = step.arguments(filled)
+    kwargs.pop("training", None)
+    try:
+        return step.operation.call(*args, **kwargs)
+    except Exception:  # it needs the real length of an axis that is unknown here
+        return None
+
+
+def _hides_kernels(operation: keras.Operation) -> bool:
+    return any("kernel" in weight.name for weight in getattr(operation, "weights", ()))
+
+
+def _own_moment(mask: BayesianDropout, rank: int) -> Tensor:
+    return ops.reshape(1 / mask.keep_probability(), (1,) * (rank - len(mask.rate_shape)) + mask.rate_shape)
+
+
+def _fit_rows(moment: Tensor, kernel: Kernel) -> Tensor:
+    """A declared consumer may see the mask's units flattened."""
+    flattened = ops.reshape(moment, (1, -1))
+    rows = kernel.variable.shape[kernel.row_axis]
+    if flattened.shape[1] == rows:
+        return flattened
+    channels = moment.shape[kernel.channel_axis]
+    if len(kernel.variable.shape) == 2 and rows > channels and rows % channels == 0:
+        return ops.tile(ops.mean(moment, axis=_other_axes(moment, -1)), rows // channels)
+    return moment
+
+
+def _merge(moments: Moments, mask: BayesianDropout, moment: Tensor) -> None:
+    """A mask that arrives by two paths still counts once."""
+    known = moments.get(mask)
+    moments[mask] = moment if known is None else ops.where(known > 0, known, moment)
+
+
+def _other_axes(x: Tensor, axis: int) -> tuple[int, ...]:
+    rank = len(x.shape)
+    return tuple(other for other in range(rank) if other != axis % rank)

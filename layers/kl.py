@@ -1,0 +1,52 @@
+"""The KL term of the objective."""
+
+import keras
+from keras import ops
+
+from keras_lbd.layers.consumers import find_consumers, warn_of_lost_masks
+from keras_lbd.layers.graph import Graph, dropout_layers, is_transparent, nested_layers
+from keras_lbd.layers.noise import Tensor
+
+DEFAULT_PRIOR_STD = 1.0
+DEFAULT_ENTROPY_WEIGHT = 4.0
+
+
+def kl_divergence(
+    network: keras.Layer,
+    prior_std: float = DEFAULT_PRIOR_STD,
+    entropy_weight: float = DEFAULT_ENTROPY_WEIGHT,
+) -> Tensor:
+    """The KL divergence of a built network's dropout posterior from its prior, up to a constant:
+
+        sum_k ( ||W[k, :]||^2 / (2 * prior_std^2 * p_k)  -  entropy_weight * H(p_k) )
+
+    `W[k, :]` is the slice of each kernel that consumes unit `k`, which is kept with probability
+    `p_k`. Trainable kernels with no mask before them count with `p = 1`. The result is not divided
+    by the number of examples. Gradients reach both the kernels and the rates.
+    """
+    if not network.built:
+        raise ValueError("`network` must be built: give it a `keras.Input`, or call it once.")
+    shape = None if is_transparent(network) else network.get_build_config()["input_shape"]
+    graph = Graph(network, shape)
+    warn_of_lost_masks(graph)
+    return graph_kl(graph, prior_std, entropy_weight)
+
+
+def graph_kl(graph: Graph, prior_std: float, entropy_weight: float) -> Tensor:
+    """`kl_divergence` for a network that has been flattened already."""
+    operations = [step.operation for step in graph.steps]
+    unmasked = {
+        id(weight): weight
+        for layer in nested_layers(operations)
+        for weight in layer.trainable_weights
+        if weight.name.endswith("kernel")
+    }
+    square_norm = ops.zeros((), "float32")
+    for kernel, moments in find_consumers(graph):
+        total = sum(moments.values())
+        bare_rows = 0.0 if unmasked.pop(id(kernel.variable), None) is None else 1.0
+        square_norm += kernel.weighted_square_norm(ops.where(total > 0, total, bare_rows))
+    for weight in unmasked.values():
+        square_norm += ops.sum(ops.square(ops.cast(weight, "float32")))
+    entropy = sum(mask.total_entropy() for mask in dropout_layers(operations))
+    return square_norm / (2 * prior_std**2) - entropy_weight * entropy

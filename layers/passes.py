@@ -1,0 +1,83 @@
+"""How dropout layers get their noise during one forward pass.
+
+`training=True` cannot be the switch, because it also flips BatchNorm, and Keras has no public way
+to hand another flag down through nested layers. So a pass is a context: `with Sampling(...):`.
+"""
+
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Self
+
+from keras import ops
+
+from keras_lbd.layers.noise import Tensor, uniform
+
+if TYPE_CHECKING:
+    from keras_lbd.layers.base import BayesianDropout
+
+_current: ContextVar["Pass | None"] = ContextVar("keras_lbd_pass", default=None)
+
+
+def current_pass() -> "Pass | None":
+    """The pass under way, or None outside a `BayesianModel`."""
+    return _current.get()
+
+
+class Pass:
+    """A pass with no masks at all, and the base of the others."""
+
+    def noise(self, layer: "BayesianDropout", inputs: Tensor) -> Tensor | None:
+        """The uniform noise from which `layer` makes its mask, or None to leave `inputs` whole."""
+        return None
+
+    def __enter__(self) -> Self:
+        self._token = _current.set(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _current.reset(self._token)
+
+
+@dataclass(frozen=True)
+class Draw:
+    """The noise behind one call of a layer whose rates need a gradient estimator."""
+
+    layer: "BayesianDropout"
+    noise: Tensor
+
+
+class Training(Pass):
+    """Fresh noise for every example. `draws` collects what the gradient estimator needs."""
+
+    def __init__(self) -> None:
+        self.draws: list[Draw] = []
+
+    def noise(self, layer: "BayesianDropout", inputs: Tensor) -> Tensor:
+        noise = layer.draw_noise(inputs)
+        if layer.needs_estimator:
+            self.draws.append(Draw(layer, noise))
+        return noise
+
+
+class Twin(Pass):
+    """The antithetic twin of a `Training` pass that starts from the same seed state."""
+
+    def noise(self, layer: "BayesianDropout", inputs: Tensor) -> Tensor:
+        noise = layer.draw_noise(inputs)
+        return 1 - noise if layer.needs_estimator else noise
+
+
+class Sampling(Pass):
+    """The `index`-th network sampled from `seed`. All rows share its masks."""
+
+    _MOST_MASKS = 4096  # per pass; keeps the noise of different samples apart
+
+    def __init__(self, seed: Tensor, index: Tensor) -> None:
+        self._seed = ops.cast(seed, "int64")
+        self._counter = ops.cast(index, "int64") * self._MOST_MASKS
+
+    def noise(self, layer: "BayesianDropout", inputs: Tensor) -> Tensor | None:
+        if not layer.samples_at_prediction:
+            return None
+        self._counter += 1
+        return uniform((1, *layer.mask_shape(inputs)[1:]), ops.stack([self._seed, self._counter]))

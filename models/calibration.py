@@ -1,0 +1,35 @@
+"""Corrections to a model's predictive distribution, fitted on held-out rows."""
+
+import math
+from dataclasses import dataclass
+
+LEVEL_STEPS = 1000
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """The defaults change nothing.
+
+    Attributes:
+        temperature: Divides the logits of every sampled network.
+        spread_scale: Stretches the sampled means about their average.
+        noise_scale: Multiplies the noise.
+        level: The coverage of the exported intervals, and of the prediction sets.
+        half_widths: Conformal half-widths in predictive standard deviations, for the levels
+            0.001, 0.002, ... up to the highest that the held-out rows can vouch for.
+        set_thresholds: For each class, the least probability that puts it in a prediction set.
+    """
+
+    temperature: float = 1.0
+    spread_scale: float = 1.0
+    noise_scale: float = 1.0
+    level: float = 0.9
+    half_widths: tuple[float, ...] = ()
+    set_thresholds: tuple[float, ...] = ()
+
+    def half_width(self, level: float) -> float | None:
+        """The conformal half-width for at least `level`, or None if none was fitted."""
+        if not self.half_widths:
+            return None
+        index = math.ceil(round(level * LEVEL_STEPS, 6)) - 1
+        return self.half_widths[index] if index < len(self.half_widths) else math.inf

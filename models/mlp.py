@@ -1,0 +1,108 @@
+"""The zoo's multilayer perceptrons."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_lbd.layers.strategies import make_dropout
+from keras_lbd.models.bayesian import BayesianModel
+from keras_lbd.models.likelihoods import LIKELIHOODS, Gaussian, Likelihood
+
+_RECTIFIERS = ("relu", "relu6", "leaky_relu", "elu", "celu", "gelu", "silu", "swish", "mish")
+
+
+def mlp_classifier(input_shape: int | Sequence[int], num_classes: int, **options: Any) -> BayesianModel:
+    """An MLP that ends in a softmax over `num_classes`, or in one sigmoid unit for two classes.
+
+    Either way it predicts one probability per class.
+
+    Args:
+        input_shape: Of one example. Images are flattened.
+        num_classes: At least 2.
+        hidden: The width of each hidden layer; `(128, 128)` by default.
+        activation: Any Keras activation; `"relu"` by default. The initial weights match it.
+        dropout: The strategy, applied after each hidden layer; `"lbd"` by default.
+        rate: The initial or fixed dropout rate; 0.2 by default.
+        input_rate: If above 0, the same for a dropout layer on the inputs.
+        l2: Adds `l2 * ||W||^2` to the loss, on top of the weight decay in the KL term.
+        standardise: `(mean, std)` of the raw inputs, to subtract and divide by inside the model.
+        **options: The rest go to `BayesianModel`.
+    """
+    if num_classes < 2:
+        raise ValueError(f"`num_classes` must be at least 2. Received: {num_classes!r}")
+    return _mlp(input_shape, 1 if num_classes == 2 else num_classes, "categorical", **options)
+
+
+def mlp_regressor(
+    input_shape: int | Sequence[int],
+    num_targets: int = 1,
+    *,
+    likelihood: str | Gaussian = "gaussian",
+    **options: Any,
+) -> BayesianModel:
+    """An MLP that ends in one linear unit per target. Takes the options of `mlp_classifier`.
+
+    Args:
+        input_shape: Of one example.
+        num_targets: How many values it predicts.
+        likelihood: `"gaussian"` for constant noise, `"heteroscedastic"` for input-dependent noise.
+    """
+    kind = likelihood if isinstance(likelihood, str) else likelihood.kind
+    if not issubclass(LIKELIHOODS.get(kind, Likelihood), Gaussian):
+        raise ValueError(
+            f"`likelihood` must be 'gaussian' or 'heteroscedastic'. Received: {likelihood!r}"
+        )
+    outputs = num_targets * (2 if kind == "heteroscedastic" else 1)
+    return _mlp(input_shape, outputs, likelihood, **options)
+
+
+def matching_initializer(activation: Any) -> keras.Initializer:
+    """Variance 2 / fan-in for rectifiers, 1 / fan-in for sigmoid and SELU, and else Glorot's."""
+    name = keras.activations.get(activation).__name__
+    if name in _RECTIFIERS:
+        return keras.initializers.HeNormal()
+    if name in ("sigmoid", "hard_sigmoid", "selu"):
+        return keras.initializers.LecunNormal()
+    return keras.initializers.GlorotNormal()
+
+
+def _mlp(
+    input_shape: int | Sequence[int],
+    outputs: int,
+    likelihood: str | Likelihood,
+    *,
+    hidden: Sequence[int] = (128, 128),
+    activation: Any = "relu",
+    dropout: str = "lbd",
+    rate: float = 0.2,
+    input_rate: float = 0.0,
+    l2: float = 0.0,
+    standardise: tuple[Any, Any] | None = None,
+    **model_options: Any,
+) -> BayesianModel:
+    shape = tuple(np.atleast_1d(input_shape).tolist())
+    penalty = keras.regularizers.L2(l2) if l2 else None
+    layers: list[Any] = [keras.Input(shape)]
+    if standardise is not None:
+        mean, std = (np.asarray(part, "float64") for part in standardise)
+        axis = tuple(range(-mean.ndim, 0)) or None
+        layers.append(keras.layers.Normalization(axis, mean.tolist(), (std**2).tolist()))
+    if len(shape) != 1:
+        layers.append(keras.layers.Flatten())
+    if input_rate:
+        layers.append(make_dropout(dropout, input_rate, name="input_dropout"))
+    for number, width in enumerate(hidden, start=1):
+        layers += [
+            keras.layers.Dense(
+                width,
+                activation,
+                kernel_initializer=matching_initializer(activation),
+                kernel_regularizer=penalty,
+                name=f"dense_{number}",
+            ),
+            make_dropout(dropout, rate, name=f"dropout_{number}"),
+        ]
+    layers.append(keras.layers.Dense(outputs, kernel_regularizer=penalty, name="output"))
+    return BayesianModel(keras.Sequential(layers, name="mlp"), likelihood, **model_options)

@@ -1,0 +1,178 @@
+"""What a single network and an ensemble share: predictive distributions and export."""
+
+import json
+from collections.abc import Callable
+from dataclasses import asdict
+from numbers import Integral
+from pathlib import Path
+from typing import Any, Self
+
+import keras
+import numpy as np
+from keras import ops, tree
+
+from keras_lbd.layers.noise import Tensor
+from keras_lbd.models import fit_data
+from keras_lbd.models.batches import batches, conform
+from keras_lbd.models.calibration import Calibration
+from keras_lbd.models.export import write_saved_model
+from keras_lbd.models.likelihoods import Gaussian, Likelihood
+from keras_lbd.models.predictions import ClassPrediction, Prediction, RegressionPrediction
+from keras_lbd.models.sampling import Sampler, mix_gaussians, summarise_classes
+from keras_lbd.models.tracing import trace_once
+
+FORMAT_VERSION = 1
+MOST_SAMPLES = 100_000
+
+
+class _Plain:
+    """Values that Keras must not wrap in its tracked lists and dicts."""
+
+    def __init__(self) -> None:
+        self.calibration = Calibration()
+        self.metadata: dict[str, Any] = {}
+        self.traced: dict[str, Callable[..., Any]] = {}
+
+
+class Predictor(keras.Model):
+    """A model that samples networks to say how sure it is."""
+
+    likelihood: Likelihood
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs | {"autocast": False})
+        self._plain = _Plain()
+
+    @property
+    def calibration(self) -> Calibration:
+        """What `predict_distribution` and the export apply. A run fits it."""
+        return self._plain.calibration
+
+    @calibration.setter
+    def calibration(self, calibration: Calibration) -> None:
+        if calibration != self._plain.calibration:
+            self._plain.calibration = calibration
+            self._plain.traced.pop("_summary", None)
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """JSON values that are saved and exported with the model, such as class names."""
+        return self._plain.metadata
+
+    def predict_distribution(
+        self, x: Any, samples: int = 50, seed: int = 0, batch_size: int | None = None
+    ) -> Prediction:
+        """The prediction averaged over sampled networks, with its uncertainty.
+
+        All rows share each sample's masks, so a row's answer depends on neither its batch nor its
+        position. BatchNorm is in inference mode.
+
+        Args:
+            x: Arrays, or batches from a `tf.data.Dataset` or `PyDataset`; targets are ignored.
+            samples: How many networks to sample; in an ensemble, from each member.
+            seed: The same seed gives the same networks.
+            batch_size: Rows at a time, for arrays. It affects only speed and memory.
+        """
+        summary = self._over_batches(self._summary, x, samples, seed, batch_size)
+        if not isinstance(self.likelihood, Gaussian):
+            return ClassPrediction(**summary)
+        return RegressionPrediction(
+            **summary, _target=self.likelihood.target, _calibration=self.calibration
+        )
+
+    def export(self, filepath: str | Path, format: str = "tf_saved_model", **_: Any) -> None:
+        """Writes a SavedModel that needs only TensorFlow, with two signatures.
+
+        `serving_default` takes raw inputs and returns `mean` and the uncertainty outputs, from 50
+        samples and seed 0. `sample` also takes `samples` (int32) and `seed` (int64).
+        """
+        if format != "tf_saved_model":
+            raise ValueError(
+                "Only format='tf_saved_model' keeps the masks random and seeded. "
+                f"Received: {format!r}"
+            )
+        if not self.built:
+            raise ValueError("Train the model, or call it once, before exporting it.")
+        write_saved_model(self, self._served, self._input_specs(), self._manifest(), Path(filepath))
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "dtype": keras.dtype_policies.serialize(self.dtype_policy),
+            "format_version": FORMAT_VERSION,
+            "calibration": asdict(self.calibration),
+            "metadata": json.dumps(self.metadata),  # as text, so that Keras builds nothing from it
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        config = dict(config)
+        if config.pop("format_version") > FORMAT_VERSION:
+            raise ValueError("This model was saved by a newer keras-lbd. Upgrade to open it.")
+        calibration = keras.saving.deserialize_keras_object(config.pop("calibration"))
+        metadata = json.loads(config.pop("metadata"))
+        model = cls(**config)
+        model.calibration = Calibration(**calibration)
+        model.metadata.update(metadata)
+        return model
+
+    def _input_specs(self) -> Any:
+        """The `tf.TensorSpec` of each raw input."""
+        raise NotImplementedError
+
+    def _samplers(self, x: Any) -> list[Sampler]:
+        """Each member network, with everything before its first mask computed for `x`."""
+        raise NotImplementedError
+
+    def _manifest(self) -> dict[str, Any]:
+        return {
+            "format_version": FORMAT_VERSION,
+            "likelihood": self.likelihood.kind,
+            "level": self.calibration.level,
+            **self.metadata,
+        }
+
+    def _summary(self, x: Any, samples: Tensor, seed: Tensor) -> dict[str, Tensor]:
+        if not isinstance(self.likelihood, Gaussian):
+            return summarise_classes(self._samplers(x), self.calibration, samples, seed)
+        mixture = mix_gaussians(self._samplers(x), self.calibration, samples, seed)
+        means, stds = (ops.moveaxis(part, 0, -1) for part in (mixture.means, mixture.stds))
+        return mixture.moments() | {"_means": means, "_stds": stds}
+
+    def _served(self, x: Any, samples: Tensor, seed: Tensor) -> dict[str, Tensor]:
+        if isinstance(self.likelihood, Gaussian):
+            mixture = mix_gaussians(self._samplers(x), self.calibration, samples, seed)
+            lower, upper = mixture.interval(self.calibration.level, self.calibration)
+            return mixture.moments() | {"lower": lower, "upper": upper}
+        outputs = self._summary(x, samples, seed)
+        if thresholds := self.calibration.set_thresholds:
+            outputs["prediction_set"] = outputs["mean"] >= np.array(thresholds, "float32")
+        return outputs
+
+    def _raw_samples(self, x: Any, samples: Tensor, seed: Tensor) -> dict[str, Tensor]:
+        return {"outputs": ops.moveaxis(self._samplers(x)[0].stack(samples, seed), 0, 1)}
+
+    def _over_batches(
+        self, method: Callable[..., Any], x: Any, samples: int, seed: int, batch_size: int | None
+    ) -> dict[str, np.ndarray]:
+        if not isinstance(samples, Integral) or not 1 <= samples <= MOST_SAMPLES:
+            raise ValueError(f"`samples` must be from 1 to {MOST_SAMPLES:,}. Received: {samples!r}")
+        if not isinstance(seed, Integral):
+            raise ValueError(f"`seed` must be a whole number. Received: {seed!r}")
+        parts = []
+        for batch in batches(x, batch_size):
+            if not self.built:
+                self.build(fit_data.input_shape(batch))
+            specs = self._input_specs()
+            if method.__name__ not in self._plain.traced:
+                self._plain.traced[method.__name__] = trace_once(method, specs)
+            outputs = self._plain.traced[method.__name__](conform(batch, specs), samples, seed)
+            parts.append(tree.map_structure(ops.convert_to_numpy, outputs))
+        if not parts:
+            raise ValueError("`x` gave no batches to predict.")
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def sample_outputs(model: Predictor, x: Any, samples: int, seed: int) -> np.ndarray:
+    """The uncalibrated raw outputs of a single network; `(rows, samples, outputs)`."""
+    return model._over_batches(model._raw_samples, x, samples, seed, None)["outputs"]

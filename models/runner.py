@@ -1,0 +1,77 @@
+"""Runs a network for its raw outputs, computing what lies before the first mask only once."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_lbd.layers.base import BayesianDropout
+from keras_lbd.layers.graph import Graph, Step, Values
+from keras_lbd.layers.noise import Tensor
+from keras_lbd.models.tracing import final_operation
+
+_SQUASHES = {keras.activations.softmax: "softmax", keras.activations.sigmoid: "sigmoid"}
+
+
+class NetworkRunner:
+    """A network's logits or regression outputs, in float32.
+
+    Attributes:
+        graph: The network's steps.
+        squash: `"softmax"` or `"sigmoid"` if the network ends in one, which is then left out.
+    """
+
+    def __init__(self, network: keras.Layer, input_shape: Any) -> None:
+        self.graph = Graph(network, input_shape)
+        if len(self.graph.outputs) != 1:
+            raise ValueError(f"`network` must have one output. Received: {len(self.graph.outputs)}")
+        self.output = self.graph.outputs[0]
+        self._last = self.graph.steps[-1]
+        self._skips_activation = getattr(self._last.operation, "activation", None) in _SQUASHES
+        self.squash = (
+            _SQUASHES[self._last.operation.activation]
+            if self._skips_activation
+            else final_operation(self._last)
+        )
+
+    def keep_final_activation(self) -> None:
+        """Treats a final softmax or sigmoid as part of the network after all."""
+        self.squash, self._skips_activation = None, False
+
+    def prepare(
+        self, x: Any, training: bool, is_random: Callable[[BayesianDropout], bool]
+    ) -> Callable[[], Tensor]:
+        """Runs the steps that no random mask reaches. Each call of the result runs the rest."""
+        fixed, random = self.graph.split(is_random)
+        values = self._run(fixed, self.graph.feed(x), training)
+        return lambda: self._raw_outputs(self._run(random, dict(values), training))
+
+    def _run(self, steps: list[Step], values: Values, training: bool) -> Values:
+        for step in steps:
+            skip = step is self._last and self._skips_activation
+            with _linear(step.operation) if skip else nullcontext():
+                step.run(values, training)
+        return values
+
+    def _raw_outputs(self, values: Values) -> Tensor:
+        if self.squash is None or self._skips_activation:
+            return ops.cast(values[id(self.output)], "float32")
+        if type(self._last.operation).__name__.lower() == self.squash:
+            return ops.cast(values[id(self._last.inputs[0])], "float32")
+        # The logits are out of reach inside a custom layer, so undo the squash instead.
+        probabilities = ops.cast(values[id(self.output)], "float32")
+        logits = ops.log(ops.maximum(probabilities, 1e-30))
+        if self.squash == "sigmoid":
+            logits -= ops.log(ops.maximum(1 - probabilities, 1e-7))
+        return logits
+
+
+@contextmanager
+def _linear(layer: keras.Layer) -> Iterator[None]:
+    activation, layer.activation = layer.activation, keras.activations.linear
+    try:
+        yield
+    finally:
+        layer.activation = activation
