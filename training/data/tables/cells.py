@@ -17,6 +17,7 @@ from keras_lbd.training.data.tables.table import Table
 from keras_lbd.training.errors import UserError
 
 _PADDING = " \t\r\n\0\N{NO-BREAK SPACE}\N{ZERO WIDTH SPACE}\N{IDEOGRAPHIC SPACE}"
+_FULL_WIDTH_TO_ASCII = {code + 0xFEE0: code for code in range(ord("!"), ord("~") + 1)}
 _SAMPLE_ROWS = 2_000
 
 
@@ -34,6 +35,11 @@ class Cells:
         """The column's header."""
         return self.table.names[self.position]
 
+    @property
+    def distinct(self) -> pd.Series:
+        """The values as the source has them."""
+        return self._factorized[1]
+
     @cached_property
     def is_numeric(self) -> bool:
         """Whether the source itself stores the column as numbers."""
@@ -43,20 +49,21 @@ class Cells:
     def stored_numbers(self) -> np.ndarray:
         """The values that the source stores as numbers, and NaN for the others."""
         if self.is_numeric:
-            return self._distinct.to_numpy(float, na_value=np.nan)
-        if isinstance(self._distinct.dtype, pd.StringDtype) or is_bool_dtype(self._series):
-            return np.full(len(self._distinct), np.nan)
-        return np.array([float(v) if _is_number(v) else np.nan for v in self._distinct], float)
+            return self.distinct.to_numpy(float, na_value=np.nan)
+        if isinstance(self.distinct.dtype, pd.StringDtype) or is_bool_dtype(self._series):
+            return np.full(len(self.distinct), np.nan)
+        return np.array([float(v) if _is_number(v) else np.nan for v in self.distinct], float)
 
     @cached_property
     def words(self) -> pd.Series:
         """Each value as text without padding."""
-        values = self._distinct
+        values = self.distinct
         if not isinstance(values.dtype, pd.StringDtype):
             values = values.astype(object).map(_to_text, na_action="ignore")
         words = values.astype("str").fillna("").str.strip(_PADDING)
         accented = ~words.str.isascii()
-        words[accented] = [unicodedata.normalize("NFC", word) for word in words[accented]]
+        if accented.any():
+            words[accented] = [unicodedata.normalize("NFC", word) for word in words[accented]]
         return words
 
     @cached_property
@@ -69,12 +76,13 @@ class Cells:
     @cached_property
     def texts(self) -> pd.Series:
         """Each value as text to parse; "" if it is missing or only holds the place of a value."""
-        return self.words.mask(self.labels.str.lower().isin(["", *PLACEHOLDER_WORDS]), "")
+        texts = self.words.mask(self.labels.str.lower().isin(["", *PLACEHOLDER_WORDS]), "")
+        return texts if texts.str.isascii().all() else texts.str.translate(_FULL_WIDTH_TO_ASCII)
 
     @cached_property
     def counts(self) -> np.ndarray:
         """How many rows hold each value."""
-        return np.bincount(self._codes, minlength=len(self._distinct))
+        return np.bincount(self._codes, minlength=len(self.distinct))
 
     def sample(self) -> "Cells":
         """Enough rows to judge the column by."""
@@ -117,10 +125,6 @@ class Cells:
     @property
     def _codes(self) -> np.ndarray:
         return self._factorized[0]
-
-    @property
-    def _distinct(self) -> pd.Series:
-        return self._factorized[1]
 
 
 def as_labels(words: Iterable[str]) -> pd.Series:

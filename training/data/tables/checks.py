@@ -1,5 +1,7 @@
 """Warnings about data that would make a score misleading."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import pandas as pd
 from sklearn.tree import DecisionTreeClassifier
@@ -7,6 +9,7 @@ from sklearn.tree import DecisionTreeClassifier
 from keras_lbd.training.data.dataset import Rows
 from keras_lbd.training.data.tables.groups import repeats_by_nature, row_patterns
 from keras_lbd.training.data.tables.schema import Schema
+from keras_lbd.training.data.tables.table import name_key
 from keras_lbd.training.data.tables.values import is_missing, value_codes
 
 _SAMPLE_ROWS = 5_000
@@ -38,6 +41,17 @@ def copy_warnings(train: dict[str, np.ndarray], test: dict[str, np.ndarray]) -> 
     ]
 
 
+def spelling_warnings(x: dict[str, np.ndarray], schema: Schema) -> list[str]:
+    """A warning for each column in which two categories or classes look like one."""
+    levels = {c.name: pd.unique(x[c.name]) for c in schema.features if c.kind == "category"}
+    return [
+        f"Column {name!r} has both {twins[0]!r} and {twins[1]!r}, which count as different. If "
+        "they mean the same, spell them alike."
+        for name, values in {schema.target: schema.class_names, **levels}.items()
+        if (twins := _near_twins(values))
+    ]
+
+
 def class_warnings(train: Rows, schema: Schema) -> list[str]:
     """A warning if the split left a class with no training rows."""
     counts = np.bincount(train.y, minlength=len(schema.class_names)) if schema.class_names else []
@@ -57,6 +71,16 @@ def total_warnings(y: np.ndarray, schema: Schema) -> list[str]:
     if schema.task == "classification" or not is_total:
         return []
     return [f"The last {schema.target!r} is the sum of those above. If it is a total, remove it."]
+
+
+def _near_twins(levels: Iterable[str]) -> tuple[str, str] | None:
+    """Two levels that differ only in spacing, a final full stop or the width of their letters."""
+    first_spellings: dict[str, str] = {}
+    for level in filter(None, levels):
+        first = first_spellings.setdefault(name_key(level).rstrip("."), level)
+        if first.lower() != level.lower():
+            return first, level
+    return None
 
 
 def _gives_away(values: np.ndarray, y: np.ndarray, schema: Schema) -> bool:

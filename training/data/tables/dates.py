@@ -70,9 +70,8 @@ def _date_order(cells: Cells, readings: pd.DataFrame, usual_order: str | None) -
     best = list(dates_read.index[dates_read == dates_read.max()])
     if usual_order in best:
         return str(usual_order)
-    first = readings[best[0]]
     cells.refuse(
-        first.notna() & readings[best].ne(first, axis=0).any(axis=1),
+        readings[best].min(axis=1) < readings[best].max(axis=1),
         f"could be more than one date. Pass --date-order {' or '.join(best)}.",
     )
     return best[0]

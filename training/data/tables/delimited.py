@@ -5,7 +5,7 @@ import gzip
 import io
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import TextIO
@@ -14,7 +14,7 @@ import charset_normalizer
 import duckdb
 
 from keras_lbd.training.data.tables import limits
-from keras_lbd.training.data.tables.layout import Record
+from keras_lbd.training.data.tables.layout import Record, count_names
 from keras_lbd.training.data.tables.table import Origin
 from keras_lbd.training.errors import UserError
 
@@ -23,11 +23,13 @@ _SAMPLE_LINES = 100
 _BLOCK_BYTES = 2**24
 
 
-def read_records(path: Path, encoding: str | None, origin: Origin) -> Iterator[Record]:
+def read_records(
+    path: Path, encoding: str | None, origin: Origin, expected: Collection[str]
+) -> Iterator[Record]:
     """Each record's first line number and its fields."""
     try:
         with io.TextIOWrapper(_open(path), encoding or _guess_encoding(path), newline="") as file:
-            yield from _parse(_lines(file, origin), origin)
+            yield from _parse(_lines(file, origin), origin, expected)
     except UnicodeError as error:
         raise _encoding_error(path) from error
     except LookupError as error:
@@ -72,9 +74,9 @@ def _lines(file: TextIO, origin: Origin) -> Iterator[str]:
         yield line.removeprefix("\ufeff")
 
 
-def _parse(lines: Iterator[str], origin: Origin) -> Iterator[Record]:
+def _parse(lines: Iterator[str], origin: Origin, expected: Collection[str]) -> Iterator[Record]:
     head = list(islice(lines, _SAMPLE_LINES))
-    origin.separator = separator = _sniff_separator(head, origin)
+    origin.separator = separator = _sniff_separator(_from_header(head, expected), origin)
     # Spaces belong to the cell, except where they would hide its opening quote.
     spaced_quotes = any(f'{separator} "' in line for line in head)
     reader = csv.reader(
@@ -90,6 +92,13 @@ def _parse(lines: Iterator[str], origin: Origin) -> Iterator[Record]:
             f"{origin.place(line)}: a cell is too long, or its quotes do not match ({error}). "
             'Put the whole cell in quotes, and write each quote inside it as "".'
         ) from error
+
+
+def _from_header(head: list[str], expected: Collection[str]) -> list[str]:
+    """Leaves out the titles, among which the sniffer would take decimal commas for separators."""
+    names = [count_names(re.split(r'[,;\t|"]', line), expected) for line in head]
+    start = names.index(max(names)) if head else 0
+    return head[start:]
 
 
 def _sniff_separator(head: list[str], origin: Origin) -> str:

@@ -8,7 +8,13 @@ import numpy as np
 from keras_lbd.training.data.tables import limits
 from keras_lbd.training.data.tables.cells import Cells
 from keras_lbd.training.data.tables.dates import looks_like_date, looks_like_time
-from keras_lbd.training.data.tables.numbers import MOSTLY, looks_like_number, shared_unit
+from keras_lbd.training.data.tables.numbers import (
+    MOSTLY,
+    looks_like_measurements,
+    looks_like_number,
+    shared_unit,
+    simple_numbers,
+)
 from keras_lbd.training.data.tables.schema import FALSE_WORDS, TRUE_WORDS, Column
 from keras_lbd.training.data.tables.values import is_missing, value_codes
 
@@ -23,7 +29,7 @@ _ID_NAME = re.compile(
 
 def infer_kind(cells: Cells, forced: str | None = None) -> Column:
     """The kind that nearly all values have. Reading the column then names any that do not."""
-    if cells.is_numeric:
+    if simple_numbers(cells) is not None:
         return Column(cells.name, forced or "number")
     sample = cells.sample()
     if not (sample.texts != "").any():
@@ -109,7 +115,9 @@ def _kind_of(cells: Cells, unit: str | None) -> str:
         return "number"
     if _nearly_all((looks_like_date(cells) & ~is_number)[filled], counts):
         return "date"
-    return "time" if _nearly_all(looks_like_time(cells)[filled], counts) else "category"
+    if _nearly_all(looks_like_time(cells)[filled], counts):
+        return "time"
+    return "number" if len(counts) > _FEW_LEVELS and looks_like_measurements(cells) else "category"
 
 
 def _nearly_all(fits: np.ndarray, counts: np.ndarray) -> bool:

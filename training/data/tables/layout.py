@@ -16,8 +16,9 @@ from keras_lbd.training.errors import UserError
 
 Record = tuple[int, list[Any]]  # a line number, and the cells on that line
 
-_EDGE_ROWS = 100  # how far from the top and the bottom to look for rows that are not data
+EDGE_ROWS = 100  # how far from the top and the bottom to look for rows that are not data
 _NUMBER = re.compile(r"[-+\u2212($€£\s]*[.,]?\d[\d.,'\s]*([eE][-+]?\d+)?[-)%$€£\s]*")
+_HAS_A_VALUE = re.compile(r"(?<![\w^])(?<!\w-)\d(?!/\D)")  # 12 or "about 12", unlike m2, s-1 or 1/s
 _TOTAL = re.compile(r"(grand |sub)?(totals?|totale|totaal|sum|summe|gesamt)\W*", re.IGNORECASE)
 
 
@@ -26,7 +27,7 @@ def find_table(
 ) -> Iterator[Table]:
     """The data rows, in at least one chunk. Names in `expected` help to find the header."""
     filled = (record for record in records if any(map(_text, record[1])))
-    head = list(islice(filled, _EDGE_ROWS))
+    head = list(islice(filled, EDGE_ROWS))
     if not head:
         raise UserError(f"{origin.name} is empty. It needs a row of column names, then the data.")
 
@@ -44,6 +45,11 @@ def find_table(
     yield _to_table(list(islice(data, chunk_rows)), header, origin)
     while chunk := list(islice(data, chunk_rows)):
         yield _to_table(chunk, header, origin)
+
+
+def count_names(cells: Iterable[object], expected: Collection[str]) -> int:
+    """How many of the expected column names are among the cells."""
+    return len(set(map(name_key, expected)).intersection(map(name_key, cells)))
 
 
 def _text(cell: object) -> str:
@@ -68,10 +74,9 @@ def _header_index(rows: list[list[Any]], expected: Collection[str]) -> int:
     widest = max(map(len, filled))
     first, *later = (index for index, texts in enumerate(filled) if len(texts) > widest / 2)
     candidates = [first, *(index for index in later if not any(map(_is_number, filled[index])))]
-    keys = {name_key(name) for name in expected}
 
     def score(index: int) -> tuple[int, int]:
-        matches = len(keys.intersection(map(name_key, filled[index])))
+        matches = count_names(filled[index], expected)
         return matches, len(filled[index]) if matches else 0
 
     return max(candidates, key=score)
@@ -89,24 +94,25 @@ def _starts_with_units(body: list[Record]) -> bool:
     """Whether the first row has words above numbers, and nothing in common with the data."""
     if len(body) < 2:
         return False
+    texts = [_text(cell) for cell in body[0][1]]
+    if all(re.fullmatch(r"[\[(]?-+[\])]?", text) for text in _filled(texts)):
+        return True  # "-" stands for "no unit"
     words_above_numbers = False
-    for index, text in enumerate(map(_text, body[0][1])):
+    for index, text in enumerate(texts):
         if text.lower() in MISSING_WORDS + PLACEHOLDER_WORDS:
             continue
         below = [cell for cell in _column(body[1:], index) if cell.lower() not in MISSING_WORDS]
-        if _is_number(text) or text in below:
+        if _HAS_A_VALUE.search(text) or text in below:
             return False
         words_above_numbers |= bool(below) and all(map(_is_number, below))
-    # "about 12" or "12 kg" is a badly written value, which gets its own message later.
-    has_a_value = any(re.search(r"(?<![\w^/-])\d(?!/)", text) for text in _filled(body[0][1]))
-    return words_above_numbers and not has_a_value
+    return words_above_numbers
 
 
 def _without_footer(records: Iterable[Record], width: int, origin: Origin) -> Iterator[Record]:
     tail: deque[Record] = deque()
     for record in records:
         tail.append(record)
-        if len(tail) > _EDGE_ROWS:
+        if len(tail) > EDGE_ROWS:
             yield tail.popleft()
     while len(tail) > 1 and (what := _footer_kind(list(tail), width)):
         origin.notes.append(f"Skipped {what}: {origin.place(tail.pop()[0])}.")

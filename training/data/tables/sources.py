@@ -37,7 +37,7 @@ def stream_table(
             yield _read_workbook(path, expected)
         else:
             origin = Origin(path.name, "line")
-            records = delimited.read_records(path, encoding, origin)
+            records = delimited.read_records(path, encoding, origin, expected)
             yield from find_table(records, origin, expected, _CHUNK_CELLS)
 
 
@@ -89,7 +89,8 @@ def _check_size(source: Source) -> None:
 
 def _read_workbook(path: Path, expected: Collection[str]) -> Table:
     origin = Origin(path.name)
-    [table] = find_table(workbook.read_records(path, origin), origin, expected, limits.MAX_CELLS)
+    records = workbook.read_records(path, origin, expected)
+    [table] = find_table(records, origin, expected, limits.MAX_CELLS)
     return Table(workbook.with_column_types(table.cells), table.lines, origin)
 
 

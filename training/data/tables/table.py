@@ -89,4 +89,4 @@ class Table:
 
 def name_key(name: object) -> str:
     """What a header has in common with its other spellings."""
-    return re.sub(r"[\s_]+", "", unicodedata.normalize("NFC", str(name))).casefold()
+    return re.sub(r"[\s_]+", "", unicodedata.normalize("NFKC", str(name))).casefold()

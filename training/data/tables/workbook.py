@@ -2,29 +2,32 @@
 
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from python_calamine import CalamineWorkbook, SheetVisibleEnum
+from python_calamine import CalamineSheet, CalamineWorkbook, SheetVisibleEnum
 
 from keras_lbd.training.data.tables import limits
-from keras_lbd.training.data.tables.layout import Record
+from keras_lbd.training.data.tables.layout import EDGE_ROWS, Record, count_names
 from keras_lbd.training.data.tables.table import Origin
 
 _LAST_CELL = re.compile(rb'<dimension ref="[A-Z]+\d+:([A-Z]+)(\d+)"')
 
 
-def read_records(path: Path, origin: Origin) -> Iterator[Record]:
-    """Each row's number and values, from the first visible sheet that has any."""
+def read_records(path: Path, origin: Origin, expected: Collection[str]) -> Iterator[Record]:
+    """Each row's number and values, from the first visible sheet with the most expected names."""
+
+    def promise(sheet: CalamineSheet) -> tuple[int, bool]:
+        top = chain.from_iterable(sheet.to_python(nrows=EDGE_ROWS))
+        return count_names(top, expected), sheet.start is not None
+
     _check_size(path)
     with CalamineWorkbook.from_path(path) as book:
         names = [s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible]
-        sheets = (book.get_sheet_by_name(name) for name in names)
-        sheet = next((sheet for sheet in sheets if sheet.start is not None), None)
-        if sheet is None:
-            return
+        sheet = max(map(book.get_sheet_by_name, names or book.sheet_names), key=promise)
         if len(names) > 1:
             origin.notes.append(f"Read only the sheet {sheet.name!r} of {origin.name}.")
         for number, row in enumerate(sheet.to_python(skip_empty_area=False), start=1):
