@@ -13,6 +13,7 @@ from keras_lbd.training.data.tables.table import name_key
 from keras_lbd.training.data.tables.values import is_missing, value_codes
 
 _SAMPLE_ROWS = 5_000
+_SERIAL_OF_1950, _SERIAL_OF_2100 = 18_264, 73_051
 _ALL_BUT = 0.98  # the share of the target's variation that a suspect column explains
 _ROWS_PER_LEVEL = 5  # with fewer, levels match any target by chance
 
@@ -52,10 +53,21 @@ def spelling_warnings(x: dict[str, np.ndarray], schema: Schema) -> list[str]:
     ]
 
 
+def serial_date_warnings(x: dict[str, np.ndarray]) -> list[str]:
+    """A warning for each column named as a date that holds a spreadsheet's count of days."""
+    return [
+        f"Column {name!r} looks like dates saved as serial numbers, and is read as numbers. To "
+        "use its months and weekdays, format it as dates and save the file again."
+        for name, values in x.items()
+        if "date" in name.lower()
+        and values.dtype != object
+        and _SERIAL_OF_1950 <= np.nanmin(values) <= np.nanmax(values) < _SERIAL_OF_2100
+    ]
+
+
 def class_warnings(train: Rows, schema: Schema) -> list[str]:
     """A warning if the split left a class with no training rows."""
-    counts = np.bincount(train.y, minlength=len(schema.class_names)) if schema.class_names else []
-    unseen = [name for name, count in zip(schema.class_names, counts, strict=True) if not count]
+    unseen = [name for index, name in enumerate(schema.class_names) if index not in train.y]
     if not unseen:
         return []
     return [

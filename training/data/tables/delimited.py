@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Collection, Iterator
 from itertools import chain, islice
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 import charset_normalizer
 import duckdb
@@ -95,19 +95,27 @@ def _parse(lines: Iterator[str], origin: Origin, expected: Collection[str]) -> I
 
 
 def _from_header(head: list[str], expected: Collection[str]) -> list[str]:
-    """Leaves out the titles, among which the sniffer would take decimal commas for separators."""
-    names = [count_names(re.split(r'[,;\t|"]', line), expected) for line in head]
-    start = names.index(max(names)) if head else 0
-    return head[start:]
+    """The lines to sniff. Below a title or a lone name, decimal commas pass for separators."""
+    rows = [re.split(r"[,;\t|]", line.replace('"', "")) for line in head]
+    scores = [(count_names(row, expected), len(row) > 1) for row in rows]
+    names, has_separator = best = max(scores, default=(0, False))
+    if not names:
+        return head
+    return head[scores.index(best) :] if has_separator else []
 
 
 def _sniff_separator(head: list[str], origin: Origin) -> str:
     # Only separators matter here, so quoted text, blank lines and line ends are evened out.
     unquoted = re.sub(r'"[^"]*"', "x", "".join(head)).replace('"', "")
-    lines = [line for line in re.split(r"[\r\n]+", unquoted) if line.strip()] or ["x"]
+    lines = [line for line in re.split(r"[\r\n]+", unquoted) if line.strip()]
+    if not lines:
+        return "\t"  # one column, whose cells may hold commas
     widest = max(line.count(separator) for line in lines for separator in ",;\t|")
     limits.check_width(widest + 1, origin.name)
-    settings = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+    settings: dict[str, Any] = {
+        "autoinstall_known_extensions": False,
+        "autoload_known_extensions": False,
+    }
     with tempfile.TemporaryDirectory() as folder, duckdb.connect(config=settings) as database:
         sample = Path(folder, "sample.csv")
         sample.write_text("\n".join(lines) + "\n", encoding="utf-8")

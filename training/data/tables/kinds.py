@@ -134,4 +134,4 @@ def _mostly_distinct(counts: np.ndarray, rows: int) -> bool:
 def _is_free_text(present: np.ndarray, counts: np.ndarray) -> bool:
     """Whether the values are sentences, many of them written only once."""
     words = np.mean([len(text.split()) for text in present[:1000]])
-    return len(counts) > 3 and words >= _WORDS_IN_A_SENTENCE and (counts == 1).mean() >= 0.25
+    return bool(len(counts) > 3 and words >= _WORDS_IN_A_SENTENCE and (counts == 1).mean() >= 0.25)

@@ -94,7 +94,7 @@ def _split_note(held: int, rows: Rows, split_by: str | None) -> str:
 def _warnings(train: Rows, test: Rows, schema: Schema, test_source: Source | None) -> list[str]:
     x = cast(Columns, train.x)
     warnings = checks.leak_warnings(x, train.y, schema) + checks.class_warnings(train, schema)
-    warnings += checks.spelling_warnings(x, schema)
+    warnings += checks.spelling_warnings(x, schema) + checks.serial_date_warnings(x)
     if test_source is not None:
         warnings += checks.copy_warnings(x, cast(Columns, test.x))
     return warnings

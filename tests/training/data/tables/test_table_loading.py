@@ -208,6 +208,7 @@ def test_other_warnings():
     assert "9 of the 9 test rows are copies" in load(table(), table()[:9]).warnings[0]
     assert "'male' and 'male.'" in load(table(v=["male"] * 9 + ["male."])).warnings[0]
     assert "is the sum" in load(table(y=[*range(59), sum(range(59))])).warnings[0]
+    assert "serial numbers" in load(table(sale_date=[45132, 45001])).warnings[0]
     late_class = table(t=SHUFFLED, y=np.where(SHUFFLED == 59, 2, SHUFFLED % 2))
     assert "Only test rows have the class '2'" in load(late_class, split_by="t").warnings[0]
 

@@ -68,6 +68,11 @@ def test_layouts_give_the_same_values(save, content):
     assert read(save(content)) == {"city": ["Zürich", "Lyon"], "m": [1.5, 1200.25]}
 
 
+def test_a_single_column_with_decimal_commas(save):
+    schema = Schema("price", "regression", columns=(Column("m", "number"),))
+    assert read(save("m\n1,5\n2,5\n"), schema) == {"m": [1.5, 2.5]}
+
+
 def test_formats_give_the_same_values(save, tmp_path):
     frame = pd.read_csv(io.StringIO(CLEAN))
     frame.to_parquet(tmp_path / "t.parquet")
