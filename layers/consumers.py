@@ -81,7 +81,9 @@ def warn_of_lost_masks(graph: Graph) -> None:
             )
 
 
-def _declared_consumers(operation: keras.Operation) -> Iterator[tuple[BayesianDropout, keras.Layer]]:
+def _declared_consumers(
+    operation: keras.Operation,
+) -> Iterator[tuple[BayesianDropout, keras.Layer]]:
     for layer in nested_layers(operation):
         if hasattr(layer, "dropout_consumers"):
             yield from layer.dropout_consumers()
@@ -177,7 +179,9 @@ def _hides_kernels(operation: keras.Operation) -> bool:
 
 
 def _own_moment(mask: BayesianDropout, rank: int) -> Tensor:
-    return ops.reshape(1 / mask.keep_probability(), (1,) * (rank - len(mask.rate_shape)) + mask.rate_shape)
+    return ops.reshape(
+        1 / mask.keep_probability(), (1,) * (rank - len(mask.rate_shape)) + mask.rate_shape
+    )
 
 
 def _fit_rows(moment: Tensor, kernel: Kernel) -> Tensor:

@@ -165,7 +165,9 @@ def _like(x: KerasTensor | None) -> KerasTensor | None:
 
 
 def _bind(symbols: Any, tensors: Any) -> Values:
-    pairs: Iterable[tuple[Any, Any]] = zip(tree.flatten(symbols), tree.flatten(tensors), strict=True)
+    pairs: Iterable[tuple[Any, Any]] = zip(
+        tree.flatten(symbols), tree.flatten(tensors), strict=True
+    )
     return {id(symbol): tensor for symbol, tensor in pairs if symbol is not None}
 
 

@@ -15,11 +15,12 @@ from keras_lbd.layers.noise import Tensor
 from keras_lbd.layers.passes import Pass, Sampling
 from keras_lbd.models import fit_data, objective, speed
 from keras_lbd.models.calibration import Calibration
+from keras_lbd.models.fused_steps import MOST_PARAMETERS, fuse_steps
 from keras_lbd.models.likelihoods import LIKELIHOODS, Likelihood
 from keras_lbd.models.predictor import Predictor
 from keras_lbd.models.runner import NetworkRunner
 from keras_lbd.models.sampling import Sampler
-from keras_lbd.models.tracing import batch_spec
+from keras_lbd.models.tracing import ON_TENSORFLOW, batch_spec
 
 
 class _Scratch:
@@ -142,7 +143,7 @@ class BayesianModel(Predictor):
             raise ValueError(
                 "`BayesianModel` takes no `loss`: the rates' gradient and the KL term need the "
                 f"likelihood ({self.likelihood.kind!r}) that it was built with. Call "
-                "`compile(optimizer=..., metrics=...)`, and choose `likelihood=` in the constructor."
+                "`compile(optimizer=..., metrics=...)`, and give `likelihood=` to the model."
             )
         self._auto_steps, self._auto_xla = steps_per_execution == "auto", jit_compile == "auto"
         super().compile(
@@ -183,6 +184,17 @@ class BayesianModel(Predictor):
         finally:
             self.steps_per_execution = usual_steps  # `evaluate(steps=...)` would overshoot
             self._scratch.validation_data = self._scratch.last_pass = None
+
+    def make_train_function(self, force: bool = False) -> None:
+        if self.train_function is None or force:
+            super().make_train_function(force=True)
+            if (
+                ON_TENSORFLOW
+                and self.built
+                and self.jit_compile
+                and self.count_params() <= MOST_PARAMETERS
+            ):
+                self.train_function: Any = fuse_steps(self, self.train_function)
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {

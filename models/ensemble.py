@@ -1,0 +1,66 @@
+"""Trained networks that predict as one model, from raw inputs."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any, Self
+
+import keras
+
+from keras_lbd.layers.noise import Tensor
+from keras_lbd.models.bayesian import BayesianModel
+from keras_lbd.models.predictor import Predictor
+from keras_lbd.models.sampling import Sampler
+from keras_lbd.models.table_encoder import ColumnEncoding, encode_table
+
+
+@keras.saving.register_keras_serializable("keras_lbd")
+class Ensemble(Predictor):
+    """An equal mixture of `members`. With `columns`, its input is a dict of a table's columns."""
+
+    def __init__(
+        self,
+        members: Sequence[BayesianModel],
+        columns: Sequence[ColumnEncoding] = (),
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.members = list(members)
+        self.columns = list(columns)
+        self.built = True
+
+    @property
+    def likelihood(self) -> Any:  # type: ignore[override]
+        """The members differ at most in their learned noise."""
+        return self.members[0].likelihood
+
+    def call(self, inputs: Any) -> Tensor:
+        features = self._features(inputs)
+        return sum(member(features) for member in self.members) / len(self.members)
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        raise ValueError("An ensemble is trained one fold at a time. Train its `members` instead.")
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {
+            "members": [keras.saving.serialize_keras_object(member) for member in self.members],
+            "columns": json.dumps([asdict(column) for column in self.columns]),
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        members = keras.saving.deserialize_keras_object(config["members"])
+        columns = [ColumnEncoding(**column) for column in json.loads(config["columns"])]
+        return super().from_config(config | {"members": members, "columns": columns})
+
+    def _input_specs(self) -> Any:
+        return {column.name: column.spec for column in self.columns} or self.members[
+            0
+        ]._input_specs()
+
+    def _samplers(self, x: Any) -> list[Sampler]:
+        features = self._features(x)
+        return [sampler for member in self.members for sampler in member._samplers(features)]
+
+    def _features(self, x: Any) -> Tensor:
+        return encode_table(self.columns, x) if self.columns else x

@@ -37,7 +37,9 @@ def write_saved_model(
         arguments = tree.flatten(names)
     else:
         arguments = list(signature_names(s.name for s in flat).values()) if flat[1:] else ["inputs"]
-    inputs = [tf.TensorSpec(s.shape, s.dtype, name) for s, name in zip(flat, arguments, strict=True)]
+    inputs = [
+        tf.TensorSpec(s.shape, s.dtype, name) for s, name in zip(flat, arguments, strict=True)
+    ]
     sampling = [tf.TensorSpec((), "int32", "samples"), tf.TensorSpec((), "int64", "seed")]
 
     @tf.function(input_signature=inputs + sampling, autograph=False)
@@ -62,8 +64,8 @@ def write_saved_model(
         (written / MANIFEST).parent.mkdir()
         (written / MANIFEST).write_text(json.dumps(manifest, indent=2), encoding="utf-8")
         if (folder / MANIFEST).exists():  # keep whatever the user has put beside it
-            shutil.rmtree(folder / "variables", ignore_errors=True)
-            (folder / MANIFEST).with_name("model.keras").unlink(missing_ok=True)
+            for ours in ("variables", MANIFEST.parent):
+                shutil.rmtree(folder / ours, ignore_errors=True)
         if folder.exists():
             shutil.copytree(written, folder, dirs_exist_ok=True)
         else:

@@ -54,10 +54,10 @@ class Categorical(ClassLikelihood):
     kind = "categorical"
 
     def mean(self, outputs: Tensor) -> Tensor:
-        return ops.softmax(self._logits(outputs))
+        return ops.softmax(self.logits(outputs))
 
     def nll(self, y: Tensor, outputs: Tensor) -> Tensor:
-        logits = self._logits(outputs)
+        logits = self.logits(outputs)
         if len(y.shape) == len(logits.shape) and y.shape[-1] == 1:
             y = ops.squeeze(y, -1)
         if len(y.shape) < len(logits.shape):
@@ -77,7 +77,8 @@ class Categorical(ClassLikelihood):
                 f"from 0 to {classes - 1}. Received: {wrong[0]}"
             )
 
-    def _logits(self, outputs: Tensor) -> Tensor:
+    def logits(self, outputs: Tensor) -> Tensor:
+        """One for each class."""
         if self.width > 1:
             return outputs
         return ops.concatenate([ops.zeros_like(outputs), outputs], axis=-1)
@@ -114,6 +115,10 @@ class TargetScale:
 
     def standardise(self, y: Tensor) -> Tensor:
         return ((ops.log(y) if self.log else y) - self.shift) / self.scale
+
+    def standardise_array(self, y: np.ndarray) -> np.ndarray:
+        """`standardise` in NumPy, which keeps float64."""
+        return ((np.log(y) if self.log else y) - self.shift) / self.scale
 
     def restore(self, standardised: Tensor) -> Tensor:
         y = standardised * self.scale + self.shift

@@ -13,7 +13,9 @@ from keras_lbd.models.likelihoods import LIKELIHOODS, Gaussian, Likelihood
 _RECTIFIERS = ("relu", "relu6", "leaky_relu", "elu", "celu", "gelu", "silu", "swish", "mish")
 
 
-def mlp_classifier(input_shape: int | Sequence[int], num_classes: int, **options: Any) -> BayesianModel:
+def mlp_classifier(
+    input_shape: int | Sequence[int], num_classes: int, **options: Any
+) -> BayesianModel:
     """An MLP that ends in a softmax over `num_classes`, or in one sigmoid unit for two classes.
 
     Either way it predicts one probability per class.

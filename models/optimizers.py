@@ -15,7 +15,9 @@ class NormalizedGradientDescent(keras.optimizers.Optimizer):
     def __init__(self, learning_rate: Any = 0.01, **kwargs: Any) -> None:
         super().__init__(learning_rate=learning_rate, **kwargs)
 
-    def update_step(self, gradient: Tensor, variable: keras.Variable, learning_rate: Tensor) -> None:
+    def update_step(
+        self, gradient: Tensor, variable: keras.Variable, learning_rate: Tensor
+    ) -> None:
         gradient = ops.convert_to_tensor(gradient, variable.dtype, sparse=False)
         length = ops.sqrt(ops.sum(ops.square(gradient)))
         step = ops.cast(learning_rate, variable.dtype) / ops.maximum(length, 1e-12)

@@ -29,7 +29,6 @@ class _Plain:
     """Values that Keras must not wrap in its tracked lists and dicts."""
 
     def __init__(self) -> None:
-        self.calibration = Calibration()
         self.metadata: dict[str, Any] = {}
         self.traced: dict[str, Callable[..., Any]] = {}
 
@@ -42,17 +41,7 @@ class Predictor(keras.Model):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs | {"autocast": False})
         self._plain = _Plain()
-
-    @property
-    def calibration(self) -> Calibration:
-        """What `predict_distribution` and the export apply. A run fits it."""
-        return self._plain.calibration
-
-    @calibration.setter
-    def calibration(self, calibration: Calibration) -> None:
-        if calibration != self._plain.calibration:
-            self._plain.calibration = calibration
-            self._plain.traced.pop("_summary", None)
+        self.calibration = Calibration()  # a run fits it; `predict_distribution` applies it
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -132,24 +121,27 @@ class Predictor(keras.Model):
             **self.metadata,
         }
 
-    def _summary(self, x: Any, samples: Tensor, seed: Tensor) -> dict[str, Tensor]:
+    def _summary(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> dict[str, Tensor]:
         if not isinstance(self.likelihood, Gaussian):
-            return summarise_classes(self._samplers(x), self.calibration, samples, seed)
-        mixture = mix_gaussians(self._samplers(x), self.calibration, samples, seed)
+            return summarise_classes(self._samplers(x), scales, samples, seed)
+        mixture = mix_gaussians(self._samplers(x), scales, samples, seed)
         means, stds = (ops.moveaxis(part, 0, -1) for part in (mixture.means, mixture.stds))
         return mixture.moments() | {"_means": means, "_stds": stds}
 
     def _served(self, x: Any, samples: Tensor, seed: Tensor) -> dict[str, Tensor]:
+        scales = self.calibration.scales()
         if isinstance(self.likelihood, Gaussian):
-            mixture = mix_gaussians(self._samplers(x), self.calibration, samples, seed)
+            mixture = mix_gaussians(self._samplers(x), scales, samples, seed)
             lower, upper = mixture.interval(self.calibration.level, self.calibration)
             return mixture.moments() | {"lower": lower, "upper": upper}
-        outputs = self._summary(x, samples, seed)
+        outputs = self._summary(x, samples, seed, scales)
         if thresholds := self.calibration.set_thresholds:
             outputs["prediction_set"] = outputs["mean"] >= np.array(thresholds, "float32")
         return outputs
 
-    def _raw_samples(self, x: Any, samples: Tensor, seed: Tensor) -> dict[str, Tensor]:
+    def _raw_samples(
+        self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor
+    ) -> dict[str, Tensor]:
         return {"outputs": ops.moveaxis(self._samplers(x)[0].stack(samples, seed), 0, 1)}
 
     def _over_batches(
@@ -166,7 +158,8 @@ class Predictor(keras.Model):
             specs = self._input_specs()
             if method.__name__ not in self._plain.traced:
                 self._plain.traced[method.__name__] = trace_once(method, specs)
-            outputs = self._plain.traced[method.__name__](conform(batch, specs), samples, seed)
+            traced = self._plain.traced[method.__name__]
+            outputs = traced(conform(batch, specs), samples, seed, self.calibration.scales())
             parts.append(tree.map_structure(ops.convert_to_numpy, outputs))
         if not parts:
             raise ValueError("`x` gave no batches to predict.")

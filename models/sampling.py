@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from keras import ops
 
 from keras_lbd.layers.noise import Tensor
-from keras_lbd.models.calibration import Calibration
+from keras_lbd.models.calibration import Scales
 from keras_lbd.models.likelihoods import Likelihood
 from keras_lbd.models.mixture import Mixture
 
@@ -20,11 +20,13 @@ class Sampler:
 
     def stack(self, samples: Tensor, seed: Tensor, member: int = 0) -> Tensor:
         """The outputs of all samples; `(samples, rows, ...)`."""
-        return ops.map(lambda i: self.draw(seed, member * samples + i), ops.arange(samples, dtype="int32"))
+        return ops.map(
+            lambda i: self.draw(seed, member * samples + i), ops.arange(samples, dtype="int32")
+        )
 
 
 def summarise_classes(
-    samplers: Sequence[Sampler], calibration: Calibration, samples: Tensor, seed: Tensor
+    samplers: Sequence[Sampler], scales: Scales, samples: Tensor, seed: Tensor
 ) -> dict[str, Tensor]:
     """`mean`, `entropy` and `mutual_information`, from running sums."""
     likelihood = samplers[0].likelihood
@@ -32,7 +34,7 @@ def summarise_classes(
     def member_sums(member: int) -> tuple[Tensor, Tensor]:
         def one(index: Tensor) -> tuple[Tensor, Tensor]:
             logits = samplers[member].draw(seed, member * samples + index)
-            probabilities = likelihood.mean(logits / calibration.temperature)
+            probabilities = likelihood.mean(logits / scales.temperature)
             return probabilities, likelihood.entropy(probabilities)
 
         def add(index: Tensor, sums: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
@@ -45,20 +47,29 @@ def summarise_classes(
     sums = [member_sums(member) for member in range(len(samplers))]
     mean, mean_entropy = (sum(parts) / count for parts in zip(*sums, strict=True))
     entropy = likelihood.entropy(mean)
-    return {"mean": mean, "entropy": entropy, "mutual_information": ops.relu(entropy - mean_entropy)}
+    return {
+        "mean": mean,
+        "entropy": entropy,
+        "mutual_information": ops.relu(entropy - mean_entropy),
+    }
 
 
 def mix_gaussians(
-    samplers: Sequence[Sampler], calibration: Calibration, samples: Tensor, seed: Tensor
+    samplers: Sequence[Sampler], scales: Scales, samples: Tensor, seed: Tensor
 ) -> Mixture:
     """The mixture over all members' samples. A single target loses its axis."""
     all_means, all_stds = [], []
     for member, sampler in enumerate(samplers):
         means, stds = sampler.likelihood.parameters(sampler.stack(samples, seed, member))
-        centre = ops.mean(means, axis=0)
-        all_means.append(centre + calibration.spread_scale * (means - centre))
-        all_stds.append(calibration.noise_scale * stds)
-    means, stds = ops.concatenate(all_means), ops.concatenate(all_stds)
+        all_means.append(_stretch(means, scales.spread))
+        all_stds.append(stds * scales.noise)
+    means = _stretch(ops.concatenate(all_means), scales.overall)
+    stds = ops.concatenate(all_stds) * scales.overall
     if means.shape[-1] == 1:
         means, stds = means[..., 0], stds[..., 0]
     return Mixture(means, stds, samplers[0].likelihood.target)
+
+
+def _stretch(means: Tensor, factor: Tensor) -> Tensor:
+    centre = ops.mean(means, axis=0)
+    return centre + (means - centre) * factor

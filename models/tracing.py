@@ -10,6 +10,7 @@ from keras import tree
 
 from keras_lbd.layers.graph import Step
 from keras_lbd.layers.passes import Pass
+from keras_lbd.models.calibration import Scales
 
 ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
 
@@ -20,14 +21,15 @@ def batch_spec(x: Any) -> tf.TensorSpec:
 
 
 def trace_once(function: Callable[..., Any], inputs: Any) -> Callable[..., Any]:
-    """`function(x, samples, seed)` as one graph for every batch size, sample count and seed.
+    """`function(x, samples, seed, scales)` as one graph, whatever the batch size and values.
 
     It is not compiled by XLA, which would compile again for each batch size, and is no faster at
     the large matrix products that sampling comes down to.
     """
     if not ON_TENSORFLOW:
         return function
-    signature = [inputs, tf.TensorSpec((), "int32"), tf.TensorSpec((), "int64")]
+    scales = Scales(*[tf.TensorSpec((), "float32")] * len(Scales._fields))
+    signature = [inputs, tf.TensorSpec((), "int32"), tf.TensorSpec((), "int64"), scales]
     return tf.function(function, input_signature=signature, autograph=False)
 
 

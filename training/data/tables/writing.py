@@ -32,15 +32,21 @@ def join_outputs(cells: pd.DataFrame, outputs: dict[str, np.ndarray]) -> pd.Data
     return pd.concat([cells, pd.DataFrame(added, index=cells.index)], axis=1)
 
 
+def check_output(path: Path, source: Path) -> None:
+    """Refuses to write predictions over any file but earlier predictions."""
+    path = path.expanduser()
+    _check_writable(path)
+    if path.exists() and path.samefile(source.expanduser()):
+        raise UserError(f"--output {str(path)!r} is the input file. Choose another name.")
+    if path.exists() and path.stat().st_size and not _holds_predictions(path):
+        raise UserError(f"{str(path)!r} exists and holds something else. Choose another --output.")
+
+
 def write_table(chunks: Iterable[pd.DataFrame], path: str | PathLike[str]) -> int:
     """Writes the chunks as one file, which appears only when complete. Returns the rows written."""
     path = Path(path).expanduser()
+    _check_writable(path)
     name = path.name.lower()
-    if not name.endswith(_SUFFIXES):
-        raise UserError(f"Cannot write {path.name!r}. End its name in {', '.join(_SUFFIXES)}.")
-    if path.is_dir() or not path.parent.is_dir():
-        raise UserError(f"Cannot write {str(path)!r}. Name a file in a folder that exists.")
-
     draft = path.with_name(f".{uuid.uuid4().hex}.part")
     try:
         draft.touch()
@@ -55,6 +61,27 @@ def write_table(chunks: Iterable[pd.DataFrame], path: str | PathLike[str]) -> in
     finally:
         draft.unlink(missing_ok=True)
     return rows
+
+
+def _check_writable(path: Path) -> None:
+    if not path.name.lower().endswith(_SUFFIXES):
+        raise UserError(f"Cannot write {path.name!r}. End its name in {', '.join(_SUFFIXES)}.")
+    if path.is_dir() or not path.parent.is_dir():
+        raise UserError(f"Cannot write {str(path)!r}. Name a file in a folder that exists.")
+
+
+def _holds_predictions(path: Path) -> bool:
+    try:
+        is_parquet = path.suffix.lower() == ".parquet"
+        header = (
+            pq.read_schema(path).names
+            if is_parquet
+            else pd.read_csv(path, sep="[,\t]", engine="python", nrows=0)
+        )
+    except (OSError, ValueError, EOFError):
+        return False
+    names = {name.replace("lbd_", "") for name in header}
+    return "prediction" in names and bool(names & {"mutual_information", "epistemic_std"})
 
 
 def _write_text(chunks: Iterable[pd.DataFrame], path: Path, separator: str, compress: bool) -> int:

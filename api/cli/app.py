@@ -1,0 +1,150 @@
+"""The commands. Each imports what is slow only after its arguments have been checked."""
+
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from keras_lbd.cli import console, tables
+from keras_lbd.cli.options import Data, Json, Recipe, Run, with_settings
+from keras_lbd.cli.training import train_and_show
+from keras_lbd.training.data.sources import check_file
+from keras_lbd.training.data.tables.options import TableOptions
+from keras_lbd.training.errors import UserError
+from keras_lbd.training.recipes import make_config
+
+if TYPE_CHECKING:
+    from keras_lbd.training.trained import TrainedModel
+
+_READING = ("encoding", "decimal", "date_order")
+
+app = typer.Typer(
+    help="Train networks that learn their own dropout rates and say how sure they are.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+@app.command()
+@with_settings()
+def train(
+    data: Data = None, config: Recipe = None, as_json: Json = False, *, settings: Any
+) -> None:
+    """Train, calibrate and score a model, and keep it in MLflow."""
+    run_config = make_config(settings | ({"data": data} if data else {}), config)
+    result = train_and_show(run_config, results_to=console.messages if as_json else console.results)
+    if as_json:
+        others = {
+            name: getattr(result, name) for name in ("class_coverage", "warnings", "model_uri")
+        }
+        _print_json(
+            {"run_id": result.run_id, "metrics": result.metrics, "compared_with": result.others}
+            | others
+        )
+    run = result.run_id[:8]
+    new_rows = "new.csv" if result.model.metadata["schema"] else "new.npz"
+    console.say(
+        [
+            f"\nRun {result.run_id}. Next:",
+            "  lbd ui",
+            f"  lbd predict {run} {new_rows} --output predictions.csv",
+            f"  lbd export {run} saved_model",
+        ]
+    )
+
+
+@app.command()
+@with_settings(*_READING)
+def predict(
+    run: Run,
+    file: Annotated[str, typer.Argument(metavar="FILE", help="New rows: a table or .npz file.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="A .csv, .tsv or .parquet file.")],
+    *,
+    settings: Any,
+) -> None:
+    """Write every row of a file with a prediction and its uncertainty."""
+    options = TableOptions(**settings)
+    check_file(file)
+    from keras_lbd.training.data.tables.writing import check_output, write_table
+
+    check_output(output, source=Path(file))
+    trained = _load(run)
+    from keras_lbd.training.trained import predicted_chunks
+
+    rows = write_table(predicted_chunks(trained, file, options), output)
+    console.say([f"Wrote {rows:,} rows to {output}."])
+
+
+@app.command()
+@with_settings(*_READING)
+def evaluate(
+    run: Run,
+    file: Annotated[str, typer.Argument(metavar="FILE", help="Rows with their targets.")],
+    as_json: Json = False,
+    *,
+    settings: Any,
+) -> None:
+    """Score a saved model on new labelled rows."""
+    options = TableOptions(**settings)
+    check_file(file)
+    trained = _load(run)
+    from keras_lbd.training.trained import evaluate as evaluate_trained
+
+    scores, notes, warnings = evaluate_trained(trained, file, options)
+    console.say(notes)
+    if as_json:
+        _print_json({"run_id": trained.run_id, **vars(scores), "warnings": warnings})
+    else:
+        console.results.print(
+            tables.metrics_table({"model": scores.metrics}, scores.class_coverage)
+        )
+    console.warn(warnings)
+
+
+@app.command()
+def export(
+    run: Run, folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new folder.")]
+) -> None:
+    """Write a run's model as a SavedModel, which needs only TensorFlow."""
+    _load(run).export(folder)
+    console.say([f"Exported to {folder}. Load it with tf.saved_model.load({str(folder)!r})."])
+
+
+@app.command()
+def ui(
+    port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="By default, the first free from 5000.")
+    ] = None,
+) -> None:
+    """Open the runs in MLflow's UI, on this machine only."""
+    from keras_lbd.cli.ui import serve
+
+    serve(port)
+
+
+def main() -> None:
+    """The entry point of `lbd`."""
+    console.quieten()
+    try:
+        app()
+    except UserError as error:
+        console.say([str(error)], "Error: ", "bold red")
+        sys.exit(2)
+
+
+def _load(run: str) -> "TrainedModel":
+    from keras_lbd.training.locate import model_file
+
+    with model_file(run) as (path, found):
+        console.import_tensorflow()
+        from keras_lbd.training.trained import open_trained
+
+        return open_trained(path, found)
+
+
+def _print_json(result: dict[str, Any]) -> None:
+    """Strict JSON, which has no word for NaN or infinity."""
+    print(json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None)))

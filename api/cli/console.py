@@ -1,0 +1,60 @@
+"""Where the command line writes, and how it keeps other libraries' noise out."""
+
+import gc
+import logging
+import os
+import sys
+import tempfile
+from collections.abc import Iterable
+
+from rich.console import Console
+from rich.text import Text
+
+# No markup, so that a column called "[red]" or ":smile:" stays as it is.
+messages = Console(stderr=True, markup=False, emoji=False, highlight=False)
+results = Console(markup=False, emoji=False, highlight=False)
+
+
+def printable(text: str) -> str:
+    """`text` without the control characters that a terminal would obey."""
+    return "".join(
+        char if char.isprintable() or char == "\n" else "\N{REPLACEMENT CHARACTER}" for char in text
+    )
+
+
+def say(lines: Iterable[str], label: str = "", style: str = "") -> None:
+    """Writes each line to stderr, unwrapped so that it can be copied and searched."""
+    for line in lines:
+        messages.print(Text.assemble((label, style), printable(line)), soft_wrap=True)
+
+
+def warn(lines: Iterable[str]) -> None:
+    """Writes warnings to stderr."""
+    say(lines, "Warning: ", "bold yellow")
+
+
+def quieten() -> None:
+    """Turns down the logs and progress bars of libraries that are yet to be imported."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
+    os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
+    os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+    logging.getLogger("absl").addFilter(lambda record: record.levelno >= logging.ERROR)
+    logging.getLogger("tensorflow").addFilter(lambda record: record.levelno >= logging.ERROR)
+
+
+def import_tensorflow() -> None:
+    """Imports it in silence. Its oneDNN banner ignores the log level, and comes from C++."""
+    if "tensorflow" in sys.modules:
+        return
+    stderr = os.dup(2)
+    with tempfile.TemporaryFile() as sink:
+        os.dup2(sink.fileno(), 2)
+        gc.disable()  # an import makes no garbage, only a great deal for the collector to search
+        try:
+            import keras  # noqa: F401
+        finally:
+            os.dup2(stderr, 2)
+            os.close(stderr)
+            gc.freeze()
+            gc.enable()

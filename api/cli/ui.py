@@ -1,0 +1,78 @@
+"""Starts MLflow's own server on loopback."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import closing, suppress
+from http.client import HTTPConnection
+
+import mlflow
+
+from keras_lbd.cli import console
+from keras_lbd.training.errors import UserError
+from keras_lbd.training.tracking import store
+
+HOST = "127.0.0.1"
+_DEFAULT_PORTS = range(5000, 5020)
+
+
+def serve(port: int | None) -> None:
+    """Serves the current store until interrupted."""
+    latest = next(store.search_runs(store.connect(), ""), None)
+    # Without the query, the UI opens on its GenAI view, which shows no runs.
+    experiment = latest.info.experiment_id if latest else "0"
+    page = f"/#/experiments/{experiment}/runs?workflowType=machine_learning"
+    uri = mlflow.get_tracking_uri()
+    if uri.startswith(("http://", "https://")):
+        console.results.print(
+            f"Your runs are on a server already: {uri.rstrip('/')}{page}", soft_wrap=True
+        )
+        return
+    port = _free_port(_DEFAULT_PORTS if port is None else range(port, port + 1))
+    command = [sys.executable, "-m", "mlflow", "ui", "--backend-store-uri", uri, "--workers", "1"]
+    command += ["--host", HOST, "--port", str(port), "--uvicorn-opts", "--log-level warning"]
+    environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    console.say(["Starting MLflow..."])
+    for name in {"SIGTERM", "SIGHUP"} & set(dir(signal)):  # so that the server is stopped too
+        signal.signal(getattr(signal, name), signal.default_int_handler)
+    server = subprocess.Popen(command, env=environment, start_new_session=True)
+    try:
+        while server.poll() is None and not _is_up(port):
+            time.sleep(0.2)
+        if server.poll() is None:
+            console.results.print(f"Open http://{HOST}:{port}{page}", soft_wrap=True)
+            console.say(["Press Ctrl-C to stop."])
+        server.wait()
+        raise UserError("MLflow's server stopped. Its message is above.")
+    except KeyboardInterrupt:
+        pass
+    finally:
+        _stop(server)
+
+
+def _free_port(ports: range) -> int:
+    for port in ports:
+        with suppress(OSError), socket.create_server((HOST, port)):
+            return port
+    raise UserError(f"Port {ports[0]} is in use. Choose another with --port.")
+
+
+def _is_up(port: int) -> bool:
+    connection = HTTPConnection(HOST, port, timeout=2)
+    with suppress(OSError), closing(connection):
+        connection.request("GET", "/health")
+        return connection.getresponse().status == 200
+    return False
+
+
+def _stop(server: subprocess.Popen[bytes]) -> None:
+    """The whole group, because MLflow's command starts the real server as a child."""
+    with suppress(ProcessLookupError):
+        if sys.platform == "win32":
+            server.terminate()
+        else:
+            os.killpg(server.pid, signal.SIGTERM)
+    server.wait()

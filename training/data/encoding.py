@@ -1,0 +1,104 @@
+"""Learns from the training rows how to scale and encode the inputs."""
+
+from collections import Counter
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+import tensorflow as tf
+
+from keras_lbd.models.table_encoder import ColumnEncoding, normalised_text
+from keras_lbd.training.data.tables import schema as words
+from keras_lbd.training.data.tables.schema import Column, Schema
+
+MOST_LEVELS = 256  # per column; rarer categories count as unseen
+BIN_WEIGHT = 0.5  # below 1, so that the network prefers the smooth feature where that will do
+_PERIODS = {"number": [], "time": [24.0, 12.0], "date": [1.0, 0.5, 7.0, 3.5, 365.2425]}
+
+
+def fit_columns(schema: Schema, x: dict[str, np.ndarray], bins: int) -> list[ColumnEncoding]:
+    """An encoding for each column that the model reads."""
+    return [_fit_column(column, x[column.name], schema.missing, bins) for column in schema.features]
+
+
+def array_scaling(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A mean and standard deviation for each feature, or one pair for pixels.
+
+    Scaling pixels one by one would blow up those that are nearly always blank.
+    """
+    sample = x[:: max(1, x.size // 2**24)].astype("float64")
+    is_pixels = x.ndim > 2 or x.dtype == "uint8" or _share_a_range(sample)
+    mean, std = (
+        statistic(sample, axis=None if is_pixels else 0) for statistic in (np.mean, np.std)
+    )
+    return np.asarray(mean), np.where(std > 1e-7 * np.abs(mean), std, 1.0)
+
+
+def _share_a_range(x: np.ndarray) -> bool:
+    """Whether the features look like flattened pixels: many, and mostly of one range."""
+    return x.shape[1] >= 64 and x.min() >= 0 and np.median(x.max(axis=0)) >= 0.9 * x.max()
+
+
+def _fit_column(
+    column: Column, cells: np.ndarray, markers: tuple[str, ...], bins: int
+) -> ColumnEncoding:
+    encoding = ColumnEncoding(column.name, column.kind, date_order=column.date_order)
+    if column.kind == "number":
+        encoding = replace(encoding, missing_numbers=_numbers_among(markers))
+    else:
+        placeholders = () if column.kind == "category" else words.PLACEHOLDER_WORDS
+        missing = [*words.MISSING_WORDS, *placeholders, *(word.lower() for word in markers)]
+        encoding = replace(encoding, missing_words=missing)
+    if column.kind == "boolean":
+        levels = [list(words.TRUE_WORDS), list(words.FALSE_WORDS)]
+        return replace(encoding, levels=levels)
+    if column.kind == "category":
+        counts = Counter(normalised_text(tf.constant(cells, "string")).numpy())
+        return replace(
+            encoding, levels=[[text.decode()] for text, _ in counts.most_common(MOST_LEVELS)]
+        )
+    return _fit_numbers(encoding, encoding.numbers(cells).numpy(), bins)
+
+
+def _fit_numbers(encoding: ColumnEncoding, values: np.ndarray, bins: int) -> ColumnEncoding:
+    present = values[~np.isnan(values)]
+    known = present if len(present) else np.zeros(1)
+    low, high = np.quantile(known, [0.005, 0.995])
+    usual = np.clip(known, low, high) if high > low else known  # one typo must not set the scale
+    return replace(
+        encoding,
+        centre=float(usual.mean()),
+        scale=float(usual.std()) or 1.0,
+        fill=float(np.median(known)),
+        flags_missing=len(present) < len(values),
+        edges=_edges(known, bins),
+        bin_weight=BIN_WEIGHT,
+        periods=[
+            period
+            for period in _PERIODS[encoding.kind]
+            if _shows_cycle(known, period, encoding.kind)
+        ],
+    )
+
+
+def _edges(values: np.ndarray, bins: int) -> list[float]:
+    if not bins:
+        return []
+    edges = np.unique(np.quantile(values, np.linspace(0, 1, bins + 1), method="nearest"))
+    if len(edges) <= bins // 2:  # one value fills most quantiles, so spread bins over the others
+        others = np.quantile(np.unique(values), np.linspace(0, 1, bins + 1), method="nearest")
+        edges = np.union1d(edges, others)
+    return edges.tolist() if len(edges) > 2 else []
+
+
+def _shows_cycle(values: np.ndarray, period: float, kind: str) -> bool:
+    """Whether the training rows go round the cycle, so that new rows are on known ground."""
+    return kind == "time" or (np.ptp(values) >= period and np.ptp(values % period) > period / 4)
+
+
+def _numbers_among(markers: tuple[str, ...]) -> list[float]:
+    numbers = []
+    for marker in markers:
+        with suppress(ValueError):
+            numbers.append(float(marker.replace(",", ".")))
+    return [number for number in numbers if np.isfinite(number)]

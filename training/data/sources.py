@@ -1,0 +1,122 @@
+"""Finds the reader for `DATA`. Readers are imported on demand, so a wrong path fails at once."""
+
+import hashlib
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from keras_lbd.training.config import RunConfig, flag
+from keras_lbd.training.data.dataset import Dataset, Inputs
+from keras_lbd.training.data.tables.options import TABLE_SUFFIXES, is_table
+from keras_lbd.training.errors import UserError, suggest
+
+BUNDLED = ("digits", "diabetes")
+_TABLE_SETTINGS = ("target", "drop", "type", "missing", "split_by", "decimal", "date_order")
+
+# A module with `load(config) -> Dataset`, and the names that it reads.
+_READERS = {
+    "bundled": lambda name: name.lower() in BUNDLED,
+    "tfds": lambda name: name.lower().startswith("tfds:"),
+    "npz": lambda name: name.lower().endswith(".npz"),
+}
+
+
+def check_sources(config: RunConfig) -> None:
+    """Refuses names and paths that lead nowhere, without reading anything."""
+    for name in filter(None, (config.data, config.ood)):
+        if _reader(name) not in ("bundled", "tfds"):
+            check_file(name, also=BUNDLED)
+    if config.test is not None:
+        check_file(config.test)
+    for folder in filter(None, (config.manual_dir, config.ood_manual_dir)):
+        if not Path(folder).expanduser().is_dir():
+            raise UserError(f"There is no folder {folder!r}. Name the one with the data's files.")
+    if not is_table(config.data):
+        for name in _TABLE_SETTINGS:
+            if getattr(config, name):
+                raise UserError(f"{flag(name)} is for tables, which {config.data!r} is not.")
+
+
+def check_file(name: str, also: tuple[str, ...] = ()) -> None:
+    """Refuses a path that is not a data file, and suggests a neighbour."""
+    path = Path(name).expanduser()
+    if not path.is_file():
+        beside = path.parent.iterdir() if path.parent.is_dir() else ()
+        known = [*also, *(str(other) for other in sorted(beside) if _is_data_file(other.name))]
+        raise UserError(f"There is no file {name!r}. {suggest(name, known) if known else ''}")
+    if not _is_data_file(name):
+        endings = ", ".join((*TABLE_SUFFIXES, ".npz"))
+        raise UserError(f"Cannot read {name!r}. Save it as one of: {endings}.")
+
+
+def load_dataset(config: RunConfig, frame: Any = None, test_frame: Any = None) -> Dataset:
+    """The data that `config` names. DataFrames or `(x, y)` stand in for its `data` and `test`."""
+    if isinstance(frame, tuple):
+        from keras_lbd.training.data.arrays import to_dataset
+
+        return to_dataset(frame, test_frame, config)
+    if frame is None:
+        check_sources(config)
+        if reader := _reader(config.data):
+            return import_module(f"keras_lbd.training.data.{reader}").load(config)
+    from keras_lbd.training.data.tables.loading import load_table
+
+    return load_table(
+        config.data if frame is None else frame,
+        config.test if test_frame is None else test_frame,
+        config.table_options(),
+        config.split_seed,
+    )
+
+
+def load_other_inputs(config: RunConfig, dataset: Dataset) -> Inputs | None:
+    """The inputs of `--ood`, in the form of the data set's own."""
+    if config.ood is None:
+        return None
+    if isinstance(dataset.test.x, dict):
+        from keras_lbd.training.data.tables.prediction import read_inputs
+        from keras_lbd.training.data.tables.schema import Schema
+
+        if not is_table(config.ood):
+            raise UserError(f"--ood must be a table with the same columns; got {config.ood!r}.")
+        options = replace(config.table_options(), missing=())
+        return read_inputs(config.ood, Schema.from_json(dataset.schema or {}), options)
+    if _reader(config.ood) == "npz":
+        from keras_lbd.training.data.npz import read_inputs as read_array
+
+        x: Inputs = read_array(config.ood)
+    else:
+        x = load_dataset(RunConfig(config.ood, manual_dir=config.ood_manual_dir)).test.x
+    if isinstance(x, dict) or x.shape[1:] != dataset.test.x.shape[1:]:
+        raise UserError(f"--ood must hold inputs of the data's shape, {dataset.test.x.shape[1:]}.")
+    return x
+
+
+def data_tags(dataset: Dataset) -> dict[str, str]:
+    """Tags by which runs on other data, or on another split of it, can be told apart."""
+    train, test = dataset.train, dataset.test
+    return {
+        "task": dataset.task,
+        "data.train": fingerprint(train.x, train.y, train.groups),
+        "data.test": fingerprint(test.x, test.y),
+    }
+
+
+def fingerprint(*inputs: Inputs | None) -> str:
+    """A digest of arrays and columns that changes whenever one of their values does."""
+    digest = hashlib.sha256()
+    for x in (x for x in inputs if x is not None):
+        for name, values in x.items() if isinstance(x, dict) else [("", x)]:
+            digest.update(f"{name}{values.shape}{values.dtype}".encode())
+            is_text = values.dtype == object
+            digest.update(repr(values.tolist()).encode() if is_text else values.tobytes())
+    return digest.hexdigest()[:16]
+
+
+def _reader(name: str) -> str | None:
+    return next((module for module, reads in _READERS.items() if reads(name)), None)
+
+
+def _is_data_file(name: str) -> bool:
+    return is_table(name) or _reader(name) == "npz"

@@ -1,0 +1,68 @@
+"""Warnings about a finished run, each with its fix."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from scipy.stats import binom
+
+from keras_lbd.training.config import RunConfig
+from keras_lbd.training.evaluation.scoring import Scores
+
+COLLAPSED_BELOW, SATURATED_ABOVE, STILL_WITHIN = 0.002, 0.95, 0.002
+_SIGNIFICANCE = 0.05
+_LEAST_SHORTFALL = 0.02
+
+
+def rate_warnings(
+    initial: Mapping[str, float], final: Mapping[str, np.ndarray], config: RunConfig
+) -> list[str]:
+    """For layers whose rates are learned: `initial` and `final` by layer name."""
+    if not initial:
+        return []
+    if all(np.abs(final[layer] - start).max() < STILL_WITHIN for layer, start in initial.items()):
+        return [
+            "The dropout rates never moved. Train for more --epochs or at a higher "
+            "--learning-rate, with --optimizer adam."
+        ]
+    means = [final[layer].mean() for layer in initial]
+    weight = config.entropy_weight or 1
+    if max(means) < COLLAPSED_BELOW:
+        source = "the folds' disagreement alone" if config.folds != 1 else "almost nothing"
+        return [
+            f"The dropout rates collapsed towards 0, so epistemic uncertainty rests on {source}. "
+            f"To keep dropout, try --entropy-weight {weight * 4:g}, or --dropout mc."
+        ]
+    if max(means) > SATURATED_ABOVE:
+        return [
+            "A layer's dropout rates collapsed towards 1. Try a lower --learning-rate or --rate."
+        ]
+    return []
+
+
+def coverage_warnings(scores: Scores, rows: int, level: float) -> list[str]:
+    """For coverage that is below `level` by more than chance explains."""
+    coverage = scores.metrics.get("coverage", scores.metrics.get("set_coverage"))
+    if coverage is not None and _falls_short(coverage, rows, level):
+        what = "prediction sets" if scores.class_coverage else "intervals"
+        return [
+            f"The {level * 100:g}% {what} cover only {coverage:.0%} of these rows, which may "
+            "differ from those the model was calibrated on. Train on rows like the ones you will "
+            "predict, with --split-by if they come in time or groups, or raise --level."
+        ]
+    tests = len(scores.class_coverage)
+    short = [
+        f"{share:.0%} of {name!r}"
+        for name, share in scores.class_coverage.items()
+        if _falls_short(share, scores.class_rows[name], level, tests)
+    ]
+    if short:
+        return [
+            f"The {level * 100:g}% prediction sets cover only {', '.join(short[:5])}. "
+            "Train with --per-class to cover every class."
+        ]
+    return []
+
+
+def _falls_short(coverage: float, rows: int, level: float, tests: int = 1) -> bool:
+    by_chance = binom.cdf(round(coverage * rows), rows, level)
+    return coverage < level - _LEAST_SHORTFALL and by_chance < _SIGNIFICANCE / tests

@@ -1,0 +1,63 @@
+"""Two standard models on a table's own split, which show whether the network is worth it."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression, RidgeCV
+
+from keras_lbd.models.table_encoder import ColumnEncoding, encode_table
+from keras_lbd.training.data.dataset import Dataset
+from keras_lbd.training.evaluation.classification import probability_metrics
+
+_MOST_LEVELS = 255  # that boosting takes
+
+
+def score_baselines(
+    dataset: Dataset, columns: Sequence[ColumnEncoding]
+) -> dict[str, dict[str, float]]:
+    """The test metrics of a linear model and of HistGradientBoosting with default settings."""
+    classification = dataset.task == "classification"
+    is_category = [column.kind == "category" for column in columns]
+    boosting = (
+        HistGradientBoostingClassifier if classification else HistGradientBoostingRegressor
+    )(categorical_features=is_category, random_state=0)
+    if classification and np.bincount(dataset.train.y).min() < 2:
+        boosting.set_params(early_stopping=False)  # its own validation split could not be made
+    linear = LogisticRegression(max_iter=300) if classification else RidgeCV()
+    return {
+        "linear": _score(linear, dataset, lambda x: _without_bins(columns, x)),
+        "boosting": _score(boosting, dataset, lambda x: _as_numbers(columns, x)),
+    }
+
+
+def _score(model: Any, dataset: Dataset, features: Callable[[Any], np.ndarray]) -> dict[str, float]:
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        model.fit(features(dataset.train.x), dataset.train.y)
+    x, y = features(dataset.test.x), dataset.test.y
+    if dataset.task == "regression":
+        errors = model.predict(x) - y
+        return {"rmse": float(np.sqrt(np.mean(errors**2))), "mae": float(np.abs(errors).mean())}
+    probabilities = np.zeros((len(y), len(dataset.class_names)))
+    probabilities[:, model.classes_] = model.predict_proba(x)
+    return probability_metrics(y, probabilities)
+
+
+def _without_bins(columns: Sequence[ColumnEncoding], x: Any) -> np.ndarray:
+    return encode_table([replace(column, edges=[]) for column in columns], x).numpy()
+
+
+def _as_numbers(columns: Sequence[ColumnEncoding], x: Any) -> np.ndarray:
+    """One number for each cell, with NaN for missing and unseen values."""
+
+    def numbers(column: ColumnEncoding) -> np.ndarray:
+        if not column.levels:
+            return column.numbers(x[column.name]).numpy()
+        one_hot = column.encode(x[column.name]).numpy()[:, :_MOST_LEVELS]
+        return np.where(one_hot.any(axis=1), one_hot.argmax(axis=1), np.nan)
+
+    return np.column_stack([numbers(column) for column in columns])

@@ -1,0 +1,32 @@
+"""Finds the model that `RUN` names, without waiting for TensorFlow."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from keras_lbd.training.errors import UserError
+
+if TYPE_CHECKING:
+    from mlflow.entities import Run
+
+EXPORTED_MODEL = Path("assets.extra/model.keras")  # beside the SavedModel, for `lbd predict`
+
+
+@contextmanager
+def model_file(run: str | Path) -> Iterator[tuple[Path, "Run | None"]]:
+    """The `.keras` file of an export or a run (its id, a prefix, or `latest`), and that run."""
+    path = Path(run).expanduser()
+    if (path / EXPORTED_MODEL).is_file():
+        yield path / EXPORTED_MODEL, None
+    elif path.suffix == ".keras" and path.is_file():
+        yield path, None
+    elif path.is_dir() and run != "latest":
+        raise UserError(f"{path} holds no {EXPORTED_MODEL}. Name a folder that `lbd export` wrote.")
+    else:
+        from keras_lbd.training.tracking import store
+
+        client = store.connect()
+        found = store.find_run(client, str(run))
+        with store.downloaded(client, found, store.MODEL_FILE) as copy:
+            yield copy, found

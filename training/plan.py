@@ -1,0 +1,110 @@
+"""Everything that is decided before the first training step, so that mistakes show early."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from keras_lbd.models.table_encoder import ColumnEncoding, encode_table
+from keras_lbd.training.config import RunConfig
+from keras_lbd.training.data import splits
+from keras_lbd.training.data.dataset import Dataset, Rows, take
+from keras_lbd.training.data.encoding import fit_columns
+from keras_lbd.training.data.tables.limits import check_limit
+from keras_lbd.training.data.tables.schema import Schema
+from keras_lbd.training.defaults import with_defaults
+from keras_lbd.training.networks import Builder, network_builder
+
+HELD_OUT_SHARE, MOST_HELD_OUT_ROWS = 0.2, 5_000  # for a single network
+SHARED_SHARE, MOST_SHARED_ROWS = 0.25, 200  # of a fold, which a second member holds out too
+STEP_MULTIPLE, LEAST_STEPS = 32, 96
+MOST_ENCODED_CELLS = 2_000_000_000
+_ENCODING_ROWS = 20_000
+
+
+@dataclass(frozen=True)
+class Fold:
+    """One network's rows, as positions in the training data.
+
+    Attributes:
+        fit: To train on.
+        validation: To choose the epoch and fit the calibration scales.
+        conformal: To fit intervals and sets. For a single network, apart from `validation`.
+    """
+
+    fit: np.ndarray
+    validation: np.ndarray
+    conformal: np.ndarray
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`config` has its defaults filled in, and `features` are the networks' training inputs."""
+
+    config: RunConfig
+    dataset: Dataset
+    columns: list[ColumnEncoding]
+    features: np.ndarray
+    folds: list[Fold]
+    build: Builder
+    steps_per_epoch: int
+
+
+def make_plan(config: RunConfig, dataset: Dataset) -> Plan:
+    """Encodes the training rows, splits them, and settles the network."""
+    config = with_defaults(config, dataset)
+    x, columns = dataset.train.x, []
+    if isinstance(x, dict):
+        columns = fit_columns(Schema.from_json(dataset.schema or {}), x, config.bins or 0)
+        x = _encode(columns, dataset.train)
+    folds = _single_fold(config, dataset) if config.folds == 1 else _folds(config, dataset)
+    rows = round(np.mean([len(fold.fit) for fold in folds]))
+    # Whole blocks of steps run fastest, and a tiny table's passes are too short to log one by one.
+    blocks = math.ceil(rows / (config.batch_size or 1) / STEP_MULTIPLE)
+    steps = max(blocks * STEP_MULTIPLE, LEAST_STEPS)
+    build = network_builder(config, dataset, x.shape[1:], rows)
+    return Plan(config, dataset, columns, x, folds, build, steps)
+
+
+def _encode(columns: list[ColumnEncoding], rows: Rows) -> np.ndarray:
+    def encode(index: slice) -> np.ndarray:
+        return encode_table(columns, take(rows.x, index)).numpy()  # type: ignore[arg-type]
+
+    width = encode(slice(1)).shape[1]
+    fix = "Use fewer rows or --bins, or --drop columns with many categories."
+    check_limit(len(rows) * width, MOST_ENCODED_CELLS, "encoded values", fix)
+    features = np.empty((len(rows), width), "float32")
+    for start in range(0, len(rows), _ENCODING_ROWS):
+        features[start : start + _ENCODING_ROWS] = encode(slice(start, start + _ENCODING_ROWS))
+    return features
+
+
+def _single_fold(config: RunConfig, dataset: Dataset) -> list[Fold]:
+    share = min(HELD_OUT_SHARE, MOST_HELD_OUT_ROWS / len(dataset.train))
+    fit, held = splits.hold_out(dataset.train, share, config.seed, bool(dataset.class_names))
+    # At random and not by class or time, because the conformal rows must be like new ones.
+    validation, conformal = _divide(replace(dataset.train[held], ordered=False), 0.5, config.seed)
+    return [Fold(fit, held[validation], held[conformal if len(conformal) else validation])]
+
+
+def _folds(config: RunConfig, dataset: Dataset) -> list[Fold]:
+    rows = dataset.train
+    parts = splits.folds(rows, config.folds or 1, config.seed, bool(dataset.class_names))
+    folds = []
+    for (fit, held), (_, following) in zip(parts, parts[1:] + parts[:1], strict=True):
+        # Rows that two members hold out show how much averaging will shrink a regressor's error.
+        # Later rows are harder to predict than folds suggest, so there nothing is shrunk.
+        if dataset.task == "regression" and not rows.ordered and len(parts) > 2:
+            share = min(SHARED_SHARE, MOST_SHARED_ROWS / len(following))
+            shared = following[_divide(rows[following], share, config.seed)[1]]
+            folds.append(Fold(np.setdiff1d(fit, shared), np.concatenate([held, shared]), held))
+        else:
+            folds.append(Fold(fit, held, held))
+    return folds
+
+
+def _divide(rows: Rows, share: float, seed: int) -> splits.Split:
+    """Like `hold_out`, but a single group of rows is kept whole."""
+    if len(rows) < 2 or (rows.groups is not None and np.ptp(rows.groups) == 0):
+        return np.arange(len(rows)), np.arange(0)
+    return splits.hold_out(rows, share, seed, stratify=False)

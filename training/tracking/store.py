@@ -1,0 +1,134 @@
+"""Opens the MLflow store, and finds and writes to runs in it."""
+
+import hashlib
+import re
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import mlflow
+from filelock import FileLock
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param, Run
+from mlflow.exceptions import MlflowException
+
+from keras_lbd.training.errors import UserError
+
+MODEL_TAG = "keras_lbd.has_model"
+MODEL_FILE = "model.keras"
+SAVED_MODEL_FOLDER = "saved_model"
+CONFIG_FILE = "config.json"
+CURVES_FILE = "curves.json"
+
+
+def connect() -> MlflowClient:
+    """A client of MLflow's current store, which is created if it is new."""
+    try:
+        with _store_lock():
+            client = MlflowClient()
+            client.search_experiments(max_results=1)
+    except MlflowException as error:
+        raise UserError(
+            f"Cannot open the MLflow store at {mlflow.get_tracking_uri()}: {error.message}"
+        ) from error
+    return client
+
+
+def experiment_id(client: MlflowClient, name: str | None) -> str | None:
+    """The id of an experiment, created if need be. With no name, MLflow chooses."""
+    if name is None:
+        return None
+    with _store_lock():
+        found = client.get_experiment_by_name(name)
+        if found and found.lifecycle_stage != "active":
+            raise UserError(f"The experiment {name!r} is deleted. Restore it, or choose another.")
+        return found.experiment_id if found else client.create_experiment(name)
+
+
+def search_runs(
+    client: MlflowClient, query: str, experiments: list[str] | None = None
+) -> Iterator[Run]:
+    """The runs that match an MLflow filter, newest first; by default, of all experiments."""
+    experiments = experiments or [found.experiment_id for found in client.search_experiments()]
+    token = None
+    while True:
+        page = client.search_runs(experiments, query, max_results=200, page_token=token)
+        yield from page
+        if not (token := page.token):
+            return
+
+
+def find_run(client: MlflowClient, name: str) -> Run:
+    """The run with that id or unique prefix of one. `latest` is the newest that has a model."""
+    name = name.strip().lower()
+    where = f"in {mlflow.get_tracking_uri()}"
+    if name == "latest":
+        query = f"tags.`{MODEL_TAG}` = 'true' and attributes.status = 'FINISHED'"
+        if run := next(search_runs(client, query), None):
+            return run
+        raise UserError(f"There is no finished run {where}. Start one with `lbd train`.")
+    runs = []
+    if re.fullmatch("[0-9a-f]+", name):
+        query = f"attributes.run_id = '{name}'" if len(name) == 32 else ""
+        runs = [run for run in search_runs(client, query) if run.info.run_id.startswith(name)]
+    if not runs:
+        raise UserError(
+            f"{name!r} is neither a run {where} nor an exported folder. Give a run's id, the "
+            "start of one, or `latest`."
+        )
+    if len(runs) > 1:
+        ids = ", ".join(run.info.run_id[:12] for run in runs[:5])
+        raise UserError(f"{len(runs)} runs begin with {name!r}: {ids}. Type more of the id.")
+    return runs[0]
+
+
+def test_metrics(run: Run) -> dict[str, float]:
+    """A run's test metrics, under their plain names."""
+    logged = run.data.metrics.items()
+    return {name.removeprefix("test_"): value for name, value in logged if name.startswith("test_")}
+
+
+@contextmanager
+def downloaded(client: MlflowClient, run: Run, artifact: str) -> Iterator[Path]:
+    """A temporary copy of one of a run's artifacts."""
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            path = client.download_artifacts(run.info.run_id, artifact, folder)
+        except (MlflowException, OSError) as error:
+            raise UserError(
+                f"Run {run.info.run_id[:8]} ({run.info.status.lower()}) has no {artifact} in "
+                f"{run.info.artifact_uri}. Choose a run that finished; if the project's folder "
+                "has moved, move it back."
+            ) from error
+        yield Path(path)
+
+
+def log_metrics(
+    client: MlflowClient, run_id: str, metrics: Mapping[str, float], step: int = 0
+) -> None:
+    """Logs in one batch. One name that MLflow refuses would lose them all, so names are cleaned."""
+    now = int(time.time() * 1000)
+    batch = [Metric(metric_name(name), float(value), now, step) for name, value in metrics.items()]
+    client.log_batch(run_id, metrics=batch)
+
+
+def log_new_params(client: MlflowClient, run_id: str, params: Mapping[str, Any]) -> None:
+    """Logs the params that the run does not have yet, since MLflow refuses to change one."""
+    known = client.get_run(run_id).data.params
+    batch = [Param(name, str(value)[:6000]) for name, value in params.items() if name not in known]
+    client.log_batch(run_id, params=batch)
+
+
+def metric_name(name: str) -> str:
+    """`name` with only the characters that MLflow allows on every system."""
+    parts = (re.sub(r"[^\w\- .]", "_", part).strip(". ") or "_" for part in name.split("/"))
+    return "/".join(parts)[:250]
+
+
+def _store_lock() -> FileLock:
+    """Processes that create a store or an experiment at the same moment make each other fail."""
+    name = hashlib.sha256(f"{Path.home()}{mlflow.get_tracking_uri()}".encode()).hexdigest()[:16]
+    return FileLock(Path(tempfile.gettempdir(), f"keras-lbd-{name}.lock"))

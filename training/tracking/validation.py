@@ -1,0 +1,58 @@
+"""Uncertainty on a capped sample of the validation data, cheap enough for every epoch."""
+
+from typing import Any
+
+import numpy as np
+from keras import tree
+
+from keras_lbd.models.batches import read_stream
+from keras_lbd.models.fit_data import is_arrays
+from keras_lbd.models.predictions import ClassPrediction, Prediction
+from keras_lbd.models.predictor import Predictor
+from keras_lbd.training.evaluation.classification import classification_metrics
+from keras_lbd.training.evaluation.regression import point_metrics, probability_below
+
+
+def subsample(data: Any, most_rows: int) -> tuple[Any, np.ndarray] | None:
+    """Evenly spaced rows of arrays, or a stream's first rows. None if looking would use it up."""
+    if isinstance(data, tuple | list) and is_arrays(data[:2]):
+        x, y = tree.map_structure(np.asarray, tuple(data[:2]))
+        rows = np.linspace(0, len(y) - 1, min(most_rows, len(y))).astype(int)
+        return tree.map_structure(lambda values: values[rows], (x, y))
+    if data is None or hasattr(data, "__next__"):
+        return None
+    batches, rows_read = [], 0
+    for x, y, _ in read_stream(data):
+        batches.append((x, y))
+        if (rows_read := rows_read + len(y)) >= most_rows:
+            break
+    return tree.map_structure(lambda *parts: np.concatenate(parts)[:most_rows], *batches)
+
+
+def predict_flat(
+    model: Predictor, x: Any, y: np.ndarray, samples: int
+) -> tuple[np.ndarray, Prediction]:
+    """Targets and predictions, with each pixel or yes-or-no output of a classifier as a row."""
+    prediction = model.predict_distribution(x, samples=samples)
+    if not isinstance(prediction, ClassPrediction):
+        return y.reshape(prediction.mean.shape), prediction
+    mean, entropy, information = vars(prediction).values()
+    if model.likelihood.kind == "bernoulli":
+        labels = mean.shape[-1]
+        entropy, information = (np.repeat(part, labels) / labels for part in (entropy, information))
+        mean, y = np.stack([1 - mean, mean], axis=-1), y > 0.5
+    elif y.shape == mean.shape:
+        y = y.argmax(axis=-1)
+    flat = ClassPrediction(mean.reshape(-1, mean.shape[-1]), entropy.ravel(), information.ravel())
+    return y.ravel().astype(int), flat
+
+
+def uncertainty_metrics(y: np.ndarray, prediction: Prediction) -> dict[str, float]:
+    """Named apart from Keras's `val_nll` and `val_accuracy`, which use no masks."""
+    if isinstance(prediction, ClassPrediction):
+        metrics = classification_metrics(y, prediction)
+    else:
+        within = np.abs(probability_below(y, prediction) - 0.5) <= 0.45
+        metrics = point_metrics(y, prediction) | {"coverage": float(within.mean())}
+    shared = ("nll", "accuracy", "rmse", "mae")
+    return {f"val_{'predictive_' * (name in shared)}{name}": v for name, v in metrics.items()}
