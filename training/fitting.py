@@ -15,7 +15,7 @@ from keras_lbd.models.export import DEFAULT_SAMPLES
 from keras_lbd.models.likelihoods import Categorical, Gaussian
 from keras_lbd.models.predictor import Predictor, sample_outputs
 from keras_lbd.training.errors import UserError
-from keras_lbd.training.evaluation.calibrate import HeldOut, calibrate
+from keras_lbd.training.evaluation.calibrate import HeldOut, calibrate, held_out_nll
 from keras_lbd.training.networks import compile_network
 from keras_lbd.training.plan import STEP_MULTIPLE, Fold, Plan
 
@@ -25,8 +25,11 @@ _VALIDATION_BATCH = 4096
 _MOST_HELD_OUT_VALUES = 50_000_000  # rows x samples x outputs, over all members
 
 
-def fit_model(plan: Plan, callbacks: Callbacks = lambda member: []) -> Predictor:
-    """A `BayesianModel` for a single network on arrays, and otherwise an `Ensemble`."""
+def fit_model(plan: Plan, callbacks: Callbacks = lambda member: []) -> tuple[Predictor, float]:
+    """The model, and its networks' NLL on the rows held out from each.
+
+    The model is a `BayesianModel` for a single network on arrays, and otherwise an `Ensemble`.
+    """
     config, dataset = plan.config, plan.dataset
     keras.utils.set_random_seed(config.seed)
     # One compiled network trains every member in turn, since compiling takes longer than a fit.
@@ -41,17 +44,19 @@ def fit_model(plan: Plan, callbacks: Callbacks = lambda member: []) -> Predictor
         _fit_fold(worker, plan, fold, number, callbacks(number))
         member.set_weights(worker.get_weights())
         members.append(member)
-        if config.calibrate:
-            for_scales.append(_held_out(worker, plan, fold.validation))
-            for_conformal.append(_held_out(worker, plan, fold.conformal))
+        for_scales.append(_held_out(worker, plan, fold.validation))
+        for_conformal.append(_held_out(worker, plan, fold.conformal))
 
     model = Ensemble(members, plan.columns) if plan.columns or members[1:] else worker
     model.metadata.update(class_names=list(dataset.class_names), schema=dataset.schema)
     model.calibration = Calibration(level=config.level)
+    held = HeldOut.join(for_scales), HeldOut.join(for_conformal)
     if config.calibrate:
-        held = HeldOut.join(for_scales), HeldOut.join(for_conformal)
         model.calibration = calibrate(*held, len(members), config.level, config.per_class)
-    return model
+    nll = held_out_nll(HeldOut.join(held).each_row_once(), model.calibration)
+    if isinstance(model.likelihood, Gaussian):
+        nll += float(np.mean(model.likelihood.target.log_stretch(dataset.train.y)))
+    return model, nll
 
 
 class _StopIfDiverged(keras.callbacks.Callback):

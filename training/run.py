@@ -80,8 +80,9 @@ def run(
             for member in range(len(plan.folds))
         ]
         started = time.perf_counter()
-        model = fit_model(plan, lambda member: [loggers[member], _report_to(observer, member)])
-        store.log_metrics(client, run_id, {"train_seconds": time.perf_counter() - started})
+        model, nll = fit_model(plan, lambda member: [loggers[member], _report_to(observer, member)])
+        seconds = time.perf_counter() - started
+        store.log_metrics(client, run_id, {"train_seconds": seconds, "held_out_nll": nll})
         artifacts.log_keras_file(client, run_id, model)
 
         stage("Scoring the test rows")

@@ -1,6 +1,5 @@
 """The commands. Each imports what is slow only after its arguments have been checked."""
 
-import json
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -8,8 +7,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from keras_lbd.cli import console, tables
-from keras_lbd.cli.options import Data, Json, Recipe, Run, with_settings
+from keras_lbd.cli.comparing import compare_and_show, report_and_show
+from keras_lbd.cli.options import Data, Json, Recipe, ReportFolder, Run, with_settings
 from keras_lbd.cli.training import train_and_show
+from keras_lbd.training.comparison.output import check_report_folder
+from keras_lbd.training.comparison.variants import parse_variants
+from keras_lbd.training.config import STRATEGIES
 from keras_lbd.training.data.sources import check_file
 from keras_lbd.training.data.tables.options import TableOptions
 from keras_lbd.training.errors import UserError
@@ -40,7 +43,7 @@ def train(
         others = {
             name: getattr(result, name) for name in ("class_coverage", "warnings", "model_uri")
         }
-        _print_json(
+        console.print_json(
             {"run_id": result.run_id, "metrics": result.metrics, "compared_with": result.others}
             | others
         )
@@ -96,12 +99,54 @@ def evaluate(
     scores, notes, warnings = evaluate_trained(trained, file, options)
     console.say(notes)
     if as_json:
-        _print_json({"run_id": trained.run_id, **vars(scores), "warnings": warnings})
+        console.print_json({"run_id": trained.run_id, **vars(scores), "warnings": warnings})
     else:
         console.results.print(
             tables.metrics_table({"model": scores.metrics}, scores.class_coverage)
         )
     console.warn(warnings)
+
+
+@app.command()
+@with_settings(without=("dropout", "baselines"))
+def compare(
+    data: Data = None,
+    dropout: Annotated[
+        str, typer.Option(help="Strategies, or variants such as mc:0.1, mc:tuned and lbd:arm.")
+    ] = ",".join(STRATEGIES),
+    seeds: Annotated[int, typer.Option(min=1, max=1000, help="Runs of each strategy.")] = 5,
+    jobs: Annotated[int, typer.Option(min=1, max=256, help="Processes at a time.")] = 1,
+    output: ReportFolder = Path("comparison"),
+    config: Recipe = None,
+    as_json: Json = False,
+    *,
+    settings: Any,
+) -> None:
+    """Find out which dropout suits your data. Run it again to finish what was interrupted."""
+    variants = parse_variants(dropout)
+    base = make_config(settings | {"baselines": False} | ({"data": data} if data else {}), config)
+    check_report_folder(output)
+    if not compare_and_show(base, variants, seeds, jobs, output, as_json):
+        raise typer.Exit(1)
+
+
+@app.command()
+def report(
+    runs: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="RUNS", help="Run ids; a parent's means its children."),
+    ] = None,
+    experiment: Annotated[str | None, typer.Option(help="Take all of its runs.")] = None,
+    output: ReportFolder = Path("comparison"),
+    as_json: Json = False,
+) -> None:
+    """Compare runs that are in the store already."""
+    check_report_folder(output)
+    from keras_lbd.training.comparison.records import choose_runs
+    from keras_lbd.training.tracking.store import connect
+
+    client = connect()
+    report_and_show(client, choose_runs(client, runs or [], experiment), output, as_json, {})
 
 
 @app.command()
@@ -143,8 +188,3 @@ def _load(run: str) -> "TrainedModel":
         from keras_lbd.training.trained import open_trained
 
         return open_trained(path, found)
-
-
-def _print_json(result: dict[str, Any]) -> None:
-    """Strict JSON, which has no word for NaN or infinity."""
-    print(json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None)))

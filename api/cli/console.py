@@ -1,11 +1,13 @@
 """Where the command line writes, and how it keeps other libraries' noise out."""
 
 import gc
+import json
 import logging
 import os
 import sys
 import tempfile
 from collections.abc import Iterable
+from typing import Any
 
 from rich.console import Console
 from rich.text import Text
@@ -33,6 +35,11 @@ def warn(lines: Iterable[str]) -> None:
     say(lines, "Warning: ", "bold yellow")
 
 
+def print_json(result: dict[str, Any]) -> None:
+    """Strict JSON, which has no word for NaN or infinity."""
+    print(json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None)))
+
+
 def quieten() -> None:
     """Turns down the logs and progress bars of libraries that are yet to be imported."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -58,3 +65,9 @@ def import_tensorflow() -> None:
             os.close(stderr)
             gc.freeze()
             gc.enable()
+
+
+def start_quietly() -> None:
+    """Readies a worker process."""
+    quieten()
+    import_tensorflow()

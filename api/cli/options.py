@@ -4,6 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import Field, fields
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -27,6 +28,7 @@ Recipe = Annotated[
     str | None,
     typer.Option("--config", metavar="RUN_OR_FILE", help="Repeat a recipe. Flags overrule it."),
 ]
+ReportFolder = Annotated[Path, typer.Option(metavar="DIR", help="For report.html and runs.csv.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 
 

@@ -27,6 +27,20 @@ def table(headers: Sequence[str], rows: Sequence[Sequence[str]], text_columns: i
     return made
 
 
+def split_table(headers: list[str], rows: list[list[str]], width: int) -> list[Table]:
+    """As few tables as fit in `width`, each with the first column."""
+    widths = [max(map(len, column)) + 3 for column in zip(headers, *rows, strict=True)]
+    parts = [[0]]
+    for index in range(1, len(headers)):
+        if len(parts[-1]) > 1 and sum(widths[i] for i in (*parts[-1], index)) >= width:
+            parts.append([0])
+        parts[-1].append(index)
+    return [
+        table([headers[i] for i in part], [[row[i] for i in part] for row in rows])
+        for part in parts
+    ]
+
+
 def columns_table(schema: Mapping[str, Any]) -> Table:
     """What was decided for each column. Of a very wide table, all that are left out come first."""
     rows = [(column["name"], column["kind"], column["reason"]) for column in schema["columns"]]

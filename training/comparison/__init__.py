@@ -1,0 +1,1 @@
+"""Compares dropout strategies over seeds."""

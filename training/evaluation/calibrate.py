@@ -14,6 +14,7 @@ from keras_lbd.training.evaluation.regression import mixture_nll
 _MOST_FITTING_ROWS = 10_000  # two or three numbers need no more
 _LOG_SCALE_BOUNDS = (-3.0, 3.0)
 _MOST_OWN_SHARE = 0.75
+_ROUNDING = 1e-5  # so that a row that ties with the threshold stays in, whatever float32 does
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,10 @@ class HeldOut:
         noise = None if self.noise is None else self.noise[index]
         return HeldOut(self.rows[index], self.y[index], self.outputs[index], noise)
 
+    def each_row_once(self) -> "HeldOut":
+        """With the first answer given for each row."""
+        return self[np.unique(self.rows, return_index=True)[1]]
+
     @classmethod
     def join(cls, parts: Sequence["HeldOut"]) -> "HeldOut":
         """All parts' rows, in order."""
@@ -51,7 +56,7 @@ def calibrate(
     Conformal coverage is exact for one network if the two sets of rows are disjoint.
     """
     fitting = for_scales[:: math.ceil(len(for_scales.y) / _MOST_FITTING_ROWS)]
-    once = for_conformal[np.unique(for_conformal.rows, return_index=True)[1]]
+    once = for_conformal.each_row_once()
     if for_scales.noise is None:
         temperature = _fit_temperature(fitting)
         thresholds = _set_thresholds(once, temperature, level, per_class)
@@ -66,6 +71,16 @@ def calibrate(
     )
 
 
+def held_out_nll(held: HeldOut, calibration: Calibration) -> float:
+    """The mean NLL of each row under the one network that was asked; targets standardised."""
+    if held.noise is None:
+        return float(-np.log(np.maximum(_of_truth(held, calibration.temperature), 1e-30)).mean())
+    means = held.outputs.astype("float64")
+    centre = means.mean(axis=1, keepdims=True)
+    means = centre + calibration.spread_scale * (means - centre)
+    return mixture_nll(held.y, means, calibration.noise_scale * held.noise.astype("float64"))
+
+
 def conformal_rank(rows: int, level: float) -> int:
     """The rank, from 1, of the score that a new row's stays within with probability `level`."""
     return math.ceil(round((rows + 1) * level, 9))
@@ -73,26 +88,29 @@ def conformal_rank(rows: int, level: float) -> int:
 
 def _fit_temperature(held: HeldOut) -> float:
     def loss(log_temperature: float) -> float:
-        of_truth = _probabilities(held, math.exp(log_temperature))[np.arange(len(held.y)), held.y]
         # Worth about one row, this keeps a set with no mistakes from asking for total certainty.
         prior = log_temperature**2 / len(held.y)
-        return float(-np.log(np.maximum(of_truth, 1e-30)).mean() + prior)
+        return held_out_nll(held, Calibration(temperature=math.exp(log_temperature))) + prior
 
     return math.exp(minimize_scalar(loss, bounds=_LOG_SCALE_BOUNDS, options={"xatol": 1e-3}).x)
 
 
-def _probabilities(held: HeldOut, temperature: float) -> np.ndarray:
-    return softmax(held.outputs / temperature, axis=-1).mean(axis=1, dtype="float64")
+def _of_truth(held: HeldOut, temperature: float) -> np.ndarray:
+    """The probability given to each row's own class."""
+    probabilities = softmax(held.outputs / temperature, axis=-1)
+    return probabilities[np.arange(len(held.y)), :, held.y].mean(axis=1, dtype="float64")
 
 
 def _set_thresholds(
     held: HeldOut, temperature: float, level: float, per_class: bool
 ) -> tuple[float, ...]:
-    of_truth = _probabilities(held, temperature)[np.arange(len(held.y)), held.y]
+    of_truth = _of_truth(held, temperature)
 
     def threshold(probabilities: np.ndarray) -> float:
         rank = conformal_rank(len(probabilities), level)
-        return float(np.sort(probabilities)[-rank]) if rank <= len(probabilities) else 0.0
+        if rank > len(probabilities):
+            return 0.0
+        return float(np.sort(probabilities)[-rank]) * (1 - _ROUNDING)
 
     classes = held.outputs.shape[-1]
     if per_class:
@@ -102,18 +120,17 @@ def _set_thresholds(
 
 def _fit_scales(held: HeldOut) -> Calibration:
     assert held.noise is not None
-    means, noise = held.outputs.astype("float64"), held.noise.astype("float64")
-    centre = means.mean(axis=1, keepdims=True)
     # An overfitted network's noise can be far too small, so the search starts at the right size.
-    start = math.sqrt(np.mean(np.square((held.y[:, None] - centre) / noise))) or 1.0
+    errors = held.y[:, None] - held.outputs.mean(axis=1, keepdims=True)
+    start = math.sqrt(np.mean(np.square(errors / held.noise))) or 1.0
+
+    def scaled(logs: np.ndarray) -> Calibration:
+        return Calibration(spread_scale=math.exp(logs[0]), noise_scale=start * math.exp(logs[1]))
 
     def loss(logs: np.ndarray) -> float:
-        spread, scale = np.exp(logs)
-        nll = mixture_nll(held.y, centre + spread * (means - centre), start * scale * noise)
-        return nll + float(logs @ logs) / (2 * len(held.y))
+        return held_out_nll(held, scaled(logs)) + float(logs @ logs) / (2 * len(held.y))
 
-    spread, scale = np.exp(minimize(loss, [0, 0], bounds=[_LOG_SCALE_BOUNDS] * 2, tol=1e-6).x)
-    return Calibration(spread_scale=float(spread), noise_scale=float(start * scale))
+    return scaled(minimize(loss, [0, 0], bounds=[_LOG_SCALE_BOUNDS] * 2, tol=1e-6).x)
 
 
 def _moments(held: HeldOut, calibration: Calibration) -> tuple[np.ndarray, np.ndarray]:
@@ -136,7 +153,8 @@ def _ensemble_scale(held: HeldOut, calibration: Calibration, members: int) -> fl
 
     A share of each member's squared error is its own. Averaging removes `c = share * (1 - 1/K)` of
     the error, while the members' disagreement adds as much to the predicted variance, so the scale
-    is `sqrt((1 - c) / (1 + c))`. Rows that two members held out show it for K = 2, and so the share.
+    is `sqrt((1 - c) / (1 + c))`. Rows that two members held out show it for K = 2, and so
+    the share.
     """
     order = np.argsort(held.rows, kind="stable")
     pairs = np.flatnonzero(np.diff(held.rows[order]) == 0)

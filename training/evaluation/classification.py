@@ -1,14 +1,17 @@
 """Metrics of a classifier's predictive distribution."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
-from keras_lbd.models.predictions import ClassPrediction
+if TYPE_CHECKING:  # a report reads this module, and need not wait for TensorFlow
+    from keras_lbd.models.predictions import ClassPrediction
 
 RELIABILITY_BINS = 15
 PAVPU_THRESHOLDS = 21
 
 
-def classification_metrics(y: np.ndarray, prediction: ClassPrediction) -> dict[str, float]:
+def classification_metrics(y: np.ndarray, prediction: "ClassPrediction") -> dict[str, float]:
     """`y` holds class indices."""
     return probability_metrics(y, prediction.mean) | {
         "pavpu": pavpu(prediction.mean.argmax(axis=1) == y, prediction.entropy),
@@ -34,11 +37,16 @@ def probability_metrics(y: np.ndarray, probabilities: np.ndarray) -> dict[str, f
 def reliability(y: np.ndarray, probabilities: np.ndarray) -> tuple[np.ndarray, ...]:
     """Mean confidence, accuracy and row count of each equal-width confidence bin that has rows."""
     confidence, correct = probabilities.max(axis=1), probabilities.argmax(axis=1) == y
-    bins = np.clip(np.ceil(confidence * RELIABILITY_BINS).astype(int) - 1, 0, RELIABILITY_BINS - 1)
+    bins = confidence_bins(confidence)
     counts = np.bincount(bins)
     used = counts > 0
     means = (np.bincount(bins, values)[used] / counts[used] for values in (confidence, correct))
     return *means, counts[used]
+
+
+def confidence_bins(confidence: np.ndarray) -> np.ndarray:
+    """Each value's bin, counted from 0. Bins include their upper edge."""
+    return np.clip(np.ceil(confidence * RELIABILITY_BINS).astype(int) - 1, 0, RELIABILITY_BINS - 1)
 
 
 def pavpu(correct: np.ndarray, entropy: np.ndarray) -> float:

@@ -14,7 +14,7 @@ _MOST_LAYERS = 12
 
 def rates_over_time(history: Mapping[str, Sequence[tuple[float, float, float]]]) -> Figure:
     """`history` has, for each layer, rows of (epochs done, mean rate, spread of rates)."""
-    figure, axes = _figure("Dropout rates (mean and spread over units)", "epoch", "rate")
+    figure, axes = new_figure("Dropout rates (mean and spread over units)", "epoch", "rate")
     for layer, rows in list(history.items())[:_MOST_LAYERS]:
         epochs, mean, spread = np.transpose(rows)
         axes.plot(epochs, mean, label=plain(layer))
@@ -27,7 +27,7 @@ def rates_over_time(history: Mapping[str, Sequence[tuple[float, float, float]]])
 
 def rate_histograms(rates: Mapping[str, np.ndarray]) -> Figure:
     """Each layer's final rates."""
-    figure, axes = _figure("Dropout rates after training", "rate", "share of the layer's units")
+    figure, axes = new_figure("Dropout rates after training", "rate", "share of the layer's units")
     shown = list(rates.items())[:_MOST_LAYERS]
     edges = np.linspace(0, 1.1 * max(rate.max() for _, rate in shown) + 1e-3, 61)
     for layer, rate in shown:
@@ -44,7 +44,7 @@ def rate_histograms(rates: Mapping[str, np.ndarray]) -> Figure:
 
 def reliability_diagram(curves: Mapping[str, Curve], classification: bool, rows: str) -> Figure:
     """Curves on the diagonal are calibrated; below it, overconfident."""
-    figure, axes = _figure(f"Reliability on {rows}", *reliability_labels(classification))
+    figure, axes = new_figure(f"Reliability on {rows}", *reliability_labels(classification))
     axes.plot([0, 1], [0, 1], color="grey", linestyle=":", label="ideal")
     for name, curve in curves.items():
         axes.plot(curve["x"], curve["y"], label=name, linewidth=1)
@@ -57,7 +57,7 @@ def reliability_diagram(curves: Mapping[str, Curve], classification: bool, rows:
 
 def risk_coverage(curve: Curve, classification: bool) -> Figure:
     """How much better the model does when it may defer its least certain rows."""
-    figure, axes = _figure(
+    figure, axes = new_figure(
         "Deferring the least certain test rows", *deferral_labels(classification)
     )
     axes.plot(curve["x"], curve["y"])
@@ -79,7 +79,8 @@ def plain(text: str) -> str:
     return text.replace("$", r"\$").lstrip("_")
 
 
-def _figure(title: str, x_label: str, y_label: str) -> tuple[Figure, Axes]:
+def new_figure(title: str, x_label: str, y_label: str) -> tuple[Figure, Axes]:
+    """An empty figure in the project's style."""
     figure = Figure(figsize=(6, 4), dpi=110)
     figure.subplots_adjust(left=0.14, right=0.97, bottom=0.12, top=0.91)
     axes = figure.add_subplot(title=title, xlabel=x_label, ylabel=y_label)

@@ -1,6 +1,7 @@
 """Opens the MLflow store, and finds and writes to runs in it."""
 
 import hashlib
+import os
 import re
 import tempfile
 import time
@@ -18,6 +19,7 @@ from mlflow.exceptions import MlflowException
 from keras_lbd.training.errors import UserError
 
 MODEL_TAG = "keras_lbd.has_model"
+PARENT_TAG = "mlflow.parentRunId"
 MODEL_FILE = "model.keras"
 SAVED_MODEL_FOLDER = "saved_model"
 CONFIG_FILE = "config.json"
@@ -37,10 +39,13 @@ def connect() -> MlflowClient:
     return client
 
 
-def experiment_id(client: MlflowClient, name: str | None) -> str | None:
-    """The id of an experiment, created if need be. With no name, MLflow chooses."""
-    if name is None:
-        return None
+def experiment_id(client: MlflowClient, name: str | None) -> str:
+    """The id of an experiment, created if need be. With no name, of MLflow's current one."""
+    # `mlflow.set_experiment` sets these variables too.
+    if name is None and (current := os.environ.get("MLFLOW_EXPERIMENT_ID")):
+        return current
+    if not (name := name or os.environ.get("MLFLOW_EXPERIMENT_NAME")):
+        return "0"
     with _store_lock():
         found = client.get_experiment_by_name(name)
         if found and found.lifecycle_stage != "active":
@@ -59,6 +64,12 @@ def search_runs(
         yield from page
         if not (token := page.token):
             return
+
+
+def children_of(client: MlflowClient, parent: Run, status: str) -> list[Run]:
+    """The runs nested under `parent` that have that status."""
+    query = f"tags.`{PARENT_TAG}` = '{parent.info.run_id}' and attributes.status = '{status}'"
+    return list(search_runs(client, query, [parent.info.experiment_id]))
 
 
 def find_run(client: MlflowClient, name: str) -> Run:

@@ -1,0 +1,61 @@
+"""Runs a comparison with its progress on show, and presents a summary of runs."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from keras_lbd.cli import console, tables
+from keras_lbd.cli.training import load_and_show, progress_bar
+from keras_lbd.training.comparison.variants import Variant
+from keras_lbd.training.config import RunConfig
+from keras_lbd.training.errors import UserError
+
+
+def compare_and_show(
+    base: RunConfig, variants: Sequence[Variant], seeds: int, jobs: int, output: Path, as_json: bool
+) -> bool:
+    """Trains what is missing and reports on all. Returns whether every child finished."""
+    data = load_and_show(base)
+    console.import_tensorflow()
+    from keras_lbd.training.comparison.compare import Comparison
+
+    comparison = Comparison(base, variants, seeds, *data)
+    total, failures = len(comparison.children), []
+    if done := total - len(comparison.missing()):
+        console.say([f"{done} of {total} runs are finished already."])
+    with progress_bar() as bar, closing(comparison.train(jobs, console.start_quietly)) as outcomes:
+        task = bar.add_task("Training", total=total, completed=done, note="")
+        for child, error in outcomes:
+            bar.advance(task)
+            if error:
+                failures.append(f"{child.config.run_name} failed. {error}")
+            console.say([failures[-1] if error else f"{child.config.run_name} finished."])
+    if not (runs := comparison.finished()):
+        raise UserError(f"Every run failed. {failures[0]}")
+    extra = {"run_id": comparison.run_id, "failed": failures}
+    for path in report_and_show(comparison.client, runs, output, as_json, extra):
+        comparison.client.log_artifact(comparison.run_id, str(path))
+    return not failures
+
+
+def report_and_show(
+    client: Any, runs: Sequence[Any], output: Path, as_json: bool, extra: dict[str, Any]
+) -> list[Path]:
+    """Writes the report, and prints the table and verdict. Returns the files written."""
+    from keras_lbd.training.comparison.records import read_records
+    from keras_lbd.training.comparison.report import write_report
+    from keras_lbd.training.comparison.summary import summarise
+
+    summary = summarise(read_records(client, runs), extra.get("failed", ()))
+    page, runs_file = write_report(summary, output)
+    screen = console.messages if as_json else console.results
+    for part in tables.split_table(*summary.table(), screen.width):
+        screen.print(part)
+    for line in (*summary.notes, summary.verdict.sentence()):
+        screen.print(console.printable(line), soft_wrap=True)
+    console.warn(summary.warnings)
+    console.say([f"\nOpen {page} for the figures. {runs_file} lists every run."])
+    if as_json:
+        console.print_json(extra | summary.to_json() | {"report": str(page), "csv": str(runs_file)})
+    return [page, runs_file]

@@ -1,0 +1,100 @@
+"""The antithetic pass must see the real pass's noise, and leave no trace."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from keras_lbd.layers import LearnableBernoulliDropout, kl_divergence
+from keras_lbd.models import BayesianModel
+
+X = np.random.default_rng(0).normal(size=(16, 3)).astype("float32")
+Y = np.arange(16) % 2
+
+
+def make(estimator="arm"):
+    keras.utils.set_random_seed(0)
+    network = keras.Sequential(
+        [
+            keras.Input((3,)),
+            keras.layers.Dense(4),
+            LearnableBernoulliDropout(0.4, seed=1),
+            keras.layers.GaussianNoise(1.0, seed=2),
+            keras.layers.BatchNormalization(momentum=0.5),
+            keras.layers.Dense(4, activity_regularizer=keras.regularizers.L2(0.1)),
+            keras.layers.Dense(2),
+        ]
+    )
+    return BayesianModel(network, estimator=estimator, num_examples=100)
+
+
+def nll(logits):
+    return float(keras.losses.SparseCategoricalCrossentropy(from_logits=True)(Y, logits))
+
+
+@pytest.mark.filterwarnings("ignore:The dropout rates")
+def test_a_step_has_the_loss_and_state_of_one_ordinary_pass():
+    model, plain = make(), make().network
+    loss = model.compute_loss(X, Y, model(X, training=True))
+    expected = nll(plain(X, training=True)) + sum(plain.losses) + kl_divergence(plain) / 100
+
+    assert len(plain.losses) == 1
+    assert float(loss) == pytest.approx(float(expected), rel=1e-5)
+    for ours, theirs in zip(model.network.variables, plain.variables, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-5, err_msg=ours.path)  # seeds too
+
+
+def test_both_passes_see_the_same_other_noise():
+    """With the masks' effect cut off, only unshared noise could make the two losses differ."""
+    model = make()
+    model.entropy_weight = 0.0
+    model.prior_std = 1e9
+    model.network.layers[0].kernel.assign(np.zeros((3, 4)))
+    with tf.GradientTape() as tape:
+        loss = model.compute_loss(X, Y, model(X, training=True))
+    np.testing.assert_allclose(tape.gradient(loss, model.network.layers[1].offsets), 0, atol=1e-6)
+
+
+def test_validation_uses_no_masks_and_reports_both_terms():
+    model = make()
+    model.compile(metrics=["accuracy"])
+    logs = model.evaluate(X, Y, return_dict=True, verbose=0)
+    logits = model.network(X)
+    assert logs["nll"] == pytest.approx(nll(logits), rel=1e-5)
+    assert logs["kl"] == pytest.approx(float(kl_divergence(model.network)) / 100, rel=1e-5)
+    penalty = float(sum(model.network.losses))
+    assert logs["loss"] == pytest.approx(logs["nll"] + logs["kl"] + penalty, rel=1e-5)
+
+
+def test_sampling_leaves_batch_norm_and_other_noise_in_inference_mode():
+    model = make()
+    model.network.layers[1].shared.assign(10.0)  # keeps all but one unit in 20,000
+    before = [variable.numpy() for variable in model.network.variables]
+    np.testing.assert_allclose(model.predict_distribution(X, 5).mean, model(X), atol=1e-3)
+    for variable, value in zip(model.network.variables, before, strict=True):
+        np.testing.assert_array_equal(variable, value)
+
+
+class Counting(keras.layers.Layer):
+    """Counts how often it runs, in a way that the twin's scope cannot discard."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def call(self, x):
+        tf.numpy_function(lambda: self.calls.append(1), [], [])
+        return x
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+def test_what_lies_before_the_first_mask_runs_once():
+    before, after = Counting(), Counting()
+    inner = keras.Sequential([before, LearnableBernoulliDropout(), after, keras.layers.Dense(2)])
+    model = BayesianModel(keras.Sequential([keras.Input((3,)), inner]))
+    model(X, training=True)
+    assert (len(before.calls), len(after.calls)) == (1, 2)
+    model.predict_distribution(X, samples=7)
+    assert (len(before.calls), len(after.calls)) == (2, 9)

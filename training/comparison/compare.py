@@ -1,0 +1,128 @@
+"""Trains every variant on every seed, as children of one MLflow run."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from importlib.metadata import version
+from pathlib import PurePath
+from typing import Any
+
+import mlflow
+from mlflow.entities import Run
+
+from keras_lbd.training.comparison.records import VARIANT_TAG
+from keras_lbd.training.comparison.variants import Variant
+from keras_lbd.training.comparison.workers import run_jobs
+from keras_lbd.training.config import RunConfig
+from keras_lbd.training.data.dataset import Dataset, Inputs
+from keras_lbd.training.data.sources import data_tags, fingerprint
+from keras_lbd.training.tracking import store
+
+_COMPARISON_TAG, _CHILD_TAG = "keras_lbd.comparison", "keras_lbd.child"
+# Where the data lies does not matter, since its content is part of every key.
+_NOT_IN_KEYS = ("data", "test", "ood", "manual_dir", "ood_manual_dir", "experiment", "run_name")
+
+
+@dataclass(frozen=True)
+class Child:
+    """One variant and seed. Runs with the same `key` would give the same result."""
+
+    variant: str
+    config: RunConfig
+    key: str
+
+
+class Comparison:
+    """The parent run and its children. The same data and settings find the same parent again."""
+
+    def __init__(
+        self,
+        base: RunConfig,
+        variants: Sequence[Variant],
+        seeds: int,
+        dataset: Dataset,
+        other_inputs: Inputs | None,
+    ) -> None:
+        # Imported here and in `_train`, so that a worker can set TensorFlow up before it loads.
+        from keras_lbd.training.defaults import with_defaults
+        from keras_lbd.training.plan import make_plan
+
+        make_plan(base, dataset)  # a mistake that all children share is best reported once
+        self._data = dataset, other_inputs
+        data = [data_tags(dataset), dataset.class_names, dataset.schema, fingerprint(other_inputs)]
+        self.children = []
+        for seed in range(base.seed, base.seed + seeds):
+            for variant in variants:
+                config = with_defaults(variant.config(base, seed), dataset)
+                self.children.append(Child(variant.name, config, _key(config, data, variant.name)))
+        self.client = store.connect()
+        self._parent = self._find_parent(base, _key(with_defaults(base, dataset), data))
+        self.run_id = self._parent.info.run_id
+
+    def finished(self) -> list[Run]:
+        """The finished run of each child that has one."""
+        runs = {run.data.tags.get(_CHILD_TAG): run for run in self._runs("FINISHED")}
+        return [runs[child.key] for child in self.children if child.key in runs]
+
+    def missing(self) -> list[Child]:
+        """The children still to be trained."""
+        done = {run.data.tags[_CHILD_TAG] for run in self.finished()}
+        return [child for child in self.children if child.key not in done]
+
+    def train(self, jobs: int, setup: Callable[[], None]) -> Iterator[tuple[Child, str | None]]:
+        """Trains what is missing. Yields each child as it ends, with its error or None."""
+        work = partial(_train, *self._data, mlflow.get_tracking_uri(), self._parent.info)
+        with self._running(), closing(run_jobs(work, self.missing(), jobs, setup)) as outcomes:
+            for child, error in outcomes:
+                if error:
+                    self._end_unfinished("FAILED", child.key)
+                yield child, error
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        self._end_unfinished("KILLED")  # what a `kill -9` left behind
+        self.client.update_run(self.run_id, status="RUNNING")
+        status = "KILLED"
+        try:
+            yield
+            status = "FAILED" if self.missing() else "FINISHED"
+        finally:
+            self._end_unfinished("KILLED")
+            self.client.set_terminated(self.run_id, status)
+
+    def _end_unfinished(self, status: str, key: str | None = None) -> None:
+        for run in self._runs("RUNNING"):
+            if key in (None, run.data.tags.get(_CHILD_TAG)):
+                self.client.set_terminated(run.info.run_id, status)
+
+    def _runs(self, status: str) -> list[Run]:
+        return store.children_of(self.client, self._parent, status)
+
+    def _find_parent(self, base: RunConfig, key: str) -> Run:
+        experiment = store.experiment_id(self.client, base.experiment)
+        query = f"tags.`{_COMPARISON_TAG}` = '{key}'"
+        if found := next(store.search_runs(self.client, query, [experiment]), None):
+            return found
+        name = base.run_name or f"compare {PurePath(base.data).name}"
+        return self.client.create_run(experiment, tags={_COMPARISON_TAG: key}, run_name=name)
+
+
+def _key(config: RunConfig, *others: Any) -> str:
+    settings = {name: v for name, v in config.to_json().items() if name not in _NOT_IN_KEYS}
+    text = json.dumps([settings, version("keras-lbd"), *others], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:24]
+
+
+def _train(
+    dataset: Dataset, other_inputs: Inputs | None, uri: str, parent: Any, child: Child
+) -> None:
+    from keras_lbd.training.plan import make_plan
+    from keras_lbd.training.run import run
+
+    mlflow.set_tracking_uri(uri)
+    mlflow.set_experiment(experiment_id=parent.experiment_id)
+    tags = {store.PARENT_TAG: parent.run_id, VARIANT_TAG: child.variant, _CHILD_TAG: child.key}
+    run(make_plan(child.config, dataset), other_inputs, tags=tags, servable=False)

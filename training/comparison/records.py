@@ -1,0 +1,121 @@
+"""Reads finished runs back from the store, for a summary and a report."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from mlflow import MlflowClient
+from mlflow.entities import Run
+
+from keras_lbd.training.comparison.variants import FIXED_RATE_STRATEGIES
+from keras_lbd.training.config import RunConfig
+from keras_lbd.training.errors import UserError, suggest
+from keras_lbd.training.tracking import store
+
+VARIANT_TAG = "variant"
+LEARNING_CURVE = "val_predictive_nll"
+
+_NOT_IN_NAMES = {
+    "dropout",
+    "seed",
+    "run_name",
+    "experiment",
+    "manual_dir",
+    "ood_manual_dir",
+    "baselines",
+}
+_OF_A_VARIANT = {"rate", "input_rate", "estimator"}
+
+
+@dataclass(frozen=True)
+class Record:
+    """One run.
+
+    Attributes:
+        name: Of its variant, with any setting in which the chosen runs differ.
+        family: Fixed-rate variants that differ only in rate share it, and are tuned as one.
+        metrics: Test metrics, and `seconds`, the time to train.
+        curves: `reliability` and `deferral`, on the test rows.
+        history: The learning curve and each layer's mean rate, by epoch.
+    """
+
+    run: Run
+    name: str
+    family: str
+    seed: int
+    metrics: dict[str, float]
+    curves: dict[str, Any]
+    history: dict[str, list[float]]
+
+
+def choose_runs(client: MlflowClient, ids: Sequence[str], experiment: str | None) -> list[Run]:
+    """The scored runs of an experiment, and those named; a parent stands for its children."""
+    runs = []
+    if experiment is not None:
+        known = {found.name: found.experiment_id for found in client.search_experiments()}
+        if experiment not in known and experiment not in known.values():
+            raise UserError(f"There is no experiment {experiment!r}. {suggest(experiment, known)}")
+        query = "attributes.status = 'FINISHED'"
+        runs += filter(
+            _is_scored, store.search_runs(client, query, [known.get(experiment, experiment)])
+        )
+    for name in ids:
+        run = store.find_run(client, name)
+        family = list(filter(_is_scored, [run, *store.children_of(client, run, "FINISHED")]))
+        if not family:
+            raise UserError(
+                f"Run {name} has no test metrics. Choose runs of `lbd train` or `compare`."
+            )
+        runs += family
+    if not runs:
+        raise UserError("No finished runs were chosen. Give run ids, or --experiment NAME.")
+    if len({run.data.tags["task"] for run in runs}) > 1:
+        raise UserError("These runs mix classification and regression. Choose runs of one task.")
+    return list({run.info.run_id: run for run in runs}.values())
+
+
+def read_records(client: MlflowClient, runs: Sequence[Run]) -> list[Record]:
+    """A record for each run."""
+    names = [setting.name for setting in fields(RunConfig) if setting.name not in _NOT_IN_NAMES]
+
+    def differing(among: Sequence[Run], candidates: Sequence[str]) -> list[str]:
+        return [name for name in candidates if len({x.data.params.get(name) for x in among}) > 1]
+
+    shared = differing(runs, [name for name in names if name not in _OF_A_VARIANT])
+    records = []
+    for run in runs:
+        params = run.data.params
+        alike = [other for other in runs if _variant(other) == _variant(run)]
+        own = differing(alike, [name for name in names if name in _OF_A_VARIANT])
+        own = [name for name in own if not (name == "input_rate" and "rate" in own)]
+        rest = [f"{name}={params.get(name)}" for name in shared]
+        name = " ".join([_variant(run), *(f"{name}={params[name]}" for name in own), *rest])
+        is_fixed = params["dropout"] in FIXED_RATE_STRATEGIES
+        family = " ".join([params["dropout"], *rest]) if is_fixed else name
+        metrics = store.test_metrics(run) | {"seconds": run.data.metrics["train_seconds"]}
+        with store.downloaded(client, run, store.CURVES_FILE) as path:
+            curves = json.loads(path.read_bytes())
+        records.append(
+            Record(run, name, family, int(params["seed"]), metrics, curves, _history(client, run))
+        )
+    return records
+
+
+def _is_scored(run: Run) -> bool:
+    return run.info.status == "FINISHED" and "held_out_nll" in run.data.metrics
+
+
+def _variant(run: Run) -> str:
+    return run.data.tags.get(VARIANT_TAG) or run.data.params["dropout"]
+
+
+def _history(client: MlflowClient, run: Run) -> dict[str, list[float]]:
+    def values(name: str) -> list[float]:
+        points = client.get_metric_history(run.info.run_id, name)
+        return [point.value for point in sorted(points, key=lambda point: point.step)]
+
+    rates = (
+        name for name in run.data.metrics if name.startswith("rate/") and name.endswith("/mean")
+    )
+    return {name: values(name) for name in (LEARNING_CURVE, *rates)}

@@ -1,0 +1,63 @@
+"""Writes a summary as one self-contained page, with a CSV of all runs beside it."""
+
+import base64
+import io
+from pathlib import Path
+
+import pandas as pd
+from jinja2 import Environment
+from matplotlib.figure import Figure
+
+from keras_lbd.training.comparison.figures import report_figures
+from keras_lbd.training.comparison.output import PAGE, RUNS_FILE
+from keras_lbd.training.comparison.summary import Summary
+from keras_lbd.training.data.tables.writing import write_table
+
+_TEMPLATE = Path(__file__).with_name("report.html.jinja")
+
+
+def write_report(summary: Summary, folder: Path) -> list[Path]:
+    """The page and the CSV, in a folder that has passed `check_report_folder`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    headers, rows = summary.table()
+    params = [record.run.data.params for record in summary.records]
+    template = Environment(autoescape=True).from_string(_TEMPLATE.read_text(encoding="utf-8"))
+    page = template.render(
+        summary=summary,
+        data=", ".join(sorted({Path(each["data"]).name for each in params})),
+        headers=headers,
+        rows=rows,
+        figures=[
+            (figure.axes[0].get_title(), _data_uri(figure), caption)
+            for figure, caption in report_figures(summary)
+        ],
+        settings={
+            name: value
+            for name, value in sorted(params[0].items())
+            if all(each.get(name) == value for each in params)
+        },
+    )
+    (folder / PAGE).write_text(page, encoding="utf-8")
+    write_table([_all_runs(summary)], folder / RUNS_FILE)
+    return [folder / PAGE, folder / RUNS_FILE]
+
+
+def _all_runs(summary: Summary) -> pd.DataFrame:
+    return pd.DataFrame(
+        {
+            "run_id": record.run.info.run_id,
+            "variant": record.name,
+            "dropout": record.run.data.params["dropout"],
+            "seed": record.seed,
+            "data": record.run.data.params["data"],
+            "held_out_nll": record.run.data.metrics["held_out_nll"],
+            **dict(sorted(record.metrics.items())),
+        }
+        for record in summary.records
+    )
+
+
+def _data_uri(figure: Figure) -> str:
+    image = io.BytesIO()
+    figure.savefig(image, format="png", dpi=150)
+    return "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()

@@ -1,0 +1,56 @@
+"""Reads `--dropout lbd,mc:0.1,lbd:arm` as the settings that each entry changes."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from keras_lbd.training.config import ESTIMATORS, RunConfig
+from keras_lbd.training.errors import UserError
+
+TUNED_RATES = (0.05, 0.1, 0.2, 0.5)
+FIXED_RATE_STRATEGIES = ("mc", "standard")
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A strategy, perhaps with its own rate or estimator."""
+
+    name: str
+    settings: dict[str, Any]
+
+    def config(self, base: RunConfig, seed: int) -> RunConfig:
+        """The base config, for one child run."""
+        return replace(base, **self.settings, seed=seed, run_name=f"{self.name} seed {seed}")
+
+
+def parse_variants(text: str) -> list[Variant]:
+    """Each entry once, in order. `mc:tuned` stands for `mc` at each of `TUNED_RATES`."""
+    entries = []
+    for entry in text.lower().replace(",", " ").split():
+        strategy, _, option = entry.partition(":")
+        if option == "tuned" and strategy in FIXED_RATE_STRATEGIES:
+            entries += [f"{strategy}:{rate}" for rate in TUNED_RATES]
+        else:
+            entries.append(entry)
+    variants = list({variant.name: variant for variant in map(_parse, entries)}.values())
+    if len(variants) < 2:
+        raise UserError("--dropout needs at least two different entries, such as lbd,mc.")
+    return variants
+
+
+def _parse(entry: str) -> Variant:
+    strategy, *options = entry.split(":")
+    settings: dict[str, Any] = {"dropout": RunConfig(dropout=strategy).dropout}
+    for option in options:
+        value = option.removeprefix("rate=").removeprefix("estimator=")
+        if value in ESTIMATORS and strategy == "lbd" and "estimator" not in settings:
+            settings["estimator"] = value
+        elif (
+            value.replace(".", "", 1).isdecimal() and strategy != "none" and "rate" not in settings
+        ):
+            settings["rate"] = RunConfig(rate=float(value)).rate
+        else:
+            raise UserError(
+                f"Cannot read {entry!r} in --dropout. Give a strategy, perhaps with a rate or an "
+                f"estimator ({', '.join(ESTIMATORS)}): mc, mc:0.1, mc:tuned, lbd:arm."
+            )
+    return Variant(":".join(map(str, settings.values())), settings)

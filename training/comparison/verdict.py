@@ -1,0 +1,101 @@
+"""Ranks strategies by a loss, and says whether the first is really ahead."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy import stats
+
+SIGNIFICANCE = 0.05
+
+
+@dataclass(frozen=True)
+class Difference:
+    """A rival's loss less the best's, paired by seed. NaN where the seeds are too few.
+
+    Attributes:
+        low, high: The 95% confidence interval of this one difference.
+        p_value: Two-sided, since the best was picked by looking; corrected by Holm's method.
+    """
+
+    mean: float
+    low: float
+    high: float
+    p_value: float
+
+    @property
+    def is_clear(self) -> bool:
+        """Whether the rival is worse by more than chance explains."""
+        return self.mean > 0 and self.p_value < SIGNIFICANCE
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`ranking` begins with the lowest mean loss, and `differences` has all the others."""
+
+    ranking: list[str]
+    differences: dict[str, Difference]
+
+    @property
+    def tied(self) -> list[str]:
+        """The rivals that cannot be told apart from the best."""
+        return [name for name, difference in self.differences.items() if not difference.is_clear]
+
+    @property
+    def winner(self) -> str | None:
+        """The strategy that beats every rival, if there is one."""
+        return self.ranking[0] if self.differences and not self.tied else None
+
+    def sentence(self) -> str:
+        """The verdict in words."""
+        best = self.ranking[0]
+        if not self.differences:
+            return f"No verdict: {best} has no rival."
+        if self.winner:
+            return f"{best} wins: its test NLL is lower than every rival's, after Holm correction."
+        if all(math.isnan(difference.low) for difference in self.differences.values()):
+            return (
+                f"No winner: {best} has the lowest test NLL, but a verdict needs two seeds or more."
+            )
+        beaten = [name for name in self.differences if name not in self.tied]
+        return (
+            f"No winner: {best} has the lowest test NLL, but cannot be told apart from "
+            f"{_listed(self.tied)}." + (f" It beats {_listed(beaten)}." if beaten else "")
+        )
+
+
+def judge(losses: Mapping[str, Mapping[int, float]]) -> Verdict:
+    """Paired t-tests of the best against each rival. `losses` are by strategy, then by seed."""
+    means = {name: np.mean(list(by_seed.values())) for name, by_seed in losses.items()}
+    best, *rivals = sorted(losses, key=lambda name: np.nan_to_num(means[name], nan=math.inf))
+    tests = [_paired(losses[rival], losses[best]) for rival in rivals]
+    corrected = holm([test.p_value for test in tests])
+    differences = {
+        rival: replace(test, p_value=p_value)
+        for rival, test, p_value in zip(rivals, tests, corrected, strict=True)
+    }
+    return Verdict([best, *rivals], differences)
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    """Holm's step-down correction."""
+    order = np.argsort(p_values)
+    stepped = np.maximum.accumulate(np.take(p_values, order) * np.arange(len(order), 0, -1))
+    return np.minimum(stepped, 1)[np.argsort(order)].tolist()
+
+
+def _paired(rival: Mapping[int, float], best: Mapping[int, float]) -> Difference:
+    gaps = np.array([rival[seed] - best[seed] for seed in rival if seed in best])
+    if len(gaps) < 2 or not np.isfinite(gaps).all():
+        return Difference(float(gaps.mean()) if len(gaps) else math.nan, math.nan, math.nan, 1.0)
+    mean, error = float(gaps.mean()), float(gaps.std(ddof=1) / math.sqrt(len(gaps)))
+    if error == 0:
+        return Difference(mean, mean, mean, float(mean == 0))
+    margin = error * stats.t.ppf(1 - SIGNIFICANCE / 2, len(gaps) - 1)
+    p_value = 2 * stats.t.sf(abs(mean) / error, len(gaps) - 1)
+    return Difference(mean, mean - margin, mean + margin, float(p_value))
+
+
+def _listed(names: Sequence[str]) -> str:
+    return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} and {names[-1]}"
