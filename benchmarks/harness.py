@@ -15,6 +15,7 @@ from keras_lbd.cli import console
 from keras_lbd.training.comparison.workers import run_jobs
 from keras_lbd.training.config import RunConfig
 from keras_lbd.training.data.dataset import Dataset
+from keras_lbd.training.data.sources import load_dataset
 
 RESULTS = Path(__file__).parent / "results"
 Job = tuple[Any, ...]
@@ -25,6 +26,17 @@ def data_folder() -> Path:
     if "LBD_DATA_DIR" not in os.environ:
         sys.exit("Set LBD_DATA_DIR to the folder described in docs/benchmarks.md.")
     return Path(os.environ["LBD_DATA_DIR"])
+
+
+def fashion_mnist() -> tuple[np.ndarray, ...]:
+    """Flat training images in [0, 1], their labels, and the same for the test images."""
+    config = RunConfig("tfds:fashion_mnist", manual_dir=str(data_folder() / "fashion_mnist"))
+    dataset = load_dataset(config)
+    parts = (
+        (np.reshape(rows.x, (-1, 784)) / np.float32(255), rows.y)
+        for rows in (dataset.train, dataset.test)
+    )
+    return tuple(array for part in parts for array in part)
 
 
 def results_of(name: str, measure: Callable[..., Any], jobs: Sequence[Job]) -> dict[Job, Any]:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from numbers import Real
 from typing import Any
 
 import keras
@@ -45,7 +44,7 @@ class BayesianDropout(keras.layers.Layer):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        if not isinstance(initial_rate, Real) or not 0 <= initial_rate < 1:
+        if not isinstance(initial_rate, int | float | np.number) or not 0 <= initial_rate < 1:
             raise ValueError(
                 f"`initial_rate` must be at least 0 and below 1. Received: {initial_rate!r}"
             )

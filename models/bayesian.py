@@ -51,6 +51,8 @@ class BayesianModel(Predictor):
         num_examples: The size of the training set. `fit` counts it when it can.
     """
 
+    steps_per_execution: int
+
     def __init__(
         self,
         network: keras.Layer,

@@ -12,8 +12,19 @@ from keras_lbd.training.data.dataset import Dataset
 from keras_lbd.training.errors import UserError
 
 MOST_ENSEMBLE_ROWS = {"table": 50_000, "array": 1_000}
-_WIDE_ARRAY = 256  # features
+_IMAGE_FEATURES = 256  # an array with fewer is a small image or a table
 _MOST_BIN_FEATURES, _MOST_BIN_CELLS = 1024, 250_000_000
+
+_TABLE = {"hidden": (64, 64), "rate": 0.1, "learning_rate": 5e-3, "epochs": 30, "keep_best": True}
+_SMALL_IMAGE = _TABLE | {"hidden": (256, 256), "learning_rate": 2e-3, "keep_best": False}
+_IMAGE = {
+    "hidden": (512, 512),
+    "rate": 0.2,
+    "learning_rate": 1.5e-3,
+    "epochs": 20,
+    "keep_best": False,
+    "entropy_weight": 5.0,
+}
 
 
 def with_defaults(config: RunConfig, dataset: Dataset) -> RunConfig:
@@ -30,27 +41,13 @@ def with_defaults(config: RunConfig, dataset: Dataset) -> RunConfig:
         if rows <= MOST_ENSEMBLE_ROWS["table" if isinstance(x, dict) else "array"]
         else 1,
     }
-    if not isinstance(x, dict) and math.prod(x.shape[1:]) >= _WIDE_ARRAY:
-        defaults |= {
-            "hidden": (512, 512),
-            "rate": 0.2,
-            "learning_rate": 1.5e-3,
-            "epochs": 20,
-            "keep_best": False,
-        }
+    if isinstance(x, dict):
+        room = min(_MOST_BIN_FEATURES, _MOST_BIN_CELLS // rows) // len(x)
+        defaults |= _TABLE | {"bins": min(16 if rows < 2_000 else 32, room)}
+    elif math.prod(x.shape[1:]) >= _IMAGE_FEATURES:
+        defaults |= _IMAGE
     else:
-        defaults |= {
-            "hidden": (64, 64),
-            "rate": 0.1,
-            "learning_rate": 5e-3,
-            "epochs": 30,
-            "keep_best": True,
-        }
-        if isinstance(x, dict):
-            room = min(_MOST_BIN_FEATURES, _MOST_BIN_CELLS // rows) // len(x)
-            defaults["bins"] = min(16 if rows < 2_000 else 32, room)
-        elif dataset.task == "classification":
-            defaults |= {"hidden": (256, 256), "learning_rate": 2e-3, "keep_best": False}
+        defaults |= _SMALL_IMAGE if dataset.task == "classification" else _TABLE
     if config.optimizer in ("sgd", "ngd"):
         defaults["learning_rate"] = 0.02
     defaults["input_rate"] = max((config.rate or defaults["rate"]) / 2, 1e-4)

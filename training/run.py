@@ -4,8 +4,9 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import PurePath
-from typing import Any, Protocol
+from typing import Any
 
 import keras
 import mlflow
@@ -30,8 +31,8 @@ _MOST_OTHER_ROWS = 10_000
 _MOST_LOGGED_CLASSES = 100
 
 
-class Observer(Protocol):
-    """Is told how a run is getting on."""
+class Observer:
+    """Is told how a run is getting on. This one shows nothing."""
 
     def stage(self, text: str) -> None:
         """A step other than training has begun."""
@@ -71,7 +72,7 @@ def run(
         tags: For the MLflow run.
         servable: Whether to log the SavedModel and the MLflow model beside the `.keras` file.
     """
-    stage = observer.stage if observer else lambda text: None
+    observer = observer or Observer()
     client = store.connect()
     with _tracked(client, plan, tags or {}) as run_id:
         # A single network, or the first member, logs under the plain names.
@@ -85,14 +86,14 @@ def run(
         store.log_metrics(client, run_id, {"train_seconds": seconds, "held_out_nll": nll})
         artifacts.log_keras_file(client, run_id, model)
 
-        stage("Scoring the test rows")
+        observer.stage("Scoring the test rows")
         result, curves = _evaluate(run_id, plan, model, other_inputs)
         _log_result(client, plan, result, curves, loggers[0])
         if servable:
-            stage("Exporting")
+            observer.stage("Exporting")
             example = take(plan.dataset.train.x, slice(_EXAMPLE_ROWS))
             result.model_uri = artifacts.log_servable(client, run_id, model, example)
-    stage("Done")
+    observer.stage("Done")
     return result
 
 
@@ -122,10 +123,8 @@ def _tracked(client: MlflowClient, plan: Plan, tags: Mapping[str, str]) -> Itera
         mlflow.end_run(status)
 
 
-def _report_to(observer: Observer | None, member: int) -> keras.callbacks.Callback:
-    return keras.callbacks.LambdaCallback(
-        on_epoch_end=lambda epoch, logs: observer and observer.epoch(member, epoch, logs)
-    )
+def _report_to(observer: Observer, member: int) -> keras.callbacks.Callback:
+    return keras.callbacks.LambdaCallback(on_epoch_end=partial(observer.epoch, member))
 
 
 def _evaluate(

@@ -104,24 +104,26 @@ def evaluate(
 ) -> tuple[scoring.Scores, tuple[str, ...], list[str]]:
     """The scores on labelled rows, with notes on the rows and warnings."""
     _check_source(trained, data)
-    model, notes = trained.model, ()
+    model = trained.model
     if "class_names" not in model.metadata:
         raise UserError("This model was not trained by `lbd train`. Use its own `evaluate` method.")
     names = model.metadata["class_names"]
     if trained._schema:
         rows, notes = tables.read_labelled(data, trained._schema, options)
     else:
-        x, y = arrays.checked(
-            *npz.read_labelled(data) if isinstance(data, str | Path) else data, "test"
-        )
-        by_index = y.dtype.kind in "iu" and not any(name.lstrip("-").isdigit() for name in names)
-        rows = Rows(
-            x, arrays.encode_targets(y, list(map(str, range(len(names)))) if by_index else names)
-        )
+        rows, notes = _labelled_arrays(data, names), ()
     if not names and model.likelihood.target.log:
         check_positive(rows.y)
     scores = scoring.score(rows.y, _predict(model, rows.x), model.calibration, names)
     return scores, notes, coverage_warnings(scores, len(rows), model.calibration.level)
+
+
+def _labelled_arrays(data: Any, class_names: list[str]) -> Rows:
+    x, y = npz.read_labelled(data) if isinstance(data, str | Path) else data
+    x, y = arrays.checked(x, y, "test")
+    if y.dtype.kind in "iu" and not any(name.lstrip("-").isdigit() for name in class_names):
+        class_names = [str(index) for index in range(len(class_names))]  # as TFDS numbers them
+    return Rows(x, arrays.encode_targets(y, class_names))
 
 
 def _check_source(trained: TrainedModel, data: Any) -> None:

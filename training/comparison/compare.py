@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -72,7 +72,7 @@ class Comparison:
         done = {run.data.tags[_CHILD_TAG] for run in self.finished()}
         return [child for child in self.children if child.key not in done]
 
-    def train(self, jobs: int, setup: Callable[[], None]) -> Iterator[tuple[Child, str | None]]:
+    def train(self, jobs: int, setup: Callable[[], None]) -> Generator[tuple[Child, str | None]]:
         """Trains what is missing. Yields each child as it ends, with its error or None."""
         work = partial(_train, *self._data, mlflow.get_tracking_uri(), self._parent.info)
         with self._running(), closing(run_jobs(work, self.missing(), jobs, setup)) as outcomes:

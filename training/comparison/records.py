@@ -51,7 +51,7 @@ class Record:
 
 def choose_runs(client: MlflowClient, ids: Sequence[str], experiment: str | None) -> list[Run]:
     """The scored runs of an experiment, and those named; a parent stands for its children."""
-    runs = []
+    runs: list[Run] = []
     if experiment is not None:
         known = {found.name: found.experiment_id for found in client.search_experiments()}
         if experiment not in known and experiment not in known.values():

@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any
@@ -16,7 +16,7 @@ _JOBS_PER_WORKER = 6
 
 def run_jobs(
     work: Callable[[Any], None], jobs: Sequence[Any], processes: int, setup: Callable[[], None]
-) -> Iterator[tuple[Any, str | None]]:
+) -> Generator[tuple[Any, str | None]]:
     """Each job as it ends, with its error's text or None. Closing the iterator stops them all."""
     waiting = deque(jobs)
     busy: dict[Any, _Worker] = {}

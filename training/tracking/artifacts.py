@@ -1,7 +1,6 @@
 """Stores a trained model: the `.keras` file, the SavedModel, and an MLflow model that serves it."""
 
 import tempfile
-import warnings
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -31,11 +30,10 @@ def log_keras_file(client: MlflowClient, run_id: str, model: Predictor) -> None:
 
 def log_servable(client: MlflowClient, run_id: str, model: Predictor, example: Inputs) -> str:
     """Logs the SavedModel and the MLflow model to the active run. Returns the latter's URI."""
-    with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
+    with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, store.SAVED_MODEL_FOLDER)
         model.export(folder)
         rows = pd.DataFrame(example) if isinstance(example, dict) else example.astype("float32")
-        warnings.filterwarnings("ignore", ".*Add type hints")  # ours is an explicit signature
         logged = mlflow.pyfunc.log_model(
             name="model",
             python_model=str(Path(__file__).with_name("served_model.py").resolve()),

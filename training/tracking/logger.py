@@ -115,7 +115,7 @@ class MlflowLogger(keras.callbacks.Callback):
         return params | {f"version.{package}": version(package) for package in _PACKAGES}
 
     def _record_rates(self, epochs_done: int) -> dict[str, float]:
-        metrics = {}
+        metrics: dict[str, float] = {}
         for layer, rate in rates_by_layer(self.model).items():
             mean, spread = float(rate.mean()), float(rate.std())
             self._history[layer].append((epochs_done, mean, spread))

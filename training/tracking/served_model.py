@@ -11,9 +11,10 @@ import mlflow
 import numpy as np
 import pandas as pd
 import tensorflow as tf
+from mlflow.pyfunc.model import PythonModel
 
 
-class ServedModel(mlflow.pyfunc.PythonModel):
+class ServedModel(PythonModel):
     """Takes a table under its original column names, or an array. Returns a row for each row."""
 
     def load_context(self, context: Any) -> None:
@@ -21,8 +22,8 @@ class ServedModel(mlflow.pyfunc.PythonModel):
         self.manifest = json.loads((folder / "assets.extra/keras_lbd.json").read_bytes())
         self.saved = tf.saved_model.load(str(folder))
 
-    def predict(self, context, model_input, params=None):  # type: ignore[no-untyped-def]
-        # Not annotated, because MLflow would make the annotations into the model's signature.
+    # Arrays arrive here too, but MLflow warns of any annotation that would say so, and of none.
+    def predict(self, context: Any, model_input: pd.DataFrame, params: Any = None) -> pd.DataFrame:
         params = params or {}
         outputs = self.saved.signatures["sample"](
             **self._tensors(model_input),

@@ -1,0 +1,128 @@
+import socket
+
+import numpy as np
+import pytest
+import tensorflow_datasets as tfds
+
+from keras_lbd.training.config import RunConfig
+from keras_lbd.training.data.sources import data_tags, load_dataset
+from keras_lbd.training.errors import UserError
+
+X = np.arange(120.0).reshape(40, 3)
+Y = np.arange(40) % 3
+
+
+def load(tmp_path, settings=None, **arrays):
+    np.savez(tmp_path / "data.npz", **arrays)
+    return load_dataset(RunConfig(str(tmp_path / "data.npz"), **settings or {}))
+
+
+@pytest.mark.parametrize(
+    ("name", "task", "rows"), [("digits", "classification", 1797), ("diabetes", "regression", 442)]
+)
+def test_bundled_sets(name, task, rows):
+    dataset = load_dataset(RunConfig(name))
+    assert (dataset.task, len(dataset.train) + len(dataset.test)) == (task, rows)
+    assert data_tags(dataset) == data_tags(load_dataset(RunConfig(name, seed=5)))
+    assert data_tags(dataset) != data_tags(load_dataset(RunConfig(name, split_seed=5)))
+
+
+@pytest.mark.parametrize(
+    ("y", "names"),
+    [
+        (Y, ("0", "1", "2")),
+        (Y[:, None] + 1.0, ("1", "2", "3")),
+        (np.eye(3)[Y], ("0", "1", "2")),
+        (np.array([b"a", b"b", b"c"])[Y], ("a", "b", "c")),
+    ],
+)
+def test_labels_in_any_usual_form(tmp_path, y, names):
+    dataset = load(tmp_path, X_train=X, y_train=y, X_test=X[:6], y_test=y[:6])
+    assert dataset.class_names == names
+    np.testing.assert_array_equal(dataset.train.y, Y)
+    np.testing.assert_array_equal(dataset.test.y, Y[:6])
+
+
+def test_a_held_out_fifth_shares_no_row_with_training(tmp_path):
+    dataset = load(tmp_path, {"task": "regression"}, x=X, y=Y)
+    assert (dataset.task, len(dataset.test)) == ("regression", 8)
+    assert sorted([*dataset.train.x[:, 0], *dataset.test.x[:, 0]]) == list(X[:, 0])
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"features": X}, "must hold the arrays 'x_train' and 'y_train'"),
+        ({"x": X, "y": Y[:-1]}, "one target for each"),
+        ({"x": X, "y": Y * 0}, "only one value"),
+        ({"x": X[:4], "y": Y[:4]}, "too few rows"),
+        ({"x": np.where(X == 7, np.nan, X), "y": Y}, "row 2"),
+        ({"x": X.astype(object), "y": Y}, "not of Python objects"),
+        ({"x": X, "y": Y, "x_test": X, "y_test": Y + 1}, r"never saw the test labels \['3'\]"),
+        ({"x": X, "y": Y, "x_test": X[:, :2], "y_test": Y}, "shape"),
+        ({"x": X, "y": Y, "x_test": X}, "'x_test' and 'y_test'"),
+    ],
+)
+def test_bad_archives(tmp_path, arrays, message):
+    with pytest.raises(UserError, match=message):
+        load(tmp_path, **arrays)
+
+
+class LbdShades(tfds.core.GeneratorBasedBuilder):
+    """Images of different sizes, whose shade is their class. Its test labels are withheld."""
+
+    VERSION = tfds.core.Version("1.0.0")
+    MANUAL_DOWNLOAD_INSTRUCTIONS = "Put shades.txt in the folder."
+
+    def _info(self):
+        features = {
+            "image": tfds.features.Image(shape=(None, None, 1)),
+            "label": tfds.features.ClassLabel(names=["dark", "light"]),
+        }
+        return tfds.core.DatasetInfo(
+            builder=self,
+            features=tfds.features.FeaturesDict(features),
+            supervised_keys=("image", "label"),
+        )
+
+    def _split_generators(self, manager):
+        rows = int((manager.manual_dir / "shades.txt").read_text())
+        sizes = {"train": (rows, True), "validation": (4, True), "test": (2, False)}
+        return {split: self._generate_examples(*size) for split, size in sizes.items()}
+
+    def _generate_examples(self, rows, labelled):
+        for row in range(rows):
+            image = np.full((4 + row, 5, 1), 200 * (row % 2), "uint8")
+            yield row, {"image": image, "label": row % 2 if labelled else -1}
+
+
+@pytest.fixture
+def tfds_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
+    return tmp_path
+
+
+def test_tfds_from_a_manual_folder(tfds_folder):
+    (tfds_folder / "shades.txt").write_text("12")
+    dataset = load_dataset(RunConfig("tfds:lbd_shades", manual_dir=str(tfds_folder)))
+    assert (dataset.class_names, dataset.train.x.shape, len(dataset.test)) == (
+        ("dark", "light"),
+        (12, 64, 64, 1),
+        4,
+    )
+    np.testing.assert_array_equal(dataset.train.x[:, 0, 0, 0], 200 * dataset.train.y)
+
+
+def test_tfds_with_no_network_names_the_fix(tfds_folder, monkeypatch):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))  # bound, so that it is nobody else's, but not listening
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}/shades.txt"
+        info = tfds.download.checksums.UrlInfo(tfds.core.utils.Size(2), "0", "shades.txt")
+        monkeypatch.setattr(LbdShades, "url_infos", {url: info})
+        with pytest.raises(UserError, match=r"no network.*--manual-dir: .*shades.txt"):
+            load_dataset(RunConfig("tfds:lbd_shades"))
+
+
+def test_an_unknown_tfds_name_gets_the_nearest(tfds_folder):
+    with pytest.raises(UserError, match="Did you mean 'fashion_mnist'"):
+        load_dataset(RunConfig("tfds:fashionmnist"))

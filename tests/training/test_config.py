@@ -1,0 +1,51 @@
+import json
+
+import pytest
+
+from keras_lbd.layers.estimators import ESTIMATORS
+from keras_lbd.layers.strategies import STRATEGIES
+from keras_lbd.training import config, networks
+from keras_lbd.training.config import RunConfig
+from keras_lbd.training.errors import UserError
+from keras_lbd.training.recipes import make_config
+
+
+def test_the_listed_names_are_the_registered_ones():
+    assert set(config.STRATEGIES) == set(STRATEGIES)
+    assert set(config.ESTIMATORS) == set(ESTIMATORS)
+    assert set(config.MODELS) == set(networks.MODELS)
+    assert set(config.OPTIMIZERS) == set(networks.OPTIMIZERS)
+
+
+def test_values_from_flags_json_and_python_agree():
+    typed = RunConfig(hidden="8, 4", dropout="MC", drop=["a"], missing=["-200"], type=["a=date"])
+    assert typed == RunConfig(
+        hidden=(8, 4), dropout="mc", drop="a", missing=-200, type={"a": "date"}
+    )
+    assert typed == RunConfig.from_settings(typed.to_json())
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"dropout": "lbdd"}, "Did you mean 'lbd'"),
+        ({"epoch": 3}, "Did you mean 'epochs'"),
+        ({"epochs": 0}, "--epochs must be at least 1"),
+        ({"epochs": 2.5}, "--epochs cannot be 2.5"),
+        ({"rate": float("nan")}, "--rate must be"),
+        ({"level": 90}, "--level must be at most 0.999"),
+        ({"hidden": "64x64"}, "--hidden cannot be"),
+        ({"calibrate": "false"}, "--calibrate cannot be"),
+        ({"format_version": 99}, "newer keras-lbd"),
+    ],
+)
+def test_mistakes_are_named(settings, message):
+    with pytest.raises(UserError, match=message):
+        RunConfig.from_settings(settings)
+
+
+def test_a_recipe_keeps_its_test_file_only_for_its_own_data(tmp_path):
+    path = tmp_path / "recipe.json"
+    path.write_text(json.dumps({"data": "a.csv", "test": "b.csv", "epochs": 3, "seed": 4}))
+    assert make_config({"seed": 5}, path) == RunConfig("a.csv", test="b.csv", epochs=3, seed=5)
+    assert make_config({"data": "c.csv"}, path) == RunConfig("c.csv", epochs=3, seed=4)

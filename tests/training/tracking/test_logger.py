@@ -1,0 +1,78 @@
+import gc
+
+import keras
+import mlflow
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from keras_lbd.models import mlp_classifier, mlp_regressor
+from keras_lbd.training import MlflowLogger
+
+X = np.random.default_rng(0).normal(size=(120, 3)).astype("float32")
+Y = X.argmax(axis=1)
+
+
+def history(client, run_id, name):
+    return [metric.value for metric in client.get_metric_history(run_id, name)]
+
+
+def test_it_starts_and_ends_its_own_run(store):
+    model, logger = mlp_classifier(3, 3, hidden=[8]), MlflowLogger()
+    model.compile(metrics=["accuracy"], jit_compile=False)
+    fitted = model.fit(X, Y, epochs=3, validation_split=0.25, callbacks=[logger], verbose=0).history
+
+    run = store.get_run(logger.run_id)
+    assert (run.info.status, mlflow.active_run()) == ("FINISHED", None)
+    assert (run.data.params["num_examples"], run.data.params["version.keras"]) == (
+        "90",
+        keras.__version__,
+    )
+    for name in ("loss", "nll", "kl", "accuracy", "val_nll"):
+        assert history(store, logger.run_id, name) == pytest.approx(fitted[name])
+    rate, last = model.network.get_layer("dropout_1").rate, run.data.metrics
+    assert (last["rate/dropout_1/mean"], last["rate/dropout_1/std"]) == pytest.approx(
+        (rate.mean(), rate.std())
+    )
+    sampled = model.predict_distribution(X[90:], samples=10)
+    assert last["val_entropy"] == pytest.approx(sampled.entropy.mean())
+    assert last["val_mutual_information"] == pytest.approx(sampled.mutual_information.mean())
+    assert len(history(store, logger.run_id, "val_ece")) == 3
+    plots = {file.path for file in store.list_artifacts(logger.run_id, "plots")}
+    assert plots == {
+        f"plots/{name}.png" for name in ("rates_over_time", "rate_histograms", "reliability")
+    }
+    saved = keras.saving.load_model(store.download_artifacts(logger.run_id, "model.keras"))
+    np.testing.assert_allclose(saved(X), model(X), rtol=1e-6)
+
+
+def test_it_leaves_an_active_run_open_and_caps_a_stream(store):
+    model = mlp_regressor(3, hidden=[8])
+    model.compile(metrics=[keras.metrics.MeanAbsoluteError("error@all")], jit_compile=False)
+    batches = tf.data.Dataset.from_tensor_slices((X, X[:, 0])).batch(16)
+    logger = MlflowLogger(max_rows=20, log_artifacts=False)
+    with mlflow.start_run() as run:
+        model.fit(batches, validation_data=batches, callbacks=[logger], verbose=0)
+        model.fit(
+            batches,
+            validation_data=batches,
+            initial_epoch=1,
+            epochs=3,
+            callbacks=[logger],
+            verbose=0,
+        )
+        assert mlflow.active_run().info.run_id == logger.run_id == run.info.run_id
+    assert len(history(store, logger.run_id, "error_all")) == 3
+    expected = model.predict_distribution(X[:20], samples=10).std.mean()
+    assert history(store, logger.run_id, "val_std")[-1] == pytest.approx(expected)
+
+
+def test_a_plain_models_crashed_fit_is_marked_failed(store):
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    crash = keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        model.fit(X, Y, callbacks=[MlflowLogger(), crash], verbose=0)
+    gc.collect()
+    (run,) = store.search_runs(["0"])
+    assert (run.info.status, list(run.data.metrics)) == ("FAILED", ["loss"])
