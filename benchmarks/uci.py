@@ -22,7 +22,6 @@ STRATEGIES: dict[str, dict[str, Any]] = {
     "lbd": {},
     "none": {"dropout": "none"},
     "mc": {"dropout": "mc"},
-    "mc, hidden layers only": {"dropout": "mc", "input_rate": 0},
 }
 
 

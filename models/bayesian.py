@@ -93,7 +93,8 @@ class BayesianModel(Predictor):
         if not self.network.built:
             self.network(tree.map_shape_structure(lambda s: keras.Input(s[1:]), input_shape))
         self._runner = NetworkRunner(self.network, input_shape)
-        self.likelihood.build(self._runner.output.shape)
+        if not self.likelihood.built:  # as it is when loaded from a file
+            self.likelihood.build(self._runner.output.shape)
         self._check_final_activation()
         warn_of_lost_masks(self._runner.graph)
 

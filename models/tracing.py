@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import keras
@@ -30,7 +31,8 @@ def trace_once(function: Callable[..., Any], inputs: Any) -> Callable[..., Any]:
         return function
     scales = Scales(*[tf.TensorSpec((), "float32")] * len(Scales._fields))
     signature = [inputs, tf.TensorSpec((), "int32"), tf.TensorSpec((), "int64"), scales]
-    return tf.function(function, input_signature=signature, autograph=False)
+    # TensorFlow counts traces by code object, and would take several models for one that retraces.
+    return tf.function(partial(function), input_signature=signature, autograph=False)
 
 
 def final_operation(step: Step) -> str | None:

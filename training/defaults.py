@@ -20,7 +20,7 @@ _SMALL_IMAGE = _TABLE | {"hidden": (256, 256), "learning_rate": 2e-3, "keep_best
 _IMAGE = {
     "hidden": (512, 512),
     "rate": 0.2,
-    "learning_rate": 1.5e-3,
+    "learning_rate": 1e-3,
     "epochs": 20,
     "keep_best": False,
     "entropy_weight": 5.0,

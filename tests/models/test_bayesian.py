@@ -104,9 +104,20 @@ def test_a_final_sigmoid_keeps_its_saturated_logits():
     assert nll_of(model, np.zeros(100)) == pytest.approx(60)
 
 
-def test_a_regressor_keeps_its_final_sigmoid():
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_regressor_keeps_its_final_sigmoid(tmp_path):
     model = BayesianModel(network(layers.Dense(1, "sigmoid")), "gaussian")
-    np.testing.assert_allclose(model(X), model.network(X), rtol=1e-6)
+    model.save(tmp_path / "model.keras")
+    for each in (model, keras.saving.load_model(tmp_path / "model.keras")):
+        np.testing.assert_allclose(each(X), model.network(X), rtol=1e-6)
+
+
+def test_a_padding_mask_reaches_the_layers_after_dropout():
+    words = [keras.Input((None,), dtype="int32"), layers.Embedding(5, 4, mask_zero=True)]
+    model = BayesianModel(keras.Sequential([*words, Dropout(), layers.GRU(3), layers.Dense(3)]))
+    np.testing.assert_allclose(
+        model(np.array([[1, 2, 0, 0]])), model(np.array([[1, 2]])), rtol=1e-6
+    )
 
 
 class Subclassed(keras.Model):

@@ -81,13 +81,14 @@ def _supervised_features(builder: Any) -> tuple[Any, Any]:
 
 def _prepare(builder: Any, manual_dir: str | None) -> None:
     folder = Path(manual_dir).expanduser() if manual_dir else None
+    downloads = builder.url_infos or {}
     missing = {
         url: info.filename
-        for url, info in builder.url_infos.items()
+        for url, info in downloads.items()
         if not (folder and info.filename and (folder / info.filename).exists())
     }
     # The list covers all of a data set's configurations, of which one's files are enough.
-    has_its_part = builder.BUILDER_CONFIGS and len(missing) < len(builder.url_infos)
+    has_its_part = builder.BUILDER_CONFIGS and len(missing) < len(downloads)
     if missing and not has_its_part and not _answers(next(iter(missing))):
         raise UserError(
             f"Cannot download tfds:{builder.name}: there is no network, or its host is down. "

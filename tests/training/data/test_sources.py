@@ -98,7 +98,7 @@ class LbdShades(tfds.core.GeneratorBasedBuilder):
 
 @pytest.fixture
 def tfds_folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
+    monkeypatch.setattr(tfds.core.constants, "DATA_DIR", str(tmp_path / "tfds"))
     return tmp_path
 
 
