@@ -20,7 +20,6 @@ def rates_over_time(history: Mapping[str, Sequence[tuple[float, float, float]]])
         axes.plot(epochs, mean, label=plain(layer))
         axes.fill_between(epochs, mean - spread, mean + spread, alpha=0.2)
     axes.set_ylim(bottom=0)
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.legend(frameon=False)
     return figure
 
@@ -85,4 +84,6 @@ def new_figure(title: str, x_label: str, y_label: str) -> tuple[Figure, Axes]:
     figure.subplots_adjust(left=0.14, right=0.97, bottom=0.12, top=0.91)
     axes = figure.add_subplot(title=title, xlabel=x_label, ylabel=y_label)
     axes.spines[["top", "right"]].set_visible(False)
+    if x_label == "epoch":
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     return figure, axes
