@@ -56,7 +56,7 @@ def find_consumers(graph: Graph) -> list[tuple[Kernel, Moments]]:
 
     for step in graph.steps:
         for mask, consumer in _declared_consumers(step.operation):
-            for kernel in _kernels(consumer):
+            for kernel in kernels_of(consumer):
                 rank = len(mask.units_shape) + 1
                 consume(kernel, {mask: _fit_rows(_own_moment(mask, rank), kernel)})
         if kernel_inputs := list(_kernel_inputs(step)):
@@ -89,7 +89,7 @@ def _declared_consumers(
             yield from layer.dropout_consumers()
 
 
-def _kernels(layer: keras.Operation) -> list[Kernel]:
+def kernels_of(layer: keras.Operation) -> list[Kernel]:
     """The kernels that a layer applies to its first input."""
     channel_axis = 1 if getattr(layer, "data_format", None) == "channels_first" else -1
     match layer:
@@ -109,9 +109,9 @@ def _kernels(layer: keras.Operation) -> list[Kernel]:
         case layers.LSTM() | layers.GRU() | layers.SimpleRNN():
             return [Kernel(layer.cell.kernel, 0)]
         case layers.Bidirectional():
-            return _kernels(layer.forward_layer) + _kernels(layer.backward_layer)
+            return kernels_of(layer.forward_layer) + kernels_of(layer.backward_layer)
         case layers.TimeDistributed() if isinstance(layer.layer, layers.Dense):
-            return _kernels(layer.layer)
+            return kernels_of(layer.layer)
     return []
 
 
@@ -122,9 +122,9 @@ def _kernel_inputs(step: Step) -> Iterator[tuple[Kernel, KerasTensor]]:
         given = dict(zip(("query", "value", "key"), step.args, strict=False)) | step.kwargs
         for name in ("query", "value", "key"):
             x = given["value"] if given.get(name) is None else given[name]
-            yield _kernels(getattr(layer, f"{name}_dense"))[0], x
+            yield kernels_of(getattr(layer, f"{name}_dense"))[0], x
     else:
-        yield from ((kernel, step.inputs[0]) for kernel in _kernels(layer))
+        yield from ((kernel, step.inputs[0]) for kernel in kernels_of(layer))
 
 
 def _carry(step: Step, output: KerasTensor | None, carried: dict[int, Moments]) -> Moments:

@@ -4,6 +4,7 @@ import keras  # noqa: F401  (first, because importing it sets off the hook in th
 
 from keras_lbd.models import ensemble, optimizers  # noqa: F401  (register classes for `load_model`)
 from keras_lbd.models.bayesian import BayesianModel
+from keras_lbd.models.conversion import convert
 from keras_lbd.models.mlp import mlp_classifier, mlp_regressor
 
-__all__ = ["BayesianModel", "mlp_classifier", "mlp_regressor"]
+__all__ = ["BayesianModel", "convert", "mlp_classifier", "mlp_regressor"]
