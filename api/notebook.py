@@ -4,7 +4,12 @@ import os
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pandas as pd
+
 from keras_lbd.cli import training
+from keras_lbd.training.data.sources import ARRAYS_IN_MEMORY, TABLE_IN_MEMORY
+from keras_lbd.training.errors import UserError
 from keras_lbd.training.locate import model_file
 from keras_lbd.training.recipes import make_config
 from keras_lbd.training.trained import TrainedModel, open_trained
@@ -29,14 +34,21 @@ def train(
         verbose: Whether to show decisions, progress and results. Warnings always show.
         **settings: The flags of `lbd train`, such as `dropout="mc"` or `split_by="year"`.
     """
+    if target is None and isinstance(data, tuple) and isinstance(data[0], pd.DataFrame):
+        target = "target"  # so that its columns are typed, and matched by name at prediction
+        while target in data[0]:
+            target += "_"
+        data, test = _with_target(data, target), _with_target(test, target)
     in_memory = {}
     for name, given in {"data": data, "test": test}.items():
         if isinstance(given, str | os.PathLike):
             settings[name] = os.fspath(given)
-        elif given is not None:
+        elif isinstance(given, tuple | pd.DataFrame):
             in_memory[name] = given
+        elif given is not None:
+            raise UserError(f"`{name}` must be a DataFrame, a tuple (x, y) or a path.")
     if "data" in in_memory:
-        settings["data"] = type(data).__name__
+        settings["data"] = ARRAYS_IN_MEMORY if isinstance(data, tuple) else TABLE_IN_MEMORY
     if target is not None:
         settings["target"] = target
     result = training.train_and_show(
@@ -54,3 +66,7 @@ def load(run: str | Path | TrainedModel) -> TrainedModel:
         return run
     with model_file(run) as (path, found):
         return open_trained(path, found)
+
+
+def _with_target(rows: Any, target: str) -> Any:
+    return rows[0].assign(**{target: np.asarray(rows[1])}) if isinstance(rows, tuple) else rows

@@ -1,6 +1,7 @@
 """The model that trains a network's weights and dropout rates together."""
 
 import math
+import warnings
 from numbers import Integral
 from typing import Any, Self
 
@@ -9,7 +10,7 @@ from keras import tree
 
 from keras_lbd.layers.consumers import warn_of_lost_masks
 from keras_lbd.layers.estimators import ESTIMATORS
-from keras_lbd.layers.graph import inputs_of, is_transparent
+from keras_lbd.layers.graph import dropout_layers, inputs_of, is_transparent, nested_layers
 from keras_lbd.layers.kl import DEFAULT_ENTROPY_WEIGHT, DEFAULT_PRIOR_STD, graph_kl
 from keras_lbd.layers.noise import Tensor
 from keras_lbd.layers.passes import Pass, Sampling
@@ -97,6 +98,13 @@ class BayesianModel(Predictor):
             self.likelihood.build(self._runner.output.shape)
         self._check_final_activation()
         warn_of_lost_masks(self._runner.graph)
+        has_stock = any(isinstance(x, keras.layers.Dropout) for x in nested_layers(self.network))
+        if has_stock and not dropout_layers(self.network):
+            warnings.warn(
+                "The network has only Keras's own Dropout, which neither learns nor is sampled, so "
+                "it has no epistemic uncertainty. Use `LearnableBernoulliDropout` in its place.",
+                stacklevel=2,
+            )
 
     def call(self, inputs: Any, training: bool = False) -> Tensor:
         if training:
@@ -163,7 +171,7 @@ class BayesianModel(Predictor):
         """The stock `fit`, after checking the data, counting it and choosing speed settings."""
         if not self.compiled:
             raise ValueError("Call `compile(optimizer=...)` before `fit`.")
-        given = fit_data.named_arguments(keras.Model.fit, self, x, y, *args, **kwargs)
+        given = fit_data.named_arguments(super().fit, x, y, *args, **kwargs)
         validation_data = given["validation_data"]
         split = given["validation_split"] if validation_data is None else 0.0
         if not self.built and (shape := fit_data.input_shape(x)) is not None:
@@ -182,8 +190,12 @@ class BayesianModel(Predictor):
             limits = given["steps_per_epoch"], given["validation_steps"]
             self._update(_fit_steps=speed.steps_per_execution(given["callbacks"], limits))
             self.steps_per_execution = self._fit_steps
+            self.predict_function = None  # a callback's `predict` must be traced for as many
+        if isinstance(callbacks := given["callbacks"], list | tuple):
+            # A logger must save the weights that `EarlyStopping` restores.
+            given["callbacks"] = sorted(callbacks, key=lambda c: getattr(c, "runs_last", False))
         try:
-            return super().fit(x, y, *args, **kwargs)
+            return super().fit(**given)
         finally:
             self.steps_per_execution = usual_steps  # `evaluate(steps=...)` would overshoot
             self._scratch.validation_data = self._scratch.last_pass = None

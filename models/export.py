@@ -64,8 +64,8 @@ def write_saved_model(
         (written / MANIFEST).parent.mkdir()
         (written / MANIFEST).write_text(json.dumps(manifest, indent=2), encoding="utf-8")
         if (folder / MANIFEST).exists():  # keep whatever the user has put beside it
-            for ours in ("variables", MANIFEST.parent):
-                shutil.rmtree(folder / ours, ignore_errors=True)
+            shutil.rmtree(folder / "variables", ignore_errors=True)
+            (folder / MANIFEST).with_name("model.keras").unlink(missing_ok=True)
         if folder.exists():
             shutil.copytree(written, folder, dirs_exist_ok=True)
         else:

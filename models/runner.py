@@ -29,12 +29,8 @@ class NetworkRunner:
             raise ValueError(f"`network` must have one output. Received: {len(self.graph.outputs)}")
         self.output = self.graph.outputs[0]
         self._last = self.graph.steps[-1]
-        self._skips_activation = getattr(self._last.operation, "activation", None) in _SQUASHES
-        self.squash = (
-            _SQUASHES[self._last.operation.activation]
-            if self._skips_activation
-            else final_operation(self._last)
-        )
+        self._skips_activation = _activation(self._last.operation) is not None
+        self.squash = self._find_squash()
 
     def keep_final_activation(self) -> None:
         """Treats a final softmax or sigmoid as part of the network after all."""
@@ -48,6 +44,18 @@ class NetworkRunner:
         values = self._run(fixed, self.graph.feed(x), training)
         return lambda: self._raw_outputs(self._run(random, dict(values), training))
 
+    def _find_squash(self) -> str | None:
+        """Looks behind the last steps too, as long as they only reshape or cast."""
+        makers = {
+            id(x): step for step in self.graph.steps for x in keras.tree.flatten(step.outputs)
+        }
+        step = self._last
+        while _keeps_values(step.operation) and id(step.inputs[0]) in makers:
+            step = makers[id(step.inputs[0])]
+        is_wrapper = isinstance(step.operation, keras.layers.TimeDistributed)
+        operation = step.operation.layer if is_wrapper else step.operation
+        return _activation(operation) or final_operation(step)
+
     def _run(self, steps: list[Step], values: Values, training: bool) -> Values:
         for step in steps:
             skip = step is self._last and self._skips_activation
@@ -60,12 +68,22 @@ class NetworkRunner:
             return ops.cast(values[id(self.output)], "float32")
         if type(self._last.operation).__name__.lower() == self.squash:
             return ops.cast(values[id(self._last.inputs[0])], "float32")
-        # The logits are out of reach inside a custom layer, so undo the squash instead.
+        # The logits are out of reach behind or inside other steps, so undo the squash instead.
         probabilities = ops.cast(values[id(self.output)], "float32")
         logits = ops.log(ops.maximum(probabilities, 1e-30))
         if self.squash == "sigmoid":
             logits -= ops.log(ops.maximum(1 - probabilities, 1e-7))
         return logits
+
+
+def _activation(operation: keras.Operation) -> str | None:
+    return _SQUASHES.get(getattr(operation, "activation", None))
+
+
+def _keeps_values(operation: keras.Operation) -> bool:
+    if isinstance(operation, keras.layers.Activation):
+        return operation.activation is keras.activations.linear
+    return type(operation).__name__ in ("Cast", "Flatten", "Identity", "Reshape", "Squeeze")
 
 
 @contextmanager

@@ -82,11 +82,13 @@ class ColumnEncoding:
             hour, minute, second = self._fields(text, missing, _CLOCK, 3, "times such as 18:30")
             return _unless(missing, hour + minute / 60 + second / 3600)
         fields = self._fields(text, missing, _DATE, 6, "dates such as 2024-01-31")
-        return _unless(missing, self._days(fields, missing))
+        return _unless(
+            missing, self._days(fields, tf.strings.regex_full_match(text, r"\d{4}.*"), missing)
+        )
 
     def _one_hot(self, text: tf.Tensor) -> tf.Tensor:
         """Unseen and rare values are all zeros. Missing has its own level if training saw it."""
-        text = tf.strings.regex_replace(text, r"^(-?\d+)[.,]0+$", r"\1")
+        text = tf.strings.regex_replace(text, r"^(-?\d+)[.,]00?$", r"\1")
         text = tf.where(_is_in(text, self.missing_words), "", text)
         spellings = [spelling for level in self.levels for spelling in level]
         matches = tf.cast(tf.equal(text[:, None], tf.constant(spellings, "string")), "float32")
@@ -105,14 +107,15 @@ class ColumnEncoding:
             ]
         return [tf.strings.to_number(tf.where(missing, "1", group), "float64") for group in groups]
 
-    def _days(self, fields: list[tf.Tensor], missing: tf.Tensor) -> tf.Tensor:
+    def _days(
+        self, fields: list[tf.Tensor], year_first: tf.Tensor, missing: tf.Tensor
+    ) -> tf.Tensor:
         first, second, third, hour, minute, seconds = fields
         day, month = (second, first) if self.date_order == "mdy" else (first, second)
-        year_first = first > 31
         year = tf.where(year_first, first, third)
         month, day = tf.where(year_first, second, month), tf.where(year_first, third, day)
-        certain = year_first | (self.date_order in ("dmy", "mdy"))
-        valid = certain & (year > 99) & (month >= 1) & (month <= 12) & (day >= 1) & (day <= 31)
+        certain = year_first | ((year > 99) & (self.date_order in ("dmy", "mdy")))
+        valid = certain & (month >= 1) & (month <= 12) & (day >= 1) & (day <= 31)
         with tf.control_dependencies([self._expect(missing | valid, "dates such as 2024-01-31")]):
             # With years that begin in March, the leap day comes last and the months are regular.
             year -= tf.cast(month < 3, "float64")

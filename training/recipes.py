@@ -5,18 +5,26 @@ from pathlib import Path
 from typing import Any
 
 from keras_lbd.training.config import RunConfig
+from keras_lbd.training.data.sources import TABLE_SETTINGS, names_arrays
 from keras_lbd.training.errors import UserError
 
-# They name particular files or one particular run, and are no part of a recipe for other data.
+# They name particular files, and are no part of a recipe for other data.
 _OF_THE_OLD_DATA = ("test", "manual_dir", "ood", "ood_manual_dir")
 
 
 def make_config(settings: dict[str, Any], recipe: str | Path | None = None) -> RunConfig:
     """`settings` overrule `recipe`, which is a run or a JSON file."""
     stored = {} if recipe is None else _read(recipe)
-    stored.pop("run_name", None)
-    if "data" in settings and settings["data"] != stored.get("data", settings["data"]):
-        stored = {name: value for name, value in stored.items() if name not in _OF_THE_OLD_DATA}
+    forgotten = ["run_name"]
+    if "data" in settings:
+        forgotten += _OF_THE_OLD_DATA
+        forgotten += TABLE_SETTINGS if names_arrays(settings["data"]) else ()
+    # These two are what they would be anyway, and must follow a new task or rate.
+    if stored.get("likelihood") == "gaussian":
+        forgotten.append("likelihood")
+    if isinstance(stored.get("rate"), float) and stored.get("input_rate") == stored["rate"] / 2:
+        forgotten.append("input_rate")
+    stored = {name: value for name, value in stored.items() if name not in forgotten}
     return RunConfig.from_settings(stored | settings)
 
 

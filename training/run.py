@@ -26,7 +26,6 @@ from keras_lbd.training.plan import Plan
 from keras_lbd.training.tracking import artifacts, plots, store
 from keras_lbd.training.tracking.logger import MlflowLogger, rate_figures, rates_by_layer
 
-_EXAMPLE_ROWS = 3
 _MOST_OTHER_ROWS = 10_000
 _MOST_LOGGED_CLASSES = 100
 
@@ -91,8 +90,7 @@ def run(
         _log_result(client, plan, result, curves, loggers[0])
         if servable:
             observer.stage("Exporting")
-            example = take(plan.dataset.train.x, slice(_EXAMPLE_ROWS))
-            result.model_uri = artifacts.log_servable(client, run_id, model, example)
+            result.model_uri = artifacts.log_servable(client, run_id, model, plan.dataset.train.x)
     observer.stage("Done")
     return result
 

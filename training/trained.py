@@ -2,6 +2,7 @@
 
 import zipfile
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -155,7 +156,7 @@ def _outputs(model: Predictor, x: Inputs) -> dict[str, np.ndarray]:
     mean = np.hstack([1 - mean, mean]) if mean.shape[1] == 1 else mean
     names = np.array(model.metadata.get("class_names") or range(mean.shape[1]), object)
     outputs = {
-        "prediction": names[mean.argmax(axis=1)],
+        "prediction": _typed(names)[mean.argmax(axis=1)],
         "confidence": mean.max(axis=1),
         "entropy": prediction.entropy,
         "mutual_information": prediction.mutual_information,
@@ -164,6 +165,15 @@ def _outputs(model: Predictor, x: Inputs) -> dict[str, np.ndarray]:
         sets = prediction_sets(mean, thresholds)
         outputs["prediction_set"] = np.array(["|".join(names[row]) for row in sets], object)
     return outputs | {f"probability_{name}": mean[:, index] for index, name in enumerate(names)}
+
+
+def _typed(names: np.ndarray) -> np.ndarray:
+    """Classes that were numbers or booleans as such again, if that keeps their spelling."""
+    for kind in (int, float, {"True": True, "False": False}.__getitem__):
+        with suppress(KeyError, ValueError):
+            if all(str(kind(name)) == str(name) for name in names):
+                return np.array([kind(name) for name in names])
+    return names
 
 
 def _open(path: Path) -> Predictor:

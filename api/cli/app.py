@@ -184,6 +184,8 @@ def _load(run: str) -> "TrainedModel":
     from keras_lbd.training.locate import model_file
 
     with model_file(run) as (path, found):
+        if found:
+            console.say([f"Using run {found.info.run_id[:8]} ({found.info.run_name})."])
         console.import_tensorflow()
         from keras_lbd.training.trained import open_trained
 

@@ -120,7 +120,8 @@ def test_mlflow_serves_it_without_this_project(
 
 def test_a_recipe_trains_a_classifier_from_a_data_frame(store, make_houses, tmp_path):
     houses = make_houses(400).set_index(np.arange(400)[::-1])
-    houses["kind"] = np.where(houses.pop("price") > 250_000, "Dear <b>", "cheap")
+    houses["kind"] = np.where(houses.pop("price") > 250_000, 7, 3)
+    houses = houses.assign(garden=houses.garden == "yes", rooms=np.arange(400) % 5 + 2)
     (tmp_path / "recipe.json").write_text(
         '{"epochs": 4, "folds": 1, "per_class": true, "level": 0.8}'
     )
@@ -140,5 +141,7 @@ def test_a_recipe_trains_a_classifier_from_a_data_frame(store, make_houses, tmp_
     logged = mlflow.pyfunc.load_model(store.get_run(run.run_id).data.tags["keras_lbd.model_uri"])
     assert len(logged.input_example) == 3
     served = logged.predict(houses[list(logged.input_example)])
-    expected = predictions.drop(columns=houses.columns).reset_index(drop=True)
+    expected = (
+        predictions.drop(columns=houses.columns).astype({"prediction": str}).reset_index(drop=True)
+    )
     pd.testing.assert_frame_equal(served, expected, check_dtype=False, atol=1e-5)

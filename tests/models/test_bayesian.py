@@ -77,6 +77,12 @@ def test_input_dependent_noise_is_learned():
     [
         lambda: [layers.Dense(3, "softmax")],
         lambda: [layers.Dense(3), layers.Softmax()],
+        lambda: [layers.Dense(3, "softmax"), layers.Activation("linear", dtype="float32")],
+        lambda: [
+            layers.Reshape((1, 8)),
+            layers.TimeDistributed(layers.Dense(3, "softmax")),
+            layers.Flatten(),
+        ],
         lambda: [layers.Dense(3), layers.Activation("softmax")],
         lambda: [keras.Sequential([layers.Dense(3, "softmax")])],
         lambda: [layers.Dense(3), layers.Lambda(lambda x: keras.ops.softmax(x))],
@@ -162,6 +168,22 @@ def test_named_inputs_of_mixed_types_and_precision():
     model.fit(x, Y, epochs=10, validation_split=0.25, verbose=0)
     assert model.num_examples == 75
     assert (model.predict_distribution(x).mean.argmax(axis=1) == Y).mean() > 0.9
+
+
+def test_stock_dropout_alone_is_warned_of():
+    with pytest.warns(UserWarning, match="no epistemic uncertainty"):
+        BayesianModel(keras.Sequential([keras.Input((3,)), layers.Dropout(0.2), layers.Dense(3)]))
+
+
+def test_a_callback_can_predict_every_row():
+    model, rows = classifier(jit_compile=False), []
+    model.fit(X, Y, verbose=0)
+    model.predict(X, verbose=0)
+    count = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda *_: rows.append(len(model.predict(X, verbose=0)))
+    )
+    model.fit(X, Y, callbacks=[count], verbose=0)
+    assert rows == [100]
 
 
 def test_a_stream_of_unknown_length_is_asked_for_its_size():

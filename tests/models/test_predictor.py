@@ -105,9 +105,9 @@ def test_export_replaces_only_an_earlier_export(models, tmp_path):
         models["classes"].export(tmp_path)
     folder = tmp_path / "export"
     models["classes"].export(folder)
-    (folder / "notes.txt").write_text("mine")
+    (folder / "assets.extra/notes.txt").write_text("mine")
     models["values"].export(folder)
-    assert (folder / "notes.txt").read_text() == "mine"
+    assert (folder / "assets.extra/notes.txt").read_text() == "mine"
     assert "std" in tf.saved_model.load(folder).serve(X)
 
 

@@ -49,3 +49,12 @@ def test_categories_ignore_case_and_spaces():
     column = ColumnEncoding("c", "category", missing_words=["na"], levels=[["ü"], ["1"], [""]])
     features = column.encode([" Ü ", "1.0", "NA", "unseen"])
     np.testing.assert_array_equal(features, np.eye(4)[:, :3])
+
+
+def test_levels_with_thousands_marks_stay_apart():
+    column = ColumnEncoding("band", "category", levels=[["1"], ["1,000"]])
+    np.testing.assert_array_equal(column.encode(["1", "1,000"]), np.eye(2))
+
+
+def test_the_first_day_of_year_one():
+    assert ColumnEncoding("when", "date").numbers(["0001-01-01"])[0] == -719_162

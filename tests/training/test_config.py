@@ -49,3 +49,10 @@ def test_a_recipe_keeps_its_test_file_only_for_its_own_data(tmp_path):
     path.write_text(json.dumps({"data": "a.csv", "test": "b.csv", "epochs": 3, "seed": 4}))
     assert make_config({"seed": 5}, path) == RunConfig("a.csv", test="b.csv", epochs=3, seed=5)
     assert make_config({"data": "c.csv"}, path) == RunConfig("c.csv", epochs=3, seed=4)
+
+
+def test_a_recipe_leaves_behind_what_does_not_apply(tmp_path):
+    path = tmp_path / "recipe.json"
+    old = RunConfig("a.csv", target="y", likelihood="gaussian", rate=0.1, input_rate=0.05)
+    path.write_text(json.dumps(old.to_json()))
+    assert make_config({"data": "digits", "rate": 0.5}, path) == RunConfig("digits", rate=0.5)

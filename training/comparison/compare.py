@@ -13,7 +13,6 @@ from typing import Any
 import mlflow
 from mlflow.entities import Run
 
-from keras_lbd.training.comparison.records import VARIANT_TAG
 from keras_lbd.training.comparison.variants import Variant
 from keras_lbd.training.comparison.workers import run_jobs
 from keras_lbd.training.config import RunConfig
@@ -124,5 +123,9 @@ def _train(
 
     mlflow.set_tracking_uri(uri)
     mlflow.set_experiment(experiment_id=parent.experiment_id)
-    tags = {store.PARENT_TAG: parent.run_id, VARIANT_TAG: child.variant, _CHILD_TAG: child.key}
+    tags = {
+        store.PARENT_TAG: parent.run_id,
+        store.VARIANT_TAG: child.variant,
+        _CHILD_TAG: child.key,
+    }
     run(make_plan(child.config, dataset), other_inputs, tags=tags, servable=False)

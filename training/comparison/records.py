@@ -13,10 +13,12 @@ from keras_lbd.training.config import RunConfig
 from keras_lbd.training.errors import UserError, suggest
 from keras_lbd.training.tracking import store
 
-VARIANT_TAG = "variant"
 LEARNING_CURVE = "val_predictive_nll"
 
 _NOT_IN_NAMES = {
+    "data",
+    "test",
+    "ood",
     "dropout",
     "seed",
     "run_name",
@@ -83,6 +85,8 @@ def read_records(client: MlflowClient, runs: Sequence[Run]) -> list[Record]:
         return [name for name in candidates if len({x.data.params.get(name) for x in among}) > 1]
 
     shared = differing(runs, [name for name in names if name not in _OF_A_VARIANT])
+    if len({run.data.tags["data.train"] for run in runs}) > 1:  # by content; paths may vary
+        shared += differing(runs, ["data"])
     records = []
     for run in runs:
         params = run.data.params
@@ -107,7 +111,7 @@ def _is_scored(run: Run) -> bool:
 
 
 def _variant(run: Run) -> str:
-    return run.data.tags.get(VARIANT_TAG) or run.data.params["dropout"]
+    return run.data.tags.get(store.VARIANT_TAG) or run.data.params["dropout"]
 
 
 def _history(client: MlflowClient, run: Run) -> dict[str, list[float]]:

@@ -11,8 +11,9 @@ from keras_lbd.training.data.dataset import Dataset, Inputs
 from keras_lbd.training.data.tables.options import TABLE_SUFFIXES, is_table
 from keras_lbd.training.errors import UserError, suggest
 
+ARRAYS_IN_MEMORY, TABLE_IN_MEMORY = "arrays", "DataFrame"  # as a config's `data`
 BUNDLED = ("digits", "diabetes")
-_TABLE_SETTINGS = ("target", "drop", "type", "missing", "split_by", "decimal", "date_order")
+TABLE_SETTINGS = ("target", "drop", "type", "missing", "split_by", "decimal", "date_order")
 
 # A module with `load(config) -> Dataset`, and the names that it reads.
 _READERS = {
@@ -33,9 +34,7 @@ def check_sources(config: RunConfig) -> None:
         if not Path(folder).expanduser().is_dir():
             raise UserError(f"There is no folder {folder!r}. Name the one with the data's files.")
     if not is_table(config.data):
-        for name in _TABLE_SETTINGS:
-            if getattr(config, name):
-                raise UserError(f"{flag(name)} is for tables, which {config.data!r} is not.")
+        _refuse_table_settings(config)
 
 
 def check_file(name: str, also: tuple[str, ...] = ()) -> None:
@@ -52,14 +51,20 @@ def check_file(name: str, also: tuple[str, ...] = ()) -> None:
 
 def load_dataset(config: RunConfig, frame: Any = None, test_frame: Any = None) -> Dataset:
     """The data that `config` names. DataFrames or `(x, y)` stand in for its `data` and `test`."""
-    if isinstance(frame, tuple):
-        from keras_lbd.training.data.arrays import to_dataset
-
-        return to_dataset(frame, test_frame, config)
     if frame is None:
         check_sources(config)
-        if reader := _reader(config.data):
-            return import_module(f"keras_lbd.training.data.{reader}").load(config)
+    reader = _reader(config.data) if frame is None else None
+    if test_frame is not None and (
+        reader or isinstance(frame, tuple) != isinstance(test_frame, tuple)
+    ):
+        raise UserError("Give `test` as a file, or in the same form as the data.")
+    if reader:
+        return import_module(f"keras_lbd.training.data.{reader}").load(config)
+    if isinstance(frame, tuple):
+        from keras_lbd.training.data import arrays, npz
+
+        _refuse_table_settings(config)
+        return arrays.to_dataset(frame, test_frame or npz.read_test(config), config)
     from keras_lbd.training.data.tables.loading import load_table
 
     return load_table(
@@ -114,8 +119,19 @@ def fingerprint(*inputs: Inputs | None) -> str:
     return digest.hexdigest()[:16]
 
 
+def _refuse_table_settings(config: RunConfig) -> None:
+    for name in TABLE_SETTINGS:
+        if getattr(config, name):
+            raise UserError(f"{flag(name)} is for tables, which {config.data!r} is not.")
+
+
 def _reader(name: str) -> str | None:
     return next((module for module, reads in _READERS.items() if reads(name)), None)
+
+
+def names_arrays(name: str) -> bool:
+    """Whether `DATA` is something other than a table."""
+    return name == ARRAYS_IN_MEMORY or _reader(name) is not None
 
 
 def _is_data_file(name: str) -> bool:

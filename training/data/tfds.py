@@ -1,8 +1,9 @@
 """Supervised data sets from tensorflow-datasets, read into memory."""
 
 import re
+import sys
 import threading
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -96,7 +97,8 @@ def _prepare(builder: Any, manual_dir: str | None) -> None:
         )
     options = tfds.download.DownloadConfig(manual_dir=folder, try_download_gcs=False)
     try:
-        builder.download_and_prepare(download_config=options)
+        with redirect_stdout(sys.stderr):  # it prints its progress, and stdout is for results
+            builder.download_and_prepare(download_config=options)
     except Exception as error:  # each data set's own code runs here, and fails in its own way
         raise UserError(f"Cannot prepare tfds:{builder.name}: {error}") from error
 

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,10 +30,14 @@ def score_baselines(
     if classification and np.bincount(dataset.train.y).min() < 2:
         boosting.set_params(early_stopping=False)  # its own validation split could not be made
     linear = LogisticRegression(max_iter=300) if classification else RidgeCV()
-    return {
-        "linear": _score(linear, dataset, lambda x: _without_bins(columns, x)),
-        "boosting": _score(boosting, dataset, lambda x: _as_numbers(columns, x)),
-    }
+    scores = {}
+    rivals = {"linear": (linear, _without_bins), "boosting": (boosting, _as_numbers)}
+    for name, (model, features) in rivals.items():
+        try:
+            scores[name] = _score(model, dataset, partial(features, columns))
+        except ValueError as error:  # such as a single class; the trained network is still good
+            warnings.warn(f"The {name} baseline could not be fitted: {error}", stacklevel=2)
+    return scores
 
 
 def _score(model: Any, dataset: Dataset, features: Callable[[Any], np.ndarray]) -> dict[str, float]:

@@ -40,6 +40,8 @@ class MlflowLogger(keras.callbacks.Callback):
         run_id: Of the run last logged to.
     """
 
+    runs_last = True  # `BayesianModel.fit` moves it behind the other callbacks
+
     def __init__(
         self,
         validation_data: Any = None,

@@ -19,6 +19,7 @@ from mlflow.exceptions import MlflowException
 from keras_lbd.training.errors import UserError
 
 MODEL_TAG = "keras_lbd.has_model"
+VARIANT_TAG = "variant"  # on the children of a comparison
 PARENT_TAG = "mlflow.parentRunId"
 MODEL_FILE = "model.keras"
 SAVED_MODEL_FOLDER = "saved_model"
@@ -73,12 +74,16 @@ def children_of(client: MlflowClient, parent: Run, status: str) -> list[Run]:
 
 
 def find_run(client: MlflowClient, name: str) -> Run:
-    """The run with that id or unique prefix of one. `latest` is the newest that has a model."""
+    """The run with that id or unique prefix of one.
+
+    `latest` is the newest that has a model and is no part of a comparison.
+    """
     name = name.strip().lower()
     where = f"in {mlflow.get_tracking_uri()}"
     if name == "latest":
         query = f"tags.`{MODEL_TAG}` = 'true' and attributes.status = 'FINISHED'"
-        if run := next(search_runs(client, query), None):
+        own = (run for run in search_runs(client, query) if VARIANT_TAG not in run.data.tags)
+        if run := next(own, None):
             return run
         raise UserError(f"There is no finished run {where}. Start one with `lbd train`.")
     runs = []

@@ -21,9 +21,11 @@ def subsample(data: Any, most_rows: int) -> tuple[Any, np.ndarray] | None:
         return tree.map_structure(lambda values: values[rows], (x, y))
     if data is None or hasattr(data, "__next__"):
         return None
-    batches, rows_read = [], 0
+    batches, shapes, rows_read = [], [], 0
     for x, y, _ in read_stream(data):
-        batches.append((x, y))
+        shapes.append([np.shape(part)[1:] for part in tree.flatten((x, y))])
+        if shapes[-1] == shapes[0]:  # batches padded to other lengths cannot be joined
+            batches.append((x, y))
         if (rows_read := rows_read + len(y)) >= most_rows:
             break
     return tree.map_structure(lambda *parts: np.concatenate(parts)[:most_rows], *batches)

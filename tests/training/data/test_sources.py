@@ -102,7 +102,7 @@ def tfds_folder(tmp_path, monkeypatch):
     return tmp_path
 
 
-def test_tfds_from_a_manual_folder(tfds_folder):
+def test_tfds_from_a_manual_folder(tfds_folder, capsys):
     (tfds_folder / "shades.txt").write_text("12")
     dataset = load_dataset(RunConfig("tfds:lbd_shades", manual_dir=str(tfds_folder)))
     assert (dataset.class_names, dataset.train.x.shape, len(dataset.test)) == (
@@ -111,6 +111,7 @@ def test_tfds_from_a_manual_folder(tfds_folder):
         4,
     )
     np.testing.assert_array_equal(dataset.train.x[:, 0, 0, 0], 200 * dataset.train.y)
+    assert capsys.readouterr().out == ""
 
 
 def test_tfds_with_no_network_names_the_fix(tfds_folder, monkeypatch):

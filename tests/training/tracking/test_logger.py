@@ -20,7 +20,15 @@ def history(client, run_id, name):
 def test_it_starts_and_ends_its_own_run(store):
     model, logger = mlp_classifier(3, 3, hidden=[8]), MlflowLogger()
     model.compile(metrics=["accuracy"], jit_compile=False)
-    fitted = model.fit(X, Y, epochs=3, validation_split=0.25, callbacks=[logger], verbose=0).history
+    flip = keras.callbacks.LambdaCallback(
+        on_train_end=lambda _: (bias := model.weights[1]).assign(-bias)
+    )
+    fitted = model.fit(
+        X, Y, epochs=3, validation_split=0.25, callbacks=[logger, flip], verbose=0
+    ).history
+    saved = keras.saving.load_model(store.download_artifacts(logger.run_id, "model.keras"))
+    np.testing.assert_allclose(saved(X), model(X), rtol=1e-6)  # with a later callback's change
+    flip.on_train_end(None)
 
     run = store.get_run(logger.run_id)
     assert (run.info.status, mlflow.active_run()) == ("FINISHED", None)
@@ -42,8 +50,6 @@ def test_it_starts_and_ends_its_own_run(store):
     assert plots == {
         f"plots/{name}.png" for name in ("rates_over_time", "rate_histograms", "reliability")
     }
-    saved = keras.saving.load_model(store.download_artifacts(logger.run_id, "model.keras"))
-    np.testing.assert_allclose(saved(X), model(X), rtol=1e-6)
 
 
 def test_it_leaves_an_active_run_open_and_caps_a_stream(store):
