@@ -108,7 +108,10 @@ def samplers(shape: Shape, folder: str) -> dict[str, Work]:
     saved = tf.saved_model.load(folder)
     ending = [keras.layers.Softmax()] if shape.classes else []
     stock = shape.network(keras.layers.Dropout, *ending)
-    wizard = uncertainty_wizard.models.stochastic_from_keras(stock)
+    # Its converter fails on Keras 3, so the same layers are added one by one.
+    wizard = uncertainty_wizard.models.StochasticSequential()
+    for layer in (keras.Input(shape.inputs), *shape.make_layers(keras.layers.Dropout), *ending):
+        wizard.add(layer)
     quantifier = "predictive_entropy" if shape.classes else "standard_deviation"
     return {
         "lbd": partial(ours.predict_distribution, x, SAMPLES),
