@@ -1,11 +1,13 @@
 """Supervised data sets from tensorflow-datasets, read into memory."""
 
+import hashlib
 import re
 import sys
 import threading
 from contextlib import redirect_stdout, suppress
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -95,12 +97,27 @@ def _prepare(builder: Any, manual_dir: str | None) -> None:
             f"Cannot download tfds:{builder.name}: there is no network, or its host is down. "
             f"Pass a folder with these files as --manual-dir: {', '.join(list(missing)[:8])}"
         )
-    options = tfds.download.DownloadConfig(manual_dir=folder, try_download_gcs=False)
+    for info in downloads.values():
+        if folder and info.filename and (path := folder / info.filename).is_file():
+            _check_is_original(path, info.checksum, builder.name)
     try:
-        with redirect_stdout(sys.stderr):  # it prints its progress, and stdout is for results
+        # TFDS caches what it unpacks by file name, which MNIST and Fashion-MNIST have in common.
+        # It also prints its progress, and stdout is for results.
+        Path(builder.data_dir_root).mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=builder.data_dir_root) as unpacked, redirect_stdout(sys.stderr):
+            options = tfds.download.DownloadConfig(
+                manual_dir=folder, extract_dir=unpacked, try_download_gcs=False
+            )
             builder.download_and_prepare(download_config=options)
     except Exception as error:  # each data set's own code runs here, and fails in its own way
         raise UserError(f"Cannot prepare tfds:{builder.name}: {error}") from error
+
+
+def _check_is_original(path: Path, checksum: str, name: str) -> None:
+    """Another set's file of the same name would be prepared, and then cached, as this one."""
+    with path.open("rb") as file:
+        if hashlib.file_digest(file, "sha256").hexdigest() != checksum:
+            raise UserError(f"{path} is not the file of tfds:{name}. Check --manual-dir.")
 
 
 def _answers(url: str) -> bool:

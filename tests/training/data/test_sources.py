@@ -1,3 +1,4 @@
+import gzip
 import socket
 
 import numpy as np
@@ -127,3 +128,28 @@ def test_tfds_with_no_network_names_the_fix(tfds_folder, monkeypatch):
 def test_an_unknown_tfds_name_gets_the_nearest(tfds_folder):
     with pytest.raises(UserError, match="Did you mean 'fashion_mnist'"):
         load_dataset(RunConfig("tfds:fashionmnist"))
+
+
+class LbdZipped(LbdShades):
+    def _split_generators(self, manager):
+        rows = int(manager.extract(manager.manual_dir / "rows.gz").read_text())
+        return {"train": self._generate_examples(rows, True)}
+
+
+class LbdZippedToo(LbdZipped):
+    pass
+
+
+def test_tfds_sets_whose_files_share_a_name_stay_apart(tfds_folder):
+    for name, rows in {"lbd_zipped": 10, "lbd_zipped_too": 20}.items():
+        (folder := tfds_folder / name).mkdir()
+        (folder / "rows.gz").write_bytes(gzip.compress(str(rows).encode()))
+        dataset = load_dataset(RunConfig(f"tfds:{name}", manual_dir=str(folder)))
+        assert len(dataset.train) + len(dataset.test) == rows
+
+
+def test_tfds_refuses_another_sets_files(tfds_folder):
+    for name in ("train-images-idx3", "train-labels-idx1", "t10k-images-idx3", "t10k-labels-idx1"):
+        (tfds_folder / f"{name}-ubyte.gz").write_bytes(b"something else")
+    with pytest.raises(UserError, match="is not the file of tfds:mnist"):
+        load_dataset(RunConfig("tfds:mnist", manual_dir=str(tfds_folder)))
