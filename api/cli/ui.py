@@ -33,12 +33,13 @@ def serve(port: int | None) -> None:
         return
     port = _free_port(_DEFAULT_PORTS if port is None else range(port, port + 1))
     command = [sys.executable, "-m", "mlflow", "ui", "--backend-store-uri", uri, "--workers", "1"]
+    command += ["--registry-store-uri", mlflow.get_registry_uri()]
     command += ["--host", HOST, "--port", str(port), "--uvicorn-opts", "--log-level warning"]
     environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     console.say(["Starting MLflow..."])
     for name in {"SIGTERM", "SIGHUP"} & set(dir(signal)):  # so that the server is stopped too
         signal.signal(getattr(signal, name), signal.default_int_handler)
-    server = subprocess.Popen(command, env=environment, start_new_session=True)
+    server = subprocess.Popen(command, env=environment, stdout=sys.stderr, start_new_session=True)
     try:
         while server.poll() is None and not _is_up(port):
             time.sleep(0.2)
