@@ -10,7 +10,7 @@ x = np.random.uniform(-3, 3, 4000)
 y = np.sin(x) + np.random.normal(0, 0.1 + 0.1 * np.abs(x))
 
 model = mlp_regressor(1, hidden=(64, 64), likelihood="heteroscedastic")
-model.compile(keras.optimizers.Adam(0.003))
+model.compile(keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.003, 3000)))
 model.fit(x[:3000, None], y[:3000], epochs=30, verbose=2)
 
 lower, upper = model.predict_distribution(x[3000:, None]).interval(0.9)

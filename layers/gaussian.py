@@ -15,7 +15,7 @@ class LearnableGaussianDropout(LearnableDropout):
 
     `v = rate / (1 - rate)` is the variance of Bernoulli dropout at that rate, so the mask's mean
     square is `1 / p` here too and the KL keeps its weight term. Its entropy term is the Gaussian's,
-    `log(2 pi e v) / 2`. Gradients reach `v` by backpropagation.
+    `log(2 pi e v) / 2`, up to `v = 1`. Gradients reach `v` by backpropagation.
     """
 
     def mask(self, noise: Tensor, keep: Tensor) -> Tensor:
@@ -23,4 +23,6 @@ class LearnableGaussianDropout(LearnableDropout):
         return 1 + ops.sqrt((1 - keep) / keep) * normal
 
     def entropy(self, keep: Tensor) -> Tensor:
-        return ops.log(2 * math.pi * math.e * (1 - keep) / keep) / 2
+        # Rewarded without bound, the variance would run away on small data and drown the signal.
+        variance = ops.minimum((1 - keep) / keep, 1.0)
+        return ops.log(2 * math.pi * math.e * variance) / 2

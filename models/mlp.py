@@ -106,5 +106,12 @@ def _mlp(
             ),
             make_dropout(dropout, rate, name=f"dropout_{number}"),
         ]
-    layers.append(keras.layers.Dense(outputs, kernel_regularizer=penalty, name="output"))
+    # A noise output that began near zero would give a first loss so large that Adam stalls.
+    has_noise_output = getattr(likelihood, "kind", likelihood) == "heteroscedastic"
+    start = "zeros" if has_noise_output else "glorot_uniform"
+    layers.append(
+        keras.layers.Dense(
+            outputs, kernel_initializer=start, kernel_regularizer=penalty, name="output"
+        )
+    )
     return BayesianModel(keras.Sequential(layers, name="mlp"), likelihood, **model_options)

@@ -38,11 +38,19 @@ def test_mlp(strategy, sharing):
     )
     network = keras.Sequential([keras.Input((3,)), first, dropout, last])
     keep = np.broadcast_to(scatter(dropout)[0], 5)
-    noise = norm(1, np.sqrt(1 / keep - 1)) if strategy == "gaussian" else bernoulli(keep)
+    noise = (
+        norm(1, np.sqrt(np.minimum(1 / keep - 1, 1))) if strategy == "gaussian" else bernoulli(keep)
+    )
     expected = (squares(first) + (squares(last, 1) / keep).sum()) / (2 * 0.5**2)
     expected -= 3 * noise.entropy().sum()
     assert (keep == 1).all() == (strategy == "none")
     assert float(kl_divergence(network, 0.5, 3)) == pytest.approx(expected, rel=1e-4)
+
+
+def test_gaussian_noise_earns_no_entropy_beyond_variance_one():
+    layer = make_dropout("gaussian", 0.9)
+    layer.build((None, 1))
+    assert float(layer.total_entropy()) == pytest.approx(norm().entropy())
 
 
 def test_channels_through_normalisation_pooling_and_flattening():
