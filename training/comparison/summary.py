@@ -49,7 +49,7 @@ class Summary:
             "Strategy",
             "seeds",
             metrics[0],
-            "less the best [95% CI]",
+            "gap to best [95% CI]",
             "Holm p",
             *metrics[1:],
         ], rows
