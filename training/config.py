@@ -17,7 +17,13 @@ FORMAT_VERSION = 1
 # Listed here as well as where they are built, so that a typo is caught before TensorFlow loads.
 STRATEGIES = ("lbd", "mc", "concrete", "gaussian", "standard", "none")
 ESTIMATORS = ("disarm", "arm", "reinforce")
-MODELS = ("mlp",)
+MODELS = {
+    "mlp": "Classifies or regresses tables, arrays and small images.",
+    "convnet": "Classifies images: a VGG-style network that drops whole channels.",
+    "segmenter": "Labels each pixel of an image: a small U-Net.",
+    "vae": "Models images or tables without labels: encodes, generates and scores anomalies.",
+    "recommender": "Ranks the items that each user has not seen, from a user-item table.",
+}
 OPTIMIZERS = ("adam", "rmsprop", "sgd", "ngd")
 
 _BOUNDS = {
@@ -47,6 +53,13 @@ class RunConfig:
     ood: str | None = _setting("Data", None, "Other data, to measure how well it is told apart.")
     ood_manual_dir: str | None = _setting("Data", None, "The same as --manual-dir, for --ood.")
     split_seed: int = _setting("Data", 0, "Chooses the test rows.", least=0, below=2**31)
+    stream: bool | None = _setting(
+        "Data", None, "Train from TFDS or Parquet without loading it. By default, if it is large."
+    )
+    image_size: int | None = _setting(
+        "Data", None, "The side to which a folder's images are resized.", least=8, most=512
+    )
+    ignore_label: int | None = _setting("Data", None, "The label of unlabelled pixels.")
 
     target: str | None = _setting("Tables", None, "The column to predict.")
     drop: tuple[str, ...] = _setting("Tables", (), "A column to leave out. Repeatable.")
@@ -63,17 +76,30 @@ class RunConfig:
     )
     baselines: bool = _setting("Tables", True, "Also score a linear model and gradient boosting.")
 
-    model: str = _setting("Model", "mlp", "The architecture.", choices=MODELS)
+    user_column: str | None = _setting("Recommender", None, "The column of user ids.")
+    item_column: str | None = _setting("Recommender", None, "The column of item ids.")
+    min_users: int | None = _setting(
+        "Recommender", None, "Leave out items with fewer users." + _BY_DATA, least=1
+    )
+
+    model: str | None = _setting("Model", None, "The architecture." + _BY_DATA, choices=MODELS)
     hidden: tuple[int, ...] | None = _setting("Model", None, "Widths, such as 64,64." + _BY_DATA)
     activation: str | None = _setting("Model", None, "Any Keras activation." + _BY_DATA)
     likelihood: str | None = _setting(
         "Model",
         None,
-        "For regression: constant or input-dependent noise.",
-        choices=("gaussian", "heteroscedastic"),
+        "For regression, constant or input-dependent noise; for a VAE, gaussian or bernoulli.",
+        choices=("gaussian", "heteroscedastic", "bernoulli"),
     )
     target_transform: str = _setting(
         "Model", "none", "log suits a positive, skewed target.", choices=("none", "log")
+    )
+
+    latent: int | None = _setting("VAE", None, "Latent units." + _BY_DATA, least=1, most=4096)
+    masks: int | None = _setting("VAE", None, "Masks for each training row.", least=1, most=64)
+    beta: float | None = _setting("VAE", None, "The weight of the latent KL term.", least=0)
+    warm_up: float | None = _setting(
+        "VAE", None, "The share of training over which beta rises from 0.", least=0, most=1
     )
 
     dropout: str = _setting("Dropout", "lbd", "The strategy.", choices=STRATEGIES)

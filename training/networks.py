@@ -59,7 +59,7 @@ def network_builder(
 ) -> Builder:
     """Makes fresh, untrained networks of the config's `model`, for `rows` training rows each."""
     options = {name: getattr(config, name) for name in ("estimator", "prior_std", "entropy_weight")}
-    return MODELS[config.model](config, dataset, shape, num_examples=rows, **options)
+    return MODELS[config.model or "mlp"](config, dataset, shape, num_examples=rows, **options)
 
 
 def compile_network(model: BayesianModel, config: RunConfig, steps: int) -> None:

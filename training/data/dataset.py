@@ -1,11 +1,12 @@
 """What every data source hands to a run."""
 
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
-Task = Literal["classification", "regression"]
+Task = Literal["classification", "regression", "segmentation", "density", "ranking"]
 Inputs = np.ndarray | dict[str, np.ndarray]
 
 
@@ -19,8 +20,10 @@ class Rows:
     """Labelled examples.
 
     Attributes:
-        x: Raw inputs: one array `(rows, ...)`, or a table's columns by name.
-        y: Class indices (int32) or target values (float64), shape `(rows,)`.
+        x: Raw inputs: one array `(rows, ...)`, a table's columns by name, or for ranking a SciPy
+            CSR array of users by items.
+        y: Class indices (int32) or target values (float64), shape `(rows,)`; zeros if there are no
+            labels. For segmentation `(rows, height, width)`, with -1 for unlabelled pixels.
         groups: Rows with the same number stay on one side of every split.
         ordered: Whether the group numbers rise with time, so that splits are blocks of time.
     """
@@ -38,6 +41,17 @@ class Rows:
         return Rows(take(self.x, index), self.y[index], groups, self.ordered)
 
 
+class Stream(Protocol):
+    """Training rows that stay on disk. None of them is among a data set's rows in memory."""
+
+    @property
+    def rows(self) -> int:
+        """How many one pass gives."""
+
+    def chunks(self, seed: int) -> Iterator[Rows]:
+        """One pass, in an order that `seed` decides, a bounded number of rows at a time."""
+
+
 @dataclass(frozen=True)
 class Dataset:
     """Training and test rows. Validation rows are later taken out of `train`.
@@ -47,6 +61,9 @@ class Dataset:
         schema: For a table, how its columns were read, as JSON values.
         notes: What was decided or left out, to show before training.
         warnings: What may make the score misleading, each with its fix.
+        metadata: JSON values that the model needs to read new rows, such as item ids.
+        stream: More training rows. `train` is then a sample, which settles encodings and is
+            held out to validate and calibrate on.
     """
 
     train: Rows
@@ -56,3 +73,5 @@ class Dataset:
     schema: dict[str, Any] | None = None
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    metadata: dict[str, Any] = field(default_factory=dict)
+    stream: Stream | None = None
