@@ -116,6 +116,9 @@ def compare(
     ] = ",".join(STRATEGIES),
     seeds: Annotated[int, typer.Option(min=1, max=1000, help="Runs of each strategy.")] = 5,
     jobs: Annotated[int, typer.Option(min=1, max=256, help="Processes at a time.")] = 1,
+    cluster: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Train on this Dask scheduler's workers.")
+    ] = None,
     output: ReportFolder = Path("comparison"),
     config: Recipe = None,
     as_json: Json = False,
@@ -126,7 +129,7 @@ def compare(
     variants = parse_variants(dropout)
     base = make_config(settings | {"baselines": False} | ({"data": data} if data else {}), config)
     check_report_folder(output)
-    if not compare_and_show(base, variants, seeds, jobs, output, as_json):
+    if not compare_and_show(base, variants, seeds, jobs, cluster, output, as_json):
         raise typer.Exit(1)
 
 

@@ -13,7 +13,13 @@ from keras_lbd.training.errors import UserError
 
 
 def compare_and_show(
-    base: RunConfig, variants: Sequence[Variant], seeds: int, jobs: int, output: Path, as_json: bool
+    base: RunConfig,
+    variants: Sequence[Variant],
+    seeds: int,
+    jobs: int,
+    cluster: str | None,
+    output: Path,
+    as_json: bool,
 ) -> bool:
     """Trains what is missing and reports on all. Returns whether every child finished."""
     data = load_and_show(base)
