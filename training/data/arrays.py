@@ -10,7 +10,7 @@ from keras_lbd.training.data.splits import hold_out
 from keras_lbd.training.data.tables.limits import MAX_CLASSES, MIN_ROWS, check_limit
 from keras_lbd.training.errors import UserError
 
-Arrays = tuple[np.ndarray, np.ndarray]
+Arrays = tuple[np.ndarray, np.ndarray | None]
 
 TEST_FRACTION = 0.2
 
@@ -20,52 +20,83 @@ def to_dataset(
 ) -> Dataset:
     """Holds out test rows unless given some. `names` are those of the labels 0, 1, ..."""
     x, y = checked(*train, "training")
-    if len(y) < MIN_ROWS:
-        raise UserError(f"There are too few rows: {len(y)}. At least {MIN_ROWS} are needed.")
+    check_enough(len(y))
+    classes = find_classes(y, config.task, bool(names))
+    task: Task = "classification" if classes else "regression"
+    test_rows = None
+    if test is not None:
+        test_x, test_y = checked(*test, "test")
+        check_shape(test_x, x.shape[1:])
+        test_rows = Rows(test_x, encode_targets(test_y, classes))
+    rows, test_rows = split(Rows(x, encode_targets(y, classes)), test_rows, config, bool(classes))
+    notes = (task_note(classes), size_note(rows, test_rows))
+    return Dataset(rows, test_rows, task, named(classes, names), notes=notes)
+
+
+def find_classes(y: np.ndarray, task: str | None, have_names: bool) -> tuple[str, ...]:
+    """Each label as text, or none if the task is regression."""
     labels = np.unique(y)
     if len(labels) < 2:
         raise UserError(f"The target has only one value, {labels[0]}. Add rows with others.")
-    task: Task = "classification" if names or _look_like_classes(labels, y) else "regression"
-    if config.task:
-        task = "classification" if config.task == "classification" else "regression"
-    class_names: tuple[str, ...] = ()
-    if task == "classification":
-        check_limit(len(labels), MAX_CLASSES, "classes", "Pass --task regression.")
-        class_names = tuple(_label_text(label) for label in labels)
-
-    rows = Rows(x, encode_targets(y, class_names))
-    if test is None:
-        kept, held = hold_out(rows, TEST_FRACTION, config.split_seed, bool(class_names))
-        rows, test_rows = rows[kept], rows[held]
-    else:
-        test_x, test_y = checked(*test, "test")
-        check_shape(test_x, x.shape[1:])
-        test_rows = Rows(test_x, encode_targets(test_y, class_names))
-    notes = (
-        f"Task: {task}"
-        + (f" with {len(labels)} classes" if class_names else "")
-        + " (--task overrules).",
-        f"{len(rows):,} training and {len(test_rows):,} test rows of shape {x.shape[1:]}.",
-    )
-    if names and class_names:
-        class_names = tuple(names[int(label)] for label in labels)
-    return Dataset(rows, test_rows, task, class_names, notes=notes)
+    if task == "regression" or not (task or have_names or _look_like_classes(labels, y)):
+        return ()
+    check_limit(len(labels), MAX_CLASSES, "classes", "Pass --task regression.")
+    return tuple(_label_text(label) for label in labels)
 
 
-def checked(x: np.ndarray, y: np.ndarray, part: str) -> Arrays:
-    """Inputs `(rows, ...)` and targets `(rows,)`. One-hot targets become class indices."""
-    x, y = checked_inputs(x, part), np.asarray(y)
+def named(classes: tuple[str, ...], names: Sequence[str] | None) -> tuple[str, ...]:
+    """The classes under the source's own names for the labels 0, 1, ..., if it has any."""
+    return tuple(names[int(label)] for label in classes) if names else classes
+
+
+def split(rows: Rows, test: Rows | None, config: RunConfig, stratify: bool) -> tuple[Rows, Rows]:
+    """The training and the test rows, which are held out unless given."""
+    if test is not None:
+        return rows, test
+    kept, held = hold_out(rows, TEST_FRACTION, config.split_seed, stratify)
+    return rows[kept], rows[held]
+
+
+def task_note(classes: Sequence[str]) -> str:
+    """Says whether the targets are taken as classes."""
+    task = f"classification with {len(classes)} classes" if classes else "regression"
+    return f"Task: {task} (--task overrules)."
+
+
+def size_note(train: Rows, test: Rows) -> str:
+    """Says how many rows there are, and of what shape."""
+    shape = np.asarray(train.x).shape[1:]
+    return f"{len(train):,} training and {len(test):,} test rows of shape {shape}."
+
+
+def check_enough(rows: int) -> None:
+    """Refuses too few rows to train and test on."""
+    if rows < MIN_ROWS:
+        raise UserError(f"There are too few rows: {rows}. At least {MIN_ROWS} are needed.")
+
+
+def checked(x: np.ndarray, y: np.ndarray | None, part: str) -> tuple[np.ndarray, np.ndarray]:
+    """Inputs `(rows, ...)` and targets `(rows,)`."""
+    x = checked_inputs(x, part)
+    return x, checked_targets(y, len(x), part)
+
+
+def checked_targets(y: np.ndarray | None, rows: int, part: str) -> np.ndarray:
+    """One target for each row. One-hot targets become class indices."""
+    if y is None:
+        raise UserError(f"The {part} rows have no targets. Add them, or pass --model vae.")
+    y = np.asarray(y)
     if y.ndim == 2 and y.shape[1] == 1:
         y = y[:, 0]
     elif y.ndim == 2 and np.isin(y, (0, 1)).all() and (y.sum(axis=1) == 1).all():
         y = y.argmax(axis=1)
-    if y.shape != (len(x),):
+    if y.shape != (rows,):
         raise UserError(
-            f"There must be one target for each of the {len(x):,} {part} rows; "
+            f"There must be one target for each of the {rows:,} {part} rows; "
             f"the targets have the shape {y.shape}."
         )
     _check_finite(y, f"{part} targets")
-    return x, y.astype(str) if y.dtype.kind in "SO" else y
+    return y.astype(str) if y.dtype.kind in "SO" else y
 
 
 def checked_inputs(x: np.ndarray, part: str) -> np.ndarray:

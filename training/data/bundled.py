@@ -3,8 +3,8 @@
 from sklearn.datasets import load_diabetes, load_digits
 
 from keras_lbd.training.config import RunConfig
-from keras_lbd.training.data.arrays import to_dataset
 from keras_lbd.training.data.dataset import Dataset
+from keras_lbd.training.data.in_memory import to_dataset
 from keras_lbd.training.data.npz import read_test
 
 

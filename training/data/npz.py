@@ -3,12 +3,14 @@
 import zipfile
 import zlib
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from keras_lbd.training.config import RunConfig
-from keras_lbd.training.data.arrays import Arrays, checked_inputs, to_dataset
+from keras_lbd.training.data.arrays import Arrays, checked_inputs
 from keras_lbd.training.data.dataset import Dataset
+from keras_lbd.training.data.in_memory import to_dataset
 from keras_lbd.training.data.tables.limits import check_limit
 from keras_lbd.training.errors import UserError
 
@@ -17,22 +19,30 @@ MAX_UNPACKED_BYTES = 2**34
 
 def load(config: RunConfig) -> Dataset:
     """The archive's data. `x_val` and `y_val` join the training rows, which are split anew."""
-    arrays = _read(config.data)
-    x, y = _pair(arrays, ("_train", ""), config.data)
+    arrays, needs_y = _read(config.data), config.model != "vae"
+    if len(arrays) == 1 and not needs_y:
+        arrays = {"x": next(iter(arrays.values()))}
+    x, y = _pair(arrays, ("_train", ""), config.data, needs_y)
     if "x_val" in arrays:
-        x_val, y_val = _pair(arrays, ("_val",), config.data)
-        if (x_val.shape[1:], y_val.shape[1:]) != (x.shape[1:], y.shape[1:]):
+        x_val, y_val = _pair(arrays, ("_val",), config.data, needs_y)
+        y = _joined(y, y_val)
+        if (joined := _joined(x, x_val)) is None or (needs_y and y is None):
             raise UserError(f"x_val and y_val in {config.data} differ in shape from the others.")
-        x, y = np.concatenate([x, x_val]), np.concatenate([y, y_val])
+        x = joined
     test = read_test(config)
-    if test is None and arrays.keys() & {"x_test", "y_test"}:
-        test = _pair(arrays, ("_test",), config.data)
+    if test is None and ("x_test" in arrays or (needs_y and "y_test" in arrays)):
+        test = _pair(arrays, ("_test",), config.data, needs_y)
     return to_dataset((x, y), test, config)
 
 
 def read_test(config: RunConfig) -> Arrays | None:
     """The rows of `--test`, if it is given."""
-    return None if config.test is None else read_labelled(config.test)
+    if config.test is None:
+        return None
+    if config.model != "vae":
+        return read_labelled(config.test)
+    arrays = _read(config.test)
+    return _inputs(arrays, config.test), arrays.get("y_test" if "x_test" in arrays else "y")
 
 
 def read_labelled(path: str | Path) -> Arrays:
@@ -42,19 +52,30 @@ def read_labelled(path: str | Path) -> Arrays:
 
 def read_inputs(path: str | Path) -> np.ndarray:
     """`x_test`, or else `x`, or else the archive's only array."""
-    arrays = _read(path)
+    return _inputs(_read(path), path)
+
+
+def _inputs(arrays: dict[str, np.ndarray], path: str | Path) -> np.ndarray:
     for name in ("x_test", "x", *(arrays if len(arrays) == 1 else ())):
         if name in arrays:
             return checked_inputs(arrays[name], "new")
     raise UserError(f"{path} must hold an array 'x' or 'x_test'; it has {list(arrays)}.")
 
 
-def _pair(arrays: dict[str, np.ndarray], suffixes: tuple[str, ...], path: str | Path) -> Arrays:
+def _pair(
+    arrays: dict[str, np.ndarray], suffixes: tuple[str, ...], path: str | Path, needs_y: bool = True
+) -> Arrays:
     for suffix in suffixes:
-        if f"x{suffix}" in arrays and f"y{suffix}" in arrays:
-            return arrays[f"x{suffix}"], arrays[f"y{suffix}"]
-    wanted = ", or ".join(f"'x{suffix}' and 'y{suffix}'" for suffix in suffixes)
+        if f"x{suffix}" in arrays and (f"y{suffix}" in arrays or not needs_y):
+            return arrays[f"x{suffix}"], arrays.get(f"y{suffix}")
+    wanted = ", or ".join(f"'x{suffix}'" + f" and 'y{suffix}'" * needs_y for suffix in suffixes)
     raise UserError(f"{path} must hold the arrays {wanted}; it has {list(arrays)}.")
+
+
+def _joined(first: Any, second: Any) -> np.ndarray | None:
+    """The rows of both, if both have rows of one shape."""
+    alike = np.ndim(first) and np.ndim(second) and first.shape[1:] == second.shape[1:]
+    return np.concatenate([first, second]) if alike else None
 
 
 def _read(path: str | Path) -> dict[str, np.ndarray]:

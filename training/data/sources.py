@@ -6,6 +6,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from keras_lbd.training.config import RunConfig, flag
 from keras_lbd.training.data.dataset import Dataset, Inputs
 from keras_lbd.training.data.tables.options import TABLE_SUFFIXES, is_table
@@ -14,6 +16,8 @@ from keras_lbd.training.errors import UserError, suggest
 ARRAYS_IN_MEMORY, TABLE_IN_MEMORY = "arrays", "DataFrame"  # as a config's `data`
 BUNDLED = ("digits", "diabetes")
 TABLE_SETTINGS = ("target", "drop", "type", "missing", "split_by", "decimal", "date_order")
+RECOMMENDER_SETTINGS = ("user_column", "item_column", "min_users")
+_NOT_FOR_RECOMMENDER = ("target", "task", "drop", "type", "split_by", "ood", "stream")
 
 # A module with `load(config) -> Dataset`, and the names that it reads.
 _READERS = {
@@ -33,8 +37,7 @@ def check_sources(config: RunConfig) -> None:
     for folder in filter(None, (config.manual_dir, config.ood_manual_dir)):
         if not Path(folder).expanduser().is_dir():
             raise UserError(f"There is no folder {folder!r}. Name the one with the data's files.")
-    if not is_table(config.data):
-        _refuse_table_settings(config)
+    _check_settings(config, is_table(config.data))
 
 
 def check_file(name: str, also: tuple[str, ...] = ()) -> None:
@@ -53,6 +56,8 @@ def load_dataset(config: RunConfig, frame: Any = None, test_frame: Any = None) -
     """The data that `config` names. DataFrames or `(x, y)` stand in for its `data` and `test`."""
     if frame is None:
         check_sources(config)
+    else:
+        _check_settings(config, not isinstance(frame, tuple))
     reader = _reader(config.data) if frame is None else None
     if test_frame is not None and (
         reader or isinstance(frame, tuple) != isinstance(test_frame, tuple)
@@ -61,18 +66,19 @@ def load_dataset(config: RunConfig, frame: Any = None, test_frame: Any = None) -
     if reader:
         return import_module(f"keras_lbd.training.data.{reader}").load(config)
     if isinstance(frame, tuple):
-        from keras_lbd.training.data import arrays, npz
+        from keras_lbd.training.data import in_memory, npz
 
-        _refuse_table_settings(config)
-        return arrays.to_dataset(frame, test_frame or npz.read_test(config), config)
+        return in_memory.to_dataset(frame, test_frame or npz.read_test(config), config)
+    source = config.data if frame is None else frame
+    test = config.test if test_frame is None else test_frame
+    if config.model == "recommender":
+        from keras_lbd.training.data.interactions import load_interactions
+
+        return load_interactions(source, test, config)
     from keras_lbd.training.data.tables.loading import load_table
 
-    return load_table(
-        config.data if frame is None else frame,
-        config.test if test_frame is None else test_frame,
-        config.table_options(),
-        config.split_seed,
-    )
+    options = config.table_options()
+    return load_table(source, test, options, config.split_seed, supervised=config.model != "vae")
 
 
 def load_other_inputs(config: RunConfig, dataset: Dataset) -> Inputs | None:
@@ -112,17 +118,42 @@ def fingerprint(*inputs: Inputs | None) -> str:
     """A digest of arrays and columns that changes whenever one of their values does."""
     digest = hashlib.sha256()
     for x in (x for x in inputs if x is not None):
-        for name, values in x.items() if isinstance(x, dict) else [("", x)]:
+        for name, values in _arrays_in(x).items():
             digest.update(f"{name}{values.shape}{values.dtype}".encode())
             is_text = values.dtype == object
             digest.update(repr(values.tolist()).encode() if is_text else values.tobytes())
     return digest.hexdigest()[:16]
 
 
-def _refuse_table_settings(config: RunConfig) -> None:
-    for name in TABLE_SETTINGS:
+def _arrays_in(x: Any) -> dict[str, np.ndarray]:
+    if hasattr(x, "indptr"):  # sparse rows
+        parts = {"shape": x.shape, "starts": x.indptr, "items": x.sorted_indices().indices}
+        return {name: np.asarray(part, "int64") for name, part in parts.items()} | {"": x.data}
+    return x if isinstance(x, dict) else {"": x}
+
+
+def _check_settings(config: RunConfig, has_table: bool) -> None:
+    """Refuses the settings that this kind of data would ignore."""
+    if config.model != "recommender":
+        _refuse(config, RECOMMENDER_SETTINGS, "is for the recommender. Add --model recommender.")
+    elif has_table:
+        why = "does not apply to the recommender, which reads a user and an item from each row."
+        _refuse(config, _NOT_FOR_RECOMMENDER, f"{why} Leave it out.")
+    else:
+        raise UserError(
+            f"The recommender needs a table, which {config.data!r} is not. Give it one with a "
+            "column of users and a column of items."
+        )
+    if not has_table:
+        _refuse(config, TABLE_SETTINGS, f"is for tables, which {config.data!r} is not.")
+    elif config.ignore_label is not None:
+        raise UserError("--ignore-label is for masks. For a table's labels, use --missing.")
+
+
+def _refuse(config: RunConfig, names: tuple[str, ...], why: str) -> None:
+    for name in names:
         if getattr(config, name):
-            raise UserError(f"{flag(name)} is for tables, which {config.data!r} is not.")
+            raise UserError(f"{flag(name)} {why}")
 
 
 def _reader(name: str) -> str | None:

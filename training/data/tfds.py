@@ -17,8 +17,9 @@ import tensorflow as tf
 import tensorflow_datasets as tfds
 
 from keras_lbd.training.config import RunConfig
-from keras_lbd.training.data.arrays import Arrays, to_dataset
+from keras_lbd.training.data.arrays import Arrays
 from keras_lbd.training.data.dataset import Dataset
+from keras_lbd.training.data.in_memory import to_dataset
 from keras_lbd.training.data.npz import MAX_UNPACKED_BYTES, read_test
 from keras_lbd.training.data.tables.limits import check_limit
 from keras_lbd.training.data.tables.loading import load_table
@@ -42,15 +43,16 @@ def load(config: RunConfig) -> Dataset:
         frame, *others = (_frame(builder, split, names) for split in (train, *tests[:1]))
         task = config.task or ("classification" if names else None)
         options = replace(config, target=builder.info.supervised_keys[1], task=task).table_options()
+        table = config.test or next(iter(others), None)
         return load_table(
-            frame, config.test or next(iter(others), None), options, config.split_seed
+            frame, table, options, config.split_seed, supervised=config.model != "vae"
         )
 
     def labelled(split: str) -> Arrays:
         x, y = _arrays(builder, split, inputs)
         return (x[y >= 0], y[y >= 0]) if names else (x, y)  # TFDS gives a withheld label as -1
 
-    test = read_test(config) or next((rows for rows in map(labelled, tests) if len(rows[1])), None)
+    test = read_test(config) or next((rows for rows in map(labelled, tests) if len(rows[0])), None)
     return to_dataset(labelled(train), test, config, names)
 
 
@@ -135,7 +137,7 @@ def _answers(url: str) -> bool:
     return answered.is_set()
 
 
-def _arrays(builder: Any, split: str, inputs: Any) -> Arrays:
+def _arrays(builder: Any, split: str, inputs: Any) -> tuple[np.ndarray, np.ndarray]:
     examples = builder.as_dataset(split, as_supervised=True)
     if None in inputs.shape:
         examples = examples.map(lambda x, y: (tf.cast(tf.image.resize(x, IMAGE_SIZE), x.dtype), y))

@@ -80,7 +80,7 @@ def total_warnings(y: np.ndarray, schema: Schema) -> list[str]:
     """A warning if the last row looks like totals, though nothing in it says so."""
     above = y[:-1]
     is_total = y[-1] > above.max() > 0 and np.isclose(y[-1], above.sum(), rtol=1e-3)
-    if schema.task == "classification" or not is_total:
+    if schema.task != "regression" or not is_total:
         return []
     return [f"The last {schema.target!r} is the sum of those above. If it is a total, remove it."]
 

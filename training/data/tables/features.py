@@ -17,7 +17,7 @@ from keras_lbd.training.errors import UserError
 class Roles:
     """The columns that the user's flags name, by position."""
 
-    target: int
+    target: int | None
     split_by: int | None
     dropped: frozenset[int]
     forced_kinds: dict[int, str]
@@ -25,17 +25,14 @@ class Roles:
     @classmethod
     def find(cls, table: Table, options: TableOptions) -> "Roles":
         """Looks up each name in `options`."""
-        if options.target is None:
-            names = ", ".join(map(repr, table.names[:30])) + ", ..." * (len(table.names) > 30)
-            raise UserError(f"Name the column to predict with --target. Choose from {names}.")
         split_by, forced = options.split_by, options.forced_kinds()
         roles = cls(
-            table.find(options.target, "for --target"),
+            None if options.target is None else table.find(options.target, "for --target"),
             None if split_by is None else table.find(split_by, "for --split-by"),
             frozenset(table.find(name, "for --drop") for name in options.drop),
             {table.find(name, "for --type"): kind for name, kind in forced.items()},
         )
-        if roles.target == roles.split_by or roles.target in roles.dropped:
+        if roles.target is not None and roles.target in (roles.split_by, *roles.dropped):
             raise UserError(
                 f"{options.target!r} is the target, so it cannot be given to --drop or "
                 "--split-by. Name another column."

@@ -5,6 +5,8 @@ from typing import cast
 
 import numpy as np
 
+from keras_lbd.training.data import unlabelled
+from keras_lbd.training.data.arrays import check_enough
 from keras_lbd.training.data.dataset import Dataset, Rows
 from keras_lbd.training.data.splits import hold_out
 from keras_lbd.training.data.tables import checks
@@ -12,11 +14,13 @@ from keras_lbd.training.data.tables.cells import Cells
 from keras_lbd.training.data.tables.features import Feature, Roles, inputs, read_candidates, settle
 from keras_lbd.training.data.tables.groups import Groups, column_groups, with_duplicates
 from keras_lbd.training.data.tables.options import TableOptions
-from keras_lbd.training.data.tables.prediction import read_labelled
+from keras_lbd.training.data.tables.prediction import labelled_part, read_labelled
 from keras_lbd.training.data.tables.schema import Schema
 from keras_lbd.training.data.tables.sources import read_table
 from keras_lbd.training.data.tables.table import Source, Table
-from keras_lbd.training.data.tables.target import describe_target, read_target, unlabelled_notes
+from keras_lbd.training.data.tables.target import describe_target
+from keras_lbd.training.data.tables.unlabelled import describe_labels
+from keras_lbd.training.errors import UserError
 
 Columns = dict[str, np.ndarray]
 
@@ -27,20 +31,20 @@ def load_table(
     options: TableOptions,
     seed: int,
     test_fraction: float = 0.2,
+    supervised: bool = True,
 ) -> Dataset:
     """Reads a table, decides what its columns are, and holds out test rows unless given `test`."""
     table = read_table(source, [options.target] if options.target else [], options.encoding)
     roles = Roles.find(table, options)
-    target = Cells(table, roles.target, options)
-    schema, task_note = describe_target(target, roles.forced_kinds.get(roles.target))
-    labelled, y = read_target(target, schema)
-    features, groups = _read_features_and_groups(table[labelled], roles, options)
-    notes = [*table.origin.notes, task_note, *unlabelled_notes(target, labelled), *groups.notes]
+    schema, task_note = _describe(table, roles, options, supervised)
+    labelled, y, left_out = labelled_part(table, schema, options)
+    features, groups = _read_features_and_groups(labelled, roles, options)
+    notes = [*table.origin.notes, task_note, *left_out, *groups.notes]
 
     rows = Rows(inputs(features), y, groups.numbers, groups.ordered)
     kept, held = np.arange(len(rows)), np.arange(0)
     if test is None:
-        kept, held = hold_out(rows, test_fraction, seed, stratify=bool(schema.class_names))
+        kept, held = hold_out(rows, test_fraction, seed, stratify=schema.task == "classification")
     features = [settle(feature, roles, kept) for feature in features]
     schema = replace(schema, columns=tuple(feature.column for feature in features))
     rows = replace(rows, x=inputs(features))
@@ -62,6 +66,21 @@ def load_table(
         notes=tuple(notes),
         warnings=tuple(warnings),
     )
+
+
+def _describe(
+    table: Table, roles: Roles, options: TableOptions, supervised: bool
+) -> tuple[Schema, str]:
+    """A schema that has no columns yet, and a note on the task."""
+    if not supervised:
+        check_enough(len(table))
+        schema = describe_labels(table, roles, options)
+        return schema, unlabelled.task_note(schema.class_names)
+    if roles.target is None:
+        names = ", ".join(map(repr, table.names[:30])) + ", ..." * (len(table.names) > 30)
+        raise UserError(f"Name the column to predict with --target. Choose from {names}.")
+    target = Cells(table, roles.target, options)
+    return describe_target(target, roles.forced_kinds.get(roles.target))
 
 
 def _read_features_and_groups(
@@ -93,7 +112,9 @@ def _split_note(held: int, rows: Rows, split_by: str | None) -> str:
 
 def _warnings(train: Rows, test: Rows, schema: Schema, test_source: Source | None) -> list[str]:
     x = cast(Columns, train.x)
-    warnings = checks.leak_warnings(x, train.y, schema) + checks.class_warnings(train, schema)
+    warnings = []
+    if schema.task != "density":
+        warnings = checks.leak_warnings(x, train.y, schema) + checks.class_warnings(train, schema)
     warnings += checks.spelling_warnings(x, schema) + checks.serial_date_warnings(x)
     if test_source is not None:
         warnings += checks.copy_warnings(x, cast(Columns, test.x))

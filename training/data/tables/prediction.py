@@ -11,8 +11,9 @@ from keras_lbd.training.data.tables.cells import Cells
 from keras_lbd.training.data.tables.options import TableOptions
 from keras_lbd.training.data.tables.schema import Schema
 from keras_lbd.training.data.tables.sources import check_has_rows, read_table, stream_table
-from keras_lbd.training.data.tables.table import Source
+from keras_lbd.training.data.tables.table import Source, Table
 from keras_lbd.training.data.tables.target import read_target, unlabelled_notes
+from keras_lbd.training.data.tables.unlabelled import read_labels
 from keras_lbd.training.data.tables.values import read_features
 from keras_lbd.training.errors import UserError
 
@@ -43,16 +44,25 @@ def read_labelled(
     """The rows that have a target, and notes on what was left out."""
     options = _with_markers(options, schema)
     table = read_table(source, _names(schema), options.encoding)
-    target = Cells(table, table.find(schema.target, "to score against"), options)
-    labelled, y = read_target(target, schema)
+    labelled, y, notes = labelled_part(table, schema, options)
     if not len(y):
         raise UserError(f"No row of {table.origin.name} has a {schema.target!r}. Fill it in.")
-    rows = Rows(read_features(table[labelled], schema, options), y)
-    return rows, (*table.origin.notes, *unlabelled_notes(target, labelled))
+    return Rows(read_features(labelled, schema, options), y), (*table.origin.notes, *notes)
+
+
+def labelled_part(
+    table: Table, schema: Schema, options: TableOptions
+) -> tuple[Table, np.ndarray, list[str]]:
+    """The rows that have a target or need none, their targets, and a note on the others."""
+    if schema.task == "density":
+        return table, read_labels(table, schema, options), []
+    target = Cells(table, table.find(schema.target, "to score against"), options)
+    labelled, y = read_target(target, schema)
+    return table[labelled], y, unlabelled_notes(target, labelled)
 
 
 def _names(schema: Schema) -> list[str]:
-    return [schema.target, *(column.name for column in schema.columns if column.name)]
+    return list(filter(None, [schema.target, *(column.name for column in schema.columns)]))
 
 
 def _with_markers(options: TableOptions, schema: Schema) -> TableOptions:

@@ -37,6 +37,7 @@ class Schema:
     """The target, and every other column in the training table's order.
 
     Attributes:
+        target: "" if the model has none.
         missing: The user's own markers of a missing value.
         target_unit: What was written beside each number of the target.
     """

@@ -1,0 +1,39 @@
+"""A table for a model of the inputs alone. Its labels only colour a plot, so none is refused."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from keras_lbd.training.data.tables.cells import Cells
+from keras_lbd.training.data.tables.features import Roles
+from keras_lbd.training.data.tables.options import TableOptions
+from keras_lbd.training.data.tables.schema import Schema
+from keras_lbd.training.data.tables.table import Table
+from keras_lbd.training.data.tables.target import describe_target
+from keras_lbd.training.errors import UserError
+
+NO_LABEL = "(no label)"
+
+
+def describe_labels(table: Table, roles: Roles, options: TableOptions) -> Schema:
+    """A schema that has no columns yet. If there are classes, the last is `NO_LABEL`."""
+    schema = Schema("", "density", missing=options.missing)
+    if roles.target is None:
+        return schema
+    cells = Cells(table, roles.target, options)
+    try:
+        names = describe_target(cells, roles.forced_kinds.get(roles.target))[0].class_names
+    except UserError:
+        names = ()
+    return replace(schema, target=cells.name, class_names=(*names, NO_LABEL) if names else ())
+
+
+def read_labels(table: Table, schema: Schema, options: TableOptions) -> np.ndarray:
+    """Each row's class. One that is missing or new is `NO_LABEL`."""
+    position = table.position(schema.target) if schema.class_names else None
+    last = max(len(schema.class_names) - 1, 0)
+    if position is None:
+        return np.full(len(table), last, "int32")
+    cells = Cells(table, position, options)
+    index_of = {name.lower(): index for index, name in enumerate(schema.class_names)}
+    return cells.by_row(np.array([index_of.get(x.lower(), last) for x in cells.labels], "int32"))
