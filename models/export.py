@@ -1,12 +1,14 @@
 """Writes a SavedModel whose sample count and seed are inputs."""
 
+import errno
 import json
 import keyword
+import os
 import re
-import shutil
 import tempfile
 import unicodedata
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,10 @@ from keras_lbd.layers.graph import nested_layers
 
 DEFAULT_SAMPLES = 50
 MANIFEST = Path("assets.extra/keras_lbd.json")
+KERAS_FILE = MANIFEST.with_name("model.keras")
+
+_GRAPH = Path("saved_model.pb")
+_SCRATCH = ".export-"
 
 
 def write_saved_model(
@@ -28,8 +34,6 @@ def write_saved_model(
     folder: Path,
 ) -> None:
     """Exports `predict(x, samples, seed)` to a new or empty folder, or over an earlier export."""
-    if folder.exists() and not (folder / MANIFEST).exists() and not is_empty_folder(folder):
-        raise FileExistsError(f"{folder} already holds something else. Export to a new folder.")
     flat = tree.flatten(specs)
     if isinstance(specs, dict):
         names = signature_names(specs)
@@ -51,30 +55,57 @@ def write_saved_model(
     def serve(*x: tf.Tensor) -> Any:
         return sample(*x, tf.constant(DEFAULT_SAMPLES), tf.constant(0, "int64"))
 
-    archive = keras.export.ExportArchive()
-    for layer in nested_layers(model):
-        if layer.built and not isinstance(layer, keras.Model):  # tracking a model traces it again
-            archive.track(layer)
-    archive.add_endpoint("serve", serve, inputs)  # the first one is also `serving_default`
-    archive.add_endpoint("sample", sample)
+    with drafted(folder) as draft:
+        archive = keras.export.ExportArchive()
+        for layer in nested_layers(model):
+            if layer.built and not isinstance(layer, keras.Model):  # a model would be traced again
+                archive.track(layer)
+        archive.add_endpoint("serve", serve, inputs)  # the first one is also `serving_default`
+        archive.add_endpoint("sample", sample)
+        try:
+            archive.write_out(str(draft), verbose=False)
+        except tf.errors.OpError as error:
+            raise _as_os_error(error) from error
+        (draft / MANIFEST).parent.mkdir()
+        (draft / MANIFEST).write_text(json.dumps(manifest, indent=2), encoding="utf-8")
+
+
+@contextmanager
+def drafted(folder: Path) -> Iterator[Path]:
+    """Where to write an export that goes to `folder` only once it is complete."""
+    is_free = folder.is_dir() and all(x.name.startswith(_SCRATCH) for x in folder.iterdir())
+    if folder.exists() and not is_free and not (folder / MANIFEST).exists():
+        raise FileExistsError(f"{folder} already holds something else. Export to a new folder.")
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".export-") as scratch:
-        written = Path(scratch, "model")
-        archive.write_out(str(written), verbose=False)
-        (written / MANIFEST).parent.mkdir()
-        (written / MANIFEST).write_text(json.dumps(manifest, indent=2), encoding="utf-8")
-        if (folder / MANIFEST).exists():  # keep whatever the user has put beside it
-            shutil.rmtree(folder / "variables", ignore_errors=True)
-            (folder / MANIFEST).with_name("model.keras").unlink(missing_ok=True)
+    nearest = folder if folder.exists() else folder.parent  # on the same disk, even as a mount
+    with tempfile.TemporaryDirectory(dir=nearest, prefix=_SCRATCH) as scratch:
+        draft = Path(scratch, "new")
+        yield draft
         if folder.exists():
-            shutil.copytree(written, folder, dirs_exist_ok=True)
+            _move_in(draft, folder, Path(scratch))
         else:
-            written.rename(folder)
+            draft.rename(folder)
 
 
-def is_empty_folder(path: Path) -> bool:
-    """Whether `path` is a folder with nothing in it."""
-    return path.is_dir() and not any(path.iterdir())
+def _move_in(draft: Path, folder: Path, discarded: Path) -> None:
+    """By renames alone, and leaving whatever the user has put beside an earlier export.
+
+    What a loader looks for first leaves first and arrives last, so a mixture never loads.
+    """
+    for old in (_GRAPH, KERAS_FILE):
+        if (folder / old).exists():
+            (folder / old).rename(discarded / old.name)
+    paths = [path.relative_to(draft) for path in draft.rglob("*")]
+    for path in sorted(paths, key=lambda path: (path == _GRAPH, path != MANIFEST)):
+        if (draft / path).is_file():
+            (folder / path).parent.mkdir(parents=True, exist_ok=True)
+            (draft / path).replace(folder / path)
+
+
+def _as_os_error(error: tf.errors.OpError) -> Exception:
+    """TensorFlow gives a failed write's cause only as text."""
+    causes = (code for code in errno.errorcode if f"; {os.strerror(code)}" in error.message)
+    return OSError(code, os.strerror(code)) if (code := next(causes, None)) else error
 
 
 def signature_names(columns: Iterable[str]) -> dict[str, str]:

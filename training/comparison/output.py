@@ -20,7 +20,7 @@ def check_report_folder(folder: Path) -> None:
 
 
 def _start_of(path: Path) -> bytes:
-    if path.is_dir():
+    if not path.is_file():
         return b""
     with path.open("rb") as file:
         return file.read(512)

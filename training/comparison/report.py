@@ -9,16 +9,16 @@ from jinja2 import Environment
 from matplotlib.figure import Figure
 
 from keras_lbd.training.comparison.figures import report_figures
-from keras_lbd.training.comparison.output import PAGE, RUNS_FILE
+from keras_lbd.training.comparison.output import PAGE, RUNS_FILE, check_report_folder
 from keras_lbd.training.comparison.summary import Summary
 from keras_lbd.training.data.tables.writing import write_table
+from keras_lbd.training.files import replacing, writing_to
 
 _TEMPLATE = Path(__file__).with_name("report.html.jinja")
 
 
 def write_report(summary: Summary, folder: Path) -> list[Path]:
-    """The page and the CSV, in a folder that has passed `check_report_folder`."""
-    folder.mkdir(parents=True, exist_ok=True)
+    """The page and the CSV. If either cannot be written, an earlier report stays as it was."""
     headers, rows = summary.table()
     params = [record.run.data.params for record in summary.records]
     template = Environment(autoescape=True).from_string(_TEMPLATE.read_text(encoding="utf-8"))
@@ -37,8 +37,12 @@ def write_report(summary: Summary, folder: Path) -> list[Path]:
             if all(each.get(name) == value for each in params)
         },
     )
-    (folder / PAGE).write_text(page, encoding="utf-8")
-    write_table([_all_runs(summary)], folder / RUNS_FILE)
+    check_report_folder(folder)  # again, since hours of training may have passed
+    with writing_to(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    with replacing(folder / PAGE) as draft:
+        draft.write_text(page, encoding="utf-8")
+        write_table([_all_runs(summary)], folder / RUNS_FILE)
     return [folder / PAGE, folder / RUNS_FILE]
 
 

@@ -5,6 +5,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import keras
 import mlflow
 import numpy as np
 import pandas as pd
@@ -18,9 +19,18 @@ from keras_lbd.models.predictor import Predictor
 from keras_lbd.training.data.dataset import Inputs, take
 from keras_lbd.training.locate import EXPORTED_MODEL
 from keras_lbd.training.tracking import store
+from keras_lbd.training.tracking.delivery import MODEL_URI_TAG
+from keras_lbd.training.tracking.writer import Writer
 
-MODEL_URI_TAG = "keras_lbd.model_uri"
 _EXAMPLE_ROWS = 3
+
+
+def log_model_file(writer: Writer, model: keras.Model, folder: str = "") -> None:
+    """Logs the file that `lbd predict`, `evaluate` and `export` start from."""
+    tags = {store.MODEL_TAG: "true"} if isinstance(model, Predictor) and not folder else {}
+    with writer.files("artifacts", folder=folder or None, tags=tags) as files:
+        model.save(files / store.MODEL_FILE)
+        writer.keep_model(files / store.MODEL_FILE)
 
 
 def log_keras_file(client: MlflowClient, run_id: str, model: Predictor) -> None:

@@ -1,12 +1,11 @@
 """The Keras callback that tracks a fit in MLflow."""
 
 import platform
-import tempfile
+import sys
 import warnings
 import weakref
 from collections import Counter, defaultdict
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import keras
@@ -17,7 +16,9 @@ from keras_lbd.layers.graph import dropout_layers
 from keras_lbd.models.bayesian import BayesianModel, validation_data_of
 from keras_lbd.models.predictions import ClassPrediction
 from keras_lbd.training.evaluation.scoring import reliability_curve
-from keras_lbd.training.tracking import plots, store, validation
+from keras_lbd.training.tracking import artifacts, plots, store, validation
+from keras_lbd.training.tracking.delivery import briefly
+from keras_lbd.training.tracking.writer import RunWriter, Writer
 
 _PACKAGES = ("keras-lbd", "keras", "tensorflow", "mlflow", "numpy", "scikit-learn")
 
@@ -27,6 +28,8 @@ class MlflowLogger(keras.callbacks.Callback):
 
     It logs to the active MLflow run and leaves it open; with none, it starts and ends its own.
     At the end it adds plots and the `.keras` file, from which `lbd export` makes a SavedModel.
+    If the tracking server goes away, training goes on and what was missed is delivered later.
+    Of several JAX processes, only the first logs.
 
     Args:
         validation_data: For the uncertainty metrics. By default, what `fit` validates on.
@@ -58,10 +61,11 @@ class MlflowLogger(keras.callbacks.Callback):
         self._log_artifacts, self._prefix = log_artifacts, prefix
         self._experiment, self._run_name = experiment, run_name
         self.run_id = ""
+        self._abandon: Any = None
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._client = store.connect()
-        self._open_run()
+        self._writer = self._open_run()
+        self.run_id = self._writer.run_id
         self._history: dict[str, list[tuple[float, float, float]]] = defaultdict(list)
         self._sample = None
         if isinstance(self.model, BayesianModel) and self._max_rows:
@@ -69,7 +73,7 @@ class MlflowLogger(keras.callbacks.Callback):
             data = validation_data_of(self.model) if given is None else given
             self._sample = validation.subsample(data, self._max_rows)
         if not self._prefix:
-            store.log_new_params(self._client, self.run_id, self._params())
+            self._writer.params(self._params())
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         if not self._history:
@@ -81,30 +85,33 @@ class MlflowLogger(keras.callbacks.Callback):
         if scored := self._predict_sample():
             metrics |= validation.uncertainty_metrics(*scored)
         named = {self._prefix + name: value for name, value in metrics.items()}
-        store.log_metrics(self._client, self.run_id, named, step=epoch)
+        self._writer.metrics(named, step=epoch)
 
     def on_train_end(self, logs: Any = None) -> None:
         if self._log_artifacts:
             self._log_plots()
             self._log_model()
-        if self._mark_failed is not None:
-            self._mark_failed.detach()
-            self._client.set_terminated(self.run_id)
+        if self._abandon and self._abandon.detach():
+            self._writer.end("FINISHED")
 
-    def _open_run(self) -> None:
-        self._mark_failed = None
+    def _open_run(self) -> Writer:
+        if self._abandon:
+            self._abandon()  # of an earlier fit that crashed
+        if not _is_chief():
+            return Writer()  # it must still compute what the chief does, or the chief would wait
         if active := mlflow.active_run():
-            self.run_id = active.info.run_id
-            return
-        # Keras tells a callback nothing of a crash. A run left active would swallow the next fit,
-        # so this one is not made active, and counts as failed unless the fit ends.
-        experiment = store.experiment_id(self._client, self._experiment)
-        with mlflow.start_run(experiment_id=experiment, run_name=self._run_name) as run:
-            self.run_id = run.info.run_id
-        self._client.update_run(self.run_id, status="RUNNING")
-        self._mark_failed = weakref.finalize(
-            self, self._client.set_terminated, self.run_id, "FAILED"
-        )
+            writer = RunWriter(mlflow.MlflowClient(), active.info.run_id, owns_run=False)
+        else:
+            # Keras tells a callback nothing of a crash. A run left active would swallow the next
+            # fit, so this one is not made active, and counts as failed unless the fit ends.
+            client = store.connect()
+            with briefly():
+                experiment = store.experiment_id(client, self._experiment)
+                with mlflow.start_run(experiment_id=experiment, run_name=self._run_name) as run:
+                    writer = RunWriter(client, run.info.run_id)
+                client.update_run(writer.run_id, status="RUNNING")
+        self._abandon = weakref.finalize(self, _end_unfinished, writer)
+        return writer
 
     def _params(self) -> dict[str, Any]:
         params = {"epochs": self.params["epochs"], "optimizer": self.model.optimizer.name}
@@ -138,21 +145,27 @@ class MlflowLogger(keras.callbacks.Callback):
             figures["reliability"] = plots.reliability_diagram(
                 curves, classification, "validation rows"
             )
-        for name, figure in figures.items():
-            self._client.log_figure(self.run_id, figure, f"{self._prefix}plots/{name}.png")
+        self._writer.figures(figures, self._prefix)
 
     def _log_model(self) -> None:
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, store.MODEL_FILE)
-            try:
-                self.model.save(path)
-            except (NotImplementedError, TypeError, ValueError) as error:
-                # The training is done; a layer with no `get_config` must not make it fail now.
-                warnings.warn(f"The model could not be saved to MLflow: {error}", stacklevel=2)
-                return
-            self._client.log_artifact(self.run_id, str(path), self._prefix.strip("/") or None)
-        if isinstance(self.model, BayesianModel) and not self._prefix:
-            self._client.set_tag(self.run_id, store.MODEL_TAG, "true")
+        try:
+            artifacts.log_model_file(self._writer, self.model, self._prefix.strip("/"))
+        except (NotImplementedError, TypeError, ValueError) as error:
+            # The training is done; a layer with no `get_config` must not make it fail now.
+            warnings.warn(f"The model could not be saved to MLflow: {error}", stacklevel=2)
+
+
+def _is_chief() -> bool:
+    if keras.backend.backend() != "jax":
+        return True
+    import jax
+
+    return jax.process_index() == 0
+
+
+def _end_unfinished(writer: Writer) -> None:
+    was_interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
+    writer.end("KILLED" if was_interrupted else "FAILED")
 
 
 def rates_by_layer(model: keras.Layer) -> dict[str, np.ndarray]:

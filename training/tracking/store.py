@@ -17,6 +17,9 @@ from mlflow.entities import Metric, Param, Run
 from mlflow.exceptions import MlflowException
 
 from keras_lbd.training.errors import UserError
+from keras_lbd.training.tracking import database
+from keras_lbd.training.tracking.delivery import briefly, failure
+from keras_lbd.training.tracking.outbox import catch_up
 
 MODEL_TAG = "keras_lbd.has_model"
 VARIANT_TAG = "variant"  # on the children of a comparison
@@ -28,15 +31,22 @@ CURVES_FILE = "curves.json"
 
 
 def connect() -> MlflowClient:
-    """A client of MLflow's current store, which is created if it is new."""
+    """A client of MLflow's current store, which is created if it is new.
+
+    The store is first given whatever earlier runs could not log to it.
+    """
+    file = database.current_file()
     try:
-        with _store_lock():
+        with _store_lock(), briefly():
+            if file and not file.exists():
+                database.create(file)
             client = MlflowClient()
             client.search_experiments(max_results=1)
-    except MlflowException as error:
-        raise UserError(
-            f"Cannot open the MLflow store at {mlflow.get_tracking_uri()}: {error.message}"
-        ) from error
+            if file:
+                database.follow_move(file)
+    except Exception as error:  # each kind of store has errors of its own
+        raise UserError(_cannot_open(error, file)) from error
+    catch_up(client)
     return client
 
 
@@ -115,9 +125,9 @@ def downloaded(client: MlflowClient, run: Run, artifact: str) -> Iterator[Path]:
             path = client.download_artifacts(run.info.run_id, artifact, folder)
         except (MlflowException, OSError) as error:
             raise UserError(
-                f"Run {run.info.run_id[:8]} ({run.info.status.lower()}) has no {artifact} in "
-                f"{run.info.artifact_uri}. Choose a run that finished; if the project's folder "
-                "has moved, move it back."
+                f"Cannot get {artifact} of run {run.info.run_id[:8]} ({run.info.status.lower()}) "
+                f"from {run.info.artifact_uri}. Choose a run that finished, and check that the "
+                "files are there and that the disk is not full."
             ) from error
         yield Path(path)
 
@@ -142,6 +152,21 @@ def metric_name(name: str) -> str:
     """`name` with only the characters that MLflow allows on every system."""
     parts = (re.sub(r"[^\w\- .]", "_", part).strip(". ") or "_" for part in name.split("/"))
     return "/".join(parts)[:250]
+
+
+def _cannot_open(error: Exception, file: Path | None) -> str:
+    if "migrate-filestore" in str(error):
+        return (
+            f"{mlflow.get_tracking_uri()} is in MLflow's old file format, which MLflow no longer "
+            "opens. Set MLFLOW_TRACKING_URI=sqlite:///mlflow.db to use a database. To bring the "
+            "old runs along, first run "
+            "`mlflow migrate-filestore --source . --target sqlite:///mlflow.db`."
+        )
+    if file:
+        fix = "If the disk is full, free some space. If the file is damaged, move it away."
+    else:
+        fix = "Check the server, or unset MLFLOW_TRACKING_URI to track in this folder."
+    return f"{failure(error)} {fix}"
 
 
 def _store_lock() -> FileLock:

@@ -1,7 +1,6 @@
 """Writes rows with their predictions."""
 
 import gzip
-import uuid
 from collections.abc import Iterable, Iterator
 from os import PathLike
 from pathlib import Path
@@ -14,6 +13,7 @@ from pandas.api.types import is_numeric_dtype
 
 from keras_lbd.training.data.tables.table import name_key
 from keras_lbd.training.errors import UserError
+from keras_lbd.training.files import replacing
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
 _SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".parquet")
@@ -47,26 +47,17 @@ def write_table(chunks: Iterable[pd.DataFrame], path: str | PathLike[str]) -> in
     path = Path(path).expanduser()
     _check_writable(path)
     name = path.name.lower()
-    draft = path.with_name(f".{uuid.uuid4().hex}.part")
-    try:
-        draft.touch()
+    with replacing(path) as draft:
         if name.endswith(".parquet"):
-            rows = _write_parquet(iter(chunks), draft)
-        else:
-            separator = _SEPARATORS[name.removesuffix(".gz")[-4:]]
-            rows = _write_text(chunks, draft, separator, compress=name.endswith(".gz"))
-        draft.replace(path)
-    except OSError as error:
-        raise UserError(f"Cannot write {str(path)!r} ({error}). Choose another place.") from error
-    finally:
-        draft.unlink(missing_ok=True)
-    return rows
+            return _write_parquet(iter(chunks), draft)
+        separator = _SEPARATORS[name.removesuffix(".gz")[-4:]]
+        return _write_text(chunks, draft, separator, compress=name.endswith(".gz"))
 
 
 def _check_writable(path: Path) -> None:
     if not path.name.lower().endswith(_SUFFIXES):
         raise UserError(f"Cannot write {path.name!r}. End its name in {', '.join(_SUFFIXES)}.")
-    if path.is_dir() or not path.parent.is_dir():
+    if (path.exists() and not path.is_file()) or not path.parent.is_dir():
         raise UserError(f"Cannot write {str(path)!r}. Name a file in a folder that exists.")
 
 

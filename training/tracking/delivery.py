@@ -1,0 +1,106 @@
+"""The writes that a run takes. Each may be sent twice, since a lost reply hides the first."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import mlflow
+from mlflow import MlflowClient
+from mlflow.entities import LoggedModelOutput, Metric, Param, RunTag
+from mlflow.models import Model
+
+MODEL_URI_TAG = "keras_lbd.model_uri"
+REPLY_SECONDS, UPLOAD_SECONDS = 8, 60
+
+_MODEL_NAME = "model"
+
+
+class Delivery:
+    """Sends writes to one run. An outbox stores each as a method's name and its arguments."""
+
+    def __init__(self, client: MlflowClient, run_id: str, files: Path) -> None:
+        self._client, self._run_id, self._files = client, run_id, files
+
+    def metrics(self, values: dict[str, float], time: int, step: int) -> None:
+        """MLflow drops a point that it has already, if the time is the same too."""
+        batch = [Metric(name, value, time, step) for name, value in values.items()]
+        with briefly():
+            self._client.log_batch(self._run_id, metrics=batch, synchronous=True)
+
+    def params(self, values: dict[str, str]) -> None:
+        """Only those that the run lacks, since MLflow refuses to change one."""
+        with briefly():
+            known = self._client.get_run(self._run_id).data.params
+            batch = [Param(name, value) for name, value in values.items() if name not in known]
+            self._client.log_batch(self._run_id, params=batch, synchronous=True)
+
+    def status(self, status: str, time: int) -> None:
+        with briefly():
+            self._client.set_terminated(self._run_id, status, time)
+
+    def artifacts(self, folder: str | None, tags: dict[str, str]) -> None:
+        """The tags follow the files, so that none promises a file that is not there."""
+        with briefly():  # a server that hangs is found out before the long wait begins
+            self._client.get_run(self._run_id)
+        with briefly(UPLOAD_SECONDS):
+            self._client.log_artifacts(self._run_id, str(self._files), folder)
+            batch = [RunTag(name, value) for name, value in tags.items()]
+            self._client.log_batch(self._run_id, tags=batch, synchronous=True)
+
+    def model(self) -> None:
+        """The steps of MLflow's `log_model`, which would make a new model at every attempt."""
+        client, run_id = self._client, self._run_id
+        with briefly():
+            run = client.get_run(run_id)
+            experiment = run.info.experiment_id
+            query = f"source_run_id = '{run_id}' and name = '{_MODEL_NAME}'"
+            model = next(iter(client.search_logged_models([experiment], query)), None)
+            model = model or client.create_logged_model(
+                experiment, _MODEL_NAME, run_id, params=run.data.params
+            )
+            if not (run.outputs and run.outputs.model_outputs):
+                client.log_outputs(run_id, [LoggedModelOutput(model.model_id, step=0)])
+            if not model.metrics:
+                client.log_batch(run_id, self._scores(run.data.metrics, model), synchronous=True)
+        description = Model.load(self._files)
+        description.run_id, description.model_id = run_id, model.model_id
+        description.model_uuid, description.artifact_path = model.model_id, model.artifact_location
+        description.save(self._files / "MLmodel")
+        with briefly(UPLOAD_SECONDS):
+            client.log_model_artifacts(model.model_id, str(self._files))
+            client.finalize_logged_model(model.model_id, "READY")
+            client.set_tag(run_id, MODEL_URI_TAG, model.model_uri, synchronous=True)
+
+    def _scores(self, names: dict[str, float], model: Any) -> list[Metric]:
+        """The run's own test points, linked to the model."""
+        return [
+            Metric(name, point.value, point.timestamp, point.step, model_id=model.model_id)
+            for name in names
+            if name.startswith("test_")
+            for point in self._client.get_metric_history(self._run_id, name)
+        ]
+
+
+@contextmanager
+def briefly(seconds: int = REPLY_SECONDS) -> Iterator[None]:
+    """Makes MLflow try a request twice, and not for minutes, unless the user has set otherwise."""
+    limits = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": str(seconds)}
+    limits = {name: value for name, value in limits.items() if name not in os.environ}
+    os.environ.update(limits)
+    try:
+        yield
+    finally:
+        for name in limits:
+            os.environ.pop(name, None)
+
+
+def failure(error: Exception) -> str:
+    """A sentence on why the current store could not be used, without any password in its URI."""
+    text = str(error).strip() or type(error).__name__
+    if "Max retries exceeded" in text and "SSL" not in text:
+        text = "it does not answer" if "error responses" not in text else "it answers with errors"
+    sentence = f"Cannot use the MLflow store at {mlflow.get_tracking_uri()}: {text.splitlines()[0]}"
+    return re.sub(r"://[^/@\s]*@", "://", sentence).rstrip(".") + "."

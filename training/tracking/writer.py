@@ -1,0 +1,152 @@
+"""Writes to a run in a way that an outage of the store neither stops nor loses."""
+
+import json
+import re
+import shutil
+import tempfile
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import Timeout
+from matplotlib.figure import Figure
+from mlflow import MlflowClient
+
+from keras_lbd.training.errors import UserError
+from keras_lbd.training.files import writing_to
+from keras_lbd.training.tracking import store
+from keras_lbd.training.tracking.outbox import Outbox, log, unfinished_folder
+
+_LEAST_PAUSE_SECONDS = 5
+_PAUSE_PER_SECOND_LOST = 10  # so a server that hangs costs training a tenth of its time at most
+
+
+class Writer:
+    """What can be logged. This one computes it all and keeps nothing."""
+
+    run_id = ""
+
+    def __init__(self) -> None:
+        self.logged: dict[str, dict[int, float]] = {}  # by name and step, before a resume
+
+    def metrics(self, metrics: Mapping[str, float], step: int = 0) -> None:
+        """Logs in one batch. A name that MLflow refuses would lose it, so names are cleaned."""
+        values = {metric_name(name): float(value) for name, value in metrics.items()}
+        values = {name: v for name, v in values.items() if step not in self.logged.get(name, ())}
+        self._post("metrics", values=values, time=_now(), step=step)
+
+    def params(self, params: Mapping[str, Any]) -> None:
+        """Logs those that the run does not have yet."""
+        self._post("params", values={name: str(value)[:6000] for name, value in params.items()})
+
+    def documents(self, documents: Mapping[str, Any]) -> None:
+        """Logs JSON values, by file name."""
+        with self.files("artifacts", folder=None, tags={}) as folder:
+            for name, document in documents.items():
+                (folder / name).write_text(json.dumps(document, indent=2, default=str))
+
+    def figures(self, figures: Mapping[str, Figure], prefix: str = "") -> None:
+        """Logs each as `plots/NAME.png`."""
+        with self.files("artifacts", folder=f"{prefix}plots", tags={}) as folder:
+            for name, figure in figures.items():
+                figure.savefig(folder / f"{name}.png")
+
+    @contextmanager
+    def files(self, kind: str, **arguments: Any) -> Iterator[Path]:
+        """A folder to fill, which then goes to the method `kind` of `Delivery`."""
+        with tempfile.TemporaryDirectory() as folder:
+            yield Path(folder)
+
+    def keep_model(self, file: Path) -> None:
+        """Keeps a copy of a `.keras` file on this machine until the store has the whole run."""
+
+    def end(self, status: str) -> None:
+        """Gives the run its final status, unless it is someone else's."""
+
+    def _post(self, kind: str, **arguments: Any) -> None:
+        pass
+
+
+class RunWriter(Writer):
+    """Puts each write in an outbox on disk, and delivers it at once if the store will take it.
+
+    Args:
+        client: Of the run's store.
+        run_id: An existing run.
+        owns_run: Whether the run ends with this writer. One run can have only one such writer.
+    """
+
+    def __init__(self, client: MlflowClient, run_id: str, owns_run: bool = True) -> None:
+        super().__init__()
+        self.run_id, self._client, self._owns_run = run_id, client, owns_run
+        self._next_attempt = 0.0
+        self._problem: str | None = None
+        folder = unfinished_folder() / (run_id if owns_run else f"{run_id}.{uuid.uuid4().hex[:8]}")
+        with writing_to(folder):
+            try:
+                self._outbox = Outbox(folder, wait=1)
+            except Timeout:
+                raise UserError(f"Run {run_id[:8]} is still training. Stop it first.") from None
+            if owns_run:
+                self._outbox.running.touch()
+        self.checkpoints, self.model_file = self._outbox.checkpoints, folder / store.MODEL_FILE
+
+    @property
+    def is_delivered(self) -> bool:
+        """Whether the store has every write so far."""
+        return not self._outbox.waiting()
+
+    @contextmanager
+    def files(self, kind: str, **arguments: Any) -> Iterator[Path]:
+        with self._outbox.post_files(kind, **arguments) as folder:
+            yield folder
+        self._deliver_if_due()
+
+    def keep_model(self, file: Path) -> None:
+        shutil.copyfile(file, self.model_file)
+
+    def end(self, status: str) -> None:
+        try:
+            if self._owns_run:
+                self._outbox.post("status", status=status, time=_now())
+                self._outbox.running.unlink()
+            if status == "FINISHED":
+                shutil.rmtree(self.checkpoints, ignore_errors=True)
+            if problem := self._outbox.deliver(self._client):
+                model = f" The model is saved as {self.model_file}." * self.model_file.exists()
+                log.warning(
+                    f"{problem} The rest of run {self.run_id[:8]} waits in {self._outbox.folder}. "
+                    "The next `lbd` command in this folder that reaches the store delivers it, "
+                    f"such as `lbd ui`.{model}"
+                )
+        finally:
+            self._outbox.close()
+
+    def _post(self, kind: str, **arguments: Any) -> None:
+        self._outbox.post(kind, **arguments)
+        self._deliver_if_due()
+
+    def _deliver_if_due(self) -> None:
+        if (started := time.monotonic()) < self._next_attempt:
+            return
+        earlier, self._problem = self._problem, self._outbox.deliver(self._client)
+        if self._problem:
+            pause = (time.monotonic() - started) * _PAUSE_PER_SECOND_LOST
+            self._next_attempt = time.monotonic() + max(pause, _LEAST_PAUSE_SECONDS)
+        if self._problem and not earlier:
+            log.warning(f"{self._problem} Training goes on, and what it logs is kept for later.")
+        elif earlier and not self._problem:
+            log.info("The MLflow store is back, and has all that it missed.")
+
+
+def metric_name(name: str) -> str:
+    """`name` with only the characters that MLflow allows on every system."""
+    parts = (re.sub(r"[^\w\- .]", "_", part).strip(". ") or "_" for part in name.split("/"))
+    return "/".join(parts)[:250]
+
+
+def _now() -> int:
+    return int(time.time() * 1000)
