@@ -13,6 +13,7 @@ from keras_lbd.training.errors import UserError
 Arrays = tuple[np.ndarray, np.ndarray | None]
 
 TEST_FRACTION = 0.2
+MAX_ARRAY_BYTES = 2**34
 
 
 def to_dataset(

@@ -1,5 +1,8 @@
 """The two small data sets that come with scikit-learn."""
 
+from dataclasses import replace
+from pathlib import Path
+
 from sklearn.datasets import load_diabetes, load_digits
 
 from keras_lbd.training.config import RunConfig
@@ -11,6 +14,12 @@ from keras_lbd.training.data.npz import read_test
 def load(config: RunConfig) -> Dataset:
     """`digits` or `diabetes`."""
     if config.data.lower() == "diabetes":
-        return to_dataset(load_diabetes(return_X_y=True), read_test(config), config)
-    x, y = load_digits(return_X_y=True)
-    return to_dataset((x.astype("uint8"), y), read_test(config), config)
+        x, y = load_diabetes(return_X_y=True)
+    else:
+        x, y = load_digits(return_X_y=True)
+        x = x.astype("uint8")
+    dataset = to_dataset((x, y), read_test(config, (x, y)), config)
+    if not Path(config.data).is_dir():
+        return dataset
+    warning = f"This is the bundled {config.data}. For the folder, write ./{config.data}."
+    return replace(dataset, warnings=(warning,))

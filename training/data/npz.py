@@ -2,19 +2,19 @@
 
 import zipfile
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from keras_lbd.training.config import RunConfig
-from keras_lbd.training.data.arrays import Arrays, checked_inputs
+from keras_lbd.training.data import images
+from keras_lbd.training.data.arrays import MAX_ARRAY_BYTES, Arrays, checked_inputs
 from keras_lbd.training.data.dataset import Dataset
 from keras_lbd.training.data.in_memory import to_dataset
 from keras_lbd.training.data.tables.limits import check_limit
 from keras_lbd.training.errors import UserError
-
-MAX_UNPACKED_BYTES = 2**34
 
 
 def load(config: RunConfig) -> Dataset:
@@ -29,16 +29,20 @@ def load(config: RunConfig) -> Dataset:
         if (joined := _joined(x, x_val)) is None or (needs_y and y is None):
             raise UserError(f"x_val and y_val in {config.data} differ in shape from the others.")
         x = joined
-    test = read_test(config)
+    test = read_test(config, (x, y))
     if test is None and ("x_test" in arrays or (needs_y and "y_test" in arrays)):
         test = _pair(arrays, ("_test",), config.data, needs_y)
     return to_dataset((x, y), test, config)
 
 
-def read_test(config: RunConfig) -> Arrays | None:
-    """The rows of `--test`, if it is given."""
+def read_test(
+    config: RunConfig, train: Arrays, names: Sequence[str] | None = None
+) -> Arrays | None:
+    """The rows of `--test`, if it is given. `names` are those of the labels 0, 1, ..."""
     if config.test is None:
         return None
+    if images.names_images(config.test):
+        return images.read_like(config.test, train, names, needs_labels=config.model != "vae")
     if config.model != "vae":
         return read_labelled(config.test)
     arrays = _read(config.test)
@@ -83,7 +87,7 @@ def _read(path: str | Path) -> dict[str, np.ndarray]:
     try:
         with zipfile.ZipFile(path) as archive:
             size = sum(member.file_size for member in archive.infolist())
-        check_limit(size, MAX_UNPACKED_BYTES, f"unpacked bytes in {path}", "Use fewer rows.")
+        check_limit(size, MAX_ARRAY_BYTES, f"unpacked bytes in {path}", "Use fewer rows.")
         with np.load(path, allow_pickle=False) as stored:
             return {name.lower(): np.asarray(stored[name]) for name in stored.files}
     except UserError:

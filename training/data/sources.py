@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from keras_lbd.training.config import RunConfig, flag
+from keras_lbd.training.data import images
 from keras_lbd.training.data.dataset import Dataset, Inputs
 from keras_lbd.training.data.tables.options import TABLE_SUFFIXES, is_table
 from keras_lbd.training.errors import UserError, suggest
@@ -24,6 +25,7 @@ _READERS = {
     "bundled": lambda name: name.lower() in BUNDLED,
     "tfds": lambda name: name.lower().startswith("tfds:"),
     "npz": lambda name: name.lower().endswith(".npz"),
+    "folders": images.names_images,
 }
 
 
@@ -41,14 +43,14 @@ def check_sources(config: RunConfig) -> None:
 
 
 def check_file(name: str, also: tuple[str, ...] = ()) -> None:
-    """Refuses a path that is not a data file, and suggests a neighbour."""
+    """Refuses a path that is no data file or folder of images, and suggests a neighbour."""
     path = Path(name).expanduser()
-    if not path.is_file():
+    if not (path.is_file() or (path.exists() and images.names_images(name))):
         beside = path.parent.iterdir() if path.parent.is_dir() else ()
         known = [*also, *(str(other) for other in sorted(beside) if _is_data_file(other.name))]
         raise UserError(f"There is no file {name!r}. {suggest(name, known) if known else ''}")
-    if not _is_data_file(name):
-        endings = ", ".join((*TABLE_SUFFIXES, ".npz"))
+    if not (_is_data_file(name) or images.names_images(name)):
+        endings = ", ".join((*TABLE_SUFFIXES, ".npz", ".png", ".jpg"))
         raise UserError(f"Cannot read {name!r}. Save it as one of: {endings}.")
 
 
@@ -68,7 +70,7 @@ def load_dataset(config: RunConfig, frame: Any = None, test_frame: Any = None) -
     if isinstance(frame, tuple):
         from keras_lbd.training.data import in_memory, npz
 
-        return in_memory.to_dataset(frame, test_frame or npz.read_test(config), config)
+        return in_memory.to_dataset(frame, test_frame or npz.read_test(config, frame), config)
     source = config.data if frame is None else frame
     test = config.test if test_frame is None else test_frame
     if config.model == "recommender":
@@ -97,6 +99,9 @@ def load_other_inputs(config: RunConfig, dataset: Dataset) -> Inputs | None:
         from keras_lbd.training.data.npz import read_inputs as read_array
 
         x: Inputs = read_array(config.ood)
+    elif _reader(config.ood) == "folders":
+        images.check_like_images(dataset.test.x, "--ood")
+        x = images.read_images(config.ood, dataset.test.x.shape[1:])[1]
     else:
         x = load_dataset(RunConfig(config.ood, manual_dir=config.ood_manual_dir)).test.x
     if isinstance(x, dict) or x.shape[1:] != dataset.test.x.shape[1:]:
@@ -148,6 +153,10 @@ def _check_settings(config: RunConfig, has_table: bool) -> None:
         _refuse(config, TABLE_SETTINGS, f"is for tables, which {config.data!r} is not.")
     elif config.ignore_label is not None:
         raise UserError("--ignore-label is for masks. For a table's labels, use --missing.")
+    elif config.test is not None and not is_table(config.test):
+        raise UserError(f"--test must be a table with the same columns; got {config.test!r}.")
+    if _reader(config.data) not in ("folders", "tfds"):
+        _refuse(config, ("image_size",), "is for a folder of images or TFDS. Leave it out.")
 
 
 def _refuse(config: RunConfig, names: tuple[str, ...], why: str) -> None:

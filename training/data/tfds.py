@@ -17,10 +17,10 @@ import tensorflow as tf
 import tensorflow_datasets as tfds
 
 from keras_lbd.training.config import RunConfig
-from keras_lbd.training.data.arrays import Arrays
+from keras_lbd.training.data.arrays import MAX_ARRAY_BYTES, Arrays
 from keras_lbd.training.data.dataset import Dataset
 from keras_lbd.training.data.in_memory import to_dataset
-from keras_lbd.training.data.npz import MAX_UNPACKED_BYTES, read_test
+from keras_lbd.training.data.npz import read_test
 from keras_lbd.training.data.tables.limits import check_limit
 from keras_lbd.training.data.tables.loading import load_table
 from keras_lbd.training.errors import UserError, suggest
@@ -52,8 +52,10 @@ def load(config: RunConfig) -> Dataset:
         x, y = _arrays(builder, split, inputs)
         return (x[y >= 0], y[y >= 0]) if names else (x, y)  # TFDS gives a withheld label as -1
 
-    test = read_test(config) or next((rows for rows in map(labelled, tests) if len(rows[0])), None)
-    return to_dataset(labelled(train), test, config, names)
+    rows = labelled(train)
+    test = read_test(config, rows, names)
+    test = test or next((rows for rows in map(labelled, tests) if len(rows[0])), None)
+    return to_dataset(rows, test, config, names)
 
 
 def _builder(name: str) -> Any:
@@ -144,7 +146,7 @@ def _arrays(builder: Any, split: str, inputs: Any) -> tuple[np.ndarray, np.ndarr
     batches = examples.batch(1024).as_numpy_iterator()
     first = next(batches)
     size = first[0][0].nbytes * builder.info.splits[split].num_examples
-    check_limit(size, MAX_UNPACKED_BYTES, f"bytes in tfds:{builder.name}", "Choose a smaller set.")
+    check_limit(size, MAX_ARRAY_BYTES, f"bytes in tfds:{builder.name}", "Choose a smaller set.")
     x, y = map(np.concatenate, zip(first, *batches, strict=True))
     return x, y.reshape(len(y))
 
