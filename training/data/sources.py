@@ -1,6 +1,5 @@
 """Finds the reader for `DATA`. Readers are imported on demand, so a wrong path fails at once."""
 
-import hashlib
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
@@ -11,7 +10,8 @@ import numpy as np
 from keras_lbd.training.config import RunConfig, flag
 from keras_lbd.training.data import images
 from keras_lbd.training.data.dataset import Dataset, Inputs
-from keras_lbd.training.data.tables.options import TABLE_SUFFIXES, is_table
+from keras_lbd.training.data.fingerprints import fingerprint
+from keras_lbd.training.data.tables.options import TABLE_SUFFIXES, is_parquet, is_table
 from keras_lbd.training.errors import UserError, suggest
 
 ARRAYS_IN_MEMORY, TABLE_IN_MEMORY = "arrays", "DataFrame"  # as a config's `data`
@@ -77,8 +77,14 @@ def load_dataset(config: RunConfig, frame: Any = None, test_frame: Any = None) -
         from keras_lbd.training.data.interactions import load_interactions
 
         return load_interactions(source, test, config)
+    from keras_lbd.training.data import streamed_tables
     from keras_lbd.training.data.tables.loading import load_table
 
+    may_stream = frame is None and is_parquet(source) and not config.split_by
+    if config.stream or (
+        may_stream and config.stream is None and streamed_tables.is_too_large(source)
+    ):
+        return streamed_tables.load_streamed(streamed_tables.parquet_reader(source), test, config)
     options = config.table_options()
     return load_table(source, test, options, config.split_seed, supervised=config.model != "vae")
 
@@ -103,7 +109,12 @@ def load_other_inputs(config: RunConfig, dataset: Dataset) -> Inputs | None:
         images.check_like_images(dataset.test.x, "--ood")
         x = images.read_images(config.ood, dataset.test.x.shape[1:])[1]
     else:
-        x = load_dataset(RunConfig(config.ood, manual_dir=config.ood_manual_dir)).test.x
+        side = config.image_size if _reader(config.ood) == "tfds" else None
+        model = "vae" if config.model == "vae" else None  # which needs no labels
+        other = RunConfig(
+            config.ood, manual_dir=config.ood_manual_dir, image_size=side, model=model
+        )
+        x = load_dataset(other).test.x
     if isinstance(x, dict) or x.shape[1:] != dataset.test.x.shape[1:]:
         raise UserError(f"--ood must hold inputs of the data's shape, {dataset.test.x.shape[1:]}.")
     return x
@@ -112,29 +123,12 @@ def load_other_inputs(config: RunConfig, dataset: Dataset) -> Inputs | None:
 def data_tags(dataset: Dataset) -> dict[str, str]:
     """Tags by which runs on other data, or on another split of it, can be told apart."""
     train, test = dataset.train, dataset.test
+    streamed = np.array(dataset.metadata.get("stream_digest", "")) if dataset.stream else None
     return {
         "task": dataset.task,
-        "data.train": fingerprint(train.x, train.y, train.groups),
+        "data.train": fingerprint(train.x, train.y, train.groups, streamed),
         "data.test": fingerprint(test.x, test.y),
     }
-
-
-def fingerprint(*inputs: Inputs | None) -> str:
-    """A digest of arrays and columns that changes whenever one of their values does."""
-    digest = hashlib.sha256()
-    for x in (x for x in inputs if x is not None):
-        for name, values in _arrays_in(x).items():
-            digest.update(f"{name}{values.shape}{values.dtype}".encode())
-            is_text = values.dtype == object
-            digest.update(repr(values.tolist()).encode() if is_text else values.tobytes())
-    return digest.hexdigest()[:16]
-
-
-def _arrays_in(x: Any) -> dict[str, np.ndarray]:
-    if hasattr(x, "indptr"):  # sparse rows
-        parts = {"shape": x.shape, "starts": x.indptr, "items": x.sorted_indices().indices}
-        return {name: np.asarray(part, "int64") for name, part in parts.items()} | {"": x.data}
-    return x if isinstance(x, dict) else {"": x}
 
 
 def _check_settings(config: RunConfig, has_table: bool) -> None:
@@ -157,6 +151,11 @@ def _check_settings(config: RunConfig, has_table: bool) -> None:
         raise UserError(f"--test must be a table with the same columns; got {config.test!r}.")
     if _reader(config.data) not in ("folders", "tfds"):
         _refuse(config, ("image_size",), "is for a folder of images or TFDS. Leave it out.")
+    if not (is_parquet(config.data) or _reader(config.data) == "tfds"):
+        why = f"reads TFDS and Parquet files, and {config.data!r} is neither. Leave it out."
+        _refuse(config, ("stream",), why)
+    elif config.stream:
+        _refuse(config, ("split_by",), "cannot be used with --stream. Give a --test file instead.")
 
 
 def _refuse(config: RunConfig, names: tuple[str, ...], why: str) -> None:

@@ -1,158 +1,130 @@
-"""Supervised data sets from tensorflow-datasets, read into memory."""
+"""Data sets from tensorflow-datasets, read into memory or streamed."""
 
-import hashlib
-import re
-import sys
-import threading
-from contextlib import redirect_stdout, suppress
+import math
+from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import requests
 import tensorflow as tf
 import tensorflow_datasets as tfds
 
 from keras_lbd.training.config import RunConfig
+from keras_lbd.training.data import stream, streamed_arrays, streamed_tables
 from keras_lbd.training.data.arrays import MAX_ARRAY_BYTES, Arrays
-from keras_lbd.training.data.dataset import Dataset
+from keras_lbd.training.data.dataset import Dataset, Rows
+from keras_lbd.training.data.image_files import COMMON_SIDE
 from keras_lbd.training.data.in_memory import to_dataset
 from keras_lbd.training.data.npz import read_test
-from keras_lbd.training.data.tables.limits import check_limit
+from keras_lbd.training.data.spool import CHUNK_BYTES, rows_within
+from keras_lbd.training.data.stream import Reader
+from keras_lbd.training.data.tables import limits
 from keras_lbd.training.data.tables.loading import load_table
-from keras_lbd.training.errors import UserError, suggest
+from keras_lbd.training.data.tables.table import Origin, Table
+from keras_lbd.training.data.tfds_builders import Keys, find_builder, find_keys, prepare
+from keras_lbd.training.errors import UserError
 
-IMAGE_SIZE = (64, 64)  # for data sets whose images differ in size
-_PROBE_SECONDS = 8
+_BATCH_ROWS = 4_096
 
 
 def load(config: RunConfig) -> Dataset:
     """The `train` split, with `test` or else `validation` as test rows if it has labels."""
-    builder = _builder(config.data.partition(":")[2].strip())
-    inputs, target = _supervised_features(builder)
+    builder = find_builder(config.data.partition(":")[2].strip())
+    keys = find_keys(builder, needs_target=config.model != "vae")
+    inputs = builder.info.features[keys[0]]
+    if config.image_size and not isinstance(inputs, tfds.features.Image):
+        raise UserError(f"tfds:{builder.name} has no images. Leave out --image-size.")
     if not builder.is_prepared():
-        _prepare(builder, config.manual_dir)
+        prepare(builder, config.manual_dir)
     splits = list(builder.info.splits)
     train = "train" if "train" in splits else splits[0]
     tests = [split for split in ("test", "validation") if split in splits and split != train]
-    names = getattr(target, "names", None)
-    if isinstance(inputs, tfds.features.FeaturesDict):
-        frame, *others = (_frame(builder, split, names) for split in (train, *tests[:1]))
-        task = config.task or ("classification" if names else None)
-        options = replace(config, target=builder.info.supervised_keys[1], task=task).table_options()
-        table = config.test or next(iter(others), None)
-        return load_table(
-            frame, table, options, config.split_seed, supervised=config.model != "vae"
+    load_splits = _load_table if isinstance(inputs, tfds.features.FeaturesDict) else _load_arrays
+    return load_splits(builder, keys, [train] if config.test else [train, *tests], config)
+
+
+def _load_arrays(builder: Any, keys: Keys, splits: list[str], config: RunConfig) -> Dataset:
+    inputs, names = builder.info.features[keys[0]], _class_names(builder, keys)
+    side = config.image_size or (COMMON_SIDE if None in inputs.shape else None)
+    shape = (side, side, inputs.shape[-1] or 3) if side else inputs.shape
+    row_bytes = math.prod(shape) * np.dtype(inputs.np_dtype).itemsize
+    batch = rows_within(row_bytes, CHUNK_BYTES, _BATCH_ROWS)
+    only_labelled = bool(names) and config.model != "vae"
+    read = partial(_read_arrays, builder.data_dir, keys, side, batch, only_labelled)
+    train, *tests = _readers(builder, splits, read, row_bytes)
+    size = max(reader.rows for reader in (train, *tests[:1])) * row_bytes
+    streams = size > MAX_ARRAY_BYTES if config.stream is None else config.stream
+    if not streams:
+        limits.check_limit(size, MAX_ARRAY_BYTES, f"bytes in tfds:{builder.name}", "Pass --stream.")
+
+    def held(reader: Reader) -> Arrays:
+        if not streams:
+            return streamed_arrays.joined(list(reader.read()))
+        return streamed_arrays.joined(
+            stream.sample(reader, train.sample_rows, config.split_seed)[0]
         )
 
-    def labelled(split: str) -> Arrays:
-        x, y = _arrays(builder, split, inputs)
-        return (x[y >= 0], y[y >= 0]) if names else (x, y)  # TFDS gives a withheld label as -1
-
-    rows = labelled(train)
-    test = read_test(config, rows, names)
-    test = test or next((rows for rows in map(labelled, tests) if len(rows[0])), None)
-    return to_dataset(rows, test, config, names)
+    test = next((rows for rows in map(held, tests) if len(rows[0])), None)
+    if streams:
+        return streamed_arrays.load_streamed(train, test, config, names)
+    rows = held(train)
+    return to_dataset(rows, test or read_test(config, rows, names), config, names)
 
 
-def _builder(name: str) -> Any:
-    known = tfds.list_builders(with_community_datasets=False)
-    if (base := re.split("[/:]", name)[0]) not in known:
-        raise UserError(f"tensorflow-datasets has no {base!r}. {suggest(base, known)}")
-    try:
-        return tfds.builder(name)
-    except (ValueError, AssertionError) as error:
-        raise UserError(f"Cannot open tfds:{name}: {error}") from error
+def _load_table(builder: Any, keys: Keys, splits: list[str], config: RunConfig) -> Dataset:
+    names, columns = _class_names(builder, keys), len(builder.info.features[keys[0]]) + 1
+    task = config.task or ("classification" if names else None)
+    config = replace(config, target=keys[1], task=task)
+    read = partial(_read_tables, builder.data_dir, keys, names)
+    train, *tests = _readers(builder, splits, read, columns * streamed_tables.CELL_BYTES)
+    if train.rows * columns > limits.MAX_CELLS if config.stream is None else config.stream:
+        return streamed_tables.load_streamed(train, next(iter(tests), config.test), config)
+    limits.check_size(f"tfds:{builder.name}", train.rows * columns)
+    test = Table.join(list(tests[0].read())) if tests else config.test
+    table, options = Table.join(list(train.read())), config.table_options()
+    return load_table(table, test, options, config.split_seed, supervised=config.model != "vae")
 
 
-def _supervised_features(builder: Any) -> tuple[Any, Any]:
-    keys = builder.info.supervised_keys
-    if not keys or not all(isinstance(key, str) for key in keys[:2]):
-        raise UserError(f"tfds:{builder.name} names no input and target. Choose a supervised set.")
-    inputs, target = (builder.info.features[key] for key in keys[:2])
-    is_array = isinstance(inputs, tfds.features.Tensor) and None not in inputs.shape
-    readable = isinstance(inputs, tfds.features.Image | tfds.features.FeaturesDict) or (
-        is_array and not isinstance(inputs, tfds.features.Text)
-    )
-    if not readable or target.shape not in ((), (1,)):
-        raise UserError(
-            f"The zoo predicts one class or value from images, arrays or columns, but "
-            f"tfds:{builder.name} maps {inputs} to {target}. Wrap your own network in "
-            "BayesianModel for it."
-        )
-    return inputs, target
+def _class_names(builder: Any, keys: Keys) -> list[str] | None:
+    return getattr(builder.info.features[keys[1]], "names", None) if keys[1] else None
 
 
-def _prepare(builder: Any, manual_dir: str | None) -> None:
-    folder = Path(manual_dir).expanduser() if manual_dir else None
-    downloads = builder.url_infos or {}
-    missing = {
-        url: info.filename
-        for url, info in downloads.items()
-        if not (folder and info.filename and (folder / info.filename).exists())
-    }
-    # The list covers all of a data set's configurations, of which one's files are enough.
-    has_its_part = builder.BUILDER_CONFIGS and len(missing) < len(downloads)
-    if missing and not has_its_part and not _answers(next(iter(missing))):
-        raise UserError(
-            f"Cannot download tfds:{builder.name}: there is no network, or its host is down. "
-            f"Pass a folder with these files as --manual-dir: {', '.join(list(missing)[:8])}"
-        )
-    for info in downloads.values():
-        if folder and info.filename and (path := folder / info.filename).is_file():
-            _check_is_original(path, info.checksum, builder.name)
-    try:
-        # TFDS caches what it unpacks by file name, which MNIST and Fashion-MNIST have in common.
-        # It also prints its progress, and stdout is for results.
-        Path(builder.data_dir_root).mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(dir=builder.data_dir_root) as unpacked, redirect_stdout(sys.stderr):
-            options = tfds.download.DownloadConfig(
-                manual_dir=folder, extract_dir=unpacked, try_download_gcs=False
-            )
-            builder.download_and_prepare(download_config=options)
-    except Exception as error:  # each data set's own code runs here, and fails in its own way
-        raise UserError(f"Cannot prepare tfds:{builder.name}: {error}") from error
+def _readers(builder: Any, splits: list[str], read: Any, row_bytes: int) -> list[Reader]:
+    sizes = builder.info.splits
+    return [Reader(partial(read, split), sizes[split].num_examples, row_bytes) for split in splits]
 
 
-def _check_is_original(path: Path, checksum: str, name: str) -> None:
-    """Another set's file of the same name would be prepared, and then cached, as this one."""
-    with path.open("rb") as file:
-        if hashlib.file_digest(file, "sha256").hexdigest() != checksum:
-            raise UserError(f"{path} is not the file of tfds:{name}. Check --manual-dir.")
+def _examples(folder: str, keys: Keys, split: str) -> Any:
+    options = tf.data.Options()
+    # A stream may be read from inside another pipeline, which then holds the shared threads.
+    options.threading.private_threadpool_size = 4
+    reading = tfds.ReadConfig(options=options, try_autocache=False)
+    examples = tfds.builder_from_directory(folder).as_dataset(split, read_config=reading)
+    return examples.map(lambda row: (row[keys[0]], row[keys[1]] if keys[1] else 0))
 
 
-def _answers(url: str) -> bool:
-    """Asks once, where TFDS would retry for minutes. A thread bounds name look-ups too."""
-    answered = threading.Event()
-
-    def ask() -> None:
-        with suppress(OSError), requests.get(url, stream=True, timeout=_PROBE_SECONDS) as response:
-            response.raise_for_status()
-            answered.set()
-
-    thread = threading.Thread(target=ask, daemon=True)
-    thread.start()
-    thread.join(_PROBE_SECONDS)
-    return answered.is_set()
+def _read_arrays(
+    folder: str, keys: Keys, side: int | None, batch: int, only_labelled: bool, split: str
+) -> Iterator[Rows]:
+    examples = _examples(folder, keys, split)
+    if side:
+        examples = examples.map(lambda x, y: (tf.cast(tf.image.resize(x, [side] * 2), x.dtype), y))
+    for x, y in examples.batch(batch).as_numpy_iterator():
+        rows = Rows(x, y.reshape(len(y)))
+        yield rows[rows.y >= 0] if only_labelled else rows  # TFDS gives a withheld label as -1
 
 
-def _arrays(builder: Any, split: str, inputs: Any) -> tuple[np.ndarray, np.ndarray]:
-    examples = builder.as_dataset(split, as_supervised=True)
-    if None in inputs.shape:
-        examples = examples.map(lambda x, y: (tf.cast(tf.image.resize(x, IMAGE_SIZE), x.dtype), y))
-    batches = examples.batch(1024).as_numpy_iterator()
-    first = next(batches)
-    size = first[0][0].nbytes * builder.info.splits[split].num_examples
-    check_limit(size, MAX_ARRAY_BYTES, f"bytes in tfds:{builder.name}", "Choose a smaller set.")
-    x, y = map(np.concatenate, zip(first, *batches, strict=True))
-    return x, y.reshape(len(y))
+def _read_tables(folder: str, keys: Keys, names: list[str] | None, split: str) -> Iterator[Table]:
+    origin, first = Origin(f"the {split} split"), 1
+    for x, y in _examples(folder, keys, split).batch(_BATCH_ROWS).as_numpy_iterator():
+        y = np.array([*names, ""])[y] if names else y  # a withheld label, -1, is then missing
+        columns = {name: _cells(values) for name, values in (x | {keys[1]: y}).items()}
+        yield Table(pd.DataFrame(columns), np.arange(first, first := first + len(y)), origin)
 
 
-def _frame(builder: Any, split: str, names: list[str] | None) -> pd.DataFrame:
-    examples = builder.as_dataset(split, as_supervised=True).as_numpy_iterator()
-    target = builder.info.supervised_keys[1]
-    frame = pd.DataFrame([x | {target: names[y] if names else y} for x, y in examples])
-    return frame.map(lambda cell: cell.decode() if isinstance(cell, bytes) else cell)
+def _cells(values: np.ndarray) -> Any:
+    if values.ndim > 1:
+        return list(values)
+    return [cell.decode() for cell in values] if values.dtype == object else values

@@ -1,4 +1,5 @@
 import gzip
+import pickle
 import socket
 
 import numpy as np
@@ -113,6 +114,58 @@ def test_tfds_from_a_manual_folder(tfds_folder, capsys):
     )
     np.testing.assert_array_equal(dataset.train.x[:, 0, 0, 0], 200 * dataset.train.y)
     assert capsys.readouterr().out == ""
+
+
+def test_tfds_streams(tfds_folder):
+    (tfds_folder / "shades.txt").write_text("60")
+    config = RunConfig("tfds:lbd_shades", manual_dir=str(tfds_folder), stream=True, image_size=8)
+    dataset = load_dataset(config)
+    [rows] = pickle.loads(pickle.dumps(dataset.stream)).chunks(0)
+    assert (len(dataset.train), len(dataset.test), rows.x.shape) == (12, 4, (48, 8, 8, 1))
+    assert rows.y.sum() + dataset.train.y.sum() == 30
+    np.testing.assert_array_equal(rows.x[:, 0, 0, 0], 200 * rows.y)
+
+
+class LbdColumns(LbdShades):
+    def _info(self):
+        columns = {"size": np.float32, "town": tfds.features.Text()}
+        features = {"columns": columns, "label": tfds.features.ClassLabel(names=["low", "high"])}
+        return tfds.core.DatasetInfo(
+            builder=self,
+            features=tfds.features.FeaturesDict(features),
+            supervised_keys=("columns", "label"),
+        )
+
+    def _generate_examples(self, rows, labelled):
+        for row in range(rows):
+            columns = {"size": row + 0.5, "town": "aé"[row % 2]}
+            yield row, {"columns": columns, "label": row % 2}
+
+
+def test_tfds_columns_are_a_table(tfds_folder):
+    (tfds_folder / "shades.txt").write_text("60")
+    whole, streamed = (
+        load_dataset(RunConfig("tfds:lbd_columns", manual_dir=str(tfds_folder), stream=stream))
+        for stream in (None, True)
+    )
+    [rows] = streamed.stream.chunks(0)
+    assert whole.class_names == streamed.class_names == ("high", "low")
+    assert sorted([*rows.x["size"], *streamed.train.x["size"]]) == sorted(whole.train.x["size"])
+    np.testing.assert_array_equal(rows.x["town"] == "é", rows.y == 0)
+
+
+class LbdPictures(LbdShades):
+    def _info(self):
+        features = super()._info().features
+        return tfds.core.DatasetInfo(builder=self, features=features)
+
+
+def test_the_vae_takes_a_tfds_set_that_names_no_target(tfds_folder):
+    (tfds_folder / "shades.txt").write_text("12")
+    with pytest.raises(UserError, match="names no input and target"):
+        load_dataset(RunConfig("tfds:lbd_pictures"))
+    dataset = load_dataset(RunConfig("tfds:lbd_pictures", manual_dir=str(tfds_folder), model="vae"))
+    assert (dataset.class_names, len(dataset.train), len(dataset.test)) == ((), 12, 2)
 
 
 def test_tfds_with_no_network_names_the_fix(tfds_folder, monkeypatch):

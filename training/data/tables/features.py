@@ -23,8 +23,11 @@ class Roles:
     forced_kinds: dict[int, str]
 
     @classmethod
-    def find(cls, table: Table, options: TableOptions) -> "Roles":
+    def find(cls, table: Table, options: TableOptions, needs_target: bool) -> "Roles":
         """Looks up each name in `options`."""
+        if options.target is None and needs_target:
+            names = ", ".join(map(repr, table.names[:30])) + ", ..." * (len(table.names) > 30)
+            raise UserError(f"Name the column to predict with --target. Choose from {names}.")
         split_by, forced = options.split_by, options.forced_kinds()
         roles = cls(
             None if options.target is None else table.find(options.target, "for --target"),
@@ -105,6 +108,6 @@ def _read_candidate(cells: Cells, roles: Roles) -> Feature:
 
 def _reason_to_drop(cells: Cells, column: Column, values: np.ndarray) -> str | None:
     # The only input of a table may well be 1, 2, 3, ...
-    if len(cells.table.names) > 2 and kinds.is_row_number(column, values):
+    if len(cells.table.names) > 2 and kinds.is_row_number(column, values, cells.table.lines):
         return "an id: it counts the rows"
     return kinds.reason_to_drop(column, values)

@@ -71,12 +71,14 @@ def reason_to_drop(column: Column, values: np.ndarray) -> str | None:
     return None
 
 
-def is_row_number(column: Column, values: np.ndarray) -> bool:
+def is_row_number(column: Column, values: np.ndarray, lines: np.ndarray) -> bool:
     """Whether the values count the rows from 0 or 1, with at most a few gaps."""
-    if column.kind != "number" or values[0] not in (0, 1):
+    if column.kind != "number":
         return False
+    if any((values == lines - offset).all() for offset in (0, 1)):  # holds in a sample too
+        return True
     steps = np.diff(values)
-    return bool((steps >= 1).all() and (steps == 1).mean() >= MOSTLY)
+    return bool(values[0] in (0, 1) and (steps >= 1).all() and (steps == 1).mean() >= MOSTLY)
 
 
 def describe(column: Column, values: np.ndarray) -> Column:

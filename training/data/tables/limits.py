@@ -25,6 +25,6 @@ def check_width(columns: int, name: str) -> None:
 
 def check_size(name: str, cells: int = 0, unpacked_bytes: int = 0) -> None:
     """Refuses a table that is too large to read whole."""
-    fix = "Use a sample of its rows."
+    fix = "Use a sample of its rows, or train from a Parquet file with --stream."
     check_limit(cells, MAX_CELLS, f"cells in {name}", fix)
     check_limit(unpacked_bytes, MAX_UNPACKED_BYTES, f"unpacked bytes in {name}", fix)

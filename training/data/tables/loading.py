@@ -20,14 +20,13 @@ from keras_lbd.training.data.tables.sources import read_table
 from keras_lbd.training.data.tables.table import Source, Table
 from keras_lbd.training.data.tables.target import describe_target
 from keras_lbd.training.data.tables.unlabelled import describe_labels
-from keras_lbd.training.errors import UserError
 
 Columns = dict[str, np.ndarray]
 
 
 def load_table(
-    source: Source,
-    test: Source | None,
+    source: Source | Table,
+    test: Source | Table | None,
     options: TableOptions,
     seed: int,
     test_fraction: float = 0.2,
@@ -35,7 +34,7 @@ def load_table(
 ) -> Dataset:
     """Reads a table, decides what its columns are, and holds out test rows unless given `test`."""
     table = read_table(source, [options.target] if options.target else [], options.encoding)
-    roles = Roles.find(table, options)
+    roles = Roles.find(table, options, supervised)
     schema, task_note = _describe(table, roles, options, supervised)
     labelled, y, left_out = labelled_part(table, schema, options)
     features, groups = _read_features_and_groups(labelled, roles, options)
@@ -56,7 +55,9 @@ def load_table(
     else:
         test_rows, test_notes = read_labelled(test, schema, options)
         notes += [*test_notes, f"Testing on the {len(test_rows):,} rows given by --test."]
-    warnings = checks.total_warnings(y, schema) + _warnings(train, test_rows, schema, test)
+    warnings = checks.total_warnings(y, schema) + _warnings(
+        train, test_rows, schema, test is not None
+    )
     return Dataset(
         train=train,
         test=test_rows,
@@ -76,9 +77,7 @@ def _describe(
         check_enough(len(table))
         schema = describe_labels(table, roles, options)
         return schema, unlabelled.task_note(schema.class_names)
-    if roles.target is None:
-        names = ", ".join(map(repr, table.names[:30])) + ", ..." * (len(table.names) > 30)
-        raise UserError(f"Name the column to predict with --target. Choose from {names}.")
+    assert roles.target is not None
     target = Cells(table, roles.target, options)
     return describe_target(target, roles.forced_kinds.get(roles.target))
 
@@ -110,12 +109,12 @@ def _split_note(held: int, rows: Rows, split_by: str | None) -> str:
     return f"Testing on {held:,} of {len(rows):,} rows: {how}."
 
 
-def _warnings(train: Rows, test: Rows, schema: Schema, test_source: Source | None) -> list[str]:
+def _warnings(train: Rows, test: Rows, schema: Schema, given_test: bool) -> list[str]:
     x = cast(Columns, train.x)
     warnings = []
     if schema.task != "density":
         warnings = checks.leak_warnings(x, train.y, schema) + checks.class_warnings(train, schema)
     warnings += checks.spelling_warnings(x, schema) + checks.serial_date_warnings(x)
-    if test_source is not None:
+    if given_test:
         warnings += checks.copy_warnings(x, cast(Columns, test.x))
     return warnings

@@ -61,6 +61,11 @@ def is_table(path: str | PathLike[str]) -> bool:
     return Path(path).name.lower().endswith(TABLE_SUFFIXES)
 
 
+def is_parquet(path: str | PathLike[str]) -> bool:
+    """Whether the file's name ends as a Parquet file's does."""
+    return Path(path).suffix.lower() == ".parquet"
+
+
 def _check_choice(flag: str, value: str | None, choices: tuple[str, ...]) -> None:
     if value is not None and value not in choices:
         raise UserError(f"{flag} takes {' or '.join(map(repr, choices))}; got {value!r}.")

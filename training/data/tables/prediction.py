@@ -39,7 +39,7 @@ def read_inputs(source: Source, schema: Schema, options: TableOptions) -> dict[s
 
 
 def read_labelled(
-    source: Source, schema: Schema, options: TableOptions
+    source: Source | Table, schema: Schema, options: TableOptions
 ) -> tuple[Rows, tuple[str, ...]]:
     """The rows that have a target, and notes on what was left out."""
     options = _with_markers(options, schema)

@@ -14,11 +14,12 @@ from python_calamine import CalamineError
 
 from keras_lbd.training.data.tables import delimited, limits, workbook
 from keras_lbd.training.data.tables.layout import find_table
-from keras_lbd.training.data.tables.options import TABLE_SUFFIXES, is_table
+from keras_lbd.training.data.tables.options import TABLE_SUFFIXES, is_parquet, is_table
 from keras_lbd.training.data.tables.table import Origin, Source, Table
 from keras_lbd.training.errors import UserError
 
-_CHUNK_CELLS = 1_000_000
+_CHUNK_CELLS, _CHUNK_BYTES = 1_000_000, 2**26
+_BUFFER_BYTES = 2**16  # for each column; with none, Arrow reads a whole row group at once
 _FILE_ERRORS = (OSError, EOFError, zlib.error, zipfile.BadZipFile, CalamineError, pa.ArrowException)
 
 
@@ -31,7 +32,7 @@ def stream_table(
         yield Table(source, np.arange(1, len(source) + 1), Origin("the DataFrame"))
         return
     with _reading(source) as path:
-        if path.suffix.lower() == ".parquet":
+        if is_parquet(path):
             yield from _stream_parquet(path)
         elif path.suffix.lower() == ".xlsx":
             yield _read_workbook(path, expected)
@@ -41,8 +42,11 @@ def stream_table(
             yield from find_table(records, origin, expected, _CHUNK_CELLS)
 
 
-def read_table(source: Source, expected: Collection[str], encoding: str | None) -> Table:
+def read_table(source: Source | Table, expected: Collection[str], encoding: str | None) -> Table:
     """All the rows, of which there must be some."""
+    if isinstance(source, Table):
+        check_has_rows(source)
+        return source
     if not isinstance(source, pd.DataFrame):
         _check_size(source)
     chunks, cells = [], 0
@@ -51,8 +55,15 @@ def read_table(source: Source, expected: Collection[str], encoding: str | None) 
         cells += chunk.cells.size
         limits.check_size(chunk.origin.name, cells)
     check_has_rows(chunks[0])
-    lines = np.concatenate([chunk.lines for chunk in chunks])
-    return Table(pd.concat(chunk.cells for chunk in chunks), lines, chunks[0].origin)
+    return Table.join(chunks)
+
+
+def parquet_size(source: Source) -> tuple[int, int, int]:
+    """A Parquet file's rows, columns and unpacked bytes, from its footer."""
+    with _reading(source) as path:
+        about = pq.read_metadata(path)
+    size = sum(about.row_group(i).total_byte_size for i in range(about.num_row_groups))
+    return about.num_rows, about.num_columns, size
 
 
 def check_has_rows(table: Table) -> None:
@@ -79,10 +90,9 @@ def _reading(source: Source) -> Iterator[Path]:
 
 def _check_size(source: Source) -> None:
     with _reading(source) as path:
-        if path.suffix.lower() == ".parquet":
-            about = pq.read_metadata(path)
-            size = sum(about.row_group(i).total_byte_size for i in range(about.num_row_groups))
-            limits.check_size(path.name, about.num_rows * about.num_columns, size)
+        if is_parquet(path):
+            rows, columns, size = parquet_size(path)
+            limits.check_size(path.name, rows * columns, size)
         else:
             delimited.check_unpacked_size(path)
 
@@ -96,11 +106,13 @@ def _read_workbook(path: Path, expected: Collection[str]) -> Table:
 
 def _stream_parquet(path: Path) -> Iterator[Table]:
     origin, first = Origin(path.name), 1
-    with pq.ParquetFile(path, pre_buffer=False) as file:
+    with pq.ParquetFile(path, pre_buffer=False, buffer_size=_BUFFER_BYTES) as file:
         width = len(file.schema_arrow)
         limits.check_width(width, path.name)
-        batches = file.iter_batches(_CHUNK_CELLS // max(width, 1))
-        for batch in batches if file.metadata.num_rows else [file.schema_arrow.empty_table()]:
+        rows, _, size = parquet_size(path)
+        most = min(_CHUNK_CELLS // max(width, 1), _CHUNK_BYTES * rows // max(size, 1))
+        batches = file.iter_batches(max(most, 1))
+        for batch in batches if rows else [file.schema_arrow.empty_table()]:
             # Arrow's own types stay the same from chunk to chunk, with or without gaps.
             cells = batch.to_pandas(types_mapper=pd.ArrowDtype, ignore_metadata=True)
             yield Table(cells, np.arange(first, first + len(cells)), origin)

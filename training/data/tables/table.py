@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from os import PathLike
@@ -46,6 +47,12 @@ class Table:
     cells: pd.DataFrame
     lines: np.ndarray
     origin: Origin
+
+    @classmethod
+    def join(cls, chunks: Sequence["Table"]) -> "Table":
+        """The rows of several chunks of one source."""
+        lines = np.concatenate([chunk.lines for chunk in chunks])
+        return cls(pd.concat(chunk.cells for chunk in chunks), lines, chunks[0].origin)
 
     def __len__(self) -> int:
         return len(self.lines)
