@@ -9,6 +9,11 @@ from keras_lbd.layers.learnable import LearnableDropout
 from keras_lbd.layers.noise import Tensor
 
 
+def to_normal(noise: Tensor) -> Tensor:
+    """Standard normal noise from uniform noise."""
+    return math.sqrt(2) * ops.erfinv(ops.clip(2 * noise - 1, -1 + 2e-7, 1 - 2e-7))
+
+
 @keras.saving.register_keras_serializable("keras_lbd")
 class LearnableGaussianDropout(LearnableDropout):
     """Multiplies by `N(1, v)` with a learned variance (Kingma, Salimans and Welling, 2015).
@@ -19,8 +24,7 @@ class LearnableGaussianDropout(LearnableDropout):
     """
 
     def mask(self, noise: Tensor, keep: Tensor) -> Tensor:
-        normal = math.sqrt(2) * ops.erfinv(ops.clip(2 * noise - 1, -1 + 2e-7, 1 - 2e-7))
-        return 1 + ops.sqrt((1 - keep) / keep) * normal
+        return 1 + ops.sqrt((1 - keep) / keep) * to_normal(noise)
 
     def entropy(self, keep: Tensor) -> Tensor:
         # Rewarded without bound, the variance would run away on small data and drown the signal.

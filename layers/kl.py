@@ -1,5 +1,7 @@
 """The KL term of the objective."""
 
+import math
+
 import keras
 from keras import ops
 
@@ -35,6 +37,9 @@ def kl_divergence(
 def graph_kl(graph: Graph, prior_std: float, entropy_weight: float) -> Tensor:
     """`kl_divergence` for a network that has been flattened already."""
     operations = [step.operation for step in graph.steps]
+    entropy = sum((mask.total_entropy() for mask in dropout_layers(operations)), ops.zeros(()))
+    if prior_std == math.inf:
+        return -entropy_weight * entropy
     unmasked = {
         id(weight): weight
         for layer in nested_layers(operations)
@@ -48,5 +53,4 @@ def graph_kl(graph: Graph, prior_std: float, entropy_weight: float) -> Tensor:
         square_norm += kernel.weighted_square_norm(ops.where(total > 0, total, bare_rows))
     for weight in unmasked.values():
         square_norm += ops.sum(ops.square(ops.cast(weight, "float32")))
-    entropy = sum(mask.total_entropy() for mask in dropout_layers(operations))
     return square_norm / (2 * prior_std**2) - entropy_weight * entropy

@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 from keras import tree
+from scipy.sparse import issparse
 
 from keras_lbd.models.fit_data import is_arrays
 
@@ -30,12 +31,18 @@ def batches(x: Any, batch_size: int | None) -> Iterator[Any]:
         return
     if batch_size is not None and batch_size < 1:
         raise ValueError(f"`batch_size` must be at least 1. Received: {batch_size!r}")
-    x = tree.map_structure(np.asarray, x)
+    x = x.tocsr() if issparse(x) else tree.map_structure(np.asarray, x)
     leaves = tree.flatten(x)
     row_values = sum(np.prod(leaf.shape[1:], dtype=int) for leaf in leaves)
-    size = batch_size or int(np.clip(_BATCH_VALUES // row_values, 1, _MOST_BATCH_ROWS))
-    for start in range(0, max(len(leaves[0]), 1), size):
-        yield tree.map_structure(operator.itemgetter(slice(start, start + size)), x)
+    size = batch_size or rows_per_batch(row_values)
+    for start in range(0, max(leaves[0].shape[0], 1), size):
+        batch = tree.map_structure(operator.itemgetter(slice(start, start + size)), x)
+        yield batch.toarray() if issparse(batch) else batch
+
+
+def rows_per_batch(row_values: int) -> int:
+    """As many rows of that size as are predicted at once, unless the user says."""
+    return int(np.clip(_BATCH_VALUES // row_values, 1, _MOST_BATCH_ROWS))
 
 
 def conform(batch: Any, specs: Any) -> Any:

@@ -1,8 +1,6 @@
 """Trained networks that predict as one model, from raw inputs."""
 
-import json
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import Any, Self
 
 import keras
@@ -11,7 +9,12 @@ from keras_lbd.layers.noise import Tensor
 from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.predictor import Predictor
 from keras_lbd.models.sampling import Sampler
-from keras_lbd.models.table_encoder import ColumnEncoding, encode_table
+from keras_lbd.models.table_encoder import (
+    ColumnEncoding,
+    columns_from_json,
+    columns_to_json,
+    encode_table,
+)
 
 
 @keras.saving.register_keras_serializable("keras_lbd")
@@ -44,19 +47,18 @@ class Ensemble(Predictor):
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {
             "members": [keras.saving.serialize_keras_object(member) for member in self.members],
-            "columns": json.dumps([asdict(column) for column in self.columns]),
+            "columns": columns_to_json(self.columns),
         }
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         members = keras.saving.deserialize_keras_object(config["members"])
-        columns = [ColumnEncoding(**column) for column in json.loads(config["columns"])]
+        columns = columns_from_json(config["columns"])
         return super().from_config(config | {"members": members, "columns": columns})
 
     def _input_specs(self) -> Any:
-        return {column.name: column.spec for column in self.columns} or self.members[
-            0
-        ]._input_specs()
+        specs = {column.name: column.spec for column in self.columns}
+        return specs or self.members[0]._input_specs()
 
     def _samplers(self, x: Any) -> list[Sampler]:
         features = self._features(x)

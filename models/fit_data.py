@@ -48,22 +48,27 @@ def count_examples(x: Any, validation_split: float) -> int:
     raise ValueError(ASK_FOR_COUNT.format(reason="a stream of unknown length does not tell"))
 
 
-def check_arrays(x: Any, y: Any, likelihood: Likelihood) -> None:
-    """Refuses values that would otherwise show only as a NaN loss, or not at all."""
-    if y is None:
-        raise ValueError("`fit` needs targets: pass `y`, or a data set of `(x, y)` batches.")
-    for name, values in [("y", y), *(("x", leaf) for leaf in tree.flatten(x))]:
+def check_finite(name: str, arrays: Any) -> None:
+    """Refuses values that would otherwise show only as a NaN loss."""
+    for values in tree.flatten(arrays):
         if isinstance(values, tf.SparseTensor | tf.RaggedTensor):
             continue
         values = np.asarray(values)
         if values.dtype.kind == "f" and not np.isfinite(values).all():
             row = np.argwhere(~np.isfinite(values))[0][0]
             raise ValueError(f"`{name}` has a NaN or infinite value in row {row}. Fill or drop it.")
+
+
+def check_targets(y: Any, likelihood: Likelihood) -> None:
+    """Refuses targets that the likelihood cannot have produced."""
+    if y is None:
+        raise ValueError("`fit` needs targets: pass `y`, or a data set of `(x, y)` batches.")
+    check_finite("y", y)
     targets = np.asarray(y)
     if targets.dtype.kind not in "biuf":
         raise ValueError(f"`y` must hold numbers. Received values such as {targets.flat[0]!r}")
     if likelihood.built:
-        likelihood.check_targets(targets.astype("float64"))
+        likelihood.check_targets(targets)
 
 
 def held_out(x: Any, y: Any, validation_split: float, validation_data: Any) -> Any:
@@ -71,7 +76,7 @@ def held_out(x: Any, y: Any, validation_split: float, validation_data: Any) -> A
     if validation_data is not None or not validation_split or not is_arrays(x):
         return validation_data
     start = count_examples(x, validation_split)
-    return tree.map_structure(lambda values: values[start:], (x, y))
+    return tree.map_structure(lambda values: None if values is None else values[start:], (x, y))
 
 
 def _rows(batch: Any) -> int:

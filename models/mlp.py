@@ -1,16 +1,15 @@
 """The zoo's multilayer perceptrons."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import keras
-import numpy as np
 
 from keras_lbd.layers.strategies import make_dropout
 from keras_lbd.models.bayesian import BayesianModel
+from keras_lbd.models.blocks import as_shape, dense, input_layers
 from keras_lbd.models.likelihoods import LIKELIHOODS, Gaussian, Likelihood
-
-_RECTIFIERS = ("relu", "relu6", "leaky_relu", "elu", "celu", "gelu", "silu", "swish", "mish")
 
 
 def mlp_classifier(
@@ -60,16 +59,6 @@ def mlp_regressor(
     return _mlp(input_shape, outputs, likelihood, **options)
 
 
-def matching_initializer(activation: Any) -> keras.Initializer:
-    """Variance 2 / fan-in for rectifiers, 1 / fan-in for sigmoid and SELU, and else Glorot's."""
-    name = keras.activations.get(activation).__name__
-    if name in _RECTIFIERS:
-        return keras.initializers.HeNormal()
-    if name in ("sigmoid", "hard_sigmoid", "selu"):
-        return keras.initializers.LecunNormal()
-    return keras.initializers.GlorotNormal()
-
-
 def _mlp(
     input_shape: int | Sequence[int],
     outputs: int,
@@ -84,34 +73,17 @@ def _mlp(
     standardise: tuple[Any, Any] | None = None,
     **model_options: Any,
 ) -> BayesianModel:
-    shape = tuple(np.atleast_1d(input_shape).tolist())
-    penalty = keras.regularizers.L2(l2) if l2 else None
-    layers: list[Any] = [keras.Input(shape)]
-    if standardise is not None:
-        mean, std = (np.asarray(part, "float64") for part in standardise)
-        axis = tuple(range(-mean.ndim, 0)) or None
-        layers.append(keras.layers.Normalization(axis, mean.tolist(), (std**2).tolist()))
-    if len(shape) != 1:
-        layers.append(keras.layers.Flatten())
+    shape = as_shape(input_shape)
+    layers = [keras.Input(shape), *input_layers(shape, standardise, (math.prod(shape),))]
     if input_rate:
         layers.append(make_dropout(dropout, input_rate, name="input_dropout"))
     for number, width in enumerate(hidden, start=1):
         layers += [
-            keras.layers.Dense(
-                width,
-                activation,
-                kernel_initializer=matching_initializer(activation),
-                kernel_regularizer=penalty,
-                name=f"dense_{number}",
-            ),
+            dense(width, activation, l2, f"dense_{number}"),
             make_dropout(dropout, rate, name=f"dropout_{number}"),
         ]
     # A noise output that began near zero would give a first loss so large that Adam stalls.
     has_noise_output = getattr(likelihood, "kind", likelihood) == "heteroscedastic"
     start = "zeros" if has_noise_output else "glorot_uniform"
-    layers.append(
-        keras.layers.Dense(
-            outputs, kernel_initializer=start, kernel_regularizer=penalty, name="output"
-        )
-    )
+    layers.append(dense(outputs, None, l2, "output", kernel_initializer=start))
     return BayesianModel(keras.Sequential(layers, name="mlp"), likelihood, **model_options)

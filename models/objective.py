@@ -1,6 +1,6 @@
 """One training pass, and the likelihood term whose gradient also reaches the dropout rates."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import keras
@@ -10,7 +10,6 @@ from keras_lbd.layers.estimators import Estimator
 from keras_lbd.layers.graph import dropout_layers
 from keras_lbd.layers.noise import Tensor
 from keras_lbd.layers.passes import Draw, Pass, Training, Twin
-from keras_lbd.models.likelihoods import Likelihood
 from keras_lbd.models.runner import NetworkRunner
 
 
@@ -19,14 +18,17 @@ class Forward:
     """What a pass leaves for the loss.
 
     Attributes:
-        outputs: The network's raw outputs.
+        inputs: What the network was given.
+        outputs: Its raw outputs. With several `copies`, all rows under one mask each, then again.
         draws: The noise behind the masks whose rates need an estimator.
         twin_outputs: The outputs under the antithetic masks, if the estimator needs them.
         penalty_signal: The `add_loss` terms that masks reach, less the twin's. They belong to no
             one example, so they enter the signal of each.
     """
 
+    inputs: Tensor
     outputs: Tensor
+    copies: int = 1
     draws: Sequence[Draw] = ()
     twin_outputs: Tensor | None = None
     penalty_signal: Tensor = 0.0
@@ -35,17 +37,20 @@ class Forward:
 def unmasked_pass(runner: NetworkRunner, x: Tensor) -> Forward:
     """The pass behind `predict` and validation."""
     with Pass():
-        return Forward(runner.prepare(x, False, lambda layer: False)())
+        return Forward(x, runner.prepare(x, False, lambda layer: False)())
 
 
 def training_pass(
-    runner: NetworkRunner, network: keras.Layer, estimator: Estimator, x: Tensor
+    runner: NetworkRunner, network: keras.Layer, estimator: Estimator, x: Tensor, copies: int
 ) -> Forward:
-    """A pass with fresh masks, preceded by its antithetic twin if the estimator needs one."""
+    """A pass with fresh masks, preceded by its antithetic twin if the estimator needs one.
+
+    Each example gets `copies` independent masks.
+    """
     with Training() as real:
-        finish = runner.prepare(x, True, lambda layer: layer.needs_estimator)
+        finish = runner.prepare(x, True, lambda layer: layer.needs_estimator or copies > 1, copies)
         if not any(layer.needs_estimator for layer in dropout_layers(network)):
-            return Forward(finish())
+            return Forward(x, finish(), copies)
         baseline, twin_outputs = total_penalty(network), None
         if estimator.antithetic:
             # First, and with its updates thrown away: the real pass then starts from the same seed
@@ -55,23 +60,35 @@ def training_pass(
                 twin_outputs = ops.stop_gradient(finish())
             baseline += _total(scope.losses)
         outputs = finish()
-    return Forward(outputs, real.draws, twin_outputs, total_penalty(network) - baseline)
+    return Forward(x, outputs, copies, real.draws, twin_outputs, total_penalty(network) - baseline)
 
 
-def likelihood_terms(
+def data_terms(
     forward: Forward,
-    likelihood: Likelihood,
+    nll_of: Callable[[Tensor], Tensor],
     estimator: Estimator,
-    y: Tensor,
     sample_weight: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    """The mean negative log-likelihood, and the zero that carries the estimator's gradient."""
-    losses = _per_example(likelihood.nll(y, forward.outputs), sample_weight)
+    """Each example's loss, and the zero that carries the estimator's gradient of their mean."""
+    losses = _per_example(nll_of(forward.outputs), sample_weight)
     signal = losses
     if forward.twin_outputs is not None:
-        signal -= _per_example(likelihood.nll(y, forward.twin_outputs), sample_weight)
+        signal -= _per_example(nll_of(forward.twin_outputs), sample_weight)
     signal = signal / ops.cast(ops.shape(losses)[0], "float32") + forward.penalty_signal
-    return ops.mean(losses), estimator.surrogate(forward.draws, signal)
+    # All of an example's masks enter its loss, so each gets the whole signal.
+    return losses, estimator.surrogate(forward.draws, ops.tile(signal, forward.copies))
+
+
+def weighted(terms: Tensor, sample_weight: Tensor | None) -> Tensor:
+    """`terms` times the weight of their example, or of their position."""
+    if sample_weight is None:
+        return terms
+    weights = ops.cast(sample_weight, "float32")
+    if len(weights.shape) > len(terms.shape):
+        weights = ops.squeeze(weights, -1)
+    while len(weights.shape) < len(terms.shape):
+        weights = ops.expand_dims(weights, -1)
+    return terms * weights
 
 
 def total_penalty(layer: keras.Layer) -> Tensor:
@@ -85,11 +102,5 @@ def _total(losses: Sequence[Tensor]) -> Tensor:
 
 def _per_example(nll: Tensor, sample_weight: Tensor | None) -> Tensor:
     """Weights each term, and sums over an example's positions. Returns `(batch,)`."""
-    if sample_weight is not None:
-        weights = ops.cast(sample_weight, "float32")
-        if len(weights.shape) > len(nll.shape):
-            weights = ops.squeeze(weights, -1)
-        while len(weights.shape) < len(nll.shape):
-            weights = ops.expand_dims(weights, -1)
-        nll *= weights
+    nll = weighted(nll, sample_weight)
     return ops.sum(nll, axis=tuple(range(1, len(nll.shape)))) if len(nll.shape) > 1 else nll

@@ -58,6 +58,24 @@ class RegressionPrediction:
         return lower, upper
 
 
+@dataclass(frozen=True)
+class VaePrediction:
+    """A VAE's answer.
+
+    Attributes:
+        mean: The reconstruction, averaged over samples; for a table, of its encoded features.
+        anomaly_score: `-log p(x)` in nats, by importance sampling; `(rows,)`.
+        bound: The semi-implicit lower bound on `log p(x)`; `(rows,)`.
+        latent, latent_std: The posterior's mean and spread; `(rows, latent units)`.
+    """
+
+    mean: np.ndarray
+    anomaly_score: np.ndarray
+    bound: np.ndarray
+    latent: np.ndarray
+    latent_std: np.ndarray
+
+
 Prediction = ClassPrediction | RegressionPrediction
 
 

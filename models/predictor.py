@@ -15,7 +15,7 @@ from keras_lbd.layers.noise import Tensor
 from keras_lbd.models import fit_data
 from keras_lbd.models.batches import batches, conform
 from keras_lbd.models.calibration import Calibration
-from keras_lbd.models.export import write_saved_model
+from keras_lbd.models.export import DEFAULT_SAMPLES, write_saved_model
 from keras_lbd.models.likelihoods import Gaussian, Likelihood
 from keras_lbd.models.predictions import ClassPrediction, Prediction, RegressionPrediction
 from keras_lbd.models.sampling import Sampler, mix_gaussians, summarise_classes
@@ -50,7 +50,7 @@ class Predictor(keras.Model):
 
     def predict_distribution(
         self, x: Any, samples: int = 50, seed: int = 0, batch_size: int | None = None
-    ) -> Prediction:
+    ) -> Any:
         """The prediction averaged over sampled networks, with its uncertainty.
 
         All rows share each sample's masks, so a row's answer depends on neither its batch nor its
@@ -63,11 +63,7 @@ class Predictor(keras.Model):
             batch_size: Rows at a time, for arrays. It affects only speed and memory.
         """
         summary = self._over_batches(self._summary, x, samples, seed, batch_size)
-        if not isinstance(self.likelihood, Gaussian):
-            return ClassPrediction(**summary)
-        return RegressionPrediction(
-            **summary, _target=self.likelihood.target, _calibration=self.calibration
-        )
+        return self._result(summary, self.calibration)
 
     def export(self, filepath: str | Path, format: str = "tf_saved_model", **_: Any) -> None:
         """Writes a SavedModel that needs only TensorFlow, with two signatures.
@@ -122,9 +118,25 @@ class Predictor(keras.Model):
         }
 
     def _summary(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> dict[str, Tensor]:
+        return self._summarise(self._samplers(x), samples, seed, scales)
+
+    def _both_summaries(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> Any:
+        kept = [each.replayed(samples, seed, i) for i, each in enumerate(self._samplers(x))]
+        return [self._summarise(kept, samples, seed, s) for s in (scales, Calibration().scales())]
+
+    def _result(self, summary: dict[str, np.ndarray], calibration: Calibration) -> Any:
         if not isinstance(self.likelihood, Gaussian):
-            return summarise_classes(self._samplers(x), scales, samples, seed)
-        mixture = mix_gaussians(self._samplers(x), scales, samples, seed)
+            return ClassPrediction(**summary)
+        return RegressionPrediction(
+            **summary, _target=self.likelihood.target, _calibration=calibration
+        )
+
+    def _summarise(
+        self, samplers: list[Sampler], samples: Tensor, seed: Tensor, scales: Tensor
+    ) -> dict[str, Tensor]:
+        if not isinstance(self.likelihood, Gaussian):
+            return summarise_classes(samplers, scales, samples, seed)
+        mixture = mix_gaussians(samplers, scales, samples, seed)
         means, stds = (ops.moveaxis(part, 0, -1) for part in (mixture.means, mixture.stds))
         return mixture.moments() | {"_means": means, "_stds": stds}
 
@@ -146,7 +158,7 @@ class Predictor(keras.Model):
 
     def _over_batches(
         self, method: Callable[..., Any], x: Any, samples: int, seed: int, batch_size: int | None
-    ) -> dict[str, np.ndarray]:
+    ) -> Any:
         if not isinstance(samples, Integral) or not 1 <= samples <= MOST_SAMPLES:
             raise ValueError(f"`samples` must be from 1 to {MOST_SAMPLES:,}. Received: {samples!r}")
         if not isinstance(seed, Integral):
@@ -163,7 +175,14 @@ class Predictor(keras.Model):
             parts.append(tree.map_structure(ops.convert_to_numpy, outputs))
         if not parts:
             raise ValueError("`x` gave no batches to predict.")
-        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        return tree.map_structure(lambda *arrays: np.concatenate(arrays), *parts)
+
+
+def with_and_without_calibration(model: Predictor, x: Any) -> tuple[Prediction, Prediction]:
+    """`predict_distribution(x)`, and the same before calibration, for the cost of one."""
+    fitted, raw = model._over_batches(model._both_summaries, x, DEFAULT_SAMPLES, 0, None)
+    plain = Calibration(level=model.calibration.level)
+    return model._result(fitted, model.calibration), model._result(raw, plain)
 
 
 def sample_outputs(model: Predictor, x: Any, samples: int, seed: int) -> np.ndarray:

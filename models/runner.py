@@ -37,11 +37,16 @@ class NetworkRunner:
         self.squash, self._skips_activation = None, False
 
     def prepare(
-        self, x: Any, training: bool, is_random: Callable[[BayesianDropout], bool]
+        self, x: Any, training: bool, is_random: Callable[[BayesianDropout], bool], copies: int = 1
     ) -> Callable[[], Tensor]:
-        """Runs the steps that no random mask reaches. Each call of the result runs the rest."""
+        """Runs the steps that no random mask reaches. Each call of the result runs the rest.
+
+        The rest sees `copies` of the batch, one after another.
+        """
         fixed, random = self.graph.split(is_random)
         values = self._run(fixed, self.graph.feed(x), training)
+        if copies > 1:
+            values = {key: ops.concatenate([value] * copies) for key, value in values.items()}
         return lambda: self._raw_outputs(self._run(random, dict(values), training))
 
     def _find_squash(self) -> str | None:

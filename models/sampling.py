@@ -24,6 +24,11 @@ class Sampler:
             lambda i: self.draw(seed, member * samples + i), ops.arange(samples, dtype="int32")
         )
 
+    def replayed(self, samples: Tensor, seed: Tensor, member: int) -> "Sampler":
+        """The same samples, drawn once and kept, for summarising more than once."""
+        outputs = self.stack(samples, seed, member)
+        return Sampler(self.likelihood, lambda _, index: outputs[index - member * samples])
+
 
 def summarise_classes(
     samplers: Sequence[Sampler], scales: Scales, samples: Tensor, seed: Tensor

@@ -3,8 +3,9 @@
 Training, `lbd predict` and the SavedModel all run this one implementation.
 """
 
+import json
 import math
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -69,6 +70,25 @@ class ColumnEncoding:
             angles = values * (2 * math.pi / np.array(self.periods))
             parts += [tf.sin(angles), tf.cos(angles)]
         return tf.cast(tf.concat(parts, axis=1), "float32")
+
+    @property
+    def indicators(self) -> list[bool]:
+        """For each feature, whether it is only ever 0 or 1."""
+        if self.levels:
+            return [True] * len(self.levels)
+        others = max(len(self.edges) - 1, 0) + 2 * len(self.periods)
+        return [False] + [True] * self.flags_missing + [False] * others
+
+    def decode(self, features: np.ndarray) -> np.ndarray:
+        """The likeliest cells for `(rows, features)`. Categories come back in lower case."""
+        if self.levels:
+            return np.array([level[0] for level in self.levels], object)[features.argmax(axis=1)]
+        values = self.centre + 3 * self.scale * np.sinh(features[:, 0].astype("float64") / 3)
+        if self.kind == "number":
+            return values
+        seconds = values * (3600 if self.kind == "time" else 86_400)
+        text = np.datetime_as_string(seconds.round().astype("int64").astype("datetime64[s]"))
+        return np.array([cell[11:] if self.kind == "time" else cell for cell in text], object)
 
     def numbers(self, cells: tf.Tensor) -> tf.Tensor:
         """A number, date or time column as float64, with NaN for missing."""
@@ -135,6 +155,23 @@ def normalised_text(cells: tf.Tensor) -> tf.Tensor:
 def encode_table(columns: list[ColumnEncoding], x: dict[str, Any]) -> tf.Tensor:
     """All columns' features side by side."""
     return tf.concat([column.encode(x[column.name]) for column in columns], axis=1)
+
+
+def decode_table(columns: list[ColumnEncoding], features: np.ndarray) -> dict[str, np.ndarray]:
+    """The inverse of `encode_table`."""
+    ends = np.cumsum([len(column.indicators) for column in columns])
+    parts = np.split(features, ends[:-1], axis=1)
+    return {column.name: column.decode(part) for column, part in zip(columns, parts, strict=True)}
+
+
+def columns_to_json(columns: list[ColumnEncoding]) -> str:
+    """As text, so that Keras builds nothing from the user's names."""
+    return json.dumps([asdict(column) for column in columns])
+
+
+def columns_from_json(text: str) -> list[ColumnEncoding]:
+    """The inverse of `columns_to_json`."""
+    return [ColumnEncoding(**column) for column in json.loads(text)]
 
 
 def _is_in(values: tf.Tensor, options: list[Any]) -> tf.Tensor:

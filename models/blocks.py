@@ -1,0 +1,75 @@
+"""The parts that the zoo's networks share."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import layers
+
+from keras_lbd.layers.strategies import make_dropout
+
+_RECTIFIERS = ("relu", "relu6", "leaky_relu", "elu", "celu", "gelu", "silu", "swish", "mish")
+
+
+def matching_initializer(activation: Any) -> keras.Initializer:
+    """Variance 2 / fan-in for rectifiers, 1 / fan-in for sigmoid and SELU, and else Glorot's."""
+    name = keras.activations.get(activation).__name__
+    if name in _RECTIFIERS:
+        return keras.initializers.HeNormal()
+    if name in ("sigmoid", "hard_sigmoid", "selu"):
+        return keras.initializers.LecunNormal()
+    return keras.initializers.GlorotNormal()
+
+
+def as_shape(input_shape: int | Sequence[int]) -> tuple[int, ...]:
+    """One example's shape, which users may give as a single number."""
+    return tuple(np.atleast_1d(input_shape).tolist())
+
+
+def image_shape(shape: Sequence[int]) -> tuple[int, int, int] | None:
+    """Height, width and channels, if rows of `shape` can be images; a flat one must be square."""
+    if len(shape) == 1:
+        side = math.isqrt(shape[0])
+        return (side, side, 1) if side >= 8 and side**2 == shape[0] else None
+    return (shape[0], shape[1], math.prod(shape[2:])) if len(shape) in (2, 3) else None
+
+
+def input_layers(
+    shape: tuple[int, ...], standardise: tuple[Any, Any] | None, wanted: tuple[int, ...]
+) -> list[keras.Layer]:
+    """Layers that standardise raw inputs by `(mean, std)`, and give them the `wanted` shape."""
+    stack = []
+    if standardise is not None:
+        mean, std = (np.asarray(part, "float64") for part in standardise)
+        axis = tuple(range(-mean.ndim, 0)) or None
+        stack.append(layers.Normalization(axis, mean.tolist(), (std**2).tolist()))
+    if shape != wanted:
+        stack.append(layers.Flatten() if len(wanted) == 1 else layers.Reshape(wanted))
+    return stack
+
+
+def dense(width: int, activation: Any, l2: float, name: str, **options: Any) -> keras.Layer:
+    """A dense layer whose initial weights match its activation."""
+    options = {"kernel_initializer": matching_initializer(activation)} | options
+    return layers.Dense(width, activation, kernel_regularizer=_penalty(l2), name=name, **options)
+
+
+def convolution(width: int, activation: Any, l2: float, name: str) -> list[keras.Layer]:
+    """A 3x3 convolution, BatchNorm and the activation."""
+    options = {"kernel_regularizer": _penalty(l2), "use_bias": False, "name": name}
+    return [
+        layers.Conv2D(width, 3, padding="same", **options),
+        layers.BatchNormalization(momentum=0.9),  # Keras's 0.99 lags behind a short fit
+        layers.Activation(activation),
+    ]
+
+
+def channel_dropout(strategy: str, rate: float, name: str) -> keras.Layer:
+    """Drops whole channels of an image, each at its own rate."""
+    return make_dropout(strategy, rate, noise_shape=(None, 1, 1, None), name=name)
+
+
+def _penalty(l2: float) -> keras.Regularizer | None:
+    return keras.regularizers.L2(l2) if l2 else None

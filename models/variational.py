@@ -1,0 +1,179 @@
+"""The zoo's variational autoencoder."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Self
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_lbd.layers.gaussian import to_normal
+from keras_lbd.layers.noise import Tensor, uniform
+from keras_lbd.layers.strategies import make_dropout
+from keras_lbd.models.autoencoder import Autoencoder, dense_decoder
+from keras_lbd.models.bayesian import require
+from keras_lbd.models.blocks import as_shape, dense, input_layers
+from keras_lbd.models.calibration import Calibration
+from keras_lbd.models.export import DEFAULT_SAMPLES
+from keras_lbd.models.objective import Forward
+from keras_lbd.models.observations import Measurements, Pixels
+from keras_lbd.models.posterior import Posterior
+from keras_lbd.models.predictions import VaePrediction
+from keras_lbd.models.table_encoder import (
+    ColumnEncoding,
+    columns_from_json,
+    columns_to_json,
+    decode_table,
+    encode_table,
+)
+
+_MOST_COMPONENTS = 50
+
+
+def vae(
+    input_shape: int | Sequence[int],
+    latent: int = 32,
+    *,
+    likelihood: str | Measurements = "bernoulli",
+    max_value: float = 1.0,
+    hidden: Sequence[int] = (256, 256),
+    activation: Any = "relu",
+    dropout: str = "lbd",
+    rate: float = 0.1,
+    input_rate: float = 0.0,
+    l2: float = 0.0,
+    standardise: tuple[Any, Any] | None = None,
+    **options: Any,
+) -> "Vae":
+    """A VAE whose posterior is a mixture over the encoder's masks. Train it with `fit(x)`.
+
+    Takes the options of `mlp_classifier`. With `dropout="none"` it is the plain VAE.
+
+    Args:
+        input_shape: Of one example.
+        latent: The number of latent units.
+        likelihood: `"bernoulli"` for pixels, which training binarises afresh at every step, or
+            `"gaussian"` for any numbers.
+        max_value: For `"bernoulli"`, the value of a pixel that is fully on.
+        **options: `masks`, `beta` and `warm_up_steps`, and those of `BayesianModel`.
+    """
+    shape = as_shape(input_shape)
+    if likelihood == "bernoulli":
+        observations = Pixels(max_value)
+        standardise = standardise or (0.0, max_value)
+    elif likelihood == "gaussian":
+        given = standardise or (0.0, 1.0)
+        observations = Measurements(
+            *(np.broadcast_to(x, shape) if np.ndim(x) else x for x in given)
+        )
+    else:
+        known = isinstance(likelihood, Measurements)
+        require("likelihood", likelihood, known, "'bernoulli' or 'gaussian'")
+        observations = likelihood
+    decoder = dense_decoder(latent, hidden, math.prod(shape), activation, l2)
+    stack = [keras.Input(shape), *input_layers(shape, standardise, (math.prod(shape),))]
+    if input_rate:
+        stack.append(make_dropout(dropout, input_rate, name="input_dropout"))
+    for number, width in enumerate(hidden, start=1):
+        stack.append(dense(width, activation, l2, f"dense_{number}"))
+        stack.append(make_dropout(dropout, rate, name=f"dropout_{number}"))
+    small = keras.initializers.VarianceScaling(0.1)  # so that the first posteriors are the prior
+    stack.append(dense(2 * latent, None, l2, "posterior", kernel_initializer=small))
+    return Vae(keras.Sequential(stack, name="encoder"), observations, decoder=decoder, **options)
+
+
+@keras.saving.register_keras_serializable("keras_lbd")
+class Vae(Autoencoder):
+    """With `columns`, it predicts from, and decodes to, a dict of a table's columns."""
+
+    def __init__(self, *args: Any, columns: Sequence[ColumnEncoding] = (), **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.columns = list(columns)
+
+    def encode(self, x: Any, samples: int = DEFAULT_SAMPLES, seed: int = 0) -> np.ndarray:
+        """Each row's posterior mean, over sampled masks; `(rows, latent units)`."""
+        return self._over_batches(self._encoded, x, samples, seed, None)
+
+    def decode(self, z: Any) -> Any:
+        """The expected row for each point of the latent space."""
+        z, latent = np.asarray(z, "float32"), self.decoder.input_shape[-1]
+        require("z", z.shape, z.shape[1:] == (latent,), f"of the shape (rows, {latent})")
+        rows = ops.convert_to_numpy(self._shaped(self.likelihood.mean(self._decode(z))))
+        return decode_table(self.columns, rows) if self.columns else rows
+
+    def generate(self, rows: int = 16, seed: int = 0) -> Any:
+        """Decodes points drawn from the prior."""
+        latent = self.decoder.input_shape[-1]
+        return self.decode(np.random.default_rng(seed).normal(size=(rows, latent)))
+
+    def anomaly_score(self, x: Any, samples: int = DEFAULT_SAMPLES, seed: int = 0) -> np.ndarray:
+        """`-log p(x)` for each row, in nats. Higher is more unusual."""
+        return self._over_batches(self._anomaly_score, x, samples, seed, None)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"columns": columns_to_json(self.columns)}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return super().from_config(config | {"columns": columns_from_json(config["columns"])})
+
+    def _forward(self, x: Any, training: bool, copies: int = 1) -> Forward:
+        x = self._features(x)
+        if training and isinstance(self.likelihood, Pixels):
+            x = self.likelihood.binarised(x, self._extra.noise(x, training))
+        return super()._forward(x, training)
+
+    def _input_specs(self) -> Any:
+        return {column.name: column.spec for column in self.columns} or super()._input_specs()
+
+    def _features(self, x: Any) -> Tensor:
+        return encode_table(self.columns, x) if isinstance(x, dict) else ops.cast(x, "float32")
+
+    def _sampled_posterior(self, x: Tensor, samples: Tensor, seed: Tensor) -> Posterior:
+        components = ops.minimum(samples, _MOST_COMPONENTS if self._is_mixture else 1)
+        return Posterior.of(self._samplers(x)[0].stack(components, seed))
+
+    def _encoded(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> Tensor:
+        return self._sampled_posterior(self._features(x), samples, seed).moments()[0]
+
+    def _anomaly_score(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> Tensor:
+        return self._summary(x, samples, seed, scales)["anomaly_score"]
+
+    def _summary(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> dict[str, Tensor]:
+        """Importance sampling from the mixture. All rows share the noise, as they do the masks."""
+        x = self._features(x)
+        posterior = self._sampled_posterior(x, samples, seed)
+        x = ops.reshape(x, (-1, self.likelihood.width))
+        components = ops.shape(posterior.means)[0]
+        draws = (samples + components - 1) // components * components  # as many from each
+
+        def one(index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            # Masks count upwards from the seed, so this noise counts downwards.
+            key = ops.stack([ops.cast(seed, "int64"), -1 - ops.cast(index, "int64")])
+            noise = to_normal(uniform((posterior.means.shape[-1],), key))
+            mask = index % components
+            z = posterior.means[mask] + ops.exp(posterior.log_stds[mask]) * noise
+            outputs = self._decode(z)
+            log_weight = -self.likelihood.nll(x, outputs) - posterior.log_ratio(z[None])[0]
+            return log_weight, log_weight, self.likelihood.mean(outputs)
+
+        def add(index: Tensor, sums: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            new = one(index)
+            return ops.logaddexp(sums[0], new[0]), sums[1] + new[1], sums[2] + new[2]
+
+        log_total, total_logs, total_mean = ops.fori_loop(1, draws, add, one(0))
+        count, (latent, latent_std) = ops.cast(draws, "float32"), posterior.moments()
+        return {
+            "mean": self._shaped(total_mean / count),
+            "anomaly_score": ops.log(count) - log_total,
+            "bound": total_logs / count,
+            "latent": latent,
+            "latent_std": latent_std,
+        }
+
+    def _served(self, x: Any, samples: Tensor, seed: Tensor) -> dict[str, Tensor]:
+        return self._summary(x, samples, seed, None)
+
+    def _result(self, summary: dict[str, np.ndarray], calibration: Calibration) -> VaePrediction:
+        return VaePrediction(**summary)
