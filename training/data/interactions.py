@@ -10,6 +10,7 @@ from keras_lbd.training.config import RunConfig
 from keras_lbd.training.data.arrays import TEST_FRACTION
 from keras_lbd.training.data.dataset import Dataset, Rows
 from keras_lbd.training.data.interaction_ids import Pairs, read_pairs
+from keras_lbd.training.data.tables.checks import twin_warnings
 from keras_lbd.training.data.tables.limits import MIN_ROWS, check_limit
 from keras_lbd.training.data.tables.options import TableOptions
 from keras_lbd.training.data.tables.table import Source
@@ -48,7 +49,8 @@ def load_interactions(source: Source, test: Source | None, config: RunConfig) ->
             "are needed. Add more, or check --user-column and --min-users."
         )
 
-    test_x, warnings = x[held], []
+    test_x = x[held]
+    warnings = twin_warnings({pairs.user_column: users, pairs.item_column: items})
     if test is not None:
         test_users, test_x, reading_notes = read_users(test, metadata, options)
         notes += reading_notes

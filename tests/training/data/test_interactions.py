@@ -97,6 +97,11 @@ def test_bad_new_users(tmp_path, text, message):
         read(tmp_path, text)
 
 
+def test_ids_that_look_alike_get_a_warning():
+    assert load(PAIRS).warnings == ()
+    assert "both 'i 1' and 'i1'" in load(PAIRS.replace({"i0": "i 1"})).warnings[0]
+
+
 def test_given_test_users():
     test = pd.DataFrame({"user": ["u0", "u0", "new", "new"], "item": ["i0", "i1", "i0", "other"]})
     dataset = load(PAIRS, test)

@@ -70,6 +70,13 @@ def test_bad_archives(tmp_path, arrays, message):
         load(tmp_path, **arrays)
 
 
+@pytest.mark.parametrize("limit", ["npz.MAX_ARRAY_BYTES", "arrays.MAX_CLASSES"])
+def test_limits(tmp_path, monkeypatch, limit):
+    monkeypatch.setattr(f"keras_lbd.training.data.{limit}", 2)
+    with pytest.raises(UserError, match="the limit"):
+        load(tmp_path, {"task": "classification"}, x=X, y=Y)
+
+
 class LbdShades(tfds.core.GeneratorBasedBuilder):
     """Images of different sizes, whose shade is their class. Its test labels are withheld."""
 

@@ -1,6 +1,6 @@
 """Warnings about data that would make a score misleading."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import pandas as pd
@@ -45,10 +45,15 @@ def copy_warnings(train: dict[str, np.ndarray], test: dict[str, np.ndarray]) -> 
 def spelling_warnings(x: dict[str, np.ndarray], schema: Schema) -> list[str]:
     """A warning for each column in which two categories or classes look like one."""
     levels = {c.name: pd.unique(x[c.name]) for c in schema.features if c.kind == "category"}
+    return twin_warnings({schema.target: schema.class_names, **levels})
+
+
+def twin_warnings(columns: Mapping[str, Iterable[str]]) -> list[str]:
+    """A warning for each column in which two of the distinct values look like one."""
     return [
         f"Column {name!r} has both {twins[0]!r} and {twins[1]!r}, which count as different. If "
         "they mean the same, spell them alike."
-        for name, values in {schema.target: schema.class_names, **levels}.items()
+        for name, values in columns.items()
         if (twins := _near_twins(values))
     ]
 
