@@ -27,13 +27,14 @@ def train(
     """Trains, calibrates, scores and tracks a model, as `lbd train` does.
 
     Args:
-        data: A DataFrame, arrays `(x, y)`, or anything that `lbd train` takes.
+        data: A DataFrame, arrays `(x, y)`, for a VAE `x` alone, or anything that `lbd train` takes.
         target: A table's column to predict.
         test: Test rows of the same kind, in place of a held-out fifth.
         config: A run or JSON file whose recipe to repeat.
         verbose: Whether to show decisions, progress and results. Warnings always show.
         **settings: The flags of `lbd train`, such as `dropout="mc"` or `split_by="year"`.
     """
+    data, test = ((x, None) if isinstance(x, np.ndarray) else x for x in (data, test))
     if target is None and isinstance(data, tuple) and isinstance(data[0], pd.DataFrame):
         target = "target"  # so that its columns are typed, and matched by name at prediction
         while target in data[0]:

@@ -56,16 +56,13 @@ def results_of(name: str, measure: Callable[..., Any], jobs: Sequence[Job]) -> d
 
 def fit_and_score(config: RunConfig, dataset: Dataset) -> dict[str, Any]:
     """The test metrics of `lbd train`, without its tracking and export."""
-    from keras_lbd.training.evaluation.baselines import score_baselines
-    from keras_lbd.training.evaluation.scoring import score
     from keras_lbd.training.fitting import fit_model
     from keras_lbd.training.plan import make_plan
 
     plan = make_plan(config, dataset)
     model, _ = fit_model(plan)
-    prediction = model.predict_distribution(dataset.test.x)
-    metrics = score(dataset.test.y, prediction, model.calibration, dataset.class_names).metrics
-    return {"model": metrics} | (score_baselines(dataset, plan.columns) if config.baselines else {})
+    found = plan.task.evaluate(plan, model, None)
+    return {"model": found.scores.metrics, **found.others}
 
 
 def with_error(values: Sequence[float], places: int = 3) -> str:

@@ -37,6 +37,8 @@ class Autoencoder(BayesianModel):
         masks: K. It is 1, the ordinary bound, if no masks are sampled at prediction.
         beta: The weight of the latent KL term.
         warm_up_steps: Over how many training steps that weight rises from 0.
+        entropy_weight: Of each mask's Bernoulli KL towards rate 0.5. The masks are a row's own
+            latent variables, so unlike the weights' KL it is not divided by `num_examples`.
         prior_std: As in `BayesianModel`, but by default the weights have no prior.
     """
 
@@ -122,7 +124,9 @@ class Autoencoder(BayesianModel):
         return losses
 
     def _kl(self) -> Tensor:
-        return super()._kl() + graph_kl(self._decoder_graph, self.prior_std, 0.0)
+        of_masks = self.entropy_weight * (self.num_examples or 1)
+        encoder = graph_kl(self._runner.graph, self.prior_std, of_masks)
+        return encoder + graph_kl(self._decoder_graph, self.prior_std, 0.0)
 
     def _posterior(self, forward: Forward, outputs: Tensor | None = None) -> Posterior:
         outputs = forward.outputs if outputs is None else outputs

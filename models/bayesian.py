@@ -21,7 +21,7 @@ from keras_lbd.models.likelihoods import LIKELIHOODS, Likelihood
 from keras_lbd.models.runner import NetworkRunner
 from keras_lbd.models.sampling import Sampler
 from keras_lbd.models.tracing import batch_spec
-from keras_lbd.models.trainer import Trainer, validation_data_of  # noqa: F401
+from keras_lbd.models.trainer import Trainer
 
 
 @keras.saving.register_keras_serializable("keras_lbd")

@@ -110,8 +110,8 @@ def segmenter(
         x = layers.Cropping2D([(0, x.shape[axis] - skip.shape[axis]) for axis in (1, 2)])(x)
         x = finish(layers.Concatenate()([x, skip]), level, f"up_{level + 1}")
     network = keras.Model(inputs, layers.Conv2D(num_classes, 1, name="output")(x), name="segmenter")
-    options = {"entropy_weight": pixel_entropy_weight(x.shape[1:])} | model_options
-    return BayesianModel(network, Categorical(ignore_label), **options)
+    model_options.setdefault("entropy_weight", pixel_entropy_weight(x.shape[1:]))
+    return BayesianModel(network, Categorical(ignore_label), **model_options)
 
 
 def pixel_entropy_weight(shape: Sequence[int]) -> float:

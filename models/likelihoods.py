@@ -23,7 +23,7 @@ class Likelihood(keras.layers.Layer):
         super().__init__(**kwargs | {"dtype": "float32"})
 
     def build(self, output_shape: Shape) -> None:
-        self.width = output_shape[-1] or 1
+        self.rank, self.width = len(output_shape), output_shape[-1] or 1
 
     def mean(self, outputs: Tensor) -> Tensor:
         """Probabilities, or the predicted value."""

@@ -178,6 +178,11 @@ class Predictor(keras.Model):
         return tree.map_structure(lambda *arrays: np.concatenate(arrays), *parts)
 
 
+def input_shape_of(model: Predictor) -> tuple[int, ...]:
+    """Of one row, for a model that takes a single array."""
+    return tuple(model._input_specs().shape[1:])
+
+
 def with_and_without_calibration(model: Predictor, x: Any) -> tuple[Prediction, Prediction]:
     """`predict_distribution(x)`, and the same before calibration, for the cost of one."""
     fitted, raw = model._over_batches(model._both_summaries, x, DEFAULT_SAMPLES, 0, None)

@@ -20,7 +20,7 @@ from keras_lbd.models.posterior import Posterior
 from keras_lbd.models.sampling import Sampler
 
 DEFAULT_BETA = 0.25
-DEFAULT_ITEM_ENTROPY_WEIGHT = 100.0
+DEFAULT_ITEM_ENTROPY_WEIGHT = 0.03
 MOST_RECOMMENDED = 100
 
 
@@ -43,8 +43,8 @@ def recommender(
 
     Args:
         num_items: The size of the catalogue.
-        entropy_weight: The weight of each item's Bernoulli KL towards rate 0.5. Training loss
-            rewards removing input noise, so with 0 the rates fall and rankings get worse.
+        entropy_weight: Holds the rates near 0.5. Training loss rewards removing input noise, so
+            with 0 they fall, and rankings get worse.
     """
     require("num_items", num_items, num_items >= 2, "at least 2")
     decoder = dense_decoder(latent, hidden, num_items, activation, l2)

@@ -28,6 +28,7 @@ from keras_lbd.models.table_encoder import (
     encode_table,
 )
 
+DEFAULT_LATENT_ENTROPY_WEIGHT = 0.02
 _MOST_COMPONENTS = 50
 
 
@@ -38,10 +39,11 @@ def vae(
     likelihood: str | Measurements = "bernoulli",
     max_value: float = 1.0,
     hidden: Sequence[int] = (256, 256),
-    activation: Any = "relu",
+    activation: Any = "silu",
     dropout: str = "lbd",
-    rate: float = 0.1,
+    rate: float = 0.05,
     input_rate: float = 0.0,
+    entropy_weight: float = DEFAULT_LATENT_ENTROPY_WEIGHT,
     l2: float = 0.0,
     standardise: tuple[Any, Any] | None = None,
     **options: Any,
@@ -56,21 +58,20 @@ def vae(
         likelihood: `"bernoulli"` for pixels, which training binarises afresh at every step, or
             `"gaussian"` for any numbers.
         max_value: For `"bernoulli"`, the value of a pixel that is fully on.
+        entropy_weight: Keeps the rates from falling to 0, where this is the plain VAE again.
         **options: `masks`, `beta` and `warm_up_steps`, and those of `BayesianModel`.
     """
     shape = as_shape(input_shape)
+    observations: Any = likelihood
     if likelihood == "bernoulli":
-        observations = Pixels(max_value)
-        standardise = standardise or (0.0, max_value)
+        observations, standardise = Pixels(max_value), standardise or (0.0, max_value)
     elif likelihood == "gaussian":
-        given = standardise or (0.0, 1.0)
-        observations = Measurements(
-            *(np.broadcast_to(x, shape) if np.ndim(x) else x for x in given)
+        shift, scale = (
+            np.broadcast_to(x, shape) if np.ndim(x) else x for x in standardise or (0, 1)
         )
-    else:
-        known = isinstance(likelihood, Measurements)
-        require("likelihood", likelihood, known, "'bernoulli' or 'gaussian'")
-        observations = likelihood
+        observations = Measurements(shift, scale)
+    known = isinstance(observations, Pixels | Measurements)
+    require("likelihood", likelihood, known, "'bernoulli' or 'gaussian'")
     decoder = dense_decoder(latent, hidden, math.prod(shape), activation, l2)
     stack = [keras.Input(shape), *input_layers(shape, standardise, (math.prod(shape),))]
     if input_rate:
@@ -80,7 +81,14 @@ def vae(
         stack.append(make_dropout(dropout, rate, name=f"dropout_{number}"))
     small = keras.initializers.VarianceScaling(0.1)  # so that the first posteriors are the prior
     stack.append(dense(2 * latent, None, l2, "posterior", kernel_initializer=small))
-    return Vae(keras.Sequential(stack, name="encoder"), observations, decoder=decoder, **options)
+    options |= {"decoder": decoder, "entropy_weight": entropy_weight}
+    return Vae(keras.Sequential(stack, name="encoder"), observations, **options)
+
+
+def read_columns(model: "Vae", columns: Sequence[ColumnEncoding]) -> None:
+    """Makes a VAE that was trained on a table's encoded features take the table's own cells."""
+    model.columns = list(columns)
+    model._plain.traced.clear()
 
 
 @keras.saving.register_keras_serializable("keras_lbd")

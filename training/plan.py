@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -13,11 +14,16 @@ from keras_lbd.training.data.encoding import fit_columns
 from keras_lbd.training.data.tables.limits import check_limit
 from keras_lbd.training.data.tables.schema import Schema
 from keras_lbd.training.defaults import with_defaults
-from keras_lbd.training.networks import Builder, network_builder
+from keras_lbd.training.tasks import TASKS
+from keras_lbd.training.tasks.base import Task
+from keras_lbd.training.zoo import Builder, zoo_module
+from keras_lbd.training.zoo.common import Setup
 
-HELD_OUT_SHARE, MOST_HELD_OUT_ROWS = 0.2, 5_000  # for a single network
+MOST_HELD_OUT_ROWS = 5_000  # for a single network
 SHARED_SHARE, MOST_SHARED_ROWS = 0.25, 200  # of a fold, which a second member holds out too
-STEP_MULTIPLE, LEAST_STEPS = 32, 96
+STEP_MULTIPLE, LEAST_STEPS, LEAST_LIGHT_STEPS = 32, 10, 96  # in an epoch
+# Whole blocks of their steps run fastest, and their passes over a tiny table are too short to log.
+_LIGHT_MODELS = ("mlp", "vae")
 MOST_ENCODED_CELLS = 2_000_000_000
 _ENCODING_ROWS = 20_000
 
@@ -44,10 +50,15 @@ class Plan:
     config: RunConfig
     dataset: Dataset
     columns: list[ColumnEncoding]
-    features: np.ndarray
+    features: Any
     folds: list[Fold]
     build: Builder
     steps_per_epoch: int
+
+    @property
+    def task(self) -> Task:
+        """How the model is finished and scored."""
+        return TASKS[self.dataset.task]
 
 
 def make_plan(config: RunConfig, dataset: Dataset) -> Plan:
@@ -59,10 +70,12 @@ def make_plan(config: RunConfig, dataset: Dataset) -> Plan:
         x = _encode(columns, dataset.train)
     folds = _single_fold(config, dataset) if config.folds == 1 else _folds(config, dataset)
     rows = round(np.mean([len(fold.fit) for fold in folds]))
-    # Whole blocks of steps run fastest, and a tiny table's passes are too short to log one by one.
-    blocks = math.ceil(rows / (config.batch_size or 1) / STEP_MULTIPLE)
-    steps = max(blocks * STEP_MULTIPLE, LEAST_STEPS)
-    build = network_builder(config, dataset, x.shape[1:], rows)
+    rows += dataset.training_rows - len(dataset.train)
+    steps = max(math.ceil(rows / (config.batch_size or 1)), LEAST_STEPS)
+    if config.model in _LIGHT_MODELS:
+        steps = max(math.ceil(steps / STEP_MULTIPLE) * STEP_MULTIPLE, LEAST_LIGHT_STEPS)
+    setup = Setup(x.shape[1:], columns, rows, steps * (config.epochs or 1))
+    build = zoo_module(config.model).builder(config, dataset, setup)
     return Plan(config, dataset, columns, x, folds, build, steps)
 
 
@@ -80,8 +93,11 @@ def _encode(columns: list[ColumnEncoding], rows: Rows) -> np.ndarray:
 
 
 def _single_fold(config: RunConfig, dataset: Dataset) -> list[Fold]:
-    share = min(HELD_OUT_SHARE, MOST_HELD_OUT_ROWS / len(dataset.train))
-    fit, held = splits.hold_out(dataset.train, share, config.seed, bool(dataset.class_names))
+    task, stratify = TASKS[dataset.task], dataset.task == "classification"
+    share = min(task.held_out_share, MOST_HELD_OUT_ROWS / len(dataset.train))
+    fit, held = splits.hold_out(dataset.train, share, config.seed, stratify)
+    if not task.calibrates_conformally:
+        return [Fold(fit, held, held)]
     # At random and not by class or time, because the conformal rows must be like new ones.
     validation, conformal = _divide(replace(dataset.train[held], ordered=False), 0.5, config.seed)
     return [Fold(fit, held[validation], held[conformal if len(conformal) else validation])]

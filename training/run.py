@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import PurePath
-from typing import Any
 
 import keras
 import mlflow
@@ -15,18 +14,16 @@ from mlflow import MlflowClient
 
 from keras_lbd.layers.graph import dropout_layers
 from keras_lbd.layers.learnable import LearnableDropout
-from keras_lbd.models.calibration import Calibration
 from keras_lbd.models.predictor import Predictor
-from keras_lbd.training.data.dataset import Inputs, take
+from keras_lbd.training.data.dataset import Inputs
 from keras_lbd.training.data.sources import data_tags
-from keras_lbd.training.evaluation import advice, scoring
-from keras_lbd.training.evaluation.baselines import score_baselines
+from keras_lbd.training.evaluation import advice
 from keras_lbd.training.fitting import fit_model
 from keras_lbd.training.plan import Plan
-from keras_lbd.training.tracking import artifacts, plots, store
+from keras_lbd.training.tasks.base import Evaluation
+from keras_lbd.training.tracking import artifacts, store
 from keras_lbd.training.tracking.logger import MlflowLogger, rate_figures, rates_by_layer
 
-_MOST_OTHER_ROWS = 10_000
 _MOST_LOGGED_CLASSES = 100
 
 
@@ -76,18 +73,26 @@ def run(
     with _tracked(client, plan, tags or {}) as run_id:
         # A single network, or the first member, logs under the plain names.
         loggers = [
-            MlflowLogger(log_artifacts=False, prefix=f"member_{member + 1}/" if member else "")
+            MlflowLogger(
+                max_rows=plan.task.logged_rows,
+                log_artifacts=False,
+                prefix=f"member_{member + 1}/" if member else "",
+            )
             for member in range(len(plan.folds))
         ]
         started = time.perf_counter()
-        model, nll = fit_model(plan, lambda member: [loggers[member], _report_to(observer, member)])
+        model, held_out = fit_model(
+            plan, lambda member: [loggers[member], _report_to(observer, member)]
+        )
         seconds = time.perf_counter() - started
-        store.log_metrics(client, run_id, {"train_seconds": seconds, "held_out_nll": nll})
+        metrics = {f"held_out_{name}": value for name, value in held_out.items()}
+        store.log_metrics(client, run_id, metrics | {"train_seconds": seconds})
         artifacts.log_keras_file(client, run_id, model)
 
         observer.stage("Scoring the test rows")
-        result, curves = _evaluate(run_id, plan, model, other_inputs)
-        _log_result(client, plan, result, curves, loggers[0])
+        found = plan.task.evaluate(plan, model, other_inputs)
+        result = _result(run_id, plan, model, found)
+        _log_result(client, plan, result, found, loggers[0])
         if servable:
             observer.stage("Exporting")
             result.model_uri = artifacts.log_servable(client, run_id, model, plan.dataset.train.x)
@@ -125,49 +130,28 @@ def _report_to(observer: Observer, member: int) -> keras.callbacks.Callback:
     return keras.callbacks.LambdaCallback(on_epoch_end=partial(observer.epoch, member))
 
 
-def _evaluate(
-    run_id: str, plan: Plan, model: Predictor, other_inputs: Inputs | None
-) -> tuple[RunResult, dict[str, Any]]:
-    """The only place that reads the test rows. Nothing found here changes the model."""
-    config, dataset, test = plan.config, plan.dataset, plan.dataset.test
-    prediction = model.predict_distribution(test.x)
-    scores = scoring.score(test.y, prediction, model.calibration, dataset.class_names)
-    metrics, others = dict(scores.metrics), {}
-    reliability = {"model": scoring.reliability_curve(test.y, prediction)}
-    if config.calibrate:
-        fitted, model.calibration = model.calibration, Calibration(level=config.level)
-        raw = model.predict_distribution(test.x)
-        others["uncalibrated"] = scoring.score(test.y, raw, model.calibration, ()).metrics
-        reliability["before calibration"] = scoring.reliability_curve(test.y, raw)
-        model.calibration = fitted
-    if other_inputs is not None:
-        unusual = model.predict_distribution(take(other_inputs, slice(_MOST_OTHER_ROWS)))
-        metrics |= scoring.detection_metrics(prediction, unusual)
-    if plan.columns and config.baselines:
-        others |= score_baselines(dataset, plan.columns)
-
+def _final_rates(model: Predictor) -> dict[str, np.ndarray]:
+    """Each layer's rates, over all members."""
     members = [rates_by_layer(member) for member in getattr(model, "members", [model])]
-    rates = {
+    return {
         layer: np.concatenate([each[layer].ravel() for each in members]) for layer in members[0]
     }
+
+
+def _result(run_id: str, plan: Plan, model: Predictor, found: Evaluation) -> RunResult:
+    rates, scores = _final_rates(model), found.scores
     learned = (layer for layer in dropout_layers(model) if isinstance(layer, LearnableDropout))
-    warnings = advice.rate_warnings({x.name: x.initial_rate for x in learned}, rates, config)
-    warnings += advice.coverage_warnings(scores, len(test), config.level)
-    curves = {
-        "reliability": reliability,
-        "deferral": scoring.risk_coverage_curve(test.y, prediction),
-    }
-    return RunResult(run_id, model, metrics, others, scores.class_coverage, rates, warnings), curves
+    warnings = advice.rate_warnings({x.name: x.initial_rate for x in learned}, rates, plan.config)
+    warnings += found.warnings
+    return RunResult(
+        run_id, model, scores.metrics, found.others, scores.class_coverage, rates, warnings
+    )
 
 
 def _log_result(
-    client: MlflowClient,
-    plan: Plan,
-    result: RunResult,
-    curves: dict[str, Any],
-    logger: MlflowLogger,
+    client: MlflowClient, plan: Plan, result: RunResult, found: Evaluation, logger: MlflowLogger
 ) -> None:
-    run_id, classification = result.run_id, bool(plan.dataset.class_names)
+    run_id = result.run_id
     metrics = {f"test_{name}": value for name, value in result.metrics.items()}
     for other, values in result.others.items():
         metrics |= {f"{other}/test_{name}": value for name, value in values.items()}
@@ -176,21 +160,12 @@ def _log_result(
     ):
         metrics[f"class_coverage/{index} {name}"] = share
     metrics |= {f"final_rate/{layer}": float(rate.mean()) for layer, rate in result.rates.items()}
-    scales = result.model.calibration.scales()._asdict()
-    used = {
-        name: scale for name, scale in scales.items() if (name == "temperature") == classification
-    }
-    metrics |= {f"calibration/{name}": float(scale) for name, scale in used.items()}
+    scales = result.model.calibration.scales()
+    metrics |= {f"calibration/{name}": float(getattr(scales, name)) for name in plan.task.scales}
     store.log_metrics(client, run_id, metrics)
 
-    client.log_dict(run_id, curves, store.CURVES_FILE)
+    client.log_dict(run_id, found.curves, store.CURVES_FILE)
     notes = {"notes": plan.dataset.notes, "warnings": [*plan.dataset.warnings, *result.warnings]}
     client.log_dict(run_id, {**notes, **result.model.metadata}, "data.json")
-    figures = rate_figures(logger, result.rates) | {
-        "reliability": plots.reliability_diagram(
-            curves["reliability"], classification, "test rows"
-        ),
-        "risk_coverage": plots.risk_coverage(curves["deferral"], classification),
-    }
-    for name, figure in figures.items():
+    for name, figure in (rate_figures(logger, result.rates) | found.figures).items():
         client.log_figure(run_id, figure, f"plots/{name}.png")

@@ -12,7 +12,7 @@ from keras_lbd.cli.options import Data, Json, Recipe, ReportFolder, Run, with_se
 from keras_lbd.cli.training import train_and_show
 from keras_lbd.training.comparison.output import check_report_folder
 from keras_lbd.training.comparison.variants import parse_variants
-from keras_lbd.training.config import STRATEGIES
+from keras_lbd.training.config import MODELS, STRATEGIES
 from keras_lbd.training.data.sources import check_file
 from keras_lbd.training.data.tables.options import TableOptions
 from keras_lbd.training.errors import UserError
@@ -48,12 +48,15 @@ def train(
             | others
         )
     run = result.run_id[:8]
-    new_rows = "new.csv" if result.model.metadata["schema"] else "new.npz"
+    about = result.model.metadata
+    new_rows = "new.csv" if about["schema"] or "items" in about else "new.npz"
+    new_rows = "new_images" if about.get("source") == "images" else new_rows
+    output = "maps.npz" if about["task"] == "segmentation" else "predictions.csv"
     console.say(
         [
             f"\nRun {result.run_id}. Next:",
             "  lbd ui",
-            f"  lbd predict {run} {new_rows} --output predictions.csv",
+            f"  lbd predict {run} {new_rows} --output {output}",
             f"  lbd export {run} saved_model",
         ]
     )
@@ -63,8 +66,14 @@ def train(
 @with_settings(*_READING)
 def predict(
     run: Run,
-    file: Annotated[str, typer.Argument(metavar="FILE", help="New rows: a table or .npz file.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="A .csv, .tsv or .parquet file.")],
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A table, an .npz file or images.")],
+    output: Annotated[
+        Path,
+        typer.Option("--output", "-o", help="A .csv, .tsv or .parquet file; .npz for pixel maps."),
+    ],
+    top: Annotated[
+        int | None, typer.Option(help="A recommender's items for each user: 10.")
+    ] = None,
     *,
     settings: Any,
 ) -> None:
@@ -73,11 +82,15 @@ def predict(
     check_file(file)
     from keras_lbd.training.data.tables.writing import check_output, write_table
 
-    check_output(output, source=Path(file))
-    trained = _load(run)
-    from keras_lbd.training.trained import predicted_chunks
+    if not (wants_maps := output.suffix.lower() == ".npz"):
+        check_output(output, source=Path(file))
+    model = _load(run).model
+    from keras_lbd.training.predicting import predicted_chunks, write_maps
 
-    rows = write_table(predicted_chunks(trained, file, options), output)
+    if wants_maps:
+        rows = write_maps(model, file, output.expanduser())
+    else:
+        rows = write_table(predicted_chunks(model, file, options, top), output)
     console.say([f"Wrote {rows:,} rows to {output}."])
 
 
@@ -94,9 +107,9 @@ def evaluate(
     options = TableOptions(**settings)
     check_file(file)
     trained = _load(run)
-    from keras_lbd.training.trained import evaluate as evaluate_trained
+    from keras_lbd.training.predicting import evaluate as evaluate_model
 
-    scores, notes, warnings = evaluate_trained(trained, file, options)
+    scores, notes, warnings = evaluate_model(trained.model, file, options)
     console.say(notes)
     if as_json:
         console.print_json({"run_id": trained.run_id, **vars(scores), "warnings": warnings})
@@ -159,6 +172,15 @@ def export(
     """Write a run's model as a SavedModel, which needs only TensorFlow."""
     _load(run).export(folder)
     console.say([f"Exported to {folder}. Load it with tf.saved_model.load({str(folder)!r})."])
+
+
+@app.command()
+def models(as_json: Json = False) -> None:
+    """List the zoo."""
+    if as_json:
+        console.print_json(MODELS)
+    else:
+        console.results.print(tables.table(("--model", "What it does"), list(MODELS.items()), 2))
 
 
 @app.command()

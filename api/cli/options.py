@@ -17,7 +17,7 @@ Data = Annotated[
     str | None,
     typer.Argument(
         metavar="DATA",
-        help="digits (the default), diabetes, tfds:NAME, a table or an .npz file.",
+        help="digits (the default), diabetes, tfds:NAME, a table, an .npz or a folder of images.",
         show_default=False,
     ),
 ]

@@ -7,6 +7,8 @@ from rich.progress import Progress
 from keras_lbd.cli import console, tables
 from keras_lbd.training.run import Observer
 
+_SHOWN = ("val_nll", "val_accuracy", "val_rmse", "val_negative_bound", "val_ndcg_at_100")
+
 
 class ProgressShown(Observer):
     """Moves a bar on by one for each epoch of each member."""
@@ -19,7 +21,7 @@ class ProgressShown(Observer):
         self._bar.update(self._task, description=text)
 
     def epoch(self, member: int, epoch: int, logs: Mapping[str, float]) -> None:
-        shown = (name for name in ("val_nll", "val_accuracy", "val_rmse") if name in logs)
+        shown = (name for name in _SHOWN if name in logs)
         note = "  ".join(f"{name} {tables.figure(logs[name])}" for name in shown)
         fold = f" fold {member + 1} of {self._members}" if self._members > 1 else ""
         self._bar.update(self._task, advance=1, description=f"Training{fold}", note=note)

@@ -4,17 +4,18 @@ import pytest
 
 from keras_lbd.layers.estimators import ESTIMATORS
 from keras_lbd.layers.strategies import STRATEGIES
-from keras_lbd.training import config, networks
+from keras_lbd.training import config, optimizers
 from keras_lbd.training.config import RunConfig
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.recipes import make_config
+from keras_lbd.training.zoo import zoo_module
 
 
 def test_the_listed_names_are_the_registered_ones():
     assert set(config.STRATEGIES) == set(STRATEGIES)
     assert set(config.ESTIMATORS) == set(ESTIMATORS)
-    assert set(config.MODELS) == set(networks.MODELS)
-    assert set(config.OPTIMIZERS) == set(networks.OPTIMIZERS)
+    assert all(callable(zoo_module(name).builder) for name in config.MODELS)
+    assert set(config.OPTIMIZERS) == set(optimizers.OPTIMIZERS)
 
 
 def test_values_from_flags_json_and_python_agree():

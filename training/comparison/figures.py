@@ -18,17 +18,9 @@ Captioned = tuple[Figure, str]
 
 def report_figures(summary: Summary) -> Iterator[Captioned]:
     """Each figure with its caption."""
-    classification = summary.task == "classification"
-    figure, axes = _lines(
-        summary, "Reliability", plots.reliability_labels(classification), _reliability
-    )
-    axes.plot([0, 1], [0, 1], color="grey", linestyle=":")
-    yield figure, "On test rows, after calibration. Below the diagonal is overconfident."
-
-    figure, _ = _lines(
-        summary, "Risk and coverage", plots.deferral_labels(classification), _deferral
-    )
-    yield figure, "Quality on the test rows that are kept when the least certain are deferred."
+    first = next(iter(summary.ranked.values()))[0]
+    if first.curves:
+        yield from _calibration_figures(summary)
 
     figure, axes = _lines(
         summary, "Learning curves", ("epoch", "validation NLL"), _over_epochs(LEARNING_CURVE)
@@ -36,7 +28,6 @@ def report_figures(summary: Summary) -> Iterator[Captioned]:
     _leave_out_the_start(axes)
     yield figure, "With sampled masks, before calibration. Of an ensemble, the first member."
 
-    first = next(iter(summary.ranked.values()))[0]
     layers = [name.split("/")[1] for name in first.history if name != LEARNING_CURVE]
     layers.sort(key=lambda layer: (not layer.startswith("input"), len(layer), layer))
     if layers:
@@ -49,9 +40,22 @@ def report_figures(summary: Summary) -> Iterator[Captioned]:
 
     if "ood_auroc" in first.metrics:
         scores = {"total uncertainty": "test_ood_auroc", "epistemic": "test_ood_auroc_epistemic"}
+        if summary.task == "density":
+            scores = {"anomaly score": "test_ood_auroc"}
         figure = _bars(summary, "Out-of-distribution detection", "AUROC", scores)
         figure.axes[0].axhline(0.5, color="grey", linestyle=":")
         yield figure, "How well uncertainty tells the other data from test rows; 0.5 is chance."
+
+
+def _calibration_figures(summary: Summary) -> Iterator[Captioned]:
+    has_classes = summary.task != "regression"
+    labels = plots.reliability_labels(has_classes)
+    figure, axes = _lines(summary, "Reliability", labels, _reliability)
+    axes.plot([0, 1], [0, 1], color="grey", linestyle=":")
+    yield figure, "On test rows, after calibration. Below the diagonal is overconfident."
+
+    figure, _ = _lines(summary, "Risk and coverage", plots.deferral_labels(has_classes), _deferral)
+    yield figure, "Quality on the test rows that are kept when the least certain are deferred."
 
 
 def _lines(

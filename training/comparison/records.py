@@ -73,7 +73,7 @@ def choose_runs(client: MlflowClient, ids: Sequence[str], experiment: str | None
     if not runs:
         raise UserError("No finished runs were chosen. Give run ids, or --experiment NAME.")
     if len({run.data.tags["task"] for run in runs}) > 1:
-        raise UserError("These runs mix classification and regression. Choose runs of one task.")
+        raise UserError("These runs mix tasks, such as classification and regression. Choose one.")
     return list({run.info.run_id: run for run in runs}.values())
 
 

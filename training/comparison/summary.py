@@ -9,11 +9,14 @@ from typing import Any
 import numpy as np
 
 from keras_lbd.training.comparison.records import Record
-from keras_lbd.training.comparison.verdict import Difference, Verdict, judge
+from keras_lbd.training.comparison.verdict import NDCG, NLL, Difference, Headline, Verdict, judge
 
 _SHOWN = {
     "classification": ("nll", "accuracy", "ece", "brier", "pavpu", "ood_auroc", "seconds"),
     "regression": ("nll", "rmse", "crps", "coverage", "interval_width", "ood_auroc", "seconds"),
+    "segmentation": ("nll", "accuracy", "mean_iou", "ece", "pavpu", "ood_auroc", "seconds"),
+    "density": ("nll", "bound", "active_units", "ood_auroc", "seconds"),
+    "ranking": ("ndcg_at_100", "recall_at_20", "recall_at_50", "nll", "seconds"),
 }
 
 
@@ -78,35 +81,40 @@ class Summary:
 
 
 def summarise(records: Sequence[Record], failures: Sequence[str] = ()) -> Summary:
-    """Tunes fixed rates on validation rows, then judges what is left on test NLL."""
+    """Tunes fixed rates on validation rows, then judges what is left on test rows."""
     by_seed: dict[str, dict[int, Record]] = defaultdict(dict)
     for record in sorted(records, key=lambda record: record.run.info.start_time):
         by_seed[record.name][record.seed] = record
     variants = {name: [runs[seed] for seed in sorted(runs)] for name, runs in by_seed.items()}
     warnings = [*failures, *_mismatches(records, variants)]
-    chosen, notes = _tune(variants)
+    task = records[0].run.data.tags["task"]
+    metric = NDCG if task == "ranking" else NLL
+    chosen, notes = _tune(variants, metric)
     verdict = judge(
-        {name: {run.seed: run.metrics["nll"] for run in variants[name]} for name in chosen}
+        {name: {run.seed: run.metrics[metric.name] for run in variants[name]} for name in chosen},
+        metric,
     )
     ranked = {name: variants[name] for name in verdict.ranking}
-    return Summary(records[0].run.data.tags["task"], records, ranked, verdict, notes, warnings)
+    return Summary(task, records, ranked, verdict, notes, warnings)
 
 
-def _tune(variants: dict[str, list[Record]]) -> tuple[list[str], list[str]]:
+def _tune(variants: dict[str, list[Record]], metric: Headline) -> tuple[list[str], list[str]]:
     families: dict[str, dict[str, float]] = defaultdict(dict)
     for name in sorted(variants):
         runs = variants[name]
         families[runs[0].family][name] = float(
-            np.mean([x.run.data.metrics["held_out_nll"] for x in runs])
+            np.mean([x.run.data.metrics[f"held_out_{metric.name}"] for x in runs])
         )
     if len(families) == 1:  # only rates are compared, so they are the rivals
         return list(variants), []
     chosen, notes = [], []
     for losses in families.values():
-        chosen.append(min(losses, key=losses.__getitem__))
+        chosen.append(min(losses, key=lambda name: metric.sign * losses[name]))
         if len(losses) > 1:
             tried = ", ".join(f"{name} {loss:.4f}" for name, loss in losses.items())
-            notes.append(f"{chosen[-1]} was chosen by its NLL on validation rows: {tried}.")
+            notes.append(
+                f"{chosen[-1]} was chosen by its {metric.label} on validation rows: {tried}."
+            )
     return chosen, notes
 
 

@@ -11,6 +11,18 @@ SIGNIFICANCE = 0.05
 
 
 @dataclass(frozen=True)
+class Headline:
+    """The test metric that strategies are ranked by. Times `sign`, it is a loss."""
+
+    name: str
+    label: str
+    sign: int = 1
+
+
+NLL, NDCG = Headline("nll", "NLL"), Headline("ndcg_at_100", "NDCG@100", sign=-1)
+
+
+@dataclass(frozen=True)
 class Difference:
     """A rival's loss less the best's, paired by seed. NaN where the seeds are too few.
 
@@ -36,6 +48,7 @@ class Verdict:
 
     ranking: list[str]
     differences: dict[str, Difference]
+    metric: Headline = NLL
 
     @property
     def tied(self) -> list[str]:
@@ -49,24 +62,29 @@ class Verdict:
 
     def sentence(self) -> str:
         """The verdict in words."""
-        best = self.ranking[0]
+        best, label = self.ranking[0], f"test {self.metric.label}"
+        better, extreme = ("lower", "lowest") if self.metric.sign > 0 else ("higher", "highest")
+        leader = f"No winner: {best} has the {extreme} {label}"
         if not self.differences:
             return f"No verdict: {best} has no rival."
         if self.winner:
-            return f"{best} wins: its test NLL is lower than every rival's, after Holm correction."
-        if all(math.isnan(difference.low) for difference in self.differences.values()):
             return (
-                f"No winner: {best} has the lowest test NLL, but a verdict needs two seeds or more."
+                f"{best} wins: its {label} is {better} than every rival's, after Holm correction."
             )
+        if all(math.isnan(difference.low) for difference in self.differences.values()):
+            return f"{leader}, but a verdict needs two seeds or more."
         beaten = [name for name in self.differences if name not in self.tied]
-        return (
-            f"No winner: {best} has the lowest test NLL, but cannot be told apart from "
-            f"{_listed(self.tied)}." + (f" It beats {_listed(beaten)}." if beaten else "")
+        return f"{leader}, but cannot be told apart from {_listed(self.tied)}." + (
+            f" It beats {_listed(beaten)}." if beaten else ""
         )
 
 
-def judge(losses: Mapping[str, Mapping[int, float]]) -> Verdict:
-    """Paired t-tests of the best against each rival. `losses` are by strategy, then by seed."""
+def judge(scores: Mapping[str, Mapping[int, float]], metric: Headline = NLL) -> Verdict:
+    """Paired t-tests of the best against each rival. `scores` are by strategy, then by seed."""
+    losses = {
+        name: {seed: metric.sign * score for seed, score in by_seed.items()}
+        for name, by_seed in scores.items()
+    }
     means = {name: np.mean(list(by_seed.values())) for name, by_seed in losses.items()}
     best, *rivals = sorted(losses, key=lambda name: np.nan_to_num(means[name], nan=math.inf))
     tests = [_paired(losses[rival], losses[best]) for rival in rivals]
@@ -75,7 +93,7 @@ def judge(losses: Mapping[str, Mapping[int, float]]) -> Verdict:
         rival: replace(test, p_value=p_value)
         for rival, test, p_value in zip(rivals, tests, corrected, strict=True)
     }
-    return Verdict([best, *rivals], differences)
+    return Verdict([best, *rivals], differences, metric)
 
 
 def holm(p_values: Sequence[float]) -> list[float]:

@@ -10,6 +10,11 @@ Task = Literal["classification", "regression", "segmentation", "density", "ranki
 Inputs = np.ndarray | dict[str, np.ndarray]
 
 
+def count_rows(x: Inputs) -> int:
+    """Of an array, or of a table's columns."""
+    return len(next(iter(x.values())) if isinstance(x, dict) else x)
+
+
 def take(x: Inputs, index: np.ndarray | slice) -> Inputs:
     """The rows at `index` of an array, or of each column of a table."""
     return {name: column[index] for name, column in x.items()} if isinstance(x, dict) else x[index]
@@ -75,3 +80,8 @@ class Dataset:
     warnings: tuple[str, ...] = ()
     metadata: dict[str, Any] = field(default_factory=dict)
     stream: Stream | None = None
+
+    @property
+    def training_rows(self) -> int:
+        """In memory and on disk."""
+        return len(self.train) + (self.stream.rows if self.stream else 0)

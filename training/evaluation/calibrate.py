@@ -58,7 +58,7 @@ def calibrate(
     fitting = for_scales[:: math.ceil(len(for_scales.y) / _MOST_FITTING_ROWS)]
     once = for_conformal.each_row_once()
     if for_scales.noise is None:
-        temperature = _fit_temperature(fitting)
+        temperature = fit_temperature(fitting)
         thresholds = _set_thresholds(once, temperature, level, per_class)
         return Calibration(temperature=temperature, level=level, set_thresholds=thresholds)
     calibration = _fit_scales(fitting)
@@ -86,7 +86,9 @@ def conformal_rank(rows: int, level: float) -> int:
     return math.ceil(round((rows + 1) * level, 9))
 
 
-def _fit_temperature(held: HeldOut) -> float:
+def fit_temperature(held: HeldOut) -> float:
+    """By likelihood."""
+
     def loss(log_temperature: float) -> float:
         # Worth about one row, this keeps a set with no mistakes from asking for total certainty.
         prior = log_temperature**2 / len(held.y)

@@ -47,6 +47,7 @@ def log_servable(client: MlflowClient, run_id: str, model: Predictor, inputs: In
         folder = Path(scratch, store.SAVED_MODEL_FOLDER)
         model.export(folder)
         example = take(inputs, slice(_EXAMPLE_ROWS))
+        example = example.toarray() if hasattr(example, "toarray") else example
         rows = pd.DataFrame(example) if isinstance(example, dict) else example.astype("float32")
         logged = mlflow.pyfunc.log_model(
             name="model",

@@ -13,9 +13,9 @@ import mlflow
 import numpy as np
 
 from keras_lbd.layers.graph import dropout_layers
-from keras_lbd.models.bayesian import BayesianModel, validation_data_of
-from keras_lbd.models.predictions import ClassPrediction
-from keras_lbd.training.evaluation.scoring import reliability_curve
+from keras_lbd.models.bayesian import BayesianModel
+from keras_lbd.models.trainer import validation_data_of
+from keras_lbd.training.tasks import task_of
 from keras_lbd.training.tracking import artifacts, plots, store, validation
 from keras_lbd.training.tracking.delivery import briefly
 from keras_lbd.training.tracking.writer import RunWriter, Writer
@@ -67,7 +67,7 @@ class MlflowLogger(keras.callbacks.Callback):
         self._writer = self._open_run()
         self.run_id = self._writer.run_id
         self._history: dict[str, list[tuple[float, float, float]]] = defaultdict(list)
-        self._sample = None
+        self._sample: tuple[Any, Any] | None = None
         if isinstance(self.model, BayesianModel) and self._max_rows:
             given = self._validation_data
             data = validation_data_of(self.model) if given is None else given
@@ -82,8 +82,8 @@ class MlflowLogger(keras.callbacks.Callback):
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         metrics = {name: value for name, value in (logs or {}).items() if np.ndim(value) == 0}
         metrics |= self._record_rates(epoch + 1)
-        if scored := self._predict_sample():
-            metrics |= validation.uncertainty_metrics(*scored)
+        if self._sample and _is_finite(self.model):
+            metrics |= task_of(self.model).validate(self.model, *self._sample, self._samples)
         named = {self._prefix + name: value for name, value in metrics.items()}
         self._writer.metrics(named, step=epoch)
 
@@ -131,20 +131,10 @@ class MlflowLogger(keras.callbacks.Callback):
             metrics |= {f"rate/{layer}/mean": mean, f"rate/{layer}/std": spread}
         return metrics
 
-    def _predict_sample(self) -> tuple[np.ndarray, Any] | None:
-        if self._sample is None:
-            return None
-        y, prediction = validation.predict_flat(self.model, *self._sample, self._samples)
-        return (y, prediction) if np.isfinite(prediction.mean).all() else None
-
     def _log_plots(self) -> None:
         figures = rate_figures(self, rates_by_layer(self.model))
-        if scored := self._predict_sample():
-            curves = {"model": reliability_curve(*scored)}
-            classification = isinstance(scored[1], ClassPrediction)
-            figures["reliability"] = plots.reliability_diagram(
-                curves, classification, "validation rows"
-            )
+        if self._sample and _is_finite(self.model):
+            figures |= task_of(self.model).pictures(self.model, *self._sample, self._samples)
         self._writer.figures(figures, self._prefix)
 
     def _log_model(self) -> None:
@@ -153,6 +143,11 @@ class MlflowLogger(keras.callbacks.Callback):
         except (NotImplementedError, TypeError, ValueError) as error:
             # The training is done; a layer with no `get_config` must not make it fail now.
             warnings.warn(f"The model could not be saved to MLflow: {error}", stacklevel=2)
+
+
+def _is_finite(model: keras.Model) -> bool:
+    """A NaN loss reaches every weight, so one is enough to look at."""
+    return all(np.isfinite(weight.numpy()).all() for weight in model.trainable_weights[-1:])
 
 
 def _is_chief() -> bool:

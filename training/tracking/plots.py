@@ -1,6 +1,7 @@
 """A run's figures. They are drawn without pyplot, so they leave a notebook's own plots alone."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -61,6 +62,14 @@ def risk_coverage(curve: Curve, classification: bool) -> Figure:
     )
     axes.plot(curve["x"], curve["y"])
     return figure
+
+
+def calibration_figures(curves: Mapping[str, Any], classification: bool) -> dict[str, Figure]:
+    """The two figures of a run's curves on test rows."""
+    return {
+        "reliability": reliability_diagram(curves["reliability"], classification, "test rows"),
+        "risk_coverage": risk_coverage(curves["deferral"], classification),
+    }
 
 
 def reliability_labels(classification: bool) -> tuple[str, str]:

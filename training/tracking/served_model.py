@@ -52,6 +52,14 @@ class ServedModel(PythonModel):
 
     def _table(self, outputs: dict[str, np.ndarray]) -> pd.DataFrame:
         mean = outputs.pop("mean")
+        if (task := self.manifest.get("task")) in ("segmentation", "density", "ranking"):
+            # A cell holds the row's whole map, latent vector or list of items.
+            if task == "ranking":
+                outputs["top_items"] = np.vectorize(bytes.decode)(outputs.pop("top_item_ids"))
+            elif task == "segmentation":
+                labels = np.array(self.manifest["class_names"], int)
+                outputs |= {"prediction": labels[mean.argmax(-1)], "confidence": mean.max(-1)}
+            return pd.DataFrame({name: outputs[name].tolist() for name in sorted(outputs)})
         if not (classes := self.manifest.get("class_names")):
             return pd.DataFrame({"prediction": mean} | dict(sorted(outputs.items())))
         names = np.array(classes, object)

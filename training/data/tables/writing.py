@@ -20,6 +20,13 @@ _SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".parquet")
 _FORMULA_START = r"\s*[-+=@]"
 _SIGNED_NUMBER = r"\s*[-+][$€£]?[\d.,' \xa0]*([eE][-+]?\d+)?[%$€£]?\s*"
 
+_OUR_COLUMNS = (
+    {"prediction", "mutual_information"},
+    {"prediction", "epistemic_std"},
+    {"anomaly_score", "latent_1"},
+    {"rank", "probability", "mutual_information"},
+)
+
 
 def join_outputs(cells: pd.DataFrame, outputs: dict[str, np.ndarray]) -> pd.DataFrame:
     """The cells, then the outputs. An output whose name is taken gets `lbd_` in front."""
@@ -72,7 +79,7 @@ def _holds_predictions(path: Path) -> bool:
     except (OSError, ValueError, EOFError):
         return False
     names = {name.replace("lbd_", "") for name in header}
-    return "prediction" in names and bool(names & {"mutual_information", "epistemic_std"})
+    return any(names >= ours for ours in _OUR_COLUMNS)
 
 
 def _write_text(chunks: Iterable[pd.DataFrame], path: Path, separator: str, compress: bool) -> int:
