@@ -11,7 +11,6 @@ from keras_lbd.cli import training
 from keras_lbd.training.data.sources import ARRAYS_IN_MEMORY, TABLE_IN_MEMORY
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.locate import model_file
-from keras_lbd.training.recipes import make_config
 from keras_lbd.training.trained import TrainedModel, open_trained
 
 
@@ -21,6 +20,7 @@ def train(
     *,
     test: Any = None,
     config: str | Path | None = None,
+    resume: str | None = None,
     verbose: bool = True,
     **settings: Any,
 ) -> TrainedModel:
@@ -31,6 +31,7 @@ def train(
         target: A table's column to predict.
         test: Test rows of the same kind, in place of a held-out fifth.
         config: A run or JSON file whose recipe to repeat.
+        resume: An unfinished run to carry on: its id, a prefix of it, or `"latest"`.
         verbose: Whether to show decisions, progress and results. Warnings always show.
         **settings: The flags of `lbd train`, such as `dropout="mc"` or `split_by="year"`.
     """
@@ -53,7 +54,9 @@ def train(
     if target is not None:
         settings["target"] = target
     result = training.train_and_show(
-        make_config(settings, config),
+        settings,
+        config,
+        resume,
         in_memory.get("data"),
         in_memory.get("test"),
         quiet=not verbose,

@@ -20,8 +20,8 @@ from keras_lbd.layers.graph import nested_layers
 
 DEFAULT_SAMPLES = 50
 MANIFEST = Path("assets.extra/keras_lbd.json")
-KERAS_FILE = MANIFEST.with_name("model.keras")
 
+_KERAS_FILE = MANIFEST.with_name("model.keras")
 _GRAPH = Path("saved_model.pb")
 _SCRATCH = ".export-"
 
@@ -92,7 +92,7 @@ def _move_in(draft: Path, folder: Path, discarded: Path) -> None:
 
     What a loader looks for first leaves first and arrives last, so a mixture never loads.
     """
-    for old in (_GRAPH, KERAS_FILE):
+    for old in (_GRAPH, _KERAS_FILE):
         if (folder / old).exists():
             (folder / old).rename(discarded / old.name)
     paths = [path.relative_to(draft) for path in draft.rglob("*")]

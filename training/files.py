@@ -9,7 +9,7 @@ from pathlib import Path
 
 from keras_lbd.training.errors import UserError
 
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
@@ -34,8 +34,9 @@ def writing_to(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        fix = (
-            "Free some disk space" if error.errno in _NO_ROOM else "Check that you can write there"
-        )
-        reason = error.strerror or error
-        raise UserError(f"Cannot write {str(path)!r} ({reason}). {fix}, and try again.") from error
+        if error.errno is None:  # not the system's, so it has a message of its own
+            raise UserError(str(error)) from error
+        fix = "Free some disk space" if error.errno in NO_ROOM else "Check that you can write there"
+        raise UserError(
+            f"Cannot write {str(path)!r} ({error.strerror}). {fix}, and try again."
+        ) from error

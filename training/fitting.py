@@ -1,7 +1,8 @@
 """Trains a plan's networks, and makes one model of them."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -9,6 +10,7 @@ import numpy as np
 
 from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.predictor import Predictor
+from keras_lbd.training.checkpoints import Checkpoint
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.feeding import training_batches, validation_batches
 from keras_lbd.training.optimizers import compile_network
@@ -17,10 +19,22 @@ from keras_lbd.training.plan import Plan
 Callbacks = Callable[[int], list[keras.callbacks.Callback]]  # for a member, counted from 0
 
 
+def make_checkpoints(plan: Plan, folder: Path | None = None) -> list[Checkpoint]:
+    """One for each member. Without a folder, they write nothing."""
+    monitor = plan.task.monitor if plan.config.keep_best else None
+    return [
+        Checkpoint(folder and folder / f"member_{number + 1}.npz", monitor)
+        for number in range(len(plan.folds))
+    ]
+
+
 def fit_model(
-    plan: Plan, callbacks: Callbacks = lambda member: []
+    plan: Plan, callbacks: Callbacks = lambda member: [], checkpoints: Sequence[Checkpoint] = ()
 ) -> tuple[Predictor, dict[str, float]]:
-    """The model, and its networks' metrics on the rows held out from each."""
+    """The model, and its networks' metrics on the rows held out from each.
+
+    Each member goes on from where its checkpoint's file left off.
+    """
     config, dataset = plan.config, plan.dataset
     keras.utils.set_random_seed(config.seed)
     # One compiled network trains every member in turn, since compiling takes longer than a fit.
@@ -28,14 +42,13 @@ def fit_model(
     steps = plan.steps_per_epoch * (config.epochs or 1)
     compile_network(worker, config, steps, plan.task.compiled_metrics())
     fresh_optimizer = [variable.numpy() for variable in worker.optimizer.variables]
-    members = []
-    for number in range(len(plan.folds)):
-        member = worker if len(plan.folds) == 1 else plan.build()
-        worker.set_weights(member.get_weights())
+    # All before training, during which other libraries may draw from the same random numbers.
+    members = [plan.build() for _ in plan.folds] if plan.folds[1:] else [worker]
+    for number, checkpoint in enumerate(checkpoints or make_checkpoints(plan)):
+        worker.set_weights(members[number].get_weights())
         worker.optimizer.set_weights(fresh_optimizer)
-        _fit_member(worker, plan, number, callbacks(number))
-        member.set_weights(worker.get_weights())
-        members.append(member)
+        _fit_member(worker, plan, number, callbacks(number), checkpoint)
+        members[number].set_weights(worker.get_weights())
 
     model, held_out = plan.task.finish(plan, members, worker)
     about: dict[str, Any] = {"task": dataset.task, "class_names": list(dataset.class_names)}
@@ -45,31 +58,27 @@ def fit_model(
     return model, held_out
 
 
-class _StopIfDiverged(keras.callbacks.Callback):
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        if not math.isfinite(logs["loss"]):
-            raise UserError(
-                f"Training diverged: the loss was {logs['loss']} in epoch {epoch + 1}. "
-                "Try a lower --learning-rate, or --optimizer adam."
-            )
-
-
-def _fit_member(model: BayesianModel, plan: Plan, number: int, others: list[Any]) -> None:
-    config, fold = plan.config, plan.folds[number]
-    callbacks = [_StopIfDiverged(), *plan.task.callbacks(plan, fold)]
-    if config.keep_best:
-        monitor, mode = plan.task.monitor
-        callbacks.append(
-            keras.callbacks.EarlyStopping(
-                monitor, mode=mode, patience=config.epochs, restore_best_weights=True
-            )
+def _fit_member(
+    model: BayesianModel, plan: Plan, number: int, others: list[Any], checkpoint: Checkpoint
+) -> None:
+    fold, batches = plan.folds[number], training_batches(plan, number)
+    checkpoint.load(model)
+    steps_done = int(model.optimizer.iterations)
+    epochs_done = steps_done // plan.steps_per_epoch
+    if steps_done and epochs_done != plan.config.epochs:
+        batches = batches.skip(steps_done)
+    try:
+        model.fit(
+            batches,
+            initial_epoch=epochs_done,
+            epochs=plan.config.epochs,
+            steps_per_epoch=plan.steps_per_epoch,
+            validation_data=validation_batches(plan, fold),
+            callbacks=[*plan.task.callbacks(plan, fold), *others, checkpoint],
+            shuffle=False,
+            verbose=0,
         )
-    model.fit(
-        training_batches(plan, number),
-        epochs=config.epochs,
-        steps_per_epoch=plan.steps_per_epoch,
-        validation_data=validation_batches(plan, fold),
-        callbacks=callbacks + others,
-        shuffle=False,
-        verbose=0,
-    )
+    except BaseException:
+        with suppress(UserError):  # a full disk must not hide why the fit stopped
+            checkpoint.save()
+        raise

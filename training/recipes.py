@@ -14,7 +14,7 @@ _OF_THE_OLD_DATA = ("test", "manual_dir", "ood", "ood_manual_dir")
 
 def make_config(settings: dict[str, Any], recipe: str | Path | None = None) -> RunConfig:
     """`settings` overrule `recipe`, which is a run or a JSON file."""
-    stored = {} if recipe is None else _read(recipe)
+    stored = read_recipe(recipe)
     forgotten = ["run_name"]
     if "data" in settings:
         forgotten += _OF_THE_OLD_DATA
@@ -28,7 +28,10 @@ def make_config(settings: dict[str, Any], recipe: str | Path | None = None) -> R
     return RunConfig.from_settings(stored | settings)
 
 
-def _read(recipe: str | Path) -> dict[str, Any]:
+def read_recipe(recipe: str | Path | None) -> dict[str, Any]:
+    """The settings that a run or a JSON file holds."""
+    if recipe is None:
+        return {}
     path = Path(recipe).expanduser()
     if path.is_dir() or path.suffix or path.exists():
         return _read_file(path)

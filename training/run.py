@@ -1,34 +1,38 @@
 """One run: fit, calibrate, evaluate, log and export. Every way to train ends here."""
 
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import partial
-from pathlib import PurePath
 
 import keras
-import mlflow
 import numpy as np
-from mlflow import MlflowClient
+from mlflow.entities import Run
 
 from keras_lbd.layers.graph import dropout_layers
 from keras_lbd.layers.learnable import LearnableDropout
 from keras_lbd.models.predictor import Predictor
+from keras_lbd.training.checkpoints import DivergedError
 from keras_lbd.training.data.dataset import Inputs
 from keras_lbd.training.data.sources import data_tags
 from keras_lbd.training.evaluation import advice
-from keras_lbd.training.fitting import fit_model
+from keras_lbd.training.fitting import fit_model, make_checkpoints
 from keras_lbd.training.plan import Plan
 from keras_lbd.training.tasks.base import Evaluation
 from keras_lbd.training.tracking import artifacts, store
-from keras_lbd.training.tracking.logger import MlflowLogger, rate_figures, rates_by_layer
+from keras_lbd.training.tracking.logger import MemberLogger, rate_figures, rates_by_layer
+from keras_lbd.training.tracking.runs import tracked
+from keras_lbd.training.tracking.writer import RunWriter
 
 _MOST_LOGGED_CLASSES = 100
+_LAST_GOOD_FOLDER = "last_good"
 
 
 class Observer:
     """Is told how a run is getting on. This one shows nothing."""
+
+    def began(self, run_id: str) -> None:
+        """The run is in the store, and can be resumed from now on."""
 
     def stage(self, text: str) -> None:
         """A step other than training has begun."""
@@ -58,6 +62,7 @@ def run(
     *,
     tags: Mapping[str, str] | None = None,
     servable: bool = True,
+    resumed: Run | None = None,
 ) -> RunResult:
     """Trains and tracks a model.
 
@@ -67,63 +72,54 @@ def run(
         observer: Shows progress.
         tags: For the MLflow run.
         servable: Whether to log the SavedModel and the MLflow model beside the `.keras` file.
+        resumed: An unfinished run of the same plan, to carry on in.
     """
-    observer = observer or Observer()
-    client = store.connect()
-    with _tracked(client, plan, tags or {}) as run_id:
+    observer, tags = observer or Observer(), {**data_tags(plan.dataset), **(tags or {})}
+    with tracked(plan.config, tags, resumed) as writer:
+        observer.began(writer.run_id)
         # A single network, or the first member, logs under the plain names.
         loggers = [
-            MlflowLogger(
-                max_rows=plan.task.logged_rows,
-                log_artifacts=False,
-                prefix=f"member_{member + 1}/" if member else "",
-            )
+            MemberLogger(writer, plan.task.logged_rows, f"member_{member + 1}/" if member else "")
             for member in range(len(plan.folds))
         ]
-        started = time.perf_counter()
-        model, held_out = fit_model(
-            plan, lambda member: [loggers[member], _report_to(observer, member)]
-        )
-        seconds = time.perf_counter() - started
+        # A comparison trains an unfinished child anew, and would leave its checkpoints behind.
+        folder = None if store.VARIANT_TAG in tags else writer.checkpoints
+        checkpoints, started = make_checkpoints(plan, folder), time.perf_counter()
+        try:
+            model, held_out = fit_model(
+                plan, lambda member: [loggers[member], _report_to(observer, member)], checkpoints
+            )
+        except DivergedError as error:
+            raise _explained(error, plan, writer) from None
+        seconds = time.perf_counter() - started + sum(x.earlier_seconds for x in checkpoints)
         metrics = {f"held_out_{name}": value for name, value in held_out.items()}
-        store.log_metrics(client, run_id, metrics | {"train_seconds": seconds})
-        artifacts.log_keras_file(client, run_id, model)
+        writer.metrics(metrics | {"train_seconds": seconds})
+        artifacts.log_model_file(writer, model)
 
         observer.stage("Scoring the test rows")
         found = plan.task.evaluate(plan, model, other_inputs)
-        result = _result(run_id, plan, model, found)
-        _log_result(client, plan, result, found, loggers[0])
+        result = _result(writer.run_id, plan, model, found)
+        _log_result(writer, plan, result, found, loggers[0])
         if servable:
             observer.stage("Exporting")
-            result.model_uri = artifacts.log_servable(client, run_id, model, plan.dataset.train.x)
+            artifacts.log_servable(writer, model, plan.dataset.train.x)
+    result.model_uri = writer.model_uri() if servable else None
     observer.stage("Done")
     return result
 
 
-@contextmanager
-def _tracked(client: MlflowClient, plan: Plan, tags: Mapping[str, str]) -> Iterator[str]:
-    """An active MLflow run that holds the config, and ends as finished, failed or killed."""
-    config = plan.config
-    active = mlflow.start_run(
-        experiment_id=store.experiment_id(client, config.experiment),
-        run_name=config.run_name or f"{PurePath(config.data).name}-{config.dropout}",
-        nested=mlflow.active_run() is not None,
-        tags={"dropout": config.dropout, **data_tags(plan.dataset), **tags},
+def _explained(error: DivergedError, plan: Plan, writer: RunWriter) -> DivergedError:
+    """Logs what can be saved. The data was checked for NaN, which leaves the size of the steps."""
+    rate, kept = plan.config.learning_rate or 0, ""
+    if error.last_good is not None:
+        artifacts.log_model_file(writer, error.last_good, _LAST_GOOD_FOLDER)
+        kept = f" The last good checkpoint is the run's {_LAST_GOOD_FOLDER}/{store.MODEL_FILE}."
+    adam = "" if plan.config.optimizer == "adam" else ", or --optimizer adam"
+    return DivergedError(
+        f"{error} The likely cause is too high a learning rate ({rate:g}), or extreme values in "
+        f"the data. Try `lbd train --config {writer.run_id[:8]}` with a lower --learning-rate"
+        f"{adam}.{kept}"
     )
-    run_id, status = active.info.run_id, "FAILED"
-    try:
-        settings = {
-            name: value for name, value in asdict(config).items() if value not in (None, ())
-        }
-        store.log_new_params(client, run_id, settings)
-        client.log_dict(run_id, config.to_json(), store.CONFIG_FILE)
-        yield run_id
-        status = "FINISHED"
-    except KeyboardInterrupt:
-        status = "KILLED"
-        raise
-    finally:
-        mlflow.end_run(status)
 
 
 def _report_to(observer: Observer, member: int) -> keras.callbacks.Callback:
@@ -149,9 +145,8 @@ def _result(run_id: str, plan: Plan, model: Predictor, found: Evaluation) -> Run
 
 
 def _log_result(
-    client: MlflowClient, plan: Plan, result: RunResult, found: Evaluation, logger: MlflowLogger
+    writer: RunWriter, plan: Plan, result: RunResult, found: Evaluation, logger: MemberLogger
 ) -> None:
-    run_id = result.run_id
     metrics = {f"test_{name}": value for name, value in result.metrics.items()}
     for other, values in result.others.items():
         metrics |= {f"{other}/test_{name}": value for name, value in values.items()}
@@ -162,10 +157,8 @@ def _log_result(
     metrics |= {f"final_rate/{layer}": float(rate.mean()) for layer, rate in result.rates.items()}
     scales = result.model.calibration.scales()
     metrics |= {f"calibration/{name}": float(getattr(scales, name)) for name in plan.task.scales}
-    store.log_metrics(client, run_id, metrics)
+    writer.metrics(metrics)
 
-    client.log_dict(run_id, found.curves, store.CURVES_FILE)
     notes = {"notes": plan.dataset.notes, "warnings": [*plan.dataset.warnings, *result.warnings]}
-    client.log_dict(run_id, {**notes, **result.model.metadata}, "data.json")
-    for name, figure in (rate_figures(logger, result.rates) | found.figures).items():
-        client.log_figure(run_id, figure, f"plots/{name}.png")
+    writer.documents({store.CURVES_FILE: found.curves, "data.json": notes | result.model.metadata})
+    writer.figures(rate_figures(logger, result.rates) | found.figures)

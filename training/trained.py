@@ -12,8 +12,8 @@ from keras_lbd.models.predictor import Predictor
 from keras_lbd.training import predicting
 from keras_lbd.training.data.tables.options import TableOptions
 from keras_lbd.training.errors import UserError
-from keras_lbd.training.locate import EXPORTED_MODEL
 from keras_lbd.training.tracking import store
+from keras_lbd.training.tracking.artifacts import write_export
 
 
 class TrainedModel:
@@ -53,12 +53,7 @@ class TrainedModel:
 
     def export(self, folder: str | Path) -> None:
         """Writes a SavedModel, which `load` and `lbd predict` open too."""
-        folder = Path(folder).expanduser()
-        try:
-            self.model.export(folder)
-            self.model.save(folder / EXPORTED_MODEL)
-        except OSError as error:
-            raise UserError(f"Cannot export: {error}") from error
+        write_export(self.model, Path(folder).expanduser())
 
 
 def open_trained(path: Path, run: Run | None) -> TrainedModel:

@@ -1,5 +1,6 @@
 """The commands. Each imports what is slow only after its arguments have been checked."""
 
+import signal
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -16,6 +17,7 @@ from keras_lbd.training.config import MODELS, STRATEGIES
 from keras_lbd.training.data.sources import check_file
 from keras_lbd.training.data.tables.options import TableOptions
 from keras_lbd.training.errors import UserError
+from keras_lbd.training.files import NO_ROOM
 from keras_lbd.training.recipes import make_config
 
 if TYPE_CHECKING:
@@ -34,11 +36,21 @@ app = typer.Typer(
 @app.command()
 @with_settings()
 def train(
-    data: Data = None, config: Recipe = None, as_json: Json = False, *, settings: Any
+    data: Data = None,
+    config: Recipe = None,
+    resume: Annotated[
+        str | None,
+        typer.Option(metavar="RUN", help="Carry on an unfinished run: an id, a prefix or latest."),
+    ] = None,
+    as_json: Json = False,
+    *,
+    settings: Any,
 ) -> None:
     """Train, calibrate and score a model, and keep it in MLflow."""
-    run_config = make_config(settings | ({"data": data} if data else {}), config)
-    result = train_and_show(run_config, results_to=console.messages if as_json else console.results)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # to stop as after Ctrl-C
+    settings |= {"data": data} if data else {}
+    screen = console.messages if as_json else console.results
+    result = train_and_show(settings, config, resume, results_to=screen)
     if as_json:
         others = {
             name: getattr(result, name) for name in ("class_coverage", "warnings", "model_uri")
@@ -200,9 +212,24 @@ def main() -> None:
     console.quieten()
     try:
         app()
-    except UserError as error:
-        console.say([str(error)], "Error: ", "bold red")
+    except Exception as error:
+        if not (message := _explanation(error)):
+            raise
+        console.say([message], "Error: ", "bold red")
         sys.exit(2)
+
+
+def _explanation(error: Exception) -> str | None:
+    """For an error that is the user's to mend, and not a fault of ours."""
+    if isinstance(error, UserError):
+        return str(error)
+    if isinstance(error, OSError) and error.errno in NO_ROOM:
+        return f"Cannot write a file ({error}). Free some disk space, and try again."
+    if type(error).__module__ == "mlflow.exceptions":
+        from keras_lbd.training.tracking.delivery import failure
+
+        return failure(error)
+    return None
 
 
 def _load(run: str) -> "TrainedModel":

@@ -35,6 +35,11 @@ def warn(lines: Iterable[str]) -> None:
     say(lines, "Warning: ", "bold yellow")
 
 
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        (warn if record.levelno >= logging.WARNING else say)([record.getMessage()])
+
+
 def print_json(result: dict[str, Any]) -> None:
     """Strict JSON, which has no word for NaN or infinity."""
     print(json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None)))
@@ -48,6 +53,10 @@ def quieten() -> None:
     os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
     logging.getLogger("absl").addFilter(lambda record: record.levelno >= logging.ERROR)
     logging.getLogger("tensorflow").addFilter(lambda record: record.levelno >= logging.ERROR)
+    logging.getLogger("mlflow.store.db.utils").addFilter(lambda _: False)  # it raises them too
+    ours = logging.getLogger("keras_lbd")
+    ours.handlers, ours.propagate = [_Notices()], False
+    ours.setLevel(logging.INFO)
 
 
 def import_tensorflow() -> None:

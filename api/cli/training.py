@@ -1,5 +1,6 @@
 """Runs one training with its decisions, progress and results on show."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -8,6 +9,7 @@ from keras_lbd.cli import console, tables
 from keras_lbd.training.config import RunConfig
 from keras_lbd.training.data.dataset import Dataset, Inputs
 from keras_lbd.training.data.sources import check_sources, load_dataset, load_other_inputs
+from keras_lbd.training.recipes import make_config
 
 if TYPE_CHECKING:
     from keras_lbd.training.run import RunResult
@@ -44,25 +46,41 @@ def load_and_show(
 
 
 def train_and_show(
-    config: RunConfig,
+    settings: dict[str, Any],
+    recipe: str | Path | None,
+    resume: str | None,
     frame: Any = None,
     test_frame: Any = None,
     *,
     quiet: bool = False,
     results_to: Any = console.results,
 ) -> "RunResult":
-    """Trains a model. Mistakes in the data show before TensorFlow loads."""
+    """Trains a model, or finishes a run. Mistakes in the data show before TensorFlow loads."""
+    if resume is None:
+        resumed, config = None, make_config(settings, recipe)
+    else:
+        from keras_lbd.training import resuming
+
+        resumed, config = resuming.find_unfinished(resume, settings, recipe)
     dataset, other_inputs = load_and_show(config, frame, test_frame, quiet)
+    if resumed:
+        resuming.check_same_data(resumed, dataset)
     console.import_tensorflow()
     from keras_lbd.cli.progress import ProgressShown
     from keras_lbd.training.plan import make_plan
     from keras_lbd.training.run import run
 
-    plan = make_plan(config, dataset)
-    with progress_bar(quiet) as bar:
-        result = run(
-            plan, other_inputs, ProgressShown(bar, len(plan.folds), plan.config.epochs or 0)
-        )
+    plan, bar = make_plan(config, dataset), progress_bar(quiet)
+    shown = ProgressShown(bar, len(plan.folds), plan.config.epochs or 0, bool(resumed))
+    try:
+        with bar:
+            result = run(plan, other_inputs, shown, resumed=resumed)
+    except KeyboardInterrupt:
+        if run_id := shown.run_id[:8]:
+            command = f"lbd train --resume {run_id}"
+            command = command if frame is None else f"keras_lbd.train(data, resume={run_id!r})"
+            console.say([f"Stopped. To carry on: {command}"])
+        raise
     if not quiet:
         models = {config.dropout: result.metrics, **result.others}
         results_to.print(tables.metrics_table(models, result.class_coverage))

@@ -45,9 +45,9 @@ def test_a_seed_gives_one_model_whatever_the_test_rows(make_houses):
     assert np.median(first.predict_distribution(plan.dataset.test.x).epistemic_std) > 100
 
 
-def test_divergence_stops_the_run_with_the_fix(make_houses):
+def test_divergence_stops_the_fit(make_houses):
     plan = plan_for(make_houses(50), folds=1, optimizer="sgd", learning_rate=1e20)
-    with pytest.raises(UserError, match=r"diverged.*--learning-rate"):
+    with pytest.raises(UserError, match="diverged: the loss became nan in epoch 1"):
         fit_model(plan)
 
 

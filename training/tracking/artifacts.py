@@ -1,5 +1,6 @@
 """Stores a trained model: the `.keras` file, the SavedModel, and an MLflow model that serves it."""
 
+import shutil
 import tempfile
 from importlib.metadata import version
 from pathlib import Path
@@ -9,18 +10,17 @@ import keras
 import mlflow
 import numpy as np
 import pandas as pd
-from mlflow import MlflowClient
 from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema, TensorSpec
 from mlflow.types.schema import AnyType
 
-from keras_lbd.models.export import DEFAULT_SAMPLES
+from keras_lbd.models.export import DEFAULT_SAMPLES, drafted
 from keras_lbd.models.predictor import Predictor
 from keras_lbd.training.data.dataset import Inputs, take
+from keras_lbd.training.files import writing_to
 from keras_lbd.training.locate import EXPORTED_MODEL
 from keras_lbd.training.tracking import store
-from keras_lbd.training.tracking.delivery import MODEL_URI_TAG
-from keras_lbd.training.tracking.writer import Writer
+from keras_lbd.training.tracking.writer import RunWriter, Writer
 
 _EXAMPLE_ROWS = 3
 
@@ -33,34 +33,36 @@ def log_model_file(writer: Writer, model: keras.Model, folder: str = "") -> None
         writer.keep_model(files / store.MODEL_FILE)
 
 
-def log_keras_file(client: MlflowClient, run_id: str, model: Predictor) -> None:
-    """Logs the file that `lbd predict`, `evaluate` and `export` start from."""
-    with tempfile.TemporaryDirectory() as folder:
-        model.save(path := Path(folder, store.MODEL_FILE))
-        client.log_artifact(run_id, str(path))
-    client.set_tag(run_id, store.MODEL_TAG, "true")
-
-
-def log_servable(client: MlflowClient, run_id: str, model: Predictor, inputs: Inputs) -> str:
-    """Logs the SavedModel and the MLflow model to the active run. Returns the latter's URI."""
+def log_servable(writer: RunWriter, model: Predictor, inputs: Inputs) -> None:
+    """Logs the export and an MLflow model that serves it, after `log_model_file`."""
+    example = take(inputs, slice(_EXAMPLE_ROWS))
+    example = example.toarray() if hasattr(example, "toarray") else example
+    rows = pd.DataFrame(example) if isinstance(example, dict) else example.astype("float32")
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, store.SAVED_MODEL_FOLDER)
-        model.export(folder)
-        example = take(inputs, slice(_EXAMPLE_ROWS))
-        example = example.toarray() if hasattr(example, "toarray") else example
-        rows = pd.DataFrame(example) if isinstance(example, dict) else example.astype("float32")
-        logged = mlflow.pyfunc.log_model(
-            name="model",
-            python_model=str(Path(__file__).with_name("served_model.py").resolve()),
-            artifacts={"saved_model": str(folder)},
-            signature=_signature(inputs),
-            input_example=rows,
-            pip_requirements=[f"{name}=={version(name)}" for name in ("tensorflow", "pandas")],
-        )
-        model.save(folder / EXPORTED_MODEL)
-        client.log_artifacts(run_id, str(folder), store.SAVED_MODEL_FOLDER)
-    client.set_tag(run_id, MODEL_URI_TAG, logged.model_uri)
-    return logged.model_uri
+        write_export(model, folder, writer.model_file)
+        with writer.files("artifacts", folder=store.SAVED_MODEL_FOLDER, tags={}) as files:
+            shutil.copytree(folder, files, dirs_exist_ok=True)
+        (folder / EXPORTED_MODEL).unlink()  # serving has no use for it
+        with writer.files("model") as files:
+            mlflow.pyfunc.save_model(
+                files,
+                python_model=str(Path(__file__).with_name("served_model.py").resolve()),
+                artifacts={"saved_model": str(folder)},
+                signature=_signature(inputs),
+                input_example=rows,
+                pip_requirements=[f"{name}=={version(name)}" for name in ("tensorflow", "pandas")],
+            )
+
+
+def write_export(model: Predictor, folder: Path, saved: Path | None = None) -> None:
+    """The SavedModel, and within it the `.keras` file; a copy of `saved`, if that is given."""
+    with writing_to(folder), drafted(folder) as draft:
+        model.export(draft)
+        if saved:
+            shutil.copyfile(saved, draft / EXPORTED_MODEL)
+        else:
+            model.save(draft / EXPORTED_MODEL)
 
 
 def _signature(x: Inputs) -> ModelSignature:

@@ -18,7 +18,7 @@ from keras_lbd.models.trainer import validation_data_of
 from keras_lbd.training.tasks import task_of
 from keras_lbd.training.tracking import artifacts, plots, store, validation
 from keras_lbd.training.tracking.delivery import briefly
-from keras_lbd.training.tracking.writer import RunWriter, Writer
+from keras_lbd.training.tracking.writer import RunWriter, Writer, metric_name
 
 _PACKAGES = ("keras-lbd", "keras", "tensorflow", "mlflow", "numpy", "scikit-learn")
 
@@ -66,7 +66,7 @@ class MlflowLogger(keras.callbacks.Callback):
     def on_train_begin(self, logs: Any = None) -> None:
         self._writer = self._open_run()
         self.run_id = self._writer.run_id
-        self._history: dict[str, list[tuple[float, float, float]]] = defaultdict(list)
+        self._history: dict[str, dict[int, tuple[float, float]]] = defaultdict(dict)
         self._sample: tuple[Any, Any] | None = None
         if isinstance(self.model, BayesianModel) and self._max_rows:
             given = self._validation_data
@@ -127,7 +127,7 @@ class MlflowLogger(keras.callbacks.Callback):
         metrics: dict[str, float] = {}
         for layer, rate in rates_by_layer(self.model).items():
             mean, spread = float(rate.mean()), float(rate.std())
-            self._history[layer].append((epochs_done, mean, spread))
+            self._history[layer][epochs_done] = mean, spread
             metrics |= {f"rate/{layer}/mean": mean, f"rate/{layer}/std": spread}
         return metrics
 
@@ -143,6 +143,25 @@ class MlflowLogger(keras.callbacks.Callback):
         except (NotImplementedError, TypeError, ValueError) as error:
             # The training is done; a layer with no `get_config` must not make it fail now.
             warnings.warn(f"The model could not be saved to MLflow: {error}", stacklevel=2)
+
+
+class MemberLogger(MlflowLogger):
+    """Logs one network's epochs to a run of `lbd train`, which logs the rest itself."""
+
+    def __init__(self, writer: Writer, max_rows: int, prefix: str) -> None:
+        super().__init__(max_rows=max_rows, log_artifacts=False, prefix=prefix)
+        self._writer = writer
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        super().on_train_begin(logs)
+        for layer in rates_by_layer(self.model):  # so that a resumed run's plot has every epoch
+            names = (metric_name(f"{self._prefix}rate/{layer}/{part}") for part in ("mean", "std"))
+            means, spreads = (self._writer.logged.get(name, {}) for name in names)
+            for step in means:
+                self._history[layer][step + 1] = means[step], spreads[step]
+
+    def _open_run(self) -> Writer:
+        return self._writer
 
 
 def _is_finite(model: keras.Model) -> bool:
@@ -176,7 +195,11 @@ def rate_figures(logger: MlflowLogger, rates: dict[str, np.ndarray]) -> dict[str
     """The rates over the logger's last fit, and histograms of `rates`."""
     if not logger._history or not all(np.isfinite(rate).all() for rate in rates.values()):
         return {}
+    history = {
+        layer: [(epoch, *point) for epoch, point in sorted(points.items())]
+        for layer, points in logger._history.items()
+    }
     return {
-        "rates_over_time": plots.rates_over_time(logger._history),
+        "rates_over_time": plots.rates_over_time(history),
         "rate_histograms": plots.rate_histograms(rates),
     }

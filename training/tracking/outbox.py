@@ -105,6 +105,15 @@ class Outbox:
         return self.folder / f"{self._last + 1:09}"
 
 
+def is_held(run_id: str) -> bool:
+    """Whether a live process holds the run's folder."""
+    try:
+        Outbox(unfinished_folder() / run_id, wait=1).close()
+    except Timeout:
+        return True
+    return False
+
+
 def catch_up(client: MlflowClient) -> None:
     """Delivers what ended processes left for this store, and marks the runs that were killed."""
     for folder in unfinished_folder().glob("*"):

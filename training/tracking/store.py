@@ -4,16 +4,14 @@ import hashlib
 import os
 import re
 import tempfile
-import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import mlflow
 from filelock import FileLock
 from mlflow import MlflowClient
-from mlflow.entities import Metric, Param, Run
+from mlflow.entities import Run
 from mlflow.exceptions import MlflowException
 
 from keras_lbd.training.errors import UserError
@@ -130,28 +128,6 @@ def downloaded(client: MlflowClient, run: Run, artifact: str) -> Iterator[Path]:
                 "files are there and that the disk is not full."
             ) from error
         yield Path(path)
-
-
-def log_metrics(
-    client: MlflowClient, run_id: str, metrics: Mapping[str, float], step: int = 0
-) -> None:
-    """Logs in one batch. One name that MLflow refuses would lose them all, so names are cleaned."""
-    now = int(time.time() * 1000)
-    batch = [Metric(metric_name(name), float(value), now, step) for name, value in metrics.items()]
-    client.log_batch(run_id, metrics=batch)
-
-
-def log_new_params(client: MlflowClient, run_id: str, params: Mapping[str, Any]) -> None:
-    """Logs the params that the run does not have yet, since MLflow refuses to change one."""
-    known = client.get_run(run_id).data.params
-    batch = [Param(name, str(value)[:6000]) for name, value in params.items() if name not in known]
-    client.log_batch(run_id, params=batch)
-
-
-def metric_name(name: str) -> str:
-    """`name` with only the characters that MLflow allows on every system."""
-    parts = (re.sub(r"[^\w\- .]", "_", part).strip(". ") or "_" for part in name.split("/"))
-    return "/".join(parts)[:250]
 
 
 def _cannot_open(error: Exception, file: Path | None) -> str:

@@ -7,17 +7,19 @@ import tempfile
 import time
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from filelock import Timeout
 from matplotlib.figure import Figure
 from mlflow import MlflowClient
+from mlflow.exceptions import MlflowException
 
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.files import writing_to
 from keras_lbd.training.tracking import store
+from keras_lbd.training.tracking.delivery import MODEL_URI_TAG, briefly
 from keras_lbd.training.tracking.outbox import Outbox, log, unfinished_folder
 
 _LEAST_PAUSE_SECONDS = 5
@@ -63,8 +65,8 @@ class Writer:
     def keep_model(self, file: Path) -> None:
         """Keeps a copy of a `.keras` file on this machine until the store has the whole run."""
 
-    def end(self, status: str) -> None:
-        """Gives the run its final status, unless it is someone else's."""
+    def end(self, status: str | None) -> None:
+        """Lets go of the run, and gives it any final status, unless it is someone else's."""
 
     def _post(self, kind: str, **arguments: Any) -> None:
         pass
@@ -108,11 +110,19 @@ class RunWriter(Writer):
     def keep_model(self, file: Path) -> None:
         shutil.copyfile(file, self.model_file)
 
-    def end(self, status: str) -> None:
+    def model_uri(self) -> str | None:
+        """Of the run's MLflow model, which has one only once it is delivered."""
+        with suppress(MlflowException), briefly():
+            if self.is_delivered:
+                return self._client.get_run(self.run_id).data.tags.get(MODEL_URI_TAG)
+        return None
+
+    def end(self, status: str | None) -> None:
         try:
-            if self._owns_run:
-                self._outbox.post("status", status=status, time=_now())
-                self._outbox.running.unlink()
+            if self._owns_run and status:
+                with suppress(UserError):  # on a full disk, the run is later noticed as killed
+                    self._outbox.post("status", status=status, time=_now())
+                    self._outbox.running.unlink()
             if status == "FINISHED":
                 shutil.rmtree(self.checkpoints, ignore_errors=True)
             if problem := self._outbox.deliver(self._client):

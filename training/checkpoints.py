@@ -1,0 +1,147 @@
+"""Keeps all that one network's training needs to go on exactly as it would have."""
+
+import math
+import time
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_lbd.training.errors import UserError
+from keras_lbd.training.files import replacing, writing_to
+
+FORMAT_VERSION = 1
+
+_SECONDS_BETWEEN_SAVES, _SECONDS_WITHIN_AN_EPOCH = 1, 30
+_PAUSE_PER_SECOND_SPENT = 50  # so that saving takes about 2% of the time at most
+
+
+class DivergedError(UserError):
+    """The loss or the weights are no longer numbers.
+
+    Attributes:
+        last_good: The network as the checkpoint holds it, if there is one.
+    """
+
+    last_good: keras.Model | None = None
+
+
+# As a `TerminateOnNaN`, it may watch batches without making `fit` take them one at a time.
+class Checkpoint(keras.callbacks.TerminateOnNaN):
+    """Remembers the last good state of a fit, and writes it to `file` now and then.
+
+    That is the weights, the layers' seed states, the optimizer and the best epoch so far. The
+    order of the data follows from the seed and the optimizer's count of steps.
+
+    Args:
+        file: An `.npz` file, or None to write nothing.
+        monitor: A metric, and `"min"` or `"max"`. The fit then ends with its best epoch's weights.
+
+    Attributes:
+        earlier_seconds: What the loaded state took to train.
+    """
+
+    runs_last = True  # behind the logger, since an epoch that is saved is never logged later
+
+    def __init__(self, file: Path | None, monitor: tuple[str, str] | None) -> None:
+        super().__init__()
+        self.earlier_seconds = 0.0
+        self._file, self._monitor = file, monitor
+        self._state: dict[str, Any] = {}
+        self._is_saved, self._next_save = True, 0.0
+
+    def load(self, model: keras.Model) -> None:
+        """Puts `model` in the state that the file holds, if there is one."""
+        self.set_model(model)
+        if not (self._file and self._file.exists()):
+            return
+        try:
+            with np.load(self._file, allow_pickle=False) as arrays:
+                self._state = dict(arrays)
+            if self._state["format_version"] > FORMAT_VERSION:
+                raise ValueError("a newer keras-lbd wrote it")
+            self._restore()
+        except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile) as error:
+            raise UserError(
+                f"Cannot use the checkpoint {self._file} ({error}). Delete its folder, and "
+                "--resume will train from the start."
+            ) from error
+        self.earlier_seconds = float(self._state["seconds"])
+
+    def save(self) -> None:
+        """Writes the last good state, unless the file has it."""
+        if self._is_saved or not self._file:
+            return
+        started = time.monotonic()
+        with writing_to(self._file):
+            self._file.parent.mkdir(exist_ok=True)
+        with replacing(self._file) as draft, draft.open("wb") as file:
+            np.savez(file, allow_pickle=False, **self._state | {"format_version": FORMAT_VERSION})
+        pause = max((time.monotonic() - started) * _PAUSE_PER_SECOND_SPENT, _SECONDS_BETWEEN_SAVES)
+        self._is_saved, self._next_save = True, time.monotonic() + pause
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._began = self._remembered = time.monotonic()
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._epoch = epoch
+        self._steps_before = int(self.model.optimizer.iterations) % self.params["steps"]
+
+    def on_batch_end(self, batch: int, logs: Any = None) -> None:
+        if not math.isfinite(logs["loss"]):
+            raise self._diverged(f"the loss became {logs['loss']}")
+        if self._steps_before + batch + 1 >= self.params["steps"]:
+            self.model.stop_training = True  # ends an epoch that was resumed part of the way in
+        elif time.monotonic() > max(self._remembered + _SECONDS_WITHIN_AN_EPOCH, self._next_save):
+            self._remember()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self.model.stop_training = False
+        score = None
+        if self._monitor:
+            name, mode = self._monitor
+            score = logs[name] if mode == "min" else -logs[name]
+        self._remember(score)
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self.save()
+        if self._monitor:
+            for index, weight in enumerate(self.model.weights):
+                weight.assign(self._state[f"best_{index}"])
+
+    def _remember(self, score: float | None = None) -> None:
+        state = {name: variable.numpy() for name, variable in self._variables().items()}
+        weights = [state[f"weight_{index}"] for index in range(len(self.model.weights))]
+        if not all(np.isfinite(weight).all() for weight in weights):
+            raise self._diverged("some weights became nan")
+        if score is not None and ("best" not in self._state or score < self._state["best"]):
+            state |= {"best": score} | {f"best_{i}": weight for i, weight in enumerate(weights)}
+        self._remembered = time.monotonic()
+        state["seconds"] = self.earlier_seconds + self._remembered - self._began
+        self._state, self._is_saved = self._state | state, False
+        if self._remembered >= self._next_save:
+            self.save()
+
+    def _diverged(self, what: str) -> DivergedError:
+        error = DivergedError(f"Training diverged: {what} in epoch {self._epoch + 1}.")
+        if self._state:
+            self._restore()
+            error.last_good = self.model
+        return error
+
+    def _restore(self) -> None:
+        for name, variable in self._variables().items():
+            variable.assign(self._state[name])
+
+    def _variables(self) -> dict[str, keras.Variable]:
+        model = self.model
+        others = {id(variable) for variable in [*model.weights, *model.metrics_variables]}
+        seeds = [variable for variable in model.variables if id(variable) not in others]
+        groups = {"weight": model.weights, "seed": seeds, "optimizer": model.optimizer.variables}
+        return {
+            f"{group}_{index}": variable
+            for group, variables in groups.items()
+            for index, variable in enumerate(variables)
+        }

@@ -1,0 +1,78 @@
+"""Starts or reopens the MLflow run of a training, and ends it with the right status."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from pathlib import PurePath
+
+import mlflow
+from mlflow import MlflowClient
+from mlflow.entities import Run
+from mlflow.exceptions import MlflowException
+
+from keras_lbd.training.config import RunConfig
+from keras_lbd.training.errors import UserError
+from keras_lbd.training.tracking import store
+from keras_lbd.training.tracking.delivery import REPLY_SECONDS, briefly, failure
+from keras_lbd.training.tracking.writer import RunWriter
+
+
+@contextmanager
+def tracked(config: RunConfig, tags: Mapping[str, str], resumed: Run | None) -> Iterator[RunWriter]:
+    """The writer of an active run that holds the config, and ends as finished, failed or killed."""
+    client = store.connect()
+    try:
+        with briefly():
+            writer = _reopen(client, resumed) if resumed else _start(client, config, tags)
+    except MlflowException as error:
+        raise UserError(failure(error)) from error
+    status = "FAILED"
+    try:
+        writer.documents({store.CONFIG_FILE: config.to_json()})
+        writer.params({name: v for name, v in asdict(config).items() if v not in (None, ())})
+        yield writer
+        status = "FINISHED"
+    except KeyboardInterrupt:
+        status = "KILLED"
+        raise
+    finally:
+        try:
+            writer.end(status)
+        finally:
+            _deactivate(status, writer.is_delivered)
+
+
+def _start(client: MlflowClient, config: RunConfig, tags: Mapping[str, str]) -> RunWriter:
+    active = mlflow.start_run(
+        experiment_id=store.experiment_id(client, config.experiment),
+        run_name=config.run_name or f"{PurePath(config.data).name}-{config.dropout}",
+        nested=mlflow.active_run() is not None,
+        tags={"dropout": config.dropout, **tags},
+    )
+    try:
+        return RunWriter(client, active.info.run_id)
+    except UserError:
+        _deactivate("FAILED", is_delivered=True)
+        raise
+
+
+def _reopen(client: MlflowClient, run: Run) -> RunWriter:
+    writer = RunWriter(client, run.info.run_id)  # first, since it refuses a run that is alive
+    try:
+        run = client.get_run(writer.run_id)
+        if run.info.status == "FINISHED" or not writer.is_delivered:
+            raise UserError(f"Run {writer.run_id[:8]} has changed meanwhile. Try again.")
+        for name in run.data.metrics:
+            points = client.get_metric_history(writer.run_id, name)
+            writer.logged[name] = {point.step: point.value for point in points}
+        mlflow.start_run(writer.run_id, nested=mlflow.active_run() is not None)
+    except BaseException:
+        writer.end(None)
+        raise
+    return writer
+
+
+def _deactivate(status: str, is_delivered: bool) -> None:
+    """MLflow cannot drop an active run without a request. A status must not overtake the files."""
+    with suppress(MlflowException), briefly(REPLY_SECONDS if is_delivered else 1):
+        mlflow.end_run(status if is_delivered else "RUNNING")
