@@ -31,5 +31,11 @@ def test_regressor(figures):
     assert printed["std at 2.5"] > 2 * printed["std at 0"]
 
 
+def test_fine_tune(figures):
+    printed = figures("fine_tune.py")
+    assert printed["accuracy"] > 0.95
+    assert printed["mutual information when wrong"] > 2 * printed["mutual information when right"]
+
+
 def test_table(figures):
     assert figures("table.py")["accuracy"] >= 0.9

@@ -49,7 +49,7 @@ def test_dropout_is_inserted_among_shared_recurrent_and_attention_layers():
     assert [layer.name for layer in dropout_layers(copy)] == ["reader_dropout", "head_dropout"]
 
 
-def test_an_application():
+def test_an_application_that_has_dropout():
     model = keras.applications.MobileNetV3Small(
         (32, 32, 3), minimalistic=True, weights=None, classes=4
     )
@@ -61,6 +61,18 @@ def test_an_application():
     assert len(dropout_layers(converted(model, x))) == 1
 
 
+def test_an_application_that_has_none():
+    model = keras.applications.DenseNet121(input_shape=(32, 32, 3), include_top=False, weights=None)
+    first_block = model.get_layer("pool2_pool").output  # the other three are more of the same
+    outputs = layers.Dense(3, "softmax")(layers.GlobalAveragePooling2D()(first_block))
+    model, x = keras.Model(model.input, outputs), RANDOM.random((2, 32, 32, 3), "float32")
+    assert np.ptp(model(x)) > 1e-3
+    convolutions = sum(isinstance(layer, layers.Conv2D) for layer in model.layers)
+    shapes = [layer.rate.shape for layer in dropout_layers(converted(model, x))]
+    assert len(shapes) == convolutions  # none before the first, and one before the head
+    assert all(shape[:2] == (1, 1) for shape in shapes[:-1])
+
+
 def test_a_subclassed_model_gets_a_message():
     class Own(keras.Model):
         def call(self, x):
@@ -68,3 +80,21 @@ def test_a_subclassed_model_gets_a_message():
 
     with pytest.raises(ValueError, match="subclassed"):
         convert(Own())
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (lambda: layers.Bidirectional(layers.LSTM(4)), (5, 3)),
+        (lambda: layers.Dense(4), (3,)),
+    ],
+)
+def test_a_final_sigmoid_is_applied_once(layer, shape):
+    stack = [keras.Input(shape), layer(), layers.Dropout(0.3), layers.Dense(2, "sigmoid")]
+    model, x = keras.Sequential(stack), RANDOM.normal(size=(4, *shape)).astype("float32")
+    y, expected = np.eye(4, 2), np.asarray(model(x))
+    wrapped = BayesianModel(convert(model), "bernoulli", num_examples=4)
+    wrapped.compile(run_eagerly=True)
+    np.testing.assert_allclose(wrapped(x), expected, atol=1e-6)
+    nll = -np.log(np.where(y, expected, 1 - expected)).sum(axis=1).mean()
+    assert wrapped.evaluate(x, y, return_dict=True, verbose=0)["nll"] == pytest.approx(nll, 1e-5)
