@@ -19,6 +19,7 @@ from keras_lbd.models.blocks import (
 )
 from keras_lbd.models.likelihoods import Categorical
 
+DEFAULT_CHANNEL_ENTROPY_WEIGHT = 16.0  # a channel carries far more than a dense unit does
 _HEAD_WIDTH = 128
 _MOST_HEAD_SIDE = 4
 _PIXELS_PER_ENTROPY_WEIGHT = 16
@@ -65,6 +66,7 @@ def convnet(
     ]
     for layer in head:
         network.add(layer)
+    model_options.setdefault("entropy_weight", DEFAULT_CHANNEL_ENTROPY_WEIGHT)
     return BayesianModel(network, "categorical", **model_options)
 
 

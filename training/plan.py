@@ -84,7 +84,7 @@ def _encode(columns: list[ColumnEncoding], rows: Rows) -> np.ndarray:
         return encode_table(columns, take(rows.x, index)).numpy()  # type: ignore[arg-type]
 
     width = encode(slice(1)).shape[1]
-    fix = "Use fewer rows or --bins, or --drop columns with many categories."
+    fix = "Use fewer --bins, --drop columns with many categories, or --stream a Parquet file."
     check_limit(len(rows) * width, MOST_ENCODED_CELLS, "encoded values", fix)
     features = np.empty((len(rows), width), "float32")
     for start in range(0, len(rows), _ENCODING_ROWS):

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from keras_lbd.layers.kl import DEFAULT_ENTROPY_WEIGHT, DEFAULT_PRIOR_STD
-from keras_lbd.models.convolutional import convnet
+from keras_lbd.layers.kl import DEFAULT_PRIOR_STD
+from keras_lbd.models.convolutional import DEFAULT_CHANNEL_ENTROPY_WEIGHT, convnet
 from keras_lbd.training.config import RunConfig
 from keras_lbd.training.data.dataset import Dataset
 from keras_lbd.training.data.encoding import array_scaling
@@ -27,7 +27,7 @@ def defaults(config: RunConfig, dataset: Dataset) -> dict[str, Any]:
         "activation": "relu",
         "rate": 0.1,
         "prior_std": DEFAULT_PRIOR_STD,
-        "entropy_weight": DEFAULT_ENTROPY_WEIGHT,
+        "entropy_weight": DEFAULT_CHANNEL_ENTROPY_WEIGHT,
         "epochs": epochs_for(270_000, dataset, least=5, most=30),
         "batch_size": 32 if dataset.training_rows < 10_000 else 64,
         "learning_rate": 2e-3,

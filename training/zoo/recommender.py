@@ -22,7 +22,7 @@ def defaults(config: RunConfig, dataset: Dataset) -> dict[str, Any]:
         "warm_up": 1.0,
         "epochs": epochs_for(80_000, dataset, least=10, most=50),
         "batch_size": 128 if dataset.training_rows > 1_000 else 32,
-        "learning_rate": 2e-3,
+        "learning_rate": 4e-3,
         "keep_best": True,
     }
 
