@@ -57,8 +57,7 @@ def find_consumers(graph: Graph) -> list[tuple[Kernel, Moments]]:
     for step in graph.steps:
         for mask, consumer in _declared_consumers(step.operation):
             for kernel in kernels_of(consumer):
-                rank = len(mask.units_shape) + 1
-                consume(kernel, {mask: _fit_rows(_own_moment(mask, rank), kernel)})
+                consume(kernel, {mask: _fit_rows(_own_moment(mask), kernel)})
         if kernel_inputs := list(_kernel_inputs(step)):
             for kernel, x in kernel_inputs:
                 consume(kernel, carried[id(x)])
@@ -132,16 +131,17 @@ def _carry(step: Step, output: KerasTensor | None, carried: dict[int, Moments]) 
     operation, moments = step.operation, Moments()
     if output is None or _hides_kernels(operation):
         return moments
-    for x in step.inputs:
-        for mask, moment in carried[id(x)].items():
-            if type(operation).__name__ in _REARRANGING:
-                moved = _rearrange(step, {id(y): carried[id(y)].get(mask) for y in step.inputs})
-            else:
-                moved = _pass_through(moment, x, output, operation)
-            if moved is not None:
-                _merge(moments, mask, moved)
+    for mask in dict.fromkeys(mask for x in step.inputs for mask in carried[id(x)]):
+        arriving = {id(x): carried[id(x)].get(mask) for x in step.inputs}
+        if type(operation).__name__ in _REARRANGING:
+            moved = [_rearrange(step, arriving)]
+        else:
+            masked = (x for x in step.inputs if arriving[id(x)] is not None)
+            moved = [_pass_through(arriving[id(x)], x, output, operation) for x in masked]
+        for moment in (moment for moment in moved if moment is not None):
+            _merge(moments, mask, moment)
     if isinstance(operation, BayesianDropout) and operation.initial_rate > 0:
-        _merge(moments, operation, _own_moment(operation, len(output.shape)))
+        _merge(moments, operation, _own_moment(operation))
     return moments
 
 
@@ -178,10 +178,9 @@ def _hides_kernels(operation: keras.Operation) -> bool:
     return any("kernel" in weight.name for weight in getattr(operation, "weights", ()))
 
 
-def _own_moment(mask: BayesianDropout, rank: int) -> Tensor:
-    return ops.reshape(
-        1 / mask.keep_probability(), (1,) * (rank - len(mask.rate_shape)) + mask.rate_shape
-    )
+def _own_moment(mask: BayesianDropout) -> Tensor:
+    leading = (1,) * (1 + len(mask.units_shape) - len(mask.rate_shape))
+    return ops.reshape(1 / mask.keep_probability(), leading + mask.rate_shape)
 
 
 def _fit_rows(moment: Tensor, kernel: Kernel) -> Tensor:
