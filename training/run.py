@@ -4,6 +4,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -53,6 +54,7 @@ class RunResult:
     rates: dict[str, np.ndarray]
     warnings: list[str] = field(default_factory=list)
     model_uri: str | None = None
+    local_model: Path | None = None  # its `.keras` file, if the store could not take the run
 
 
 def run(
@@ -103,7 +105,10 @@ def run(
         if servable:
             observer.stage("Exporting")
             artifacts.log_servable(writer, model, plan.dataset.train.x)
-    result.model_uri = writer.model_uri() if servable else None
+    if not writer.is_delivered:
+        result.local_model = writer.model_file
+    elif servable:
+        result.model_uri = writer.model_uri()
     observer.stage("Done")
     return result
 

@@ -1,5 +1,6 @@
 """The commands. Each imports what is slow only after its arguments have been checked."""
 
+import shlex
 import signal
 import sys
 from pathlib import Path
@@ -59,7 +60,7 @@ def train(
             {"run_id": result.run_id, "metrics": result.metrics, "compared_with": result.others}
             | others
         )
-    run = result.run_id[:8]
+    run = shlex.quote(str(result.local_model or result.run_id[:8]))
     about = result.model.metadata
     new_rows = "new.csv" if about["schema"] or "items" in about else "new.npz"
     new_rows = "new_images" if about.get("source") == "images" else new_rows

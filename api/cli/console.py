@@ -51,8 +51,8 @@ def quieten() -> None:
     os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
     os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
     os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
-    logging.getLogger("absl").addFilter(lambda record: record.levelno >= logging.ERROR)
-    logging.getLogger("tensorflow").addFilter(lambda record: record.levelno >= logging.ERROR)
+    for name in ("absl", "tensorflow", "urllib3.connectionpool"):
+        logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)
     logging.getLogger("mlflow.store.db.utils").addFilter(lambda _: False)  # it raises them too
     ours = logging.getLogger("keras_lbd")
     ours.handlers, ours.propagate = [_Notices()], False

@@ -51,7 +51,7 @@ def _start(client: MlflowClient, config: RunConfig, tags: Mapping[str, str]) -> 
     )
     try:
         return RunWriter(client, active.info.run_id)
-    except UserError:
+    except BaseException:  # MLflow would end a run that is left active as finished
         _deactivate("FAILED", is_delivered=True)
         raise
 

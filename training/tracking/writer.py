@@ -111,10 +111,9 @@ class RunWriter(Writer):
         shutil.copyfile(file, self.model_file)
 
     def model_uri(self) -> str | None:
-        """Of the run's MLflow model, which has one only once it is delivered."""
+        """Of the run's MLflow model, once that is delivered."""
         with suppress(MlflowException), briefly():
-            if self.is_delivered:
-                return self._client.get_run(self.run_id).data.tags.get(MODEL_URI_TAG)
+            return self._client.get_run(self.run_id).data.tags.get(MODEL_URI_TAG)
         return None
 
     def end(self, status: str | None) -> None:
