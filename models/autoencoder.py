@@ -154,9 +154,9 @@ class _TrainingState(keras.layers.Layer):
         )  # fmt: skip
         self.built = True
 
-    def noise(self, like: Tensor, training: bool) -> Tensor:
-        """Uniform. Validation gets the same every time, so that epochs can be compared."""
-        seed = self.seed_generator.next() if training else ops.array([0, len(like.shape)])
+    def noise(self, like: Tensor, training: bool, stream: int = 0) -> Tensor:
+        """Uniform. Validation gets the same from each `stream`, so that epochs can be compared."""
+        seed = self.seed_generator.next() if training else ops.array([0, stream])
         return uniform(ops.shape(like), seed)
 
     def warmth(self, warm_up_steps: int) -> Tensor:

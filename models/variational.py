@@ -119,6 +119,19 @@ class Vae(Autoencoder):
         """`-log p(x)` for each row, in nats. Higher is more unusual."""
         return self._over_batches(self._anomaly_score, x, samples, seed, None)
 
+    def compute_loss(
+        self,
+        x: Any = None,
+        y: Any = None,
+        y_pred: Any = None,
+        sample_weight: Any = None,
+        training: bool = True,
+    ) -> Tensor:
+        if not training and isinstance(self.likelihood, Pixels):
+            # The prediction was of the grey pixels, but the loss must be like training's.
+            x, y_pred = self._binarised(self._features(x), training), None
+        return super().compute_loss(x, y, y_pred, sample_weight, training)
+
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {"columns": columns_to_json(self.columns)}
 
@@ -128,9 +141,12 @@ class Vae(Autoencoder):
 
     def _forward(self, x: Any, training: bool, copies: int = 1) -> Forward:
         x = self._features(x)
-        if training and isinstance(self.likelihood, Pixels):
-            x = self.likelihood.binarised(x, self._extra.noise(x, training))
-        return super()._forward(x, training)
+        return super()._forward(self._binarised(x, training) if training else x, training)
+
+    def _binarised(self, x: Tensor, training: bool) -> Tensor:
+        if not isinstance(self.likelihood, Pixels):
+            return x
+        return self.likelihood.binarised(x, self._extra.noise(x, training, stream=1))
 
     def _input_specs(self) -> Any:
         return {column.name: column.spec for column in self.columns} or super()._input_specs()

@@ -127,6 +127,12 @@ def test_training_binarises_grey_pixels_afresh():
     assert (first != second).any()
 
 
+def test_validation_binarises_too_and_always_alike():
+    model, grey = tiny(dropout="none"), np.full((100_000, 3), 0.3, "float32")
+    first, second = (float(model.compute_loss(grey, None, model(grey), None, False)) for _ in "12")
+    assert first == second == pytest.approx(float(model.compute_loss(grey)), abs=0.02)
+
+
 def test_measurements_are_gaussians_in_their_own_units_and_indicators_bernoullis():
     likelihood = Measurements([10, 0], [4, 1], [False, True])
     likelihood.build((None, 2))

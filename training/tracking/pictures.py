@@ -24,7 +24,7 @@ def segmentations(x: np.ndarray, y: np.ndarray, maps: PixelMaps, names: Sequence
     """A row for each image. Unlabelled pixels are black."""
     titles = "image", "truth", "prediction", "entropy", "mutual information"
     height = 2.2 * np.clip(x.shape[1] / x.shape[2], 0.3, 2)
-    figure = Figure(figsize=(11.5, height * len(x) + 1.5), dpi=100, layout="constrained")
+    figure = Figure(figsize=(11.5, height * len(x) + 1.1), dpi=100, layout="constrained")
     grid = figure.subplots(len(x), len(titles), squeeze=False)
     palette = [_COLOURS[index % len(_COLOURS)] for index in range(len(names))]
     classes = {"cmap": ListedColormap(["black", *palette]), "vmin": -1.5, "vmax": len(names) - 0.5}
@@ -35,7 +35,8 @@ def segmentations(x: np.ndarray, y: np.ndarray, maps: PixelMaps, names: Sequence
     for column, values in enumerate((maps.entropy, maps.mutual_information), start=3):
         for panel, image in zip(grid[:, column], values, strict=True):
             shown = panel.imshow(image, cmap="magma", vmin=0, vmax=max(values.max(), 1e-3))
-        figure.colorbar(shown, ax=grid[:, column], location="bottom", label="nats", pad=0.01)
+        bar = grid[-1, column].inset_axes((0, -0.15, 1, 0.07))
+        figure.colorbar(shown, cax=bar, orientation="horizontal", label="nats")
     for panel in grid.flat:
         panel.set_axis_off()
     for panel, title in zip(grid[0], titles, strict=True):
