@@ -1,15 +1,22 @@
 """Runs a comparison with its progress on show, and presents a summary of runs."""
 
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
 
 from keras_lbd.cli import console, tables
 from keras_lbd.cli.training import load_and_show, progress_bar
+from keras_lbd.training.comparison import workers
 from keras_lbd.training.comparison.variants import Variant
 from keras_lbd.training.config import RunConfig
 from keras_lbd.training.errors import UserError
+
+if TYPE_CHECKING:
+    from keras_lbd.training.comparison.compare import Comparison, RunJobs
 
 
 def compare_and_show(
@@ -22,21 +29,15 @@ def compare_and_show(
     as_json: bool,
 ) -> bool:
     """Trains what is missing and reports on all. Returns whether every child finished."""
-    data = load_and_show(base)
-    console.import_tensorflow()
-    from keras_lbd.training.comparison.compare import Comparison
+    with _job_runner(jobs, cluster) as run_jobs:
+        data = load_and_show(base)
+        console.import_tensorflow()
+        from keras_lbd.training.comparison.compare import Comparison
 
-    comparison = Comparison(base, variants, seeds, *data)
-    total, failures = len(comparison.children), []
-    if done := total - len(comparison.missing()):
-        console.say([f"{done} of {total} runs are finished already."])
-    with progress_bar() as bar, closing(comparison.train(jobs, console.start_quietly)) as outcomes:
-        task = bar.add_task("Training", total=total, completed=done, note="")
-        for child, error in outcomes:
-            bar.advance(task)
-            if error:
-                failures.append(f"{child.config.run_name} failed. {error}")
-            console.say([failures[-1] if error else f"{child.config.run_name} finished."])
+        comparison = Comparison(base, variants, seeds, *data)
+        if cluster is not None:
+            _warn_of_local_artifacts(comparison.client.get_run(comparison.run_id))
+        failures = _train_and_show(comparison, run_jobs)
     if not (runs := comparison.finished()):
         raise UserError(f"Every run failed. {failures[0]}")
     extra = {"run_id": comparison.run_id, "failed": failures}
@@ -65,3 +66,47 @@ def report_and_show(
     if as_json:
         console.print_json(extra | summary.to_json() | {"report": str(page), "csv": str(runs_file)})
     return [page, runs_file]
+
+
+@contextmanager
+def _job_runner(jobs: int, address: str | None) -> Iterator["RunJobs"]:
+    if address is None:
+        yield partial(workers.run_jobs, processes=jobs, setup=console.start_quietly)
+        return
+    if jobs != 1:
+        raise UserError(
+            "--jobs is for this machine. With --cluster, each worker trains as many runs at a time "
+            "as its `dask worker --nthreads` says. Leave --jobs out."
+        )
+    if not find_spec("distributed"):
+        raise UserError("--cluster needs Dask. Install keras-lbd with its extra: keras-lbd[dask].")
+    import mlflow
+
+    from keras_lbd.training.comparison.cluster import Cluster
+
+    with closing(Cluster(address, mlflow.get_tracking_uri())) as cluster:
+        yield partial(cluster.run_jobs, setup=console.start_quietly)
+
+
+def _warn_of_local_artifacts(parent: Any) -> None:
+    if urlsplit(parent.info.artifact_uri).scheme in ("", "file"):
+        warning = (
+            f"This experiment keeps its files in a folder, {parent.info.artifact_uri}. Unless "
+            "every machine shares it, name a new --experiment, whose files the server will keep."
+        )
+        console.warn([warning])
+
+
+def _train_and_show(comparison: "Comparison", run_jobs: "RunJobs") -> list[str]:
+    """Returns a sentence on each child that failed."""
+    total, failures = len(comparison.children), []
+    if done := total - len(comparison.missing()):
+        console.say([f"{done} of {total} runs are finished already."])
+    with progress_bar() as bar, closing(comparison.train(run_jobs)) as outcomes:
+        task = bar.add_task("Training", total=total, completed=done, note="")
+        for child, error in outcomes:
+            bar.advance(task)
+            if error:
+                failures.append(f"{child.config.run_name} failed. {error}")
+            console.say([failures[-1] if error else f"{child.config.run_name} finished."])
+    return failures

@@ -3,6 +3,7 @@
 import json
 import signal
 import subprocess
+from functools import partial
 
 import pandas as pd
 import pytest
@@ -12,6 +13,7 @@ from keras_lbd.training.comparison.compare import Comparison
 from keras_lbd.training.comparison.records import choose_runs, read_records
 from keras_lbd.training.comparison.summary import summarise
 from keras_lbd.training.comparison.variants import parse_variants
+from keras_lbd.training.comparison.workers import run_jobs
 from keras_lbd.training.config import RunConfig
 from keras_lbd.training.data.sources import load_dataset
 
@@ -111,7 +113,10 @@ def test_a_failing_child_is_reported_and_the_others_finish(store, make_houses):
     both = comparison(make_houses(50), "none,standard", epochs=1)
     broken = both.children[0]
     object.__setattr__(broken.config, "learning_rate", 1e30)
-    outcomes = {child.variant: error for child, error in both.train(1, dict)}
+    outcomes = {
+        child.variant: error
+        for child, error in both.train(partial(run_jobs, processes=1, setup=dict))
+    }
     assert "diverged" in outcomes["none"]
     assert outcomes["standard"] is None
     assert both.missing() == [broken]

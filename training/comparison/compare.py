@@ -14,11 +14,13 @@ import mlflow
 from mlflow.entities import Run
 
 from keras_lbd.training.comparison.variants import Variant
-from keras_lbd.training.comparison.workers import run_jobs
 from keras_lbd.training.config import RunConfig
 from keras_lbd.training.data.dataset import Dataset, Inputs
 from keras_lbd.training.data.sources import data_tags, fingerprint
 from keras_lbd.training.tracking import store
+
+# Calls the work on each child, on this machine or on a cluster, as `workers.run_jobs` does.
+RunJobs = Callable[[Callable[[Any], None], Sequence[Any]], Generator[tuple[Any, str | None]]]
 
 _COMPARISON_TAG, _CHILD_TAG = "keras_lbd.comparison", "keras_lbd.child"
 # Where the data lies does not matter, since its content is part of every key.
@@ -71,13 +73,13 @@ class Comparison:
         done = {run.data.tags[_CHILD_TAG] for run in self.finished()}
         return [child for child in self.children if child.key not in done]
 
-    def train(self, jobs: int, setup: Callable[[], None]) -> Generator[tuple[Child, str | None]]:
+    def train(self, run_jobs: RunJobs) -> Generator[tuple[Child, str | None]]:
         """Trains what is missing. Yields each child as it ends, with its error or None."""
         work = partial(_train, *self._data, mlflow.get_tracking_uri(), self._parent.info)
-        with self._running(), closing(run_jobs(work, self.missing(), jobs, setup)) as outcomes:
+        with self._running(), closing(run_jobs(work, self.missing())) as outcomes:
             for child, error in outcomes:
-                if error:
-                    self._end_unfinished("FAILED", child.key)
+                # Even a child that finished may have left a run on a worker that was killed.
+                self._end_unfinished("FAILED" if error else "KILLED", child.key)
                 yield child, error
 
     @contextmanager

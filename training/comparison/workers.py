@@ -19,18 +19,17 @@ def run_jobs(
 ) -> Generator[tuple[Any, str | None]]:
     """Each job as it ends, with its error's text or None. Closing the iterator stops them all."""
     waiting = deque(jobs)
-    busy: dict[Any, _Worker] = {}
-    threads = max((os.cpu_count() or 1) // processes, 1) if processes > 1 else None
+    busy: dict[Any, Worker] = {}
     try:
         while waiting or busy:
             while waiting and len(busy) < processes:
-                worker = _Worker(work, setup, threads)
+                worker = Worker(work, setup, processes)
                 worker.give(waiting.popleft())
                 busy[worker.pipe] = worker
             for pipe in wait(list(busy)):
                 worker = busy[pipe]
                 job, error = worker.job, worker.outcome()
-                if waiting and error is None and worker.jobs_given < _JOBS_PER_WORKER:
+                if waiting and error is None and worker.is_fresh:
                     worker.give(waiting.popleft())
                 else:
                     busy.pop(pipe).stop()
@@ -40,18 +39,27 @@ def run_jobs(
             worker.stop()
 
 
-class _Worker:
-    def __init__(self, work: Callable[[Any], None], setup: Callable[[], None], threads: int | None):
+class Worker:
+    """A process that calls `work` on each job it is given; one of `processes` on this machine."""
+
+    def __init__(self, work: Callable[[Any], None], setup: Callable[[], None], processes: int):
+        threads = max((os.cpu_count() or 1) // processes, 1) if processes > 1 else None
         context = multiprocessing.get_context("spawn")  # TensorFlow does not survive a fork
         self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=_serve, args=(theirs, work, setup, threads))
+        self.process = context.Process(
+            target=_serve, args=(theirs, work, setup, threads), daemon=True
+        )
         self.process.start()
         theirs.close()
-        self.jobs_given = 0
+        self._jobs_given = 0
+
+    @property
+    def is_fresh(self) -> bool:
+        return self._jobs_given < _JOBS_PER_WORKER
 
     def give(self, job: Any) -> None:
         self.job = job
-        self.jobs_given += 1
+        self._jobs_given += 1
         with suppress(OSError):  # it has died, as `outcome` will tell
             self.pipe.send(job)
 
@@ -78,7 +86,10 @@ def _serve(
             os.environ.setdefault(name, str(threads))
     setup()
     while True:
-        job = pipe.recv()
+        try:
+            job = pipe.recv()
+        except EOFError:  # nobody holds this worker any more
+            return
         try:
             work(job)
         except Exception as error:
