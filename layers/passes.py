@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Self
 
 from keras import ops
 
-from keras_lbd.layers.noise import Tensor, uniform
+from keras_lbd.layers.noise import SEED_DTYPE, Tensor, uniform
 
 if TYPE_CHECKING:
     from keras_lbd.layers.base import BayesianDropout
@@ -73,11 +73,12 @@ class Sampling(Pass):
     _MOST_MASKS = 4096  # per pass; keeps the noise of different samples apart
 
     def __init__(self, seed: Tensor, index: Tensor) -> None:
-        self._seed = ops.cast(seed, "int64")
-        self._counter = ops.cast(index, "int64") * self._MOST_MASKS
+        self._seed = ops.cast(seed, SEED_DTYPE)
+        self._counter = ops.cast(index, SEED_DTYPE) * self._MOST_MASKS
 
     def noise(self, layer: "BayesianDropout", inputs: Tensor) -> Tensor | None:
         if not layer.samples_at_prediction:
             return None
         self._counter += 1
-        return uniform((1, *layer.mask_shape(inputs)[1:]), ops.stack([self._seed, self._counter]))
+        seed = ops.stack([self._seed, self._counter])
+        return uniform((1, *layer.mask_shape(inputs)[1:]), seed, per_replica=False)

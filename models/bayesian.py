@@ -16,7 +16,7 @@ from keras_lbd.layers.graph import dropout_layers, inputs_of, is_transparent, ne
 from keras_lbd.layers.kl import DEFAULT_ENTROPY_WEIGHT, DEFAULT_PRIOR_STD, graph_kl
 from keras_lbd.layers.noise import Tensor
 from keras_lbd.layers.passes import Pass, Sampling
-from keras_lbd.models import fit_data, objective
+from keras_lbd.models import fit_data, objective, replicas
 from keras_lbd.models.likelihoods import LIKELIHOODS, Likelihood
 from keras_lbd.models.runner import NetworkRunner
 from keras_lbd.models.sampling import Sampler
@@ -118,9 +118,11 @@ class BayesianModel(Trainer):
             forward, self._nll_of(y, forward, training), ESTIMATORS[self.estimator], sample_weight
         )
         kl = self._kl() / self.num_examples
+        rows = ops.shape(losses)[0]
         self._nll_tracker.update_state(losses)
-        self._kl_tracker.update_state(kl, sample_weight=ops.shape(losses)[0])
-        return ops.mean(losses) + kl + objective.total_penalty(self) + surrogate
+        self._kl_tracker.update_state(kl, sample_weight=rows)
+        nll = ops.sum(losses) / ops.maximum(ops.cast(rows, "float32"), 1)  # a replica may get none
+        return replicas.replica_share(nll + kl + objective.total_penalty(self) + surrogate, rows)
 
     def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
         if self.likelihood.ignore_label is not None:

@@ -19,7 +19,7 @@ from keras_lbd.models.export import DEFAULT_SAMPLES, write_saved_model
 from keras_lbd.models.likelihoods import Gaussian, Likelihood
 from keras_lbd.models.predictions import ClassPrediction, Prediction, RegressionPrediction
 from keras_lbd.models.sampling import Sampler, mix_gaussians, summarise_classes
-from keras_lbd.models.tracing import trace_once
+from keras_lbd.models.tracing import ON_TENSORFLOW, trace_once
 
 FORMAT_VERSION = 1
 MOST_SAMPLES = 100_000
@@ -75,6 +75,11 @@ class Predictor(keras.Model):
             raise ValueError(
                 "Only format='tf_saved_model' keeps the masks random and seeded. "
                 f"Received: {format!r}"
+            )
+        if not ON_TENSORFLOW:
+            raise ValueError(
+                "Exporting needs the TensorFlow backend. Call `model.save('model.keras')`, then "
+                "load that file with KERAS_BACKEND=tensorflow and export it there."
             )
         if not self.built:
             raise ValueError("Train the model, or call it once, before exporting it.")

@@ -8,6 +8,7 @@ import tensorflow as tf
 from keras import tree
 
 from keras_lbd.layers.graph import Graph, nested_layers
+from keras_lbd.models.replicas import has_strategy
 from keras_lbd.models.tracing import ON_TENSORFLOW, compiles_with_xla
 
 MOST_STEPS_PER_EXECUTION = 32
@@ -19,13 +20,15 @@ _BATCH_HOOKS = [
 _INDIFFERENT_CALLBACKS = (keras.callbacks.ProgbarLogger, keras.callbacks.TerminateOnNaN)
 
 
-def steps_per_execution(callbacks: Any, step_limits: Sequence[int | None]) -> int:
+def steps_per_execution(
+    model: keras.Model, callbacks: Any, step_limits: Sequence[int | None]
+) -> int:
     """How many steps may run between two returns to Python.
 
     Keras overshoots a step limit that this does not divide, and calls batch hooks only once per
-    execution.
+    execution. Under `tf.distribute` it fails on more than one.
     """
-    if tf.distribute.has_strategy() or any(map(_watches_batches, _listed(callbacks))):
+    if has_strategy(model) or any(map(_watches_batches, _listed(callbacks))):
         return 1
     limits = [limit for limit in step_limits if limit]
     candidates = range(MOST_STEPS_PER_EXECUTION, 0, -1)
@@ -36,6 +39,8 @@ def should_use_xla(model: keras.Model, graph: Graph) -> bool:
     """Whether XLA can compile the model, and is likely to be faster."""
     if not ON_TENSORFLOW:
         return True
+    if has_strategy(model):
+        return False  # XLA cannot compile a step that spans devices
     layers = nested_layers(model)
     if any(None in x.shape[1:] for x in tree.flatten(graph.inputs)):
         return False  # every new length would be compiled afresh

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from scipy.sparse import issparse
 
-from keras_lbd.models import fit_data, speed
+from keras_lbd.models import fit_data, replicas, speed
 from keras_lbd.models.calibration import Calibration
 from keras_lbd.models.fused_steps import MOST_PARAMETERS, fuse_steps
 from keras_lbd.models.predictor import Predictor
@@ -72,11 +72,12 @@ class Trainer(Predictor):
         validation_data = given["validation_data"]
         split = given["validation_split"] if validation_data is None else 0.0
         if not self.built and (shape := fit_data.input_shape(x)) is not None:
-            self.build(shape)
+            with replicas.scope_of(self):
+                self.build(shape)
         if fit_data.is_arrays(x):
             self._check_arrays(x, y)
         if self._counts_examples:
-            self._update(num_examples=fit_data.count_examples(x, split))
+            self._update(num_examples=fit_data.count_examples(x, split) * replicas.data_shards())
         if self.built and not self._xla_is_chosen:
             # XLA would compile a sparse batch afresh for each number of entries.
             use_xla = not issparse(x) and speed.should_use_xla(self, self._runner.graph)
@@ -87,7 +88,7 @@ class Trainer(Predictor):
         usual_steps = self.steps_per_execution
         if self._auto_steps and not self.run_eagerly:
             limits = given["steps_per_epoch"], given["validation_steps"]
-            self._update(_fit_steps=speed.steps_per_execution(given["callbacks"], limits))
+            self._update(_fit_steps=speed.steps_per_execution(self, given["callbacks"], limits))
             self.steps_per_execution = self._fit_steps
             self.predict_function = None  # a callback's `predict` must be traced for as many
         if isinstance(callbacks := given["callbacks"], list | tuple):

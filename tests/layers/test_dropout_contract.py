@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from keras_lbd.layers import LearnableBernoulliDropout, make_dropout
+from keras_lbd.layers.base import RATE_SHARING
 from keras_lbd.layers.passes import Sampling, Training
 from keras_lbd.layers.strategies import STRATEGIES
 
@@ -101,6 +102,27 @@ def test_no_weight_saturates_into_nan(strategy, weight, shape):
     assert np.isfinite(masks(layer, (5, *shape))).all()
     assert np.isfinite(layer.total_entropy())
     assert ((layer.rate > 0) & (layer.rate < 1)).all()
+
+
+@settings(max_examples=15, deadline=None, derandomize=True)
+@given(
+    st.sampled_from(RANDOM),
+    st.floats(0.001, 0.999),
+    st.sampled_from(RATE_SHARING),
+    st.lists(st.booleans(), min_size=1, max_size=3),
+    st.integers(0, 2**31 - 1),
+)
+def test_any_layer_multiplies_by_a_mask_of_its_noise_shape(strategy, rate, sharing, shared, seed):
+    noise_shape = (None, *(1 if is_shared else None for is_shared in shared))
+    options = {"rate_sharing": sharing, "noise_shape": noise_shape, "seed": seed}
+    layer, same = (make_dropout(strategy, rate, **options) for _ in range(2))
+    x = np.random.default_rng(seed).normal(size=(3,) * len(noise_shape)).astype("float32")
+    drawn = masks(same, x.shape)
+    with Training():
+        np.testing.assert_allclose(layer(x), x * drawn, rtol=1e-6, atol=1e-30)
+    np.testing.assert_allclose(layer.rate, rate, atol=1e-5)
+    for axis in np.flatnonzero(shared) + 1:
+        assert not np.ptp(drawn, axis=axis).any()
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from exact_gradients import assert_twin_shares_other_noise, noisy_model
 
 from keras_lbd.layers import LearnableBernoulliDropout, kl_divergence
 from keras_lbd.models import BayesianModel
@@ -12,29 +13,13 @@ X = np.random.default_rng(0).normal(size=(16, 3)).astype("float32")
 Y = np.arange(16) % 2
 
 
-def make(estimator="arm"):
-    keras.utils.set_random_seed(0)
-    network = keras.Sequential(
-        [
-            keras.Input((3,)),
-            keras.layers.Dense(4),
-            LearnableBernoulliDropout(0.4, seed=1),
-            keras.layers.GaussianNoise(1.0, seed=2),
-            keras.layers.BatchNormalization(momentum=0.5),
-            keras.layers.Dense(4, activity_regularizer=keras.regularizers.L2(0.1)),
-            keras.layers.Dense(2),
-        ]
-    )
-    return BayesianModel(network, estimator=estimator, num_examples=100)
-
-
 def nll(logits):
     return float(keras.losses.SparseCategoricalCrossentropy(from_logits=True)(Y, logits))
 
 
 @pytest.mark.filterwarnings("ignore:The dropout rates")
 def test_a_step_has_the_loss_and_state_of_one_ordinary_pass():
-    model, plain = make(), make().network
+    model, plain = noisy_model(), noisy_model().network
     loss = model.compute_loss(X, Y, model(X, training=True))
     expected = nll(plain(X, training=True)) + sum(plain.losses) + kl_divergence(plain) / 100
 
@@ -45,18 +30,11 @@ def test_a_step_has_the_loss_and_state_of_one_ordinary_pass():
 
 
 def test_both_passes_see_the_same_other_noise():
-    """With the masks' effect cut off, only unshared noise could make the two losses differ."""
-    model = make()
-    model.entropy_weight = 0.0
-    model.prior_std = 1e9
-    model.network.layers[0].kernel.assign(np.zeros((3, 4)))
-    with tf.GradientTape() as tape:
-        loss = model.compute_loss(X, Y, model(X, training=True))
-    np.testing.assert_allclose(tape.gradient(loss, model.network.layers[1].offsets), 0, atol=1e-6)
+    assert_twin_shares_other_noise(noisy_model(), X, Y)
 
 
 def test_validation_uses_no_masks_and_reports_both_terms():
-    model = make()
+    model = noisy_model()
     model.compile(metrics=["accuracy"])
     logs = model.evaluate(X, Y, return_dict=True, verbose=0)
     logits = model.network(X)
@@ -67,7 +45,7 @@ def test_validation_uses_no_masks_and_reports_both_terms():
 
 
 def test_sampling_leaves_batch_norm_and_other_noise_in_inference_mode():
-    model = make()
+    model = noisy_model()
     model.network.layers[1].shared.assign(10.0)  # keeps all but one unit in 20,000
     before = [variable.numpy() for variable in model.network.variables]
     np.testing.assert_allclose(model.predict_distribution(X, 5).mean, model(X), atol=1e-3)
@@ -90,6 +68,7 @@ class Counting(keras.layers.Layer):
         return shape
 
 
+@pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="It counts with a TF op")
 def test_what_lies_before_the_first_mask_runs_once():
     before, after = Counting(), Counting()
     inner = keras.Sequential([before, LearnableBernoulliDropout(), after, keras.layers.Dense(2)])
