@@ -111,7 +111,7 @@ class Tiny:
         np.testing.assert_array_less(np.abs(mean - exact), 4 * error)
 
 
-def noisy_model():
+def noisy_model(num_examples=100):
     """A mask, then other noise, BatchNorm and a penalty."""
     keras.utils.set_random_seed(0)
     network = keras.Sequential(
@@ -125,7 +125,7 @@ def noisy_model():
             keras.layers.Dense(2),
         ]
     )
-    return BayesianModel(network, estimator="arm", num_examples=100)
+    return BayesianModel(network, estimator="arm", num_examples=num_examples)
 
 
 def assert_twin_shares_other_noise(model, *data, **options):

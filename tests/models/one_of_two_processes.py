@@ -6,12 +6,10 @@ import jax
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from exact_gradients import WEIGHTS, Tiny, noisy_model
 from jax.experimental.multihost_utils import process_allgather
 
 from keras_lbd.layers.passes import Training
-from keras_lbd.models import vae
 from keras_lbd.training import MlflowLogger
 
 address, process = sys.argv[1], int(sys.argv[2])
@@ -26,11 +24,12 @@ Y = np.arange(32) % 2
 
 Tiny("disarm").assert_unbiased(WEIGHTS, copies=2000, draws=100, within=0.02)
 
-model = noisy_model()
-model.compile()
-data = tf.data.Dataset.from_tensor_slices((X, Y)).batch(16)
+distribution.auto_shard_dataset = False  # above, Keras split the batches; here, we split the rows
+model = noisy_model(num_examples=None)
+model.compile(steps_per_execution=1)
 logger = MlflowLogger((X, Y), samples=2)
-model.fit(data, epochs=2, shuffle=False, verbose=0, callbacks=[logger])
+model.fit(X[process::2], Y[process::2], batch_size=8, epochs=2, verbose=0, callbacks=[logger])
+assert model.num_examples == len(X)
 with pytest.raises(ValueError, match="needs the TensorFlow backend"):
     model.export("exported")
 
@@ -40,18 +39,10 @@ with Training():
     masks = process_allgather(model.network.layers[1](ones), tiled=True)
 assert 0.35 < np.mean(masks[:50] == masks[50:]) < 0.7
 
-distribution.auto_shard_dataset = False
-keras.utils.set_random_seed(0)  # MLflow has drawn from `random` on the chief alone
-autoencoder = vae(3, latent=2, hidden=[4])
-autoencoder.compile()
-autoencoder.fit(X[process::2], batch_size=8, verbose=0)
-assert autoencoder.num_examples == len(X)
-
 np.savez(
     f"process_{process}.npz",
-    weights=np.concatenate([w.ravel() for m in (model, autoencoder) for w in m.get_weights()]),
+    weights=np.concatenate([weight.ravel() for weight in model.get_weights()]),
     x=X,
     unmasked=model(X),
     sampled=model.predict_distribution(X, samples=1000).mean,
-    anomaly_score=autoencoder.anomaly_score(X, samples=2),
 )
