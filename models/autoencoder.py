@@ -105,7 +105,7 @@ class Autoencoder(BayesianModel):
         return super()._forward(x, training, self.masks)
 
     def _prediction(self, forward: Forward) -> Tensor:
-        return self._shaped(self.likelihood.mean(self._decode(self._posterior(forward).means[0])))
+        return self._expected_rows(self._posterior(forward).means[0])
 
     def _nll_of(self, y: Any, forward: Forward, training: bool) -> Callable[[Tensor], Tensor]:
         x = ops.reshape(forward.inputs, (1, -1, self.likelihood.width))
@@ -136,6 +136,9 @@ class Autoencoder(BayesianModel):
         """The decoder's outputs for `(rows, latent units)`, or for several draws of them."""
         outputs = ops.cast(self.decoder(ops.reshape(z, (-1, z.shape[-1]))), "float32")
         return ops.reshape(outputs, (*ops.shape(z)[:-1], self.likelihood.width))
+
+    def _expected_rows(self, z: Tensor) -> Tensor:
+        return self._shaped(self.likelihood.mean(self._decode(z)))
 
     def _shaped(self, rows: Tensor) -> Tensor:
         return ops.reshape(rows, (-1, *self._runner.graph.inputs.shape[1:]))

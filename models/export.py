@@ -25,11 +25,14 @@ _KERAS_FILE = MANIFEST.with_name("model.keras")
 _GRAPH = Path("saved_model.pb")
 _SCRATCH = ".export-"
 
+Endpoints = dict[str, tuple[Callable[..., Any], tf.TensorSpec]]  # functions of one input, by name
+
 
 def write_saved_model(
     model: keras.Model,
     predict: Callable[..., Any],
     specs: Any,
+    others: Endpoints,
     manifest: dict[str, Any],
     folder: Path,
 ) -> None:
@@ -62,6 +65,8 @@ def write_saved_model(
                 archive.track(layer)
         archive.add_endpoint("serve", serve, inputs)  # the first one is also `serving_default`
         archive.add_endpoint("sample", sample)
+        for name, (function, spec) in others.items():
+            archive.add_endpoint(name, function, [spec])
         try:
             archive.write_out(str(draft), verbose=False)
         except tf.errors.OpError as error:

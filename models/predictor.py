@@ -15,7 +15,7 @@ from keras_lbd.layers.noise import Tensor
 from keras_lbd.models import fit_data
 from keras_lbd.models.batches import batches, conform
 from keras_lbd.models.calibration import Calibration
-from keras_lbd.models.export import DEFAULT_SAMPLES, write_saved_model
+from keras_lbd.models.export import DEFAULT_SAMPLES, Endpoints, write_saved_model
 from keras_lbd.models.likelihoods import Gaussian, Likelihood
 from keras_lbd.models.predictions import ClassPrediction, Prediction, RegressionPrediction
 from keras_lbd.models.sampling import Sampler, mix_gaussians, summarise_classes
@@ -66,7 +66,7 @@ class Predictor(keras.Model):
         return self._result(summary, self.calibration)
 
     def export(self, filepath: str | Path, format: str = "tf_saved_model", **_: Any) -> None:
-        """Writes a SavedModel that needs only TensorFlow, with two signatures.
+        """Writes a SavedModel that needs only TensorFlow.
 
         `serving_default` takes raw inputs and returns `mean` and the uncertainty outputs, from 50
         samples and seed 0. `sample` also takes `samples` (int32) and `seed` (int64).
@@ -83,7 +83,8 @@ class Predictor(keras.Model):
             )
         if not self.built:
             raise ValueError("Train the model, or call it once, before exporting it.")
-        write_saved_model(self, self._served, self._input_specs(), self._manifest(), Path(filepath))
+        specs, others = self._input_specs(), self._other_endpoints()
+        write_saved_model(self, self._served, specs, others, self._manifest(), Path(filepath))
 
     def get_config(self) -> dict[str, Any]:
         return {
@@ -113,6 +114,9 @@ class Predictor(keras.Model):
     def _samplers(self, x: Any) -> list[Sampler]:
         """Each member network, with everything before its first mask computed for `x`."""
         raise NotImplementedError
+
+    def _other_endpoints(self) -> Endpoints:
+        return {}
 
     def _manifest(self) -> dict[str, Any]:
         return {

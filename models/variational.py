@@ -6,16 +6,17 @@ from typing import Any, Self
 
 import keras
 import numpy as np
+import tensorflow as tf
 from keras import ops
 
 from keras_lbd.layers.gaussian import to_normal
-from keras_lbd.layers.noise import Tensor, uniform
+from keras_lbd.layers.noise import SEED_DTYPE, Tensor, uniform
 from keras_lbd.layers.strategies import make_dropout
 from keras_lbd.models.autoencoder import Autoencoder, dense_decoder
 from keras_lbd.models.bayesian import require
 from keras_lbd.models.blocks import as_shape, dense, input_layers
 from keras_lbd.models.calibration import Calibration
-from keras_lbd.models.export import DEFAULT_SAMPLES
+from keras_lbd.models.export import DEFAULT_SAMPLES, Endpoints
 from keras_lbd.models.objective import Forward
 from keras_lbd.models.observations import Measurements, Pixels
 from keras_lbd.models.posterior import Posterior
@@ -107,7 +108,7 @@ class Vae(Autoencoder):
         """The expected row for each point of the latent space."""
         z, latent = np.asarray(z, "float32"), self.decoder.input_shape[-1]
         require("z", z.shape, z.shape[1:] == (latent,), f"of the shape (rows, {latent})")
-        rows = ops.convert_to_numpy(self._shaped(self.likelihood.mean(self._decode(z))))
+        rows = ops.convert_to_numpy(self._expected_rows(z))
         return decode_table(self.columns, rows) if self.columns else rows
 
     def generate(self, rows: int = 16, seed: int = 0) -> Any:
@@ -174,8 +175,10 @@ class Vae(Autoencoder):
 
         def one(index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             # Masks count upwards from the seed, so this noise counts downwards.
-            key = ops.stack([ops.cast(seed, "int64"), -1 - ops.cast(index, "int64")])
-            noise = to_normal(uniform((posterior.means.shape[-1],), key))
+            key = ops.stack(
+                [ops.cast(seed, SEED_DTYPE), ops.bitwise_invert(ops.cast(index, SEED_DTYPE))]
+            )
+            noise = to_normal(uniform((posterior.means.shape[-1],), key, per_replica=False))
             mask = index % components
             z = posterior.means[mask] + ops.exp(posterior.log_stds[mask]) * noise
             outputs = self._decode(z)
@@ -198,6 +201,12 @@ class Vae(Autoencoder):
 
     def _served(self, x: Any, samples: Tensor, seed: Tensor) -> dict[str, Tensor]:
         return self._summary(x, samples, seed, None)
+
+    def _other_endpoints(self) -> Endpoints:
+        def decode(latent: Tensor) -> dict[str, Tensor]:
+            return {"mean": self._expected_rows(latent)}
+
+        return {"decode": (decode, tf.TensorSpec(self.decoder.input_shape, "float32", "latent"))}
 
     def _result(self, summary: dict[str, np.ndarray], calibration: Calibration) -> VaePrediction:
         return VaePrediction(**summary)

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from keras_lbd.training.config import RunConfig
-from keras_lbd.training.data.sources import TABLE_SETTINGS, names_arrays
+from keras_lbd.training.config import OF_SOME_MODELS, RunConfig
+from keras_lbd.training.data.sources import ignored_settings, names_arrays
 from keras_lbd.training.errors import UserError
 
 # They name particular files, and are no part of a recipe for other data.
@@ -16,9 +16,13 @@ def make_config(settings: dict[str, Any], recipe: str | Path | None = None) -> R
     """`settings` overrule `recipe`, which is a run or a JSON file."""
     stored = read_recipe(recipe)
     forgotten = ["run_name"]
+    given = RunConfig.from_settings(stored | settings)
     if "data" in settings:
         forgotten += _OF_THE_OLD_DATA
-        forgotten += TABLE_SETTINGS if names_arrays(settings["data"]) else ()
+    if is_new_model := stored.get("model") and given.model != str(stored["model"]).lower():
+        forgotten += [*OF_SOME_MODELS, "folds"]
+    if "data" in settings or is_new_model:
+        forgotten += ignored_settings(given.data, given.model, not names_arrays(given.data))
     # These two are what they would be anyway, and must follow a new task or rate.
     if stored.get("likelihood") == "gaussian":
         forgotten.append("likelihood")

@@ -10,6 +10,7 @@ from exact_gradients import WEIGHTS, Tiny, noisy_model
 from jax.experimental.multihost_utils import process_allgather
 
 from keras_lbd.layers.passes import Training
+from keras_lbd.models import vae
 from keras_lbd.training import MlflowLogger
 
 address, process = sys.argv[1], int(sys.argv[2])
@@ -33,6 +34,10 @@ assert model.num_examples == len(X)
 with pytest.raises(ValueError, match="needs the TensorFlow backend"):
     model.export("exported")
 
+density = vae(3, latent=2, hidden=[4])
+density.compile(steps_per_execution=1)
+density.fit(X[process::2], batch_size=8, verbose=0)
+
 layout = distribution.get_data_layout((100, 4)).backend_layout
 ones = jax.make_array_from_process_local_data(layout, np.ones((50, 4), "float32"))
 with Training():
@@ -43,6 +48,7 @@ np.savez(
     f"process_{process}.npz",
     weights=np.concatenate([weight.ravel() for weight in model.get_weights()]),
     x=X,
+    anomaly_score=density.anomaly_score(X, samples=2),
     unmasked=model(X),
     sampled=model.predict_distribution(X, samples=1000).mean,
 )

@@ -165,6 +165,11 @@ def test_it_learns_without_targets_and_survives_saving(tmp_path):
     loaded = keras.saving.load_model(tmp_path / "vae.keras")
     np.testing.assert_allclose(loaded.anomaly_score(x[:8]), model.anomaly_score(x[:8]), rtol=1e-5)
 
+    model.export(tmp_path / "saved")
+    saved = tf.saved_model.load(tmp_path / "saved")
+    latent = saved.signatures["serving_default"](inputs=x[:8])["latent"]
+    np.testing.assert_allclose(saved.signatures["decode"](latent=latent)["mean"], x[:8], atol=0.2)
+
 
 def test_pixels_out_of_range_are_refused():
     model = vae(3, 1)

@@ -57,3 +57,21 @@ def test_a_recipe_leaves_behind_what_does_not_apply(tmp_path):
     old = RunConfig("a.csv", target="y", likelihood="gaussian", rate=0.1, input_rate=0.05)
     path.write_text(json.dumps(old.to_json()))
     assert make_config({"data": "digits", "rate": 0.5}, path) == RunConfig("digits", rate=0.5)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "kept"),
+    [
+        ({"data": "tfds:a", "stream": True, "image_size": 9}, {"data": "b.npz"}, {}),
+        ({"data": "tfds:a", "stream": True}, {"data": "b.parquet"}, {"stream": True}),
+        ({"data": "a.npz", "ignore_label": 0}, {"data": "b.csv"}, {}),
+        ({"data": "a.npz", "ignore_label": 0}, {"data": "b.npz"}, {"ignore_label": 0}),
+        ({"model": "mlp", "folds": 5, "input_rate": 0.3, "l2": 1}, {"model": "vae"}, {"l2": 1}),
+        ({"model": "vae", "latent": 3}, {"model": "VAE"}, {"latent": 3}),
+        ({"latent": 3}, {"model": "vae"}, {"latent": 3}),
+        ({"model": "recommender", "min_users": 2}, {"data": "b.csv", "model": "mlp"}, {}),
+    ],
+)
+def test_a_recipe_suits_other_data_and_another_model(tmp_path, old, new, kept):
+    (path := tmp_path / "recipe.json").write_text(json.dumps(old))
+    assert make_config(new, path) == RunConfig(**new, **kept)

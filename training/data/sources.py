@@ -16,8 +16,8 @@ from keras_lbd.training.errors import UserError, suggest
 
 ARRAYS_IN_MEMORY, TABLE_IN_MEMORY = "arrays", "DataFrame"  # as a config's `data`
 BUNDLED = ("digits", "diabetes")
-TABLE_SETTINGS = ("target", "drop", "type", "missing", "split_by", "decimal", "date_order")
-RECOMMENDER_SETTINGS = ("user_column", "item_column", "min_users")
+_TABLE_SETTINGS = ("target", "drop", "type", "missing", "split_by", "decimal", "date_order")
+_RECOMMENDER_SETTINGS = ("user_column", "item_column", "min_users")
 _NOT_FOR_RECOMMENDER = ("target", "task", "drop", "type", "split_by", "ood", "stream")
 
 # A module with `load(config) -> Dataset`, and the names that it reads.
@@ -132,36 +132,36 @@ def data_tags(dataset: Dataset) -> dict[str, str]:
 
 
 def _check_settings(config: RunConfig, has_table: bool) -> None:
-    """Refuses the settings that this kind of data would ignore."""
-    if config.model != "recommender":
-        _refuse(config, RECOMMENDER_SETTINGS, "is for the recommender. Add --model recommender.")
-    elif has_table:
-        why = "does not apply to the recommender, which reads a user and an item from each row."
-        _refuse(config, _NOT_FOR_RECOMMENDER, f"{why} Leave it out.")
-    else:
+    if config.model == "recommender" and not has_table:
         raise UserError(
             f"The recommender needs a table, which {config.data!r} is not. Give it one with a "
             "column of users and a column of items."
         )
-    if not has_table:
-        _refuse(config, TABLE_SETTINGS, f"is for tables, which {config.data!r} is not.")
-    elif config.ignore_label is not None:
-        raise UserError("--ignore-label is for masks. For a table's labels, use --missing.")
-    elif config.test is not None and not is_table(config.test):
-        raise UserError(f"--test must be a table with the same columns; got {config.test!r}.")
-    if _reader(config.data) not in ("folders", "tfds"):
-        _refuse(config, ("image_size",), "is for a folder of images or TFDS. Leave it out.")
-    if not (is_parquet(config.data) or _reader(config.data) == "tfds"):
-        why = f"reads TFDS and Parquet files, and {config.data!r} is neither. Leave it out."
-        _refuse(config, ("stream",), why)
-    elif config.stream:
-        _refuse(config, ("split_by",), "cannot be used with --stream. Give a --test file instead.")
-
-
-def _refuse(config: RunConfig, names: tuple[str, ...], why: str) -> None:
-    for name in names:
-        if getattr(config, name):
+    for name, why in ignored_settings(config.data, config.model, has_table).items():
+        if (value := getattr(config, name)) not in (None, ()) and value is not False:
             raise UserError(f"{flag(name)} {why}")
+    if has_table and config.test is not None and not is_table(config.test):
+        raise UserError(f"--test must be a table with the same columns; got {config.test!r}.")
+    if config.stream and config.split_by:
+        raise UserError("--split-by cannot be used with --stream. Give a --test file instead.")
+
+
+def ignored_settings(data: str, model: str | None, has_table: bool) -> dict[str, str]:
+    """The settings that this kind of data has no use for, each with the reason."""
+    ignored = {}
+    if not (is_parquet(data) or _reader(data) == "tfds"):
+        ignored["stream"] = f"reads TFDS and Parquet files, and {data!r} is neither. Leave it out."
+    if _reader(data) not in ("folders", "tfds"):
+        ignored["image_size"] = "is for a folder of images or TFDS. Leave it out."
+    if has_table:
+        ignored["ignore_label"] = "is for masks. For a table's labels, use --missing."
+    else:
+        ignored |= dict.fromkeys(_TABLE_SETTINGS, f"is for tables, which {data!r} is not.")
+    if model == "recommender":
+        why = "does not apply to the recommender, which reads a user and an item from each row."
+        return ignored | dict.fromkeys(_NOT_FOR_RECOMMENDER, f"{why} Leave it out.")
+    why = "is for the recommender. Add --model recommender."
+    return ignored | dict.fromkeys(_RECOMMENDER_SETTINGS, why)
 
 
 def _reader(name: str) -> str | None:

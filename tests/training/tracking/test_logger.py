@@ -5,8 +5,9 @@ import mlflow
 import numpy as np
 import pytest
 import tensorflow as tf
+from scipy.sparse import csr_array
 
-from keras_lbd.models import mlp_classifier, mlp_regressor
+from keras_lbd.models import mlp_classifier, mlp_regressor, recommender, segmenter, vae
 from keras_lbd.training import MlflowLogger
 
 X = np.random.default_rng(0).normal(size=(120, 3)).astype("float32")
@@ -71,6 +72,35 @@ def test_it_leaves_an_active_run_open_and_caps_a_stream(store):
     assert len(history(store, logger.run_id, "error_all")) == 3
     expected = model.predict_distribution(X[:20], samples=10).std.mean()
     assert history(store, logger.run_id, "val_std")[-1] == pytest.approx(expected)
+
+
+PIXELS = np.random.default_rng(0).integers(0, 2, (20, 8, 8)).astype("float32")
+
+
+@pytest.mark.parametrize(
+    ("make", "data", "metric", "plot"),
+    [
+        (lambda: vae((8, 8), 2, hidden=[4]), (PIXELS, None), "val_bound", "reconstructions"),
+        (
+            lambda: recommender(64, 2, hidden=[4]),
+            (csr_array(PIXELS.reshape(20, 64)), None),
+            "val_predictive_ndcg_at_100",
+            "rate_by_popularity",
+        ),
+        (
+            lambda: segmenter((8, 8), 2, ignore_label=9, hidden=[2, 2]),
+            (PIXELS, 9 * PIXELS),
+            "val_mean_iou",
+            "segmentations",
+        ),
+    ],
+)
+def test_each_model_logs_its_own_metrics_and_pictures(store, make, data, metric, plot):
+    model, logger = make(), MlflowLogger(samples=2)
+    model.compile(jit_compile=False)
+    model.fit(*data, validation_data=data, callbacks=[logger], verbose=0)
+    assert np.isfinite(store.get_run(logger.run_id).data.metrics[metric])
+    assert f"plots/{plot}.png" in {x.path for x in store.list_artifacts(logger.run_id, "plots")}
 
 
 def test_a_plain_models_crashed_fit_is_marked_failed(store):
