@@ -73,6 +73,19 @@ def test_an_application_that_has_none():
     assert all(shape[:2] == (1, 1) for shape in shapes[:-1])
 
 
+def test_a_frozen_base_stays_frozen():
+    base = keras.Sequential([keras.Input((3,)), layers.Dense(4), layers.BatchNormalization()])
+    base.trainable = False
+    inputs = keras.Input((3,))
+    model = keras.Model(inputs, layers.Dense(2, "softmax", name="head")(base(inputs)))
+    copy = converted(model, RANDOM.normal(size=(4, 3)))
+    assert {weight.path.split("/")[0] for weight in copy.trainable_weights} == {
+        "head",
+        "head_dropout",
+    }
+    assert len(model.trainable_weights) == 2
+
+
 def test_a_subclassed_model_gets_a_message():
     class Own(keras.Model):
         def call(self, x):
