@@ -15,6 +15,8 @@ LOGIT_BOUND = 10.0
 SHARED_GAIN = 30.0
 OFFSET_GAIN = 3.0
 
+LEAST_START, MOST_START = 1e-4, 1 - 1e-4  # of a rate; inside what the bound allows
+
 
 class LearnableDropout(BayesianDropout):
     """Dropout whose keep probabilities are `sigmoid(logits)`, with
@@ -28,7 +30,7 @@ class LearnableDropout(BayesianDropout):
 
     def __init__(self, initial_rate: float = 0.2, **kwargs: Any) -> None:
         super().__init__(initial_rate, **kwargs)
-        if not 1e-4 <= initial_rate <= 1 - 1e-4:
+        if not LEAST_START <= initial_rate <= MOST_START:
             raise ValueError(
                 "A learned `initial_rate` must lie between 0.0001 and 0.9999. "
                 f"Received: {initial_rate!r}"

@@ -15,7 +15,8 @@ from keras_lbd.layers.graph import Graph, dropout_layers
 from keras_lbd.layers.kl import graph_kl
 from keras_lbd.layers.noise import Tensor, uniform
 from keras_lbd.models import fit_data
-from keras_lbd.models.bayesian import BayesianModel, require
+from keras_lbd.models.arguments import require
+from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.blocks import dense
 from keras_lbd.models.likelihoods import Likelihood
 from keras_lbd.models.objective import Forward
@@ -63,9 +64,9 @@ class Autoencoder(BayesianModel):
         super().__init__(network, likelihood, prior_std=prior_std, **kwargs)
         self.decoder = decoder
         self._is_mixture = any(layer.samples_at_prediction for layer in dropout_layers(network))
-        self.masks = int(masks) if self._is_mixture else 1
+        self.masks = self._masks_per_row = int(masks) if self._is_mixture else 1
         self.beta, self.warm_up_steps = float(beta), int(warm_up_steps)
-        self._extra = _TrainingState()
+        self._training_state = _TrainingState()
         if network.built:  # Keras builds it later when it loads a file
             self.build(network.input_shape)
 
@@ -100,9 +101,9 @@ class Autoencoder(BayesianModel):
         fit_data.check_finite("x", values)
         self.likelihood.check_targets(values)
 
-    def _forward(self, x: Any, training: bool, copies: int = 1) -> Forward:
+    def _forward(self, x: Any, training: bool) -> Forward:
         x = ops.cast(ops.convert_to_tensor(x, sparse=False), "float32")
-        return super()._forward(x, training, self.masks)
+        return super()._forward(x, training)
 
     def _prediction(self, forward: Forward) -> Tensor:
         return self._expected_rows(self._posterior(forward).means[0])
@@ -110,15 +111,15 @@ class Autoencoder(BayesianModel):
     def _nll_of(self, y: Any, forward: Forward, training: bool) -> Callable[[Tensor], Tensor]:
         x = ops.reshape(forward.inputs, (1, -1, self.likelihood.width))
         # Drawn once, so that the twin pass differs in nothing but its masks.
-        noise = to_normal(self._extra.noise(self._posterior(forward).means, training))
-        beta = self.beta * (self._extra.warmth(self.warm_up_steps) if training else 1.0)
+        noise = to_normal(self._training_state.noise(self._posterior(forward).means, training))
+        beta = self.beta * (self._training_state.warmth(self.warm_up_steps) if training else 1.0)
 
         def losses(outputs: Tensor) -> Tensor:
             posterior = self._posterior(forward, outputs)
             z = posterior.means + ops.exp(posterior.log_stds) * noise
             latent_kl = ops.mean(posterior.log_ratio(z), axis=0)
             if outputs is forward.outputs:
-                self._extra.latent_kl.update_state(latent_kl)
+                self._training_state.latent_kl.update_state(latent_kl)
             return ops.mean(self.likelihood.nll(x, self._decode(z)), axis=0) + beta * latent_kl
 
         return losses

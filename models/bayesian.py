@@ -17,6 +17,7 @@ from keras_lbd.layers.kl import DEFAULT_ENTROPY_WEIGHT, DEFAULT_PRIOR_STD, graph
 from keras_lbd.layers.noise import Tensor
 from keras_lbd.layers.passes import Pass, Sampling
 from keras_lbd.models import fit_data, objective, replicas
+from keras_lbd.models.arguments import require
 from keras_lbd.models.likelihoods import LIKELIHOODS, Likelihood
 from keras_lbd.models.runner import NetworkRunner
 from keras_lbd.models.sampling import Sampler
@@ -46,6 +47,7 @@ class BayesianModel(Trainer):
     """
 
     _DATA_TERM = "nll"
+    _masks_per_row = 1
     _ADDS_LAYERS = False  # a subclass that does must build itself: Keras locks a built model
 
     def __init__(
@@ -152,11 +154,13 @@ class BayesianModel(Trainer):
         model._counts_examples = counts_examples
         return model
 
-    def _forward(self, x: Any, training: bool, copies: int = 1) -> objective.Forward:
+    def _forward(self, x: Any, training: bool) -> objective.Forward:
         if not training:
             return objective.unmasked_pass(self._runner, x)
         estimator = ESTIMATORS[self.estimator]
-        return objective.training_pass(self._runner, self.network, estimator, x, copies)
+        return objective.training_pass(
+            self._runner, self.network, estimator, x, self._masks_per_row
+        )
 
     def _prediction(self, forward: objective.Forward) -> Tensor:
         return self.likelihood.mean(forward.outputs)
@@ -197,9 +201,3 @@ class BayesianModel(Trainer):
                 f"not suit the {kind!r} likelihood. Remove the activation, or use "
                 "'categorical' for one class out of several and 'bernoulli' for yes-or-no outputs."
             )
-
-
-def require(name: str, value: Any, holds: bool, expected: str) -> None:
-    """Refuses an argument unless `holds`."""
-    if not holds:
-        raise ValueError(f"`{name}` must be {expected}. Received: {value!r}")

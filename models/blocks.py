@@ -13,7 +13,7 @@ from keras_lbd.layers.strategies import make_dropout
 _RECTIFIERS = ("relu", "relu6", "leaky_relu", "elu", "celu", "gelu", "silu", "swish", "mish")
 
 
-def matching_initializer(activation: Any) -> keras.Initializer:
+def _matching_initializer(activation: Any) -> keras.Initializer:
     """Variance 2 / fan-in for rectifiers, 1 / fan-in for sigmoid and SELU, and else Glorot's."""
     name = keras.activations.get(activation).__name__
     if name in _RECTIFIERS:
@@ -52,13 +52,33 @@ def input_layers(
 
 def dense(width: int, activation: Any, l2: float, name: str, **options: Any) -> keras.Layer:
     """A dense layer whose initial weights match its activation."""
-    options = {"kernel_initializer": matching_initializer(activation)} | options
-    return layers.Dense(width, activation, kernel_regularizer=_penalty(l2), name=name, **options)
+    options = {"kernel_initializer": _matching_initializer(activation)} | options
+    return layers.Dense(width, activation, kernel_regularizer=l2_penalty(l2), name=name, **options)
+
+
+def dense_body(
+    shape: tuple[int, ...],
+    standardise: tuple[Any, Any] | None,
+    hidden: Sequence[int],
+    activation: Any,
+    l2: float,
+    dropout: str,
+    rate: float,
+    input_rate: float,
+) -> list[keras.Layer]:
+    """An MLP from its input to the dropout after its last hidden layer."""
+    stack = [keras.Input(shape), *input_layers(shape, standardise, (math.prod(shape),))]
+    if input_rate:
+        stack.append(make_dropout(dropout, input_rate, name="input_dropout"))
+    for number, width in enumerate(hidden, start=1):
+        stack.append(dense(width, activation, l2, f"dense_{number}"))
+        stack.append(make_dropout(dropout, rate, name=f"dropout_{number}"))
+    return stack
 
 
 def convolution(width: int, activation: Any, l2: float, name: str) -> list[keras.Layer]:
     """A 3x3 convolution, BatchNorm and the activation."""
-    options = {"kernel_regularizer": _penalty(l2), "use_bias": False, "name": name}
+    options = {"kernel_regularizer": l2_penalty(l2), "use_bias": False, "name": name}
     return [
         layers.Conv2D(width, 3, padding="same", **options),
         layers.BatchNormalization(momentum=0.9),  # Keras's 0.99 lags behind a short fit
@@ -71,5 +91,6 @@ def channel_dropout(strategy: str, rate: float, name: str) -> keras.Layer:
     return make_dropout(strategy, rate, noise_shape=(None, 1, 1, None), name=name)
 
 
-def _penalty(l2: float) -> keras.Regularizer | None:
+def l2_penalty(l2: float) -> keras.Regularizer | None:
+    """A kernel's regulariser, or none for 0."""
     return keras.regularizers.L2(l2) if l2 else None

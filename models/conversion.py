@@ -8,10 +8,10 @@ from keras import layers, tree
 from keras_lbd.layers.base import BayesianDropout
 from keras_lbd.layers.consumers import kernels_of
 from keras_lbd.layers.graph import Graph, is_transparent, nested_layers
+from keras_lbd.layers.learnable import LEAST_START, MOST_START
 from keras_lbd.layers.strategies import make_dropout
 
-INSERTED_RATE = 0.1
-_RATE_RANGE = (1e-4, 1 - 1e-4)  # that a learned rate can start from
+_INSERTED_RATE = 0.1
 _SPATIAL_AXES = {layers.SpatialDropout1D: 1, layers.SpatialDropout2D: 2, layers.SpatialDropout3D: 3}
 
 
@@ -27,7 +27,7 @@ def convert(model: keras.Model, dropout: str = "lbd", rate: float | None = None)
         dropout: The strategy.
         rate: The initial rate. By default that of the layer replaced, or 0.1.
     """
-    make_dropout(dropout, INSERTED_RATE if rate is None else rate)  # checks both arguments
+    make_dropout(dropout, _INSERTED_RATE if rate is None else rate)  # checks both arguments
     if not is_transparent(model):
         raise ValueError(
             "`convert` needs a built Sequential or functional model. Give a Sequential model a "
@@ -122,7 +122,9 @@ class _Converter:
         if id(original) not in self._inserted:
             noise_shape = _whole_channels(original, len(getattr(original, "kernel_size", ())))
             name = f"{original.name}_dropout"
-            self._inserted[id(original)] = self._dropout(name, INSERTED_RATE, noise_shape, original)
+            self._inserted[id(original)] = self._dropout(
+                name, _INSERTED_RATE, noise_shape, original
+            )
         return [self._inserted[id(original)], self.copy(original)]
 
     def _dropout(
@@ -130,7 +132,7 @@ class _Converter:
     ) -> BayesianDropout:
         return make_dropout(
             self._strategy,
-            min(max(rate, _RATE_RANGE[0]), _RATE_RANGE[1]) if self._rate is None else self._rate,
+            min(max(rate, LEAST_START), MOST_START) if self._rate is None else self._rate,
             rate_sharing="channel" if noise_shape is None else "unit",
             noise_shape=noise_shape,
             name=name,

@@ -8,7 +8,8 @@ import keras
 from keras import layers
 
 from keras_lbd.layers.strategies import make_dropout
-from keras_lbd.models.bayesian import BayesianModel, require
+from keras_lbd.models.arguments import require
+from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.blocks import (
     as_shape,
     channel_dropout,
@@ -16,6 +17,7 @@ from keras_lbd.models.blocks import (
     dense,
     image_shape,
     input_layers,
+    l2_penalty,
 )
 from keras_lbd.models.likelihoods import Categorical
 
@@ -108,10 +110,11 @@ def segmenter(
         skips.append(finish(_through([_pool(), *first], skips[-1]), level, f"down_{level + 1}"))
     x = skips.pop()
     for level, skip in reversed(list(enumerate(skips))):
-        x = layers.Conv2DTranspose(hidden[level], 2, strides=2)(x)
+        x = layers.Conv2DTranspose(hidden[level], 2, 2, kernel_regularizer=l2_penalty(l2))(x)
         x = layers.Cropping2D([(0, x.shape[axis] - skip.shape[axis]) for axis in (1, 2)])(x)
         x = finish(layers.Concatenate()([x, skip]), level, f"up_{level + 1}")
-    network = keras.Model(inputs, layers.Conv2D(num_classes, 1, name="output")(x), name="segmenter")
+    output = layers.Conv2D(num_classes, 1, kernel_regularizer=l2_penalty(l2), name="output")
+    network = keras.Model(inputs, output(x), name="segmenter")
     model_options.setdefault("entropy_weight", pixel_entropy_weight(x.shape[1:]))
     return BayesianModel(network, Categorical(ignore_label), **model_options)
 

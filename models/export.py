@@ -19,9 +19,9 @@ from keras import tree
 from keras_lbd.layers.graph import nested_layers
 
 DEFAULT_SAMPLES = 50
-MANIFEST = Path("assets.extra/keras_lbd.json")
+_MANIFEST = Path("assets.extra/keras_lbd.json")
 
-_KERAS_FILE = MANIFEST.with_name("model.keras")
+_KERAS_FILE = _MANIFEST.with_name("model.keras")
 _GRAPH = Path("saved_model.pb")
 _SCRATCH = ".export-"
 
@@ -71,15 +71,15 @@ def write_saved_model(
             archive.write_out(str(draft), verbose=False)
         except tf.errors.OpError as error:
             raise _as_os_error(error) from error
-        (draft / MANIFEST).parent.mkdir()
-        (draft / MANIFEST).write_text(json.dumps(manifest, indent=2), encoding="utf-8")
+        (draft / _MANIFEST).parent.mkdir()
+        (draft / _MANIFEST).write_text(json.dumps(manifest, indent=2), encoding="utf-8")
 
 
 @contextmanager
 def drafted(folder: Path) -> Iterator[Path]:
     """Where to write an export that goes to `folder` only once it is complete."""
     is_free = folder.is_dir() and all(x.name.startswith(_SCRATCH) for x in folder.iterdir())
-    if folder.exists() and not is_free and not (folder / MANIFEST).exists():
+    if folder.exists() and not is_free and not (folder / _MANIFEST).exists():
         raise FileExistsError(f"{folder} already holds something else. Export to a new folder.")
     folder.parent.mkdir(parents=True, exist_ok=True)
     nearest = folder if folder.exists() else folder.parent  # on the same disk, even as a mount
@@ -101,7 +101,7 @@ def _move_in(draft: Path, folder: Path, discarded: Path) -> None:
         if (folder / old).exists():
             (folder / old).rename(discarded / old.name)
     paths = [path.relative_to(draft) for path in draft.rglob("*")]
-    for path in sorted(paths, key=lambda path: (path == _GRAPH, path != MANIFEST)):
+    for path in sorted(paths, key=lambda path: (path == _GRAPH, path != _MANIFEST)):
         if (draft / path).is_file():
             (folder / path).parent.mkdir(parents=True, exist_ok=True)
             (draft / path).replace(folder / path)

@@ -11,7 +11,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-MOST_PARAMETERS = 200_000  # above this the launch no longer matters
+MOST_FUSED_PARAMETERS = 200_000  # above this the launch no longer matters
 
 
 def fuse_steps(model: keras.Model, stock_function: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -8,9 +8,8 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_lbd.layers.base import Shape
 from keras_lbd.layers.noise import Tensor
-
-Shape = tuple[int | None, ...]
 
 
 class Likelihood(keras.layers.Layer):

@@ -1,14 +1,13 @@
 """The zoo's multilayer perceptrons."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import keras
 
-from keras_lbd.layers.strategies import make_dropout
+from keras_lbd.models.arguments import require
 from keras_lbd.models.bayesian import BayesianModel
-from keras_lbd.models.blocks import as_shape, dense, input_layers
+from keras_lbd.models.blocks import as_shape, dense, dense_body
 from keras_lbd.models.likelihoods import LIKELIHOODS, Gaussian, Likelihood
 
 
@@ -31,8 +30,7 @@ def mlp_classifier(
         standardise: `(mean, std)` of the raw inputs, to subtract and divide by inside the model.
         **options: The rest go to `BayesianModel`.
     """
-    if num_classes < 2:
-        raise ValueError(f"`num_classes` must be at least 2. Received: {num_classes!r}")
+    require("num_classes", num_classes, num_classes >= 2, "at least 2")
     return _mlp(input_shape, 1 if num_classes == 2 else num_classes, "categorical", **options)
 
 
@@ -51,10 +49,8 @@ def mlp_regressor(
         likelihood: `"gaussian"` for constant noise, `"heteroscedastic"` for input-dependent noise.
     """
     kind = likelihood if isinstance(likelihood, str) else likelihood.kind
-    if not issubclass(LIKELIHOODS.get(kind, Likelihood), Gaussian):
-        raise ValueError(
-            f"`likelihood` must be 'gaussian' or 'heteroscedastic'. Received: {likelihood!r}"
-        )
+    is_gaussian = issubclass(LIKELIHOODS.get(kind, Likelihood), Gaussian)
+    require("likelihood", likelihood, is_gaussian, "'gaussian' or 'heteroscedastic'")
     outputs = num_targets * (2 if kind == "heteroscedastic" else 1)
     return _mlp(input_shape, outputs, likelihood, **options)
 
@@ -74,14 +70,7 @@ def _mlp(
     **model_options: Any,
 ) -> BayesianModel:
     shape = as_shape(input_shape)
-    layers = [keras.Input(shape), *input_layers(shape, standardise, (math.prod(shape),))]
-    if input_rate:
-        layers.append(make_dropout(dropout, input_rate, name="input_dropout"))
-    for number, width in enumerate(hidden, start=1):
-        layers += [
-            dense(width, activation, l2, f"dense_{number}"),
-            make_dropout(dropout, rate, name=f"dropout_{number}"),
-        ]
+    layers = dense_body(shape, standardise, hidden, activation, l2, dropout, rate, input_rate)
     # A noise output that began near zero would give a first loss so large that Adam stalls.
     has_noise_output = getattr(likelihood, "kind", likelihood) == "heteroscedastic"
     start = "zeros" if has_noise_output else "glorot_uniform"

@@ -8,8 +8,9 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_lbd.layers.base import Shape
 from keras_lbd.layers.noise import Tensor
-from keras_lbd.models.likelihoods import Bernoulli, ClassLikelihood, Likelihood, Shape
+from keras_lbd.models.likelihoods import Bernoulli, ClassLikelihood, Likelihood
 
 
 @keras.saving.register_keras_serializable("keras_lbd")
@@ -24,7 +25,8 @@ class Pixels(Bernoulli):
         return super().mean(outputs) * self.max_value
 
     def nll(self, y: Tensor, outputs: Tensor) -> Tensor:
-        return super().nll(y / self.max_value, outputs)
+        # Out of range, a pixel would seem likelier the further out it is.
+        return super().nll(ops.clip(y / self.max_value, 0, 1), outputs)
 
     def binarised(self, x: Tensor, noise: Tensor) -> Tensor:
         """Each pixel fully on or off, by uniform `noise`."""
@@ -36,6 +38,14 @@ class Pixels(Bernoulli):
                 f"The 'bernoulli' likelihood needs values from 0 to `max_value`, "
                 f"{self.max_value:g}, but these run from {y.min():g} to {y.max():g}. Set "
                 "`max_value`, or use likelihood='gaussian'."
+            )
+
+    def check_scale(self, x: np.ndarray) -> None:
+        """Refuses new rows that are so far out of range that they must be on another scale."""
+        if x.size and (x.min() < -self.max_value / 4 or x.max() > 2 * self.max_value):
+            raise ValueError(
+                f"This VAE models pixels from 0 to {self.max_value:g}, but these run from "
+                f"{x.min():g} to {x.max():g}. Scale them as its training rows were."
             )
 
     def get_config(self) -> dict[str, Any]:

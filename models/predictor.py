@@ -22,7 +22,7 @@ from keras_lbd.models.sampling import Sampler, mix_gaussians, summarise_classes
 from keras_lbd.models.tracing import ON_TENSORFLOW, trace_once
 
 FORMAT_VERSION = 1
-MOST_SAMPLES = 100_000
+_MOST_SAMPLES = 100_000
 
 
 class _Plain:
@@ -49,7 +49,7 @@ class Predictor(keras.Model):
         return self._plain.metadata
 
     def predict_distribution(
-        self, x: Any, samples: int = 50, seed: int = 0, batch_size: int | None = None
+        self, x: Any, samples: int = DEFAULT_SAMPLES, seed: int = 0, batch_size: int | None = None
     ) -> Any:
         """The prediction averaged over sampled networks, with its uncertainty.
 
@@ -168,8 +168,10 @@ class Predictor(keras.Model):
     def _over_batches(
         self, method: Callable[..., Any], x: Any, samples: int, seed: int, batch_size: int | None
     ) -> Any:
-        if not isinstance(samples, Integral) or not 1 <= samples <= MOST_SAMPLES:
-            raise ValueError(f"`samples` must be from 1 to {MOST_SAMPLES:,}. Received: {samples!r}")
+        if not isinstance(samples, Integral) or not 1 <= samples <= _MOST_SAMPLES:
+            raise ValueError(
+                f"`samples` must be from 1 to {_MOST_SAMPLES:,}. Received: {samples!r}"
+            )
         if not isinstance(seed, Integral):
             raise ValueError(f"`seed` must be a whole number. Received: {seed!r}")
         parts = []

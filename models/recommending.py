@@ -11,16 +11,16 @@ from keras import ops
 
 from keras_lbd.layers.noise import Tensor
 from keras_lbd.layers.strategies import make_dropout
+from keras_lbd.models.arguments import require
 from keras_lbd.models.autoencoder import Autoencoder, dense_decoder
-from keras_lbd.models.bayesian import require
 from keras_lbd.models.blocks import dense
 from keras_lbd.models.export import DEFAULT_SAMPLES
 from keras_lbd.models.observations import Multinomial
 from keras_lbd.models.posterior import Posterior
 from keras_lbd.models.sampling import Sampler
 
-DEFAULT_BETA = 0.25
-DEFAULT_ITEM_ENTROPY_WEIGHT = 0.03
+_DEFAULT_BETA = 0.25
+_DEFAULT_ITEM_ENTROPY_WEIGHT = 0.03
 MOST_RECOMMENDED = 100
 
 
@@ -33,8 +33,8 @@ def recommender(
     dropout: str = "lbd",
     rate: float = 0.5,
     l2: float = 0.0,
-    beta: float = DEFAULT_BETA,
-    entropy_weight: float = DEFAULT_ITEM_ENTROPY_WEIGHT,
+    beta: float = _DEFAULT_BETA,
+    entropy_weight: float = _DEFAULT_ITEM_ENTROPY_WEIGHT,
     **options: Any,
 ) -> "Recommender":
     """Train it with `fit(x)`, where `x` is users by items, dense or a SciPy sparse array.

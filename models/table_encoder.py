@@ -27,6 +27,7 @@ class ColumnEncoding:
         centre, scale: Standardise the column.
         fill: Takes the place of a missing value.
         flags_missing: Whether a feature says that the value was missing.
+        flags_other: Whether a feature says that a category was none of the `levels`.
         edges: Of the bins in which the value is encoded piecewise-linearly.
         date_order: How to read a date that does not begin with its year.
         periods: Of the cycles that get a sine and a cosine, such as 7 days.
@@ -41,6 +42,7 @@ class ColumnEncoding:
     scale: float = 1.0
     fill: float = 0.0
     flags_missing: bool = False
+    flags_other: bool = False
     edges: list[float] = field(default_factory=list)
     bin_weight: float = 1.0
     date_order: str | None = None
@@ -54,7 +56,9 @@ class ColumnEncoding:
     def encode(self, cells: tf.Tensor) -> tf.Tensor:
         """`(rows,)` raw cells as `(rows, features)` in float32."""
         if self.kind in ("category", "boolean"):
-            return self._one_hot(normalised_text(cells))
+            known = self._one_hot(normalised_text(cells))
+            other = 1 - tf.reduce_max(known, axis=1, keepdims=True)
+            return tf.concat([known, other], axis=1) if self.flags_other else known
         values = self.numbers(cells)[:, None]
         missing = tf.math.is_nan(values)
         values = tf.where(missing, tf.constant(self.fill, "float64"), values)
@@ -75,14 +79,15 @@ class ColumnEncoding:
     def indicators(self) -> list[bool]:
         """For each feature, whether it is only ever 0 or 1."""
         if self.levels:
-            return [True] * len(self.levels)
+            return [True] * (len(self.levels) + self.flags_other)
         others = max(len(self.edges) - 1, 0) + 2 * len(self.periods)
         return [False] + [True] * self.flags_missing + [False] * others
 
     def decode(self, features: np.ndarray) -> np.ndarray:
         """The likeliest cells for `(rows, features)`. Categories come back in lower case."""
         if self.levels:
-            return np.array([level[0] for level in self.levels], object)[features.argmax(axis=1)]
+            names = np.array([level[0] for level in self.levels], object)
+            return names[features[:, : len(names)].argmax(axis=1)]
         values = self.centre + 3 * self.scale * np.sinh(features[:, 0].astype("float64") / 3)
         if self.kind == "number":
             return values

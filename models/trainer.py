@@ -7,7 +7,7 @@ from scipy.sparse import issparse
 
 from keras_lbd.models import fit_data, replicas, speed
 from keras_lbd.models.calibration import Calibration
-from keras_lbd.models.fused_steps import MOST_PARAMETERS, fuse_steps
+from keras_lbd.models.fused_steps import MOST_FUSED_PARAMETERS, fuse_steps
 from keras_lbd.models.predictor import Predictor
 from keras_lbd.models.runner import NetworkRunner
 from keras_lbd.models.tracing import ON_TENSORFLOW
@@ -107,7 +107,7 @@ class Trainer(Predictor):
                 ON_TENSORFLOW
                 and self.built
                 and self.jit_compile
-                and self.count_params() <= MOST_PARAMETERS
+                and self.count_params() <= MOST_FUSED_PARAMETERS
             ):
                 self.train_function: Any = fuse_steps(self, self.train_function)
 

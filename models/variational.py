@@ -1,7 +1,7 @@
 """The zoo's variational autoencoder."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import keras
@@ -11,10 +11,9 @@ from keras import ops
 
 from keras_lbd.layers.gaussian import to_normal
 from keras_lbd.layers.noise import SEED_DTYPE, Tensor, uniform
-from keras_lbd.layers.strategies import make_dropout
+from keras_lbd.models.arguments import require
 from keras_lbd.models.autoencoder import Autoencoder, dense_decoder
-from keras_lbd.models.bayesian import require
-from keras_lbd.models.blocks import as_shape, dense, input_layers
+from keras_lbd.models.blocks import as_shape, dense, dense_body
 from keras_lbd.models.calibration import Calibration
 from keras_lbd.models.export import DEFAULT_SAMPLES, Endpoints
 from keras_lbd.models.objective import Forward
@@ -29,7 +28,7 @@ from keras_lbd.models.table_encoder import (
     encode_table,
 )
 
-DEFAULT_LATENT_ENTROPY_WEIGHT = 0.02
+_DEFAULT_LATENT_ENTROPY_WEIGHT = 0.02
 _MOST_COMPONENTS = 50
 
 
@@ -44,7 +43,7 @@ def vae(
     dropout: str = "lbd",
     rate: float = 0.05,
     input_rate: float = 0.0,
-    entropy_weight: float = DEFAULT_LATENT_ENTROPY_WEIGHT,
+    entropy_weight: float = _DEFAULT_LATENT_ENTROPY_WEIGHT,
     l2: float = 0.0,
     standardise: tuple[Any, Any] | None = None,
     **options: Any,
@@ -74,19 +73,14 @@ def vae(
     known = isinstance(observations, Pixels | Measurements)
     require("likelihood", likelihood, known, "'bernoulli' or 'gaussian'")
     decoder = dense_decoder(latent, hidden, math.prod(shape), activation, l2)
-    stack = [keras.Input(shape), *input_layers(shape, standardise, (math.prod(shape),))]
-    if input_rate:
-        stack.append(make_dropout(dropout, input_rate, name="input_dropout"))
-    for number, width in enumerate(hidden, start=1):
-        stack.append(dense(width, activation, l2, f"dense_{number}"))
-        stack.append(make_dropout(dropout, rate, name=f"dropout_{number}"))
+    stack = dense_body(shape, standardise, hidden, activation, l2, dropout, rate, input_rate)
     small = keras.initializers.VarianceScaling(0.1)  # so that the first posteriors are the prior
     stack.append(dense(2 * latent, None, l2, "posterior", kernel_initializer=small))
     options |= {"decoder": decoder, "entropy_weight": entropy_weight}
     return Vae(keras.Sequential(stack, name="encoder"), observations, **options)
 
 
-def read_columns(model: "Vae", columns: Sequence[ColumnEncoding]) -> None:
+def set_columns(model: "Vae", columns: Sequence[ColumnEncoding]) -> None:
     """Makes a VAE that was trained on a table's encoded features take the table's own cells."""
     model.columns = list(columns)
     model._plain.traced.clear()
@@ -140,17 +134,22 @@ class Vae(Autoencoder):
     def from_config(cls, config: dict[str, Any]) -> Self:
         return super().from_config(config | {"columns": columns_from_json(config["columns"])})
 
-    def _forward(self, x: Any, training: bool, copies: int = 1) -> Forward:
+    def _forward(self, x: Any, training: bool) -> Forward:
         x = self._features(x)
         return super()._forward(self._binarised(x, training) if training else x, training)
 
     def _binarised(self, x: Tensor, training: bool) -> Tensor:
         if not isinstance(self.likelihood, Pixels):
             return x
-        return self.likelihood.binarised(x, self._extra.noise(x, training, stream=1))
+        return self.likelihood.binarised(x, self._training_state.noise(x, training, stream=1))
 
     def _input_specs(self) -> Any:
         return {column.name: column.spec for column in self.columns} or super()._input_specs()
+
+    def _over_batches(self, method: Callable[..., Any], x: Any, *args: Any) -> Any:
+        if isinstance(self.likelihood, Pixels) and isinstance(x, np.ndarray):
+            self.likelihood.check_scale(x)
+        return super()._over_batches(method, x, *args)
 
     def _features(self, x: Any) -> Tensor:
         return encode_table(self.columns, x) if isinstance(x, dict) else ops.cast(x, "float32")

@@ -25,8 +25,6 @@ MODELS = {
     "recommender": "Ranks the items that each user has not seen, from a user-item table.",
 }
 OPTIMIZERS = ("adam", "rmsprop", "sgd", "ngd")
-# A model takes one of these only if its defaults name it.
-OF_SOME_MODELS = ("likelihood", "input_rate", "latent", "masks", "beta", "warm_up")
 
 _BOUNDS = {
     "least": (operator.ge, "at least"),

@@ -3,12 +3,15 @@
 from dataclasses import replace
 
 import keras
-import numpy as np
 
-from keras_lbd.training.config import OF_SOME_MODELS, RunConfig, flag
+from keras_lbd.training.config import RunConfig, flag
+from keras_lbd.training.data.arrays import check_positive
 from keras_lbd.training.data.dataset import Dataset
 from keras_lbd.training.errors import UserError, suggest
 from keras_lbd.training.zoo import zoo_module
+
+# A model takes one of these only if its defaults name it.
+_OF_SOME_MODELS = ("likelihood", "input_rate", "latent", "masks", "beta", "warm_up")
 
 
 def with_defaults(config: RunConfig, dataset: Dataset) -> RunConfig:
@@ -17,7 +20,7 @@ def with_defaults(config: RunConfig, dataset: Dataset) -> RunConfig:
     defaults = zoo_module(config.model).defaults(config, dataset)
     _check_fits_task(config, dataset)
     _check_activation(config.activation)
-    for name in OF_SOME_MODELS:
+    for name in _OF_SOME_MODELS:
         if getattr(config, name) and name not in defaults:
             raise UserError(f"The {config.model} has no use for {flag(name)}. Leave it out.")
     if (config.folds or 1) > 1 and ("folds" not in defaults or dataset.stream):
@@ -29,15 +32,6 @@ def with_defaults(config: RunConfig, dataset: Dataset) -> RunConfig:
     return replace(
         config, **{name: value for name, value in defaults.items() if getattr(config, name) is None}
     )
-
-
-def check_positive(y: np.ndarray) -> None:
-    """Refuses targets that have no logarithm."""
-    if y.min() <= 0:
-        raise UserError(
-            f"--target-transform log needs positive targets, but one is {y.min():g}. "
-            "Train without it, or leave those rows out."
-        )
 
 
 def _usual_model(dataset: Dataset) -> str:

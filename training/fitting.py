@@ -11,6 +11,7 @@ import numpy as np
 from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.predictor import Predictor
 from keras_lbd.training.checkpoints import Checkpoint
+from keras_lbd.training.data.dataset import Dataset
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.feeding import training_batches, validation_batches
 from keras_lbd.training.optimizers import compile_network
@@ -35,7 +36,7 @@ def fit_model(
 
     Each member goes on from where its checkpoint's file left off.
     """
-    config, dataset = plan.config, plan.dataset
+    config = plan.config
     keras.utils.set_random_seed(config.seed)
     # One compiled network trains every member in turn, since compiling takes longer than a fit.
     worker = plan.build()
@@ -51,11 +52,16 @@ def fit_model(
         members[number].set_weights(worker.get_weights())
 
     model, held_out = plan.task.finish(plan, members, worker)
+    return described(model, plan.dataset), held_out
+
+
+def described(model: Predictor, dataset: Dataset) -> Predictor:
+    """The model, with all that `lbd predict` must know of the data that it was trained on."""
     about: dict[str, Any] = {"task": dataset.task, "class_names": list(dataset.class_names)}
     x = dataset.train.x
     about["reads_images"] = isinstance(x, np.ndarray) and x.dtype == "uint8" and x.ndim in (3, 4)
     model.metadata.update(about, schema=dataset.schema, **dataset.metadata)
-    return model, held_out
+    return model
 
 
 def _fit_member(

@@ -15,7 +15,6 @@ from keras_lbd.training.data.sources import check_file
 from keras_lbd.training.data.tables import prediction as tables
 from keras_lbd.training.data.tables.options import TableOptions, is_table
 from keras_lbd.training.data.tables.schema import Schema
-from keras_lbd.training.defaults import check_positive
 from keras_lbd.training.errors import UserError
 
 Notes = tuple[str, ...]
@@ -38,7 +37,7 @@ def input_chunks(
 
 def read_arrays(model: Predictor, data: Any) -> tuple[pd.DataFrame, np.ndarray]:
     """The inputs in an array, an `.npz` or images, and for images a column of their names."""
-    _schema(model, data)
+    _check_is_arrays(model, data)
     if _names_images(data):
         files, x = images.read_images(data, input_shape_of(model))
         return pd.DataFrame({"file": files}), x
@@ -73,7 +72,7 @@ def scored_rows(model: Predictor, data: Any, options: TableOptions) -> tuple[Row
     else:
         rows, notes = _labelled_arrays(model, data), ()
     if not names and model.likelihood.target.log:
-        check_positive(rows.y)
+        arrays.check_positive(rows.y)
     return rows, notes
 
 
@@ -95,6 +94,11 @@ def _schema(model: Predictor, data: Any) -> Schema | None:
     if stored := model.metadata.get("schema"):
         _check_is_table(data, "a table with the same columns")
         return Schema.from_json(stored)
+    _check_is_arrays(model, data)
+    return None
+
+
+def _check_is_arrays(model: Predictor, data: Any) -> None:
     if _is_path(data):
         check_file(str(data))
         if is_table(data):
@@ -106,7 +110,6 @@ def _schema(model: Predictor, data: Any) -> Schema | None:
             "This model was not trained on images with pixels from 0 to 255, as image files have. "
             "Give it an .npz file that is scaled as its training rows were."
         )
-    return None
 
 
 def _check_is_table(data: Any, wanted: str) -> None:

@@ -15,7 +15,7 @@ OPTIMIZERS: dict[str, Callable[..., keras.Optimizer]] = {
     "sgd": keras.optimizers.SGD,
     "ngd": NormalizedGradientDescent,
 }
-CLIP_NORM = 5.0
+_CLIP_NORM = 5.0
 
 
 def compile_network(
@@ -27,7 +27,7 @@ def compile_network(
     # damp the rates' gain.
     clipped = config.likelihood in ("gaussian", "heteroscedastic") or config.optimizer == "sgd"
     optimizer = OPTIMIZERS[config.optimizer](
-        schedule, global_clipnorm=CLIP_NORM if clipped else None
+        schedule, global_clipnorm=_CLIP_NORM if clipped else None
     )
     model.compile(optimizer, metrics=list(metrics) or None)
     optimizer.build(model.trainable_variables)

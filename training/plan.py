@@ -11,20 +11,20 @@ from keras_lbd.training.config import RunConfig
 from keras_lbd.training.data import splits
 from keras_lbd.training.data.dataset import Dataset, Rows, take
 from keras_lbd.training.data.encoding import fit_columns
-from keras_lbd.training.data.tables.limits import check_limit
 from keras_lbd.training.data.tables.schema import Schema
 from keras_lbd.training.defaults import with_defaults
+from keras_lbd.training.errors import check_limit
 from keras_lbd.training.tasks import TASKS
 from keras_lbd.training.tasks.base import Task
 from keras_lbd.training.zoo import Builder, zoo_module
 from keras_lbd.training.zoo.common import Setup
 
-MOST_HELD_OUT_ROWS = 5_000  # for a single network
-SHARED_SHARE, MOST_SHARED_ROWS = 0.25, 200  # of a fold, which a second member holds out too
-STEP_MULTIPLE, LEAST_STEPS, LEAST_LIGHT_STEPS = 32, 10, 96  # in an epoch
+_MOST_HELD_OUT_ROWS = 5_000  # for a single network
+_SHARED_SHARE, _MOST_SHARED_ROWS = 0.25, 200  # of a fold, which a second member holds out too
+STEP_MULTIPLE, _LEAST_STEPS, _LEAST_LIGHT_STEPS = 32, 10, 96  # in an epoch
 # Whole blocks of their steps run fastest, and their passes over a tiny table are too short to log.
 _LIGHT_MODELS = ("mlp", "vae")
-MOST_ENCODED_CELLS = 2_000_000_000
+_MOST_ENCODED_CELLS = 2_000_000_000
 _ENCODING_ROWS = 20_000
 
 
@@ -71,9 +71,9 @@ def make_plan(config: RunConfig, dataset: Dataset) -> Plan:
     folds = _single_fold(config, dataset) if config.folds == 1 else _folds(config, dataset)
     rows = round(np.mean([len(fold.fit) for fold in folds]))
     rows += dataset.training_rows - len(dataset.train)
-    steps = max(math.ceil(rows / (config.batch_size or 1)), LEAST_STEPS)
+    steps = max(math.ceil(rows / (config.batch_size or 1)), _LEAST_STEPS)
     if config.model in _LIGHT_MODELS:
-        steps = max(math.ceil(steps / STEP_MULTIPLE) * STEP_MULTIPLE, LEAST_LIGHT_STEPS)
+        steps = max(math.ceil(steps / STEP_MULTIPLE) * STEP_MULTIPLE, _LEAST_LIGHT_STEPS)
     setup = Setup(x.shape[1:], columns, rows, steps * (config.epochs or 1))
     build = zoo_module(config.model).builder(config, dataset, setup)
     return Plan(config, dataset, columns, x, folds, build, steps)
@@ -85,7 +85,7 @@ def _encode(columns: list[ColumnEncoding], rows: Rows) -> np.ndarray:
 
     width = encode(slice(1)).shape[1]
     fix = "Use fewer --bins, --drop columns with many categories, or --stream a Parquet file."
-    check_limit(len(rows) * width, MOST_ENCODED_CELLS, "encoded values", fix)
+    check_limit(len(rows) * width, _MOST_ENCODED_CELLS, "encoded values", fix)
     features = np.empty((len(rows), width), "float32")
     for start in range(0, len(rows), _ENCODING_ROWS):
         features[start : start + _ENCODING_ROWS] = encode(slice(start, start + _ENCODING_ROWS))
@@ -94,7 +94,7 @@ def _encode(columns: list[ColumnEncoding], rows: Rows) -> np.ndarray:
 
 def _single_fold(config: RunConfig, dataset: Dataset) -> list[Fold]:
     task, stratify = TASKS[dataset.task], dataset.task == "classification"
-    share = min(task.held_out_share, MOST_HELD_OUT_ROWS / len(dataset.train))
+    share = min(task.held_out_share, _MOST_HELD_OUT_ROWS / len(dataset.train))
     fit, held = splits.hold_out(dataset.train, share, config.seed, stratify)
     if not task.calibrates_conformally:
         return [Fold(fit, held, held)]
@@ -111,7 +111,7 @@ def _folds(config: RunConfig, dataset: Dataset) -> list[Fold]:
         # Rows that two members hold out show how much averaging will shrink a regressor's error.
         # Later rows are harder to predict than folds suggest, so there nothing is shrunk.
         if dataset.task == "regression" and not rows.ordered and len(parts) > 2:
-            share = min(SHARED_SHARE, MOST_SHARED_ROWS / len(following))
+            share = min(_SHARED_SHARE, _MOST_SHARED_ROWS / len(following))
             shared = following[_divide(rows[following], share, config.seed)[1]]
             folds.append(Fold(np.setdiff1d(fit, shared), np.concatenate([held, shared]), held))
         else:

@@ -1,8 +1,9 @@
 """A stored model's answers for new rows, as `lbd predict` and `lbd evaluate` give them."""
 
+import logging
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +16,15 @@ from keras_lbd.models.recommending import MOST_RECOMMENDED, Recommender, top_uns
 from keras_lbd.training import new_rows
 from keras_lbd.training.data.tables.options import TableOptions
 from keras_lbd.training.data.tables.writing import join_outputs
-from keras_lbd.training.errors import UserError
+from keras_lbd.training.errors import UserError, as_user_error
 from keras_lbd.training.evaluation.advice import coverage_warnings
 from keras_lbd.training.evaluation.scoring import Scores
 from keras_lbd.training.files import replacing
 from keras_lbd.training.tasks import task_of
 from keras_lbd.training.tasks.segmentation import Segmentation, labelled_maps
 
-DEFAULT_TOP = 10
+_DEFAULT_TOP = 10
+_log = logging.getLogger(__name__)
 
 
 def predicted_chunks(
@@ -30,12 +32,12 @@ def predicted_chunks(
 ) -> Iterator[pd.DataFrame]:
     """The rows of `TrainedModel.predict`, a few thousand at a time."""
     if isinstance(model, Recommender):
-        yield from _recommendations(model, data, options, DEFAULT_TOP if top is None else top)
+        yield from _recommendations(model, data, options, _DEFAULT_TOP if top is None else top)
         return
     if top is not None:
         raise UserError("--top is for the recommender. Leave it out.")
     for cells, x in new_rows.input_chunks(model, data, options):
-        with _shape_errors():
+        with as_user_error():
             outputs = task_of(model).outputs(model, x)
         yield join_outputs(cells, outputs)
 
@@ -50,10 +52,11 @@ def write_maps(model: Predictor, data: Any, path: Path) -> int:
             "--output."
         )
     cells, x = new_rows.read_arrays(model, data)
-    with _shape_errors():
+    with as_user_error():
         maps = labelled_maps(model, x)
     with replacing(path) as draft, draft.open("wb") as file:
-        np.savez(file, allow_pickle=False, **maps, **{c: cells[c].to_numpy(str) for c in cells})
+        names = {"filename": cells["file"].to_numpy(str)} if "file" in cells else {}
+        np.savez(file, allow_pickle=False, **maps, **names)
     return len(x)
 
 
@@ -62,7 +65,7 @@ def evaluate(
 ) -> tuple[Scores, tuple[str, ...], list[str]]:
     """The scores on labelled rows, with notes on the rows and warnings."""
     rows, notes = new_rows.scored_rows(model, data, options)
-    with _shape_errors():
+    with as_user_error():
         scores = task_of(model).score(model, rows)
     return scores, notes, coverage_warnings(scores, len(rows), model.calibration.level)
 
@@ -73,7 +76,12 @@ def _recommendations(
     """A row for each user and recommended item, with the user's uncertainty."""
     if not 1 <= top <= MOST_RECOMMENDED:
         raise UserError(f"--top must be from 1 to {MOST_RECOMMENDED}; got {top}.")
-    users, x, _ = new_rows.read_users(model, data, options)
+    users, x, notes = new_rows.read_users(model, data, options)
+    known_items = np.diff(x.indptr)
+    if blind := np.count_nonzero(known_items == 0):
+        notes += (f"Users with no known item all get the same list: {blind:,} of {len(users):,}.",)
+    for note in notes:
+        _log.warning(note)
     about, step = model.metadata, rows_per_batch(x.shape[1])
     ids = np.array(about["items"], object)
     for start in range(0, len(users), step):
@@ -89,6 +97,7 @@ def _recommendations(
         outputs |= {
             name: getattr(prediction, name)[row] for name in ("entropy", "mutual_information")
         }
+        outputs["known_items"] = known_items[start + row]
         yield join_outputs(pd.DataFrame(pairs), outputs)
 
 
@@ -96,11 +105,3 @@ def _holds_maps(path: Path) -> bool:
     with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
         return {"prediction.npy", "mutual_information.npy"} <= set(archive.namelist())
     return False
-
-
-@contextmanager
-def _shape_errors() -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:  # rows of another shape
-        raise UserError(str(error)) from error

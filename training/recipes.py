@@ -1,15 +1,23 @@
 """Makes a run's config from a stored recipe and the settings given now."""
 
 import json
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from keras_lbd.training.config import OF_SOME_MODELS, RunConfig
+from keras_lbd.training.config import RunConfig
 from keras_lbd.training.data.sources import ignored_settings, names_arrays
 from keras_lbd.training.errors import UserError
 
 # They name particular files, and are no part of a recipe for other data.
 _OF_THE_OLD_DATA = ("test", "manual_dir", "ood", "ood_manual_dir")
+# Each model has its own defaults for these, which a run's config holds as if they were given.
+_OF_THE_OLD_MODEL = ["bins"] + [
+    setting.name
+    for setting in fields(RunConfig)
+    if setting.default is None
+    and setting.metadata["group"] in ("Model", "VAE", "Dropout", "Training")
+]
 
 
 def make_config(settings: dict[str, Any], recipe: str | Path | None = None) -> RunConfig:
@@ -20,14 +28,15 @@ def make_config(settings: dict[str, Any], recipe: str | Path | None = None) -> R
     if "data" in settings:
         forgotten += _OF_THE_OLD_DATA
     if is_new_model := stored.get("model") and given.model != str(stored["model"]).lower():
-        forgotten += [*OF_SOME_MODELS, "folds"]
+        forgotten += _OF_THE_OLD_MODEL
     if "data" in settings or is_new_model:
         forgotten += ignored_settings(given.data, given.model, not names_arrays(given.data))
-    # These two are what they would be anyway, and must follow a new task or rate.
-    if stored.get("likelihood") == "gaussian":
-        forgotten.append("likelihood")
-    if isinstance(stored.get("rate"), float) and stored.get("input_rate") == stored["rate"] / 2:
-        forgotten.append("input_rate")
+    # For an MLP these two are what they would be anyway, and must follow a new task or rate.
+    if given.model in (None, "mlp"):
+        if stored.get("likelihood") == "gaussian":
+            forgotten.append("likelihood")
+        if isinstance(stored.get("rate"), float) and stored.get("input_rate") == stored["rate"] / 2:
+            forgotten.append("input_rate")
     stored = {name: value for name, value in stored.items() if name not in forgotten}
     return RunConfig.from_settings(stored | settings)
 

@@ -9,15 +9,19 @@ from mlflow.entities import Run
 
 from keras_lbd.training.config import RunConfig, flag
 from keras_lbd.training.data.dataset import Dataset
-from keras_lbd.training.data.sources import ARRAYS_IN_MEMORY, TABLE_IN_MEMORY, data_tags
+from keras_lbd.training.data.sources import (
+    ARRAYS_IN_MEMORY,
+    TABLE_IN_MEMORY,
+    TRAINING_TAG,
+    data_tags,
+)
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.recipes import read_recipe
 from keras_lbd.training.tracking import database, store
 from keras_lbd.training.tracking.outbox import is_held
 
-# Files may move, since their content is checked.
-_PLACES = ("data", "test", "manual_dir", "ood_manual_dir")
-_TRAINING_TAG = "data.train"
+# Files may move, since the content of those that decide the model is checked.
+_PLACES = ("data", "test", "manual_dir", "ood", "ood_manual_dir")
 
 
 def find_unfinished(
@@ -58,14 +62,14 @@ def check_same_data(run: Run, dataset: Dataset) -> None:
 def _latest(client: MlflowClient) -> Run:
     runs = store.search_runs(client, "attributes.status != 'FINISHED'")
     for run in runs:
-        if _TRAINING_TAG in run.data.tags and store.VARIANT_TAG not in run.data.tags:
+        if TRAINING_TAG in run.data.tags and store.VARIANT_TAG not in run.data.tags:
             return run
     raise UserError("There is no unfinished run to resume. Start one with `lbd train`.")
 
 
 def _check_stopped(run: Run) -> None:
     run_id, status = run.info.run_id, run.info.status
-    if _TRAINING_TAG not in run.data.tags:
+    if TRAINING_TAG not in run.data.tags:
         raise UserError(
             f"Run {run_id[:8]} is not of `lbd train`. To finish a comparison, run it again."
         )

@@ -17,7 +17,7 @@ from keras_lbd.training.checkpoints import DivergedError
 from keras_lbd.training.data.dataset import Inputs
 from keras_lbd.training.data.sources import data_tags
 from keras_lbd.training.evaluation import advice
-from keras_lbd.training.fitting import fit_model, make_checkpoints
+from keras_lbd.training.fitting import described, fit_model, make_checkpoints
 from keras_lbd.training.plan import Plan
 from keras_lbd.training.tasks.base import Evaluation
 from keras_lbd.training.tracking import artifacts, store
@@ -117,7 +117,8 @@ def _explained(error: DivergedError, plan: Plan, writer: RunWriter) -> DivergedE
     """Logs what can be saved. The data was checked for NaN, which leaves the size of the steps."""
     rate, kept = plan.config.learning_rate or 0, ""
     if error.last_good is not None:
-        artifacts.log_model_file(writer, error.last_good, _LAST_GOOD_FOLDER)
+        model = described(plan.task.assemble(plan, [error.last_good]), plan.dataset)
+        artifacts.log_model_file(writer, model, _LAST_GOOD_FOLDER)
         kept = f" The last good checkpoint is the run's {_LAST_GOOD_FOLDER}/{store.MODEL_FILE}."
     adam = "" if plan.config.optimizer == "adam" else ", or --optimizer adam"
     return DivergedError(

@@ -48,7 +48,6 @@ def train(
     settings: Any,
 ) -> None:
     """Train, calibrate and score a model, and keep it in MLflow."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # to stop as after Ctrl-C
     settings |= {"data": data} if data else {}
     screen = console.messages if as_json else console.results
     result = train_and_show(settings, config, resume, results_to=screen)
@@ -68,7 +67,8 @@ def train(
     console.say(
         [
             f"\nRun {result.run_id}. Next:",
-            "  lbd ui",
+            # Reaching the server delivers the run, and removes the local model.
+            *([] if result.local_model else ["  lbd ui"]),
             f"  lbd predict {run} {new_rows} --output {output}",
             f"  lbd export {run} saved_model",
         ]
@@ -211,6 +211,7 @@ def ui(
 def main() -> None:
     """The entry point of `lbd`."""
     console.quieten()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # to stop as after Ctrl-C
     try:
         app()
     except Exception as error:

@@ -37,8 +37,8 @@ def serve(port: int | None) -> None:
     command += ["--host", HOST, "--port", str(port), "--uvicorn-opts", "--log-level warning"]
     environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     console.say(["Starting MLflow..."])
-    for name in {"SIGTERM", "SIGHUP"} & set(dir(signal)):  # so that the server is stopped too
-        signal.signal(getattr(signal, name), signal.default_int_handler)
+    if hasattr(signal, "SIGHUP"):  # so that closing the terminal stops the server too
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
     server = subprocess.Popen(command, env=environment, stdout=sys.stderr, start_new_session=True)
     try:
         while server.poll() is None and not _is_up(port):

@@ -7,7 +7,6 @@ import subprocess
 import time
 from pathlib import Path
 
-import keras
 import numpy as np
 import pytest
 
@@ -104,7 +103,9 @@ def test_a_run_that_diverges_says_why_and_keeps_its_last_good_state(
     (run,) = store.search_runs(["0"])
     assert run.info.status == "FAILED"
     artifact = re.search(r"\S+\.keras", str(caught.value))[0]
-    kept = keras.saving.load_model(store.download_artifacts(run.info.run_id, artifact))
+    trained = keras_lbd.load(store.download_artifacts(run.info.run_id, artifact))
+    assert (trained.predict(make_houses(3))["prediction"] > 1000).all()  # it reads the table
+    (kept,) = trained.model.members
     with np.load(f"mlruns/unfinished/{run.info.run_id}/checkpoints/member_1.npz") as checkpoint:
         for index, weight in enumerate(good):
             np.testing.assert_array_equal(kept.get_weights()[index], weight)

@@ -71,6 +71,11 @@ def test_masks_train_the_segmenter(store):
     rows = served.predict(x[24:].astype("float32"))
     np.testing.assert_array_equal(rows["prediction"].tolist(), maps["prediction"])
     np.testing.assert_allclose(rows["entropy"].tolist(), maps["entropy"], atol=1e-5)
+    Image.fromarray(x[24]).save("street.png")
+    lbd("predict", "latest", "street.png", "--output", "maps.npz")
+    one = np.load("maps.npz")
+    assert one["filename"].tolist() == ["street.png"]
+    np.testing.assert_array_equal(one["prediction"][0], rows["prediction"][0])
     with pytest.raises(UserError, match="holds something else"):
         lbd("predict", "latest", "masks.npz", "--output", "masks.npz")
 
@@ -79,7 +84,7 @@ def test_the_vae_finds_rows_that_break_a_tables_pattern(store):
     random = np.random.default_rng(0)
     size = random.uniform(1, 9, 400)
     weight, kind = 100 * size + random.normal(0, 20, 400), np.where(size > 5, "big", "small")
-    table = pd.DataFrame({"size": size, "weight (g)": weight, "kind": kind}).round(2)
+    table = pd.DataFrame({"size": size, "weight (g)": weight, "kind": kind, "faults": 0}).round(2)
     table.to_csv("usual.csv", index=False)
     table.assign(size=10 - size)[np.abs(size - 5) > 1].to_csv("odd.csv", index=False)
     options = "--model", "vae", "--ood", "odd.csv", "--epochs", 6, "--latent", 2
@@ -93,12 +98,14 @@ def test_the_vae_finds_rows_that_break_a_tables_pattern(store):
     trained = keras_lbd.load("latest")
     scores = trained.predict(table)["anomaly_score"]
     np.testing.assert_allclose(served.predict(table)["anomaly_score"], scores, atol=1e-3)
+    for change in ({"kind": "never seen"}, {"size": np.nan}, {"faults": 1}):
+        assert (trained.predict(table.assign(**change))["anomaly_score"] > scores).all(), change
     made = pd.DataFrame(trained.model.generate(300))
     assert np.median(np.abs(made["weight (g)"] - 100 * made["size"])) < 40
     assert np.mean((made["size"] > 5) == (made["kind"] == "big")) > 0.85
 
 
-def test_the_recommender_answers_in_the_files_own_ids(store):
+def test_the_recommender_answers_in_the_files_own_ids(store, caplog):
     random = np.random.default_rng(0)
     users = random.integers(0, 150, 1200)
     items = [f"0{user % 5}{random.integers(10)}" for user in users]
@@ -122,6 +129,9 @@ def test_the_recommender_answers_in_the_files_own_ids(store):
     )
 
     lbd("export", "latest", "saved")
+    new = pd.DataFrame({"customer": ["a", "b"], "product": [items[0], "unknown"]})
+    assert keras_lbd.load("saved").predict(new, top=1)["known_items"].tolist() == [1, 0]
+    assert "no known item all get the same list: 1 of 2" in caplog.text
     seen = np.isin(
         keras_lbd.load("saved").model.metadata["items"], table["product"][users == users[0]]
     )
@@ -134,6 +144,8 @@ def test_the_recommender_answers_in_the_files_own_ids(store):
     ("arguments", "message"),
     [
         (("diabetes", "--model", "convnet"), "needs images, each with a class"),
+        (("planes.npz", "--model", "convnet"), "have their channels first"),
+        (("digits", "--model", "vae", "--test", "bright.npz"), "pixels from 0 to 16, but"),
         (("digits", "--model", "segmenter"), "a mask of labels"),
         (("digits", "--latent", 3), "The mlp has no use for --latent"),
         (("digits", "--model", "vae", "--folds", 3), "single network"),
@@ -141,6 +153,8 @@ def test_the_recommender_answers_in_the_files_own_ids(store):
     ],
 )
 def test_a_model_that_does_not_suit_is_refused_before_a_run_starts(store, arguments, message):
+    np.savez("planes.npz", x=np.ones((20, 3, 8, 8)), y=np.arange(20) % 2)
+    np.savez("bright.npz", x=np.full((20, 64), 255))
     with pytest.raises(UserError, match=message):
         lbd("train", *arguments)
     assert not store.search_runs(["0"])

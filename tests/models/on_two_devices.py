@@ -71,7 +71,7 @@ def a_vae_trains_predicts_saves_and_exports():
         model = vae(3, latent=2, hidden=[4])
         model.compile()
     assert np.isfinite(model.fit(X, batch_size=16, verbose=0).history["loss"])
-    assert not np.allclose(*on_each_replica(lambda: model._extra.noise(X, training=True)))
+    assert not np.allclose(*on_each_replica(lambda: model._training_state.noise(X, training=True)))
 
     expected = model.predict_distribution(X).mean
     model.save("model.keras")

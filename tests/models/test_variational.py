@@ -12,7 +12,7 @@ from scipy.special import expit, logsumexp
 from keras_lbd.layers.learnable import LOGIT_BOUND, OFFSET_GAIN
 from keras_lbd.layers.strategies import STRATEGIES
 from keras_lbd.models import vae
-from keras_lbd.models.observations import Measurements
+from keras_lbd.models.observations import Measurements, Pixels
 
 X = np.array([1.0, 0.0, 1.0], "float32")
 NODES, WEIGHTS = np.polynomial.hermite_e.hermegauss(80)
@@ -176,3 +176,12 @@ def test_pixels_out_of_range_are_refused():
     model.compile()
     with pytest.raises(ValueError, match="run from 0 to 255"):
         model.fit(255 * X[None])
+    with pytest.raises(ValueError, match="Scale them as its training rows"):
+        model.anomaly_score(255 * X[None])
+
+
+def test_a_pixel_out_of_range_is_no_likelier_than_one_that_is_fully_on():
+    likelihood = Pixels()
+    likelihood.build((None, 1))
+    nll = likelihood.nll(np.float32([[1], [1.9]]), np.float32([[3], [3]]))
+    np.testing.assert_allclose(nll, -np.log(expit(3)), rtol=1e-5)

@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 
 from keras_lbd.training.comparison.records import LEARNING_CURVE, Record
 from keras_lbd.training.comparison.summary import Summary
+from keras_lbd.training.evaluation import plots
 from keras_lbd.training.evaluation.classification import confidence_bins
-from keras_lbd.training.tracking import plots
 
 Line = tuple[Any, Any]  # x and y
 Captioned = tuple[Figure, str]

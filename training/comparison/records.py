@@ -10,6 +10,7 @@ from mlflow.entities import Run
 
 from keras_lbd.training.comparison.variants import FIXED_RATE_STRATEGIES
 from keras_lbd.training.config import RunConfig
+from keras_lbd.training.data.sources import TRAINING_TAG
 from keras_lbd.training.errors import UserError, suggest
 from keras_lbd.training.tracking import store
 
@@ -85,7 +86,7 @@ def read_records(client: MlflowClient, runs: Sequence[Run]) -> list[Record]:
         return [name for name in candidates if len({x.data.params.get(name) for x in among}) > 1]
 
     shared = differing(runs, [name for name in names if name not in _OF_A_VARIANT])
-    if len({run.data.tags["data.train"] for run in runs}) > 1:  # by content; paths may vary
+    if len({run.data.tags[TRAINING_TAG] for run in runs}) > 1:  # by content; paths may vary
         shared += differing(runs, ["data"])
     records = []
     for run in runs:

@@ -10,6 +10,7 @@ import numpy as np
 
 from keras_lbd.training.comparison.records import Record
 from keras_lbd.training.comparison.verdict import NDCG, NLL, Difference, Headline, Verdict, judge
+from keras_lbd.training.data.sources import TEST_TAG, TRAINING_TAG
 
 _SHOWN = {
     "classification": ("nll", "accuracy", "ece", "brier", "pavpu", "ood_auroc", "seconds"),
@@ -120,7 +121,7 @@ def _tune(variants: dict[str, list[Record]], metric: Headline) -> tuple[list[str
 
 def _mismatches(records: Sequence[Record], variants: dict[str, list[Record]]) -> list[str]:
     warnings = []
-    for tag, rows in (("data.train", "training"), ("data.test", "test")):
+    for tag, rows in ((TRAINING_TAG, "training"), (TEST_TAG, "test")):
         if len({record.run.data.tags[tag] for record in records}) > 1:
             warnings.append(
                 f"These runs differ in their {rows} rows (other data, or another split), so the "

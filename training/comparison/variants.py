@@ -6,7 +6,7 @@ from typing import Any
 from keras_lbd.training.config import ESTIMATORS, RunConfig
 from keras_lbd.training.errors import UserError
 
-TUNED_RATES = (0.05, 0.1, 0.2, 0.5)
+_TUNED_RATES = (0.05, 0.1, 0.2, 0.5)
 FIXED_RATE_STRATEGIES = ("mc", "standard")
 
 
@@ -23,12 +23,12 @@ class Variant:
 
 
 def parse_variants(text: str) -> list[Variant]:
-    """Each entry once, in order. `mc:tuned` stands for `mc` at each of `TUNED_RATES`."""
+    """Each entry once, in order. `mc:tuned` stands for `mc` at each of `_TUNED_RATES`."""
     entries = []
     for entry in text.lower().replace(",", " ").split():
         strategy, _, option = entry.partition(":")
         if option == "tuned" and strategy in FIXED_RATE_STRATEGIES:
-            entries += [f"{strategy}:{rate}" for rate in TUNED_RATES]
+            entries += [f"{strategy}:{rate}" for rate in _TUNED_RATES]
         else:
             entries.append(entry)
     variants = list({variant.name: variant for variant in map(_parse, entries)}.values())

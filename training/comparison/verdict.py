@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import stats
 
-SIGNIFICANCE = 0.05
+_SIGNIFICANCE = 0.05
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Difference:
     @property
     def is_clear(self) -> bool:
         """Whether the rival is worse by more than chance explains."""
-        return self.mean > 0 and self.p_value < SIGNIFICANCE
+        return self.mean > 0 and self.p_value < _SIGNIFICANCE
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ def _paired(rival: Mapping[int, float], best: Mapping[int, float]) -> Difference
     mean, error = float(gaps.mean()), float(gaps.std(ddof=1) / math.sqrt(len(gaps)))
     if error == 0:
         return Difference(mean, mean, mean, float(mean == 0))
-    margin = error * stats.t.ppf(1 - SIGNIFICANCE / 2, len(gaps) - 1)
+    margin = error * stats.t.ppf(1 - _SIGNIFICANCE / 2, len(gaps) - 1)
     p_value = 2 * stats.t.sf(abs(mean) / error, len(gaps) - 1)
     return Difference(mean, mean - margin, mean + margin, float(p_value))
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from keras_lbd.training.config import RunConfig
-from keras_lbd.training.data.dataset import Dataset, Rows, Task
+from keras_lbd.training.data.dataset import Dataset, Rows, TaskName
 from keras_lbd.training.data.splits import hold_out
-from keras_lbd.training.data.tables.limits import MAX_CLASSES, MIN_ROWS, check_limit
-from keras_lbd.training.errors import UserError
+from keras_lbd.training.data.tables.limits import MAX_CLASSES, MIN_ROWS
+from keras_lbd.training.errors import UserError, check_limit
 
 Arrays = tuple[np.ndarray, np.ndarray | None]
 
@@ -23,7 +23,7 @@ def to_dataset(
     x, y = checked(*train, "training")
     check_enough(len(y))
     classes = find_classes(y, config.task, bool(names))
-    task: Task = "classification" if classes else "regression"
+    task: TaskName = "classification" if classes else "regression"
     test_rows = None
     if test is not None:
         test_x, test_y = checked(*test, "test")
@@ -133,6 +133,15 @@ def encode_targets(y: np.ndarray, class_names: Sequence[str]) -> np.ndarray:
             "Use the same labels in both."
         )
     return np.array([index[_label_text(label)] for label in labels], "int32")[inverse]
+
+
+def check_positive(y: np.ndarray) -> None:
+    """Refuses targets that have no logarithm."""
+    if y.min() <= 0:
+        raise UserError(
+            f"--target-transform log needs positive targets, but one is {y.min():g}. "
+            "Train without it, or leave those rows out."
+        )
 
 
 def _look_like_classes(labels: np.ndarray, y: np.ndarray) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, Literal, Protocol
 
 import numpy as np
 
-Task = Literal["classification", "regression", "segmentation", "density", "ranking"]
+TaskName = Literal["classification", "regression", "segmentation", "density", "ranking"]
 Inputs = np.ndarray | dict[str, np.ndarray]
 
 
@@ -73,7 +73,7 @@ class Dataset:
 
     train: Rows
     test: Rows
-    task: Task
+    task: TaskName
     class_names: tuple[str, ...] = ()
     schema: dict[str, Any] | None = None
     notes: tuple[str, ...] = ()

@@ -11,14 +11,18 @@ from keras_lbd.models.table_encoder import ColumnEncoding, normalised_text
 from keras_lbd.training.data.tables import schema as words
 from keras_lbd.training.data.tables.schema import Column, Schema
 
-MOST_LEVELS = 256  # per column; rarer categories count as unseen
-BIN_WEIGHT = 0.5  # below 1, so that the network prefers the smooth feature where that will do
+_MOST_LEVELS = 256  # per column; rarer categories count as unseen
+_BIN_WEIGHT = 0.5  # below 1, so that the network prefers the smooth feature where that will do
 _PERIODS = {"number": [], "time": [24.0, 12.0], "date": [1.0, 0.5, 7.0, 3.5, 365.2425]}
 
 
 def fit_columns(schema: Schema, x: dict[str, np.ndarray], bins: int) -> list[ColumnEncoding]:
     """An encoding for each column that the model reads."""
-    return [_fit_column(column, x[column.name], schema.missing, bins) for column in schema.features]
+    columns = [_fit_column(each, x[each.name], schema.missing, bins) for each in schema.features]
+    if schema.task != "density":
+        return columns
+    # Without a feature of its own, a gap or a new category would look like the most usual value.
+    return [replace(each, flags_missing=True, flags_other=True) for each in columns]
 
 
 def array_scaling(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -55,7 +59,7 @@ def _fit_column(
     if column.kind == "category":
         counts = Counter(normalised_text(tf.constant(cells, "string")).numpy())
         return replace(
-            encoding, levels=[[text.decode()] for text, _ in counts.most_common(MOST_LEVELS)]
+            encoding, levels=[[text.decode()] for text, _ in counts.most_common(_MOST_LEVELS)]
         )
     return _fit_numbers(encoding, encoding.numbers(cells).numpy(), bins)
 
@@ -72,7 +76,7 @@ def _fit_numbers(encoding: ColumnEncoding, values: np.ndarray, bins: int) -> Col
         fill=float(np.median(known)),
         flags_missing=len(present) < len(values),
         edges=_edges(known, bins),
-        bin_weight=BIN_WEIGHT,
+        bin_weight=_BIN_WEIGHT,
         periods=[
             period
             for period in _PERIODS[encoding.kind]

@@ -1,5 +1,6 @@
 """A folder of images with one subfolder for each class, perhaps under `train/` and `test/`."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -31,6 +32,8 @@ def load(config: RunConfig) -> Dataset:
         notes.append(f"The images in {val} join the training images.")
         if needs_labels:
             images.check_labelled(files, labels)
+            _check_no_new_class(val, more_labels, classes)
+    notes += _notes_on_other_folders(list(parts.values()))
 
     shape = common_shape(files, config.image_size)
     x = decode(files, shape)
@@ -62,3 +65,18 @@ def _check_classes(folder: Path, classes: list[str]) -> None:
                 raise UserError(f"The class {subfolder} has no images. Add some, or remove it.")
     if len(classes) < 2:
         raise UserError(f"{folder} has only the class {classes[0]!r}. Add a subfolder for another.")
+
+
+def _check_no_new_class(val: Path, labels: list[str], classes: list[str]) -> None:
+    known = {name.casefold() for name in classes}
+    if new := [label for label in labels if label.casefold() not in known]:
+        raise UserError(
+            f"{val / new[0]} is none of the training classes, {classes[:10]}. Sort its images into "
+            "subfolders with those names, or move it away."
+        )
+
+
+def _notes_on_other_folders(parts: list[Path]) -> list[str]:
+    beside = images.subfolders(Path(os.path.commonpath(parts))) if parts[1:] else []
+    unused = (folder for folder in beside if not any(x.is_relative_to(folder) for x in parts))
+    return [f"Left out {folder}, which is not named train, val or test." for folder in unused]

@@ -10,10 +10,9 @@ import numpy as np
 from PIL import ExifTags, Image, ImageMode, ImageOps
 
 from keras_lbd.training.data.arrays import MAX_ARRAY_BYTES
-from keras_lbd.training.data.tables.limits import check_limit
-from keras_lbd.training.errors import UserError
+from keras_lbd.training.errors import UserError, check_limit
 
-COMMON_SIDE, LARGEST_OWN_SIDE = 64, 128
+COMMON_SIDE, _LARGEST_OWN_SIDE = 64, 128
 # Named, because some of Pillow's other formats are read by running another program.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
 _MODES = {1: "L", 3: "RGB"}
@@ -34,7 +33,7 @@ def common_shape(files: Sequence[Path], side: int | None) -> tuple[int, int, int
             turned = matters and image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
             sizes.add(image.size if turned else image.size[::-1])
     height, width = sizes.pop()
-    if side or sizes or max(height, width) > LARGEST_OWN_SIDE:
+    if side or sizes or max(height, width) > _LARGEST_OWN_SIDE:
         height = width = side or COMMON_SIDE
     return height, width, channels
 

@@ -17,7 +17,11 @@ from keras_lbd.training.errors import UserError
 # HEIC and DICOM cannot be read. They are listed so as to get a message, and not be passed over.
 _SUFFIX = re.compile(r"(?i)\.(png|jpe?g|jfif|bmp|gif|tiff?|webp|p[bgpn]m|avif|hei[cf]|dcm)$")
 _SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
-_SPLITS = {"train": "train(ing)?", "val": "val|valid|validation|dev", "test": "test(ing)?"}
+_SPLITS = {
+    "train": "train(ing)?",
+    "val": "val|valid|validation|dev|eval|evaluation",
+    "test": "test(ing)?|holdout",
+}
 
 
 def names_images(path: str | Path) -> bool:
@@ -29,7 +33,7 @@ def names_images(path: str | Path) -> bool:
 def read_images(path: str | Path, shape: Sequence[int]) -> tuple[list[str], np.ndarray]:
     """One image, or all at any depth of a folder: their names within it, and their pixels."""
     path = Path(path).expanduser()
-    files, root = (some_images(path), path) if path.is_dir() else ([path], path.parent)
+    files, root = (_some_images(path), path) if path.is_dir() else ([path], path.parent)
     return [_text(file.relative_to(root).as_posix()) for file in files], decode(files, shape)
 
 
@@ -78,20 +82,32 @@ def check_like_images(x: np.ndarray, flag: str) -> None:
 def find_splits(folder: Path) -> dict[str, Path]:
     """The folders of `train`, and of `val` and `test` if there are any."""
     inner = subfolders(folder)
+    pattern = r"(?i)(.*[-_ ])?({})([-_ ]?(set|data|images))?"
     found = {
-        split: path
+        split: paths
         for split, words in _SPLITS.items()
-        for path in inner
-        if re.fullmatch(rf"(?i)(.*[-_ ])?({words})([-_ ]?(set|data|images))?", path.name)
+        if (paths := [path for path in inner if re.fullmatch(pattern.format(words), path.name)])
     }
-    if "train" in found and len(found) > 1:  # beside car/ and bus/, train/ is a class
-        return {split: _unwrapped(path) for split, path in found.items()}
+    if "train" in found and len(found) > 1:
+        for split, paths in found.items():
+            if paths[1:]:
+                raise UserError(
+                    f"Both {paths[0]} and {paths[1]} look like the {split} images. Merge them, or "
+                    "move one away."
+                )
+        return {split: _unwrapped(paths[0]) for split, paths in found.items()}
+    for train in found.get("train", ()):  # beside car/ and bus/ it is a class, and holds images
+        if inner[1:] and subfolders(train) and not _has_own_images(train):
+            raise UserError(
+                f"Is {train} a class, or the training images? For a class, put its images "
+                "directly in it. Otherwise train on that folder, and give another as --test."
+            )
     return {"train": folder} if _unwrapped(folder) == folder else find_splits(inner[0])
 
 
 def labelled_files(folder: Path) -> tuple[list[Path], list[str]]:
     """Every image, and the name of the subfolder that it is under, or "" if there is none."""
-    files = some_images(folder)
+    files = _some_images(folder)
     parts = (file.relative_to(folder).parts for file in files)
     return files, [_text(first) if rest else "" for first, *rest in parts]
 
@@ -117,7 +133,7 @@ def subfolders(folder: Path) -> list[Path]:
     return [Path(entry) for entry in _entries(folder) if entry.is_dir()]
 
 
-def some_images(folder: Path) -> list[Path]:
+def _some_images(folder: Path) -> list[Path]:
     """The images at any depth, in order. There must be one."""
     if files := find_images(folder):
         return files
@@ -140,8 +156,12 @@ def find_images(folder: Path, above: tuple[Path, ...] = ()) -> list[Path]:
 def _unwrapped(folder: Path) -> Path:
     """Steps into the lone folder that unpacking an archive leaves around the classes."""
     inner = subfolders(folder)
-    has_images = any(_SUFFIX.search(entry.name) for entry in _entries(folder))
-    return inner[0] if len(inner) == 1 and not has_images and subfolders(inner[0]) else folder
+    is_wrapper = len(inner) == 1 and not _has_own_images(folder) and subfolders(inner[0])
+    return inner[0] if is_wrapper else folder
+
+
+def _has_own_images(folder: Path) -> bool:
+    return any(_SUFFIX.search(entry.name) for entry in _entries(folder))
 
 
 def _entries(folder: Path) -> list[os.DirEntry[str]]:

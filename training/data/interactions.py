@@ -11,13 +11,13 @@ from keras_lbd.training.data.arrays import TEST_FRACTION
 from keras_lbd.training.data.dataset import Dataset, Rows
 from keras_lbd.training.data.interaction_ids import Pairs, read_pairs
 from keras_lbd.training.data.tables.checks import twin_warnings
-from keras_lbd.training.data.tables.limits import MIN_ROWS, check_limit
+from keras_lbd.training.data.tables.limits import MIN_ROWS
 from keras_lbd.training.data.tables.options import TableOptions
 from keras_lbd.training.data.tables.table import Source
-from keras_lbd.training.errors import UserError
+from keras_lbd.training.errors import UserError, check_limit
 
 MAX_ITEMS = 200_000
-MOST_TEST_USERS = 10_000
+_MOST_TEST_USERS = 10_000
 _LARGE_CATALOGUE, _MIN_USERS_IF_LARGE = 2_000, 5
 _LEAST_TEST_ITEMS = 2  # one to show the model, and one for it to find
 
@@ -113,7 +113,7 @@ def _matrix(pairs: Pairs, users: np.ndarray, items: np.ndarray) -> csr_array:
 
 def _held_out(x: csr_array, seed: int) -> np.ndarray:
     candidates = np.flatnonzero(np.diff(x.indptr) >= _LEAST_TEST_ITEMS)
-    count = min(max(round(TEST_FRACTION * len(candidates)), 1), MOST_TEST_USERS)
+    count = min(max(round(TEST_FRACTION * len(candidates)), 1), _MOST_TEST_USERS)
     held = np.zeros(x.shape[0], bool)
     held[np.random.default_rng(seed).permutation(candidates)[:count]] = True
     return held

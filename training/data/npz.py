@@ -13,8 +13,7 @@ from keras_lbd.training.data import images
 from keras_lbd.training.data.arrays import MAX_ARRAY_BYTES, Arrays, checked_inputs
 from keras_lbd.training.data.dataset import Dataset
 from keras_lbd.training.data.in_memory import to_dataset
-from keras_lbd.training.data.tables.limits import check_limit
-from keras_lbd.training.errors import UserError
+from keras_lbd.training.errors import UserError, check_limit
 
 
 def load(config: RunConfig) -> Dataset:

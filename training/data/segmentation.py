@@ -14,8 +14,8 @@ from keras_lbd.training.data.arrays import (
     split,
 )
 from keras_lbd.training.data.dataset import Dataset, Rows
-from keras_lbd.training.data.tables.limits import MAX_CLASSES, check_limit
-from keras_lbd.training.errors import UserError
+from keras_lbd.training.data.tables.limits import MAX_CLASSES
+from keras_lbd.training.errors import UserError, check_limit
 
 _USUAL_VOID = 255
 _MASK_FIX = "Save one whole number for each pixel: its class."

@@ -15,14 +15,15 @@ from keras_lbd.training.data.tables.options import TABLE_SUFFIXES, is_parquet, i
 from keras_lbd.training.errors import UserError, suggest
 
 ARRAYS_IN_MEMORY, TABLE_IN_MEMORY = "arrays", "DataFrame"  # as a config's `data`
-BUNDLED = ("digits", "diabetes")
+TRAINING_TAG, TEST_TAG = "data.train", "data.test"  # which hold those rows' fingerprints
+_BUNDLED = ("digits", "diabetes")
 _TABLE_SETTINGS = ("target", "drop", "type", "missing", "split_by", "decimal", "date_order")
 _RECOMMENDER_SETTINGS = ("user_column", "item_column", "min_users")
 _NOT_FOR_RECOMMENDER = ("target", "task", "drop", "type", "split_by", "ood", "stream")
 
 # A module with `load(config) -> Dataset`, and the names that it reads.
 _READERS = {
-    "bundled": lambda name: name.lower() in BUNDLED,
+    "bundled": lambda name: name.lower() in _BUNDLED,
     "tfds": lambda name: name.lower().startswith("tfds:"),
     "npz": lambda name: name.lower().endswith(".npz"),
     "folders": images.names_images,
@@ -33,7 +34,7 @@ def check_sources(config: RunConfig) -> None:
     """Refuses names and paths that lead nowhere, without reading anything."""
     for name in filter(None, (config.data, config.ood)):
         if _reader(name) not in ("bundled", "tfds"):
-            check_file(name, also=BUNDLED)
+            check_file(name, also=_BUNDLED)
     if config.test is not None:
         check_file(config.test)
     for folder in filter(None, (config.manual_dir, config.ood_manual_dir)):
@@ -126,8 +127,8 @@ def data_tags(dataset: Dataset) -> dict[str, str]:
     streamed = np.array(dataset.metadata.get("stream_digest", "")) if dataset.stream else None
     return {
         "task": dataset.task,
-        "data.train": fingerprint(train.x, train.y, train.groups, streamed),
-        "data.test": fingerprint(test.x, test.y),
+        TRAINING_TAG: fingerprint(train.x, train.y, train.groups, streamed),
+        TEST_TAG: fingerprint(test.x, test.y),
     }
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from keras_lbd.training.config import RunConfig
+from keras_lbd.training.data.arrays import check_positive
 from keras_lbd.training.data.dataset import Dataset, Rows
 from keras_lbd.training.data.spool import Spool, rows_within
 from keras_lbd.training.data.tables.limits import MAX_CLASSES, MIN_ROWS
@@ -16,7 +17,7 @@ from keras_lbd.training.errors import UserError
 Chunk = Any  # Rows or a Table: whatever has a length and takes an index
 Labels = Callable[[Chunk], np.ndarray]
 
-SAMPLE_ROWS, SAMPLE_BYTES = 20_000, 2**28
+SAMPLE_ROWS, _SAMPLE_BYTES = 20_000, 2**28
 _SHARES = 5  # a small source gives each sample a fifth
 
 
@@ -37,7 +38,7 @@ class Reader:
     @property
     def sample_rows(self) -> int:
         """How many to hold in memory for training, and as many for testing."""
-        return rows_within(self.row_bytes, SAMPLE_BYTES, SAMPLE_ROWS)
+        return rows_within(self.row_bytes, _SAMPLE_BYTES, SAMPLE_ROWS)
 
 
 class SpooledStream:
@@ -123,11 +124,8 @@ def with_stream(dataset: Dataset, stream: SpooledStream) -> Dataset:
 
 def checked_for_transform(rows: Rows, config: RunConfig) -> Rows:
     """Refuses a streamed target that would turn into NaN in the middle of training."""
-    if config.target_transform == "log" and rows.y.dtype.kind == "f" and (rows.y <= 0).any():
-        raise UserError(
-            f"A streamed target is {rows.y.min():g}, which has no logarithm. Leave out "
-            "--target-transform log, or such rows."
-        )
+    if config.target_transform == "log" and rows.y.dtype.kind == "f" and len(rows):
+        check_positive(rows.y)
     return rows
 
 

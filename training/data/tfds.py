@@ -24,7 +24,7 @@ from keras_lbd.training.data.tables import limits
 from keras_lbd.training.data.tables.loading import load_table
 from keras_lbd.training.data.tables.table import Origin, Table
 from keras_lbd.training.data.tfds_builders import Keys, find_builder, find_keys, prepare
-from keras_lbd.training.errors import UserError
+from keras_lbd.training.errors import UserError, check_limit
 
 _BATCH_ROWS = 4_096
 
@@ -57,7 +57,7 @@ def _load_arrays(builder: Any, keys: Keys, splits: list[str], config: RunConfig)
     size = max(reader.rows for reader in (train, *tests[:1])) * row_bytes
     streams = size > MAX_ARRAY_BYTES if config.stream is None else config.stream
     if not streams:
-        limits.check_limit(size, MAX_ARRAY_BYTES, f"bytes in tfds:{builder.name}", "Pass --stream.")
+        check_limit(size, MAX_ARRAY_BYTES, f"bytes in tfds:{builder.name}", "Pass --stream.")
 
     def held(reader: Reader) -> Arrays:
         if not streams:
@@ -125,6 +125,4 @@ def _read_tables(folder: str, keys: Keys, names: list[str] | None, split: str) -
 
 
 def _cells(values: np.ndarray) -> Any:
-    if values.ndim > 1:
-        return list(values)
-    return [cell.decode() for cell in values] if values.dtype == object else values
+    return list(values) if values.ndim > 1 else values

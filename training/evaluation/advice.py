@@ -8,7 +8,7 @@ from scipy.stats import binom
 from keras_lbd.training.config import RunConfig
 from keras_lbd.training.evaluation.scoring import Scores
 
-COLLAPSED_BELOW, SATURATED_ABOVE, STILL_WITHIN = 0.002, 0.95, 0.002
+_COLLAPSED_BELOW, _SATURATED_ABOVE, _STILL_WITHIN = 0.002, 0.95, 0.002
 _SIGNIFICANCE = 0.05
 _LEAST_SHORTFALL = 0.02
 
@@ -19,20 +19,20 @@ def rate_warnings(
     """For layers whose rates are learned: `initial` and `final` by layer name."""
     if not initial:
         return []
-    if all(np.abs(final[layer] - start).max() < STILL_WITHIN for layer, start in initial.items()):
+    if all(np.abs(final[layer] - start).max() < _STILL_WITHIN for layer, start in initial.items()):
         return [
             "The dropout rates never moved. Train for more --epochs or at a higher "
             "--learning-rate, with --optimizer adam."
         ]
     means = [final[layer].mean() for layer in initial]
     weight = config.entropy_weight or 1
-    if max(means) < COLLAPSED_BELOW:
+    if max(means) < _COLLAPSED_BELOW:
         source = "the folds' disagreement alone" if config.folds != 1 else "almost nothing"
         return [
             f"The dropout rates collapsed towards 0, so epistemic uncertainty rests on {source}. "
             f"To keep dropout, try --entropy-weight {weight * 4:g}, or --dropout mc."
         ]
-    if max(means) > SATURATED_ABOVE:
+    if max(means) > _SATURATED_ABOVE:
         return [
             "A layer's dropout rates collapsed towards 1. Try a lower --learning-rate or --rate."
         ]

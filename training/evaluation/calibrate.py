@@ -81,7 +81,7 @@ def held_out_nll(held: HeldOut, calibration: Calibration) -> float:
     return mixture_nll(held.y, means, calibration.noise_scale * held.noise.astype("float64"))
 
 
-def conformal_rank(rows: int, level: float) -> int:
+def _conformal_rank(rows: int, level: float) -> int:
     """The rank, from 1, of the score that a new row's stays within with probability `level`."""
     return math.ceil(round((rows + 1) * level, 9))
 
@@ -109,7 +109,7 @@ def _set_thresholds(
     of_truth = _of_truth(held, temperature)
 
     def threshold(probabilities: np.ndarray) -> float:
-        rank = conformal_rank(len(probabilities), level)
+        rank = _conformal_rank(len(probabilities), level)
         if rank > len(probabilities):
             return 0.0
         return float(np.sort(probabilities)[-rank]) * (1 - _ROUNDING)
@@ -145,7 +145,7 @@ def _moments(held: HeldOut, calibration: Calibration) -> tuple[np.ndarray, np.nd
 def _half_widths(scores: np.ndarray, level: float) -> tuple[float, ...]:
     """Empty if there are too few scores for `level`, so that intervals are the mixture's."""
     scores = np.sort(scores)
-    ranks = [conformal_rank(len(scores), step / LEVEL_STEPS) for step in range(1, LEVEL_STEPS)]
+    ranks = [_conformal_rank(len(scores), step / LEVEL_STEPS) for step in range(1, LEVEL_STEPS)]
     widths = tuple(float(scores[rank - 1]) for rank in ranks if rank <= len(scores))
     return widths if len(widths) >= round(level * LEVEL_STEPS, 6) else ()
 

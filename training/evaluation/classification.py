@@ -7,8 +7,8 @@ import numpy as np
 if TYPE_CHECKING:  # a report reads this module, and need not wait for TensorFlow
     from keras_lbd.models.predictions import ClassPrediction
 
-RELIABILITY_BINS = 15
-PAVPU_THRESHOLDS = 21
+_RELIABILITY_BINS = 15
+_PAVPU_THRESHOLDS = 21
 
 
 def classification_metrics(y: np.ndarray, prediction: "ClassPrediction") -> dict[str, float]:
@@ -46,7 +46,9 @@ def reliability(y: np.ndarray, probabilities: np.ndarray) -> tuple[np.ndarray, .
 
 def confidence_bins(confidence: np.ndarray) -> np.ndarray:
     """Each value's bin, counted from 0. Bins include their upper edge."""
-    return np.clip(np.ceil(confidence * RELIABILITY_BINS).astype(int) - 1, 0, RELIABILITY_BINS - 1)
+    return np.clip(
+        np.ceil(confidence * _RELIABILITY_BINS).astype(int) - 1, 0, _RELIABILITY_BINS - 1
+    )
 
 
 def pavpu(correct: np.ndarray, entropy: np.ndarray) -> float:
@@ -54,7 +56,7 @@ def pavpu(correct: np.ndarray, entropy: np.ndarray) -> float:
 
     It is averaged over thresholds for "uncertain" that span the entropy's range.
     """
-    thresholds = np.linspace(entropy.min(), entropy.max(), PAVPU_THRESHOLDS)
+    thresholds = np.linspace(entropy.min(), entropy.max(), _PAVPU_THRESHOLDS)
     return float(np.mean((entropy > thresholds[:, None]) != correct))
 
 

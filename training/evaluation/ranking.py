@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy.sparse import csr_array
 
-HIDDEN_SHARE = 0.2
+_HIDDEN_SHARE = 0.2
 HEADLINE = "ndcg_at_100"
 _CHUNK_CELLS = 2**23
 
@@ -20,7 +20,7 @@ def hide_items(x: csr_array, seed: int) -> tuple[csr_array, csr_array]:
     shuffled = np.lexsort((np.random.default_rng(seed).random(x.nnz), users))
     is_hidden = np.empty(x.nnz, bool)
     places = np.arange(x.nnz) - x.indptr[users]
-    is_hidden[shuffled] = places < np.maximum(np.round(HIDDEN_SHARE * counts), 1)[users]
+    is_hidden[shuffled] = places < np.maximum(np.round(_HIDDEN_SHARE * counts), 1)[users]
     shown, hidden = (
         csr_array((x.data[part], (users[part], x.indices[part])), x.shape)
         for part in (~is_hidden, is_hidden)

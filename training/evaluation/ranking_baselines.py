@@ -8,8 +8,8 @@ from scipy.sparse import csr_array
 
 from keras_lbd.training.evaluation.ranking import HEADLINE, Scorer, user_metrics
 
-PENALTIES = (3.0, 10.0, 30.0, 100.0, 300.0, 1000.0)
-MOST_EASE_SIDE, MOST_EASE_CELLS = 6_000, 200_000_000
+_PENALTIES = (3.0, 10.0, 30.0, 100.0, 300.0, 1000.0)
+_MOST_EASE_SIDE, _MOST_EASE_CELLS = 6_000, 200_000_000
 
 
 def baseline_scorers(x: csr_array, validation: tuple[csr_array, csr_array]) -> dict[str, Scorer]:
@@ -17,9 +17,9 @@ def baseline_scorers(x: csr_array, validation: tuple[csr_array, csr_array]) -> d
     counts = x.sum(axis=0)
     scorers: dict[str, Scorer] = {"popularity": lambda shown: np.tile(counts, (shown.shape[0], 1))}
     side = min(x.shape)
-    if side <= MOST_EASE_SIDE and side * x.shape[1] <= MOST_EASE_CELLS:
+    if side <= _MOST_EASE_SIDE and side * x.shape[1] <= _MOST_EASE_CELLS:
         scorers["ease"] = max(
-            map(ease(x), PENALTIES),
+            map(ease(x), _PENALTIES),
             key=lambda scorer: user_metrics(scorer, *validation)[HEADLINE].mean(),
         )
     return scorers

@@ -9,7 +9,7 @@ import numpy as np
 from keras_lbd.models.predictions import ClassPrediction
 from keras_lbd.training.evaluation.classification import confidence_bins, pavpu
 
-PATCH = 4
+_PATCH = 4
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def segmentation_metrics(y: np.ndarray, maps: PixelMaps, losses: np.ndarray) -> 
         "mean_iou": mean_iou(y[labelled], maps.prediction[labelled]),
         "nll": float(losses.mean(dtype="float64")),
         "ece": float(np.abs(gaps).sum() / len(correct)),
-        "pavpu": patch_pavpu(y, maps.prediction, maps.entropy),
+        "pavpu": _patch_pavpu(y, maps.prediction, maps.entropy),
         "entropy": float(maps.entropy[labelled].mean()),
         "mutual_information": float(maps.mutual_information[labelled].mean()),
     }
@@ -65,7 +65,7 @@ def mean_iou(y: np.ndarray, predicted: np.ndarray) -> float:
     return float(np.mean(both[union > 0] / union[union > 0]))
 
 
-def patch_pavpu(y: np.ndarray, predicted: np.ndarray, entropy: np.ndarray) -> float:
+def _patch_pavpu(y: np.ndarray, predicted: np.ndarray, entropy: np.ndarray) -> float:
     """PAvPU over 4x4 patches, each judged by its labelled pixels; a patch with none is left out.
 
     A patch is accurate if over half of them are, and uncertain by their mean entropy.
@@ -80,5 +80,5 @@ def patch_pavpu(y: np.ndarray, predicted: np.ndarray, entropy: np.ndarray) -> fl
 
 def _patch_sums(maps: np.ndarray) -> np.ndarray:
     for axis in (1, 2):
-        maps = np.add.reduceat(maps, range(0, maps.shape[axis], PATCH), axis, dtype="float64")
+        maps = np.add.reduceat(maps, range(0, maps.shape[axis], _PATCH), axis, dtype="float64")
     return maps

@@ -1,5 +1,6 @@
 """What a run asks of a task."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -51,6 +52,10 @@ class Task:
         """Those that add to an epoch's logs."""
         return []
 
+    def assemble(self, plan: "Plan", members: list[BayesianModel]) -> Predictor:
+        """One model that takes raw rows, from networks that take encoded ones."""
+        return members[0]
+
     def finish(self, plan: "Plan", members: list[BayesianModel], worker: BayesianModel) -> Finished:
         """One calibrated model from the trained `members`. `worker` may be given their weights."""
         raise NotImplementedError
@@ -74,3 +79,11 @@ class Task:
     def pictures(self, model: Predictor, x: Any, y: Any, samples: int) -> dict[str, Figure]:
         """Figures of validation rows, for the end of a user's own `fit`."""
         return {}
+
+
+def validation_names(metrics: dict[str, float], unmasked: Collection[str]) -> dict[str, float]:
+    """With `val_`, or `val_predictive_` where Keras logs that name for a pass with no masks."""
+    return {
+        f"val_predictive_{name}" if name in unmasked else f"val_{name}": value
+        for name, value in metrics.items()
+    }

@@ -14,19 +14,20 @@ from keras_lbd.models.observations import Pixels
 from keras_lbd.models.predictions import VaePrediction
 from keras_lbd.models.predictor import Predictor
 from keras_lbd.models.table_encoder import decode_table
-from keras_lbd.models.variational import Vae, read_columns
+from keras_lbd.models.variational import Vae, set_columns
 from keras_lbd.training.data.dataset import Inputs, Rows, count_rows, take
+from keras_lbd.training.evaluation import pictures
 from keras_lbd.training.evaluation.scoring import Scores
-from keras_lbd.training.tasks.base import Evaluation, Finished, Task
-from keras_lbd.training.tracking import pictures
+from keras_lbd.training.tasks.base import Evaluation, Finished, Task, validation_names
 
 if TYPE_CHECKING:
     from keras_lbd.training.plan import Plan
 
-IMPORTANCE_SAMPLES = 1000
-MOST_SCORED_ROWS = 2500
-ACTIVE_VARIANCE = 0.01  # of a latent unit's mean over rows; after Burda et al., 2016
-_SHOWN_IMAGES = 10
+_IMPORTANCE_SAMPLES = 1000
+_MOST_SCORED_ROWS = 2500
+_ACTIVE_VARIANCE = 0.01  # of a latent unit's mean over rows; after Burda et al., 2016
+_SHOWN_IMAGES, _SHOWN_SAMPLES, _GENERATED_ROWS = 10, 10, 1000
+_MOST_ASPECT = 4  # a longer "image" is a window of a time series
 
 
 class Density(Task):
@@ -35,10 +36,14 @@ class Density(Task):
     monitor = ("val_negative_bound", "min")
     held_out_share = 0.1
 
+    def assemble(self, plan: "Plan", members: list[BayesianModel]) -> Predictor:
+        set_columns(cast(Vae, members[0]), plan.columns)
+        return members[0]
+
     def finish(self, plan: "Plan", members: list[BayesianModel], worker: BayesianModel) -> Finished:
-        read_columns(cast(Vae, worker), plan.columns)
+        model = self.assemble(plan, members)
         x = take(plan.dataset.train.x, plan.folds[0].validation)
-        return worker, _metrics(_sampled(worker, x, DEFAULT_SAMPLES))
+        return model, _metrics(_sampled(model, x, DEFAULT_SAMPLES))
 
     def evaluate(self, plan: "Plan", model: Predictor, other_inputs: Inputs | None) -> Evaluation:
         test = plan.dataset.test
@@ -50,11 +55,14 @@ class Density(Task):
             values = np.nan_to_num(np.concatenate(list(scored.values())), nan=1e38)
             scores.metrics["ood_auroc"] = float(roc_auc_score(is_other, values))
         names = np.array(plan.dataset.class_names)
-        figures = self.pictures(model, test.x, names[test.y] if len(names) else None, 10)
+        labels = names[test.y] if len(names) else None
+        figures = self.pictures(model, test.x, labels, _SHOWN_SAMPLES)
         return Evaluation(scores, figures=figures | {"anomaly_scores": pictures.anomalies(scored)})
 
     def score(self, model: Predictor, rows: Rows) -> Scores:
-        return Scores(_metrics(_sampled(model, rows.x, IMPORTANCE_SAMPLES)))
+        if isinstance(model.likelihood, Pixels):  # binarising would hide a wrong scale
+            model.likelihood.check_scale(np.asarray(rows.x))
+        return Scores(_metrics(_sampled(model, rows.x, _IMPORTANCE_SAMPLES)))
 
     def outputs(self, model: Predictor, x: Inputs) -> dict[str, np.ndarray]:
         prediction = model.predict_distribution(x)
@@ -62,17 +70,17 @@ class Density(Task):
         return {"anomaly_score": prediction.anomaly_score} | latent
 
     def validate(self, model: Predictor, x: Any, y: Any, samples: int) -> dict[str, float]:
-        metrics = _metrics(_sampled(model, x, samples))
-        return {f"val_{'predictive_' * (k == 'nll')}{k}": v for k, v in metrics.items()}
+        return validation_names(_metrics(_sampled(model, x, samples)), ("nll",))
 
     def pictures(self, model: Predictor, x: Any, y: Any, samples: int) -> dict[str, Figure]:
         """`y` colours the latent space, if it has a label for each row."""
         vae, rows = cast(Vae, model), _spread(x)
         x, labels = take(x, rows), y[rows] if np.ndim(y) == 1 else None
-        prediction, generated = vae.predict_distribution(x, samples), vae.generate(1000)
+        prediction, generated = vae.predict_distribution(x, samples), vae.generate(_GENERATED_ROWS)
         figures = {"latent_space": pictures.latent_space(prediction.latent, labels)}
         shape = None if isinstance(x, dict) else image_shape(x.shape[1:])
-        if shape and (x.ndim > 2 or isinstance(vae.likelihood, Pixels)):
+        is_picture = shape and 1 / _MOST_ASPECT <= shape[0] / shape[1] <= _MOST_ASPECT
+        if shape and is_picture and (x.ndim > 2 or isinstance(vae.likelihood, Pixels)):
             few, span = slice(_SHOWN_IMAGES), (x.min(), x.max())
             pairs = np.stack([x[few], prediction.mean[few]])
             grid = generated[: 4 * _SHOWN_IMAGES].reshape(4, _SHOWN_IMAGES, *shape)
@@ -90,8 +98,8 @@ class Density(Task):
 
 
 def _spread(x: Inputs) -> slice:
-    """At most `MOST_SCORED_ROWS`, evenly spaced."""
-    return slice(None, None, math.ceil(count_rows(x) / MOST_SCORED_ROWS))
+    """At most `_MOST_SCORED_ROWS`, evenly spaced."""
+    return slice(None, None, math.ceil(count_rows(x) / _MOST_SCORED_ROWS))
 
 
 def _sampled(model: Predictor, x: Inputs, samples: int) -> VaePrediction:
@@ -106,7 +114,7 @@ def _metrics(prediction: VaePrediction) -> dict[str, float]:
     return {
         "nll": float(prediction.anomaly_score.mean()),
         "bound": float(prediction.bound.mean()),
-        "active_units": float(np.sum(prediction.latent.var(axis=0) > ACTIVE_VARIANCE)),
+        "active_units": float(np.sum(prediction.latent.var(axis=0) > _ACTIVE_VARIANCE)),
     }
 
 

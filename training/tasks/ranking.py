@@ -12,11 +12,11 @@ from keras_lbd.models.export import DEFAULT_SAMPLES
 from keras_lbd.models.predictor import Predictor
 from keras_lbd.training.data.dataset import Inputs, Rows
 from keras_lbd.training.errors import UserError
+from keras_lbd.training.evaluation import pictures
 from keras_lbd.training.evaluation.ranking import HEADLINE, hide_items, means, user_metrics
 from keras_lbd.training.evaluation.ranking_baselines import baseline_scorers
 from keras_lbd.training.evaluation.scoring import Scores
-from keras_lbd.training.tasks.base import Evaluation, Finished, Task
-from keras_lbd.training.tracking import pictures
+from keras_lbd.training.tasks.base import Evaluation, Finished, Task, validation_names
 
 if TYPE_CHECKING:
     from keras_lbd.training.plan import Fold, Plan
@@ -52,7 +52,7 @@ class Ranking(Task):
     def validate(self, model: Predictor, x: Any, y: Any, samples: int) -> dict[str, float]:
         users = hide_items(csr_array(x), seed=0)
         metrics = means(by_user(model, users, samples)) if users[0].nnz else {}
-        return {f"val_predictive_{name}": value for name, value in metrics.items()}
+        return validation_names(metrics, unmasked=metrics)
 
     def pictures(self, model: Predictor, x: Any, y: Any, samples: int) -> dict[str, Figure]:
         users = (csr_array(x) > 0).sum(axis=0)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from keras import tree
 from matplotlib.figure import Figure
 
 from keras_lbd.models.batches import batches
@@ -14,12 +15,11 @@ from keras_lbd.models.export import DEFAULT_SAMPLES
 from keras_lbd.models.predictions import ClassPrediction
 from keras_lbd.models.predictor import Predictor, sample_outputs
 from keras_lbd.training.data.dataset import Inputs, Rows
-from keras_lbd.training.evaluation import scoring
+from keras_lbd.training.evaluation import pictures, plots, scoring
 from keras_lbd.training.evaluation.calibrate import HeldOut, fit_temperature, held_out_nll
 from keras_lbd.training.evaluation.segmentation import PixelMaps, pixel_losses, segmentation_metrics
-from keras_lbd.training.tasks.base import Evaluation, Finished, Task
+from keras_lbd.training.tasks.base import Evaluation, Finished, Task, validation_names
 from keras_lbd.training.tasks.supervised import class_names, typed
-from keras_lbd.training.tracking import pictures, plots
 
 if TYPE_CHECKING:
     from keras_lbd.training.plan import Plan
@@ -52,7 +52,7 @@ class Segmentation(Task):
         x, y = np.asarray(plan.dataset.test.x), plan.dataset.test.y
         maps, metrics = _scored(model, x, y, DEFAULT_SAMPLES)
         if other_inputs is not None:
-            others = pixel_maps(model, other_inputs)
+            others = _pixel_maps(model, other_inputs)
             metrics |= scoring.detection_metrics(_by_image(maps), _by_image(others))
         # The curves need only each pixel's confidence, entropy and whether it is right.
         pixels = np.flatnonzero(y >= 0)[:: math.ceil(y.size / _CURVE_PIXELS)]
@@ -74,7 +74,7 @@ class Segmentation(Task):
 
     def outputs(self, model: Predictor, x: Inputs) -> dict[str, np.ndarray]:
         """For each image: its commonest class, mean uncertainty, and each class's share."""
-        maps, names = pixel_maps(model, x), class_names(model, _classes(model))
+        maps, names = _pixel_maps(model, x), class_names(model, _classes(model))
         counts = [np.bincount(image.ravel(), minlength=len(names)) for image in maps.prediction]
         shares = np.array(counts) / maps.prediction[0].size
         means = {name: values.mean(axis=(1, 2)) for name, values in vars(maps).items()}
@@ -82,32 +82,29 @@ class Segmentation(Task):
         return means | {"prediction": typed(names)[shares.argmax(axis=1)]} | by_class
 
     def validate(self, model: Predictor, x: Any, y: Any, samples: int) -> dict[str, float]:
-        x, y = x[: self.logged_rows], _class_indices(model, y[: self.logged_rows])
-        if y.max() < 0:
+        x, y = tree.map_structure(lambda values: values[: self.logged_rows], (x, y))
+        if (y := _class_indices(model, y)).max() < 0:
             return {}
-        metrics = _scored(model, x, y, samples)[1]
-        return {
-            f"val_{'predictive_' * (k in ('nll', 'accuracy'))}{k}": v for k, v in metrics.items()
-        }
+        return validation_names(_scored(model, x, y, samples)[1], ("nll", "accuracy"))
 
     def pictures(self, model: Predictor, x: Any, y: Any, samples: int) -> dict[str, Figure]:
         shown = np.unique(np.linspace(0, len(y) - 1, _SHOWN_IMAGES).astype(int))
-        maps = PixelMaps.of(model.predict_distribution(x[shown], samples))
-        names = class_names(model, _classes(model))
-        truth = _class_indices(model, y[shown])
-        return {
-            "segmentations": pictures.segmentations(x[shown], truth, maps, list(map(str, names)))
-        }
+        x, y = tree.map_structure(lambda values: values[shown], (x, y))
+        maps = PixelMaps.of(model.predict_distribution(x, samples))
+        names, truth = list(map(str, class_names(model, _classes(model)))), _class_indices(model, y)
+        # A user's own network may have several inputs, and no image among them.
+        images = next((each for each in tree.flatten(x) if each.ndim > 2), np.zeros(truth.shape))
+        return {"segmentations": pictures.segmentations(images, truth, maps, names)}
 
 
-def pixel_maps(model: Predictor, x: Inputs) -> PixelMaps:
+def _pixel_maps(model: Predictor, x: Inputs) -> PixelMaps:
     """The answer for every pixel, with classes as indices."""
     return PixelMaps.join(map(PixelMaps.of, _predictions(model, x, DEFAULT_SAMPLES)))
 
 
 def labelled_maps(model: Predictor, x: Inputs) -> dict[str, np.ndarray]:
-    """`pixel_maps`, with classes under the labels that the training masks had."""
-    maps = pixel_maps(model, x)
+    """`_pixel_maps`, with classes under the labels that the training masks had."""
+    maps = _pixel_maps(model, x)
     return vars(maps) | {"prediction": typed(class_names(model, _classes(model)))[maps.prediction]}
 
 

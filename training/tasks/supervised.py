@@ -16,12 +16,11 @@ from keras_lbd.models.likelihoods import Categorical, Gaussian
 from keras_lbd.models.predictor import Predictor, sample_outputs, with_and_without_calibration
 from keras_lbd.training.data.dataset import Inputs, Rows, take
 from keras_lbd.training.errors import UserError
-from keras_lbd.training.evaluation import advice, scoring
+from keras_lbd.training.evaluation import advice, plots, scoring, validation
 from keras_lbd.training.evaluation.baselines import score_baselines
 from keras_lbd.training.evaluation.calibrate import HeldOut, calibrate, held_out_nll
 from keras_lbd.training.evaluation.classification import prediction_sets
-from keras_lbd.training.tasks.base import Evaluation, Finished, Task
-from keras_lbd.training.tracking import plots, validation
+from keras_lbd.training.tasks.base import Evaluation, Finished, Task, validation_names
 
 if TYPE_CHECKING:
     from keras_lbd.training.plan import Plan
@@ -33,6 +32,9 @@ _MOST_OTHER_ROWS = 10_000
 class _Supervised(Task):
     calibrates_conformally = True
 
+    def assemble(self, plan: "Plan", members: list[BayesianModel]) -> Predictor:
+        return Ensemble(members, plan.columns) if plan.columns or members[1:] else members[0]
+
     def finish(self, plan: "Plan", members: list[BayesianModel], worker: BayesianModel) -> Finished:
         config, for_scales, for_conformal = plan.config, [], []
         for member, fold in zip(members, plan.folds, strict=True):
@@ -42,7 +44,7 @@ class _Supervised(Task):
             for_conformal.append(
                 shared if len(shared.y) else _held_out(worker, plan, fold.conformal)
             )
-        model = Ensemble(members, plan.columns) if plan.columns or members[1:] else worker
+        model = self.assemble(plan, members)
         model.calibration = Calibration(level=config.level)
         held = HeldOut.join(for_scales), HeldOut.join(for_conformal)
         if config.calibrate:
@@ -80,7 +82,8 @@ class _Supervised(Task):
 
     def validate(self, model: Predictor, x: Any, y: Any, samples: int) -> dict[str, float]:
         scored = validation.predict_flat(model, x, y, samples)
-        return validation.uncertainty_metrics(*scored) if scored else {}
+        metrics = validation.uncertainty_metrics(*scored) if scored else {}
+        return validation_names(metrics, ("nll", "accuracy", "rmse", "mae"))
 
     def pictures(self, model: Predictor, x: Any, y: Any, samples: int) -> dict[str, Figure]:
         if not (scored := validation.predict_flat(model, x, y, samples)):

@@ -13,7 +13,7 @@ from mlflow.entities import LoggedModelOutput, Metric, Param, RunTag
 from mlflow.models import Model
 
 MODEL_URI_TAG = "keras_lbd.model_uri"
-REPLY_SECONDS, UPLOAD_SECONDS = 8, 60
+REPLY_SECONDS, _UPLOAD_SECONDS = 8, 60
 
 _MODEL_NAME = "model"
 
@@ -45,7 +45,7 @@ class Delivery:
         """The tags follow the files, so that none promises a file that is not there."""
         with briefly():  # a server that hangs is found out before the long wait begins
             self._client.get_run(self._run_id)
-        with briefly(UPLOAD_SECONDS):
+        with briefly(_UPLOAD_SECONDS):
             self._client.log_artifacts(self._run_id, str(self._files), folder)
             batch = [RunTag(name, value) for name, value in tags.items()]
             self._client.log_batch(self._run_id, tags=batch, synchronous=True)
@@ -69,7 +69,7 @@ class Delivery:
         description.run_id, description.model_id = run_id, model.model_id
         description.model_uuid, description.artifact_path = model.model_id, model.artifact_location
         description.save(self._files / "MLmodel")
-        with briefly(UPLOAD_SECONDS):
+        with briefly(_UPLOAD_SECONDS):
             client.log_model_artifacts(model.model_id, str(self._files))
             client.finalize_logged_model(model.model_id, "READY")
             client.set_tag(run_id, MODEL_URI_TAG, model.model_uri, synchronous=True)

@@ -15,8 +15,9 @@ import numpy as np
 from keras_lbd.layers.graph import dropout_layers
 from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.trainer import validation_data_of
+from keras_lbd.training.evaluation import plots, validation
 from keras_lbd.training.tasks import task_of
-from keras_lbd.training.tracking import artifacts, plots, store, validation
+from keras_lbd.training.tracking import artifacts, store
 from keras_lbd.training.tracking.delivery import briefly
 from keras_lbd.training.tracking.writer import RunWriter, Writer, metric_name
 

@@ -11,7 +11,7 @@ import mlflow
 import numpy as np
 import pandas as pd
 import tensorflow as tf
-from mlflow.pyfunc.model import PythonModel
+from mlflow.pyfunc import PythonModel
 
 
 class ServedModel(PythonModel):

@@ -1,6 +1,7 @@
 """What the zoo's files share."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -11,10 +12,9 @@ from keras_lbd.models.blocks import image_shape
 from keras_lbd.models.table_encoder import ColumnEncoding
 from keras_lbd.training.config import RunConfig
 from keras_lbd.training.data.dataset import Dataset
-from keras_lbd.training.data.tables.limits import check_limit
-from keras_lbd.training.errors import UserError
+from keras_lbd.training.errors import UserError, check_limit
 
-MOST_PARAMETERS = 500_000_000
+_MOST_PARAMETERS = 500_000_000
 
 _OF_EVERY_MODEL = (
     "hidden", "activation", "dropout", "rate", "l2", "estimator", "prior_std", "entropy_weight",
@@ -36,6 +36,12 @@ class Setup:
     steps: int
 
 
+def own_defaults(function: Callable[..., Any], *names: str) -> dict[str, Any]:
+    """Those that `lbd train` shares with a model's function."""
+    parameters = inspect.signature(function).parameters
+    return {name: parameters[name].default for name in ("hidden", "activation", "rate", *names)}
+
+
 def model_options(config: RunConfig, setup: Setup, *names: str) -> dict[str, Any]:
     """The arguments that every zoo function takes, and the settings in `names`."""
     options = {name: getattr(config, name) for name in (*_OF_EVERY_MODEL, *names)}
@@ -53,13 +59,18 @@ def autoencoder_options(config: RunConfig, setup: Setup, *names: str) -> dict[st
 def check_weights(widths: Sequence[int], per_pair: int = 1) -> None:
     """Refuses a stack of layers with those widths if it is too large to build."""
     weights = per_pair * sum(int(a) * int(b) for a, b in pairwise(widths))
-    check_limit(weights, MOST_PARAMETERS, "weights", "Use narrower --hidden layers.")
+    check_limit(weights, _MOST_PARAMETERS, "weights", "Use narrower --hidden layers.")
 
 
 def check_images(config: RunConfig, dataset: Dataset, task: str) -> None:
     """Refuses anything but images that are labelled for `task`."""
     x = dataset.train.x
     if dataset.task == task and isinstance(x, np.ndarray) and image_shape(x.shape[1:]):
+        if x.ndim == 4 and x.shape[1] in (1, 3) and x.shape[3] > 4:
+            raise UserError(
+                f"Images of the shape {x.shape[1:]} seem to have their channels first. Put them "
+                "last, with `x.transpose(0, 2, 3, 1)`."
+            )
         if config.hidden == ():
             raise UserError(f"The {config.model} needs at least one width in --hidden.")
         return

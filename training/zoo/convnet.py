@@ -16,16 +16,14 @@ from keras_lbd.training.zoo.common import (
     check_weights,
     epochs_for,
     model_options,
+    own_defaults,
 )
 
 
 def defaults(config: RunConfig, dataset: Dataset) -> dict[str, Any]:
     """Sized so that CIFAR-10 trains in minutes on two cores."""
     check_images(config, dataset, "classification")
-    return {
-        "hidden": (32, 64, 128),
-        "activation": "relu",
-        "rate": 0.1,
+    return own_defaults(convnet) | {
         "prior_std": DEFAULT_PRIOR_STD,
         "entropy_weight": DEFAULT_CHANNEL_ENTROPY_WEIGHT,
         "epochs": epochs_for(270_000, dataset, least=5, most=30),

@@ -15,7 +15,7 @@ from keras_lbd.training.errors import UserError
 from keras_lbd.training.zoo import Builder
 from keras_lbd.training.zoo.common import Setup, check_weights, model_options
 
-MOST_ENSEMBLE_ROWS = {"table": 50_000, "array": 1_000}
+_MOST_ENSEMBLE_ROWS = {"table": 50_000, "array": 1_000}
 _IMAGE_FEATURES = 256  # an array with fewer is a small image or a table
 _MOST_BIN_FEATURES, _MOST_BIN_CELLS = 1024, 250_000_000
 
@@ -36,7 +36,7 @@ def defaults(config: RunConfig, dataset: Dataset) -> dict[str, Any]:
     if dataset.task == "segmentation":
         raise UserError("The targets are masks, which an MLP cannot predict. Leave out --model.")
     x, rows = dataset.train.x, dataset.training_rows
-    is_small = rows <= MOST_ENSEMBLE_ROWS["table" if isinstance(x, dict) else "array"]
+    is_small = rows <= _MOST_ENSEMBLE_ROWS["table" if isinstance(x, dict) else "array"]
     chosen: dict[str, Any] = {
         "activation": "relu",
         "prior_std": DEFAULT_PRIOR_STD,
@@ -66,12 +66,12 @@ def builder(config: RunConfig, dataset: Dataset, setup: Setup) -> Builder:
         options["standardise"] = array_scaling(dataset.train.x)
     if dataset.task == "classification":
         return lambda: mlp_classifier(setup.shape, len(dataset.class_names), **options)
-    target = target_scale(dataset.train.y, config.target_transform == "log")
+    target = _target_scale(dataset.train.y, config.target_transform == "log")
     likelihood: Any = LIKELIHOODS[str(config.likelihood)]
     return lambda: mlp_regressor(setup.shape, likelihood=likelihood(target), **options)
 
 
-def target_scale(y: np.ndarray, log: bool) -> TargetScale:
+def _target_scale(y: np.ndarray, log: bool) -> TargetScale:
     """Gives the training targets mean 0 and standard deviation 1."""
     values = np.log(y) if log else y
     return TargetScale(float(values.mean()), float(values.std()) or 1.0, log)

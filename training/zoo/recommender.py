@@ -2,23 +2,17 @@
 
 from typing import Any
 
-from keras_lbd.models.recommending import DEFAULT_BETA, DEFAULT_ITEM_ENTROPY_WEIGHT, recommender
+from keras_lbd.models.recommending import recommender
 from keras_lbd.training.config import RunConfig
 from keras_lbd.training.data.dataset import Dataset
 from keras_lbd.training.zoo import Builder
-from keras_lbd.training.zoo.common import Setup, autoencoder_options, epochs_for
+from keras_lbd.training.zoo.common import Setup, autoencoder_options, epochs_for, own_defaults
 
 
 def defaults(config: RunConfig, dataset: Dataset) -> dict[str, Any]:
     """The network of Liang et al. (2018), and the masks and beta of Boluki et al. (2020)."""
-    return {
-        "hidden": (600,),
-        "latent": 200,
-        "activation": "tanh",
-        "rate": 0.5,
-        "entropy_weight": DEFAULT_ITEM_ENTROPY_WEIGHT,
+    return own_defaults(recommender, "latent", "entropy_weight", "beta") | {
         "masks": 3,
-        "beta": DEFAULT_BETA,
         "warm_up": 1.0,
         "epochs": epochs_for(120_000, dataset, least=10, most=50),
         "batch_size": 128 if dataset.training_rows > 1_000 else 32,

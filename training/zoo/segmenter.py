@@ -16,16 +16,14 @@ from keras_lbd.training.zoo.common import (
     check_weights,
     epochs_for,
     model_options,
+    own_defaults,
 )
 
 
 def defaults(config: RunConfig, dataset: Dataset) -> dict[str, Any]:
     """Sized for a few hundred small images on two cores."""
     check_images(config, dataset, "segmentation")
-    return {
-        "hidden": (16, 32, 64, 96),
-        "activation": "relu",
-        "rate": 0.1,
+    return own_defaults(segmenter) | {
         "prior_std": DEFAULT_PRIOR_STD,
         "entropy_weight": pixel_entropy_weight(dataset.train.y.shape[1:]),
         "epochs": epochs_for(9_000, dataset, least=5, most=50),

@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 
 from keras_lbd.models.blocks import image_shape
-from keras_lbd.models.observations import Measurements
-from keras_lbd.models.variational import DEFAULT_LATENT_ENTROPY_WEIGHT, vae
+from keras_lbd.models.observations import Measurements, Pixels
+from keras_lbd.models.variational import vae
 from keras_lbd.training.config import RunConfig
 from keras_lbd.training.data.dataset import Dataset
 from keras_lbd.training.data.encoding import array_scaling
-from keras_lbd.training.errors import UserError
+from keras_lbd.training.errors import UserError, as_user_error
 from keras_lbd.training.zoo import Builder
-from keras_lbd.training.zoo.common import Setup, autoencoder_options, epochs_for
+from keras_lbd.training.zoo.common import Setup, autoencoder_options, epochs_for, own_defaults
 
 _LEAST_EXTREME_SHARE = 0.45  # of values near black or white, for pixels to count as on or off
 
@@ -21,11 +21,7 @@ def defaults(config: RunConfig, dataset: Dataset) -> dict[str, Any]:
     """Pixels that are mostly on or off get the Bernoulli likelihood, and all else the Gaussian."""
     x, rows = dataset.train.x, dataset.training_rows
     _check_likelihood(config, dataset)
-    chosen = {
-        "activation": "silu",
-        "rate": 0.05,
-        "input_rate": 0.0,
-        "entropy_weight": DEFAULT_LATENT_ENTROPY_WEIGHT,
+    chosen = own_defaults(vae, "latent", "input_rate", "entropy_weight") | {
         "masks": 3,
         "beta": 1.0,
         "warm_up": 0.1,
@@ -37,7 +33,7 @@ def defaults(config: RunConfig, dataset: Dataset) -> dict[str, Any]:
     }
     width = len(x) if isinstance(x, dict) else x[0].size
     if width >= 64:
-        return chosen | {"hidden": (256, 256), "latent": 32 if width >= 256 else 16}
+        return chosen if width >= 256 else chosen | {"latent": 16}
     return chosen | {"hidden": (64, 64), "latent": min(width, 8)}
 
 
@@ -48,6 +44,9 @@ def builder(config: RunConfig, dataset: Dataset, setup: Setup) -> Builder:
         flags = [flag for column in setup.columns for flag in column.indicators]
         return lambda: vae(setup.shape, likelihood=Measurements(indicators=flags), **options)
     options |= {"standardise": array_scaling(x), "max_value": _max_value(x)}
+    if config.likelihood == "bernoulli":
+        with as_user_error("The test rows do not suit. "):
+            Pixels(options["max_value"]).check_scale(np.asarray(dataset.test.x))
     return lambda: vae(setup.shape, likelihood=str(config.likelihood), **options)
 
 

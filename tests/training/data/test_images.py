@@ -64,6 +64,28 @@ def test_given_splits(tmp_path, parts, sizes):
     assert_shades_match_classes(dataset.test, dataset.class_names)
 
 
+@pytest.mark.parametrize(
+    ("parts", "message"),
+    [
+        (("train", "test1"), "a class, or the training images"),
+        (("train", "aug_train", "test"), "Both .*aug_train and .* look like the train images"),
+        (("train", "val/images", "val/more", "test"), "images is none of the training classes"),
+    ],
+)
+def test_splits_that_could_be_misread(tmp_path, parts, message):
+    for name in parts:
+        fill(tmp_path / name)
+    with pytest.raises(UserError, match=message):
+        load(tmp_path)
+
+
+def test_a_folder_beside_the_splits_is_named(tmp_path):
+    for name in ("train/train", "eval", "extra"):
+        fill(tmp_path / name)
+    left_out = [note for note in load(tmp_path).notes if note.startswith("Left out")]
+    assert left_out == [f"Left out {tmp_path / 'extra'}, which is not named train, val or test."]
+
+
 def test_train_may_be_a_class_and_the_vae_needs_none(tmp_path):
     (fill(tmp_path) / "light").rename(tmp_path / "train")
     assert load(tmp_path).class_names == ("dark", "train")

@@ -87,7 +87,7 @@ def test_rows_outside_the_samples_are_checked_and_counted(table, load):
     assert rare.train.x["x"][rare.train.y == rare.class_names.index("rare")].tolist() == [row + 0.5]
     with pytest.raises(UserError, match=f"row {row + 1}, column 'x'.*infinite"):
         load(changed("x", np.inf))
-    with pytest.raises(UserError, match="is -1, which has no logarithm"):
+    with pytest.raises(UserError, match="needs positive targets, but one is -1"):
         load(changed("x", -1), target="x", target_transform="log")
 
 

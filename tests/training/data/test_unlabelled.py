@@ -42,6 +42,15 @@ def test_a_table_needs_no_target(make_houses, tmp_path):
     assert sorted(x["price"]) == sorted([*dataset.train.x["price"], *dataset.test.x["price"]])
 
 
+def test_a_tables_dates_are_left_out_and_its_constants_kept(make_houses):
+    houses = make_houses(50).assign(faults=0)
+    usual, forced = (
+        load_dataset(RunConfig("DataFrame", model="vae", type=kinds), houses).train.x
+        for kinds in ((), "sold=date")
+    )
+    assert ("faults" in usual, "sold" in usual, "sold" in forced) == (True, False, True)
+
+
 def test_a_tables_target_is_no_input_and_costs_no_row(make_houses):
     houses = make_houses(50).assign(copy=lambda table: table["town"])
     houses.loc[:4, "town"] = None

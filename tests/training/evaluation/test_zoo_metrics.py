@@ -9,6 +9,7 @@ from sklearn import metrics
 from sklearn.linear_model import Ridge
 
 from keras_lbd.models.predictions import ClassPrediction
+from keras_lbd.training.evaluation import pictures
 from keras_lbd.training.evaluation.classification import probability_metrics
 from keras_lbd.training.evaluation.ranking import hide_items, user_metrics
 from keras_lbd.training.evaluation.ranking_baselines import ease
@@ -77,3 +78,9 @@ def test_ease_is_a_ridge_regression_of_each_item_on_the_others(shape):
         unseen = new[:, item] == 0
         expected = ridge.predict(np.delete(new, item, 1))
         np.testing.assert_allclose(scores[unseen, item], expected[unseen], atol=1e-8)
+
+
+def test_scores_that_overflow_are_drawn_in_the_last_bin():
+    scores = {"usual": np.arange(4.0), "other": np.array([np.inf, np.nan])}
+    _, other = pictures.anomalies(scores).axes[0].patches
+    assert other.get_data().values[-1] == 1

@@ -7,7 +7,15 @@ import pytest
 import tensorflow as tf
 from scipy.sparse import csr_array
 
-from keras_lbd.models import mlp_classifier, mlp_regressor, recommender, segmenter, vae
+from keras_lbd.layers import LearnableBernoulliDropout
+from keras_lbd.models import (
+    BayesianModel,
+    mlp_classifier,
+    mlp_regressor,
+    recommender,
+    segmenter,
+    vae,
+)
 from keras_lbd.training import MlflowLogger
 
 X = np.random.default_rng(0).normal(size=(120, 3)).astype("float32")
@@ -74,6 +82,12 @@ def test_it_leaves_an_active_run_open_and_caps_a_stream(store):
     assert history(store, logger.run_id, "val_std")[-1] == pytest.approx(expected)
 
 
+def two_input_segmenter():
+    inputs = [keras.Input((8, 8, 1)) for _ in range(2)]
+    joined = LearnableBernoulliDropout()(keras.layers.Concatenate()(inputs))
+    return BayesianModel(keras.Model(inputs, keras.layers.Conv2D(2, 1)(joined)))
+
+
 PIXELS = np.random.default_rng(0).integers(0, 2, (20, 8, 8)).astype("float32")
 
 
@@ -93,6 +107,7 @@ PIXELS = np.random.default_rng(0).integers(0, 2, (20, 8, 8)).astype("float32")
             "val_mean_iou",
             "segmentations",
         ),
+        (two_input_segmenter, ([PIXELS[..., None]] * 2, PIXELS), "val_pavpu", "segmentations"),
     ],
 )
 def test_each_model_logs_its_own_metrics_and_pictures(store, make, data, metric, plot):

@@ -16,7 +16,7 @@ import duckdb
 from keras_lbd.training.data.tables import limits
 from keras_lbd.training.data.tables.layout import Record, count_names
 from keras_lbd.training.data.tables.table import Origin
-from keras_lbd.training.errors import UserError
+from keras_lbd.training.errors import UserError, check_limit
 
 _SAMPLE_BYTES = 2**20
 _SAMPLE_LINES = 100
@@ -70,7 +70,7 @@ def _encoding_error(path: Path) -> UserError:
 def _lines(file: TextIO, origin: Origin) -> Iterator[str]:
     what = f"characters on a line of {origin.name}"
     while line := file.readline(limits.MAX_LINE_CHARACTERS + 1):
-        limits.check_limit(len(line), limits.MAX_LINE_CHARACTERS, what, "Is it a table?")
+        check_limit(len(line), limits.MAX_LINE_CHARACTERS, what, "Is it a table?")
         yield line.removeprefix("\ufeff")
 
 

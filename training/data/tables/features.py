@@ -15,17 +15,18 @@ from keras_lbd.training.errors import UserError
 
 @dataclass(frozen=True)
 class Roles:
-    """The columns that the user's flags name, by position."""
+    """The columns that the user's flags name, by position, and whether a target is predicted."""
 
     target: int | None
     split_by: int | None
     dropped: frozenset[int]
     forced_kinds: dict[int, str]
+    supervised: bool
 
     @classmethod
-    def find(cls, table: Table, options: TableOptions, needs_target: bool) -> "Roles":
+    def find(cls, table: Table, options: TableOptions, supervised: bool) -> "Roles":
         """Looks up each name in `options`."""
-        if options.target is None and needs_target:
+        if options.target is None and supervised:
             names = ", ".join(map(repr, table.names[:30])) + ", ..." * (len(table.names) > 30)
             raise UserError(f"Name the column to predict with --target. Choose from {names}.")
         split_by, forced = options.split_by, options.forced_kinds()
@@ -34,6 +35,7 @@ class Roles:
             None if split_by is None else table.find(split_by, "for --split-by"),
             frozenset(table.find(name, "for --drop") for name in options.drop),
             {table.find(name, "for --type"): kind for name, kind in forced.items()},
+            supervised,
         )
         if roles.target is not None and roles.target in (roles.split_by, *roles.dropped):
             raise UserError(
@@ -68,7 +70,7 @@ def settle(feature: Feature, roles: Roles, training_rows: np.ndarray) -> Feature
         return feature
     values = feature.values[training_rows]
     forced = feature.position in roles.forced_kinds
-    if not forced and (reason := kinds.reason_to_drop(feature.column, values)):
+    if not forced and (reason := kinds.reason_to_drop(feature.column, values, roles.supervised)):
         return feature.dropped(reason)
     column = kinds.describe(feature.column, values)
     return Feature(feature.position, column, None if column.kind == "dropped" else feature.values)
@@ -99,15 +101,15 @@ def _read_candidate(cells: Cells, roles: Roles) -> Feature:
         return unread.dropped("an id")
     column = kinds.infer_kind(cells, forced)
     values = read_values(cells, column)
-    if not forced and (reason := _reason_to_drop(cells, column, values)):
+    if not forced and (reason := _reason_to_drop(cells, column, values, roles)):
         return unread.dropped(reason)
     if column.kind == "date":
         column = replace(column, date_order=cells.table.origin.spellings.get(cells.name))
     return Feature(cells.position, column, values)
 
 
-def _reason_to_drop(cells: Cells, column: Column, values: np.ndarray) -> str | None:
+def _reason_to_drop(cells: Cells, column: Column, values: np.ndarray, roles: Roles) -> str | None:
     # The only input of a table may well be 1, 2, 3, ...
     if len(cells.table.names) > 2 and kinds.is_row_number(column, values, cells.table.lines):
         return "an id: it counts the rows"
-    return kinds.reason_to_drop(column, values)
+    return kinds.reason_to_drop(column, values, roles.supervised)

@@ -17,6 +17,7 @@ from keras_lbd.training.data.tables.numbers import (
 )
 from keras_lbd.training.data.tables.schema import FALSE_WORDS, TRUE_WORDS, Column
 from keras_lbd.training.data.tables.values import is_missing, value_codes
+from keras_lbd.training.errors import check_limit
 
 _FEW_LEVELS = 12
 _WORDS_IN_A_SENTENCE = 5
@@ -27,7 +28,7 @@ _ID_NAME = re.compile(
 )
 
 
-def infer_kind(cells: Cells, forced: str | None = None) -> Column:
+def infer_kind(cells: Cells, forced: str | None) -> Column:
     """The kind that nearly all values have. Reading the column then names any that do not."""
     if simple_numbers(cells) is not None:
         return Column(cells.name, forced or "number")
@@ -53,14 +54,17 @@ def is_id_column(cells: Cells) -> bool:
     return _mostly_distinct(cells.counts[filled], len(cells.table)) and not has_fractions
 
 
-def reason_to_drop(column: Column, values: np.ndarray) -> str | None:
+def reason_to_drop(column: Column, values: np.ndarray, supervised: bool) -> str | None:
     """Why a model can learn nothing from the column, if that is so."""
     present = values[~is_missing(values)]
     if not len(present):
         return "empty"
+    if column.kind == "date" and not supervised:
+        return "a date: every later row would be an anomaly"
     counts = np.bincount(value_codes(present))
-    # One value and some gaps, as in a column of ticks, still tell rows apart.
-    if len(counts) == 1 and len(present) == len(values):
+    # One value and some gaps, as in a column of ticks, still tell rows apart. To a model of what
+    # is usual, so does a fault flag that was always off.
+    if supervised and len(counts) == 1 and len(present) == len(values):
         return "constant"
     if column.kind != "category":
         return None
@@ -94,7 +98,7 @@ def describe(column: Column, values: np.ndarray) -> Column:
     elif column.kind == "category":
         levels = value_codes(present).max() + 1
         what, fix = f"categories in {column.name!r}", f"Use --drop '{column.name}'."
-        limits.check_limit(levels, limits.MAX_CATEGORIES, what, fix)
+        check_limit(levels, limits.MAX_CATEGORIES, what, fix)
         reason = f"{levels:,} level{'s' if levels > 1 else ''}"
     else:
         reason = f"{present.min()} to {present.max()}"

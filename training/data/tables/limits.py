@@ -1,6 +1,6 @@
 """The sizes past which a table is refused."""
 
-from keras_lbd.training.errors import UserError
+from keras_lbd.training.errors import check_limit
 
 MIN_ROWS = 10
 MAX_COLUMNS = 5_000
@@ -10,12 +10,6 @@ MAX_LINE_CHARACTERS = 2**22
 # The rest apply to what is read whole. Prediction streams text and Parquet files of any length.
 MAX_CELLS = 200_000_000
 MAX_UNPACKED_BYTES = 2**31
-
-
-def check_limit(amount: int, limit: int, what: str, fix: str) -> None:
-    """Refuses `amount` if it is past `limit`. `what` is the plural of what is counted."""
-    if amount > limit:
-        raise UserError(f"There are more than {limit:,} {what}, which is the limit. {fix}")
 
 
 def check_width(columns: int, name: str) -> None:

@@ -6,7 +6,7 @@ from typing import cast
 import numpy as np
 
 from keras_lbd.training.data import unlabelled
-from keras_lbd.training.data.arrays import check_enough
+from keras_lbd.training.data.arrays import TEST_FRACTION, check_enough
 from keras_lbd.training.data.dataset import Dataset, Rows
 from keras_lbd.training.data.splits import hold_out
 from keras_lbd.training.data.tables import checks
@@ -29,7 +29,7 @@ def load_table(
     test: Source | Table | None,
     options: TableOptions,
     seed: int,
-    test_fraction: float = 0.2,
+    test_fraction: float = TEST_FRACTION,
     supervised: bool = True,
 ) -> Dataset:
     """Reads a table, decides what its columns are, and holds out test rows unless given `test`."""

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
-from keras_lbd.training.data.dataset import Task
+from keras_lbd.training.data.dataset import TaskName
 from keras_lbd.training.errors import UserError
 
-TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".csv.gz", ".tsv.gz", ".txt.gz")
-TABLE_SUFFIXES = (*TEXT_SUFFIXES, ".parquet", ".xlsx")
-KINDS = ("number", "category", "boolean", "date", "time")
+_TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".csv.gz", ".tsv.gz", ".txt.gz")
+TABLE_SUFFIXES = (*_TEXT_SUFFIXES, ".parquet", ".xlsx")
+_KINDS = ("number", "category", "boolean", "date", "time")
 DECIMAL_MARKS = (".", ",")
 DATE_ORDERS = ("dmy", "mdy", "ymd")
 
@@ -30,7 +30,7 @@ class TableOptions:
     """
 
     target: str | None = None
-    task: Task | None = None
+    task: TaskName | None = None
     drop: tuple[str, ...] = ()
     types: tuple[str, ...] = ()
     missing: tuple[str, ...] = ()
@@ -44,9 +44,9 @@ class TableOptions:
         _check_choice("--decimal", self.decimal, DECIMAL_MARKS)
         _check_choice("--date-order", self.date_order, DATE_ORDERS)
         for name, kind in self.forced_kinds().items():
-            if not name or kind not in KINDS:
+            if not name or kind not in _KINDS:
                 raise UserError(
-                    f"--type takes COLUMN=KIND, where KIND is one of {', '.join(KINDS)}; "
+                    f"--type takes COLUMN=KIND, where KIND is one of {', '.join(_KINDS)}; "
                     f"got {', '.join(map(repr, self.types))}."
                 )
 

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from keras_lbd.training.data.dataset import Task
+from keras_lbd.training.data.dataset import TaskName
 
 # All words are compared stripped and in lower case.
 _SPREADSHEET_ERRORS = ("#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!")
@@ -43,7 +43,7 @@ class Schema:
     """
 
     target: str
-    task: Task
+    task: TaskName
     class_names: tuple[str, ...] = ()
     missing: tuple[str, ...] = ()
     columns: tuple[Column, ...] = ()

@@ -3,16 +3,17 @@
 import numpy as np
 import pandas as pd
 
-from keras_lbd.training.data.dataset import Task
+from keras_lbd.training.data.dataset import TaskName
 from keras_lbd.training.data.tables import limits
 from keras_lbd.training.data.tables.cells import Cells
 from keras_lbd.training.data.tables.kinds import infer_kind
 from keras_lbd.training.data.tables.numbers import read_numbers
 from keras_lbd.training.data.tables.schema import Column, Schema
 from keras_lbd.training.data.tables.values import is_missing, read_values
-from keras_lbd.training.errors import UserError
+from keras_lbd.training.errors import UserError, check_limit
 
 _MOST_CLASS_CODES = 20
+_MOST_SHOWN = 8
 
 
 def describe_target(cells: Cells, forced_kind: str | None) -> tuple[Schema, str]:
@@ -28,7 +29,7 @@ def describe_target(cells: Cells, forced_kind: str | None) -> tuple[Schema, str]
         column = Column(cells.name, "category")
     values = read_values(cells, column)
     present = values[~is_missing(values)]
-    check_enough_rows(len(present), cells)
+    _check_enough_rows(len(present), cells)
 
     task, why = (asked, "") if asked else _infer_task(present)
     class_names = _class_names(cells) if task == "classification" else ()
@@ -77,7 +78,7 @@ def unlabelled_notes(cells: Cells, labelled: np.ndarray) -> list[str]:
     ]
 
 
-def check_enough_rows(count: int, cells: Cells) -> None:
+def _check_enough_rows(count: int, cells: Cells) -> None:
     """Refuses a table with too few labelled rows to train and test on."""
     if count < limits.MIN_ROWS:
         raise UserError(
@@ -86,7 +87,7 @@ def check_enough_rows(count: int, cells: Cells) -> None:
         )
 
 
-def _infer_task(values: np.ndarray) -> tuple[Task, str]:
+def _infer_task(values: np.ndarray) -> tuple[TaskName, str]:
     if values.dtype == object:
         return "classification", "labels"
     distinct = np.unique(values)
@@ -106,7 +107,7 @@ def _class_names(cells: Cells) -> tuple[str, ...]:
     names = commonest_first[commonest_first != ""]
     names = names[~names.map(str.lower).duplicated()]
     fix = "Merge rare classes, choose another --target, or pass --task regression for numbers."
-    limits.check_limit(len(names), limits.MAX_CLASSES, f"classes in {cells.name!r}", fix)
+    check_limit(len(names), limits.MAX_CLASSES, f"classes in {cells.name!r}", fix)
     if len(names) == cells.counts[labels != ""].sum():
         raise UserError(f"Every row has a class of its own in {cells.name!r}. {fix}")
     if _are_numbers(names):
@@ -126,6 +127,7 @@ def _are_numbers(names: pd.Series) -> bool:
     return bool(pd.to_numeric(names, errors="coerce").notna().all())
 
 
-def _some(names: pd.Series, most: int = 8) -> str:
+def _some(names: pd.Series) -> str:
     distinct = names.drop_duplicates()
-    return ", ".join(map(repr, distinct.iloc[:most])) + (", ..." if len(distinct) > most else "")
+    more = ", ..." if len(distinct) > _MOST_SHOWN else ""
+    return ", ".join(map(repr, distinct.iloc[:_MOST_SHOWN])) + more

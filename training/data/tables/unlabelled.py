@@ -12,11 +12,11 @@ from keras_lbd.training.data.tables.table import Table
 from keras_lbd.training.data.tables.target import describe_target
 from keras_lbd.training.errors import UserError
 
-NO_LABEL = "(no label)"
+_NO_LABEL = "(no label)"
 
 
 def describe_labels(table: Table, roles: Roles, options: TableOptions) -> Schema:
-    """A schema that has no columns yet. If there are classes, the last is `NO_LABEL`."""
+    """A schema that has no columns yet. If there are classes, the last is `_NO_LABEL`."""
     schema = Schema("", "density", missing=options.missing)
     if roles.target is None:
         return schema
@@ -25,11 +25,11 @@ def describe_labels(table: Table, roles: Roles, options: TableOptions) -> Schema
         names = describe_target(cells, roles.forced_kinds.get(roles.target))[0].class_names
     except UserError:
         names = ()
-    return replace(schema, target=cells.name, class_names=(*names, NO_LABEL) if names else ())
+    return replace(schema, target=cells.name, class_names=(*names, _NO_LABEL) if names else ())
 
 
 def read_labels(table: Table, schema: Schema, options: TableOptions) -> np.ndarray:
-    """Each row's class. One that is missing or new is `NO_LABEL`."""
+    """Each row's class. One that is missing or new is `_NO_LABEL`."""
     position = table.position(schema.target) if schema.class_names else None
     last = max(len(schema.class_names) - 1, 0)
     if position is None:

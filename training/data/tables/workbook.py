@@ -13,6 +13,7 @@ from python_calamine import CalamineSheet, CalamineWorkbook, SheetVisibleEnum
 from keras_lbd.training.data.tables import limits
 from keras_lbd.training.data.tables.layout import EDGE_ROWS, Record, count_names
 from keras_lbd.training.data.tables.table import Origin
+from keras_lbd.training.errors import check_limit
 
 _LAST_CELL = re.compile(rb'<dimension ref="[A-Z]+\d+:([A-Z]+)(\d+)"')
 
@@ -55,7 +56,7 @@ def _check_size(path: Path) -> None:
             with archive.open(part) as file:
                 if last_cell := _LAST_CELL.search(file.read(4096)):
                     letters, rows = last_cell.groups()
-                    limits.check_limit(
+                    check_limit(
                         _column_number(letters) * int(rows),
                         limits.MAX_CELLS,
                         f"cells in a sheet of {path.name}",

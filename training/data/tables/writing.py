@@ -1,6 +1,7 @@
 """Writes rows with their predictions."""
 
 import gzip
+import logging
 from collections.abc import Iterable, Iterator
 from os import PathLike
 from pathlib import Path
@@ -11,10 +12,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pandas.api.types import is_numeric_dtype
 
+from keras_lbd.training.data.tables.options import is_parquet
 from keras_lbd.training.data.tables.table import name_key
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.files import replacing
 
+_log = logging.getLogger(__name__)
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
 _SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".parquet")
 _FORMULA_START = r"\s*[-+=@]"
@@ -70,10 +73,9 @@ def _check_writable(path: Path) -> None:
 
 def _holds_predictions(path: Path) -> bool:
     try:
-        is_parquet = path.suffix.lower() == ".parquet"
         header = (
             pq.read_schema(path).names
-            if is_parquet
+            if is_parquet(path)
             else pd.read_csv(path, sep="[,\t]", engine="python", nrows=0)
         )
     except (OSError, ValueError, EOFError):
@@ -83,26 +85,32 @@ def _holds_predictions(path: Path) -> bool:
 
 
 def _write_text(chunks: Iterable[pd.DataFrame], path: Path, separator: str, compress: bool) -> int:
-    rows = 0
+    rows, changed = 0, 0
     with gzip.open(path, "wb", compresslevel=6) if compress else path.open("wb") as file:
         for index, chunk in enumerate(chunks):
-            header = list(_defuse(pd.Series(chunk.columns.map(str)))) if index == 0 else False
+            header = list(_defuse(pd.Series(chunk.columns.map(str)))[0]) if index == 0 else False
+            columns, counts = zip(*map(_defuse, _columns(chunk)), strict=True)
             # With this line end, a cell that holds either of its characters is quoted.
-            text = pd.concat(map(_defuse, _columns(chunk)), axis=1).to_csv(
+            text = pd.concat(columns, axis=1).to_csv(
                 sep=separator, header=header, index=False, lineterminator="\r\n"
             )
             file.write(text.encode())
-            rows += len(chunk)
+            rows, changed = rows + len(chunk), changed + sum(counts)
+    if changed:
+        _log.warning(
+            f"Cells that a spreadsheet would run as a formula got an apostrophe in front: "
+            f"{changed:,}. To keep them as they are, write a .parquet file."
+        )
     return rows
 
 
-def _defuse(column: pd.Series) -> pd.Series:
-    """Puts an apostrophe before text that a spreadsheet would run as a formula."""
+def _defuse(column: pd.Series) -> tuple[pd.Series, int]:
+    """Puts an apostrophe before text that a spreadsheet would run as a formula, and counts it."""
     if is_numeric_dtype(column):
-        return column
+        return column, 0
     texts = _as_text(column)
     is_formula = texts.str.match(_FORMULA_START) & ~texts.str.fullmatch(_SIGNED_NUMBER)
-    return texts.mask(is_formula, "'" + texts)
+    return texts.mask(is_formula, "'" + texts), int(is_formula.sum())
 
 
 def _write_parquet(chunks: Iterator[pd.DataFrame], path: Path) -> int:

@@ -61,11 +61,8 @@ def predict_flat(
 
 
 def uncertainty_metrics(y: np.ndarray, prediction: Prediction) -> dict[str, float]:
-    """Named apart from Keras's `val_nll` and `val_accuracy`, which use no masks."""
+    """Those of a test set that need no calibration."""
     if isinstance(prediction, ClassPrediction):
-        metrics = classification_metrics(y, prediction)
-    else:
-        within = np.abs(probability_below(y, prediction) - 0.5) <= 0.45
-        metrics = point_metrics(y, prediction) | {"coverage": float(within.mean())}
-    shared = ("nll", "accuracy", "rmse", "mae")
-    return {f"val_{'predictive_' * (name in shared)}{name}": v for name, v in metrics.items()}
+        return classification_metrics(y, prediction)
+    within = np.abs(probability_below(y, prediction) - 0.5) <= 0.45
+    return point_metrics(y, prediction) | {"coverage": float(within.mean())}

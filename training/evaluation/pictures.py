@@ -10,8 +10,8 @@ from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
+from keras_lbd.training.evaluation.plots import new_figure, plain
 from keras_lbd.training.evaluation.segmentation import PixelMaps
-from keras_lbd.training.tracking.plots import new_figure, plain
 
 Columns = Mapping[str, np.ndarray]
 
@@ -79,10 +79,11 @@ def latent_space(z: np.ndarray, labels: np.ndarray | None) -> Figure:
 def anomalies(scores: Columns) -> Figure:
     """A histogram for each set of rows. The highest 1% of scores are in the last bin."""
     figure, axes = new_figure("Anomaly scores", "-log p(x), nats", "share of rows")
-    low, high = np.nanquantile(np.concatenate(list(scores.values())), [0, 0.99])
+    every = np.concatenate(list(scores.values()), dtype="float64")
+    low, high = np.quantile(every[np.isfinite(every)], [0, 0.99])
     edges = np.linspace(low, max(high, low + 1e-3), 41)
     for name, values in scores.items():
-        counts = np.histogram(values.clip(max=high), edges)[0]
+        counts = np.histogram(np.fmin(values, high), edges)[0]
         axes.stairs(counts / len(values), edges, fill=True, alpha=0.6, label=name)
     axes.legend(frameon=False)
     return figure
