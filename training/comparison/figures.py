@@ -1,6 +1,7 @@
 """The report's figures. Each variant keeps its colour, and its curves are averaged over seeds."""
 
 from collections.abc import Callable, Iterator
+from string import digits
 from typing import Any
 
 import numpy as np
@@ -28,8 +29,8 @@ def report_figures(summary: Summary) -> Iterator[Captioned]:
     _leave_out_the_start(axes)
     yield figure, "With sampled masks, before calibration. Of an ensemble, the first member."
 
-    layers = [name.split("/")[1] for name in first.history if name != LEARNING_CURVE]
-    layers.sort(key=lambda layer: (not layer.startswith("input"), len(layer), layer))
+    names = (name.split("/")[1] for name in first.history if name != LEARNING_CURVE)
+    layers = sorted(names, key=_network_order)
     if layers:
         rates = {layer: f"final_rate/{layer}" for layer in layers}
         yield _bars(summary, "Dropout rates by layer", "mean rate", rates), "Of the trained models."
@@ -45,6 +46,11 @@ def report_figures(summary: Summary) -> Iterator[Captioned]:
         figure = _bars(summary, "Out-of-distribution detection", "AUROC", scores)
         figure.axes[0].axhline(0.5, color="grey", linestyle=":")
         yield figure, "How well uncertainty tells the other data from test rows; 0.5 is chance."
+
+
+def _network_order(layer: str) -> tuple[bool, str, int]:
+    stem = layer.rstrip(digits)
+    return not layer.startswith("input"), stem, int(layer.removeprefix(stem) or 0)
 
 
 def _calibration_figures(summary: Summary) -> Iterator[Captioned]:
