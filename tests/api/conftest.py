@@ -11,6 +11,8 @@ import pytest
 @pytest.fixture(scope="session")
 def background(shell):
     """Starts a command in a folder, and stops it and its children afterwards."""
+    # If pytest itself runs in a script's background, it ignores Ctrl-C, and so would its children.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
     @contextmanager
     def start(folder, *command, **options):

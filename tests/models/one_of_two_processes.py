@@ -34,6 +34,7 @@ assert model.num_examples == len(X)
 with pytest.raises(ValueError, match="needs the TensorFlow backend"):
     model.export("exported")
 
+keras.utils.set_random_seed(0)  # the same first weights in both
 density = vae(3, latent=2, hidden=[4])
 density.compile(steps_per_execution=1)
 density.fit(X[process::2], batch_size=8, verbose=0)
