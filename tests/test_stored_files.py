@@ -12,17 +12,24 @@ import pytest
 import tensorflow as tf
 
 import keras_lbd
+from keras_lbd.training.checkpoints import Checkpoint
+from keras_lbd.training.data.sources import load_dataset
 from keras_lbd.training.errors import UserError
+from keras_lbd.training.optimizers import compile_network
+from keras_lbd.training.plan import make_plan
 from keras_lbd.training.recipes import make_config
 
-RELEASES = sorted(Path(__file__).with_name("fixtures").glob("[0-9]*"))
+FIXTURES = Path(__file__).with_name("fixtures")
 
 
-@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
-def stored(request):
-    return request.param
+def folders_with(name):
+    """Gives a test, as `stored`, each folder that holds such a file."""
+    folders = sorted(path.parent for path in FIXTURES.rglob(name))
+    assert folders
+    return pytest.mark.parametrize("stored", folders, ids=lambda x: str(x.relative_to(FIXTURES)))
 
 
+@folders_with("classifier.keras")
 def test_a_model_predicts_as_it_did_and_keeps_its_optimizer(stored):
     expected = json.loads((stored / "classifier.json").read_text())
     model, x = keras.saving.load_model(stored / "classifier.keras"), np.float32(expected["x"])
@@ -33,6 +40,31 @@ def test_a_model_predicts_as_it_did_and_keeps_its_optimizer(stored):
     assert int(model.optimizer.iterations) == 70
 
 
+@folders_with("model.keras")
+def test_a_runs_model_predicts_as_it_did(stored):
+    expected = pd.read_csv(stored / "predictions.csv", dtype={"item": str})
+    predicted = keras_lbd.load(stored / "model.keras").predict(next(stored.glob("data.*")))
+    numbers = expected.select_dtypes("number").columns
+    predicted = predicted.head(len(expected))[expected.columns]
+    predicted = predicted.astype(dict.fromkeys(numbers, float))
+    pd.testing.assert_frame_equal(predicted, expected, check_dtype=False, atol=1e-5, rtol=1e-4)
+
+
+@folders_with("member_1.npz")
+def test_a_checkpoint_fits_the_network_that_its_config_builds(stored, monkeypatch):
+    monkeypatch.chdir(stored)
+    config = make_config({}, "config.json")
+    plan = make_plan(config, load_dataset(config))
+    network = plan.build()
+    compile_network(network, plan.config, 1, [])
+    Checkpoint(stored / "member_1.npz", None).load(network)
+    finished = keras.saving.load_model("model.keras")
+    for ours, theirs in zip(network.get_weights(), finished.get_weights(), strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+    assert int(network.optimizer.iterations) == plan.config.epochs * plan.steps_per_epoch
+
+
+@folders_with("export.tar.xz")
 def test_an_export_predicts_as_it_did(stored, tmp_path):
     with tarfile.open(stored / "export.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
@@ -46,6 +78,7 @@ def test_an_export_predicts_as_it_did(stored, tmp_path):
     np.testing.assert_allclose(served["upper"], expected["upper"], rtol=1e-4)
 
 
+@folders_with("config.json")
 def test_a_config_keeps_its_settings(stored):
     settings = json.loads((stored / "config.json").read_text())
     now = make_config({}, stored / "config.json").to_json()
@@ -54,7 +87,7 @@ def test_a_config_keeps_its_settings(stored):
 
 
 def test_a_model_that_was_cut_short_is_called_damaged(tmp_path):
-    path = Path(shutil.copy(RELEASES[-1] / "classifier.keras", tmp_path))
+    path = Path(shutil.copy(FIXTURES / "0.1.0/classifier.keras", tmp_path))
     path.write_bytes(path.read_bytes()[:20_000])
     with pytest.raises(UserError, match=r"classifier\.keras is damaged: it is cut short"):
         keras_lbd.load(path)
