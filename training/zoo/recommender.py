@@ -14,7 +14,7 @@ def defaults(config: RunConfig, dataset: Dataset) -> dict[str, Any]:
     return own_defaults(recommender, "latent", "entropy_weight", "beta") | {
         "masks": 3,
         "warm_up": 1.0,
-        "epochs": epochs_for(120_000, dataset, least=10, most=50),
+        "epochs": epochs_for(120_000, dataset, least=10, most=30),
         "batch_size": 128 if dataset.training_rows > 1_000 else 32,
         "learning_rate": 4e-3,
         "keep_best": True,
