@@ -47,9 +47,11 @@ def columns_table(schema: Mapping[str, Any]) -> Table:
     if (hidden := len(rows) - _MOST_COLUMNS_SHOWN) > 0:
         rows = sorted(rows, key=lambda row: row[1] != "dropped")[:_MOST_COLUMNS_SHOWN]
         rows.append((f"and {hidden:,} more", "", "see the run's data.json"))
-    return table(
-        ("Column", "Read as", ""), [(schema["target"], "target", schema["task"]), *rows], 3
-    )
+    if schema["task"] != "density":
+        rows.insert(0, (schema["target"], "target", schema["task"]))
+    elif schema["target"]:
+        rows.insert(0, (schema["target"], "label", "not modelled"))
+    return table(("Column", "Read as", ""), rows, 3)
 
 
 def metrics_table(

@@ -108,7 +108,8 @@ def generated_columns(real: Columns, generated: Columns) -> Figure:
         for values, label in zip(both, ("real", "generated"), strict=True):
             shares = np.histogram(values, edges)[0] / max(len(values), 1)
             axes.stairs(shares, edges, fill=True, alpha=0.6, label=label)
-    figure.axes[0].legend(frameon=False)
+    handles, labels = figure.axes[0].get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside lower center", ncols=2, frameon=False)
     return figure
 
 
