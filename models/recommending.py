@@ -20,7 +20,7 @@ from keras_lbd.models.posterior import Posterior
 from keras_lbd.models.sampling import Sampler
 
 _DEFAULT_BETA = 0.25
-_DEFAULT_ITEM_ENTROPY_WEIGHT = 0.03
+_DEFAULT_ITEM_ENTROPY_WEIGHT = 0.3
 MOST_RECOMMENDED = 100
 
 
