@@ -50,10 +50,11 @@ def input_layers(
     return stack
 
 
-def dense(width: int, activation: Any, l2: float, name: str, **options: Any) -> keras.Layer:
-    """A dense layer whose initial weights match its activation."""
-    options = {"kernel_initializer": _matching_initializer(activation)} | options
-    return layers.Dense(width, activation, kernel_regularizer=l2_penalty(l2), name=name, **options)
+def dense(width: int, activation: Any, l2: float, name: str, start: Any = None) -> keras.Layer:
+    """A dense layer whose initial weights come from `start`, or else match its activation."""
+    start = start or _matching_initializer(activation)
+    options = {"kernel_initializer": start, "kernel_regularizer": l2_penalty(l2), "name": name}
+    return layers.Dense(width, activation, **options)
 
 
 def dense_body(

@@ -74,5 +74,5 @@ def _mlp(
     # A noise output that began near zero would give a first loss so large that Adam stalls.
     has_noise_output = getattr(likelihood, "kind", likelihood) == "heteroscedastic"
     start = "zeros" if has_noise_output else "glorot_uniform"
-    layers.append(dense(outputs, None, l2, "output", kernel_initializer=start))
+    layers.append(dense(outputs, None, l2, "output", start))
     return BayesianModel(keras.Sequential(layers, name="mlp"), likelihood, **model_options)

@@ -75,7 +75,7 @@ def vae(
     decoder = dense_decoder(latent, hidden, math.prod(shape), activation, l2)
     stack = dense_body(shape, standardise, hidden, activation, l2, dropout, rate, input_rate)
     small = keras.initializers.VarianceScaling(0.1)  # so that the first posteriors are the prior
-    stack.append(dense(2 * latent, None, l2, "posterior", kernel_initializer=small))
+    stack.append(dense(2 * latent, None, l2, "posterior", start=small))
     options |= {"decoder": decoder, "entropy_weight": entropy_weight}
     return Vae(keras.Sequential(stack, name="encoder"), observations, **options)
 
