@@ -25,7 +25,7 @@ def with_defaults(config: RunConfig, dataset: Dataset) -> RunConfig:
             raise UserError(f"The {config.model} has no use for {flag(name)}. Leave it out.")
     if (config.folds or 1) > 1 and ("folds" not in defaults or dataset.stream):
         what = "A streamed run" if dataset.stream else f"The {config.model}"
-        raise UserError(f"{what} trains a single network. Leave out --folds.")
+        raise UserError(f"{what} trains a single network. Use --folds 1.")
     defaults = {"folds": 1} | defaults
     if config.optimizer in ("sgd", "ngd"):
         defaults["learning_rate"] = 0.02

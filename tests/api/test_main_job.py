@@ -35,6 +35,9 @@ def test_the_run_keeps_everything(trained):
     assert {"uncalibrated/test_nll", "val_mutual_information", "kl"} <= set(run.data.metrics)
     assert (run.data.params["seed"], run.data.params["hidden"]) == ("0", "(256, 256)")
     assert len(client.get_metric_history(run.info.run_id, "rate/dropout_1/mean")) == 30
+    linked = {x.key for x in client.get_logged_model(result["model_uri"].split("/")[-1]).metrics}
+    assert {"test_nll", "held_out_nll", "uncalibrated/test_nll"} <= linked
+    assert len(client.get_metric_history(run.info.run_id, "held_out_nll")) == 1
     files = {path.name for path in (folder / "mlruns/0" / run.info.run_id).rglob("*")}
     assert {"config.json", "model.keras", "saved_model.pb", "risk_coverage.png"} <= files
 

@@ -51,6 +51,7 @@ def load_streamed(reader: Reader, test: Reader | Source | None, config: RunConfi
         reader, config, test is not None, labels if supervised else None
     )
     table = Table.join(pieces)
+    table.origin.is_sampled = True
     if isinstance(test, str) and is_parquet(test):
         test = parquet_reader(test)
     given = _sample(test, config) if isinstance(test, Reader) else test

@@ -34,9 +34,11 @@ class PixelMaps:
 
 
 def pixel_losses(y: np.ndarray, prediction: ClassPrediction) -> np.ndarray:
-    """Each labelled pixel's negative log-likelihood."""
-    of_truth = np.take_along_axis(prediction.mean, np.maximum(y, 0)[..., None], axis=-1)[..., 0]
-    return -np.log(np.maximum(of_truth[y >= 0], 1e-30))
+    """Each labelled pixel's negative log-likelihood and Brier score; `(pixels, 2)`."""
+    mean = prediction.mean[y >= 0]
+    of_truth = mean[np.arange(len(mean)), y[y >= 0]]
+    brier = np.square(mean).sum(axis=-1) - 2 * of_truth + 1
+    return np.column_stack([-np.log(np.maximum(of_truth, 1e-30)), brier])
 
 
 def segmentation_metrics(y: np.ndarray, maps: PixelMaps, losses: np.ndarray) -> dict[str, float]:
@@ -44,10 +46,12 @@ def segmentation_metrics(y: np.ndarray, maps: PixelMaps, losses: np.ndarray) -> 
     labelled = y >= 0
     correct, confidence = (maps.prediction == y)[labelled], maps.confidence[labelled]
     gaps = np.bincount(confidence_bins(confidence), confidence - correct)
+    nll, brier = losses.mean(axis=0, dtype="float64").tolist()
     return {
         "accuracy": float(correct.mean()),
         "mean_iou": mean_iou(y[labelled], maps.prediction[labelled]),
-        "nll": float(losses.mean(dtype="float64")),
+        "nll": nll,
+        "brier": brier,
         "ece": float(np.abs(gaps).sum() / len(correct)),
         "pavpu": _patch_pavpu(y, maps.prediction, maps.entropy),
         "entropy": float(maps.entropy[labelled].mean()),

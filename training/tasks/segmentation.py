@@ -54,19 +54,9 @@ class Segmentation(Task):
         if other_inputs is not None:
             others = _pixel_maps(model, other_inputs)
             metrics |= scoring.detection_metrics(_by_image(maps), _by_image(others))
-        # The curves need only each pixel's confidence, entropy and whether it is right.
-        pixels = np.flatnonzero(y >= 0)[:: math.ceil(y.size / _CURVE_PIXELS)]
-        wrong, *flat = (
-            part.ravel()[pixels]
-            for part in (maps.prediction != y, maps.confidence, maps.entropy, maps.entropy)
-        )
-        best = ClassPrediction(flat[0][:, None], *flat[1:])
-        curves = {
-            "reliability": {"model": scoring.reliability_curve(wrong, best)},
-            "deferral": scoring.risk_coverage_curve(wrong, best),
-        }
+        curves = _curves(y, maps)
         figures = plots.calibration_figures(curves, classification=True)
-        figures |= self.pictures(model, x, y, DEFAULT_SAMPLES)
+        figures["segmentations"] = _segmentations(model, x, y, maps)
         return Evaluation(scoring.Scores(metrics), curves=curves, figures=figures)
 
     def score(self, model: Predictor, rows: Rows) -> scoring.Scores:
@@ -82,24 +72,46 @@ class Segmentation(Task):
         return means | {"prediction": typed(names)[shares.argmax(axis=1)]} | by_class
 
     def validate(self, model: Predictor, x: Any, y: Any, samples: int) -> dict[str, float]:
-        x, y = tree.map_structure(lambda values: values[: self.logged_rows], (x, y))
         if (y := _class_indices(model, y)).max() < 0:
             return {}
         return validation_names(_scored(model, x, y, samples)[1], ("nll", "accuracy"))
 
     def pictures(self, model: Predictor, x: Any, y: Any, samples: int) -> dict[str, Figure]:
-        shown = np.unique(np.linspace(0, len(y) - 1, _SHOWN_IMAGES).astype(int))
-        x, y = tree.map_structure(lambda values: values[shown], (x, y))
-        maps = PixelMaps.of(model.predict_distribution(x, samples))
-        names, truth = list(map(str, class_names(model, _classes(model)))), _class_indices(model, y)
-        # A user's own network may have several inputs, and no image among them.
-        images = next((each for each in tree.flatten(x) if each.ndim > 2), np.zeros(truth.shape))
-        return {"segmentations": pictures.segmentations(images, truth, maps, names)}
+        y = _class_indices(model, y)
+        maps = _pixel_maps(model, x, samples)
+        figures = {"segmentations": _segmentations(model, x, y, maps)}
+        if y.max() >= 0:
+            curves = _curves(y, maps)["reliability"]
+            figures["reliability"] = plots.reliability_diagram(curves, True, "validation rows")
+        return figures
 
 
-def _pixel_maps(model: Predictor, x: Inputs) -> PixelMaps:
+def _segmentations(model: Predictor, x: Any, y: np.ndarray, maps: PixelMaps) -> Figure:
+    shown = np.unique(np.linspace(0, len(y) - 1, _SHOWN_IMAGES).astype(int))
+    maps = PixelMaps(*(part[shown] for part in vars(maps).values()))
+    names = list(map(str, class_names(model, _classes(model))))
+    # A user's own network may have several inputs, and no image among them.
+    images = next((each for each in tree.flatten(x) if each.ndim > 2), np.zeros_like(y))
+    return pictures.segmentations(images[shown], y[shown], maps, names)
+
+
+def _curves(y: np.ndarray, maps: PixelMaps) -> dict[str, Any]:
+    """They need only each pixel's confidence, entropy and whether it is right."""
+    pixels = np.flatnonzero(y >= 0)[:: math.ceil(y.size / _CURVE_PIXELS)]
+    wrong, *flat = (
+        part.ravel()[pixels]
+        for part in (maps.prediction != y, maps.confidence, maps.entropy, maps.entropy)
+    )
+    best = ClassPrediction(flat[0][:, None], *flat[1:])
+    return {
+        "reliability": {"model": scoring.reliability_curve(wrong, best)},
+        "deferral": scoring.risk_coverage_curve(wrong, best),
+    }
+
+
+def _pixel_maps(model: Predictor, x: Inputs, samples: int = DEFAULT_SAMPLES) -> PixelMaps:
     """The answer for every pixel, with classes as indices."""
-    return PixelMaps.join(map(PixelMaps.of, _predictions(model, x, DEFAULT_SAMPLES)))
+    return PixelMaps.join(map(PixelMaps.of, _predictions(model, x, samples)))
 
 
 def labelled_maps(model: Predictor, x: Inputs) -> dict[str, np.ndarray]:

@@ -75,12 +75,12 @@ class Delivery:
             client.set_tag(run_id, MODEL_URI_TAG, model.model_uri, synchronous=True)
 
     def _scores(self, names: dict[str, float], model: Any) -> list[Metric]:
-        """The run's own test points, linked to the model."""
+        """The run's metrics that have one point, and not one an epoch, linked to the model."""
+        histories = (self._client.get_metric_history(self._run_id, name) for name in names)
         return [
-            Metric(name, point.value, point.timestamp, point.step, model_id=model.model_id)
-            for name in names
-            if name.startswith("test_")
-            for point in self._client.get_metric_history(self._run_id, name)
+            Metric(point.key, point.value, point.timestamp, point.step, model_id=model.model_id)
+            for point, *later in histories
+            if not later
         ]
 
 

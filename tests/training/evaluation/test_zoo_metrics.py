@@ -40,6 +40,7 @@ def test_segmentation_metrics(seed, height, width, classes):
         "accuracy": metrics.accuracy_score(truth, best[y >= 0]),
         "mean_iou": metrics.jaccard_score(truth, best[y >= 0], average="macro"),
         "nll": metrics.log_loss(truth, probabilities, labels=range(classes)),
+        "brier": np.square(probabilities - np.eye(classes)[truth]).sum(axis=1).mean(),
         "ece": probability_metrics(truth, probabilities)["ece"],
         "pavpu": np.mean([(right > 0.5) == (doubt <= limit) for limit in thresholds]),
     }

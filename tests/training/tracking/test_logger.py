@@ -107,7 +107,7 @@ PIXELS = np.random.default_rng(0).integers(0, 2, (20, 8, 8)).astype("float32")
             "val_mean_iou",
             "segmentations",
         ),
-        (two_input_segmenter, ([PIXELS[..., None]] * 2, PIXELS), "val_pavpu", "segmentations"),
+        (two_input_segmenter, ([PIXELS[..., None]] * 2, PIXELS), "val_brier", "reliability"),
     ],
 )
 def test_each_model_logs_its_own_metrics_and_pictures(store, make, data, metric, plot):

@@ -110,6 +110,6 @@ def _read_candidate(cells: Cells, roles: Roles) -> Feature:
 
 def _reason_to_drop(cells: Cells, column: Column, values: np.ndarray, roles: Roles) -> str | None:
     # The only input of a table may well be 1, 2, 3, ...
-    if len(cells.table.names) > 2 and kinds.is_row_number(column, values, cells.table.lines):
+    if len(cells.table.names) > 2 and kinds.is_row_number(column, values, cells.table):
         return "an id: it counts the rows"
     return kinds.reason_to_drop(column, values, roles.supervised)

@@ -16,6 +16,7 @@ from keras_lbd.training.data.tables.numbers import (
     simple_numbers,
 )
 from keras_lbd.training.data.tables.schema import FALSE_WORDS, TRUE_WORDS, Column
+from keras_lbd.training.data.tables.table import Table
 from keras_lbd.training.data.tables.values import is_missing, value_codes
 from keras_lbd.training.errors import check_limit
 
@@ -75,12 +76,12 @@ def reason_to_drop(column: Column, values: np.ndarray, supervised: bool) -> str 
     return None
 
 
-def is_row_number(column: Column, values: np.ndarray, lines: np.ndarray) -> bool:
+def is_row_number(column: Column, values: np.ndarray, table: Table) -> bool:
     """Whether the values count the rows from 0 or 1, with at most a few gaps."""
     if column.kind != "number":
         return False
-    if any((values == lines - offset).all() for offset in (0, 1)):  # holds in a sample too
-        return True
+    if table.origin.is_sampled:
+        return any((values == table.lines - offset).all() for offset in (0, 1))
     steps = np.diff(values)
     return bool(values[0] in (0, 1) and (steps >= 1).all() and (steps == 1).mean() >= MOSTLY)
 

@@ -26,6 +26,7 @@ class Origin:
         notes: What was skipped while reading.
         spellings: By column, the decimal mark or date order that its cells have settled.
         decimal_mark: The mark that its columns agree on: "" if none, None until looked for.
+        is_sampled: Whether its table holds only some of the rows, with their lines counted from 1.
     """
 
     name: str
@@ -34,6 +35,7 @@ class Origin:
     notes: list[str] = field(default_factory=list)
     spellings: dict[str, str] = field(default_factory=dict)
     decimal_mark: str | None = None
+    is_sampled: bool = False
 
     def place(self, line: int) -> str:
         """Where a row is, for a message."""

@@ -63,6 +63,11 @@ def test_kinds(name, values, kind, reason):
     assert (name in data.train.x) == (kind != "dropped")
 
 
+def test_a_number_that_happens_to_equal_its_line_in_the_file_is_kept(tmp_path):
+    table(threads=range(2, ROWS + 2)).to_csv(tmp_path / "times.csv", index=False)
+    assert column(load(tmp_path / "times.csv"), "threads").kind == "number"
+
+
 def test_flags_overrule():
     source = table(a=[1, 2.0], b=[3, 4], c=[-200, 5, 6], y=[-200, 1.5, 2.5, 3.5])
     data = load(source, types=("A=category",), drop=("b",), missing=("-200",))
