@@ -15,6 +15,8 @@ OTHER_WEIGHTS = {"Last.fm": (0.0, 0.03), "CiteULike-a": ()}
 SEEDS = range(3)
 _METRICS = (HEADLINE, "recall_at_20", "recall_at_50")
 _RIVAL = "Mult-VAE (`standard`)"
+# `mc` has the mixture posterior at a fixed rate, so it shows what learning the rates adds.
+_MODELS = {"lbd": "`lbd`", "mc": "`mc`", "standard": _RIVAL}
 
 
 def measure(name: str, strategy: str, entropy_weight: float | None, seed: int) -> dict[str, Any]:
@@ -35,8 +37,8 @@ def measure(name: str, strategy: str, entropy_weight: float | None, seed: int) -
     if entropy_weight is not None:  # tried on validation users only
         return result
     test, (fold,) = hidden_items(plan.dataset.test.x), plan.folds
-    found = {"`lbd`" if strategy == "lbd" else _RIVAL: by_user(model, test)}
-    if strategy != "lbd":
+    found = {_MODELS[strategy]: by_user(model, test)}
+    if strategy == "standard":
         validation = hidden_items(plan.features[fold.validation])
         for baseline, scorer in baseline_scorers(plan.features[fold.fit], validation).items():
             found[baseline] = user_metrics(scorer, *test)
@@ -61,7 +63,7 @@ def print_test_users(name: str, runs: list[dict[str, Any]]) -> None:
 
 
 def main() -> None:
-    settings: list[Any] = [(name, s, None) for name in FILES for s in ("lbd", "standard")]
+    settings: list[Any] = [(name, s, None) for name in FILES for s in _MODELS]
     settings += [(name, "lbd", weight) for name in FILES for weight in OTHER_WEIGHTS[name]]
     results = results_of("recommenders", measure, [(*s, seed) for s in settings for seed in SEEDS])
     for name in FILES:
