@@ -1,5 +1,6 @@
 """A network as a flat list of steps, which can be walked, or run in two parts."""
 
+import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -140,6 +141,8 @@ def _record(model: keras.Model) -> tuple[Any, list[Step], Any]:
     steps = []
 
     def visit(operation: keras.Operation, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(model, keras.Sequential) or _has_default_training(operation, kwargs):
+            kwargs.pop("training", None)
         steps.append(Step(operation, args, kwargs, _StandIn(operation)(*args, **kwargs)))
         return steps[-1].outputs
 
@@ -148,6 +151,15 @@ def _record(model: keras.Model) -> tuple[Any, list[Step], Any]:
         keras.Model(inputs_of(model), outputs), clone_function=lambda op: op, call_function=visit
     )
     return clone.input, steps, clone.outputs[0] if len(clone.outputs) == 1 else clone.output
+
+
+def _has_default_training(operation: keras.Operation, kwargs: dict[str, Any]) -> bool:
+    """Keras 3.15 records a layer's default for `training` as if the user had passed it.
+
+    Obeying that would keep `GaussianNoise` off in training, and `RandomFlip` on at prediction.
+    """
+    parameter = inspect.signature(operation.call).parameters.get("training")
+    return parameter is not None and kwargs.get("training") is parameter.default
 
 
 def inputs_of(model: keras.Model) -> Any:

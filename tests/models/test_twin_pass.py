@@ -53,6 +53,27 @@ def test_sampling_leaves_batch_norm_and_other_noise_in_inference_mode():
         np.testing.assert_array_equal(variable, value)
 
 
+@pytest.mark.parametrize("is_functional", [False, True])
+def test_noise_and_augmentation_are_on_only_in_training(is_functional):
+    """The two layers have opposite defaults for `training`."""
+    images = np.random.default_rng(0).random((8, 4, 4, 1), "float32")
+    for layer in (keras.layers.GaussianNoise(1.0), keras.layers.RandomFlip(seed=0)):
+        head = [keras.layers.Flatten(), keras.layers.Dense(2)]
+        network = keras.Sequential([keras.Input((4, 4, 1)), layer, *head])
+        if is_functional:
+            network = keras.Model(network.inputs[0], network.outputs[0])
+        model, unchanged = BayesianModel(network), keras.ops.softmax(head[1](head[0](images)))
+        np.testing.assert_allclose(model(images), unchanged, atol=1e-6)
+        assert not np.allclose(model(images, training=True), unchanged, atol=1e-3)
+
+
+def test_a_layer_called_with_training_off_stays_off():
+    inputs, norm = keras.Input((3,)), keras.layers.BatchNormalization()
+    model = BayesianModel(keras.Model(inputs, keras.layers.Dense(2)(norm(inputs, training=False))))
+    model(X, training=True)
+    np.testing.assert_array_equal(norm.moving_mean, 0)
+
+
 class Counting(keras.layers.Layer):
     """Counts how often it runs, in a way that the twin's scope cannot discard."""
 
