@@ -7,18 +7,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from keras_lbd.cli import training
+from keras_lbd.display.training import train_and_show
 from keras_lbd.training.data.sources import ARRAYS_IN_MEMORY, TABLE_IN_MEMORY
 from keras_lbd.training.errors import UserError
-from keras_lbd.training.locate import model_file
-from keras_lbd.training.trained import TrainedModel, open_trained
+from keras_lbd.training.predict.locate import model_file
+from keras_lbd.training.predict.trained import TrainedModel, UserData, open_trained
+from keras_lbd.training.start import Request
 
 
 def train(
-    data: Any = None,
+    data: UserData | None = None,
     target: str | None = None,
     *,
-    test: Any = None,
+    test: UserData | None = None,
     config: str | Path | None = None,
     resume: str | None = None,
     verbose: bool = True,
@@ -34,6 +35,10 @@ def train(
         resume: An unfinished run to carry on: its id, a prefix of it, or `"latest"`.
         verbose: Whether to show decisions, progress and results. Warnings always show.
         **settings: The flags of `lbd train`, such as `dropout="mc"` or `split_by="year"`.
+
+    Example:
+        >>> run = keras_lbd.train(houses, target="price", split_by="sold")
+        >>> run.metrics["rmse"], run.predict(new_houses)
     """
     data, test = ((x, None) if isinstance(x, np.ndarray) else x for x in (data, test))
     if target is None and isinstance(data, tuple) and isinstance(data[0], pd.DataFrame):
@@ -41,7 +46,7 @@ def train(
         while target in data[0]:
             target += "_"
         data, test = _with_target(data, target), _with_target(test, target)
-    in_memory = {}
+    in_memory: dict[str, Any] = {}
     for name, given in {"data": data, "test": test}.items():
         if isinstance(given, str | os.PathLike):
             settings[name] = os.fspath(given)
@@ -53,19 +58,17 @@ def train(
         settings["data"] = ARRAYS_IN_MEMORY if isinstance(data, tuple) else TABLE_IN_MEMORY
     if target is not None:
         settings["target"] = target
-    result = training.train_and_show(
-        settings,
-        config,
-        resume,
-        in_memory.get("data"),
-        in_memory.get("test"),
-        quiet=not verbose,
-    )
+    request = Request(settings, config, resume, in_memory.get("data"), in_memory.get("test"))
+    result = train_and_show(request, quiet=not verbose)
     return TrainedModel(result.model, result.run_id, result.metrics)
 
 
 def load(run: str | Path | TrainedModel) -> TrainedModel:
-    """A model from a run (its id, a prefix of it, or `"latest"`) or from an exported folder."""
+    """Opens the model of a run (its id, a prefix of it, or `"latest"`) or of an exported folder.
+
+    Example:
+        >>> keras_lbd.load("latest").predict("new.csv")
+    """
     if isinstance(run, TrainedModel):
         return run
     with model_file(run) as (path, found):

@@ -14,7 +14,7 @@ def measure(start: float) -> dict[str, Any]:
 
     from keras_lbd.layers import LearnableBernoulliDropout
     from keras_lbd.models import BayesianModel
-    from keras_lbd.training.evaluation.classification import classification_metrics
+    from keras_lbd.training.evaluation.class_metrics import uncertainty_metrics
 
     keras.utils.set_random_seed(0)
     x, y, x_test, y_test = fashion_mnist()
@@ -23,7 +23,7 @@ def measure(start: float) -> dict[str, Any]:
     model = BayesianModel(keras.Sequential([keras.Input((784,)), *hidden, keras.layers.Dense(10)]))
     model.compile(optimizer="adam")
     model.fit(x, y, epochs=EPOCHS, batch_size=BATCH_SIZE, verbose=0)
-    metrics = classification_metrics(y_test, model.predict_distribution(x_test))
+    metrics = uncertainty_metrics(y_test, model.predict_distribution(x_test))
     return metrics | {"rates": [float(np.mean(dropout.rate)) for dropout in dropouts]}
 
 

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from keras_lbd.cli import console
+from keras_lbd.display import console
 from keras_lbd.training.comparison.workers import run_jobs
-from keras_lbd.training.config import RunConfig
-from keras_lbd.training.data.dataset import Dataset
 from keras_lbd.training.data.sources import load_dataset
+from keras_lbd.training.dataset import Dataset
+from keras_lbd.training.settings.config import RunConfig
 
 RESULTS = Path(__file__).parent / "results"
 Job = tuple[Any, ...]
@@ -56,12 +56,13 @@ def results_of(name: str, measure: Callable[..., Any], jobs: Sequence[Job]) -> d
 
 def fit_and_score(config: RunConfig, dataset: Dataset) -> dict[str, Any]:
     """The test metrics of `lbd train`, without its tracking and export."""
-    from keras_lbd.training.fitting import fit_model
-    from keras_lbd.training.plan import make_plan
+    from keras_lbd.training.fit.members import fit_model
+    from keras_lbd.training.fit.plan import make_plan
+    from keras_lbd.training.tasks.base import ScoredRows
 
     plan = make_plan(config, dataset)
     model, _ = fit_model(plan)
-    found = plan.task.evaluate(plan, model, None)
+    found = plan.task.evaluate(model, ScoredRows(dataset.test), plan.rows, plan.config)
     return {"model": found.scores.metrics, **found.others}
 
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from harness import data_folder, print_table, results_of, with_error
 
-from keras_lbd.training.config import RunConfig
 from keras_lbd.training.data.sources import load_dataset
-from keras_lbd.training.evaluation.ranking import HEADLINE, user_metrics
+from keras_lbd.training.evaluation.ranking_metrics import HEADLINE, user_metrics
+from keras_lbd.training.settings.config import RunConfig
 
 FILES = {"Last.fm": "lastfm_user_artists.tsv.gz", "CiteULike-a": "citeulike_a.csv.gz"}
 OTHER_WEIGHTS = {"Last.fm": (0.0, 0.03), "CiteULike-a": ()}
@@ -23,8 +23,8 @@ def measure(name: str, strategy: str, entropy_weight: float | None, seed: int) -
     """Each test user's metrics, for the model and, once, for the baselines."""
     from keras_lbd.layers.graph import dropout_layers
     from keras_lbd.training.evaluation.ranking_baselines import baseline_scorers
-    from keras_lbd.training.fitting import fit_model
-    from keras_lbd.training.plan import make_plan
+    from keras_lbd.training.fit.members import fit_model
+    from keras_lbd.training.fit.plan import make_plan
     from keras_lbd.training.tasks.ranking import by_user, hidden_items
 
     path = str(data_folder() / "interactions" / FILES[name])
@@ -36,11 +36,11 @@ def measure(name: str, strategy: str, entropy_weight: float | None, seed: int) -
     result = {"validation": held_out[HEADLINE], "rate": float(dropout_layers(model)[0].rate.mean())}
     if entropy_weight is not None:  # tried on validation users only
         return result
-    test, (fold,) = hidden_items(plan.dataset.test.x), plan.folds
+    test, (fold,) = hidden_items(plan.dataset.test.x), plan.rows.folds
     found = {_MODELS[strategy]: by_user(model, test)}
     if strategy == "standard":
-        validation = hidden_items(plan.features[fold.validation])
-        for baseline, scorer in baseline_scorers(plan.features[fold.fit], validation).items():
+        validation = hidden_items(plan.rows.features[fold.validation])
+        for baseline, scorer in baseline_scorers(plan.rows.features[fold.fit], validation).items():
             found[baseline] = user_metrics(scorer, *test)
     return result | {"test": {k: {m: v[m].tolist() for m in _METRICS} for k, v in found.items()}}
 

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 from harness import data_folder, fit_and_score, print_table, results_of, with_error
 
-from keras_lbd.training.config import RunConfig
 from keras_lbd.training.data.sources import load_dataset
+from keras_lbd.training.settings.config import RunConfig
 
 SPLITS = {
     "concrete": 20,

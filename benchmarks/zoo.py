@@ -6,8 +6,8 @@ from typing import Any
 import mlflow
 from harness import RESULTS, data_folder, print_table, results_of
 
-from keras_lbd.training.config import RunConfig
 from keras_lbd.training.data.sources import load_dataset
+from keras_lbd.training.settings.config import RunConfig
 
 _RIVALS = ("lbd", "mc", "concrete")
 _OF_A_CLASSIFIER = ("accuracy", "nll", "ece", "pavpu")
@@ -38,7 +38,7 @@ def settings(name: str) -> dict[str, Any]:
 
 def measure(name: str, strategy: str) -> dict[str, Any]:
     """A whole run, with tracking and export. Its pictures are in the store under `results/`."""
-    from keras_lbd.training.plan import make_plan
+    from keras_lbd.training.fit.plan import make_plan
     from keras_lbd.training.run import run
 
     mlflow.set_tracking_uri(f"sqlite:///{RESULTS / 'mlflow.db'}")

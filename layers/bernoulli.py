@@ -19,6 +19,13 @@ class LearnableBernoulliDropout(LearnableDropout):
         rate_sharing: One rate per `"unit"`, `"channel"` (last axis) or `"layer"`.
         noise_shape: Which units share a mask, as in `keras.layers.Dropout`.
         seed: Seeds the masks drawn in training.
+        **kwargs: Keras's own arguments, such as `name`, `dtype` and `trainable`.
+
+    Example:
+        >>> dropout = LearnableBernoulliDropout(initial_rate=0.2)
+        >>> x = dropout(keras.layers.Dense(128, "relu")(x))
+        >>> dropout.rate.shape
+        (128,)
     """
 
     @property

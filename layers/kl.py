@@ -18,13 +18,16 @@ def kl_divergence(
     prior_std: float = DEFAULT_PRIOR_STD,
     entropy_weight: float = DEFAULT_ENTROPY_WEIGHT,
 ) -> Tensor:
-    """The KL divergence of a built network's dropout posterior from its prior, up to a constant:
+    """Computes the KL divergence of a built network's posterior from its prior, up to a constant:
 
         sum_k ( ||W[k, :]||^2 / (2 * prior_std^2 * p_k)  -  entropy_weight * H(p_k) )
 
     `W[k, :]` is the slice of each kernel that consumes unit `k`, which is kept with probability
     `p_k`. Trainable kernels with no mask before them count with `p = 1`. The result is not divided
     by the number of examples. Gradients reach both the kernels and the rates.
+
+    Example:
+        >>> penalty = kl_divergence(network, prior_std=1.0, entropy_weight=1.0) / len(x)
     """
     if not network.built:
         raise ValueError("`network` must be built: give it a `keras.Input`, or call it once.")

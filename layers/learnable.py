@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -28,7 +29,16 @@ class LearnableDropout(BayesianDropout):
     for the kernels carry a rate across its range. The bound keeps `1 / p` and `log p` finite.
     """
 
-    def __init__(self, initial_rate: float = 0.2, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        initial_rate: float = 0.2,
+        *,
+        rate_sharing: str = "unit",
+        noise_shape: Sequence[int | None] | None = None,
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        kwargs.update(rate_sharing=rate_sharing, noise_shape=noise_shape, seed=seed)
         super().__init__(initial_rate, **kwargs)
         if not LEAST_START <= initial_rate <= MOST_START:
             raise ValueError(

@@ -1,27 +1,41 @@
-"""Dropout strategies by name."""
+"""Makes the layer of a strategy that `strategies.toml` names."""
 
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from keras_lbd.layers.base import BayesianDropout
-from keras_lbd.layers.bernoulli import LearnableBernoulliDropout
-from keras_lbd.layers.concrete import ConcreteDropout
-from keras_lbd.layers.fixed import MonteCarloDropout, NoDropout, StandardDropout
-from keras_lbd.layers.gaussian import LearnableGaussianDropout
 
+_REGISTRY = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
 STRATEGIES: dict[str, type[BayesianDropout]] = {
-    "lbd": LearnableBernoulliDropout,
-    "mc": MonteCarloDropout,
-    "concrete": ConcreteDropout,
-    "gaussian": LearnableGaussianDropout,
-    "standard": StandardDropout,
-    "none": NoDropout,
+    name: resolve_name(f"{__package__}.{entry['layer']}") for name, entry in _REGISTRY.items()
 }
 
 
-def make_dropout(strategy: str, initial_rate: float = 0.2, **kwargs: Any) -> BayesianDropout:
-    """The layer for a strategy. Takes the arguments of `LearnableBernoulliDropout`."""
+def make_dropout(
+    strategy: str,
+    initial_rate: float = 0.2,
+    *,
+    rate_sharing: str = "unit",
+    noise_shape: Sequence[int | None] | None = None,
+    seed: int | None = None,
+    **kwargs: Any,
+) -> BayesianDropout:
+    """Makes the dropout layer of a strategy.
+
+    Args:
+        strategy: One of `"lbd"`, `"mc"`, `"concrete"`, `"gaussian"`, `"standard"` and `"none"`.
+        initial_rate, rate_sharing, noise_shape, seed: These are as in `LearnableBernoulliDropout`.
+        **kwargs: Keras's own arguments, such as `name`, and for `"concrete"` its `temperature`.
+
+    Example:
+        >>> x = make_dropout("mc", 0.1, noise_shape=(None, 1, 1, None))(x)
+    """
     if strategy not in STRATEGIES:
         raise ValueError(
             f"The dropout strategy must be one of {tuple(STRATEGIES)}. Received: {strategy!r}"
         )
+    kwargs.update(rate_sharing=rate_sharing, noise_shape=noise_shape, seed=seed)
     return STRATEGIES[strategy](initial_rate, **kwargs)

@@ -5,10 +5,11 @@ import keras  # noqa: F401  (first, because importing it sets off the hook in th
 from keras_lbd.models import ensemble, optimizers  # noqa: F401  (register classes for `load_model`)
 from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.conversion import convert
-from keras_lbd.models.convolutional import convnet, segmenter
-from keras_lbd.models.mlp import mlp_classifier, mlp_regressor
-from keras_lbd.models.recommending import recommender
-from keras_lbd.models.variational import vae
+from keras_lbd.models.zoo.convnet import convnet
+from keras_lbd.models.zoo.mlp import mlp_classifier, mlp_regressor
+from keras_lbd.models.zoo.recommender import recommender
+from keras_lbd.models.zoo.segmenter import segmenter
+from keras_lbd.models.zoo.vae import vae
 
 __all__ = [
     "BayesianModel",

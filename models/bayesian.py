@@ -16,12 +16,13 @@ from keras_lbd.layers.graph import dropout_layers, inputs_of, is_transparent, ne
 from keras_lbd.layers.kl import DEFAULT_ENTROPY_WEIGHT, DEFAULT_PRIOR_STD, graph_kl
 from keras_lbd.layers.noise import Tensor
 from keras_lbd.layers.passes import Pass, Sampling
-from keras_lbd.models import fit_data, objective, replicas
 from keras_lbd.models.arguments import require
-from keras_lbd.models.likelihoods import LIKELIHOODS, Likelihood
-from keras_lbd.models.runner import NetworkRunner
-from keras_lbd.models.sampling import Sampler
-from keras_lbd.models.tracing import batch_spec
+from keras_lbd.models.engine import fit_data, objective, replicas
+from keras_lbd.models.engine.runner import NetworkRunner
+from keras_lbd.models.engine.tracing import batch_spec
+from keras_lbd.models.inference.sampling import Sampler
+from keras_lbd.models.likelihoods import LIKELIHOODS
+from keras_lbd.models.likelihoods.base import Likelihood
 from keras_lbd.models.trainer import Trainer
 
 
@@ -44,6 +45,14 @@ class BayesianModel(Trainer):
         prior_std: Of the Gaussian prior on each kernel weight. Smaller is stronger weight decay.
         entropy_weight: How hard rates are pulled towards 0.5. The paper's objective has 1.
         num_examples: The size of the training set. `fit` counts it when it can.
+        **kwargs: Keras's own arguments, such as `name` and `dtype`.
+
+    Example:
+        >>> hidden = [keras.layers.Dense(128, "relu"), LearnableBernoulliDropout()]
+        >>> network = keras.Sequential([keras.Input((64,)), *hidden, keras.layers.Dense(10)])
+        >>> model = BayesianModel(network, likelihood="categorical")
+        >>> model.compile(optimizer="adam", metrics=["accuracy"])
+        >>> model.fit(x, y, epochs=30)
     """
 
     _DATA_TERM = "nll"
@@ -191,11 +200,9 @@ class BayesianModel(Trainer):
         if not self.likelihood.built:  # as it is when loaded from a file
             self.likelihood.build(self._runner.output.shape)
         squash, kind = self._runner.squash, self.likelihood.kind
-        single = self.likelihood.width == 1
-        fits = {"categorical": "sigmoid" if single else "softmax", "bernoulli": "sigmoid"}
-        if kind not in fits:
+        if self.likelihood.squash is None:
             self._runner.keep_final_activation()  # a regressor may well squash its prediction
-        elif squash not in (None, fits[kind]):
+        elif squash not in (None, self.likelihood.squash):
             raise ValueError(
                 f"The network's {self.likelihood.width} output(s) end in a {squash}, which does "
                 f"not suit the {kind!r} likelihood. Remove the activation, or use "

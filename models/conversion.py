@@ -16,7 +16,7 @@ _SPATIAL_AXES = {layers.SpatialDropout1D: 1, layers.SpatialDropout2D: 2, layers.
 
 
 def convert(model: keras.Model, dropout: str = "lbd", rate: float | None = None) -> keras.Model:
-    """A copy of a Sequential or functional model, with its weights, for `BayesianModel`.
+    """Copies a Sequential or functional model, with its weights, for `BayesianModel`.
 
     Its `Dropout` and `SpatialDropout` layers become ours. If it has none, one goes before each
     dense, convolutional or recurrent layer but the first; before a convolution it drops channels.
@@ -26,6 +26,11 @@ def convert(model: keras.Model, dropout: str = "lbd", rate: float | None = None)
         model: A built model. Layers inside a custom layer are copied as they are.
         dropout: The strategy.
         rate: The initial rate. By default that of the layer replaced, or 0.1.
+
+    Example:
+        >>> model = BayesianModel(convert(trained), likelihood="categorical")
+        >>> model.compile(keras.optimizers.Adam(1e-4))
+        >>> model.fit(x, y, epochs=3)
     """
     make_dropout(dropout, _INSERTED_RATE if rate is None else rate)  # checks both arguments
     if not is_transparent(model):

@@ -7,9 +7,9 @@ import keras
 
 from keras_lbd.layers.noise import Tensor
 from keras_lbd.models.bayesian import BayesianModel
+from keras_lbd.models.inference.sampling import Sampler
 from keras_lbd.models.predictor import Predictor
-from keras_lbd.models.sampling import Sampler
-from keras_lbd.models.table_encoder import (
+from keras_lbd.models.serving.table_encoder import (
     ColumnEncoding,
     columns_from_json,
     columns_to_json,

@@ -12,14 +12,14 @@ import numpy as np
 from keras import ops, tree
 
 from keras_lbd.layers.noise import Tensor
-from keras_lbd.models import fit_data
-from keras_lbd.models.batches import batches, conform
-from keras_lbd.models.calibration import Calibration
-from keras_lbd.models.export import DEFAULT_SAMPLES, Endpoints, write_saved_model
-from keras_lbd.models.likelihoods import Gaussian, Likelihood
-from keras_lbd.models.predictions import ClassPrediction, Prediction, RegressionPrediction
-from keras_lbd.models.sampling import Sampler, mix_gaussians, summarise_classes
-from keras_lbd.models.tracing import ON_TENSORFLOW, trace_once
+from keras_lbd.models.engine import fit_data
+from keras_lbd.models.engine.tracing import ON_TENSORFLOW, trace_once
+from keras_lbd.models.inference.batches import batches, conform
+from keras_lbd.models.inference.calibration import Calibration
+from keras_lbd.models.inference.results import Prediction
+from keras_lbd.models.inference.sampling import Sampler
+from keras_lbd.models.likelihoods.base import Likelihood, Tensors
+from keras_lbd.models.serving.export import DEFAULT_SAMPLES, Endpoints, write_saved_model
 
 FORMAT_VERSION = 1
 _MOST_SAMPLES = 100_000
@@ -45,13 +45,13 @@ class Predictor(keras.Model):
 
     @property
     def metadata(self) -> dict[str, Any]:
-        """JSON values that are saved and exported with the model, such as class names."""
+        """Holds JSON values that are saved and exported with the model, such as class names."""
         return self._plain.metadata
 
     def predict_distribution(
         self, x: Any, samples: int = DEFAULT_SAMPLES, seed: int = 0, batch_size: int | None = None
-    ) -> Any:
-        """The prediction averaged over sampled networks, with its uncertainty.
+    ) -> Prediction:
+        """Averages the prediction over sampled networks, and measures its uncertainty.
 
         All rows share each sample's masks, so a row's answer depends on neither its batch nor its
         position. BatchNorm is in inference mode.
@@ -61,6 +61,13 @@ class Predictor(keras.Model):
             samples: How many networks to sample; in an ensemble, from each member.
             seed: The same seed gives the same networks.
             batch_size: Rows at a time, for arrays. It affects only speed and memory.
+
+        Returns:
+            A `ClassPrediction`, a `RegressionPrediction` or a `VaePrediction`.
+
+        Example:
+            >>> result = model.predict_distribution(x, samples=100)
+            >>> doubtful = x[result.entropy > 0.5]
         """
         summary = self._over_batches(self._summary, x, samples, seed, batch_size)
         return self._result(summary, self.calibration)
@@ -70,6 +77,10 @@ class Predictor(keras.Model):
 
         `serving_default` takes raw inputs and returns `mean` and the uncertainty outputs, from 50
         samples and seed 0. `sample` also takes `samples` (int32) and `seed` (int64).
+
+        Example:
+            >>> model.export("saved_model")
+            >>> tf.saved_model.load("saved_model").serve(x)["mean"]
         """
         if format != "tf_saved_model":
             raise ValueError(
@@ -126,43 +137,22 @@ class Predictor(keras.Model):
             **self.metadata,
         }
 
-    def _summary(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> dict[str, Tensor]:
-        return self._summarise(self._samplers(x), samples, seed, scales)
+    def _summary(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> Tensors:
+        return self.likelihood.summarise(self._samplers(x), scales, samples, seed)
 
     def _both_summaries(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> Any:
         kept = [each.replayed(samples, seed, i) for i, each in enumerate(self._samplers(x))]
-        return [self._summarise(kept, samples, seed, s) for s in (scales, Calibration().scales())]
+        both = scales, Calibration().scales()
+        return [self.likelihood.summarise(kept, each, samples, seed) for each in both]
 
-    def _result(self, summary: dict[str, np.ndarray], calibration: Calibration) -> Any:
-        if not isinstance(self.likelihood, Gaussian):
-            return ClassPrediction(**summary)
-        return RegressionPrediction(
-            **summary, _target=self.likelihood.target, _calibration=calibration
-        )
+    def _result(self, summary: dict[str, np.ndarray], calibration: Calibration) -> Prediction:
+        return self.likelihood.result(summary, calibration)
 
-    def _summarise(
-        self, samplers: list[Sampler], samples: Tensor, seed: Tensor, scales: Tensor
-    ) -> dict[str, Tensor]:
-        if not isinstance(self.likelihood, Gaussian):
-            return summarise_classes(samplers, scales, samples, seed)
-        mixture = mix_gaussians(samplers, scales, samples, seed)
-        means, stds = (ops.moveaxis(part, 0, -1) for part in (mixture.means, mixture.stds))
-        return mixture.moments() | {"_means": means, "_stds": stds}
+    def _served(self, x: Any, samples: Tensor, seed: Tensor) -> Tensors:
+        summary = self._summary(x, samples, seed, self.calibration.scales())
+        return self.likelihood.served(summary, self.calibration)
 
-    def _served(self, x: Any, samples: Tensor, seed: Tensor) -> dict[str, Tensor]:
-        scales = self.calibration.scales()
-        if isinstance(self.likelihood, Gaussian):
-            mixture = mix_gaussians(self._samplers(x), scales, samples, seed)
-            lower, upper = mixture.interval(self.calibration.level, self.calibration)
-            return mixture.moments() | {"lower": lower, "upper": upper}
-        outputs = self._summary(x, samples, seed, scales)
-        if thresholds := self.calibration.set_thresholds:
-            outputs["prediction_set"] = outputs["mean"] >= np.array(thresholds, "float32")
-        return outputs
-
-    def _raw_samples(
-        self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor
-    ) -> dict[str, Tensor]:
+    def _raw_samples(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> Tensors:
         return {"outputs": ops.moveaxis(self._samplers(x)[0].stack(samples, seed), 0, 1)}
 
     def _over_batches(
@@ -190,11 +180,12 @@ class Predictor(keras.Model):
 
 
 def input_shape_of(model: Predictor) -> tuple[int, ...]:
-    """Of one row, for a model that takes a single array."""
-    return tuple(model._input_specs().shape[1:])
+    """Gives the shape of one row, or `()` unless the model takes a single array."""
+    specs = model._input_specs()
+    return () if tree.is_nested(specs) else tuple(specs.shape[1:])
 
 
-def with_and_without_calibration(model: Predictor, x: Any) -> tuple[Prediction, Prediction]:
+def with_and_without_calibration(model: Predictor, x: Any) -> tuple[Any, Any]:
     """`predict_distribution(x)`, and the same before calibration, for the cost of one."""
     fitted, raw = model._over_batches(model._both_summaries, x, DEFAULT_SAMPLES, 0, None)
     plain = Calibration(level=model.calibration.level)

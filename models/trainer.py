@@ -3,14 +3,15 @@
 from typing import Any
 
 import keras
+from keras.callbacks import History
 from scipy.sparse import issparse
 
-from keras_lbd.models import fit_data, replicas, speed
-from keras_lbd.models.calibration import Calibration
-from keras_lbd.models.fused_steps import MOST_FUSED_PARAMETERS, fuse_steps
+from keras_lbd.models.engine import fit_data, replicas, speed
+from keras_lbd.models.engine.fused_steps import MOST_FUSED_PARAMETERS, fuse_steps
+from keras_lbd.models.engine.runner import NetworkRunner
+from keras_lbd.models.engine.tracing import ON_TENSORFLOW
+from keras_lbd.models.inference.calibration import Calibration
 from keras_lbd.models.predictor import Predictor
-from keras_lbd.models.runner import NetworkRunner
-from keras_lbd.models.tracing import ON_TENSORFLOW
 
 
 class _Scratch:
@@ -42,7 +43,7 @@ class Trainer(Predictor):
         jit_compile: bool | str = "auto",
         **kwargs: Any,
     ) -> None:
-        """As in Keras, but with no `loss`, and with the two speed settings chosen by `fit`."""
+        """Compiles as Keras does, but takes no `loss`, and lets `fit` choose the speed settings."""
         if loss is not None:
             raise ValueError(
                 "`BayesianModel` takes no `loss`: the rates' gradient and the KL term need the "
@@ -64,8 +65,8 @@ class Trainer(Predictor):
         )
         self._xla_is_chosen = not self._auto_xla or self.run_eagerly
 
-    def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
-        """The stock `fit`, after checking the data, counting it and choosing speed settings."""
+    def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> History:
+        """Runs the stock `fit`, after checking and counting the data and choosing its speed."""
         if not self.compiled:
             raise ValueError("Call `compile(optimizer=...)` before `fit`.")
         given = fit_data.named_arguments(super().fit, x, y, *args, **kwargs)

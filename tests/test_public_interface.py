@@ -2,16 +2,27 @@
 
 import inspect
 import json
+from dataclasses import fields
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
+import pytest
 from typer.main import get_command
 
+import keras_lbd
 from keras_lbd.cli.app import app
-from keras_lbd.models.predictions import ClassPrediction, RegressionPrediction, VaePrediction
-from keras_lbd.models.recommending import Recommender
-from keras_lbd.models.variational import Vae
-from keras_lbd.training.trained import TrainedModel
+from keras_lbd.layers.bernoulli import LearnableBernoulliDropout
+from keras_lbd.layers.graph import dropout_layers
+from keras_lbd.layers.strategies import make_dropout
+from keras_lbd.models.inference.results import ClassPrediction, RegressionPrediction, VaePrediction
+from keras_lbd.models.zoo.convnet import convnet
+from keras_lbd.models.zoo.mlp import mlp_classifier, mlp_regressor
+from keras_lbd.models.zoo.recommender import Recommender, recommender
+from keras_lbd.models.zoo.segmenter import segmenter
+from keras_lbd.models.zoo.vae import Vae, vae
+from keras_lbd.training.predict.trained import TrainedModel
+from keras_lbd.training.settings.config import RunConfig
 
 LIST = Path(__file__).with_name("fixtures") / "public_interface.json"
 PACKAGES = ("keras_lbd", "keras_lbd.layers", "keras_lbd.models", "keras_lbd.training")
@@ -21,13 +32,20 @@ MEMBERS = ("rate", "compile", "fit", "predict_distribution", "export", "metadata
 
 
 def arguments(function):
-    """The names in order, with `*` before those that must be given by name, and `=` if optional."""
-    found = inspect.signature(function).parameters.values() if callable(function) else ()
-    return " ".join(
+    """The names in order, with `*` before those that must be given by name, and `=` if optional.
+
+    `**` stands for Keras's own keywords. The settings that `train` takes through it are named.
+    """
+    found = inspect.signature(function).parameters if callable(function) else {}
+    words = [
         "*" * (each.kind == each.KEYWORD_ONLY) + each.name + "=" * (each.default is not each.empty)
-        for each in found
+        for each in found.values()
         if each.name != "self" and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
-    )
+    ]
+    if function is keras_lbd.train:
+        words += [f"*{each.name}=" for each in fields(RunConfig) if each.name not in found]
+    takes_more = any(each.kind == each.VAR_KEYWORD for each in found.values())
+    return " ".join(words + ["**"] * takes_more)
 
 
 def current():
@@ -56,7 +74,7 @@ def broken(listed, now):
     old, new = ([word.strip("*=") for word in text.split()] for text in (listed, now))
     positional = [word.strip("=") for word in listed.split() if word[0] != "*"]
     still = [word.strip("=") for word in now.split() if word[0] != "*"][: len(positional)]
-    required = [{w.strip("*") for w in text.split() if w[-1] != "="} for text in (listed, now)]
+    required = [{w.strip("*") for w in text.split() if w[-1] not in "=*"} for text in (listed, now)]
     moved = set(positional) if still != positional else set()
     return (set(old) - set(new)) | moved | (required[1] - required[0])
 
@@ -78,6 +96,37 @@ def test_the_check_tells_an_addition_from_a_break():
     assert not broken("x y= *seed=", "x y= z= *seed= *top=")
     for now in ("x y=", "y= x *seed=", "x *y= *seed=", "x y *seed=", "x y= *seed= *top"):
         assert broken("x y= *seed=", now)
+    assert broken("x *hidden= **", "x **")
+    assert broken("x **", "x")
+
+
+ZOO_ARGUMENTS = {
+    mlp_classifier: (4, 3), mlp_regressor: (4,), convnet: ((8, 8), 2), segmenter: ((8, 8), 2),
+    vae: (4, 2), recommender: (4, 2),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("make", ZOO_ARGUMENTS)
+def test_the_zoo_hands_its_keywords_on(make):
+    given = {
+        "estimator": "arm",
+        "prior_std": 3,
+        "entropy_weight": 7,
+        "num_examples": 9,
+        "name": "m",
+    }
+    if make in (vae, recommender):
+        given |= {"masks": 2, "beta": 0.5, "warm_up_steps": 6}
+    model = make(*ZOO_ARGUMENTS[make], hidden=(5,), rate=0.3, **given)
+    assert {name: getattr(model, name) for name in given} == given
+    assert any(5 in weight.shape for weight in model.weights)
+    assert {layer.initial_rate for layer in dropout_layers(model)} == {0.3}
+
+
+@pytest.mark.parametrize("make", [LearnableBernoulliDropout, partial(make_dropout, "concrete")])
+def test_the_layers_hand_their_keywords_on(make):
+    given = {"rate_sharing": "layer", "noise_shape": (None, 1), "seed": 3, "name": "d"}
+    assert make(0.3, **given).get_config().items() >= given.items()
 
 
 if __name__ == "__main__":

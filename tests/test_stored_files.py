@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 import tarfile
 from pathlib import Path
 
@@ -12,12 +13,12 @@ import pytest
 import tensorflow as tf
 
 import keras_lbd
-from keras_lbd.training.checkpoints import Checkpoint
 from keras_lbd.training.data.sources import load_dataset
 from keras_lbd.training.errors import UserError
-from keras_lbd.training.optimizers import compile_network
-from keras_lbd.training.plan import make_plan
-from keras_lbd.training.recipes import make_config
+from keras_lbd.training.fit.checkpoints import Checkpoint
+from keras_lbd.training.fit.optimizers import compile_network
+from keras_lbd.training.fit.plan import make_plan
+from keras_lbd.training.start import Request
 
 FIXTURES = Path(__file__).with_name("fixtures")
 
@@ -50,10 +51,10 @@ def test_a_runs_model_predicts_as_it_did(stored):
     pd.testing.assert_frame_equal(predicted, expected, check_dtype=False, atol=1e-5, rtol=1e-4)
 
 
-@folders_with("member_1.npz")
+@folders_with("model.keras")
 def test_a_checkpoint_fits_the_network_that_its_config_builds(stored, monkeypatch):
     monkeypatch.chdir(stored)
-    config = make_config({}, "config.json")
+    config = Request({}, "config.json").config()
     plan = make_plan(config, load_dataset(config))
     network = plan.build()
     compile_network(network, plan.config, 1, [])
@@ -81,9 +82,49 @@ def test_an_export_predicts_as_it_did(stored, tmp_path):
 @folders_with("config.json")
 def test_a_config_keeps_its_settings(stored):
     settings = json.loads((stored / "config.json").read_text())
-    now = make_config({}, stored / "config.json").to_json()
+    now = Request({}, stored / "config.json").config().to_json()
     changed = {name for name, value in settings.items() if now[name] != value}
     assert changed <= {"format_version", "likelihood", "input_rate"}  # the last two follow others
+
+
+@pytest.mark.slow
+def test_every_stored_model_opens_in_a_fresh_process(tmp_path, shell):
+    """Nothing but `import keras_lbd` may be needed for Keras to find the classes."""
+    for export in FIXTURES.rglob("export.tar.xz"):
+        shutil.unpack_archive(export, tmp_path / export.parent.name, filter="data")
+    files = [*FIXTURES.rglob("*.keras"), *tmp_path.rglob("*.keras")]
+    script = """
+import sys, keras_lbd, keras
+for file in sys.argv[1:]:
+    print(type(keras.saving.load_model(file)).__name__)
+"""
+    kinds = shell(tmp_path, sys.executable, "-c", script, *files).stdout.split()
+    assert len(kinds) == len(files)
+    assert set(kinds) == {"BayesianModel", "Ensemble", "Vae", "Recommender"}
+
+
+@pytest.mark.slow
+@folders_with("run.json")
+def test_an_unfinished_run_resumes_and_ends_as_it_would_have(stored, store):
+    logged = json.loads((stored / "run.json").read_text())
+    run_id = store.create_run("0", tags=logged["tags"]).info.run_id
+    for name, value in logged["params"].items():
+        store.log_param(run_id, name, value)
+    store.log_artifact(run_id, stored / "config.json")
+    store.set_terminated(run_id, "KILLED")
+    shutil.copy(stored / "data.csv", ".")
+    shutil.copytree(stored / "checkpoints", f"mlruns/unfinished/{run_id}/checkpoints")
+
+    predicted = keras_lbd.train(resume="latest", verbose=False).predict("data.csv")
+    steps = {x: store.get_metric_history(run_id, x) for x in ("loss", "member_2/loss")}
+    assert {name: [x.step for x in points] for name, points in steps.items()} == {
+        "loss": [],
+        "member_2/loss": [2],
+    }
+    expected = pd.read_csv(stored / "predictions.csv")
+    assert list(predicted) == list(expected)
+    outputs = ["prediction", "std", "lower", "upper"]
+    np.testing.assert_allclose(predicted[outputs].head(6), expected[outputs], rtol=5e-3)
 
 
 def test_a_model_that_was_cut_short_is_called_damaged(tmp_path):

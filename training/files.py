@@ -9,6 +9,7 @@ from pathlib import Path
 
 from keras_lbd.training.errors import UserError
 
+EXPORTED_MODEL = Path("assets.extra/model.keras")  # beside the SavedModel, for `lbd predict`
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 

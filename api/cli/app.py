@@ -8,23 +8,26 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from keras_lbd.cli import console, tables
 from keras_lbd.cli.comparing import compare_and_show, report_and_show
-from keras_lbd.cli.options import Data, Json, Recipe, ReportFolder, Run, with_settings
-from keras_lbd.cli.training import train_and_show
-from keras_lbd.training.comparison.output import check_report_folder
+from keras_lbd.cli.options import DataName, Json, Recipe, ReportFolder, Run, with_settings
+from keras_lbd.display import console, tables
+from keras_lbd.display.training import train_and_show
+from keras_lbd.training.comparison.report_folder import check_report_folder
 from keras_lbd.training.comparison.variants import parse_variants
-from keras_lbd.training.config import MODELS, STRATEGIES
 from keras_lbd.training.data.sources import check_file
-from keras_lbd.training.data.tables.options import TableOptions
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.files import NO_ROOM
-from keras_lbd.training.recipes import make_config
+from keras_lbd.training.libraries import import_tensorflow
+from keras_lbd.training.settings.config import settings_with
+from keras_lbd.training.settings.fields import Role
+from keras_lbd.training.settings.needs import STRATEGIES
+from keras_lbd.training.settings.table_options import TableOptions
+from keras_lbd.training.settings.zoo import MODELS
+from keras_lbd.training.start import Request
 
 if TYPE_CHECKING:
-    from keras_lbd.training.trained import TrainedModel
+    from keras_lbd.training.predict.trained import TrainedModel
 
-_READING = ("encoding", "decimal", "date_order")
 
 app = typer.Typer(
     help="Train networks that learn their own dropout rates and say how sure they are.",
@@ -37,7 +40,7 @@ app = typer.Typer(
 @app.command()
 @with_settings()
 def train(
-    data: Data = None,
+    data: DataName = None,
     config: Recipe = None,
     resume: Annotated[
         str | None,
@@ -50,7 +53,7 @@ def train(
     """Train, calibrate and score a model, and keep it in MLflow."""
     settings |= {"data": data} if data else {}
     screen = console.messages if as_json else console.results
-    result = train_and_show(settings, config, resume, results_to=screen)
+    result = train_and_show(Request(settings, config, resume), results_to=screen)
     if as_json:
         others = {
             name: getattr(result, name) for name in ("class_coverage", "warnings", "model_uri")
@@ -63,7 +66,9 @@ def train(
     about = result.model.metadata
     new_rows = "new.csv" if about["schema"] or "items" in about else "new.npz"
     new_rows = "new_images" if about.get("source") == "images" else new_rows
-    output = "maps.npz" if about["task"] == "segmentation" else "predictions.csv"
+    from keras_lbd.training.tasks import task_of
+
+    output = task_of(result.model).usual_output
     console.say(
         [
             f"\nRun {result.run_id}. Next:",
@@ -76,7 +81,7 @@ def train(
 
 
 @app.command()
-@with_settings(*_READING)
+@with_settings(*settings_with(Role.READING))
 def predict(
     run: Run,
     file: Annotated[str, typer.Argument(metavar="FILE", help="A table, an .npz file or images.")],
@@ -98,7 +103,7 @@ def predict(
     if not (wants_maps := output.suffix.lower() == ".npz"):
         check_output(output, source=Path(file))
     model = _load(run).model
-    from keras_lbd.training.predicting import predicted_chunks, write_maps
+    from keras_lbd.training.predict.answers import predicted_chunks, write_maps
 
     if wants_maps:
         rows = write_maps(model, file, output.expanduser())
@@ -108,7 +113,7 @@ def predict(
 
 
 @app.command()
-@with_settings(*_READING)
+@with_settings(*settings_with(Role.READING))
 def evaluate(
     run: Run,
     file: Annotated[str, typer.Argument(metavar="FILE", help="Rows with their targets.")],
@@ -120,7 +125,7 @@ def evaluate(
     options = TableOptions(**settings)
     check_file(file)
     trained = _load(run)
-    from keras_lbd.training.predicting import evaluate as evaluate_model
+    from keras_lbd.training.predict.answers import evaluate as evaluate_model
 
     scores, notes, warnings = evaluate_model(trained.model, file, options)
     console.say(notes)
@@ -136,7 +141,7 @@ def evaluate(
 @app.command()
 @with_settings(without=("dropout", "baselines"))
 def compare(
-    data: Data = None,
+    data: DataName = None,
     dropout: Annotated[
         str, typer.Option(help="Strategies, or variants such as mc:0.1, mc:tuned and lbd:arm.")
     ] = ",".join(STRATEGIES),
@@ -153,9 +158,9 @@ def compare(
 ) -> None:
     """Find out which dropout suits your data. Run it again to finish what was interrupted."""
     variants = parse_variants(dropout)
-    base = make_config(settings | {"baselines": False} | ({"data": data} if data else {}), config)
+    request = Request(settings | {"baselines": False} | ({"data": data} if data else {}), config)
     check_report_folder(output)
-    if not compare_and_show(base, variants, seeds, jobs, cluster, output, as_json):
+    if not compare_and_show(request, variants, seeds, jobs, cluster, output, as_json):
         raise typer.Exit(1)
 
 
@@ -190,10 +195,11 @@ def export(
 @app.command()
 def models(as_json: Json = False) -> None:
     """List the zoo."""
+    listed = {name: model.summary for name, model in MODELS.items()}
     if as_json:
-        console.print_json(MODELS)
+        console.print_json(listed)
     else:
-        console.results.print(tables.table(("--model", "What it does"), list(MODELS.items()), 2))
+        console.results.print(tables.table(("--model", "What it does"), list(listed.items()), 2))
 
 
 @app.command()
@@ -235,12 +241,12 @@ def _explanation(error: Exception) -> str | None:
 
 
 def _load(run: str) -> "TrainedModel":
-    from keras_lbd.training.locate import model_file
+    from keras_lbd.training.predict.locate import model_file
 
     with model_file(run) as (path, found):
         if found:
             console.say([f"Using run {found.info.run_id[:8]} ({found.info.run_name})."])
-        console.import_tensorflow()
-        from keras_lbd.training.trained import open_trained
+        import_tensorflow()
+        from keras_lbd.training.predict.trained import open_trained
 
         return open_trained(path, found)

@@ -8,19 +8,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from keras_lbd.cli import console, tables
-from keras_lbd.cli.training import load_and_show, progress_bar
+from keras_lbd.display import console, tables
+from keras_lbd.display.progress import ProgressShown, progress_bar
 from keras_lbd.training.comparison import workers
 from keras_lbd.training.comparison.variants import Variant
-from keras_lbd.training.config import RunConfig
 from keras_lbd.training.errors import UserError
+from keras_lbd.training.libraries import import_tensorflow
+from keras_lbd.training.start import Request
 
 if TYPE_CHECKING:
     from keras_lbd.training.comparison.compare import Comparison, RunJobs
 
 
 def compare_and_show(
-    base: RunConfig,
+    request: Request,
     variants: Sequence[Variant],
     seeds: int,
     jobs: int,
@@ -29,12 +30,14 @@ def compare_and_show(
     as_json: bool,
 ) -> bool:
     """Trains what is missing and reports on all. Returns whether every child finished."""
+    base = request.config()
     with _job_runner(jobs, cluster) as run_jobs:
-        data = load_and_show(base)
-        console.import_tensorflow()
+        data = request.load(base, ProgressShown())
+        import_tensorflow()
         from keras_lbd.training.comparison.compare import Comparison
 
         comparison = Comparison(base, variants, seeds, *data)
+        console.warn(request.warnings(comparison.unused))
         if cluster is not None:
             _warn_of_local_artifacts(comparison.client.get_run(comparison.run_id))
         failures = _train_and_show(comparison, run_jobs)
@@ -50,6 +53,7 @@ def report_and_show(
     client: Any, runs: Sequence[Any], output: Path, as_json: bool, extra: dict[str, Any]
 ) -> list[Path]:
     """Writes the report, and prints the table and verdict. Returns the files written."""
+    import_tensorflow()  # the task, which says what to show, needs it
     from keras_lbd.training.comparison.records import read_records
     from keras_lbd.training.comparison.report import write_report
     from keras_lbd.training.comparison.summary import summarise

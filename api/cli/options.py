@@ -9,11 +9,12 @@ from typing import Annotated, Any
 
 import typer
 
-from keras_lbd.training.config import RunConfig, value_type
+from keras_lbd.training.settings.config import RunConfig
+from keras_lbd.training.settings.fields import value_type
 
 Command = Callable[..., None]
 
-Data = Annotated[
+DataName = Annotated[
     str | None,
     typer.Argument(
         metavar="DATA",
@@ -37,7 +38,9 @@ def with_settings(*only: str, without: tuple[str, ...] = ()) -> Callable[[Comman
     chosen = [
         setting
         for setting in fields(RunConfig)
-        if setting.metadata and setting.name not in without and (not only or setting.name in only)
+        if setting.metadata["group"]
+        and setting.name not in without
+        and (not only or setting.name in only)
     ]
 
     def decorate(command: Command) -> Command:

@@ -11,7 +11,7 @@ from http.client import HTTPConnection
 
 import mlflow
 
-from keras_lbd.cli import console
+from keras_lbd.display import console
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.tracking import store
 

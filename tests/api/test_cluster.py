@@ -23,11 +23,14 @@ from keras_lbd.cli.comparing import compare_and_show
 from keras_lbd.training.comparison import cluster as cluster_module
 from keras_lbd.training.comparison.cluster import Cluster
 from keras_lbd.training.comparison.variants import parse_variants
-from keras_lbd.training.config import RunConfig
 from keras_lbd.training.data.sources import load_dataset
 from keras_lbd.training.errors import UserError
-from keras_lbd.training.plan import make_plan
+from keras_lbd.training.fit.plan import make_plan
 from keras_lbd.training.run import run
+from keras_lbd.training.settings.config import RunConfig
+from keras_lbd.training.start import Request
+
+pytestmark = pytest.mark.slow
 
 # Dask serves HTTP on all interfaces even without a dashboard, unless it is told where.
 LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
@@ -150,7 +153,7 @@ def test_an_unfit_cluster_is_refused(dask, mlflow_uri):
 
 def test_mistakes_on_this_machine_are_named(store, monkeypatch):
     def compare(jobs):
-        compare_and_show(RunConfig(), [], 1, jobs, "never reached", Path("report"), False)
+        compare_and_show(Request({}), [], 1, jobs, "never reached", Path("report"), False)
 
     with pytest.raises(UserError, match="Start `mlflow server`"):
         compare(1)

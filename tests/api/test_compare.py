@@ -14,8 +14,10 @@ from keras_lbd.training.comparison.records import choose_runs, read_records
 from keras_lbd.training.comparison.summary import summarise
 from keras_lbd.training.comparison.variants import parse_variants
 from keras_lbd.training.comparison.workers import run_jobs
-from keras_lbd.training.config import RunConfig
 from keras_lbd.training.data.sources import load_dataset
+from keras_lbd.training.settings.config import RunConfig
+
+pytestmark = pytest.mark.slow
 
 NAME = "<img src=x onerror=alert(1)>.csv"
 COMMAND = [

@@ -18,6 +18,7 @@ def trained(tmp_path_factory, shell):
     return folder, json.loads(done.stdout), done.stderr
 
 
+@pytest.mark.slow
 def test_it_is_accurate_and_quiet(trained):
     _, result, messages = trained
     assert result["metrics"]["accuracy"] >= 0.97
@@ -27,6 +28,7 @@ def test_it_is_accurate_and_quiet(trained):
         assert noise not in messages
 
 
+@pytest.mark.slow
 def test_the_run_keeps_everything(trained):
     folder, result, _ = trained
     client = MlflowClient(f"sqlite:///{folder}/mlflow.db")
@@ -42,6 +44,7 @@ def test_the_run_keeps_everything(trained):
     assert {"config.json", "model.keras", "saved_model.pb", "risk_coverage.png"} <= files
 
 
+@pytest.mark.slow
 def test_the_export_gives_the_numbers_of_lbd_predict(trained, shell):
     folder = trained[0]
     x, y = load_digits(return_X_y=True)
@@ -61,6 +64,7 @@ np.save("served.npy", serve(inputs=tf.constant(np.load("new.npz")["x"], "float32
     assert (written.prediction == y[:40]).mean() > 0.9
 
 
+@pytest.mark.slow
 def test_the_ui_opens_on_the_run_and_shows_its_plots(trained, background, port, page):
     folder, result, _ = trained
     with background(folder, "lbd", "ui", "--port", port, stdout=subprocess.PIPE) as server:

@@ -20,6 +20,8 @@ from keras_lbd.training import MlflowLogger
 from keras_lbd.training.tracking import writer
 from keras_lbd.training.tracking.store import connect
 
+pytestmark = pytest.mark.slow
+
 X = np.random.default_rng(0).normal(size=(60, 3)).astype("float32")
 Y = X.argmax(axis=1)
 

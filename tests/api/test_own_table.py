@@ -14,6 +14,8 @@ import tensorflow as tf
 import keras_lbd
 from keras_lbd.training.errors import UserError
 
+pytestmark = pytest.mark.slow
+
 OUTPUTS = ["prediction", "std", "lower", "upper"]
 
 

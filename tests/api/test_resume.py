@@ -11,14 +11,16 @@ import numpy as np
 import pytest
 
 import keras_lbd
-from keras_lbd.models import speed
+from keras_lbd.models.engine import speed
 from keras_lbd.training import run as training
-from keras_lbd.training.config import RunConfig
 from keras_lbd.training.data.sources import load_dataset
 from keras_lbd.training.errors import UserError
-from keras_lbd.training.plan import make_plan
+from keras_lbd.training.fit.plan import make_plan
+from keras_lbd.training.settings.config import RunConfig
 from keras_lbd.training.tracking.logger import MemberLogger
 from keras_lbd.training.tracking.store import connect
+
+pytestmark = pytest.mark.slow
 
 SETTINGS = {"target": "price", "folds": 2, "epochs": 8, "hidden": "4", "baselines": False}
 COLUMNS = ["Area (m²)", "town", "price"]

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import tensorflow as tf
 from PIL import Image
+from scipy import stats
 from typer.testing import CliRunner
 
 import keras_lbd
@@ -35,6 +36,7 @@ def test_models_lists_the_zoo():
     assert all(name in lbd("models") for name in ("convnet", "segmenter", "vae", "recommender"))
 
 
+@pytest.mark.slow
 def test_a_folder_of_images_trains_the_convnet(store, tmp_path):
     random = np.random.default_rng(0)
     for name, axis in (("across", 0), ("down", 1)):
@@ -53,6 +55,7 @@ def test_a_folder_of_images_trains_the_convnet(store, tmp_path):
     assert accuracy > 0.9
 
 
+@pytest.mark.slow
 def test_masks_train_the_segmenter(store):
     x = np.random.default_rng(0).integers(0, 2, (30, 3, 3), "uint8").repeat(3, 1).repeat(4, 2)
     x, y = 255 * x, np.where(x, 7, 3)
@@ -80,6 +83,7 @@ def test_masks_train_the_segmenter(store):
         lbd("predict", "latest", "masks.npz", "--output", "masks.npz")
 
 
+@pytest.mark.slow
 def test_the_vae_finds_rows_that_break_a_tables_pattern(store):
     random = np.random.default_rng(0)
     size = random.uniform(1, 9, 400)
@@ -91,7 +95,10 @@ def test_the_vae_finds_rows_that_break_a_tables_pattern(store):
     result, served, plots = train(store, "usual.csv", *options)
     assert result["metrics"]["ood_auroc"] > 0.95
     assert 1 <= result["metrics"]["active_units"] <= 2
-    assert -result["metrics"]["bound"] >= result["metrics"]["nll"]
+    # The best that a model can do without the pattern: two standardised Gaussians, two coin flips
+    # for the one-hot kind, and the constant at the least noise allowed.
+    independent = 2 * stats.norm.entropy() + 2 * np.log(2) - stats.norm.logpdf(0, scale=0.05)
+    assert result["metrics"]["nll"] < independent - 1
     assert {"reconstructions", "samples", "latent_space", "anomaly_scores"} <= plots
     assert evaluate("odd.csv")["nll"] > result["metrics"]["nll"] + 3
 
@@ -105,6 +112,7 @@ def test_the_vae_finds_rows_that_break_a_tables_pattern(store):
     assert np.mean((made["size"] > 5) == (made["kind"] == "big")) > 0.85
 
 
+@pytest.mark.slow
 def test_the_recommender_answers_in_the_files_own_ids(store, caplog):
     random = np.random.default_rng(0)
     users = random.integers(0, 150, 1200)

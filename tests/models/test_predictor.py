@@ -10,7 +10,7 @@ from scipy import optimize, stats
 
 from keras_lbd.layers import LearnableBernoulliDropout
 from keras_lbd.models import BayesianModel, mlp_classifier, mlp_regressor
-from keras_lbd.models.export import signature_names
+from keras_lbd.models.serving.export import signature_names
 
 X = np.random.default_rng(0).normal(size=(50, 4)).astype("float32")
 
@@ -71,6 +71,7 @@ def test_bad_arguments_are_named(models, arguments, message):
         models["classes"].predict_distribution(**{"x": X} | arguments)
 
 
+@pytest.mark.slow
 def test_exports_need_only_tensorflow(models, tmp_path, shell):
     for name, model in models.items():
         model.export(tmp_path / name)

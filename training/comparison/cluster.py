@@ -6,9 +6,11 @@ which nothing can stop. So a task only watches over a process that does the job.
 
 import multiprocessing
 import pickle
+import threading
 import time
 import uuid
 import warnings
+import weakref
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import suppress
@@ -19,8 +21,9 @@ from urllib.parse import urlsplit
 
 import distributed
 import requests
+from pebble import ProcessPool
 
-from keras_lbd.training.comparison.workers import Worker
+from keras_lbd.training.comparison import workers
 from keras_lbd.training.errors import UserError
 
 _ANSWER_SECONDS = 5
@@ -136,7 +139,8 @@ class _Pool:
 
     def __init__(self, work: bytes, setup: Callable[[], None]) -> None:
         self._work, self._setup = work, setup
-        self._idle: list[Worker] = []
+        self._processes: ProcessPool | None = None
+        self._lock = threading.Lock()
 
     def __sizeof__(self) -> int:
         return len(self._work)  # for Dask's accounts of memory and transfers
@@ -148,24 +152,21 @@ class _Pool:
         """Raises if the process dies, for Dask to try again: its machine may be shutting down."""
         host = distributed.get_worker()
         task = host.state.tasks[host.get_current_task()]
-        try:
-            worker = self._idle.pop()
-        except IndexError:
-            multiprocessing.current_process().daemon = False  # a daemon may start no process
-            worker = Worker(partial(_call, self._work), self._setup, host.state.nthreads)
-        worker.give(job)
-        while not worker.pipe.poll(_POLL_SECONDS):
+        with self._lock:
+            if self._processes is None or not self._processes.active:
+                multiprocessing.current_process().daemon = False  # a daemon may start no process
+                work = partial(_call, self._work)
+                self._processes = workers.start_pool(work, self._setup, host.state.nthreads)
+                weakref.finalize(self, self._processes.stop)
+            future = self._processes.schedule(workers.do_job, [job])
+        while not future.done():
             if task.state == "cancelled" or host.status == distributed.Status.closing:
-                worker.process.kill()
-        error = worker.outcome()
-        died = not worker.process.is_alive()
-        if error is None and worker.is_fresh:
-            self._idle.append(worker)
-        else:
-            worker.stop()
-        if died:
-            raise ChildProcessError(error)
-        return error
+                future.cancel()  # which kills its process
+                raise ChildProcessError("It was stopped.")
+            time.sleep(_POLL_SECONDS)
+        if future.exception():
+            raise ChildProcessError(workers.outcome(future))
+        return future.result()
 
 
 def _call(work: bytes, job: bytes) -> None:

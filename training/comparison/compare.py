@@ -14,17 +14,17 @@ import mlflow
 from mlflow.entities import Run
 
 from keras_lbd.training.comparison.variants import Variant
-from keras_lbd.training.config import RunConfig
-from keras_lbd.training.data.dataset import Dataset, Inputs
-from keras_lbd.training.data.sources import data_tags, fingerprint
+from keras_lbd.training.data.fingerprints import data_tags, fingerprint
+from keras_lbd.training.dataset import Dataset, Inputs
+from keras_lbd.training.settings.config import RunConfig, settings_with
+from keras_lbd.training.settings.fields import Role
 from keras_lbd.training.tracking import store
+from keras_lbd.training.tracking.interrupts import uninterrupted
 
 # Calls the work on each child, on this machine or on a cluster, as `workers.run_jobs` does.
 RunJobs = Callable[[Callable[[Any], None], Sequence[Any]], Generator[tuple[Any, str | None]]]
 
 _COMPARISON_TAG, _CHILD_TAG = "keras_lbd.comparison", "keras_lbd.child"
-# Where the data lies does not matter, since its content is part of every key.
-_NOT_IN_KEYS = ("data", "test", "ood", "manual_dir", "ood_manual_dir", "experiment", "run_name")
 
 
 @dataclass(frozen=True)
@@ -48,19 +48,21 @@ class Comparison:
         other_inputs: Inputs | None,
     ) -> None:
         # Imported here and in `_train`, so that a worker can set TensorFlow up before it loads.
-        from keras_lbd.training.defaults import with_defaults
-        from keras_lbd.training.plan import make_plan
+        from keras_lbd.training.fit.defaults import with_defaults
+        from keras_lbd.training.fit.plan import make_plan
 
         make_plan(base, dataset)  # a mistake that all children share is best reported once
         self._data = dataset, other_inputs
         data = [data_tags(dataset), dataset.class_names, dataset.schema, fingerprint(other_inputs)]
         self.children = []
+        self.unused = with_defaults(variants[0].config(base, 0), dataset)[1]  # by every child
         for seed in range(base.seed, base.seed + seeds):
             for variant in variants:
-                config = with_defaults(variant.config(base, seed), dataset)
+                config, unused = with_defaults(variant.config(base, seed), dataset)
+                self.unused = {name: why for name, why in self.unused.items() if name in unused}
                 self.children.append(Child(variant.name, config, _key(config, data, variant.name)))
         self.client = store.connect()
-        self._parent = self._find_parent(base, _key(with_defaults(base, dataset), data))
+        self._parent = self._find_parent(base, _key(with_defaults(base, dataset)[0], data))
         self.run_id = self._parent.info.run_id
 
     def finished(self) -> list[Run]:
@@ -94,6 +96,7 @@ class Comparison:
             self._end_unfinished("KILLED")
             self.client.set_terminated(self.run_id, status)
 
+    @uninterrupted()
     def _end_unfinished(self, status: str, key: str | None = None) -> None:
         for run in self._runs("RUNNING"):
             if key in (None, run.data.tags.get(_CHILD_TAG)):
@@ -112,7 +115,8 @@ class Comparison:
 
 
 def _key(config: RunConfig, *others: Any) -> str:
-    settings = {name: v for name, v in config.to_json().items() if name not in _NOT_IN_KEYS}
+    left_out = settings_with(Role.PLACE | Role.LABEL)  # the data's content is among the others
+    settings = {name: v for name, v in config.to_json().items() if name not in left_out}
     text = json.dumps([settings, version("keras-lbd"), *others], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:24]
 
@@ -120,7 +124,7 @@ def _key(config: RunConfig, *others: Any) -> str:
 def _train(
     dataset: Dataset, other_inputs: Inputs | None, uri: str, parent: Any, child: Child
 ) -> None:
-    from keras_lbd.training.plan import make_plan
+    from keras_lbd.training.fit.plan import make_plan
     from keras_lbd.training.run import run
 
     mlflow.set_tracking_uri(uri)

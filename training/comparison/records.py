@@ -9,26 +9,13 @@ from mlflow import MlflowClient
 from mlflow.entities import Run
 
 from keras_lbd.training.comparison.variants import FIXED_RATE_STRATEGIES
-from keras_lbd.training.config import RunConfig
-from keras_lbd.training.data.sources import TRAINING_TAG
+from keras_lbd.training.data.fingerprints import TRAINING_TAG
 from keras_lbd.training.errors import UserError, suggest
+from keras_lbd.training.settings.config import RunConfig, settings_with
+from keras_lbd.training.settings.fields import Role
 from keras_lbd.training.tracking import store
 
 LEARNING_CURVE = "val_predictive_nll"
-
-_NOT_IN_NAMES = {
-    "data",
-    "test",
-    "ood",
-    "dropout",
-    "seed",
-    "run_name",
-    "experiment",
-    "manual_dir",
-    "ood_manual_dir",
-    "baselines",
-}
-_OF_A_VARIANT = {"rate", "input_rate", "estimator"}
 
 
 @dataclass(frozen=True)
@@ -80,22 +67,18 @@ def choose_runs(client: MlflowClient, ids: Sequence[str], experiment: str | None
 
 def read_records(client: MlflowClient, runs: Sequence[Run]) -> list[Record]:
     """A record for each run."""
-    names = [setting.name for setting in fields(RunConfig) if setting.name not in _NOT_IN_NAMES]
-
-    def differing(among: Sequence[Run], candidates: Sequence[str]) -> list[str]:
-        return [name for name in candidates if len({x.data.params.get(name) for x in among}) > 1]
-
-    shared = differing(runs, [name for name in names if name not in _OF_A_VARIANT])
+    unnamed = settings_with(Role.PLACE | Role.LABEL | Role.UNNAMED | Role.VARIANT)
+    shared = _differing(runs, [each.name for each in fields(RunConfig) if each.name not in unnamed])
     if len({run.data.tags[TRAINING_TAG] for run in runs}) > 1:  # by content; paths may vary
-        shared += differing(runs, ["data"])
+        shared += _differing(runs, ["data"])
     records = []
     for run in runs:
         params = run.data.params
         alike = [other for other in runs if _variant(other) == _variant(run)]
-        own = differing(alike, [name for name in names if name in _OF_A_VARIANT])
+        own = _differing(alike, settings_with(Role.VARIANT))
         own = [name for name in own if not (name == "input_rate" and "rate" in own)]
         rest = [f"{name}={params.get(name)}" for name in shared]
-        name = " ".join([_variant(run), *(f"{name}={params[name]}" for name in own), *rest])
+        name = " ".join([_variant(run), *(f"{name}={params.get(name)}" for name in own), *rest])
         is_fixed = params["dropout"] in FIXED_RATE_STRATEGIES
         family = " ".join([params["dropout"], *rest]) if is_fixed else name
         metrics = store.test_metrics(run) | {"seconds": run.data.metrics["train_seconds"]}
@@ -105,6 +88,15 @@ def read_records(client: MlflowClient, runs: Sequence[Run]) -> list[Record]:
             Record(run, name, family, int(params["seed"]), metrics, curves, _history(client, run))
         )
     return records
+
+
+def _differing(runs: Sequence[Run], names: Sequence[str]) -> list[str]:
+    """A run does not log a setting that it had no use for, and that is no difference."""
+    may_be_unused = {each.name for each in fields(RunConfig) if each.metadata["applies_to"]}
+    values = {name: {run.data.params.get(name) for run in runs} for name in names}
+    for name in may_be_unused.intersection(names):
+        values[name].discard(None)
+    return [name for name in names if len(values[name]) > 1]
 
 
 def _is_scored(run: Run) -> bool:

@@ -8,8 +8,8 @@ import pandas as pd
 from jinja2 import Environment
 from matplotlib.figure import Figure
 
-from keras_lbd.training.comparison.figures import report_figures
-from keras_lbd.training.comparison.output import PAGE, RUNS_FILE, check_report_folder
+from keras_lbd.training.comparison.report_folder import PAGE, RUNS_FILE, check_report_folder
+from keras_lbd.training.comparison.report_plots import report_figures
 from keras_lbd.training.comparison.summary import Summary
 from keras_lbd.training.data.tables.writing import write_table
 from keras_lbd.training.files import replacing, writing_to

@@ -7,25 +7,21 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy import stats
 
 from keras_lbd.training.comparison.records import Record
-from keras_lbd.training.comparison.verdict import NDCG, NLL, Difference, Headline, Verdict, judge
-from keras_lbd.training.data.sources import TEST_TAG, TRAINING_TAG
-
-_SHOWN = {
-    "classification": ("nll", "accuracy", "ece", "brier", "pavpu", "ood_auroc", "seconds"),
-    "regression": ("nll", "rmse", "crps", "coverage", "interval_width", "ood_auroc", "seconds"),
-    "segmentation": ("nll", "accuracy", "mean_iou", "ece", "pavpu", "ood_auroc", "seconds"),
-    "density": ("nll", "bound", "active_units", "ood_auroc", "seconds"),
-    "ranking": ("ndcg_at_100", "recall_at_20", "recall_at_50", "nll", "seconds"),
-}
+from keras_lbd.training.comparison.verdict import Difference, Verdict, judge
+from keras_lbd.training.data.fingerprints import TEST_TAG, TRAINING_TAG
+from keras_lbd.training.evaluation.scores import Headline
+from keras_lbd.training.tasks import TASKS
+from keras_lbd.training.tasks.base import Task
 
 
 @dataclass(frozen=True)
 class Summary:
     """`ranked` has each competing variant's runs, best first; `records` has every run."""
 
-    task: str
+    task: Task
     records: Sequence[Record]
     ranked: dict[str, list[Record]]
     verdict: Verdict
@@ -43,20 +39,15 @@ class Summary:
     def table(self) -> tuple[list[str], list[list[str]]]:
         """Headers and rows, as text."""
         statistics = {name: self.statistics(name) for name in self.ranked}
-        metrics = [m for m in _SHOWN[self.task] if any(m in row for row in statistics.values())]
+        shown = (*self.task.compared_metrics, "seconds")
+        metrics = [m for m in shown if any(m in row for row in statistics.values())]
         rows = []
         for rank, (name, values) in enumerate(statistics.items(), start=1):
             first, *others = (_with_error(*values[m]) if m in values else "" for m in metrics)
             gap = _gap(self.verdict.differences.get(name))
             rows.append([f"{rank}. {name}", str(len(self.ranked[name])), first, *gap, *others])
-        return [
-            "Strategy",
-            "seeds",
-            metrics[0],
-            "gap to best [95% CI]",
-            "Holm p",
-            *metrics[1:],
-        ], rows
+        headers = ["Strategy", "seeds", metrics[0], "gap to best [95% CI]", "Holm p", *metrics[1:]]
+        return headers, rows
 
     def to_json(self) -> dict[str, Any]:
         """For `--json`."""
@@ -88,8 +79,8 @@ def summarise(records: Sequence[Record], failures: Sequence[str] = ()) -> Summar
         by_seed[record.name][record.seed] = record
     variants = {name: [runs[seed] for seed in sorted(runs)] for name, runs in by_seed.items()}
     warnings = [*failures, *_mismatches(records, variants)]
-    task = records[0].run.data.tags["task"]
-    metric = NDCG if task == "ranking" else NLL
+    task = TASKS[records[0].run.data.tags["task"]]
+    metric = task.headline
     chosen, notes = _tune(variants, metric)
     verdict = judge(
         {name: {run.seed: run.metrics[metric.name] for run in variants[name]} for name in chosen},
@@ -135,7 +126,7 @@ def _mismatches(records: Sequence[Record], variants: dict[str, list[Record]]) ->
 
 
 def _mean_and_error(values: list[float]) -> tuple[float, float]:
-    error = np.std(values, ddof=1) / math.sqrt(len(values)) if len(values) > 1 else math.nan
+    error = stats.sem(values) if len(values) > 1 else math.nan
     return float(np.mean(values)), float(error)
 
 

@@ -3,11 +3,14 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from keras_lbd.training.config import ESTIMATORS, RunConfig
 from keras_lbd.training.errors import UserError
+from keras_lbd.training.settings.config import ESTIMATORS, RunConfig
+from keras_lbd.training.settings.needs import STRATEGIES, Strategy
 
 _TUNED_RATES = (0.05, 0.1, 0.2, 0.5)
-FIXED_RATE_STRATEGIES = ("mc", "standard")
+FIXED_RATE_STRATEGIES = [
+    name for name, has in STRATEGIES.items() if Strategy.DROPS in has and Strategy.LEARNS not in has
+]
 
 
 @dataclass(frozen=True)
@@ -40,13 +43,13 @@ def parse_variants(text: str) -> list[Variant]:
 def _parse(entry: str) -> Variant:
     strategy, *options = entry.split(":")
     settings: dict[str, Any] = {"dropout": RunConfig(dropout=strategy).dropout}
+    has = STRATEGIES[settings["dropout"]]
     for option in options:
         value = option.removeprefix("rate=").removeprefix("estimator=")
-        if value in ESTIMATORS and strategy == "lbd" and "estimator" not in settings:
+        is_rate = value.replace(".", "", 1).isdecimal()
+        if value in ESTIMATORS and Strategy.ESTIMATOR in has and "estimator" not in settings:
             settings["estimator"] = value
-        elif (
-            value.replace(".", "", 1).isdecimal() and strategy != "none" and "rate" not in settings
-        ):
+        elif is_rate and Strategy.DROPS in has and "rate" not in settings:
             settings["rate"] = RunConfig(rate=float(value)).rate
         else:
             raise UserError(

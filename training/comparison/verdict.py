@@ -7,19 +7,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import stats
 
+from keras_lbd.training.evaluation.scores import NLL, Headline
+
 _SIGNIFICANCE = 0.05
-
-
-@dataclass(frozen=True)
-class Headline:
-    """The test metric that strategies are ranked by. Times `sign`, it is a loss."""
-
-    name: str
-    label: str
-    sign: int = 1
-
-
-NLL, NDCG = Headline("nll", "NLL"), Headline("ndcg_at_100", "NDCG@100", sign=-1)
 
 
 @dataclass(frozen=True)
@@ -107,12 +97,12 @@ def _paired(rival: Mapping[int, float], best: Mapping[int, float]) -> Difference
     gaps = np.array([rival[seed] - best[seed] for seed in rival if seed in best])
     if len(gaps) < 2 or not np.isfinite(gaps).all():
         return Difference(float(gaps.mean()) if len(gaps) else math.nan, math.nan, math.nan, 1.0)
-    mean, error = float(gaps.mean()), float(gaps.std(ddof=1) / math.sqrt(len(gaps)))
-    if error == 0:
+    mean = float(gaps.mean())
+    if np.ptp(gaps) == 0:
         return Difference(mean, mean, mean, float(mean == 0))
-    margin = error * stats.t.ppf(1 - _SIGNIFICANCE / 2, len(gaps) - 1)
-    p_value = 2 * stats.t.sf(abs(mean) / error, len(gaps) - 1)
-    return Difference(mean, mean - margin, mean + margin, float(p_value))
+    test = stats.ttest_1samp(gaps, 0)  # which on the pairs' gaps is the paired test
+    low, high = test.confidence_interval(1 - _SIGNIFICANCE)
+    return Difference(mean, float(low), float(high), float(test.pvalue))
 
 
 def _listed(names: Sequence[str]) -> str:

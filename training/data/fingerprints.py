@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from keras_lbd.training.data.dataset import Inputs
+from keras_lbd.training.dataset import Dataset, Inputs
+
+TRAINING_TAG, TEST_TAG = "data.train", "data.test"  # which hold those rows' fingerprints
 
 
 def fingerprint(*inputs: Inputs | None) -> str:
@@ -24,3 +26,14 @@ def _arrays_in(x: Any) -> dict[str, np.ndarray]:
         parts = {"shape": x.shape, "starts": x.indptr, "items": x.sorted_indices().indices}
         return {name: np.asarray(part, "int64") for name, part in parts.items()} | {"": x.data}
     return x if isinstance(x, dict) else {"": x}
+
+
+def data_tags(dataset: Dataset) -> dict[str, str]:
+    """Tags by which runs on other data, or on another split of it, can be told apart."""
+    train, test = dataset.train, dataset.test
+    streamed = np.array(dataset.metadata.get("stream_digest", "")) if dataset.stream else None
+    return {
+        "task": dataset.task,
+        TRAINING_TAG: fingerprint(train.x, train.y, train.groups, streamed),
+        TEST_TAG: fingerprint(test.x, test.y),
+    }

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 from scipy.stats import binom
 
-from keras_lbd.training.config import RunConfig
-from keras_lbd.training.evaluation.scoring import Scores
+from keras_lbd.training.evaluation.scores import Scores
+from keras_lbd.training.settings.config import RunConfig
 
 _COLLAPSED_BELOW, _SATURATED_ABOVE, _STILL_WITHIN = 0.002, 0.95, 0.002
 _SIGNIFICANCE = 0.05

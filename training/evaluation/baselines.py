@@ -11,43 +11,44 @@ from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression, RidgeCV
 
-from keras_lbd.models.table_encoder import ColumnEncoding, encode_table
-from keras_lbd.training.data.dataset import Dataset
-from keras_lbd.training.evaluation.classification import probability_metrics
+from keras_lbd.models.serving.table_encoder import ColumnEncoding, encode_table
+from keras_lbd.training.dataset import Rows
+from keras_lbd.training.evaluation.class_metrics import probability_metrics
 
 _MOST_LEVELS = 255  # that boosting takes
 
 
 def score_baselines(
-    dataset: Dataset, columns: Sequence[ColumnEncoding]
+    train: Rows, test: Rows, classes: int, columns: Sequence[ColumnEncoding]
 ) -> dict[str, dict[str, float]]:
-    """The test metrics of a linear model and of HistGradientBoosting with default settings."""
-    classification = dataset.task == "classification"
+    """Scores a linear model and default HistGradientBoosting. With no classes, they regress."""
     is_category = [column.kind == "category" for column in columns]
-    boosting = (
-        HistGradientBoostingClassifier if classification else HistGradientBoostingRegressor
-    )(categorical_features=is_category, random_state=0)
-    if classification and np.bincount(dataset.train.y).min() < 2:
+    boosting = (HistGradientBoostingClassifier if classes else HistGradientBoostingRegressor)(
+        categorical_features=is_category, random_state=0
+    )
+    if classes and np.bincount(train.y).min() < 2:
         boosting.set_params(early_stopping=False)  # its own validation split could not be made
-    linear = LogisticRegression(max_iter=300) if classification else RidgeCV()
+    linear = LogisticRegression(max_iter=300) if classes else RidgeCV()
     scores = {}
     rivals = {"linear": (linear, _without_bins), "boosting": (boosting, _as_numbers)}
     for name, (model, features) in rivals.items():
         try:
-            scores[name] = _score(model, dataset, partial(features, columns))
+            scores[name] = _score(model, train, test, classes, partial(features, columns))
         except ValueError as error:  # such as a single class; the trained network is still good
             warnings.warn(f"The {name} baseline could not be fitted: {error}", stacklevel=2)
     return scores
 
 
-def _score(model: Any, dataset: Dataset, features: Callable[[Any], np.ndarray]) -> dict[str, float]:
+def _score(
+    model: Any, train: Rows, test: Rows, classes: int, features: Callable[[Any], np.ndarray]
+) -> dict[str, float]:
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        model.fit(features(dataset.train.x), dataset.train.y)
-    x, y = features(dataset.test.x), dataset.test.y
-    if dataset.task == "regression":
+        model.fit(features(train.x), train.y)
+    x, y = features(test.x), test.y
+    if not classes:
         errors = model.predict(x) - y
         return {"rmse": float(np.sqrt(np.mean(errors**2))), "mae": float(np.abs(errors).mean())}
-    probabilities = np.zeros((len(y), len(dataset.class_names)))
+    probabilities = np.zeros((len(y), classes))
     probabilities[:, model.classes_] = model.predict_proba(x)
     return probability_metrics(y, probabilities)
 

@@ -8,8 +8,8 @@ import numpy as np
 from scipy.optimize import minimize, minimize_scalar
 from scipy.special import softmax
 
-from keras_lbd.models.calibration import LEVEL_STEPS, Calibration
-from keras_lbd.training.evaluation.regression import mixture_nll
+from keras_lbd.models.inference.calibration import LEVEL_STEPS, Calibration
+from keras_lbd.training.evaluation.regression_metrics import mixture_nll
 
 _MOST_FITTING_ROWS = 10_000  # two or three numbers need no more
 _LOG_SCALE_BOUNDS = (-3.0, 3.0)

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.linalg import eigh
 from scipy.sparse import csr_array
 
-from keras_lbd.training.evaluation.ranking import HEADLINE, Scorer, user_metrics
+from keras_lbd.training.evaluation.ranking_metrics import HEADLINE, Scorer, user_metrics
 
 _PENALTIES = (3.0, 10.0, 30.0, 100.0, 300.0, 1000.0)
 _MOST_EASE_SIDE, _MOST_EASE_CELLS = 6_000, 200_000_000

@@ -1,29 +1,23 @@
-"""What differs from task to task: how a model is finished, scored, pictured and asked."""
+"""The registry of tasks. A task owns all that differs from one kind of target to another."""
 
-from keras_lbd.models.likelihoods import Gaussian
 from keras_lbd.models.predictor import Predictor
-from keras_lbd.models.recommending import Recommender
-from keras_lbd.models.variational import Vae
 from keras_lbd.training.tasks.base import Task
+from keras_lbd.training.tasks.classification import Classification
 from keras_lbd.training.tasks.density import Density
 from keras_lbd.training.tasks.ranking import Ranking
+from keras_lbd.training.tasks.regression import Regression
 from keras_lbd.training.tasks.segmentation import Segmentation
-from keras_lbd.training.tasks.supervised import Classification, Regression
 
+# A model that `lbd train` did not make belongs to the first task that recognises it.
 TASKS: dict[str, Task] = {
-    "classification": Classification(),
-    "regression": Regression(),
-    "segmentation": Segmentation(),
     "density": Density(),
     "ranking": Ranking(),
+    "regression": Regression(),
+    "segmentation": Segmentation(),
+    "classification": Classification(),
 }
 
 
 def task_of(model: Predictor) -> Task:
-    """Told from the model itself, which need not come from `lbd train`."""
-    if isinstance(model, Vae | Recommender):
-        return TASKS["density" if isinstance(model, Vae) else "ranking"]
-    if isinstance(model.likelihood, Gaussian):
-        return TASKS["regression"]
-    is_pixels = model.likelihood.kind == "categorical" and model.likelihood.rank == 4
-    return TASKS["segmentation" if is_pixels else "classification"]
+    """Tells the task from the model itself."""
+    return next(task for task in TASKS.values() if task.recognises(model))

@@ -1,22 +1,60 @@
 """What a run asks of a task."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import keras
 import numpy as np
+import pandas as pd
 from matplotlib.figure import Figure
 
 from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.predictor import Predictor
-from keras_lbd.training.data.dataset import Inputs, Rows
-from keras_lbd.training.evaluation.scoring import Scores
-
-if TYPE_CHECKING:
-    from keras_lbd.training.plan import Fold, Plan
+from keras_lbd.models.serving.table_encoder import ColumnEncoding
+from keras_lbd.training.data.new_rows import NewRows, Notes
+from keras_lbd.training.data.tables.writing import join_outputs
+from keras_lbd.training.dataset import Dataset, Inputs, Rows
+from keras_lbd.training.errors import UserError, as_user_error
+from keras_lbd.training.evaluation.plots.calibration import CLASS_AXES
+from keras_lbd.training.evaluation.scores import NLL, Scores
+from keras_lbd.training.settings.config import RunConfig
+from keras_lbd.training.settings.needs import Job
 
 Finished = tuple[Predictor, dict[str, float]]  # with its metrics on held-out rows
+
+
+@dataclass(frozen=True)
+class Fold:
+    """One network's rows, as positions in the training data.
+
+    Attributes:
+        fit: To train on.
+        validation: To choose the epoch and fit the calibration scales.
+        conformal: To fit intervals and sets. For a single network, apart from `validation`.
+    """
+
+    fit: np.ndarray
+    validation: np.ndarray
+    conformal: np.ndarray
+
+
+@dataclass(frozen=True)
+class TrainingRows:
+    """The training rows as they were read, as the networks take them, and divided into folds."""
+
+    raw: Rows
+    features: Any
+    columns: list[ColumnEncoding]
+    folds: list[Fold]
+
+
+@dataclass(frozen=True)
+class ScoredRows:
+    """The labelled rows that a run is scored on, and any that are out of distribution."""
+
+    labelled: Rows
+    other_inputs: Inputs | None = None
 
 
 @dataclass
@@ -36,48 +74,97 @@ class Evaluation:
 
 
 class Task:
-    """Holds no state: there is one for each kind of data set."""
+    """One kind of target: how its models are trained, finished, scored, pictured and asked."""
 
+    has: tuple[Job, ...] = ()  # of the things that only some tasks have
     monitor = ("val_nll", "min")  # what `keep_best` goes by
     held_out_share = 0.2  # of a single network's rows
-    calibrates_conformally = False  # which takes half of those
+    stratifies = False  # whether those hold each class in proportion
+    shrinks_ensembles = False  # whether calibration measures what averaging the members gains
     scales: tuple[str, ...] = ()  # the fields of `Scales` that calibration fits
     logged_rows = 1000  # how many validation rows are sampled after every epoch
 
+    headline = NLL  # what a comparison ranks by
+    compared_metrics: tuple[str, ...] = ()  # the columns of a comparison's table
+    progress_metrics: tuple[str, ...] = ("val_nll", "val_accuracy")
+    detectors: Mapping[str, str] = {
+        "total uncertainty": "ood_auroc",
+        "epistemic": "ood_auroc_epistemic",
+    }
+    curve_axes = CLASS_AXES
+    usual_output = "predictions.csv"
+
+    def recognises(self, model: Predictor) -> bool:
+        """Says whether the model does this task."""
+        raise NotImplementedError
+
+    def offers(self, dataset: Dataset) -> set[Job]:
+        """Gives what a run on this data has, of the things that settings may need."""
+        return {*self.has, *([Job.COLUMNS] if dataset.schema else [])}
+
     def compiled_metrics(self) -> list[Any]:
-        """For `compile`."""
+        """Gives the metrics for `compile`."""
         return []
 
-    def callbacks(self, plan: "Plan", fold: "Fold") -> list[keras.callbacks.Callback]:
-        """Those that add to an epoch's logs."""
+    def callbacks(self, rows: TrainingRows) -> list[keras.callbacks.Callback]:
+        """Gives the callbacks that add to an epoch's logs."""
         return []
 
-    def assemble(self, plan: "Plan", members: list[BayesianModel]) -> Predictor:
-        """One model that takes raw rows, from networks that take encoded ones."""
+    def assemble(self, members: list[BayesianModel], columns: list[ColumnEncoding]) -> Predictor:
+        """Makes one model that takes raw rows, from networks that take encoded ones."""
         return members[0]
 
-    def finish(self, plan: "Plan", members: list[BayesianModel], worker: BayesianModel) -> Finished:
-        """One calibrated model from the trained `members`. `worker` may be given their weights."""
+    def finish(
+        self,
+        members: list[BayesianModel],
+        worker: BayesianModel,
+        rows: TrainingRows,
+        config: RunConfig,
+    ) -> Finished:
+        """Makes one calibrated model of the trained members. `worker` may take their weights."""
         raise NotImplementedError
 
-    def evaluate(self, plan: "Plan", model: Predictor, other_inputs: Inputs | None) -> Evaluation:
-        """The only place that reads the test rows. Nothing found here changes the model."""
+    def evaluate(
+        self, model: Predictor, test: ScoredRows, rows: TrainingRows, config: RunConfig
+    ) -> Evaluation:
+        """Scores the test rows, which nothing else reads. Nothing found here changes the model."""
         raise NotImplementedError
+
+    def read_scored(self, model: Predictor, new: NewRows) -> tuple[Rows, Notes]:
+        """Reads the rows for `lbd evaluate`, with whatever labels the task needs, and notes."""
+        return new.labelled()
 
     def score(self, model: Predictor, rows: Rows) -> Scores:
-        """The test metrics, for `lbd evaluate`."""
+        """Computes the test metrics, for `lbd evaluate`."""
         raise NotImplementedError
 
+    def answers(self, model: Predictor, new: NewRows, top: int | None) -> Iterator[pd.DataFrame]:
+        """Gives the rows that `lbd predict` writes, a few thousand at a time."""
+        if top is not None:
+            raise UserError("--top is for the recommender. Leave it out.")
+        for cells, x in new.chunks():
+            with as_user_error():
+                outputs = self.outputs(model, x)
+            yield join_outputs(cells, outputs)
+
     def outputs(self, model: Predictor, x: Inputs) -> dict[str, np.ndarray]:
-        """The columns that `lbd predict` adds to each row."""
+        """Gives the columns that `lbd predict` adds to each row."""
+        raise NotImplementedError
+
+    def maps(self, model: Predictor, new: NewRows) -> dict[str, np.ndarray]:
+        """Gives the arrays that `lbd predict` writes to an `.npz` file."""
+        raise UserError("Only a segmenter writes an .npz. End --output in .csv, .tsv or .parquet.")
+
+    def served_columns(self, model: Predictor) -> list[str]:
+        """Names the MLflow model's columns, of those that `served_model.py` can make."""
         raise NotImplementedError
 
     def validate(self, model: Predictor, x: Any, y: Any, samples: int) -> dict[str, float]:
-        """Metrics under sampled masks for one epoch, named apart from Keras's, which use none."""
+        """Computes an epoch's metrics under sampled masks, named apart from Keras's own."""
         raise NotImplementedError
 
     def pictures(self, model: Predictor, x: Any, y: Any, samples: int) -> dict[str, Figure]:
-        """Figures of validation rows, for the end of a user's own `fit`."""
+        """Draws figures of validation rows, for the end of a user's own `fit`."""
         return {}
 
 

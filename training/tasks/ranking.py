@@ -1,27 +1,46 @@
 """The items that each user has not seen, best first."""
 
-from typing import TYPE_CHECKING, Any
+import logging
+from collections.abc import Iterator
+from typing import Any, cast
 
 import keras
+import numpy as np
+import pandas as pd
 from matplotlib.figure import Figure
 from scipy.sparse import csr_array
 
 from keras_lbd.layers.graph import dropout_layers
 from keras_lbd.models.bayesian import BayesianModel
-from keras_lbd.models.export import DEFAULT_SAMPLES
+from keras_lbd.models.inference.batches import rows_per_batch
+from keras_lbd.models.inference.results import ClassPrediction
 from keras_lbd.models.predictor import Predictor
-from keras_lbd.training.data.dataset import Inputs, Rows
+from keras_lbd.models.serving.export import DEFAULT_SAMPLES
+from keras_lbd.models.zoo.recommender import MOST_RECOMMENDED, Recommender, top_unseen
+from keras_lbd.training.data.interactions.users import read_users, scorable_users
+from keras_lbd.training.data.new_rows import NewRows, Notes
+from keras_lbd.training.data.tables.writing import join_outputs
+from keras_lbd.training.dataset import Rows
 from keras_lbd.training.errors import UserError
-from keras_lbd.training.evaluation import pictures
-from keras_lbd.training.evaluation.ranking import HEADLINE, hide_items, means, user_metrics
+from keras_lbd.training.evaluation.plots.rates import item_rates
 from keras_lbd.training.evaluation.ranking_baselines import baseline_scorers
-from keras_lbd.training.evaluation.scoring import Scores
-from keras_lbd.training.tasks.base import Evaluation, Finished, Task, validation_names
-
-if TYPE_CHECKING:
-    from keras_lbd.training.plan import Fold, Plan
+from keras_lbd.training.evaluation.ranking_metrics import HEADLINE, hide_items, means, user_metrics
+from keras_lbd.training.evaluation.scores import Headline, Scores
+from keras_lbd.training.settings.config import RunConfig
+from keras_lbd.training.settings.needs import Job
+from keras_lbd.training.tasks.base import (
+    Evaluation,
+    Finished,
+    ScoredRows,
+    Task,
+    TrainingRows,
+    validation_names,
+)
 
 Hidden = tuple[csr_array, csr_array]  # the items shown, and those to be found
+
+_DEFAULT_TOP = 10
+_log = logging.getLogger(__name__)
 
 
 class Ranking(Task):
@@ -30,24 +49,80 @@ class Ranking(Task):
     monitor = (f"val_{HEADLINE}", "max")
     held_out_share = 0.1
     logged_rows = 100
+    has = (Job.BASELINES,)
+    headline = Headline(HEADLINE, "NDCG@100", sign=-1)
+    compared_metrics = (HEADLINE, "recall_at_20", "recall_at_50", "nll")
+    progress_metrics = ("val_negative_bound", f"val_{HEADLINE}")
 
-    def callbacks(self, plan: "Plan", fold: "Fold") -> list[keras.callbacks.Callback]:
-        return [_RankValidationUsers(_validation(plan))]
+    def recognises(self, model: Predictor) -> bool:
+        return isinstance(model, Recommender)
 
-    def finish(self, plan: "Plan", members: list[BayesianModel], worker: BayesianModel) -> Finished:
-        return worker, means(by_user(worker, _validation(plan)))
+    def callbacks(self, rows: TrainingRows) -> list[keras.callbacks.Callback]:
+        return [_RankValidationUsers(_validation(rows))]
 
-    def evaluate(self, plan: "Plan", model: Predictor, other_inputs: Inputs | None) -> Evaluation:
-        test, fitted = hidden_items(plan.dataset.test.x), plan.features[plan.folds[0].fit]
-        found = Evaluation(Scores(means(by_user(model, test))))
-        if plan.config.baselines:
-            for name, scorer in baseline_scorers(fitted, _validation(plan)).items():
-                found.others[name] = means(user_metrics(scorer, *test))
+    def finish(
+        self,
+        members: list[BayesianModel],
+        worker: BayesianModel,
+        rows: TrainingRows,
+        config: RunConfig,
+    ) -> Finished:
+        return worker, means(by_user(worker, _validation(rows)))
+
+    def evaluate(
+        self, model: Predictor, test: ScoredRows, rows: TrainingRows, config: RunConfig
+    ) -> Evaluation:
+        hidden, fitted = hidden_items(test.labelled.x), rows.features[rows.folds[0].fit]
+        found = Evaluation(Scores(means(by_user(model, hidden))))
+        if config.baselines:
+            for name, scorer in baseline_scorers(fitted, _validation(rows)).items():
+                found.others[name] = means(user_metrics(scorer, *hidden))
         found.figures = self.pictures(model, fitted, None, DEFAULT_SAMPLES)
         return found
 
+    def read_scored(self, model: Predictor, new: NewRows) -> tuple[Rows, Notes]:
+        _, x, notes = _read_users(new)
+        rows, skipped = scorable_users(x)
+        return rows, (*notes, *skipped)
+
     def score(self, model: Predictor, rows: Rows) -> Scores:
         return Scores(means(by_user(model, hidden_items(rows.x))))
+
+    def answers(self, model: Predictor, new: NewRows, top: int | None) -> Iterator[pd.DataFrame]:
+        """Gives a row for each user and recommended item, with the user's uncertainty."""
+        top = _DEFAULT_TOP if top is None else top
+        if not 1 <= top <= MOST_RECOMMENDED:
+            raise UserError(f"--top must be from 1 to {MOST_RECOMMENDED}; got {top}.")
+        users, x, notes = _read_users(new)
+        known_items = np.diff(x.indptr)
+        if blind := np.count_nonzero(known_items == 0):
+            notes += (
+                f"Users with no known item all get the same list: {blind:,} of {len(users):,}.",
+            )
+        for note in notes:
+            _log.warning(note)
+        about, step = model.metadata, rows_per_batch(x.shape[1])
+        ids = np.array(about["items"], object)
+        for start in range(0, len(users), step):
+            seen = x[start : start + step].toarray()
+            prediction = cast(ClassPrediction, model.predict_distribution(seen))
+            items, scores = (
+                np.asarray(v)[:, :top] for v in top_unseen(prediction.mean, seen).values()
+            )
+            row, place = np.nonzero(items >= 0)
+            pairs = {
+                about["user_column"]: users[start + row],
+                about["item_column"]: ids[items[row, place]],
+            }
+            outputs = {"rank": place + 1, "probability": scores[row, place]}
+            outputs |= {
+                name: getattr(prediction, name)[row] for name in ("entropy", "mutual_information")
+            }
+            outputs["known_items"] = known_items[start + row]
+            yield join_outputs(pd.DataFrame(pairs), outputs)
+
+    def served_columns(self, model: Predictor) -> list[str]:
+        return ["entropy", "mutual_information", "top_items", "top_scores"]
 
     def validate(self, model: Predictor, x: Any, y: Any, samples: int) -> dict[str, float]:
         users = hide_items(csr_array(x), seed=0)
@@ -56,7 +131,7 @@ class Ranking(Task):
 
     def pictures(self, model: Predictor, x: Any, y: Any, samples: int) -> dict[str, Figure]:
         users = (csr_array(x) > 0).sum(axis=0)
-        return {"rate_by_popularity": pictures.item_rates(users, dropout_layers(model)[0].rate)}
+        return {"rate_by_popularity": item_rates(users, dropout_layers(model)[0].rate)}
 
 
 def hidden_items(x: Any) -> Hidden:
@@ -72,8 +147,15 @@ def by_user(model: Predictor, users: Hidden, samples: int = DEFAULT_SAMPLES) -> 
     return user_metrics(lambda x: model.predict_distribution(x, samples).mean, *users, True)
 
 
-def _validation(plan: "Plan") -> Hidden:
-    return hidden_items(plan.features[plan.folds[0].validation])
+def _read_users(new: NewRows) -> tuple[np.ndarray, csr_array, Notes]:
+    if "items" not in new.about:
+        raise UserError("This model was not trained by `lbd train`. Use its `recommend` method.")
+    new.check_is_table("a table of users and items")
+    return read_users(new.data, new.about, new.options)
+
+
+def _validation(rows: TrainingRows) -> Hidden:
+    return hidden_items(rows.features[rows.folds[0].validation])
 
 
 class _RankValidationUsers(keras.callbacks.Callback):

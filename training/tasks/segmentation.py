@@ -2,27 +2,47 @@
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from keras import tree
 from matplotlib.figure import Figure
 
-from keras_lbd.models.batches import batches
 from keras_lbd.models.bayesian import BayesianModel
-from keras_lbd.models.calibration import Calibration
-from keras_lbd.models.export import DEFAULT_SAMPLES
-from keras_lbd.models.predictions import ClassPrediction
+from keras_lbd.models.inference.batches import batches
+from keras_lbd.models.inference.calibration import Calibration
+from keras_lbd.models.inference.results import ClassPrediction
 from keras_lbd.models.predictor import Predictor, sample_outputs
-from keras_lbd.training.data.dataset import Inputs, Rows
-from keras_lbd.training.evaluation import pictures, plots, scoring
+from keras_lbd.models.serving.export import DEFAULT_SAMPLES
+from keras_lbd.training.data.arrays.masks import labelled_rows
+from keras_lbd.training.data.new_rows import NewRows, Notes
+from keras_lbd.training.dataset import Inputs, Rows
+from keras_lbd.training.errors import as_user_error
+from keras_lbd.training.evaluation import class_metrics
 from keras_lbd.training.evaluation.calibrate import HeldOut, fit_temperature, held_out_nll
-from keras_lbd.training.evaluation.segmentation import PixelMaps, pixel_losses, segmentation_metrics
-from keras_lbd.training.tasks.base import Evaluation, Finished, Task, validation_names
-from keras_lbd.training.tasks.supervised import class_names, typed
-
-if TYPE_CHECKING:
-    from keras_lbd.training.plan import Plan
+from keras_lbd.training.evaluation.pixel_metrics import (
+    PixelMaps,
+    pixel_losses,
+    segmentation_metrics,
+)
+from keras_lbd.training.evaluation.plots.calibration import (
+    CLASS_AXES,
+    calibration_figures,
+    reliability_diagram,
+)
+from keras_lbd.training.evaluation.plots.segmentations import segmentations
+from keras_lbd.training.evaluation.scores import Scores
+from keras_lbd.training.settings.config import RunConfig
+from keras_lbd.training.settings.needs import Job
+from keras_lbd.training.tasks.base import (
+    Evaluation,
+    Finished,
+    ScoredRows,
+    Task,
+    TrainingRows,
+    validation_names,
+)
+from keras_lbd.training.tasks.classification import class_names, typed
 
 _MOST_HELD_OUT_IMAGES = 100
 _HELD_OUT_LOGITS = 10_000_000
@@ -36,31 +56,49 @@ class Segmentation(Task):
     held_out_share = 0.1
     scales = ("temperature",)
     logged_rows = 8
+    has = (Job.MASKS, Job.CALIBRATION)
+    compared_metrics = ("nll", "accuracy", "mean_iou", "ece", "pavpu", "ood_auroc")
+    usual_output = "maps.npz"
+
+    def recognises(self, model: Predictor) -> bool:
+        return model.likelihood.kind == "categorical" and model.likelihood.rank == 4
 
     def compiled_metrics(self) -> list[Any]:
         return ["accuracy"]
 
-    def finish(self, plan: "Plan", members: list[BayesianModel], worker: BayesianModel) -> Finished:
-        held = _held_out_pixels(worker, plan)
+    def finish(
+        self,
+        members: list[BayesianModel],
+        worker: BayesianModel,
+        rows: TrainingRows,
+        config: RunConfig,
+    ) -> Finished:
+        held = _held_out_pixels(worker, rows, config.seed)
         if not len(held.y):  # every held-out pixel is unlabelled
             return worker, {"nll": math.nan}
-        if plan.config.calibrate:
+        if config.calibrate:
             worker.calibration = Calibration(temperature=fit_temperature(held))
         return worker, {"nll": held_out_nll(held, worker.calibration)}
 
-    def evaluate(self, plan: "Plan", model: Predictor, other_inputs: Inputs | None) -> Evaluation:
-        x, y = np.asarray(plan.dataset.test.x), plan.dataset.test.y
+    def evaluate(
+        self, model: Predictor, test: ScoredRows, rows: TrainingRows, config: RunConfig
+    ) -> Evaluation:
+        x, y = np.asarray(test.labelled.x), test.labelled.y
         maps, metrics = _scored(model, x, y, DEFAULT_SAMPLES)
-        if other_inputs is not None:
-            others = _pixel_maps(model, other_inputs)
-            metrics |= scoring.detection_metrics(_by_image(maps), _by_image(others))
+        if test.other_inputs is not None:
+            others = _pixel_maps(model, test.other_inputs)
+            metrics |= class_metrics.detection_metrics(_by_image(maps), _by_image(others))
         curves = _curves(y, maps)
-        figures = plots.calibration_figures(curves, classification=True)
+        figures = calibration_figures(curves, CLASS_AXES)
         figures["segmentations"] = _segmentations(model, x, y, maps)
-        return Evaluation(scoring.Scores(metrics), curves=curves, figures=figures)
+        return Evaluation(Scores(metrics), curves=curves, figures=figures)
 
-    def score(self, model: Predictor, rows: Rows) -> scoring.Scores:
-        return scoring.Scores(_scored(model, rows.x, rows.y, DEFAULT_SAMPLES)[1])
+    def read_scored(self, model: Predictor, new: NewRows) -> tuple[Rows, Notes]:
+        labels = new.about["class_names"], new.about["ignore_label"]
+        return labelled_rows(*new.labelled_arrays(), *labels), ()
+
+    def score(self, model: Predictor, rows: Rows) -> Scores:
+        return Scores(_scored(model, rows.x, rows.y, DEFAULT_SAMPLES)[1])
 
     def outputs(self, model: Predictor, x: Inputs) -> dict[str, np.ndarray]:
         """For each image: its commonest class, mean uncertainty, and each class's share."""
@@ -70,6 +108,17 @@ class Segmentation(Task):
         means = {name: values.mean(axis=(1, 2)) for name, values in vars(maps).items()}
         by_class = {f"share_{name}": shares[:, index] for index, name in enumerate(names)}
         return means | {"prediction": typed(names)[shares.argmax(axis=1)]} | by_class
+
+    def maps(self, model: Predictor, new: NewRows) -> dict[str, np.ndarray]:
+        cells, x = new.arrays()
+        with as_user_error():
+            maps = _pixel_maps(model, x)
+        labels = typed(class_names(model, _classes(model)))
+        names = {"filename": cells["file"].to_numpy(str)} if "file" in cells else {}
+        return vars(maps) | {"prediction": labels[maps.prediction]} | names
+
+    def served_columns(self, model: Predictor) -> list[str]:
+        return ["confidence", "entropy", "mutual_information", "prediction"]
 
     def validate(self, model: Predictor, x: Any, y: Any, samples: int) -> dict[str, float]:
         if (y := _class_indices(model, y)).max() < 0:
@@ -82,7 +131,7 @@ class Segmentation(Task):
         figures = {"segmentations": _segmentations(model, x, y, maps)}
         if y.max() >= 0:
             curves = _curves(y, maps)["reliability"]
-            figures["reliability"] = plots.reliability_diagram(curves, True, "validation rows")
+            figures["reliability"] = reliability_diagram(curves, CLASS_AXES, "validation rows")
         return figures
 
 
@@ -92,7 +141,7 @@ def _segmentations(model: Predictor, x: Any, y: np.ndarray, maps: PixelMaps) -> 
     names = list(map(str, class_names(model, _classes(model))))
     # A user's own network may have several inputs, and no image among them.
     images = next((each for each in tree.flatten(x) if each.ndim > 2), np.zeros_like(y))
-    return pictures.segmentations(images[shown], y[shown], maps, names)
+    return segmentations(images[shown], y[shown], maps, names)
 
 
 def _curves(y: np.ndarray, maps: PixelMaps) -> dict[str, Any]:
@@ -104,20 +153,14 @@ def _curves(y: np.ndarray, maps: PixelMaps) -> dict[str, Any]:
     )
     best = ClassPrediction(flat[0][:, None], *flat[1:])
     return {
-        "reliability": {"model": scoring.reliability_curve(wrong, best)},
-        "deferral": scoring.risk_coverage_curve(wrong, best),
+        "reliability": {"model": class_metrics.reliability_curve(wrong, best)},
+        "deferral": class_metrics.risk_coverage_curve(wrong, best),
     }
 
 
 def _pixel_maps(model: Predictor, x: Inputs, samples: int = DEFAULT_SAMPLES) -> PixelMaps:
     """The answer for every pixel, with classes as indices."""
     return PixelMaps.join(map(PixelMaps.of, _predictions(model, x, samples)))
-
-
-def labelled_maps(model: Predictor, x: Inputs) -> dict[str, np.ndarray]:
-    """`_pixel_maps`, with classes under the labels that the training masks had."""
-    maps = _pixel_maps(model, x)
-    return vars(maps) | {"prediction": typed(class_names(model, _classes(model)))[maps.prediction]}
 
 
 def _classes(model: Predictor) -> int:
@@ -131,7 +174,7 @@ def _class_indices(model: Predictor, y: np.ndarray) -> np.ndarray:
     return np.where(y == model.likelihood.ignore_label, -1, y.astype(int))
 
 
-def _predictions(model: Predictor, x: Inputs, samples: int) -> Iterator[ClassPrediction]:
+def _predictions(model: Predictor, x: Inputs, samples: int) -> Iterator[Any]:
     return (model.predict_distribution(batch, samples) for batch in batches(x, None))
 
 
@@ -141,7 +184,9 @@ def _scored(
     parts, losses, start = [], [], 0
     for prediction in _predictions(model, x, samples):
         parts.append(PixelMaps.of(prediction))
-        losses.append(pixel_losses(y[start : (start := start + len(prediction.mean))], prediction))
+        end = start + len(prediction.mean)
+        losses.append(pixel_losses(y[start:end], prediction))
+        start = end
     maps = PixelMaps.join(parts)
     return maps, segmentation_metrics(y, maps, np.concatenate(losses))
 
@@ -151,16 +196,16 @@ def _by_image(maps: PixelMaps) -> ClassPrediction:
     return ClassPrediction(*(part.mean(axis=(1, 2)) for part in parts))
 
 
-def _held_out_pixels(model: BayesianModel, plan: "Plan") -> HeldOut:
+def _held_out_pixels(model: BayesianModel, rows: TrainingRows, seed: int) -> HeldOut:
     """The sampled logits of labelled pixels drawn evenly from the held-out images."""
-    images, random = plan.folds[0].validation, np.random.default_rng(plan.config.seed)
+    images, random = rows.folds[0].validation, np.random.default_rng(seed)
     images = images[:: math.ceil(len(images) / _MOST_HELD_OUT_IMAGES)]
     each = _HELD_OUT_LOGITS // (len(images) * DEFAULT_SAMPLES * _classes(model)) + 1
     parts = []
     for image in images:
-        y = plan.dataset.train.y[image].ravel()
+        y = rows.raw.y[image].ravel()
         pixels = random.permutation(np.flatnonzero(y >= 0))[:each]
-        logits = sample_outputs(model, plan.features[[image]], DEFAULT_SAMPLES, seed=0)[0]
+        logits = sample_outputs(model, rows.features[[image]], DEFAULT_SAMPLES, seed=0)[0]
         logits = logits.reshape(DEFAULT_SAMPLES, len(y), -1)[:, pixels].swapaxes(0, 1)
         parts.append(HeldOut(pixels, y[pixels], logits))
     return HeldOut.join(parts)

@@ -1,169 +1,144 @@
-"""Classification and regression."""
+"""What classification and regression share."""
 
 import math
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from types import ModuleType
+from typing import Any
 
-import keras
 import numpy as np
 from matplotlib.figure import Figure
 
 from keras_lbd.models.bayesian import BayesianModel
-from keras_lbd.models.calibration import Calibration
 from keras_lbd.models.ensemble import Ensemble
-from keras_lbd.models.export import DEFAULT_SAMPLES
-from keras_lbd.models.likelihoods import Categorical, Gaussian
+from keras_lbd.models.inference.calibration import Calibration
 from keras_lbd.models.predictor import Predictor, sample_outputs, with_and_without_calibration
-from keras_lbd.training.data.dataset import Inputs, Rows, take
+from keras_lbd.models.serving.export import DEFAULT_SAMPLES
+from keras_lbd.models.serving.table_encoder import ColumnEncoding
+from keras_lbd.training.dataset import Dataset, Rows, take
 from keras_lbd.training.errors import UserError
-from keras_lbd.training.evaluation import advice, plots, scoring, validation
+from keras_lbd.training.evaluation import advice
 from keras_lbd.training.evaluation.baselines import score_baselines
 from keras_lbd.training.evaluation.calibrate import HeldOut, calibrate, held_out_nll
-from keras_lbd.training.evaluation.classification import prediction_sets
-from keras_lbd.training.tasks.base import Evaluation, Finished, Task, validation_names
-
-if TYPE_CHECKING:
-    from keras_lbd.training.plan import Plan
+from keras_lbd.training.evaluation.plots.calibration import calibration_figures, reliability_diagram
+from keras_lbd.training.evaluation.scores import Scores
+from keras_lbd.training.settings.config import RunConfig
+from keras_lbd.training.settings.needs import Job
+from keras_lbd.training.tasks.base import (
+    Evaluation,
+    Finished,
+    ScoredRows,
+    Task,
+    TrainingRows,
+    validation_names,
+)
 
 _MOST_HELD_OUT_VALUES = 50_000_000  # rows x samples x outputs, over all members
 _MOST_OTHER_ROWS = 10_000
 
 
-class _Supervised(Task):
-    calibrates_conformally = True
+class Supervised(Task):
+    """A task with one target for each row, which can be calibrated conformally."""
 
-    def assemble(self, plan: "Plan", members: list[BayesianModel]) -> Predictor:
-        return Ensemble(members, plan.columns) if plan.columns or members[1:] else members[0]
+    metrics: ModuleType  # its `score`, curves, `uncertainty_metrics` and `detection_metrics`
 
-    def finish(self, plan: "Plan", members: list[BayesianModel], worker: BayesianModel) -> Finished:
-        config, for_scales, for_conformal = plan.config, [], []
-        for member, fold in zip(members, plan.folds, strict=True):
+    def offers(self, dataset: Dataset) -> set[Job]:
+        on_tables = {Job.BASELINES} if dataset.schema else set()
+        return super().offers(dataset) | on_tables
+
+    def assemble(self, members: list[BayesianModel], columns: list[ColumnEncoding]) -> Predictor:
+        return Ensemble(members, columns) if columns or members[1:] else members[0]
+
+    def finish(
+        self,
+        members: list[BayesianModel],
+        worker: BayesianModel,
+        rows: TrainingRows,
+        config: RunConfig,
+    ) -> Finished:
+        for_scales, for_conformal = [], []
+        for member, fold in zip(members, rows.folds, strict=True):
             worker.set_weights(member.get_weights())  # so that sampling is traced only once
-            for_scales.append(sampled := _held_out(worker, plan, fold.validation))
+            for_scales.append(sampled := self._held_out(worker, rows, fold.validation))
             shared = sampled[np.isin(sampled.rows, fold.conformal)]  # all of them, in an ensemble
             for_conformal.append(
-                shared if len(shared.y) else _held_out(worker, plan, fold.conformal)
+                shared if len(shared.y) else self._held_out(worker, rows, fold.conformal)
             )
-        model = self.assemble(plan, members)
+        model = self.assemble(members, rows.columns)
         model.calibration = Calibration(level=config.level)
         held = HeldOut.join(for_scales), HeldOut.join(for_conformal)
         if config.calibrate:
             model.calibration = calibrate(*held, len(members), config.level, config.per_class)
         nll = held_out_nll(HeldOut.join(held).each_row_once(), model.calibration)
-        if isinstance(model.likelihood, Gaussian):
-            nll += float(np.mean(model.likelihood.target.log_stretch(plan.dataset.train.y)))
-        return model, {"nll": nll}
+        return model, {"nll": nll + self.nll_offset(model, rows.raw.y)}
 
-    def evaluate(self, plan: "Plan", model: Predictor, other_inputs: Inputs | None) -> Evaluation:
-        config, dataset, test = plan.config, plan.dataset, plan.dataset.test
-        prediction, raw = with_and_without_calibration(model, test.x)
-        found = Evaluation(
-            scoring.score(test.y, prediction, model.calibration, dataset.class_names)
-        )
-        found.warnings = advice.coverage_warnings(found.scores, len(test), config.level)
-        reliability = {"model": scoring.reliability_curve(test.y, prediction)}
+    def evaluate(
+        self, model: Predictor, test: ScoredRows, rows: TrainingRows, config: RunConfig
+    ) -> Evaluation:
+        x, y, names = test.labelled.x, test.labelled.y, model.metadata["class_names"]
+        prediction, raw = with_and_without_calibration(model, x)
+        found = Evaluation(self.metrics.score(y, prediction, model.calibration, names))
+        found.warnings = advice.coverage_warnings(found.scores, len(y), config.level)
+        reliability = {"model": self.metrics.reliability_curve(y, prediction)}
         if config.calibrate:
             plain = Calibration(level=config.level)
-            found.others["uncalibrated"] = scoring.score(test.y, raw, plain, ()).metrics
-            reliability["before calibration"] = scoring.reliability_curve(test.y, raw)
-        if other_inputs is not None:
-            unusual = model.predict_distribution(take(other_inputs, slice(_MOST_OTHER_ROWS)))
-            found.scores.metrics.update(scoring.detection_metrics(prediction, unusual))
-        if plan.columns and config.baselines:
-            found.others |= score_baselines(dataset, plan.columns)
-        deferral = scoring.risk_coverage_curve(test.y, prediction)
+            found.others["uncalibrated"] = self.metrics.score(y, raw, plain, ()).metrics
+            reliability["before calibration"] = self.metrics.reliability_curve(y, raw)
+        if test.other_inputs is not None:
+            unusual = model.predict_distribution(take(test.other_inputs, slice(_MOST_OTHER_ROWS)))
+            found.scores.metrics.update(self.metrics.detection_metrics(prediction, unusual))
+        if rows.columns and config.baselines:
+            found.others |= score_baselines(rows.raw, test.labelled, len(names), rows.columns)
+        deferral = self.metrics.risk_coverage_curve(y, prediction)
         found.curves = {"reliability": reliability, "deferral": deferral}
-        found.figures = plots.calibration_figures(found.curves, isinstance(self, Classification))
+        found.figures = calibration_figures(found.curves, self.curve_axes)
         return found
 
-    def score(self, model: Predictor, rows: Rows) -> scoring.Scores:
+    def score(self, model: Predictor, rows: Rows) -> Scores:
         names = model.metadata["class_names"]
-        return scoring.score(rows.y, model.predict_distribution(rows.x), model.calibration, names)
+        return self.metrics.score(
+            rows.y, model.predict_distribution(rows.x), model.calibration, names
+        )
 
     def validate(self, model: Predictor, x: Any, y: Any, samples: int) -> dict[str, float]:
-        scored = validation.predict_flat(model, x, y, samples)
-        metrics = validation.uncertainty_metrics(*scored) if scored else {}
+        scored = self._validated(model, x, y, samples)
+        metrics = self.metrics.uncertainty_metrics(*scored) if scored else {}
         return validation_names(metrics, ("nll", "accuracy", "rmse", "mae"))
 
     def pictures(self, model: Predictor, x: Any, y: Any, samples: int) -> dict[str, Figure]:
-        if not (scored := validation.predict_flat(model, x, y, samples)):
+        if not (scored := self._validated(model, x, y, samples)):
             return {}
-        curves = {"model": scoring.reliability_curve(*scored)}
-        has_classes = isinstance(self, Classification)
-        return {"reliability": plots.reliability_diagram(curves, has_classes, "validation rows")}
+        curves = {"model": self.metrics.reliability_curve(*scored)}
+        return {"reliability": reliability_diagram(curves, self.curve_axes, "validation rows")}
+
+    def held_out_answers(
+        self, likelihood: Any, y: np.ndarray, outputs: np.ndarray
+    ) -> tuple[Any, ...]:
+        """Turns targets and sampled outputs into the `y`, `outputs` and `noise` of `HeldOut`."""
+        raise NotImplementedError
+
+    def nll_offset(self, model: Predictor, y: np.ndarray) -> float:
+        """Gives what the held-out NLL gains when it is put in the target's own units."""
+        return 0.0
+
+    def flattened(self, model: Predictor, y: np.ndarray, prediction: Any) -> tuple[np.ndarray, Any]:
+        """Shapes a user's own targets and predictions as the metrics take them."""
+        return y.reshape(prediction.mean.shape), prediction
+
+    def _validated(self, model: Predictor, x: Any, y: Any, samples: int) -> tuple[Any, Any] | None:
+        prediction = model.predict_distribution(x, samples)
+        return self.flattened(model, y, prediction) if np.isfinite(prediction.mean).all() else None
+
+    def _held_out(self, model: BayesianModel, rows: TrainingRows, chosen: np.ndarray) -> HeldOut:
+        most = _MOST_HELD_OUT_VALUES // (len(rows.folds) * DEFAULT_SAMPLES * model.likelihood.width)
+        chosen = chosen[:: math.ceil(len(chosen) / most)]
+        # A single network is thus calibrated with the very masks that it predicts with by default.
+        outputs = sample_outputs(model, rows.features[chosen], DEFAULT_SAMPLES, seed=0)
+        return HeldOut(
+            chosen, *self.held_out_answers(model.likelihood, rows.raw.y[chosen], outputs)
+        )
 
 
-class Classification(_Supervised):
-    """One class for each row."""
-
-    scales = ("temperature",)
-
-    def compiled_metrics(self) -> list[Any]:
-        return ["accuracy"]
-
-    def outputs(self, model: Predictor, x: Inputs) -> dict[str, np.ndarray]:
-        prediction = model.predict_distribution(x)
-        mean = _single(prediction.mean, rank=2)
-        mean = np.hstack([1 - mean, mean]) if mean.shape[1] == 1 else mean
-        names = class_names(model, mean.shape[1])
-        outputs = {
-            "prediction": typed(names)[mean.argmax(axis=1)],
-            "confidence": mean.max(axis=1),
-            "entropy": prediction.entropy,
-            "mutual_information": prediction.mutual_information,
-        }
-        if thresholds := model.calibration.set_thresholds:
-            sets = prediction_sets(mean, thresholds)
-            outputs["prediction_set"] = np.array(["|".join(names[row]) for row in sets], object)
-        return outputs | {f"probability_{name}": mean[:, index] for index, name in enumerate(names)}
-
-
-class Regression(_Supervised):
-    """One number for each row."""
-
-    monitor = ("val_rmse", "min")  # the NLL mostly shows the noise, which calibration will set
-    scales = ("spread", "noise", "overall")
-
-    def compiled_metrics(self) -> list[Any]:
-        return [keras.metrics.RootMeanSquaredError("rmse")]
-
-    def outputs(self, model: Predictor, x: Inputs) -> dict[str, np.ndarray]:
-        prediction = model.predict_distribution(x)
-        mean = _single(prediction.mean, rank=1)
-        lower, upper = prediction.interval(model.calibration.level)
-        spreads = {"std": prediction.std, "epistemic_std": prediction.epistemic_std}
-        return {"prediction": mean, **spreads, "lower": lower, "upper": upper}
-
-
-def class_names(model: Predictor, classes: int) -> np.ndarray:
-    """The user's names, or the classes' numbers for a model that has none."""
-    return np.array(model.metadata.get("class_names") or range(classes), object)
-
-
-def typed(names: np.ndarray) -> np.ndarray:
-    """Classes that were numbers or booleans as such again, if that keeps their spelling."""
-    for kind in (int, float, {"True": True, "False": False}.__getitem__):
-        with suppress(KeyError, ValueError):
-            if all(str(kind(name)) == str(name) for name in names):
-                return np.array([kind(name) for name in names])
-    return names
-
-
-def _single(mean: np.ndarray, rank: int) -> np.ndarray:
+def single_output(mean: np.ndarray, rank: int) -> np.ndarray:
+    """Refuses a prediction that does not fit in one row of a table."""
     if mean.ndim != rank:
         raise UserError("This model has several outputs per row. Use its `predict_distribution`.")
     return mean
-
-
-def _held_out(model: BayesianModel, plan: "Plan", rows: np.ndarray) -> HeldOut:
-    likelihood = model.likelihood
-    most = _MOST_HELD_OUT_VALUES // (len(plan.folds) * DEFAULT_SAMPLES * likelihood.width)
-    rows = rows[:: math.ceil(len(rows) / most)]
-    # A single network is thus calibrated with the very masks that it predicts with by default.
-    outputs = sample_outputs(model, plan.features[rows], DEFAULT_SAMPLES, seed=0)
-    y = plan.dataset.train.y[rows]
-    if isinstance(likelihood, Categorical):
-        return HeldOut(rows, y, np.asarray(likelihood.logits(outputs)))
-    assert isinstance(likelihood, Gaussian)
-    means, noise = (np.asarray(part)[..., 0] for part in likelihood.parameters(outputs))
-    return HeldOut(rows, likelihood.target.standardise_array(y), means, noise)

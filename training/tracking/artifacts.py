@@ -14,11 +14,11 @@ from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema, TensorSpec
 from mlflow.types.schema import AnyType
 
-from keras_lbd.models.export import DEFAULT_SAMPLES, drafted
 from keras_lbd.models.predictor import Predictor
-from keras_lbd.training.data.dataset import Inputs, take
-from keras_lbd.training.files import writing_to
-from keras_lbd.training.locate import EXPORTED_MODEL
+from keras_lbd.models.serving.export import DEFAULT_SAMPLES, drafted
+from keras_lbd.training.dataset import Inputs, take
+from keras_lbd.training.files import EXPORTED_MODEL, writing_to
+from keras_lbd.training.tasks import task_of
 from keras_lbd.training.tracking import store
 from keras_lbd.training.tracking.writer import RunWriter, Writer
 
@@ -49,6 +49,7 @@ def log_servable(writer: RunWriter, model: Predictor, inputs: Inputs) -> None:
                 files,
                 python_model=str(Path(__file__).with_name("served_model.py").resolve()),
                 artifacts={"saved_model": str(folder)},
+                model_config={"columns": task_of(model).served_columns(model)},
                 signature=_signature(inputs),
                 input_example=rows,
                 pip_requirements=[f"{name}=={version(name)}" for name in ("tensorflow", "pandas")],

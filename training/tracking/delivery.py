@@ -12,6 +12,8 @@ from mlflow import MlflowClient
 from mlflow.entities import LoggedModelOutput, Metric, Param, RunTag
 from mlflow.models import Model
 
+from keras_lbd.training.tracking.interrupts import uninterrupted
+
 MODEL_URI_TAG = "keras_lbd.model_uri"
 REPLY_SECONDS, _UPLOAD_SECONDS = 8, 60
 
@@ -91,7 +93,8 @@ def briefly(seconds: int = REPLY_SECONDS) -> Iterator[None]:
     limits = {name: value for name, value in limits.items() if name not in os.environ}
     os.environ.update(limits)
     try:
-        yield
+        with uninterrupted():
+            yield
     finally:
         for name in limits:
             os.environ.pop(name, None)

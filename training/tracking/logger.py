@@ -15,7 +15,8 @@ import numpy as np
 from keras_lbd.layers.graph import dropout_layers
 from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.trainer import validation_data_of
-from keras_lbd.training.evaluation import plots, validation
+from keras_lbd.training.evaluation import validation
+from keras_lbd.training.evaluation.plots.rates import rate_histograms, rates_over_time
 from keras_lbd.training.tasks import task_of
 from keras_lbd.training.tracking import artifacts, store
 from keras_lbd.training.tracking.delivery import briefly
@@ -41,7 +42,10 @@ class MlflowLogger(keras.callbacks.Callback):
         experiment, run_name: For a run that the logger starts.
 
     Attributes:
-        run_id: Of the run last logged to.
+        run_id: The id of the run that it last logged to.
+
+    Example:
+        >>> model.fit(x, y, epochs=30, validation_split=0.1, callbacks=[MlflowLogger()])
     """
 
     runs_last = True  # `BayesianModel.fit` moves it behind the other callbacks
@@ -201,6 +205,6 @@ def rate_figures(logger: MlflowLogger, rates: dict[str, np.ndarray]) -> dict[str
         for layer, points in logger._history.items()
     }
     return {
-        "rates_over_time": plots.rates_over_time(history),
-        "rate_histograms": plots.rate_histograms(rates),
+        "rates_over_time": rates_over_time(history),
+        "rate_histograms": rate_histograms(rates),
     }

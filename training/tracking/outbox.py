@@ -17,6 +17,7 @@ from mlflow.exceptions import MlflowException
 from keras_lbd.training.files import replacing, writing_to
 from keras_lbd.training.tracking import database
 from keras_lbd.training.tracking.delivery import Delivery, briefly, failure
+from keras_lbd.training.tracking.interrupts import uninterrupted
 
 FORMAT_VERSION = 1
 
@@ -55,6 +56,7 @@ class Outbox:
         """The writes that the store has not taken, oldest first."""
         return _entries(self.folder)
 
+    @uninterrupted()
     def post(self, kind: str, **arguments: Any) -> None:
         """Adds a call of `Delivery`'s method `kind`."""
         entry = {"format_version": FORMAT_VERSION, "kind": kind, "arguments": arguments}

@@ -1,6 +1,6 @@
 """Starts or reopens the MLflow run of a training, and ends it with the right status."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import PurePath
@@ -10,25 +10,29 @@ from mlflow import MlflowClient
 from mlflow.entities import Run
 from mlflow.exceptions import MlflowException
 
-from keras_lbd.training.config import RunConfig
 from keras_lbd.training.errors import UserError
+from keras_lbd.training.settings.config import RunConfig
 from keras_lbd.training.tracking import store
 from keras_lbd.training.tracking.delivery import REPLY_SECONDS, briefly, failure
+from keras_lbd.training.tracking.interrupts import uninterrupted
 from keras_lbd.training.tracking.writer import RunWriter
 
 
 @contextmanager
-def tracked(config: RunConfig, tags: Mapping[str, str], resumed: Run | None) -> Iterator[RunWriter]:
-    """The writer of an active run that holds the config, and ends as finished, failed or killed."""
-    client = store.connect()
+def tracked(
+    config: RunConfig, unused: Collection[str], tags: Mapping[str, str], resumed: Run | None
+) -> Iterator[RunWriter]:
+    """Gives the writer of an active run, which ends as finished, failed or killed.
+
+    The run holds the config, less the settings that are `unused`.
+    """
+    client, writer, status = store.connect(), None, "FAILED"
     try:
         with briefly():
-            writer = _reopen(client, resumed) if resumed else _start(client, config, tags)
-    except MlflowException as error:
-        raise UserError(failure(error)) from error
-    status = "FAILED"
-    try:
-        writer.documents({store.CONFIG_FILE: config.to_json()})
+            writer = _open(client, config, tags, resumed)
+        writer.unused_params = unused
+        stored = {name: value for name, value in config.to_json().items() if name not in unused}
+        writer.documents({store.CONFIG_FILE: stored})
         writer.params({name: v for name, v in asdict(config).items() if v not in (None, ())})
         yield writer
         status = "FINISHED"
@@ -36,10 +40,25 @@ def tracked(config: RunConfig, tags: Mapping[str, str], resumed: Run | None) -> 
         status = "KILLED"
         raise
     finally:
-        try:
-            writer.end(status)
-        finally:
-            _deactivate(status, writer.is_delivered)
+        if writer:
+            _end(writer, status)
+
+
+def _open(
+    client: MlflowClient, config: RunConfig, tags: Mapping[str, str], resumed: Run | None
+) -> RunWriter:
+    try:
+        return _reopen(client, resumed) if resumed else _start(client, config, tags)
+    except MlflowException as error:
+        raise UserError(failure(error)) from error
+
+
+@uninterrupted()
+def _end(writer: RunWriter, status: str) -> None:
+    try:
+        writer.end(status)
+    finally:
+        _deactivate(status, writer.is_delivered)
 
 
 def _start(client: MlflowClient, config: RunConfig, tags: Mapping[str, str]) -> RunWriter:

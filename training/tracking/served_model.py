@@ -4,6 +4,8 @@ MLflow copies this file into each logged model and runs it there, so it must not
 """
 
 import json
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,7 @@ class ServedModel(PythonModel):
     def load_context(self, context: Any) -> None:
         folder = Path(context.artifacts["saved_model"])
         self.manifest = json.loads((folder / "assets.extra/keras_lbd.json").read_bytes())
+        self.columns = context.model_config["columns"]
         self.saved = tf.saved_model.load(str(folder))
 
     # Arrays arrive here too, but MLflow warns of any annotation that would say so, and of none.
@@ -51,24 +54,20 @@ class ServedModel(PythonModel):
         return tensors
 
     def _table(self, outputs: dict[str, np.ndarray]) -> pd.DataFrame:
-        mean = outputs.pop("mean")
-        if (task := self.manifest.get("task")) in ("segmentation", "density", "ranking"):
-            # A cell holds the row's whole map, latent vector or list of items.
-            if task == "ranking":
-                outputs["top_items"] = np.vectorize(bytes.decode)(outputs.pop("top_item_ids"))
-            elif task == "segmentation":
-                labels = np.array(self.manifest["class_names"], int)
-                outputs |= {"prediction": labels[mean.argmax(-1)], "confidence": mean.max(-1)}
-            return pd.DataFrame({name: outputs[name].tolist() for name in sorted(outputs)})
-        if not (classes := self.manifest.get("class_names")):
-            return pd.DataFrame({"prediction": mean} | dict(sorted(outputs.items())))
-        names = np.array(classes, object)
-        columns: dict[str, Any] = {"prediction": names[mean.argmax(1)], "confidence": mean.max(1)}
-        columns |= {name: outputs[name] for name in ("entropy", "mutual_information")}
-        if "prediction_set" in outputs:
-            columns["prediction_set"] = ["|".join(names[row]) for row in outputs["prediction_set"]]
-        columns |= {f"probability_{name}": mean[:, i] for i, name in enumerate(classes)}
-        return pd.DataFrame(columns)
+        """Makes the columns that the model's task named. A cell may hold a whole map or list."""
+        mean, names = outputs["mean"], np.array(self.manifest["class_names"], object)
+        labels = names.astype(int) if "ignore_label" in self.manifest else names
+        derived: dict[str, Callable[[], Any]] = {
+            "prediction": lambda: labels[mean.argmax(-1)] if len(names) else mean,
+            "confidence": lambda: mean.max(-1),
+            "prediction_set": lambda: ["|".join(names[row]) for row in outputs["prediction_set"]],
+            "top_items": lambda: np.vectorize(bytes.decode)(outputs["top_item_ids"]),
+        }
+        derived |= {f"probability_{name}": partial(mean.take, i, 1) for i, name in enumerate(names)}
+        columns = {
+            name: derived[name]() if name in derived else outputs[name] for name in self.columns
+        }
+        return pd.DataFrame({k: v.tolist() if np.ndim(v) > 1 else v for k, v in columns.items()})
 
 
 mlflow.models.set_model(ServedModel())

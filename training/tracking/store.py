@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import mlflow
 from filelock import FileLock
@@ -15,8 +16,10 @@ from mlflow.entities import Run
 from mlflow.exceptions import MlflowException
 
 from keras_lbd.training.errors import UserError
+from keras_lbd.training.settings.recipes import read_recipe_file
 from keras_lbd.training.tracking import database
 from keras_lbd.training.tracking.delivery import briefly, failure
+from keras_lbd.training.tracking.interrupts import uninterrupted
 from keras_lbd.training.tracking.outbox import catch_up
 
 MODEL_TAG = "keras_lbd.has_model"
@@ -69,7 +72,8 @@ def search_runs(
     experiments = experiments or [found.experiment_id for found in client.search_experiments()]
     token = None
     while True:
-        page = client.search_runs(experiments, query, max_results=200, page_token=token)
+        with uninterrupted():
+            page = client.search_runs(experiments, query, max_results=200, page_token=token)
         yield from page
         if not (token := page.token):
             return
@@ -107,6 +111,13 @@ def find_run(client: MlflowClient, name: str) -> Run:
         ids = ", ".join(run.info.run_id[:12] for run in runs[:5])
         raise UserError(f"{len(runs)} runs begin with {name!r}: {ids}. Type more of the id.")
     return runs[0]
+
+
+def read_config(name: str) -> dict[str, Any]:
+    """Reads the settings that a run was trained with."""
+    client = connect()
+    with downloaded(client, find_run(client, name), CONFIG_FILE) as copy:
+        return read_recipe_file(copy)
 
 
 def test_metrics(run: Run) -> dict[str, float]:

@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,7 @@ class Writer:
     """What can be logged. This one computes it all and keeps nothing."""
 
     run_id = ""
+    unused_params: Collection[str] = ()  # settings that have no effect, and so are not logged
 
     def __init__(self) -> None:
         self.logged: dict[str, dict[int, float]] = {}  # by name and step, before a resume
@@ -42,7 +43,8 @@ class Writer:
 
     def params(self, params: Mapping[str, Any]) -> None:
         """Logs those that the run does not have yet."""
-        self._post("params", values={name: str(value)[:6000] for name, value in params.items()})
+        used = (name for name in params if name not in self.unused_params)
+        self._post("params", values={name: str(params[name])[:6000] for name in used})
 
     def documents(self, documents: Mapping[str, Any]) -> None:
         """Logs JSON values, by file name."""

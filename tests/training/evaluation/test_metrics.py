@@ -5,13 +5,14 @@ import pytest
 from scipy import integrate, stats
 from sklearn import metrics
 
-from keras_lbd.models.calibration import Calibration
-from keras_lbd.models.likelihoods import TargetScale
-from keras_lbd.models.mixture import Mixture
-from keras_lbd.models.predictions import ClassPrediction, RegressionPrediction
-from keras_lbd.training.config import RunConfig
-from keras_lbd.training.evaluation import advice, scoring
-from keras_lbd.training.evaluation.classification import pavpu, probability_metrics
+from keras_lbd.models.inference.calibration import Calibration
+from keras_lbd.models.inference.mixture import Mixture
+from keras_lbd.models.inference.results import ClassPrediction, RegressionPrediction
+from keras_lbd.models.inference.target_scale import TargetScale
+from keras_lbd.training.evaluation import advice, class_metrics, regression_metrics
+from keras_lbd.training.evaluation.class_metrics import pavpu, probability_metrics
+from keras_lbd.training.evaluation.scores import Scores
+from keras_lbd.training.settings.config import RunConfig
 
 
 def classes(probabilities, information=0.0):
@@ -57,7 +58,7 @@ def test_regression_metrics_match_numerical_integration(log):
         **moments, _means=means.T, _stds=stds.T, _target=target, _calibration=Calibration()
     )
     y = 9.0 if log else 2.2
-    found = scoring.score(np.array([y]), prediction, Calibration(), ()).metrics
+    found = regression_metrics.score(np.array([y]), prediction, Calibration(), ()).metrics
 
     below = integrate.quad(lambda t: parts.cdf(t).mean() ** 2, -5, y)[0]
     above = integrate.quad(lambda t: parts.sf(t).mean() ** 2, y, 200, limit=200)[0]
@@ -74,10 +75,10 @@ def test_regression_metrics_match_numerical_integration(log):
 
 def test_deferring_and_detecting():
     usual = classes([[0.99, 0.01], [0.9, 0.1], [0.8, 0.2], [0.6, 0.4]])
-    curve = scoring.risk_coverage_curve(np.array([0, 0, 1, 0]), usual)
+    curve = class_metrics.risk_coverage_curve(np.array([0, 0, 1, 0]), usual)
     assert curve == {"x": [0.25, 0.5, 0.75, 1], "y": pytest.approx([1, 1, 2 / 3, 3 / 4])}
     unusual = classes([[0.5, 0.5], [0.7, 0.3]])
-    assert scoring.detection_metrics(usual, unusual) == {
+    assert class_metrics.detection_metrics(usual, unusual) == {
         "ood_auroc": 7 / 8,
         "ood_auroc_epistemic": 0.5,
     }
@@ -93,7 +94,7 @@ def test_rates_that_did_not_learn_are_warned_of(final, expected):
 
 
 def test_coverage_is_warned_of_only_beyond_chance():
-    assert not advice.coverage_warnings(scoring.Scores({"coverage": 0.8}), 10, 0.9)
-    assert "only 80%" in advice.coverage_warnings(scoring.Scores({"coverage": 0.8}), 200, 0.9)[0]
-    scores = scoring.Scores({"set_coverage": 0.9}, {"a": 0.95, "b": 0.7}, {"a": 800, "b": 200})
+    assert not advice.coverage_warnings(Scores({"coverage": 0.8}), 10, 0.9)
+    assert "only 80%" in advice.coverage_warnings(Scores({"coverage": 0.8}), 200, 0.9)[0]
+    scores = Scores({"set_coverage": 0.9}, {"a": 0.95, "b": 0.7}, {"a": 800, "b": 200})
     assert "70% of 'b'. Train with --per-class" in advice.coverage_warnings(scores, 1000, 0.9)[0]

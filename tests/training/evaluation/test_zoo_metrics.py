@@ -8,12 +8,16 @@ from scipy.sparse import csr_array
 from sklearn import metrics
 from sklearn.linear_model import Ridge
 
-from keras_lbd.models.predictions import ClassPrediction
-from keras_lbd.training.evaluation import pictures
-from keras_lbd.training.evaluation.classification import probability_metrics
-from keras_lbd.training.evaluation.ranking import hide_items, user_metrics
+from keras_lbd.models.inference.results import ClassPrediction
+from keras_lbd.training.evaluation.class_metrics import probability_metrics
+from keras_lbd.training.evaluation.pixel_metrics import (
+    PixelMaps,
+    pixel_losses,
+    segmentation_metrics,
+)
+from keras_lbd.training.evaluation.plots import densities
 from keras_lbd.training.evaluation.ranking_baselines import ease
-from keras_lbd.training.evaluation.segmentation import PixelMaps, pixel_losses, segmentation_metrics
+from keras_lbd.training.evaluation.ranking_metrics import hide_items, user_metrics
 
 quick = settings(max_examples=25, derandomize=True, deadline=None, database=None)
 
@@ -83,5 +87,5 @@ def test_ease_is_a_ridge_regression_of_each_item_on_the_others(shape):
 
 def test_scores_that_overflow_are_drawn_in_the_last_bin():
     scores = {"usual": np.arange(4.0), "other": np.array([np.inf, np.nan])}
-    _, other = pictures.anomalies(scores).axes[0].patches
+    _, other = densities.anomalies(scores).axes[0].patches
     assert other.get_data().values[-1] == 1

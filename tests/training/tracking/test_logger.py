@@ -110,6 +110,7 @@ PIXELS = np.random.default_rng(0).integers(0, 2, (20, 8, 8)).astype("float32")
         (two_input_segmenter, ([PIXELS[..., None]] * 2, PIXELS), "val_brier", "reliability"),
     ],
 )
+@pytest.mark.slow
 def test_each_model_logs_its_own_metrics_and_pictures(store, make, data, metric, plot):
     model, logger = make(), MlflowLogger(samples=2)
     model.compile(jit_compile=False)

@@ -30,6 +30,7 @@ def log_a_run(text, experiment="0"):
     return run.info.run_id
 
 
+@pytest.mark.slow
 def test_a_copied_or_moved_project_keeps_to_its_own_folder(tmp_path, in_folder, shell):
     old, copy, moved = tmp_path / "old", tmp_path / "a copy é", tmp_path / "moved"
     in_folder(old)

@@ -6,11 +6,11 @@ import numpy as np
 import pandas as pd
 from sklearn.tree import DecisionTreeClassifier
 
-from keras_lbd.training.data.dataset import Rows
 from keras_lbd.training.data.tables.groups import repeats_by_nature, row_patterns
+from keras_lbd.training.data.tables.parsing.values import is_missing, value_codes
 from keras_lbd.training.data.tables.schema import Schema
 from keras_lbd.training.data.tables.table import name_key
-from keras_lbd.training.data.tables.values import is_missing, value_codes
+from keras_lbd.training.dataset import Rows
 
 _SAMPLE_ROWS = 5_000
 _SERIAL_OF_1950, _SERIAL_OF_2100 = 18_264, 73_051
@@ -85,7 +85,7 @@ def total_warnings(y: np.ndarray, schema: Schema) -> list[str]:
     """A warning if the last row looks like totals, though nothing in it says so."""
     above = y[:-1]
     is_total = y[-1] > above.max() > 0 and np.isclose(y[-1], above.sum(), rtol=1e-3)
-    if schema.task != "regression" or not is_total:
+    if schema.predicts_classes or not is_total:
         return []
     return [f"The last {schema.target!r} is the sum of those above. If it is a total, remove it."]
 
@@ -108,7 +108,7 @@ def _gives_away(values: np.ndarray, y: np.ndarray, schema: Schema) -> bool:
     levels = value_codes(values)
     has_few_levels = levels.max() < len(y) / _ROWS_PER_LEVEL
     is_number = values.dtype != object and levels.any()
-    if schema.task == "regression":
+    if not schema.predicts_classes:
         if is_number and _correlation(values, y) ** 2 >= _ALL_BUT:
             return True
         error = y - pd.Series(y).groupby(levels).transform("mean")

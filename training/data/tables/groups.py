@@ -7,9 +7,9 @@ import pandas as pd
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from keras_lbd.training.data.tables.cells import Cells
 from keras_lbd.training.data.tables.kinds import infer_kind, is_named_as_id
-from keras_lbd.training.data.tables.values import is_missing, read_values, value_codes
+from keras_lbd.training.data.tables.parsing.cells import Cells
+from keras_lbd.training.data.tables.parsing.values import is_missing, read_values, value_codes
 from keras_lbd.training.errors import UserError
 
 _FEW_PATTERNS = 20

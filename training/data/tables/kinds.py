@@ -5,19 +5,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from keras_lbd.training.data.tables import limits
-from keras_lbd.training.data.tables.cells import Cells
-from keras_lbd.training.data.tables.dates import looks_like_date, looks_like_time
-from keras_lbd.training.data.tables.numbers import (
+from keras_lbd.training.data import limits
+from keras_lbd.training.data.tables.parsing.cells import Cells
+from keras_lbd.training.data.tables.parsing.dates import looks_like_date, looks_like_time
+from keras_lbd.training.data.tables.parsing.numbers import (
     MOSTLY,
     looks_like_measurements,
     looks_like_number,
     shared_unit,
     simple_numbers,
 )
+from keras_lbd.training.data.tables.parsing.values import is_missing, value_codes
 from keras_lbd.training.data.tables.schema import FALSE_WORDS, TRUE_WORDS, Column
 from keras_lbd.training.data.tables.table import Table
-from keras_lbd.training.data.tables.values import is_missing, value_codes
 from keras_lbd.training.errors import check_limit
 
 _FEW_LEVELS = 12

@@ -5,21 +5,21 @@ from typing import cast
 
 import numpy as np
 
-from keras_lbd.training.data import unlabelled
-from keras_lbd.training.data.arrays import TEST_FRACTION, check_enough
-from keras_lbd.training.data.dataset import Dataset, Rows
+from keras_lbd.training.data.arrays import unlabelled
+from keras_lbd.training.data.arrays.labelled import TEST_FRACTION, check_enough
 from keras_lbd.training.data.splits import hold_out
 from keras_lbd.training.data.tables import checks
-from keras_lbd.training.data.tables.cells import Cells
 from keras_lbd.training.data.tables.features import Feature, Roles, inputs, read_candidates, settle
+from keras_lbd.training.data.tables.formats.opening import read_table
 from keras_lbd.training.data.tables.groups import Groups, column_groups, with_duplicates
-from keras_lbd.training.data.tables.options import TableOptions
-from keras_lbd.training.data.tables.prediction import labelled_part, read_labelled
+from keras_lbd.training.data.tables.parsing.cells import Cells
+from keras_lbd.training.data.tables.rereading import labelled_part, read_labelled
 from keras_lbd.training.data.tables.schema import Schema
-from keras_lbd.training.data.tables.sources import read_table
 from keras_lbd.training.data.tables.table import Source, Table
 from keras_lbd.training.data.tables.target import describe_target
 from keras_lbd.training.data.tables.unlabelled import describe_labels
+from keras_lbd.training.dataset import Dataset, Rows
+from keras_lbd.training.settings.table_options import TableOptions
 
 Columns = dict[str, np.ndarray]
 
@@ -43,7 +43,7 @@ def load_table(
     rows = Rows(inputs(features), y, groups.numbers, groups.ordered)
     kept, held = np.arange(len(rows)), np.arange(0)
     if test is None:
-        kept, held = hold_out(rows, test_fraction, seed, stratify=schema.task == "classification")
+        kept, held = hold_out(rows, test_fraction, seed, stratify=schema.predicts_classes)
     features = [settle(feature, roles, kept) for feature in features]
     schema = replace(schema, columns=tuple(feature.column for feature in features))
     rows = replace(rows, x=inputs(features))
@@ -112,7 +112,7 @@ def _split_note(held: int, rows: Rows, split_by: str | None) -> str:
 def _warnings(train: Rows, test: Rows, schema: Schema, given_test: bool) -> list[str]:
     x = cast(Columns, train.x)
     warnings = []
-    if schema.task != "density":
+    if schema.is_supervised:
         warnings = checks.leak_warnings(x, train.y, schema) + checks.class_warnings(train, schema)
     warnings += checks.spelling_warnings(x, schema) + checks.serial_date_warnings(x)
     if given_test:

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from keras_lbd.training.data.dataset import TaskName
+from keras_lbd.training.dataset import TaskName
 
 # All words are compared stripped and in lower case.
 _SPREADSHEET_ERRORS = ("#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!")
@@ -48,6 +48,16 @@ class Schema:
     missing: tuple[str, ...] = ()
     columns: tuple[Column, ...] = ()
     target_unit: str | None = None
+
+    @property
+    def is_supervised(self) -> bool:
+        """Whether the model predicts the target. If not, a target only colours its plots."""
+        return self.task != "density"
+
+    @property
+    def predicts_classes(self) -> bool:
+        """Whether the model predicts one of `class_names`, and not a number."""
+        return self.is_supervised and bool(self.class_names)
 
     @property
     def features(self) -> tuple[Column, ...]:

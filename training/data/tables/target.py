@@ -3,13 +3,13 @@
 import numpy as np
 import pandas as pd
 
-from keras_lbd.training.data.dataset import TaskName
-from keras_lbd.training.data.tables import limits
-from keras_lbd.training.data.tables.cells import Cells
+from keras_lbd.training.data import limits
 from keras_lbd.training.data.tables.kinds import infer_kind
-from keras_lbd.training.data.tables.numbers import read_numbers
+from keras_lbd.training.data.tables.parsing.cells import Cells
+from keras_lbd.training.data.tables.parsing.numbers import read_numbers
+from keras_lbd.training.data.tables.parsing.values import is_missing, read_values
 from keras_lbd.training.data.tables.schema import Column, Schema
-from keras_lbd.training.data.tables.values import is_missing, read_values
+from keras_lbd.training.dataset import TaskName
 from keras_lbd.training.errors import UserError, check_limit
 
 _MOST_CLASS_CODES = 20
@@ -49,7 +49,7 @@ def describe_target(cells: Cells, forced_kind: str | None) -> tuple[Schema, str]
 
 def read_target(cells: Cells, schema: Schema) -> tuple[np.ndarray, np.ndarray]:
     """The positions of the rows that have a target, and those targets."""
-    if schema.task == "regression":
+    if not schema.predicts_classes:
         y = cells.by_row(read_numbers(cells, schema.target_unit))
         labelled = np.flatnonzero(~np.isnan(y))
         return labelled, y[labelled]

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from keras_lbd.training.data.tables.cells import Cells
 from keras_lbd.training.data.tables.features import Roles
-from keras_lbd.training.data.tables.options import TableOptions
+from keras_lbd.training.data.tables.parsing.cells import Cells
 from keras_lbd.training.data.tables.schema import Schema
 from keras_lbd.training.data.tables.table import Table
 from keras_lbd.training.data.tables.target import describe_target
 from keras_lbd.training.errors import UserError
+from keras_lbd.training.settings.table_options import TableOptions
 
 _NO_LABEL = "(no label)"
 

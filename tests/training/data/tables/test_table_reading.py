@@ -12,11 +12,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from keras_lbd.training.data.tables import limits, sources
-from keras_lbd.training.data.tables.options import TableOptions, is_table
-from keras_lbd.training.data.tables.prediction import read_chunks, read_inputs, read_labelled
+from keras_lbd.training.data import limits
+from keras_lbd.training.data.tables.formats import opening
+from keras_lbd.training.data.tables.formats.suffixes import is_table
+from keras_lbd.training.data.tables.rereading import read_chunks, read_inputs, read_labelled
 from keras_lbd.training.data.tables.schema import Column, Schema
 from keras_lbd.training.errors import UserError
+from keras_lbd.training.settings.table_options import TableOptions
 
 HOUSES = Schema("price", "regression", columns=(Column("city", "category"), Column("m", "number")))
 CLEAN = "city,m\nZürich,1.5\nLyon,1200.25\n"
@@ -214,7 +216,7 @@ def test_a_stray_far_cell_is_refused_before_the_sheet_is_loaded(tmp_path):
 
 
 def test_chunks_keep_their_own_cells_and_what_earlier_chunks_settled(save, monkeypatch):
-    monkeypatch.setattr(sources, "_CHUNK_CELLS", 6)
+    monkeypatch.setattr(opening, "_CHUNK_CELLS", 6)
     path = save("M;City;zip\n1,50; Lyon ;007\nNA;;\n1.234;Bern;=1\n")
     cells, x = zip(*read_chunks(path, HOUSES, TableOptions(), chunk_rows=1), strict=True)
     assert pd.concat(cells).to_dict("list") == {

@@ -1,0 +1,64 @@
+"""Where the command line writes, and how it keeps other libraries' noise out."""
+
+import json
+import logging
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from keras_lbd.training.libraries import import_tensorflow
+
+# No markup, so that a column called "[red]" or ":smile:" stays as it is.
+messages = Console(stderr=True, markup=False, emoji=False, highlight=False)
+results = Console(markup=False, emoji=False, highlight=False)
+
+
+def printable(text: str) -> str:
+    """`text` without the control characters that a terminal would obey."""
+    return "".join(
+        char if char.isprintable() or char == "\n" else "\N{REPLACEMENT CHARACTER}" for char in text
+    )
+
+
+def say(lines: Iterable[str], label: str = "", style: str = "") -> None:
+    """Writes each line to stderr, unwrapped so that it can be copied and searched."""
+    for line in lines:
+        messages.print(Text.assemble((label, style), printable(line)), soft_wrap=True)
+
+
+def warn(lines: Iterable[str]) -> None:
+    """Writes warnings to stderr."""
+    say(lines, "Warning: ", "bold yellow")
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        (warn if record.levelno >= logging.WARNING else say)([record.getMessage()])
+
+
+def print_json(result: dict[str, Any]) -> None:
+    """Strict JSON, which has no word for NaN or infinity."""
+    print(json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None)))
+
+
+def quieten() -> None:
+    """Turns down the logs and progress bars of libraries that are yet to be imported."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
+    os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
+    os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+    for name in ("absl", "tensorflow", "urllib3.connectionpool"):
+        logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)
+    logging.getLogger("mlflow.store.db.utils").addFilter(lambda _: False)  # it raises them too
+    ours = logging.getLogger("keras_lbd")
+    ours.handlers, ours.propagate = [_Notices()], False
+    ours.setLevel(logging.INFO)
+
+
+def start_quietly() -> None:
+    """Readies a worker process."""
+    quieten()
+    import_tensorflow()

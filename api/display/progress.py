@@ -1,0 +1,70 @@
+"""Shows a run's progress."""
+
+from collections.abc import Mapping, Sequence
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from keras_lbd.display import console, tables
+from keras_lbd.training.data.tables.schema import Schema
+from keras_lbd.training.dataset import Dataset
+from keras_lbd.training.observer import Observer
+
+
+def progress_bar(quiet: bool = False) -> Progress:
+    """A bar on stderr, with a note beside it."""
+    return Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        TextColumn("{task.fields[note]}", markup=False),
+        console=console.messages,
+        disable=quiet,
+    )
+
+
+class ProgressShown(Observer):
+    """Shows what was decided about the data, then moves a bar on for each member's epochs."""
+
+    def __init__(self, quiet: bool = False, is_resumed: bool = False) -> None:
+        self.run_id, self._is_resumed = "", is_resumed
+        self._bar = progress_bar(quiet)
+
+    def loaded(self, dataset: Dataset) -> None:
+        if not self._bar.disable:
+            if dataset.schema:
+                console.messages.print(tables.columns_table(Schema.from_json(dataset.schema)))
+            console.say(dataset.notes)
+
+    def warn(self, warnings: Sequence[str]) -> None:
+        console.warn(warnings)
+
+    def planned(self, members: int, epochs: int, metrics: Sequence[str]) -> None:
+        self._members, self._epochs, self._metrics = members, epochs, metrics
+        self._task = self._bar.add_task("Compiling", total=members * epochs, note="")
+        self._bar.start()
+
+    def close(self) -> None:
+        """Ends the bar, if it began."""
+        if self._bar.tasks:
+            self._bar.stop()
+
+    def began(self, run_id: str) -> None:
+        self.run_id = run_id
+        if not self._bar.disable:
+            console.say([f"{'Resuming' if self._is_resumed else 'Started'} run {run_id[:8]}."])
+
+    def stage(self, text: str) -> None:
+        self._bar.update(self._task, description=text)
+
+    def epoch(self, member: int, epoch: int, logs: Mapping[str, float]) -> None:
+        shown = (name for name in self._metrics if name in logs)
+        note = "  ".join(f"{name} {tables.figure(logs[name])}" for name in shown)
+        fold = f" fold {member + 1} of {self._members}" if self._members > 1 else ""
+        done = epoch + 1
+        completed = member * self._epochs + done
+        self._bar.update(self._task, completed=completed, description=f"Training{fold}", note=note)
+        # A log file gets no live bar, so it gets a line now and then.
+        interval = self._epochs if self._members > 1 else max(self._epochs // 5, 1)
+        if not (self._bar.disable or console.messages.is_interactive) and done % interval == 0:
+            console.say([f"Training{fold}: epoch {done} of {self._epochs}  {note}"])

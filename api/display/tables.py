@@ -1,0 +1,78 @@
+"""The tables that commands print."""
+
+from collections.abc import Mapping, Sequence
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from keras_lbd.display.console import printable
+from keras_lbd.training.data.tables.schema import Schema
+
+_MOST_COLUMNS_SHOWN = 100
+_MOST_CLASSES_SHOWN = 20
+
+
+def table(headers: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int = 1) -> Table:
+    """Columns of text, then of right-aligned figures. Long cells fold; none is cut off."""
+    made = Table(box=box.SIMPLE_HEAD)
+    for index, header in enumerate(headers):
+        made.add_column(
+            Text(printable(header)),
+            justify="left" if index < text_columns else "right",
+            overflow="fold",
+        )
+    for row in rows:
+        made.add_row(*(Text(printable(cell)) for cell in row))
+    return made
+
+
+def split_table(headers: list[str], rows: list[list[str]], width: int) -> list[Table]:
+    """As few tables as fit in `width`, each with the first column."""
+    widths = [max(map(len, column)) + 3 for column in zip(headers, *rows, strict=True)]
+    parts = [[0]]
+    for index in range(1, len(headers)):
+        if len(parts[-1]) > 1 and sum(widths[i] for i in (*parts[-1], index)) >= width:
+            parts.append([0])
+        parts[-1].append(index)
+    return [
+        table([headers[i] for i in part], [[row[i] for i in part] for row in rows])
+        for part in parts
+    ]
+
+
+def columns_table(schema: Schema) -> Table:
+    """What was decided for each column. Of a very wide table, all that are left out come first."""
+    rows = [(column.name, column.kind, column.reason) for column in schema.columns]
+    if (hidden := len(rows) - _MOST_COLUMNS_SHOWN) > 0:
+        rows = sorted(rows, key=lambda row: row[1] != "dropped")[:_MOST_COLUMNS_SHOWN]
+        rows.append((f"and {hidden:,} more", "", "see the run's data.json"))
+    if schema.is_supervised:
+        rows.insert(0, (schema.target, "target", schema.task))
+    elif schema.target:
+        rows.insert(0, (schema.target, "label", "not modelled"))
+    return table(("Column", "Read as", ""), rows, 3)
+
+
+def metrics_table(
+    models: Mapping[str, Mapping[str, float]], by_class: Mapping[str, float]
+) -> Table:
+    """One column for each model, and a row for each metric of the first."""
+    names = next(iter(models.values()))
+    rows = [
+        [name, *(figure(metrics[name]) if name in metrics else "" for metrics in models.values())]
+        for name in names
+    ]
+    lowest = sorted(by_class, key=by_class.__getitem__)[:_MOST_CLASSES_SHOWN]
+    rows += [
+        [f"set_coverage of {name}", figure(by_class[name])] for name in by_class if name in lowest
+    ]
+    return table(("Test rows", *models), rows)
+
+
+def figure(value: float) -> str:
+    """Four significant digits or decimals, with no exponent for large values."""
+    size = abs(value)
+    return (
+        f"{value:,.0f}" if size >= 1000 else f"{value:.4f}" if 1e-3 <= size < 1 else f"{value:.4g}"
+    )

@@ -1,0 +1,79 @@
+"""What `fit` must know about its data before the first step."""
+
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import tree
+
+from keras_lbd.models.inference.batches import is_arrays
+from keras_lbd.models.likelihoods.base import Likelihood
+
+ASK_FOR_COUNT = (
+    "The KL term is divided by the number of training examples, which {reason}. "
+    "Give it as `BayesianModel(..., num_examples=N)`."
+)
+
+
+def named_arguments(function: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
+    """Every argument of a call by name, defaults included."""
+    bound = inspect.signature(function).bind(*args, **kwargs)
+    bound.apply_defaults()
+    return bound.arguments
+
+
+def input_shape(x: Any) -> Any:
+    """The shape of a batch of inputs, or None if only reading a batch would tell."""
+    if isinstance(x, tf.data.Dataset):
+        x = keras.utils.unpack_x_y_sample_weight(x.element_spec)[0]
+    return tree.map_structure(lambda leaf: (None, *leaf.shape[1:]), x) if is_arrays(x) else None
+
+
+def count_examples(x: Any, validation_split: float) -> int:
+    """The number of examples that `fit` will train on."""
+    if is_arrays(x):
+        return math.floor(_rows(x) * (1 - validation_split))
+    if isinstance(x, tf.data.Dataset) and x.cardinality() > 0:
+        return int(x.reduce(0, lambda count, batch: count + tf.shape(tree.flatten(batch)[0])[0]))
+    if isinstance(x, keras.utils.PyDataset) and x.num_batches:
+        return _rows(x[0]) * (x.num_batches - 1) + _rows(x[x.num_batches - 1])
+    raise ValueError(ASK_FOR_COUNT.format(reason="a stream of unknown length does not tell"))
+
+
+def check_finite(name: str, arrays: Any) -> None:
+    """Refuses values that would otherwise show only as a NaN loss."""
+    for values in tree.flatten(arrays):
+        if isinstance(values, tf.SparseTensor | tf.RaggedTensor):
+            continue
+        values = np.asarray(values)
+        if values.dtype.kind == "f" and not np.isfinite(values).all():
+            row = np.argwhere(~np.isfinite(values))[0][0]
+            raise ValueError(f"`{name}` has a NaN or infinite value in row {row}. Fill or drop it.")
+
+
+def check_targets(y: Any, likelihood: Likelihood) -> None:
+    """Refuses targets that the likelihood cannot have produced."""
+    if y is None:
+        raise ValueError("`fit` needs targets: pass `y`, or a data set of `(x, y)` batches.")
+    check_finite("y", y)
+    targets = np.asarray(y)
+    if targets.dtype.kind not in "biuf":
+        raise ValueError(f"`y` must hold numbers. Received values such as {targets.flat[0]!r}")
+    if likelihood.built:
+        likelihood.check_targets(targets)
+
+
+def held_out(x: Any, y: Any, validation_split: float, validation_data: Any) -> Any:
+    """The data that `fit` will validate on, as arrays `(x, y)` or a stream, or None."""
+    if validation_data is not None or not validation_split or not is_arrays(x):
+        return validation_data
+    start = count_examples(x, validation_split)
+    return tree.map_structure(lambda values: None if values is None else values[start:], (x, y))
+
+
+def _rows(batch: Any) -> int:
+    return int(tree.flatten(batch)[0].shape[0])

@@ -1,0 +1,87 @@
+"""Chooses the compile settings that make training fast without changing what it computes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras import layers, tree
+
+from keras_lbd.layers.graph import Graph, is_transparent, nested_layers
+from keras_lbd.models.engine.replicas import has_strategy
+from keras_lbd.models.engine.tracing import ON_TENSORFLOW, compiles_with_xla
+
+_MOST_STEPS_PER_EXECUTION = 32
+
+_BATCH_HOOKS = [
+    f"on_{phase}batch_{moment}" for phase in ("", "train_", "test_") for moment in ("begin", "end")
+]
+# These hook into batches, but do not mind how many pass between two calls.
+_INDIFFERENT_CALLBACKS = (keras.callbacks.ProgbarLogger, keras.callbacks.TerminateOnNaN)
+_STOCK_LAYERS = (
+    layers.InputLayer, layers.Dense, layers.Flatten, layers.Normalization,
+    layers.BatchNormalization, layers.Activation, layers.ELU, layers.LeakyReLU, layers.PReLU,
+    layers.ReLU, layers.Softmax,
+)  # fmt: skip
+
+
+def steps_per_execution(
+    model: keras.Model, callbacks: Any, step_limits: Sequence[int | None]
+) -> int:
+    """How many steps may run between two returns to Python.
+
+    Keras overshoots a step limit that this does not divide, and calls batch hooks only once per
+    execution. Under `tf.distribute` it fails on more than one.
+    """
+    if has_strategy(model) or any(map(_watches_batches, _listed(callbacks))):
+        return 1
+    limits = [limit for limit in step_limits if limit]
+    candidates = range(_MOST_STEPS_PER_EXECUTION, 0, -1)
+    return next(steps for steps in candidates if all(limit % steps == 0 for limit in limits))
+
+
+def should_use_xla(model: keras.Model, graph: Graph) -> bool:
+    """Whether XLA can compile the model, and is likely to be faster."""
+    if not ON_TENSORFLOW:
+        return True
+    if has_strategy(model):
+        return False  # XLA cannot compile a step that spans devices
+    parts = nested_layers(model)
+    if any(None in x.shape[1:] for x in tree.flatten(graph.inputs)):
+        return False  # every new length would be compiled afresh
+    if not all(layer.supports_jit for layer in parts):
+        return False
+    if not tf.config.list_physical_devices("GPU") and any(map(_is_slow_under_cpu_xla, parts)):
+        return False
+    operations = [*parts, *(step.operation for step in graph.steps)]
+    trusted = all(_is_stock(operation) for operation in operations if operation is not model)
+    return trusted or compiles_with_xla(model, graph.inputs)
+
+
+def _is_stock(operation: keras.Operation) -> bool:
+    """Whether it is of a kind known to compile, so that the cost of a trial can be saved."""
+    activation = getattr(operation, "activation", keras.activations.linear)
+    is_ours = type(operation).__module__.startswith("keras_lbd.")
+    return activation.__module__.startswith("keras.") and (
+        is_ours or type(operation) in _STOCK_LAYERS or is_transparent(operation)
+    )
+
+
+def _is_slow_under_cpu_xla(layer: keras.Layer) -> bool:
+    return isinstance(layer, layers.RNN) or "Conv" in type(layer).__name__
+
+
+def _listed(callbacks: Any) -> list[keras.callbacks.Callback]:
+    if isinstance(callbacks, keras.callbacks.CallbackList):
+        return callbacks.callbacks
+    return tree.flatten(callbacks or [])
+
+
+def _watches_batches(callback: keras.callbacks.Callback) -> bool:
+    if isinstance(callback, _INDIFFERENT_CALLBACKS) or getattr(callback, "save_freq", 0) == "epoch":
+        return False
+    return any(
+        getattr(getattr(callback, hook), "__func__", None)
+        is not getattr(keras.callbacks.Callback, hook)
+        for hook in _BATCH_HOOKS
+    )

@@ -1,0 +1,1 @@
+"""Sampling, calibration, and the results that predictions come as."""

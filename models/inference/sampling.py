@@ -1,0 +1,30 @@
+"""Draws networks one at a time, so that activations never pile up."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from keras import ops
+
+from keras_lbd.layers.noise import Tensor
+
+Family = TypeVar("Family")  # of likelihood
+
+
+@dataclass(frozen=True)
+class Sampler(Generic[Family]):
+    """One network, ready for one batch. `draw(seed, index)` gives a sample's raw outputs."""
+
+    likelihood: Family
+    draw: Callable[[Tensor, Tensor], Tensor]
+
+    def stack(self, samples: Tensor, seed: Tensor, member: int = 0) -> Tensor:
+        """The outputs of all samples; `(samples, rows, ...)`."""
+        return ops.map(
+            lambda i: self.draw(seed, member * samples + i), ops.arange(samples, dtype="int32")
+        )
+
+    def replayed(self, samples: Tensor, seed: Tensor, member: int) -> "Sampler[Family]":
+        """The same samples, drawn once and kept, for summarising more than once."""
+        outputs = self.stack(samples, seed, member)
+        return Sampler(self.likelihood, lambda _, index: outputs[index - member * samples])

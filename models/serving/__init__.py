@@ -1,0 +1,1 @@
+"""The table encoder and the exports."""

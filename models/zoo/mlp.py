@@ -1,0 +1,104 @@
+"""The zoo's multilayer perceptrons."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from keras_lbd.layers.kl import DEFAULT_ENTROPY_WEIGHT, DEFAULT_PRIOR_STD
+from keras_lbd.models.arguments import require
+from keras_lbd.models.bayesian import BayesianModel
+from keras_lbd.models.likelihoods import LIKELIHOODS
+from keras_lbd.models.likelihoods.gaussian import Gaussian
+from keras_lbd.models.zoo.blocks import Activation, Scaling, dense, dense_body
+
+
+def mlp_classifier(
+    input_shape: int | Sequence[int],
+    num_classes: int,
+    *,
+    hidden: Sequence[int] = (128, 128),
+    activation: Activation = "relu",
+    dropout: str = "lbd",
+    rate: float = 0.2,
+    input_rate: float = 0.0,
+    l2: float = 0.0,
+    standardise: Scaling | None = None,
+    estimator: str = "disarm",
+    prior_std: float = DEFAULT_PRIOR_STD,
+    entropy_weight: float = DEFAULT_ENTROPY_WEIGHT,
+    num_examples: int | None = None,
+    **kwargs: Any,
+) -> BayesianModel:
+    """Builds an MLP that predicts one probability for each class.
+
+    It ends in a softmax, or for two classes in one sigmoid unit.
+
+    Args:
+        input_shape: The shape of one example. Images are flattened.
+        num_classes: How many classes there are; at least 2.
+        hidden: The width of each hidden layer.
+        activation: Any Keras activation. The initial weights match it.
+        dropout: The strategy, which is applied after each hidden layer.
+        rate: The initial or fixed dropout rate.
+        input_rate: The same for a dropout layer on the inputs, which 0 leaves out.
+        l2: Adds `l2 * ||W||^2` to the loss, on top of the weight decay in the KL term.
+        standardise: The `(mean, std)` that the model subtracts from raw inputs and divides by.
+        estimator, prior_std, entropy_weight, num_examples: These are as in `BayesianModel`.
+        **kwargs: Keras's own arguments, such as `name` and `dtype`.
+
+    Example:
+        >>> model = mlp_classifier(64, 10, hidden=(256, 256))
+        >>> model.compile(optimizer="adam", metrics=["accuracy"])
+        >>> model.fit(x, y, epochs=30)
+    """
+    require("num_classes", num_classes, num_classes >= 2, "at least 2")
+    stack = dense_body(input_shape, standardise, hidden, activation, l2, dropout, rate, input_rate)
+    stack.append(
+        dense(1 if num_classes == 2 else num_classes, None, l2, "output", "glorot_uniform")
+    )
+    kwargs.update(prior_std=prior_std, entropy_weight=entropy_weight, num_examples=num_examples)
+    return BayesianModel(keras.Sequential(stack, name="mlp"), estimator=estimator, **kwargs)
+
+
+def mlp_regressor(
+    input_shape: int | Sequence[int],
+    num_targets: int = 1,
+    *,
+    likelihood: str | Gaussian = "gaussian",
+    hidden: Sequence[int] = (128, 128),
+    activation: Activation = "relu",
+    dropout: str = "lbd",
+    rate: float = 0.2,
+    input_rate: float = 0.0,
+    l2: float = 0.0,
+    standardise: Scaling | None = None,
+    estimator: str = "disarm",
+    prior_std: float = DEFAULT_PRIOR_STD,
+    entropy_weight: float = DEFAULT_ENTROPY_WEIGHT,
+    num_examples: int | None = None,
+    **kwargs: Any,
+) -> BayesianModel:
+    """Builds an MLP that predicts numbers. The other arguments are as in `mlp_classifier`.
+
+    Args:
+        input_shape: The shape of one example.
+        num_targets: How many values it predicts.
+        likelihood: `"gaussian"` learns a constant noise, and `"heteroscedastic"` one that depends
+            on the input.
+
+    Example:
+        >>> model = mlp_regressor(8, likelihood="heteroscedastic")
+        >>> model.compile(optimizer="adam")
+        >>> model.fit(x, y, epochs=100)
+        >>> lower, upper = model.predict_distribution(x).interval(0.9)
+    """
+    family: Any = LIKELIHOODS.get(likelihood if isinstance(likelihood, str) else likelihood.kind)
+    is_gaussian = family is not None and issubclass(family, Gaussian)
+    require("likelihood", likelihood, is_gaussian, "'gaussian' or 'heteroscedastic'")
+    stack = dense_body(input_shape, standardise, hidden, activation, l2, dropout, rate, input_rate)
+    outputs = num_targets * family.outputs_per_target
+    stack.append(dense(outputs, None, l2, "output", family.output_initializer))
+    kwargs.update(prior_std=prior_std, entropy_weight=entropy_weight, num_examples=num_examples)
+    network = keras.Sequential(stack, name="mlp")
+    return BayesianModel(network, likelihood, estimator=estimator, **kwargs)

@@ -1,0 +1,119 @@
+"""The zoo's recommender: a multinomial VAE that learns one dropout rate for each item."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import ops
+
+from keras_lbd.layers.noise import Tensor
+from keras_lbd.layers.strategies import make_dropout
+from keras_lbd.models.arguments import require
+from keras_lbd.models.inference.sampling import Sampler
+from keras_lbd.models.likelihoods.base import Tensors
+from keras_lbd.models.likelihoods.multinomial import Multinomial
+from keras_lbd.models.serving.export import DEFAULT_SAMPLES
+from keras_lbd.models.zoo.autoencoder import Autoencoder, dense_decoder
+from keras_lbd.models.zoo.blocks import Activation, dense
+from keras_lbd.models.zoo.posterior import Posterior
+
+MOST_RECOMMENDED = 100
+
+
+def recommender(
+    num_items: int,
+    latent: int = 200,
+    *,
+    hidden: Sequence[int] = (600,),
+    activation: Activation = "tanh",
+    dropout: str = "lbd",
+    rate: float = 0.5,
+    l2: float = 0.0,
+    masks: int = 3,
+    beta: float = 0.25,
+    warm_up_steps: int = 0,
+    estimator: str = "disarm",
+    prior_std: float = math.inf,
+    entropy_weight: float = 0.3,
+    num_examples: int | None = None,
+    **kwargs: Any,
+) -> "Recommender":
+    """Builds a recommender, which trains on users by items, dense or as a SciPy sparse array.
+
+    The other arguments are as in `vae`. With `dropout="standard"` it is Mult-VAE (Liang et
+    al., 2018).
+
+    Args:
+        num_items: The size of the catalogue.
+        entropy_weight: Holds the rates near 0.5. Training loss rewards removing input noise, so
+            with 0 they fall, and rankings get worse.
+
+    Example:
+        >>> model = recommender(num_items=x.shape[1], warm_up_steps=500)
+        >>> model.compile(optimizer="adam")
+        >>> model.fit(x, epochs=30, batch_size=128)
+        >>> items, probabilities = model.recommend(x, top=10)
+    """
+    require("num_items", num_items, num_items >= 2, "at least 2")
+    decoder = dense_decoder(latent, hidden, num_items, activation, l2)
+    stack = [
+        keras.Input((num_items,)),
+        keras.layers.UnitNormalization(),
+        make_dropout(dropout, rate, name="item_dropout"),
+        *(dense(width, activation, l2, f"dense_{i}") for i, width in enumerate(hidden, start=1)),
+        dense(2 * latent, None, l2, "posterior"),
+    ]
+    kwargs.update(masks=masks, beta=beta, warm_up_steps=warm_up_steps, estimator=estimator)
+    kwargs.update(prior_std=prior_std, entropy_weight=entropy_weight, num_examples=num_examples)
+    return Recommender(
+        keras.Sequential(stack, name="encoder"), Multinomial(), decoder=decoder, **kwargs
+    )
+
+
+@keras.saving.register_keras_serializable("keras_lbd")
+class Recommender(Autoencoder):
+    """Its `predict_distribution` is a classifier's, over the item that a user will pick next."""
+
+    def recommend(
+        self, x: Any, top: int = 10, samples: int = DEFAULT_SAMPLES, seed: int = 0
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Returns each user's `top` unseen items, best first, and their probabilities.
+
+        Both have the shape `(users, top)`.
+        Items are columns of `x`. A user with too few unseen items gets -1 for the rest.
+        """
+        require("top", top, 1 <= top <= MOST_RECOMMENDED, f"from 1 to {MOST_RECOMMENDED}")
+        found = self._over_batches(self._top_unseen, x, samples, seed, None)
+        return found["top_items"][:, :top], found["top_scores"][:, :top]
+
+    def _samplers(self, x: Any) -> list[Sampler]:
+        (encoder,) = super()._samplers(x)
+
+        def draw(seed: Tensor, index: Tensor) -> Tensor:
+            return self._decode(Posterior.of(encoder.draw(seed, index)).means)
+
+        return [Sampler(self.likelihood, draw)]
+
+    def _summary(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> Tensors:
+        return super()._summary(x, samples if self._is_mixture else 1, seed, scales)
+
+    def _top_unseen(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> dict[str, Any]:
+        return top_unseen(self._summary(x, samples, seed, scales)["mean"], x)
+
+    def _served(self, x: Any, samples: Tensor, seed: Tensor) -> Tensors:
+        outputs = super()._served(x, samples, seed)
+        outputs |= top_unseen(outputs["mean"], x)
+        if ids := self.metadata.get("items"):
+            outputs["top_item_ids"] = tf.gather(["", *ids], outputs["top_items"] + 1)
+        return outputs
+
+
+def top_unseen(scores: Tensor, seen: Tensor) -> Tensors:
+    """The best items that are 0 in `seen`, with their scores."""
+    scores = ops.where(seen > 0, -math.inf, scores)
+    best, items = ops.top_k(scores, min(MOST_RECOMMENDED, scores.shape[-1]))
+    exists = best > -math.inf
+    return {"top_items": ops.where(exists, items, -1), "top_scores": ops.where(exists, best, 0.0)}

@@ -1,0 +1,227 @@
+"""The zoo's variational autoencoder."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import ops
+from numpy.typing import ArrayLike
+
+from keras_lbd.layers.gaussian import to_normal
+from keras_lbd.layers.noise import SEED_DTYPE, Tensor, uniform
+from keras_lbd.models.arguments import require
+from keras_lbd.models.engine.objective import Forward
+from keras_lbd.models.inference.calibration import Calibration
+from keras_lbd.models.inference.results import VaePrediction
+from keras_lbd.models.likelihoods.base import Tensors
+from keras_lbd.models.likelihoods.bernoulli import Pixels
+from keras_lbd.models.likelihoods.measurements import Measurements
+from keras_lbd.models.serving.export import DEFAULT_SAMPLES, Endpoints
+from keras_lbd.models.serving.table_encoder import (
+    ColumnEncoding,
+    columns_from_json,
+    columns_to_json,
+    decode_table,
+    encode_table,
+)
+from keras_lbd.models.zoo.autoencoder import Autoencoder, dense_decoder
+from keras_lbd.models.zoo.blocks import Activation, Scaling, as_shape, dense, dense_body
+from keras_lbd.models.zoo.posterior import Posterior
+
+Decoded = np.ndarray | dict[str, np.ndarray]  # rows, or a table's columns
+
+_MOST_COMPONENTS = 50
+
+
+def vae(
+    input_shape: int | Sequence[int],
+    latent: int = 32,
+    *,
+    likelihood: str | Measurements = "bernoulli",
+    max_value: float = 1.0,
+    hidden: Sequence[int] = (256, 256),
+    activation: Activation = "silu",
+    dropout: str = "lbd",
+    rate: float = 0.05,
+    input_rate: float = 0.0,
+    l2: float = 0.0,
+    standardise: Scaling | None = None,
+    masks: int = 3,
+    beta: float = 1.0,
+    warm_up_steps: int = 0,
+    estimator: str = "disarm",
+    prior_std: float = math.inf,
+    entropy_weight: float = 0.02,
+    num_examples: int | None = None,
+    **kwargs: Any,
+) -> "Vae":
+    """Builds a VAE whose posterior is a mixture over the encoder's masks.
+
+    With `dropout="none"` it is the plain VAE. The other arguments are as in `mlp_classifier`.
+
+    Args:
+        input_shape: The shape of one example.
+        latent: The number of latent units.
+        likelihood: `"bernoulli"` for pixels, which training binarises afresh at every step, or
+            `"gaussian"` for any numbers.
+        max_value: For `"bernoulli"`, the value of a pixel that is fully on.
+        entropy_weight: Keeps the rates from falling to 0, where this is the plain VAE again.
+        masks: How many masks each training row gets.
+        beta: The weight of the latent KL term.
+        warm_up_steps: Over how many training steps that weight rises from 0.
+
+    Example:
+        >>> model = vae((28, 28), latent=16, warm_up_steps=500)
+        >>> model.compile(optimizer="adam")
+        >>> model.fit(images, epochs=20)
+        >>> scores = model.anomaly_score(images)
+    """
+    shape = as_shape(input_shape)
+    observations: Any = likelihood
+    if likelihood == "bernoulli":
+        observations, standardise = Pixels(max_value), standardise or (0.0, max_value)
+    elif likelihood == "gaussian":
+        shift, scale = (
+            np.broadcast_to(x, shape) if np.ndim(x) else x for x in standardise or (0, 1)
+        )
+        observations = Measurements(shift, scale)
+    known = isinstance(observations, Pixels | Measurements)
+    require("likelihood", likelihood, known, "'bernoulli' or 'gaussian'")
+    decoder = dense_decoder(latent, hidden, math.prod(shape), activation, l2)
+    stack = dense_body(shape, standardise, hidden, activation, l2, dropout, rate, input_rate)
+    small = keras.initializers.VarianceScaling(0.1)  # so that the first posteriors are the prior
+    stack.append(dense(2 * latent, None, l2, "posterior", start=small))
+    kwargs.update(masks=masks, beta=beta, warm_up_steps=warm_up_steps, estimator=estimator)
+    kwargs.update(prior_std=prior_std, entropy_weight=entropy_weight, num_examples=num_examples)
+    return Vae(keras.Sequential(stack, name="encoder"), observations, decoder=decoder, **kwargs)
+
+
+def set_columns(model: "Vae", columns: Sequence[ColumnEncoding]) -> None:
+    """Makes a VAE that was trained on a table's encoded features take the table's own cells."""
+    model.columns = list(columns)
+    model._plain.traced.clear()
+
+
+@keras.saving.register_keras_serializable("keras_lbd")
+class Vae(Autoencoder):
+    """With `columns`, it predicts from, and decodes to, a dict of a table's columns."""
+
+    def __init__(self, *args: Any, columns: Sequence[ColumnEncoding] = (), **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.columns = list(columns)
+
+    def encode(self, x: Any, samples: int = DEFAULT_SAMPLES, seed: int = 0) -> np.ndarray:
+        """Returns each row's posterior mean, over sampled masks; `(rows, latent units)`."""
+        return self._over_batches(self._encoded, x, samples, seed, None)
+
+    def decode(self, z: ArrayLike) -> Decoded:
+        """Returns the expected row for each point of the latent space."""
+        z, latent = np.asarray(z, "float32"), self.decoder.input_shape[-1]
+        require("z", z.shape, z.shape[1:] == (latent,), f"of the shape (rows, {latent})")
+        rows = ops.convert_to_numpy(self._expected_rows(z))
+        return decode_table(self.columns, rows) if self.columns else rows
+
+    def generate(self, rows: int = 16, seed: int = 0) -> Decoded:
+        """Decodes points drawn from the prior."""
+        latent = self.decoder.input_shape[-1]
+        return self.decode(np.random.default_rng(seed).normal(size=(rows, latent)))
+
+    def anomaly_score(self, x: Any, samples: int = DEFAULT_SAMPLES, seed: int = 0) -> np.ndarray:
+        """Estimates `-log p(x)` for each row, in nats. Higher is more unusual."""
+        return self._over_batches(self._anomaly_score, x, samples, seed, None)
+
+    def compute_loss(
+        self,
+        x: Any = None,
+        y: Any = None,
+        y_pred: Any = None,
+        sample_weight: Any = None,
+        training: bool = True,
+    ) -> Tensor:
+        if not training and isinstance(self.likelihood, Pixels):
+            # The prediction was of the grey pixels, but the loss must be like training's.
+            x, y_pred = self._binarised(self._features(x), training), None
+        return super().compute_loss(x, y, y_pred, sample_weight, training)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"columns": columns_to_json(self.columns)}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return super().from_config(config | {"columns": columns_from_json(config["columns"])})
+
+    def _forward(self, x: Any, training: bool) -> Forward:
+        x = self._features(x)
+        return super()._forward(self._binarised(x, training) if training else x, training)
+
+    def _binarised(self, x: Tensor, training: bool) -> Tensor:
+        if not isinstance(self.likelihood, Pixels):
+            return x
+        return self.likelihood.binarised(x, self._training_state.noise(x, training, stream=1))
+
+    def _input_specs(self) -> Any:
+        return {column.name: column.spec for column in self.columns} or super()._input_specs()
+
+    def _over_batches(self, method: Callable[..., Any], x: Any, *args: Any) -> Any:
+        if isinstance(self.likelihood, Pixels) and isinstance(x, np.ndarray):
+            self.likelihood.check_scale(x)
+        return super()._over_batches(method, x, *args)
+
+    def _features(self, x: Any) -> Tensor:
+        return encode_table(self.columns, x) if isinstance(x, dict) else ops.cast(x, "float32")
+
+    def _sampled_posterior(self, x: Tensor, samples: Tensor, seed: Tensor) -> Posterior:
+        components = ops.minimum(samples, _MOST_COMPONENTS if self._is_mixture else 1)
+        return Posterior.of(self._samplers(x)[0].stack(components, seed))
+
+    def _encoded(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> Tensor:
+        return self._sampled_posterior(self._features(x), samples, seed).moments()[0]
+
+    def _anomaly_score(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> Tensor:
+        return self._summary(x, samples, seed, scales)["anomaly_score"]
+
+    def _summary(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> Tensors:
+        """Importance sampling from the mixture. All rows share the noise, as they do the masks."""
+        x = self._features(x)
+        posterior = self._sampled_posterior(x, samples, seed)
+        x = ops.reshape(x, (-1, self.likelihood.width))
+        components = ops.shape(posterior.means)[0]
+        draws = (samples + components - 1) // components * components  # as many from each
+
+        def one(index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            # Masks count upwards from the seed, so this noise counts downwards.
+            key = ops.stack(
+                [ops.cast(seed, SEED_DTYPE), ops.bitwise_invert(ops.cast(index, SEED_DTYPE))]
+            )
+            noise = to_normal(uniform((posterior.means.shape[-1],), key, per_replica=False))
+            mask = index % components
+            z = posterior.means[mask] + ops.exp(posterior.log_stds[mask]) * noise
+            outputs = self._decode(z)
+            log_weight = -self.likelihood.nll(x, outputs) - posterior.log_ratio(z[None])[0]
+            return log_weight, log_weight, self.likelihood.mean(outputs)
+
+        def add(index: Tensor, sums: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            new = one(index)
+            return ops.logaddexp(sums[0], new[0]), sums[1] + new[1], sums[2] + new[2]
+
+        log_total, total_logs, total_mean = ops.fori_loop(1, draws, add, one(0))
+        count, (latent, latent_std) = ops.cast(draws, "float32"), posterior.moments()
+        return {
+            "mean": self._shaped(total_mean / count),
+            "anomaly_score": ops.log(count) - log_total,
+            "bound": total_logs / count,
+            "latent": latent,
+            "latent_std": latent_std,
+        }
+
+    def _other_endpoints(self) -> Endpoints:
+        def decode(latent: Tensor) -> Tensors:
+            return {"mean": self._expected_rows(latent)}
+
+        return {"decode": (decode, tf.TensorSpec(self.decoder.input_shape, "float32", "latent"))}
+
+    def _result(self, summary: dict[str, np.ndarray], calibration: Calibration) -> VaePrediction:
+        return VaePrediction(**summary)

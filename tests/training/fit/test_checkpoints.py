@@ -1,0 +1,54 @@
+import shutil
+
+import keras
+import numpy as np
+import pytest
+
+from keras_lbd.models.engine import speed
+from keras_lbd.training.data.sources import load_dataset
+from keras_lbd.training.errors import UserError
+from keras_lbd.training.fit import checkpoints
+from keras_lbd.training.fit.members import fit_model, make_checkpoints
+from keras_lbd.training.fit.plan import make_plan
+from keras_lbd.training.settings.config import RunConfig
+
+
+class CopyAfter(keras.callbacks.TerminateOnNaN):
+    """Keeps what a kill after `steps` would have left."""
+
+    def __init__(self, steps, folder, copy):
+        super().__init__()
+        self.steps, self.folder, self.copy = steps, folder, copy
+
+    def on_batch_end(self, batch, logs=None):
+        if int(self.model.optimizer.iterations) > self.steps and not self.copy.exists():
+            shutil.copytree(self.folder, self.copy)
+
+
+@pytest.mark.slow
+def test_a_streamed_vae_goes_on_from_the_middle_of_an_epoch(tmp_path, make_houses, monkeypatch):
+    monkeypatch.setattr(checkpoints, "_SECONDS_WITHIN_AN_EPOCH", 0)
+    monkeypatch.setattr(checkpoints, "_SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(checkpoints, "_PAUSE_PER_SECOND_SPENT", 0)
+    monkeypatch.setattr(speed, "should_use_xla", lambda *_: False)  # quicker for so few steps
+    make_houses(1000)[["Area (m²)", "town"]].to_parquet(path := tmp_path / "houses.parquet")
+    config = RunConfig(
+        str(path), model="vae", stream=True, hidden=(4,), epochs=3, batch_size=8, keep_best=True
+    )
+    plan = make_plan(config, load_dataset(config))
+    stop, first, folder = plan.steps_per_epoch + 64, tmp_path / "first", tmp_path / "left"
+    copy = CopyAfter(stop, first, folder)
+    whole, _ = fit_model(plan, lambda member: [copy], make_checkpoints(plan, first))
+    with np.load(folder / "member_1.npz") as saved:
+        assert saved["optimizer_0"] == stop
+
+    epochs = []
+    count = keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: epochs.append(epoch))
+    resumed, _ = fit_model(plan, lambda member: [count], make_checkpoints(plan, folder))
+    assert epochs == [1, 2]
+    for ours, theirs in zip(resumed.get_weights(), whole.get_weights(), strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+
+    (folder / "member_1.npz").write_bytes((folder / "member_1.npz").read_bytes()[:999])
+    with pytest.raises(UserError, match="Cannot use the checkpoint"):
+        fit_model(plan, checkpoints=make_checkpoints(plan, folder))

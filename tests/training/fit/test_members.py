@@ -1,0 +1,74 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from keras_lbd.training.data.sources import load_dataset
+from keras_lbd.training.errors import UserError
+from keras_lbd.training.evaluation.baselines import score_baselines
+from keras_lbd.training.fit.members import fit_model
+from keras_lbd.training.fit.plan import make_plan
+from keras_lbd.training.settings.config import RunConfig
+
+
+def plan_for(table, **settings):
+    config = RunConfig("houses", target="price", **settings)
+    return make_plan(config, load_dataset(config, table))
+
+
+@pytest.mark.parametrize("folds", [1, 5])
+def test_copies_of_a_row_are_never_on_both_sides_of_a_fold(make_houses, folds):
+    houses = make_houses(100).drop(columns="id")
+    plan = plan_for(houses.loc[houses.index.repeat(3)], folds=folds)
+    groups = plan.dataset.train.groups
+    assert len(plan.rows.folds) == folds
+    for fold in plan.rows.folds:
+        assert not set(groups[fold.fit]) & set(groups[np.r_[fold.validation, fold.conformal]])
+        assert folds > 1 or not set(groups[fold.validation]) & set(groups[fold.conformal])
+
+
+def test_a_time_column_governs_the_test_rows_and_the_calibration_rows(make_houses):
+    plan = plan_for(make_houses(200), split_by="sold", folds=1)
+    (fold,), sold = plan.rows.folds, plan.dataset.train.x["sold"]
+    assert sold[fold.fit].max() < sold[np.r_[fold.validation, fold.conformal]].min()
+    assert sold.max() < plan.dataset.test.x["sold"].min()
+
+
+@pytest.mark.slow
+def test_a_seed_gives_one_model_whatever_the_test_rows(make_houses):
+    plan = plan_for(make_houses(100), epochs=1, folds=2, hidden=8, dropout="none")
+    other = make_plan(plan.config, replace(plan.dataset, test=plan.dataset.test[:1]))
+    first, second = (fit_model(each)[0] for each in (plan, other))
+    assert first.calibration == second.calibration
+    for ours, theirs in zip(first.get_weights(), second.get_weights(), strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+    # With no dropout, this is a deep ensemble: its members' disagreement is all the spread.
+    assert np.median(first.predict_distribution(plan.dataset.test.x).epistemic_std) > 100
+
+
+def test_divergence_stops_the_fit(make_houses):
+    plan = plan_for(make_houses(50), folds=1, optimizer="sgd", learning_rate=1e20)
+    with pytest.raises(UserError, match="diverged: the loss became nan in epoch 1"):
+        fit_model(plan)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [({"activation": "rellu"}, "Did you mean 'relu'"), ({"target_transform": "log"}, "one is -5")],
+)
+def test_mistakes_show_before_training(make_houses, settings, message):
+    houses = make_houses(50)
+    houses.loc[0, "price"] = -5
+    with pytest.raises(UserError, match=message):
+        plan_for(houses, **settings)
+
+
+def test_the_boosting_baseline_is_scikit_learns_default(make_houses):
+    from sklearn.ensemble import HistGradientBoostingRegressor
+
+    plan = plan_for(make_houses(300)[["Area (m²)", "seed", "price"]])
+    train, test = plan.dataset.train, plan.dataset.test
+    model = HistGradientBoostingRegressor().fit(np.column_stack(list(train.x.values())), train.y)
+    errors = model.predict(np.column_stack(list(test.x.values()))) - test.y
+    found = score_baselines(train, test, 0, plan.rows.columns)["boosting"]["rmse"]
+    assert found == pytest.approx(np.sqrt(np.mean(errors**2)))

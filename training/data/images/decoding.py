@@ -1,0 +1,86 @@
+"""Decodes image files of any size and mode into one array."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from math import prod
+from pathlib import Path
+
+import numpy as np
+from PIL import ExifTags, Image, ImageMode, ImageOps
+
+from keras_lbd.training.data.arrays.labelled import MAX_ARRAY_BYTES
+from keras_lbd.training.errors import UserError, check_limit
+
+COMMON_SIDE, _LARGEST_OWN_SIDE = 64, 128
+# Named, because some of Pillow's other formats are read by running another program.
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
+_MODES = {1: "L", 3: "RGB"}
+_QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations
+_WHITE_16_BIT = 2**16 - 1
+
+
+def common_shape(files: Sequence[Path], side: int | None) -> tuple[int, int, int]:
+    """The images' own size if they agree and are small, and one channel if all are grey."""
+    sizes: set[tuple[int, int]] = set()
+    channels = 1
+    for file in files:
+        with _opened(file) as image:
+            if ImageMode.getmode(image.mode).basemode != "L":
+                channels = 3
+            # Asking a PNG for its EXIF data decodes it, so ask only where the answer counts.
+            matters = not side and image.width != image.height and len(sizes) < 2
+            turned = matters and image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
+            sizes.add(image.size if turned else image.size[::-1])
+    height, width = sizes.pop()
+    if side or sizes or max(height, width) > _LARGEST_OWN_SIDE:
+        height = width = side or COMMON_SIDE
+    return height, width, channels
+
+
+def decode(files: Sequence[Path], shape: Sequence[int]) -> np.ndarray:
+    """The images as uint8, each of `shape`: `(height, width)`, or that with 1 or 3 channels."""
+    shape = tuple(shape)
+    if len(shape) < 2 or shape[2:] not in ((), (1,), (3,)):
+        raise UserError(f"Rows of the shape {shape} are not grey or RGB images. Use an .npz file.")
+    fix = "Use fewer images, or train with a smaller --image-size."
+    check_limit(len(files) * prod(shape), MAX_ARRAY_BYTES, "bytes of decoded images", fix)
+    x = np.empty((len(files), *shape), "uint8")
+
+    def fill(row: int) -> None:
+        x[row] = _pixels(files[row], (shape[1], shape[0]), _MODES[prod(shape[2:])]).reshape(shape)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(fill, range(len(files))))
+    return x
+
+
+def _pixels(file: Path, size: tuple[int, int], mode: str) -> np.ndarray:
+    with _opened(file) as stored:
+        stored.draft(None, (2 * max(size),) * 2)  # decodes a large JPEG at a fraction of the cost
+        image = _in_8_bits(ImageOps.exif_transpose(stored))
+        if image.has_transparency_data:
+            white = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(white, image.convert("RGBA"))
+        return np.asarray(image.convert(mode).resize(size, Image.Resampling.BILINEAR))
+
+
+def _in_8_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips, which turns a 16-bit image white."""
+    if image.mode[0] not in "IF":
+        return image
+    values = np.asarray(image)
+    if image.mode == "F" or values.min() < 0 or values.max() > _WHITE_16_BIT:
+        raise ValueError("its pixels are not 8-bit or 16-bit levels")
+    return Image.fromarray((values * (255 / _WHITE_16_BIT)).round().astype("uint8"))
+
+
+@contextmanager
+def _opened(file: Path) -> Iterator[Image.Image]:
+    try:
+        with Image.open(file, formats=_FORMATS) as image:
+            yield image
+    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+        raise UserError(
+            f"Cannot read the image {file} ({error}). Remove it, or save it again as PNG or JPEG."
+        ) from error

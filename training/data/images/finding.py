@@ -1,0 +1,177 @@
+"""Finds the images in a folder, and their classes."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from keras_lbd.training.data.arrays.labelled import Arrays, encode_targets
+from keras_lbd.training.data.images.decoding import decode
+from keras_lbd.training.data.tables.formats.suffixes import is_table
+from keras_lbd.training.dataset import Rows
+from keras_lbd.training.errors import UserError
+
+# HEIC and DICOM cannot be read. They are listed so as to get a message, and not be passed over.
+_SUFFIX = re.compile(r"(?i)\.(png|jpe?g|jfif|bmp|gif|tiff?|webp|p[bgpn]m|avif|hei[cf]|dcm)$")
+_SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
+_SPLITS = {
+    "train": "train(ing)?",
+    "val": "val|valid|validation|dev|eval|evaluation",
+    "test": "test(ing)?|holdout",
+}
+
+
+def names_images(path: str | Path) -> bool:
+    """Whether the path is a folder, or is named as an image is."""
+    is_folder = bool(str(path)) and Path(path).expanduser().is_dir() and not is_table(path)
+    return is_folder or _SUFFIX.search(str(path)) is not None
+
+
+def read_images(path: str | Path, shape: Sequence[int]) -> tuple[list[str], np.ndarray]:
+    """One image, or all at any depth of a folder: their names within it, and their pixels."""
+    path = Path(path).expanduser()
+    files, root = (_some_images(path), path) if path.is_dir() else ([path], path.parent)
+    return [_text(file.relative_to(root).as_posix()) for file in files], decode(files, shape)
+
+
+def read_labelled(folder: str | Path, shape: Sequence[int], class_names: Sequence[str]) -> Rows:
+    """The images in a subfolder for each class, or in those of `test/`."""
+    x, y = read_test(folder, shape, class_names, needs_labels=True)
+    return Rows(x, encode_targets(np.asarray(y), class_names))
+
+
+def read_test(
+    folder: str | Path, shape: Sequence[int], class_names: Sequence[str], needs_labels: bool
+) -> Arrays:
+    """The images and their classes' names, spelled as in `class_names` if only the case differs."""
+    folder = Path(folder).expanduser()
+    files, labels = [folder], [""]
+    if folder.is_dir():
+        parts = find_splits(folder)
+        files, labels = labelled_files(parts.get("test") or parts.get("val") or parts["train"])
+    if needs_labels:
+        check_labelled(files, labels)
+    return decode(files, shape), as_targets(labels, class_names)
+
+
+def read_like(
+    folder: str, train: Arrays, names: Sequence[str] | None, needs_labels: bool
+) -> Arrays:
+    """Test images in the form of training arrays, whose labels 0, 1, ... may have `names`."""
+    check_like_images(x := np.asarray(train[0]), "--test")
+    own = np.asarray(train[1])
+    classes = names or (np.unique(own).tolist() if own.dtype.kind == "U" else ())
+    x, y = read_test(folder, x.shape[1:], classes, needs_labels)
+    if not names:
+        return x, y
+    return x, encode_targets(np.asarray(y), names) if needs_labels else None
+
+
+def check_like_images(x: np.ndarray, flag: str) -> None:
+    """Refuses to set image files beside inputs that may be on another scale."""
+    if x.dtype != "uint8":
+        raise UserError(
+            f"Image files have pixels from 0 to 255, but the training inputs are {x.dtype}. "
+            f"Save those as uint8, or give {flag} an .npz file that is scaled as they are."
+        )
+
+
+def find_splits(folder: Path) -> dict[str, Path]:
+    """The folders of `train`, and of `val` and `test` if there are any."""
+    inner = subfolders(folder)
+    pattern = r"(?i)(.*[-_ ])?({})([-_ ]?(set|data|images))?"
+    found = {
+        split: paths
+        for split, words in _SPLITS.items()
+        if (paths := [path for path in inner if re.fullmatch(pattern.format(words), path.name)])
+    }
+    if "train" in found and len(found) > 1:
+        for split, paths in found.items():
+            if paths[1:]:
+                raise UserError(
+                    f"Both {paths[0]} and {paths[1]} look like the {split} images. Merge them, or "
+                    "move one away."
+                )
+        return {split: _unwrapped(paths[0]) for split, paths in found.items()}
+    for train in found.get("train", ()):  # beside car/ and bus/ it is a class, and holds images
+        if inner[1:] and subfolders(train) and not _has_own_images(train):
+            raise UserError(
+                f"Is {train} a class, or the training images? For a class, put its images "
+                "directly in it. Otherwise train on that folder, and give another as --test."
+            )
+    return {"train": folder} if _unwrapped(folder) == folder else find_splits(inner[0])
+
+
+def labelled_files(folder: Path) -> tuple[list[Path], list[str]]:
+    """Every image, and the name of the subfolder that it is under, or "" if there is none."""
+    files = _some_images(folder)
+    parts = (file.relative_to(folder).parts for file in files)
+    return files, [_text(first) if rest else "" for first, *rest in parts]
+
+
+def check_labelled(files: list[Path], labels: list[str]) -> None:
+    """Refuses images that have no class."""
+    if "" in labels:
+        raise UserError(
+            f"{files[labels.index('')]} is in no class's subfolder. Move each image into a "
+            "subfolder named after its class. Only --model vae needs none."
+        )
+
+
+def as_targets(labels: list[str], class_names: Sequence[str]) -> np.ndarray | None:
+    """The labels as an array, or None unless every image has one."""
+    spellings = {name.casefold(): name for name in class_names} | {n: n for n in class_names}
+    spelled = [spellings.get(text) or spellings.get(text.casefold(), text) for text in labels]
+    return None if "" in labels else np.array(spelled)
+
+
+def subfolders(folder: Path) -> list[Path]:
+    """Those that the user made, in order."""
+    return [Path(entry) for entry in _entries(folder) if entry.is_dir()]
+
+
+def _some_images(folder: Path) -> list[Path]:
+    """The images at any depth, in order. There must be one."""
+    if files := find_images(folder):
+        return files
+    raise UserError(f"There are no images in {folder}. Add PNG or JPEG files, or check the path.")
+
+
+def find_images(folder: Path, above: tuple[Path, ...] = ()) -> list[Path]:
+    """The images at any depth, in order. Links are followed, unless they lead back up."""
+    if (real := folder.resolve()) in above:
+        return []
+    files = []
+    for entry in _entries(folder):
+        if entry.is_dir():
+            files += find_images(Path(entry), (*above, real))
+        elif _SUFFIX.search(entry.name):
+            files.append(Path(entry))
+    return files
+
+
+def _unwrapped(folder: Path) -> Path:
+    """Steps into the lone folder that unpacking an archive leaves around the classes."""
+    inner = subfolders(folder)
+    is_wrapper = len(inner) == 1 and not _has_own_images(folder) and subfolders(inner[0])
+    return inner[0] if is_wrapper else folder
+
+
+def _has_own_images(folder: Path) -> bool:
+    return any(_SUFFIX.search(entry.name) for entry in _entries(folder))
+
+
+def _entries(folder: Path) -> list[os.DirEntry[str]]:
+    try:
+        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+    except OSError as error:
+        raise UserError(f"Cannot list {folder} ({error.strerror}). Check its access.") from error
+    return [x for x in entries if not x.name.startswith(".") and x.name not in _SYSTEM_FOLDERS]
+
+
+def _text(name: str) -> str:
+    """macOS stores accents apart from their letters, and old archives store no Unicode at all."""
+    return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))

@@ -1,0 +1,142 @@
+"""One column's cells, as its distinct values, so that each is parsed once."""
+
+import unicodedata
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from functools import cached_property
+from numbers import Real
+
+import numpy as np
+import pandas as pd
+from pandas.api.types import is_bool_dtype, is_float_dtype, is_integer_dtype
+
+from keras_lbd.training.data.tables.schema import MISSING_WORDS, PLACEHOLDER_WORDS
+from keras_lbd.training.data.tables.table import Table
+from keras_lbd.training.errors import UserError
+from keras_lbd.training.settings.table_options import TableOptions
+
+_PADDING = " \t\r\n\0\N{NO-BREAK SPACE}\N{ZERO WIDTH SPACE}\N{IDEOGRAPHIC SPACE}"
+_FULL_WIDTH_TO_ASCII = {code + 0xFEE0: code for code in range(ord("!"), ord("~") + 1)}
+_SAMPLE_ROWS = 2_000
+
+
+@dataclass(frozen=True)
+class Cells:
+    """A column of a table. Its properties have one entry for each distinct value."""
+
+    table: Table
+    position: int
+    options: TableOptions
+    rows: np.ndarray | None = None  # a subset of the table's rows
+
+    @property
+    def name(self) -> str:
+        """The column's header."""
+        return self.table.names[self.position]
+
+    @property
+    def distinct(self) -> pd.Series:
+        """The values as the source has them."""
+        return self._factorized[1]
+
+    @cached_property
+    def is_numeric(self) -> bool:
+        """Whether the source itself stores the column as numbers."""
+        return is_float_dtype(self._series) or is_integer_dtype(self._series)
+
+    @cached_property
+    def stored_numbers(self) -> np.ndarray:
+        """The values that the source stores as numbers, and NaN for the others."""
+        if self.is_numeric:
+            return self.distinct.to_numpy(float, na_value=np.nan)
+        if isinstance(self.distinct.dtype, pd.StringDtype) or is_bool_dtype(self._series):
+            return np.full(len(self.distinct), np.nan)
+        return np.array([float(v) if _is_number(v) else np.nan for v in self.distinct], float)
+
+    @cached_property
+    def words(self) -> pd.Series:
+        """Each value as text without padding."""
+        values = self.distinct
+        if not isinstance(values.dtype, pd.StringDtype):
+            values = values.astype(object).map(_to_text, na_action="ignore")
+        words = values.astype("str").fillna("").str.strip(_PADDING)
+        accented = ~words.str.isascii()
+        if accented.any():
+            words[accented] = [unicodedata.normalize("NFC", word) for word in words[accented]]
+        return words
+
+    @cached_property
+    def labels(self) -> pd.Series:
+        """Each value as the name of a category or a class; "" if it is missing."""
+        labels = as_labels(self.words)
+        markers = as_labels(self.options.missing).str.lower()
+        return labels.mask(labels.str.lower().isin([*MISSING_WORDS, *markers]), "")
+
+    @cached_property
+    def texts(self) -> pd.Series:
+        """Each value as text to parse; "" if it is missing or only holds the place of a value."""
+        texts = self.words.mask(self.labels.str.lower().isin(["", *PLACEHOLDER_WORDS]), "")
+        return texts if texts.str.isascii().all() else texts.str.translate(_FULL_WIDTH_TO_ASCII)
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        """How many rows hold each value."""
+        return np.bincount(self._codes, minlength=len(self.distinct))
+
+    def sample(self) -> "Cells":
+        """Enough rows to judge the column by."""
+        rows = self._rows
+        if len(rows) <= _SAMPLE_ROWS:
+            return self
+        return replace(
+            self, rows=np.random.default_rng(0).choice(rows, _SAMPLE_ROWS, replace=False)
+        )
+
+    def by_row(self, values: pd.Series | np.ndarray) -> np.ndarray:
+        """Spreads one result for each distinct value over the rows."""
+        return np.asarray(values)[self._codes]
+
+    def refuse(self, wrong: pd.Series | np.ndarray, problem: str) -> None:
+        """Raises an error that names the first row whose value is `wrong`, if there is one."""
+        if wrong.any():
+            row = self.by_row(wrong).argmax()
+            place = self.table.origin.place(self.table.lines[self._rows[row]])
+            value = self.words[self._codes[row]][:80]
+            raise UserError(f"{place}, column {self.name!r}: {value!r} {problem}")
+
+    @property
+    def _rows(self) -> np.ndarray:
+        return np.arange(len(self.table)) if self.rows is None else self.rows
+
+    @cached_property
+    def _series(self) -> pd.Series:
+        series = self.table.cells.iloc[:, self.position]
+        return series if self.rows is None else series.iloc[self.rows]
+
+    @cached_property
+    def _factorized(self) -> tuple[np.ndarray, pd.Series]:
+        try:
+            codes, distinct = self._series.factorize(use_na_sentinel=False)
+        except (TypeError, NotImplementedError):  # lists and the like have no hash
+            codes, distinct = self._series.map(str).factorize(use_na_sentinel=False)
+        return codes, pd.Series(distinct)
+
+    @property
+    def _codes(self) -> np.ndarray:
+        return self._factorized[0]
+
+
+def as_labels(words: Iterable[str]) -> pd.Series:
+    """Gives 1, 1.0 and 1,0 one spelling, and likewise 1.5 and 1,5."""
+    labels = pd.Series(words, dtype="str").str.strip()
+    labels = labels.str.replace(r"^(-?\d+)[.,]00?$", r"\1", regex=True)
+    return labels.str.replace(r"^(-?\d+),(\d\d?)$", r"\1.\2", regex=True)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, Real | Decimal) and not isinstance(value, bool)
+
+
+def _to_text(value: object) -> str:
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)

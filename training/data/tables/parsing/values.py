@@ -1,0 +1,81 @@
+"""Turns a column's cells into the array that a model takes."""
+
+import numpy as np
+import pandas as pd
+
+from keras_lbd.training.data.tables.parsing.cells import Cells
+from keras_lbd.training.data.tables.parsing.dates import read_dates, read_times
+from keras_lbd.training.data.tables.parsing.numbers import read_numbers
+from keras_lbd.training.data.tables.schema import FALSE_WORDS, TRUE_WORDS, Column, Schema
+from keras_lbd.training.data.tables.table import Table
+from keras_lbd.training.errors import UserError, suggest
+from keras_lbd.training.settings.table_options import TableOptions
+
+_BOOLEANS = {"": ""} | dict.fromkeys(TRUE_WORDS, "true") | dict.fromkeys(FALSE_WORDS, "false")
+
+
+def read_values(cells: Cells, column: Column) -> np.ndarray:
+    """One value for each row: floats with NaN for missing, or else strings with "" for missing."""
+    match column.kind:
+        case "number":
+            return cells.by_row(read_numbers(cells, column.unit))
+        case "date":
+            return cells.by_row(read_dates(cells, column.date_order))
+        case "time":
+            return cells.by_row(read_times(cells))
+        case "boolean":
+            return cells.by_row(_read_booleans(cells))
+        case _:
+            return cells.by_row(cells.labels)
+
+
+def read_features(table: Table, schema: Schema, options: TableOptions) -> dict[str, np.ndarray]:
+    """The values of each column that the model reads, under its name in training."""
+    positions = _feature_positions(table, schema)
+    return {
+        column.name: read_values(Cells(table, positions[column.name], options), column)
+        for column in schema.features
+    }
+
+
+def is_missing(values: np.ndarray) -> np.ndarray:
+    """Which of the values from `read_values` are missing."""
+    return values == "" if values.dtype == object else np.isnan(values)
+
+
+def value_codes(values: np.ndarray) -> np.ndarray:
+    """Numbers the values in order of appearance, ignoring letter case. Missing is a value too."""
+    codes, distinct = pd.factorize(values, use_na_sentinel=False)
+    if values.dtype != object:
+        return codes
+    return pd.Series(distinct, dtype="str").str.lower().factorize()[0][codes]
+
+
+def _read_booleans(cells: Cells) -> pd.Series:
+    booleans = cells.labels.where(cells.texts != "", "").str.lower().map(_BOOLEANS)
+    cells.refuse(
+        booleans.isna(),
+        "is neither true nor false. Correct it or empty the cell. When training, you can also "
+        f"use --type '{cells.name}=category'.",
+    )
+    return booleans
+
+
+def _feature_positions(table: Table, schema: Schema) -> dict[str, int]:
+    # In a table that had both "T" and "t", neither stands in for the other.
+    known = {schema.target, *(column.name for column in schema.columns)}
+    positions = {
+        column.name: position
+        for column in schema.features
+        if (position := table.position(column.name)) is not None
+        and (table.names[position] == column.name or table.names[position] not in known)
+    }
+    if absent := [column.name for column in schema.features if column.name not in positions]:
+        others = [name for name in table.names if name and name not in known]
+        hint = f" {suggest(absent[0], others)}" if others else ""
+        raise UserError(
+            f"{table.origin.name} is missing {len(absent)} of the columns that the model was "
+            f"trained on: {', '.join(map(repr, absent[:12]))}. Add or rename them; their cells "
+            f"may be empty.{hint}"
+        )
+    return positions

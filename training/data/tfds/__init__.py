@@ -1,0 +1,1 @@
+"""Data sets from tensorflow-datasets."""

@@ -1,0 +1,95 @@
+"""The VAE's figures."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from keras_lbd.training.evaluation.plots.style import (
+    COLOURS,
+    MOST_NAMED_CLASSES,
+    new_figure,
+    plain,
+    show_image,
+)
+
+Columns = Mapping[str, np.ndarray]
+
+_MOST_COLUMNS = 6
+
+
+def image_grid(title: str, images: np.ndarray, span: tuple[float, float]) -> Figure:
+    """`images` is `(rows, columns, height, width, channels)`, `span` from black to white."""
+    rows, columns, height, width, channels = images.shape
+    figure = Figure(figsize=(8, 0.5 + 8 * rows * height / (columns * width)), layout="constrained")
+    axes = figure.add_subplot(title=title)
+    show_image(axes, images.swapaxes(1, 2).reshape(rows * height, columns * width, channels), span)
+    axes.set_axis_off()
+    return figure
+
+
+def latent_space(z: np.ndarray, labels: np.ndarray | None) -> Figure:
+    """Posterior means, in the plane in which they vary most."""
+    centred = z - z.mean(axis=0)
+    plane = np.linalg.svd(centred, full_matrices=False)[2][:2]
+    points = np.pad(centred @ plane.T, ((0, 0), (0, 2 - len(plane))))
+    figure, axes = new_figure("The latent space", "first principal axis", "second principal axis")
+    if labels is None or len(kinds := np.unique(labels)) not in range(2, MOST_NAMED_CLASSES + 1):
+        axes.scatter(points[:, 0], points[:, 1], s=8, alpha=0.6, linewidths=0)
+        return figure
+    for kind, colour in zip(kinds, COLOURS, strict=False):
+        name = plain(str(kind))[:14]
+        first, second = points[labels == kind].T
+        axes.scatter(first, second, s=8, color=colour, linewidths=0, label=name)
+    figure.subplots_adjust(right=0.78)
+    axes.legend(frameon=False, fontsize="small", markerscale=2, bbox_to_anchor=(1, 1), loc=2)
+    return figure
+
+
+def anomalies(scores: Columns) -> Figure:
+    """A histogram for each set of rows. The highest 1% of scores are in the last bin."""
+    figure, axes = new_figure("Anomaly scores", "-log p(x), nats", "share of rows")
+    every = np.concatenate(list(scores.values()), dtype="float64")
+    low, high = np.quantile(every[np.isfinite(every)], [0, 0.99])
+    edges = np.linspace(low, max(high, low + 1e-3), 41)
+    for name, values in scores.items():
+        counts = np.histogram(np.fmin(values, high), edges)[0]
+        axes.stairs(counts / len(values), edges, fill=True, alpha=0.6, label=name)
+    axes.legend(frameon=False)
+    return figure
+
+
+def reconstructed_columns(real: Columns, rebuilt: Columns) -> Figure:
+    """The first few columns' reconstructions against their true values."""
+    figure = Figure(figsize=(9, 5.5), layout="constrained")
+    for name, axes in _panels(figure, "Reconstructed values (up) against true ones", real):
+        axes.scatter(real[name], rebuilt[name], s=6, alpha=0.5, linewidths=0)
+        centre = float(np.mean(rebuilt[name]))
+        axes.axline((centre, centre), slope=1, color="grey", linestyle=":")
+    return figure
+
+
+def generated_columns(real: Columns, generated: Columns) -> Figure:
+    """The first few columns' histograms."""
+    figure = Figure(figsize=(9, 5.5), layout="constrained")
+    for name, axes in _panels(figure, "Real rows, and rows decoded from the prior", real):
+        both = [real[name][np.isfinite(real[name])], generated[name]]
+        edges = np.histogram_bin_edges(np.concatenate(both), 25)
+        for values, label in zip(both, ("real", "generated"), strict=True):
+            shares = np.histogram(values, edges)[0] / max(len(values), 1)
+            axes.stairs(shares, edges, fill=True, alpha=0.6, label=label)
+    handles, labels = figure.axes[0].get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside lower center", ncols=2, frameon=False)
+    return figure
+
+
+def _panels(figure: Figure, title: str, columns: Columns) -> Iterator[tuple[str, Axes]]:
+    names = list(columns)[:_MOST_COLUMNS]
+    figure.suptitle(title)
+    for number, name in enumerate(names, start=1):
+        axes = figure.add_subplot(math.ceil(len(names) / 3), min(len(names), 3), number)
+        axes.set_xlabel(plain(name)[:30])
+        axes.spines[["top", "right"]].set_visible(False)
+        yield name, axes

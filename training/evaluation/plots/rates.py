@@ -1,0 +1,47 @@
+"""Figures of the dropout rates."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from keras_lbd.training.evaluation.plots.style import new_figure, plain
+
+_MOST_LAYERS = 12
+
+
+def rates_over_time(history: Mapping[str, Sequence[tuple[float, float, float]]]) -> Figure:
+    """`history` has, for each layer, rows of (epochs done, mean rate, spread of rates)."""
+    figure, axes = new_figure("Dropout rates (mean and spread over units)", "epoch", "rate")
+    for layer, rows in list(history.items())[:_MOST_LAYERS]:
+        epochs, mean, spread = np.transpose(rows)
+        axes.plot(epochs, mean, label=plain(layer))
+        axes.fill_between(epochs, mean - spread, mean + spread, alpha=0.2)
+    axes.set_ylim(bottom=0)
+    axes.legend(frameon=False)
+    return figure
+
+
+def rate_histograms(rates: Mapping[str, np.ndarray]) -> Figure:
+    """Each layer's final rates."""
+    figure, axes = new_figure("Dropout rates after training", "rate", "share of the layer's units")
+    shown = list(rates.items())[:_MOST_LAYERS]
+    edges = np.linspace(0, 1.1 * max(rate.max() for _, rate in shown) + 1e-3, 61)
+    for layer, rate in shown:
+        axes.stairs(
+            np.histogram(rate, edges)[0] / rate.size,
+            edges,
+            fill=True,
+            alpha=0.6,
+            label=plain(layer),
+        )
+    axes.legend(frameon=False)
+    return figure
+
+
+def item_rates(users: np.ndarray, rates: np.ndarray) -> Figure:
+    """Each item's dropout rate against its number of users."""
+    figure, axes = new_figure("Dropout rates by popularity", "users of the item", "rate")
+    axes.scatter(np.maximum(users, 1), rates, s=6, alpha=0.4, linewidths=0)
+    axes.set(xscale="log", ylim=(0, 1))
+    return figure

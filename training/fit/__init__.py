@@ -1,0 +1,1 @@
+"""From a config and a data set to trained networks."""

@@ -1,0 +1,57 @@
+"""Fills in the settings that a run was not given, and refuses those that it would ignore."""
+
+from dataclasses import replace
+
+import keras
+import numpy as np
+
+from keras_lbd.training.data.arrays.labelled import check_positive
+from keras_lbd.training.data.sources import data_lacks
+from keras_lbd.training.dataset import Dataset
+from keras_lbd.training.errors import UserError, suggest
+from keras_lbd.training.settings.applying import is_turned_off, refuse_unusable, unusable
+from keras_lbd.training.settings.config import RunConfig
+from keras_lbd.training.settings.needs import STRATEGIES, Job, Model, Need, Strategy
+from keras_lbd.training.settings.zoo import model_of
+from keras_lbd.training.settings.zoo.common import unsuited
+from keras_lbd.training.tasks import TASKS
+
+
+def run_lacks(config: RunConfig, dataset: Dataset) -> set[Need]:
+    """Finds all that a run lacks, of the things that settings may need."""
+    has = {*model_of(config, dataset).has, *STRATEGIES[config.dropout]}
+    has |= TASKS[dataset.task].offers(dataset)
+    return data_lacks(config) | {need for need in (*Model, *Job, *Strategy) if need not in has}
+
+
+def with_defaults(config: RunConfig, dataset: Dataset) -> tuple[RunConfig, dict[str, str]]:
+    """Chooses every setting that is None. Also says why each that is unused has no effect."""
+    model, lacking = model_of(config, dataset), run_lacks(config, dataset)
+    config = replace(config, model=model.name)
+    if dataset.task not in model.tasks:
+        raise unsuited(config, dataset, model.learns_from)
+    refuse_unusable(config, lacking)
+    reasons = unusable(config, lacking)
+    unused = {name: why for name, why in reasons.items() if not is_turned_off(config, name)}
+    config = replace(config, **{name: getattr(RunConfig, name) for name in unused})
+
+    defaults = model.defaults(config, dataset)
+    _check_activation(config.activation)
+    if config.target_transform == "log":
+        check_positive(np.concatenate([dataset.train.y, dataset.test.y]))
+    if (config.folds or 1) > 1 and ("folds" not in defaults or dataset.stream):
+        what = "A streamed run" if dataset.stream else f"The {config.model}"
+        raise UserError(f"{what} trains a single network. Use --folds 1.")
+    defaults = {"folds": 1} | defaults
+    if config.optimizer in ("sgd", "ngd"):
+        defaults["learning_rate"] = 0.02
+    chosen = {name: value for name, value in defaults.items() if getattr(config, name) is None}
+    return replace(config, **chosen), unused
+
+
+def _check_activation(name: str | None) -> None:
+    try:
+        keras.activations.get(name)
+    except ValueError:
+        known = [name for name in dir(keras.activations) if not name.startswith("_")]
+        raise UserError(f"There is no --activation {name!r}. {suggest(str(name), known)}") from None

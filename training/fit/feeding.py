@@ -1,0 +1,106 @@
+"""A plan's rows as the batches that `fit` takes."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from scipy.sparse import issparse
+
+from keras_lbd.models.serving.table_encoder import encode_table
+from keras_lbd.training.fit.plan import STEP_MULTIPLE, Plan
+from keras_lbd.training.tasks.base import Fold
+
+_MOST_VALIDATION_ROWS = 4096  # at a time
+_BLOCK_VALUES = 2**22
+
+
+def training_batches(plan: Plan, member: int) -> tf.data.Dataset:
+    """Endless full batches, from one shuffled pass over the member's rows after another."""
+    rows, size = plan.rows.folds[member].fit, plan.config.batch_size or 1
+    seed = int(np.random.SeedSequence((plan.config.seed, member)).generate_state(1)[0])
+    if plan.dataset.stream:
+        blocks = _streamed(plan, rows, seed)
+    else:
+        # Small rows are fetched many batches at a time, since each fetch has a fixed cost.
+        together = np.clip(_BLOCK_VALUES // (size * _row_values(plan)), 1, STEP_MULTIPLE)
+        blocks = _shuffled(len(rows), seed).rebatch(size * together, True).map(_fetch(plan, rows))
+    return _untuned(blocks.rebatch(size, drop_remainder=True))
+
+
+def validation_batches(plan: Plan, fold: Fold) -> tf.data.Dataset:
+    """The fold's validation rows, in order."""
+    size = np.clip(_BLOCK_VALUES // 4 // _row_values(plan), 1, _MOST_VALIDATION_ROWS)
+    positions = tf.data.Dataset.range(len(fold.validation)).batch(size)
+    return _untuned(positions.map(_fetch(plan, fold.validation)))
+
+
+def _row_values(plan: Plan) -> int:
+    return math.prod(plan.rows.features.shape[1:])
+
+
+def _shuffled(rows: int, seed: int) -> tf.data.Dataset:
+    @tf.autograph.experimental.do_not_convert
+    def one_pass(number: tf.Tensor) -> tf.Tensor:
+        key = [tf.constant(seed, "int64"), number]
+        return tf.random.experimental.stateless_shuffle(tf.range(rows), key)
+
+    return tf.data.Dataset.counter().map(one_pass)
+
+
+def _fetch(plan: Plan, rows: np.ndarray) -> Any:
+    """From positions among `rows` to `(x, y)` in float32. Sparse rows become dense only here."""
+    x, targets = plan.rows.features[rows], tf.constant(plan.dataset.train.y[rows].astype("float32"))
+    width = x.shape[1]
+    inputs = tf.RaggedTensor.from_row_splits(x.indices, x.indptr) if issparse(x) else tf.constant(x)
+
+    @tf.autograph.experimental.do_not_convert
+    def fetch(index: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        chosen = tf.gather(inputs, index)
+        if isinstance(chosen, tf.RaggedTensor):
+            cells = tf.stack([chosen.value_rowids(), tf.cast(chosen.values, "int64")], axis=1)
+            shape = tf.stack([chosen.nrows(), width])
+            chosen = tf.scatter_nd(cells, tf.ones_like(chosen.values), shape)
+            chosen = tf.ensure_shape(chosen, (None, width))
+        return tf.cast(chosen, "float32"), tf.gather(targets, index)
+
+    return fetch
+
+
+def _streamed(plan: Plan, rows: np.ndarray, seed: int) -> tf.data.Dataset:
+    stream, y = plan.dataset.stream, plan.dataset.train.y
+    assert stream is not None
+
+    def chunks() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for number in itertools.count():
+            # The sample in memory is dealt among the chunks, so that each row comes once a pass.
+            sample, seen = np.random.default_rng((seed, number)).permutation(rows), 0
+            for chunk in stream.chunks(seed + number):
+                start, seen = len(rows) * seen // stream.rows, seen + len(chunk)
+                dealt = sample[start : len(rows) * seen // stream.rows]
+                x = (
+                    encode_table(plan.rows.columns, chunk.x)
+                    if isinstance(chunk.x, dict)
+                    else chunk.x
+                )
+                order = np.random.default_rng((seed, number, seen)).permutation(
+                    len(chunk) + len(dealt)
+                )
+                parts = (x, plan.rows.features[dealt]), (chunk.y, y[dealt])
+                inputs, targets = (np.concatenate(part, dtype="float32")[order] for part in parts)
+                yield inputs, targets
+
+    specs = (
+        tf.TensorSpec((None, *plan.rows.features.shape[1:])),
+        tf.TensorSpec((None, *y.shape[1:])),
+    )
+    return tf.data.Dataset.from_generator(chunks, output_signature=specs)
+
+
+def _untuned(batches: tf.data.Dataset) -> tf.data.Dataset:
+    """Without tf.data's tuning thread, which takes longer to stop than a small epoch to run."""
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return batches.with_options(options)

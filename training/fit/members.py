@@ -1,0 +1,90 @@
+"""Trains a plan's networks, and makes one model of them."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_lbd.models.bayesian import BayesianModel
+from keras_lbd.models.predictor import Predictor
+from keras_lbd.training.dataset import Dataset
+from keras_lbd.training.errors import UserError
+from keras_lbd.training.fit.checkpoints import Checkpoint
+from keras_lbd.training.fit.feeding import training_batches, validation_batches
+from keras_lbd.training.fit.optimizers import compile_network
+from keras_lbd.training.fit.plan import Plan
+
+Callbacks = Callable[[int], list[keras.callbacks.Callback]]  # for a member, counted from 0
+
+
+def make_checkpoints(plan: Plan, folder: Path | None = None) -> list[Checkpoint]:
+    """One for each member. Without a folder, they write nothing."""
+    monitor = plan.task.monitor if plan.config.keep_best else None
+    return [
+        Checkpoint(folder and folder / f"member_{number + 1}.npz", monitor)
+        for number in range(len(plan.rows.folds))
+    ]
+
+
+def fit_model(
+    plan: Plan, callbacks: Callbacks = lambda member: [], checkpoints: Sequence[Checkpoint] = ()
+) -> tuple[Predictor, dict[str, float]]:
+    """The model, and its networks' metrics on the rows held out from each.
+
+    Each member goes on from where its checkpoint's file left off.
+    """
+    config = plan.config
+    keras.utils.set_random_seed(config.seed)
+    # One compiled network trains every member in turn, since compiling takes longer than a fit.
+    worker = plan.build()
+    steps = plan.steps_per_epoch * (config.epochs or 1)
+    compile_network(worker, config, steps, plan.task.compiled_metrics())
+    fresh_optimizer = [variable.numpy() for variable in worker.optimizer.variables]
+    # All before training, during which other libraries may draw from the same random numbers.
+    members = [plan.build() for _ in plan.rows.folds] if plan.rows.folds[1:] else [worker]
+    for number, checkpoint in enumerate(checkpoints or make_checkpoints(plan)):
+        worker.set_weights(members[number].get_weights())
+        worker.optimizer.set_weights(fresh_optimizer)
+        _fit_member(worker, plan, number, callbacks(number), checkpoint)
+        members[number].set_weights(worker.get_weights())
+
+    model, held_out = plan.task.finish(members, worker, plan.rows, config)
+    return described(model, plan.dataset), held_out
+
+
+def described(model: Predictor, dataset: Dataset) -> Predictor:
+    """The model, with all that `lbd predict` must know of the data that it was trained on."""
+    about: dict[str, Any] = {"task": dataset.task, "class_names": list(dataset.class_names)}
+    x = dataset.train.x
+    about["reads_images"] = isinstance(x, np.ndarray) and x.dtype == "uint8" and x.ndim in (3, 4)
+    model.metadata.update(about, schema=dataset.schema, **dataset.metadata)
+    return model
+
+
+def _fit_member(
+    model: BayesianModel, plan: Plan, number: int, others: list[Any], checkpoint: Checkpoint
+) -> None:
+    fold, batches = plan.rows.folds[number], training_batches(plan, number)
+    checkpoint.load(model)
+    steps_done = int(model.optimizer.iterations)
+    epochs_done = steps_done // plan.steps_per_epoch
+    if steps_done and epochs_done != plan.config.epochs:
+        batches = batches.skip(steps_done)
+    try:
+        model.fit(
+            batches,
+            initial_epoch=epochs_done,
+            epochs=plan.config.epochs,
+            steps_per_epoch=plan.steps_per_epoch,
+            validation_data=validation_batches(plan, fold),
+            callbacks=[*plan.task.callbacks(plan.rows), *others, checkpoint],
+            shuffle=False,
+            verbose=0,
+        )
+    except BaseException:
+        with suppress(UserError):  # a full disk must not hide why the fit stopped
+            checkpoint.save()
+        raise

@@ -1,0 +1,33 @@
+"""Compiles a network with the optimiser that a config describes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+
+from keras_lbd.models.bayesian import BayesianModel
+from keras_lbd.models.optimizers import NormalizedGradientDescent
+from keras_lbd.training.settings.config import RunConfig
+
+OPTIMIZERS: dict[str, Callable[..., keras.Optimizer]] = {
+    "adam": keras.optimizers.Adam,
+    "rmsprop": keras.optimizers.RMSprop,
+    "sgd": keras.optimizers.SGD,
+    "ngd": NormalizedGradientDescent,
+}
+_CLIP_NORM = 5.0
+
+
+def compile_network(
+    model: BayesianModel, config: RunConfig, steps: int, metrics: Sequence[Any]
+) -> None:
+    """With a learning rate that falls along a cosine to zero over `steps`."""
+    schedule = keras.optimizers.schedules.CosineDecay(config.learning_rate, steps)
+    # A shrinking Gaussian noise makes gradients grow without bound, and plain SGD has nothing to
+    # damp the rates' gain.
+    clipped = config.likelihood in ("gaussian", "heteroscedastic") or config.optimizer == "sgd"
+    optimizer = OPTIMIZERS[config.optimizer](
+        schedule, global_clipnorm=_CLIP_NORM if clipped else None
+    )
+    model.compile(optimizer, metrics=list(metrics) or None)
+    optimizer.build(model.trainable_variables)

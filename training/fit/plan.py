@@ -1,0 +1,60 @@
+"""Everything that is decided before the first training step, so that mistakes show early."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from keras_lbd.training.data.tables.schema import Schema
+from keras_lbd.training.dataset import Dataset
+from keras_lbd.training.fit.defaults import with_defaults
+from keras_lbd.training.fit.encoding import encode_rows, fit_columns
+from keras_lbd.training.fit.folds import make_folds
+from keras_lbd.training.settings.applying import unusable
+from keras_lbd.training.settings.config import RunConfig, settings_with
+from keras_lbd.training.settings.fields import Role
+from keras_lbd.training.settings.needs import Model
+from keras_lbd.training.settings.zoo import model_of
+from keras_lbd.training.settings.zoo.entry import Builder, Setup
+from keras_lbd.training.tasks import TASKS
+from keras_lbd.training.tasks.base import Task, TrainingRows
+
+STEP_MULTIPLE, _LEAST_STEPS, _LEAST_LIGHT_STEPS = 32, 10, 96  # in an epoch
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`config` has its defaults filled in, and `unused` says why some settings have no effect."""
+
+    config: RunConfig
+    unused: dict[str, str]
+    dataset: Dataset
+    task: Task
+    rows: TrainingRows
+    build: Builder
+    steps_per_epoch: int
+
+
+def make_plan(config: RunConfig, dataset: Dataset) -> Plan:
+    """Encodes the training rows, splits them, and settles the network."""
+    config, unused = with_defaults(config, dataset)
+    model, task = model_of(config), TASKS[dataset.task]
+    x, columns = dataset.train.x, []
+    if isinstance(x, dict):
+        columns = fit_columns(Schema.from_json(dataset.schema or {}), x, config.bins or 0)
+        x = encode_rows(columns, dataset.train)
+    folds = make_folds(dataset.train, task, config.folds or 1, config.seed)
+    examples = round(np.mean([len(fold.fit) for fold in folds]))
+    examples += dataset.training_rows - len(dataset.train)
+    steps = max(math.ceil(examples / (config.batch_size or 1)), _LEAST_STEPS)
+    if model.is_light:  # whole blocks run fastest, and a pass over a tiny table is too short to log
+        steps = max(math.ceil(steps / STEP_MULTIPLE) * STEP_MULTIPLE, _LEAST_LIGHT_STEPS)
+
+    lacked = unusable(config, set(Model) - set(model.has))
+    given = {name: getattr(config, name) for name in settings_with(Role.NETWORK)}
+    options = {name: v for name, v in given.items() if v is not None and name not in lacked}
+    options["num_examples"] = examples
+    indicators = [flag for column in columns for flag in column.indicators]
+    setup = Setup(x.shape[1:], indicators, steps * (config.epochs or 1), options)
+    rows = TrainingRows(dataset.train, x, columns, folds)
+    return Plan(config, unused, dataset, task, rows, model.builder(config, dataset, setup), steps)

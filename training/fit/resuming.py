@@ -1,0 +1,82 @@
+"""Finds the run that `--resume` names, and refuses one that would not go on as it began."""
+
+from dataclasses import replace
+from typing import Any
+
+from mlflow import MlflowClient
+from mlflow.entities import Run
+
+from keras_lbd.training.data.fingerprints import TRAINING_TAG, data_tags
+from keras_lbd.training.data.sources import ARRAYS_IN_MEMORY, TABLE_IN_MEMORY
+from keras_lbd.training.dataset import Dataset
+from keras_lbd.training.errors import UserError
+from keras_lbd.training.settings.config import RunConfig, settings_with
+from keras_lbd.training.settings.fields import Role, flag
+from keras_lbd.training.tracking import database, store
+from keras_lbd.training.tracking.outbox import is_held
+
+
+def find_unfinished(
+    name: str, settings: dict[str, Any], recipe: dict[str, Any]
+) -> tuple[Run, RunConfig]:
+    """The run and its config. `settings` and `recipe` may repeat it, but not change it."""
+    client = store.connect()
+    run = _latest(client) if name.strip().lower() == "latest" else store.find_run(client, name)
+    _check_stopped(run)
+    stored = store.read_config(run.info.run_id)
+    given = {name: value for name, value in recipe.items() if value is not None}
+    given.pop("run_name", None)
+    was, now = (RunConfig.from_settings(each) for each in (stored, stored | given | settings))
+    # Files may move, since their content is checked. A setting that had no effect was not stored.
+    fixed = (stored.keys() & vars(was).keys()) - set(settings_with(Role.PLACE))
+    for setting, value in vars(was).items():
+        if setting in fixed and getattr(now, setting) != value:
+            raise UserError(
+                f"Run {run.info.run_id[:8]} has {flag(setting)} {value}, and cannot go on with "
+                f"{getattr(now, setting)}. Leave that out, or start a new run from its settings "
+                f"with --config {run.info.run_id[:8]}."
+            )
+    if now.data in (ARRAYS_IN_MEMORY, TABLE_IN_MEMORY) and "data" not in settings:
+        raise UserError(
+            f"Run {run.info.run_id[:8]} was given its data in Python. Give it the same again: "
+            f"keras_lbd.train(data, resume={run.info.run_id[:8]!r})."
+        )
+    return run, replace(was, **{name: getattr(now, name) for name in settings_with(Role.PLACE)})
+
+
+def check_same_data(run: Run, dataset: Dataset) -> None:
+    """Refuses rows other than those that the run began with."""
+    if any(run.data.tags.get(name) != value for name, value in data_tags(dataset).items()):
+        raise UserError(
+            f"The data has changed since run {run.info.run_id[:8]} began. Give it the same data, "
+            f"or start a new run from its settings with --config {run.info.run_id[:8]}."
+        )
+
+
+def _latest(client: MlflowClient) -> Run:
+    runs = store.search_runs(client, "attributes.status != 'FINISHED'")
+    for run in runs:
+        if TRAINING_TAG in run.data.tags and store.VARIANT_TAG not in run.data.tags:
+            return run
+    raise UserError("There is no unfinished run to resume. Start one with `lbd train`.")
+
+
+def _check_stopped(run: Run) -> None:
+    run_id, status = run.info.run_id, run.info.status
+    if TRAINING_TAG not in run.data.tags:
+        raise UserError(
+            f"Run {run_id[:8]} is not of `lbd train`. To finish a comparison, run it again."
+        )
+    if status == "FINISHED":
+        raise UserError(
+            f"Run {run_id[:8]} has finished. To train it anew, use --config {run_id[:8]}."
+        )
+    if is_held(run_id):
+        raise UserError(f"Run {run_id[:8]} is still training. Stop it first.")
+    # `connect` has marked those that died here, and a SQLite store's runs can be nowhere else.
+    if status == "RUNNING" and not database.current_file():
+        raise UserError(
+            f"Run {run_id[:8]} may still be training, in another folder or on another machine. "
+            "Resume it there. If that is gone, mark it as stopped with "
+            f"mlflow.MlflowClient().set_terminated({run_id!r}, 'KILLED')."
+        )

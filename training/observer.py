@@ -1,0 +1,27 @@
+"""How a run tells whoever started it what is going on."""
+
+from collections.abc import Mapping, Sequence
+
+from keras_lbd.training.dataset import Dataset
+
+
+class Observer:
+    """Is told how a run is getting on. This one shows nothing."""
+
+    def loaded(self, dataset: Dataset) -> None:
+        """The data has been read."""
+
+    def warn(self, warnings: Sequence[str]) -> None:
+        """Something may make the result misleading."""
+
+    def planned(self, members: int, epochs: int, metrics: Sequence[str]) -> None:
+        """Training is about to begin. `metrics` are those worth showing after each epoch."""
+
+    def began(self, run_id: str) -> None:
+        """The run is in the store, and can be resumed from now on."""
+
+    def stage(self, text: str) -> None:
+        """A step other than training has begun."""
+
+    def epoch(self, member: int, epoch: int, logs: Mapping[str, float]) -> None:
+        """An epoch has ended; both counted from 0."""

@@ -1,0 +1,92 @@
+"""What a run ends with, and how that is logged."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from keras_lbd.layers.graph import dropout_layers
+from keras_lbd.layers.learnable import LearnableDropout
+from keras_lbd.models.predictor import Predictor
+from keras_lbd.training.evaluation import advice
+from keras_lbd.training.fit.checkpoints import DivergedError
+from keras_lbd.training.fit.members import described
+from keras_lbd.training.fit.plan import Plan
+from keras_lbd.training.settings.config import RunConfig
+from keras_lbd.training.tasks.base import Evaluation
+from keras_lbd.training.tracking import artifacts, store
+from keras_lbd.training.tracking.logger import MemberLogger, rate_figures, rates_by_layer
+from keras_lbd.training.tracking.writer import RunWriter
+
+_MOST_LOGGED_CLASSES = 100
+_LAST_GOOD_FOLDER = "last_good"
+
+
+@dataclass
+class RunResult:
+    """`metrics` are the test metrics, and `others` those of what the model is set beside."""
+
+    run_id: str
+    strategy: str
+    model: Predictor
+    metrics: dict[str, float]
+    others: dict[str, dict[str, float]]
+    class_coverage: dict[str, float]
+    rates: dict[str, np.ndarray]
+    warnings: list[str] = field(default_factory=list)
+    model_uri: str | None = None
+    local_model: Path | None = None  # its `.keras` file, if the store could not take the run
+
+
+def result_of(run_id: str, config: RunConfig, model: Predictor, found: Evaluation) -> RunResult:
+    """Gathers the test metrics, the final rates and the warnings about both."""
+    rates, scores = _final_rates(model), found.scores
+    learned = (layer for layer in dropout_layers(model) if isinstance(layer, LearnableDropout))
+    warnings = advice.rate_warnings({x.name: x.initial_rate for x in learned}, rates, config)
+    warnings += found.warnings
+    measured = scores.metrics, found.others, scores.class_coverage
+    return RunResult(run_id, config.dropout, model, *measured, rates, warnings)
+
+
+def log_result(
+    writer: RunWriter, plan: Plan, result: RunResult, found: Evaluation, logger: MemberLogger
+) -> None:
+    """Logs the result's metrics, documents and figures."""
+    metrics = {f"test_{name}": value for name, value in result.metrics.items()}
+    for other, values in result.others.items():
+        metrics |= {f"{other}/test_{name}": value for name, value in values.items()}
+    for index, (name, share) in enumerate(
+        list(result.class_coverage.items())[:_MOST_LOGGED_CLASSES]
+    ):
+        metrics[f"class_coverage/{index} {name}"] = share
+    metrics |= {f"final_rate/{layer}": float(rate.mean()) for layer, rate in result.rates.items()}
+    scales = result.model.calibration.scales()
+    metrics |= {f"calibration/{name}": float(getattr(scales, name)) for name in plan.task.scales}
+    writer.metrics(metrics)
+
+    notes = {"notes": plan.dataset.notes, "warnings": [*plan.dataset.warnings, *result.warnings]}
+    writer.documents({store.CURVES_FILE: found.curves, "data.json": notes | result.model.metadata})
+    writer.figures(rate_figures(logger, result.rates) | found.figures)
+
+
+def explained(error: DivergedError, plan: Plan, writer: RunWriter) -> DivergedError:
+    """Logs what can be saved. The data was checked for NaN, which leaves the size of the steps."""
+    rate, kept = plan.config.learning_rate or 0, ""
+    if error.last_good is not None:
+        model = described(plan.task.assemble([error.last_good], plan.rows.columns), plan.dataset)
+        artifacts.log_model_file(writer, model, _LAST_GOOD_FOLDER)
+        kept = f" The last good checkpoint is the run's {_LAST_GOOD_FOLDER}/{store.MODEL_FILE}."
+    adam = "" if plan.config.optimizer == "adam" else ", or --optimizer adam"
+    return DivergedError(
+        f"{error} The likely cause is too high a learning rate ({rate:g}), or extreme values in "
+        f"the data. Try `lbd train --config {writer.run_id[:8]}` with a lower --learning-rate"
+        f"{adam}.{kept}"
+    )
+
+
+def _final_rates(model: Predictor) -> dict[str, np.ndarray]:
+    """Each layer's rates, over all members."""
+    members = [rates_by_layer(member) for member in getattr(model, "members", [model])]
+    return {
+        layer: np.concatenate([each[layer].ravel() for each in members]) for layer in members[0]
+    }

@@ -1,0 +1,1 @@
+"""Finding a stored model, and asking it."""

@@ -1,0 +1,116 @@
+"""A stored model, ready for new rows."""
+
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import keras
+import numpy as np
+import pandas as pd
+from mlflow.entities import Run
+
+from keras_lbd.models.predictor import Predictor
+from keras_lbd.training.errors import UserError
+from keras_lbd.training.predict import answers
+from keras_lbd.training.settings.table_options import TableOptions
+from keras_lbd.training.tracking import store
+from keras_lbd.training.tracking.artifacts import write_export
+
+UserData: TypeAlias = str | Path | pd.DataFrame | np.ndarray | tuple[Any, Any]
+
+
+class TrainedModel:
+    """What `keras_lbd.train` and `keras_lbd.load` return.
+
+    Attributes:
+        model: The Keras model, with `predict_distribution`.
+        run_id: Of its MLflow run; None if it was loaded from an exported folder.
+        metrics: The run's test metrics.
+    """
+
+    def __init__(
+        self, model: Predictor, run_id: str | None = None, metrics: dict[str, float] | None = None
+    ) -> None:
+        self.model, self.run_id, self.metrics = model, run_id, metrics or {}
+
+    def __repr__(self) -> str:
+        rounded = {name: float(f"{value:.4g}") for name, value in self.metrics.items()}
+        return f"TrainedModel(run_id={self.run_id!r}, metrics={rounded})"
+
+    def predict(
+        self,
+        data: UserData,
+        *,
+        top: int | None = None,
+        encoding: str | None = None,
+        decimal: str | None = None,
+        date_order: str | None = None,
+        missing: Sequence[str] = (),
+    ) -> pd.DataFrame:
+        """Returns every row of `data`, in order, with the prediction and its uncertainty added.
+
+        Args:
+            data: A DataFrame or a table's file. A model that was trained on arrays takes an array,
+                an `.npz` file or images.
+            top: How many items a recommender returns for each user.
+            encoding, decimal, date_order: These settle a file whose spelling is ambiguous.
+            missing: Markers of a missing value, beside those of the training file.
+
+        Example:
+            >>> keras_lbd.load("latest").predict(houses)[["prediction", "lower", "upper"]]
+        """
+        options = _reading(encoding, decimal, date_order, missing)
+        chunks = answers.predicted_chunks(self.model, data, options, top)
+        keeps_index = isinstance(data, pd.DataFrame) and bool(self.model.metadata.get("schema"))
+        return pd.concat(chunks, ignore_index=not keeps_index)
+
+    def evaluate(
+        self,
+        data: UserData,
+        *,
+        encoding: str | None = None,
+        decimal: str | None = None,
+        date_order: str | None = None,
+        missing: Sequence[str] = (),
+    ) -> dict[str, float]:
+        """Computes the test metrics on new labelled rows. The arguments are as in `predict`.
+
+        Example:
+            >>> keras_lbd.load("latest").evaluate("newly_sold.csv")["coverage"]
+        """
+        options = _reading(encoding, decimal, date_order, missing)
+        return answers.evaluate(self.model, data, options)[0].metrics
+
+    def export(self, folder: str | Path) -> None:
+        """Writes a SavedModel, which `load` and `lbd predict` open too."""
+        write_export(self.model, Path(folder).expanduser())
+
+
+def open_trained(path: Path, run: Run | None) -> TrainedModel:
+    """Opens what `model_file` found."""
+    if run is None:
+        return TrainedModel(_open(path))
+    return TrainedModel(_open(path), run.info.run_id, store.test_metrics(run))
+
+
+def _reading(
+    encoding: str | None, decimal: str | None, date_order: str | None, missing: Sequence[str]
+) -> TableOptions:
+    return TableOptions(
+        missing=(*missing,), encoding=encoding, decimal=decimal, date_order=date_order
+    )
+
+
+def _open(path: Path) -> Predictor:
+    try:
+        model = keras.saving.load_model(path.resolve(), safe_mode=True)
+    except (OSError, KeyError, TypeError, ValueError, zipfile.BadZipFile) as error:
+        reason = str(error).strip().splitlines()[-1][:300]
+        raise UserError(
+            f"Cannot open {path.name}: {reason}\nIf it is damaged, export it again. If it has "
+            "layers of your own, import them and use `keras_lbd.load` from Python."
+        ) from error
+    if not isinstance(model, Predictor):
+        raise UserError(f"{path.name} holds a plain Keras model. Wrap it in BayesianModel first.")
+    return model

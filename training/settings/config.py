@@ -1,0 +1,208 @@
+"""The one description of a run. The command line makes its flags from these fields."""
+
+import json
+from dataclasses import asdict, dataclass, fields
+from functools import partial
+from typing import Any, Self
+
+from keras_lbd.training.errors import UserError, suggest
+from keras_lbd.training.settings.fields import Role, normalised, setting
+from keras_lbd.training.settings.needs import STRATEGIES, Data, Job, Model, Strategy
+from keras_lbd.training.settings.table_options import TableOptions
+
+FORMAT_VERSION = 1
+
+# These are listed here as well as where they are built, to catch a typo before TensorFlow loads.
+ESTIMATORS = ("disarm", "arm", "reinforce")
+OPTIMIZERS = ("adam", "rmsprop", "sgd", "ngd")
+
+_BY_DATA = " By default it suits the data."
+_OWN = Role.NETWORK | Role.BY_MODEL
+
+_of_columns = partial(setting, "Tables", requires=[Data.TABLE, Data.ROWS])
+_of_spelling = partial(
+    setting, "Tables", role=Role.READING, requires=[Data.TABLE], applies_to=[Data.ROWS]
+)
+_of_pairs = partial(setting, "Recommender", requires=[Data.PAIRS])
+_of_latents = partial(setting, "VAE", None, role=_OWN, requires=[Model.LATENT])
+_of_training = partial(setting, "Training", None, role=Role.BY_MODEL)
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    """Everything that decides a run's result. `with_defaults` fills in what is left as None."""
+
+    # fmt: off
+    data: str = setting("", "digits", "", Role.PLACE)
+    test: str | None = setting(
+        "Data", None, "A file of test rows, in place of a held-out fifth.", Role.PLACE
+    )
+    task: str | None = setting(
+        "Data", None, "Overrules the inferred task.",
+        requires=[Data.ROWS], choices=("classification", "regression"),
+    )
+    manual_dir: str | None = setting(
+        "Data", None, "A folder with a TFDS data set's files.", Role.PLACE, applies_to=[Data.TFDS]
+    )
+    ood: str | None = setting(
+        "Data", None, "Other data, to measure how well it is told apart.", Role.PLACE, [Data.ROWS]
+    )
+    ood_manual_dir: str | None = setting(
+        "Data", None, "The same as --manual-dir, for --ood.",
+        Role.PLACE, applies_to=[Data.OTHER_TFDS],
+    )
+    split_seed: int = setting("Data", 0, "Chooses the test rows.", least=0, below=2**31)
+    stream: bool | None = setting(
+        "Data", None, "Train from TFDS or Parquet without loading it. By default, if it is large.",
+        requires=[Data.ROWS, Data.STREAMABLE],
+    )
+    image_size: int | None = setting(
+        "Data", None, "The side to which a folder's images are resized.",
+        requires=[Data.RESIZABLE], least=8, most=512,
+    )
+    ignore_label: int | None = setting(
+        "Data", None, "The label of unlabelled pixels.",
+        requires=[Data.ARRAYS], applies_to=[Job.MASKS],
+    )
+
+    target: str | None = _of_columns(None, "The column to predict.")
+    drop: tuple[str, ...] = _of_columns((), "A column to leave out. Repeatable.")
+    type: tuple[str, ...] = _of_columns(
+        (), "COLUMN=number, category, boolean, date or time. Repeatable."
+    )
+    missing: tuple[str, ...] = setting(
+        "Tables", (), "A marker for 'missing'. Repeatable.", requires=[Data.TABLE]
+    )
+    split_by: str | None = _of_columns(None, "A time or group column to split by.")
+    encoding: str | None = setting(
+        "Tables", None, "The text encoding, if it is not detected.",
+        Role.READING, applies_to=[Data.TABLE_FILE],
+    )
+    decimal: str | None = _of_spelling(None, "The decimal mark, . or ,")
+    date_order: str | None = _of_spelling(None, "dmy, mdy or ymd.")
+    bins: int | None = setting(
+        "Tables", None, "Quantile bins for each number; 0 for none." + _BY_DATA,
+        Role.BY_MODEL, applies_to=[Job.COLUMNS], least=0, most=256,
+    )
+    baselines: bool = setting(
+        "Tables", True, "Also score a linear model and gradient boosting.",
+        Role.UNNAMED, applies_to=[Job.BASELINES],
+    )
+
+    user_column: str | None = _of_pairs(None, "The column of user ids.")
+    item_column: str | None = _of_pairs(None, "The column of item ids.")
+    min_users: int | None = _of_pairs(None, "Leave out items with fewer users." + _BY_DATA, least=1)
+
+    model: str | None = setting("Model", None, "One of `lbd models`." + _BY_DATA, Role.BY_MODEL)
+    hidden: tuple[int, ...] | None = setting(
+        "Model", None, "Widths, such as 64,64." + _BY_DATA, _OWN
+    )
+    activation: str | None = setting("Model", None, "Any Keras activation." + _BY_DATA, _OWN)
+    likelihood: str | None = setting(
+        "Model", None,
+        "For regression, constant or input-dependent noise; for a VAE, gaussian or bernoulli.",
+        Role.BY_MODEL, [Job.NOISE], choices=("gaussian", "heteroscedastic", "bernoulli"),
+    )
+    target_transform: str = setting(
+        "Model", "none", "log suits a positive, skewed target.",
+        requires=[Job.TARGET_VALUES], choices=("none", "log"),
+    )
+
+    latent: int | None = _of_latents("Latent units." + _BY_DATA, least=1, most=4096)
+    masks: int | None = _of_latents(
+        "Masks for each training row.", applies_to=[Strategy.SAMPLES], least=1, most=64
+    )
+    beta: float | None = _of_latents("The weight of the latent KL term.", least=0)
+    warm_up: float | None = _of_latents(
+        "The share of training over which beta rises from 0.", role=Role.BY_MODEL, least=0, most=1
+    )
+
+    dropout: str = setting(
+        "Dropout", "lbd", "The strategy.", Role.NETWORK | Role.UNNAMED, choices=STRATEGIES
+    )
+    rate: float | None = setting(
+        "Dropout", None, "The initial or fixed rate." + _BY_DATA,
+        _OWN | Role.VARIANT, applies_to=[Strategy.DROPS], least=1e-4, most=0.9999,
+    )
+    input_rate: float | None = setting(
+        "Dropout", None, "The same on the inputs; 0 for none." + _BY_DATA,
+        _OWN | Role.VARIANT, [Model.INPUT_DROPOUT], [Strategy.DROPS], least=0, most=0.9999,
+    )
+    estimator: str = setting(
+        "Dropout", "disarm", "For lbd's gradient.",
+        Role.NETWORK | Role.VARIANT, applies_to=[Strategy.ESTIMATOR], choices=ESTIMATORS,
+    )
+    prior_std: float | None = setting("Dropout", None, "Of the weights' prior.", _OWN, above=0)
+    entropy_weight: float | None = setting(
+        "Dropout", None, "The pull towards rate 0.5.", _OWN, applies_to=[Strategy.LEARNS], least=0
+    )
+
+    epochs: int | None = _of_training("How long to train." + _BY_DATA, least=1)
+    batch_size: int | None = _of_training("Rows per step." + _BY_DATA, least=1)
+    optimizer: str = setting(
+        "Training", "adam", "ngd is normalised gradient descent.", choices=OPTIMIZERS
+    )
+    learning_rate: float | None = _of_training("At the start." + _BY_DATA, above=0)
+    l2: float = setting(
+        "Training", 0.0, "Weight decay on top of the prior's.", Role.NETWORK, least=0
+    )
+    folds: int | None = _of_training(
+        "Ensemble members; 1 for a single network." + _BY_DATA, least=1, most=50
+    )
+    keep_best: bool | None = _of_training(
+        "Keep the best epoch on held-out rows, not the last." + _BY_DATA
+    )
+    seed: int = setting(
+        "Training", 0, "For weights, masks and folds.", Role.UNNAMED, least=0, below=2**31
+    )
+
+    calibrate: bool = setting(
+        "Uncertainty", True, "Calibrate on held-out rows.", applies_to=[Job.CALIBRATION]
+    )
+    level: float = setting(
+        "Uncertainty", 0.9, "The coverage of intervals and prediction sets.",
+        applies_to=[Job.COVERAGE], above=0, most=0.999,
+    )
+    per_class: bool = setting(
+        "Uncertainty", False, "Make prediction sets cover every class.", applies_to=[Job.CLASS_SETS]
+    )
+
+    experiment: str | None = setting("Tracking", None, "The MLflow experiment.", Role.LABEL)
+    run_name: str | None = setting("Tracking", None, "The MLflow run's name.", Role.LABEL)
+    # fmt: on
+
+    def __post_init__(self) -> None:
+        for each in fields(self):
+            object.__setattr__(self, each.name, normalised(each, getattr(self, each.name)))
+        object.__setattr__(self, "model", self.model and self.model.strip().lower())
+        if self.hidden is not None and not all(0 < width <= 65_536 for width in self.hidden):
+            raise UserError(f"--hidden takes widths from 1 to 65,536; got {self.hidden}.")
+        if self.input_rate and self.input_rate < 1e-4:
+            raise UserError(f"--input-rate must be 0, or at least 0.0001; got {self.input_rate}.")
+        self.table_options()
+
+    def table_options(self) -> TableOptions:
+        """The settings that the table reader takes."""
+        names = (option.name for option in fields(TableOptions) if option.name != "types")
+        return TableOptions(types=self.type, **{name: getattr(self, name) for name in names})
+
+    def to_json(self) -> dict[str, Any]:
+        """Plain JSON values, with the format's version."""
+        return json.loads(json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}))
+
+    @classmethod
+    def from_settings(cls, settings: dict[str, Any]) -> Self:
+        """The inverse of `to_json`. Settings that are left out keep their defaults."""
+        settings = dict(settings)
+        if settings.pop("format_version", FORMAT_VERSION) not in range(FORMAT_VERSION + 1):
+            raise UserError("This config was written by a newer keras-lbd. Upgrade to use it.")
+        known = [each.name for each in fields(cls)]
+        for name in settings:
+            if name not in known:
+                raise UserError(f"There is no setting {name!r}. {suggest(name, known)}")
+        return cls(**settings)
+
+
+def settings_with(role: Role) -> list[str]:
+    """Names the settings that have any of the roles."""
+    return [each.name for each in fields(RunConfig) if each.metadata["role"] & role]

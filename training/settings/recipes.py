@@ -1,0 +1,48 @@
+"""Makes a run's config from a stored recipe and the settings given now."""
+
+import json
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+from keras_lbd.training.errors import UserError
+from keras_lbd.training.settings.applying import unusable
+from keras_lbd.training.settings.config import RunConfig, settings_with
+from keras_lbd.training.settings.fields import Role
+from keras_lbd.training.settings.needs import Need
+
+
+def follow_recipe(
+    stored: dict[str, Any],
+    settings: dict[str, Any],
+    data_lacks: Callable[[RunConfig], Collection[Need]],
+) -> RunConfig:
+    """Lets `settings` overrule `stored`, and leaves behind what suited only its data or model."""
+    forgotten = ["run_name"]
+    given = RunConfig.from_settings(stored | settings)
+    if "data" in settings:
+        forgotten += settings_with(Role.PLACE)
+    if is_new_model := stored.get("model") and given.model != str(stored["model"]).lower():
+        forgotten += settings_with(Role.BY_MODEL)
+    if "data" in settings or is_new_model:
+        forgotten += unusable(given, data_lacks(given), ["requires"])
+    # For an MLP these two are what they would be anyway, and must follow a new task or rate.
+    if given.model in (None, "mlp"):
+        if stored.get("likelihood") == "gaussian":
+            forgotten.append("likelihood")
+        if isinstance(stored.get("rate"), float) and stored.get("input_rate") == stored["rate"] / 2:
+            forgotten.append("input_rate")
+    stored = {name: value for name, value in stored.items() if name not in forgotten}
+    return RunConfig.from_settings(stored | settings)
+
+
+def read_recipe_file(path: Path) -> dict[str, Any]:
+    """Reads the settings in a JSON file."""
+    fix = 'Give --config a run, or a JSON file such as {"epochs": 50}.'
+    try:
+        settings = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read {str(path)!r} as a config ({error}). {fix}") from error
+    if not isinstance(settings, dict):
+        raise UserError(f"{str(path)!r} holds no settings. {fix}")
+    return settings

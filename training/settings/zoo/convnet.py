@@ -1,0 +1,50 @@
+"""`--model convnet`."""
+
+import numpy as np
+
+from keras_lbd.training.dataset import Dataset
+from keras_lbd.training.settings.config import RunConfig
+from keras_lbd.training.settings.zoo.common import (
+    array_scaling,
+    check_images,
+    check_weights,
+    epochs_for,
+)
+from keras_lbd.training.settings.zoo.entry import Builder, Settings, Setup, ZooModel
+
+
+def defaults(config: RunConfig, dataset: Dataset) -> Settings:
+    """Sized so that CIFAR-10 trains in minutes on two cores."""
+    check_images(config, dataset)
+    return {
+        "hidden": (32, 64, 128),
+        "activation": "relu",
+        "rate": 0.1,
+        "prior_std": 1.0,
+        "entropy_weight": 16.0,
+        "epochs": epochs_for(270_000, dataset, least=5, most=30),
+        "batch_size": 32 if dataset.training_rows < 10_000 else 64,
+        "learning_rate": 2e-3,
+        "keep_best": False,
+        "folds": 1,
+    }
+
+
+def builder(config: RunConfig, dataset: Dataset, setup: Setup) -> Builder:
+    """It standardises pixels itself."""
+    from keras_lbd.models import convnet
+
+    check_weights(np.repeat(config.hidden or (), 2).tolist(), per_pair=9)
+    options: Settings = setup.options | {"standardise": array_scaling(np.asarray(dataset.train.x))}
+    return lambda: convnet(setup.shape, len(dataset.class_names), **options)
+
+
+MODEL = ZooModel(
+    "convnet",
+    "Classifies images: a VGG-style network that drops whole channels.",
+    ("classification",),
+    "images, each with a class",
+    defaults,
+    builder,
+    is_usual_for=lambda dataset: dataset.metadata.get("source") == "images",
+)

@@ -1,0 +1,82 @@
+"""`--model mlp`."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from keras_lbd.training.dataset import Dataset
+from keras_lbd.training.errors import UserError
+from keras_lbd.training.settings.config import RunConfig
+from keras_lbd.training.settings.needs import Model
+from keras_lbd.training.settings.zoo.common import array_scaling, check_weights
+from keras_lbd.training.settings.zoo.entry import Builder, Settings, Setup, ZooModel
+
+_MOST_ENSEMBLE_ROWS = {"table": 50_000, "array": 1_000}
+_IMAGE_FEATURES = 256  # an array with fewer is a small image or a table
+_MOST_BIN_FEATURES, _MOST_BIN_CELLS = 1024, 250_000_000
+
+_TABLE = {"hidden": (64, 64), "rate": 0.1, "learning_rate": 5e-3, "epochs": 30, "keep_best": True}
+_SMALL_IMAGE = _TABLE | {"hidden": (256, 256), "learning_rate": 2e-3, "keep_best": False}
+_IMAGE = {
+    "hidden": (512, 512),
+    "rate": 0.2,
+    "learning_rate": 1e-3,
+    "epochs": 20,
+    "keep_best": False,
+    "entropy_weight": 5.0,
+}
+
+
+def defaults(config: RunConfig, dataset: Dataset) -> Settings:
+    """They depend on the data's size and shape."""
+    x, rows = dataset.train.x, dataset.training_rows
+    is_small = rows <= _MOST_ENSEMBLE_ROWS["table" if isinstance(x, dict) else "array"]
+    chosen: Settings = {
+        "activation": "relu",
+        "prior_std": 1.0,
+        "entropy_weight": 4.0,
+        "batch_size": 64 if rows < 2_000 else 128 if rows < 10_000 else 256,
+        "folds": 5 if is_small and not dataset.stream else 1,
+    }
+    if not dataset.class_names:
+        if config.likelihood == "bernoulli":
+            raise UserError("For regression, --likelihood is gaussian or heteroscedastic.")
+        chosen["likelihood"] = "gaussian"
+    if isinstance(x, dict):
+        room = min(_MOST_BIN_FEATURES, _MOST_BIN_CELLS // len(dataset.train)) // len(x)
+        chosen |= _TABLE | {"bins": min(16 if rows < 2_000 else 32, room)}
+    elif math.prod(x.shape[1:]) >= _IMAGE_FEATURES:
+        chosen |= _IMAGE
+    else:
+        chosen |= _SMALL_IMAGE if dataset.class_names else _TABLE
+    return chosen | {"input_rate": max((config.rate or chosen["rate"]) / 2, 1e-4)}
+
+
+def builder(config: RunConfig, dataset: Dataset, setup: Setup) -> Builder:
+    """A classifier or a regressor."""
+    from keras_lbd.models import mlp_classifier, mlp_regressor
+    from keras_lbd.models.inference.target_scale import TargetScale
+    from keras_lbd.models.likelihoods import LIKELIHOODS
+
+    check_weights([math.prod(setup.shape), *(config.hidden or ())])
+    options = dict(setup.options)
+    if isinstance(dataset.train.x, np.ndarray):
+        options["standardise"] = array_scaling(dataset.train.x)
+    if dataset.class_names:
+        return lambda: mlp_classifier(setup.shape, len(dataset.class_names), **options)
+    target = TargetScale.of(dataset.train.y, config.target_transform == "log")
+    likelihood: Any = LIKELIHOODS[str(config.likelihood)]
+    return lambda: mlp_regressor(setup.shape, likelihood=likelihood(target), **options)
+
+
+MODEL = ZooModel(
+    "mlp",
+    "Classifies or regresses tables, arrays and small images.",
+    ("classification", "regression"),
+    "one class or value for each row",
+    defaults,
+    builder,
+    has=(Model.INPUT_DROPOUT,),
+    is_light=True,
+)

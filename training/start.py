@@ -1,0 +1,85 @@
+"""From a user's settings to a finished run. Mistakes in the data show before TensorFlow loads."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from keras_lbd.training.data.sources import data_lacks, load_dataset, load_other_inputs
+from keras_lbd.training.dataset import Dataset, Inputs
+from keras_lbd.training.libraries import import_tensorflow
+from keras_lbd.training.observer import Observer
+from keras_lbd.training.settings.config import RunConfig
+from keras_lbd.training.settings.recipes import follow_recipe, read_recipe_file
+
+if TYPE_CHECKING:
+    from keras_lbd.training.outcome import RunResult
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked for, on the command line or in Python.
+
+    Attributes:
+        settings: The fields of `RunConfig` that were given.
+        recipe: A run or JSON file whose settings those overrule.
+        resume: An unfinished run to carry on.
+        frame, test_frame: DataFrames or `(x, y)` that stand in for `data` and `test`.
+    """
+
+    settings: dict[str, Any]
+    recipe: str | Path | None = None
+    resume: str | None = None
+    frame: Any = None
+    test_frame: Any = None
+
+    @cached_property
+    def stored(self) -> dict[str, Any]:
+        """The settings that the recipe holds."""
+        if self.recipe is None:
+            return {}
+        path = Path(self.recipe).expanduser()
+        if path.suffix or path.exists():
+            return read_recipe_file(path)
+        from keras_lbd.training.tracking import store
+
+        return store.read_config(str(self.recipe))
+
+    def config(self) -> RunConfig:
+        """Makes the config of a new run."""
+        return follow_recipe(self.stored, self.settings, data_lacks)
+
+    def warnings(self, unused: Mapping[str, str]) -> list[str]:
+        """Warns of each unused setting that the user chose. A run's own config chose them all."""
+        chosen = self.settings if "format_version" in self.stored else self.stored | self.settings
+        given = (name for name in unused if chosen.get(name) not in (None, (), []))
+        return [f"{unused[name]} It is ignored." for name in given]
+
+    def load(self, config: RunConfig, observer: Observer) -> tuple[Dataset, Inputs | None]:
+        """Reads the data, and any out-of-distribution rows."""
+        dataset = load_dataset(config, self.frame, self.test_frame)
+        observer.loaded(dataset)
+        observer.warn(dataset.warnings)
+        return dataset, load_other_inputs(config, dataset)
+
+
+def train(request: Request, observer: Observer) -> "RunResult":
+    """Trains a model, or finishes a run."""
+    if request.resume is None:
+        resumed, config = None, request.config()
+    else:
+        from keras_lbd.training.fit import resuming
+
+        resumed, config = resuming.find_unfinished(request.resume, request.settings, request.stored)
+    dataset, other_inputs = request.load(config, observer)
+    if resumed:
+        resuming.check_same_data(resumed, dataset)
+    import_tensorflow()
+    from keras_lbd.training.fit.plan import make_plan
+    from keras_lbd.training.run import run
+
+    plan = make_plan(config, dataset)
+    observer.warn(request.warnings(plan.unused))
+    observer.planned(len(plan.rows.folds), plan.config.epochs or 0, plan.task.progress_metrics)
+    return run(plan, other_inputs, observer, resumed=resumed)
