@@ -123,7 +123,8 @@ class MlflowLogger(keras.callbacks.Callback):
         params["learning_rate"] = f"{float(self.model.optimizer.learning_rate):.6g}"
         if isinstance(self.model, BayesianModel):
             names = ("estimator", "prior_std", "entropy_weight", "num_examples")
-            params |= {name: getattr(self.model, name) for name in names}
+            used = (name for name in names if name not in self._writer.unused_params)
+            params |= {name: getattr(self.model, name) for name in used}
             params["likelihood"] = self.model.likelihood.kind
         params["version.python"] = platform.python_version()
         return params | {f"version.{package}": version(package) for package in _PACKAGES}

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
 from pathlib import PurePath
 
 import mlflow
@@ -33,7 +32,9 @@ def tracked(
         writer.unused_params = unused
         stored = {name: value for name, value in config.to_json().items() if name not in unused}
         writer.documents({store.CONFIG_FILE: stored})
-        writer.params({name: v for name, v in asdict(config).items() if v not in (None, ())})
+        writer.params(
+            {name: v for name in stored if (v := vars(config).get(name)) not in (None, ())}
+        )
         yield writer
         status = "FINISHED"
     except KeyboardInterrupt:

@@ -43,8 +43,7 @@ class Writer:
 
     def params(self, params: Mapping[str, Any]) -> None:
         """Logs those that the run does not have yet."""
-        used = (name for name in params if name not in self.unused_params)
-        self._post("params", values={name: str(params[name])[:6000] for name in used})
+        self._post("params", values={name: str(value)[:6000] for name, value in params.items()})
 
     def documents(self, documents: Mapping[str, Any]) -> None:
         """Logs JSON values, by file name."""
