@@ -10,11 +10,14 @@ import pandas as pd
 from keras_lbd.display.training import train_and_show
 from keras_lbd.training.data.sources import ARRAYS_IN_MEMORY, TABLE_IN_MEMORY
 from keras_lbd.training.errors import UserError
+from keras_lbd.training.libraries import own_random_state, quiet_libraries
 from keras_lbd.training.predict.locate import model_file
 from keras_lbd.training.predict.trained import TrainedModel, UserData, open_trained
 from keras_lbd.training.start import Request
 
 
+@quiet_libraries()
+@own_random_state()
 def train(
     data: UserData | None = None,
     target: str | None = None,
@@ -63,6 +66,7 @@ def train(
     return TrainedModel(result.model, result.run_id, result.metrics)
 
 
+@quiet_libraries()
 def load(run: str | Path | TrainedModel) -> TrainedModel:
     """Opens the model of a run (its id, a prefix of it, or `"latest"`) or of an exported folder.
 

@@ -9,27 +9,22 @@ from keras_lbd.layers.noise import Tensor
 from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.inference.sampling import Sampler
 from keras_lbd.models.predictor import Predictor
-from keras_lbd.models.serving.table_encoder import (
-    ColumnEncoding,
-    columns_from_json,
-    columns_to_json,
-    encode_table,
-)
+from keras_lbd.models.serving.encoders import Encoder, encoder_config, with_encoder
 
 
 @keras.saving.register_keras_serializable("keras_lbd")
 class Ensemble(Predictor):
-    """An equal mixture of `members`. With `columns`, its input is a dict of a table's columns."""
+    """An equal mixture of `members`. With an `encoder`, it takes the rows that that does."""
 
     def __init__(
         self,
         members: Sequence[BayesianModel],
-        columns: Sequence[ColumnEncoding] = (),
+        encoder: Encoder | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.members = list(members)
-        self.columns = list(columns)
+        self.encoder = encoder
         self.built = True
 
     @property
@@ -45,24 +40,20 @@ class Ensemble(Predictor):
         raise ValueError("An ensemble is trained one fold at a time. Train its `members` instead.")
 
     def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {
-            "members": [keras.saving.serialize_keras_object(member) for member in self.members],
-            "columns": columns_to_json(self.columns),
-        }
+        members = [keras.saving.serialize_keras_object(member) for member in self.members]
+        return super().get_config() | {"members": members} | encoder_config(self.encoder)
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         members = keras.saving.deserialize_keras_object(config["members"])
-        columns = columns_from_json(config["columns"])
-        return super().from_config(config | {"members": members, "columns": columns})
+        return super().from_config(with_encoder(config) | {"members": members})
 
     def _input_specs(self) -> Any:
-        specs = {column.name: column.spec for column in self.columns}
-        return specs or self.members[0]._input_specs()
+        return self.encoder.specs if self.encoder else self.members[0]._input_specs()
 
     def _samplers(self, x: Any) -> list[Sampler]:
         features = self._features(x)
         return [sampler for member in self.members for sampler in member._samplers(features)]
 
     def _features(self, x: Any) -> Tensor:
-        return encode_table(self.columns, x) if self.columns else x
+        return self.encoder.encode(x) if self.encoder else x

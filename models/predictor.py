@@ -19,9 +19,10 @@ from keras_lbd.models.inference.calibration import Calibration
 from keras_lbd.models.inference.results import Prediction
 from keras_lbd.models.inference.sampling import Sampler
 from keras_lbd.models.likelihoods.base import Likelihood, Tensors
+from keras_lbd.models.serving.encoders import Encoder
 from keras_lbd.models.serving.export import DEFAULT_SAMPLES, Endpoints, write_saved_model
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MOST_SAMPLES = 100_000
 
 
@@ -37,6 +38,7 @@ class Predictor(keras.Model):
     """A model that samples networks to say how sure it is."""
 
     likelihood: Likelihood
+    encoder: Encoder | None = None
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs | {"autocast": False})
@@ -127,7 +129,7 @@ class Predictor(keras.Model):
         raise NotImplementedError
 
     def _other_endpoints(self) -> Endpoints:
-        return {}
+        return self.encoder.endpoints() if self.encoder else {}
 
     def _manifest(self) -> dict[str, Any]:
         return {

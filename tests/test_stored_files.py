@@ -57,7 +57,7 @@ def test_a_checkpoint_fits_the_network_that_its_config_builds(stored, monkeypatc
     config = Request({}, "config.json").config()
     plan = make_plan(config, load_dataset(config))
     network = plan.build()
-    compile_network(network, plan.config, 1, [])
+    compile_network(network, plan.config, 1, 1, [])
     Checkpoint(stored / "member_1.npz", None).load(network)
     finished = keras.saving.load_model("model.keras")
     for ours, theirs in zip(network.get_weights(), finished.get_weights(), strict=True):

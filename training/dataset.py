@@ -9,6 +9,8 @@ import numpy as np
 TaskName = Literal["classification", "regression", "segmentation", "density", "ranking"]
 Inputs = np.ndarray | dict[str, np.ndarray]
 
+_MOST_OFFSET = 4096  # in standard deviations
+
 
 def count_rows(x: Inputs) -> int:
     """Of an array, or of a table's columns."""
@@ -85,3 +87,13 @@ class Dataset:
     def training_rows(self) -> int:
         """In memory and on disk."""
         return len(self.train) + (self.stream.rows if self.stream else 0)
+
+
+def large_offsets(x: np.ndarray) -> np.ndarray:
+    """Gives the mean of each feature that varies too little around it for float32, and else 0."""
+    if x.dtype.itemsize < 4 or x.dtype == "float32":
+        return np.zeros(x.shape[-1:])
+    sample = x[:: max(1, x.size // 2**22)].reshape(-1, x.shape[-1]).astype("float64")
+    mean, std = sample.mean(axis=0), sample.std(axis=0)
+    is_large = (np.ptp(sample, axis=0) > 0) & (np.abs(mean) > _MOST_OFFSET * std)
+    return np.where(is_large, mean, 0.0)

@@ -1,9 +1,22 @@
-"""Loads the slow libraries without their noise."""
+"""Keeps other libraries from disturbing the process that we run in."""
 
 import gc
+import logging
 import os
+import random
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+_QUIET_SETTINGS = {
+    "TF_CPP_MIN_LOG_LEVEL": "3",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+}
+_NOISY_LOGGERS = ("absl", "tensorflow", "urllib3.connectionpool", "mlflow")
 
 
 def import_tensorflow() -> None:
@@ -21,3 +34,31 @@ def import_tensorflow() -> None:
             os.close(stderr)
             gc.freeze()
             gc.enable()
+
+
+@contextmanager
+def own_random_state() -> Iterator[None]:
+    """Leaves the caller's random generators as they were, whatever the block seeds or draws."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+@contextmanager
+def quiet_libraries() -> Iterator[None]:
+    """Turns down other libraries' logs and progress bars, for as long as the block lasts."""
+    settings = {name: value for name, value in _QUIET_SETTINGS.items() if name not in os.environ}
+    levels = {logger: logger.level for logger in map(logging.getLogger, _NOISY_LOGGERS)}
+    os.environ.update(settings)
+    for logger in levels:
+        logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        for name in settings:
+            os.environ.pop(name, None)
+        for logger, level in levels.items():
+            logger.setLevel(level)

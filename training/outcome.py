@@ -73,7 +73,7 @@ def explained(error: DivergedError, plan: Plan, writer: RunWriter) -> DivergedEr
     """Logs what can be saved. The data was checked for NaN, which leaves the size of the steps."""
     rate, kept = plan.config.learning_rate or 0, ""
     if error.last_good is not None:
-        model = described(plan.task.assemble([error.last_good], plan.rows.columns), plan.dataset)
+        model = described(plan.task.assemble([error.last_good], plan.rows.encoder), plan.dataset)
         artifacts.log_model_file(writer, model, _LAST_GOOD_FOLDER)
         kept = f" The last good checkpoint is the run's {_LAST_GOOD_FOLDER}/{store.MODEL_FILE}."
     adam = "" if plan.config.optimizer == "adam" else ", or --optimizer adam"

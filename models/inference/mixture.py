@@ -26,7 +26,7 @@ class Mixture:
         means, variances = self.target.moments(self.means, self.stds)
         spread = ops.var(means, axis=0)
         return {
-            "mean": ops.mean(means, axis=0),
+            "mean": self.target.absolute(ops.mean(means, axis=0)),
             "std": ops.sqrt(spread + ops.mean(variances, axis=0)),
             "epistemic_std": ops.sqrt(spread),
         }
@@ -43,7 +43,8 @@ class Mixture:
         else:
             mean, std = self.standardised_moments()
             lower, upper = mean - half_width * std, mean + half_width * std
-        return self.target.restore(lower), self.target.restore(upper)
+        lower, upper = self.target.restore(lower), self.target.restore(upper)
+        return self.target.absolute(lower), self.target.absolute(upper)
 
     def _quantile(self, probability: float) -> Tensor:
         # The mixture's quantile lies between the lowest and highest of its components'.

@@ -43,14 +43,14 @@ class Gaussian(Likelihood):
         return outputs, std * ops.ones_like(outputs)
 
     def mean(self, outputs: Tensor) -> Tensor:
-        return self.target.moments(*self.parameters(outputs))[0]
+        return self.target.absolute(self.target.moments(*self.parameters(outputs))[0])
 
     def nll(self, y: Tensor, outputs: Tensor) -> Tensor:
         mean, std = self.parameters(outputs)
-        y = shaped_like(y, mean)
-        error = (self.target.standardise(y) - mean) / std
+        deviation = shaped_like(self.target.deviation(y), mean)
+        error = (self.target.standardise(deviation) - mean) / std
         terms = (ops.square(error) + math.log(2 * math.pi)) / 2 + ops.log(std)
-        return ops.sum(terms + self.target.log_stretch(y), axis=-1)
+        return ops.sum(terms + self.target.log_stretch(deviation + self.target.origin), axis=-1)
 
     def check_targets(self, y: np.ndarray) -> None:
         if self.target.log and y.min() <= 0:

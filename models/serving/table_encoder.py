@@ -1,187 +1,191 @@
 """Turns a table's raw columns into features, in TensorFlow operations that can be exported.
 
-Training, `lbd predict` and the SavedModel all run this one implementation.
+Training, `lbd predict` and the exports all run this one implementation. It handles the columns of
+a kind together, so a wide table needs no more operations than a narrow one.
 """
 
-import json
 import math
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-_CLOCK = r"(\d{1,2})[:.](\d{2})(?:[:.](\d{2}))?(?:\.\d+)?"
-_DATE = rf"(\d{{1,4}})[-/.](\d{{1,2}})[-/.](\d{{1,4}})(?:[ t]+{_CLOCK})?(?:z|[-+]\d\d:?\d\d)?"
+from keras_lbd.models.serving import cell_text
+from keras_lbd.models.serving.columns import ColumnEncoding
+from keras_lbd.models.serving.export import Endpoints
+from keras_lbd.models.serving.vocabulary import MISSING, UNSEEN, Vocabulary
+
+_EXPECTED = {
+    "number": "finite numbers",
+    "boolean": "true or false",
+    "date": "dates such as 2024-01-31",
+    "time": "times such as 18:30",
+}
 
 
-@dataclass(frozen=True)
-class ColumnEncoding:
-    """What the training rows said about one column. Dates count days, and times count hours.
+class TableValues(NamedTuple):
+    """What a table's cells hold, in the order of the encoder's `measured` and `coded` columns.
 
     Attributes:
-        kind: `number`, `category`, `boolean`, `date` or `time`.
-        missing_numbers: Values that mean "missing" in a number column.
-        missing_words: The same for the other kinds, in lower case.
-        levels: For a category or boolean, the spellings of each value that has its own feature.
-        centre, scale: Standardise the column.
-        fill: Takes the place of a missing value.
-        flags_missing: Whether a feature says that the value was missing.
-        flags_other: Whether a feature says that a category was none of the `levels`.
-        edges: Of the bins in which the value is encoded piecewise-linearly.
-        date_order: How to read a date that does not begin with its year.
-        periods: Of the cycles that get a sine and a cosine, such as 7 days.
+        numbers: Numbers, days and hours, in float64 with NaN for missing.
+        codes: The index of each category's or boolean's level, or `UNSEEN` or `MISSING`.
     """
 
-    name: str
-    kind: str
-    missing_numbers: list[float] = field(default_factory=list)
-    missing_words: list[str] = field(default_factory=list)
-    levels: list[list[str]] = field(default_factory=list)
-    centre: float = 0.0
-    scale: float = 1.0
-    fill: float = 0.0
-    flags_missing: bool = False
-    flags_other: bool = False
-    edges: list[float] = field(default_factory=list)
-    bin_weight: float = 1.0
-    date_order: str | None = None
-    periods: list[float] = field(default_factory=list)
-
-    @property
-    def spec(self) -> tf.TensorSpec:
-        """Numbers come as float64 with NaN for missing, and all else as text."""
-        return tf.TensorSpec((None,), "float64" if self.kind == "number" else "string")
-
-    def encode(self, cells: tf.Tensor) -> tf.Tensor:
-        """`(rows,)` raw cells as `(rows, features)` in float32."""
-        if self.kind in ("category", "boolean"):
-            known = self._one_hot(normalised_text(cells))
-            other = 1 - tf.reduce_max(known, axis=1, keepdims=True)
-            return tf.concat([known, other], axis=1) if self.flags_other else known
-        values = self.numbers(cells)[:, None]
-        missing = tf.math.is_nan(values)
-        values = tf.where(missing, tf.constant(self.fill, "float64"), values)
-        # Linear within a few standard deviations, so that an outlier cannot swamp the network.
-        parts = [3 * tf.asinh((values - self.centre) / (3 * self.scale))]
-        if self.flags_missing:
-            parts.append(tf.cast(missing, "float64"))
-        if self.edges:
-            edges = np.array(self.edges)
-            filled = tf.clip_by_value((values - edges[:-1]) / np.diff(edges), 0, 1)
-            parts.append(self.bin_weight * (filled - np.linspace(1, 0, len(edges) + 1)[1:-1]))
-        if self.periods:
-            angles = values * (2 * math.pi / np.array(self.periods))
-            parts += [tf.sin(angles), tf.cos(angles)]
-        return tf.cast(tf.concat(parts, axis=1), "float32")
-
-    @property
-    def indicators(self) -> list[bool]:
-        """For each feature, whether it is only ever 0 or 1."""
-        if self.levels:
-            return [True] * (len(self.levels) + self.flags_other)
-        others = max(len(self.edges) - 1, 0) + 2 * len(self.periods)
-        return [False] + [True] * self.flags_missing + [False] * others
-
-    def decode(self, features: np.ndarray) -> np.ndarray:
-        """The likeliest cells for `(rows, features)`. Categories come back in lower case."""
-        if self.levels:
-            names = np.array([level[0] for level in self.levels], object)
-            return names[features[:, : len(names)].argmax(axis=1)]
-        values = self.centre + 3 * self.scale * np.sinh(features[:, 0].astype("float64") / 3)
-        if self.kind == "number":
-            return values
-        seconds = values * (3600 if self.kind == "time" else 86_400)
-        text = np.datetime_as_string(seconds.round().astype("int64").astype("datetime64[s]"))
-        return np.array([cell[11:] if self.kind == "time" else cell for cell in text], object)
-
-    def numbers(self, cells: tf.Tensor) -> tf.Tensor:
-        """A number, date or time column as float64, with NaN for missing."""
-        if self.kind == "number":
-            cells = tf.convert_to_tensor(cells, "float64")
-            with tf.control_dependencies([self._expect(~tf.math.is_inf(cells), "finite numbers")]):
-                return _unless(_is_in(cells, self.missing_numbers), cells)
-        text = normalised_text(cells)
-        missing = _is_in(text, self.missing_words)
-        if self.kind == "time":
-            hour, minute, second = self._fields(text, missing, _CLOCK, 3, "times such as 18:30")
-            return _unless(missing, hour + minute / 60 + second / 3600)
-        fields = self._fields(text, missing, _DATE, 6, "dates such as 2024-01-31")
-        return _unless(
-            missing, self._days(fields, tf.strings.regex_full_match(text, r"\d{4}.*"), missing)
-        )
-
-    def _one_hot(self, text: tf.Tensor) -> tf.Tensor:
-        """Unseen and rare values are all zeros. Missing has its own level if training saw it."""
-        text = tf.strings.regex_replace(text, r"^(-?\d+)[.,]00?$", r"\1")
-        text = tf.where(_is_in(text, self.missing_words), "", text)
-        spellings = [spelling for level in self.levels for spelling in level]
-        matches = tf.cast(tf.equal(text[:, None], tf.constant(spellings, "string")), "float32")
-        sizes = [len(level) for level in self.levels]
-        return matches @ np.repeat(np.eye(len(sizes), dtype="float32"), sizes, axis=0)
-
-    def _fields(
-        self, text: tf.Tensor, missing: tf.Tensor, pattern: str, count: int, expected: str
-    ) -> list[tf.Tensor]:
-        """The numbers that the pattern's groups capture; 0 for a group that is absent."""
-        readable = missing | tf.strings.regex_full_match(text, pattern)
-        with tf.control_dependencies([self._expect(readable, expected)]):
-            groups = [
-                tf.strings.regex_replace(text, f"^{pattern}$", rf"0\{group}")
-                for group in range(1, count + 1)
-            ]
-        return [tf.strings.to_number(tf.where(missing, "1", group), "float64") for group in groups]
-
-    def _days(
-        self, fields: list[tf.Tensor], year_first: tf.Tensor, missing: tf.Tensor
-    ) -> tf.Tensor:
-        first, second, third, hour, minute, seconds = fields
-        day, month = (second, first) if self.date_order == "mdy" else (first, second)
-        year = tf.where(year_first, first, third)
-        month, day = tf.where(year_first, second, month), tf.where(year_first, third, day)
-        certain = year_first | ((year > 99) & (self.date_order in ("dmy", "mdy")))
-        valid = certain & (month >= 1) & (month <= 12) & (day >= 1) & (day <= 31)
-        with tf.control_dependencies([self._expect(missing | valid, "dates such as 2024-01-31")]):
-            # With years that begin in March, the leap day comes last and the months are regular.
-            year -= tf.cast(month < 3, "float64")
-        leap_days = year // 4 - year // 100 + year // 400
-        days = 365 * year + leap_days + (153 * ((month + 9) % 12) + 2) // 5 + day - 719_469
-        return days + (hour + minute / 60 + seconds / 3600) / 24
-
-    def _expect(self, holds: tf.Tensor, expected: str) -> Any:
-        return tf.debugging.Assert(tf.reduce_all(holds), [f"{self.name!r} must hold {expected}."])
+    numbers: tf.Tensor
+    codes: tf.Tensor
 
 
-def normalised_text(cells: tf.Tensor) -> tf.Tensor:
-    """Without outer spaces, and in lower case."""
-    return tf.strings.lower(tf.strings.strip(cells), encoding="utf-8")
+class TableEncoder:
+    """Takes a dict with a vector for each column: float64 for numbers, and text for all else."""
+
+    def __init__(self, columns: Sequence[ColumnEncoding]) -> None:
+        self.columns = list(columns)
+        self.specs = {column.name: column.spec for column in columns}
+        self.indicators = [flag for column in columns for flag in column.indicators]
+        self._kinds = {kind: [c for c in columns if c.kind == kind] for kind in _EXPECTED}
+        self.measured = [*self._kinds["number"], *self._kinds["date"], *self._kinds["time"]]
+        self.coded = [column for column in columns if column.kind in ("category", "boolean")]
+
+    def encode(self, x: Any) -> tf.Tensor:
+        """Gives `(rows, features)` in float32. Rows that are encoded already stay as they are."""
+        return self.features(self.read(x)) if isinstance(x, dict) else tf.cast(x, "float32")
+
+    def decode(self, features: np.ndarray) -> dict[str, np.ndarray]:
+        """Gives the likeliest cells for these features."""
+        ends = np.cumsum([len(column.indicators) for column in self.columns])
+        parts = zip(self.columns, np.split(features, ends[:-1], axis=1), strict=True)
+        return {column.name: column.decode(part) for column, part in parts}
+
+    def read(self, x: Mapping[str, Any]) -> TableValues:
+        """Reads the cells, and refuses one that its column cannot hold."""
+        rows = tf.shape(x[self.columns[0].name])[0]
+        numbers, codes = [tf.zeros((rows, 0), "float64")], tf.zeros((rows, 0), "int32")
+        if columns := self._kinds["number"]:
+            numbers.append(_without_markers(_stacked(x, columns), columns))
+        if columns := self._kinds["date"]:
+            read = partial(cell_text.read_dates, usual_orders=[c.date_order for c in columns])
+            numbers.append(_parsed(_stacked(x, columns), columns, read))
+        if columns := self._kinds["time"]:
+            numbers.append(_parsed(_stacked(x, columns), columns, cell_text.read_times))
+        if self.coded:
+            cells = cell_text.unpadded(_stacked(x, self.coded))
+            codes = Vocabulary(self.coded).codes(cells)
+            is_boolean = [column.kind == "boolean" for column in self.coded]
+            codes = _checked(codes, (codes == UNSEEN) & is_boolean, cells, self.coded)
+        return TableValues(tf.concat(numbers, axis=1), codes)
+
+    def features(self, values: TableValues) -> tf.Tensor:
+        """Computes each kind of feature for all columns, and then puts a column's side by side."""
+        blocks = _number_features(values.numbers, self.measured)
+        blocks += _category_features(values.codes, self.coded)
+        place = {column.name: index for index, column in enumerate(self.columns)}
+        owners = [place[column.name] for _, columns in blocks for column in columns]
+        joined = tf.concat([tf.cast(block, "float32") for block, _ in blocks], axis=1)
+        ordered = tf.gather(joined, np.argsort(owners, kind="stable"), axis=1)
+        return tf.ensure_shape(ordered, (None, len(owners)))
+
+    def endpoints(self) -> Endpoints:
+        """Gives the export's `read_numbers`, for number columns whose cells arrive as text."""
+        spec = tf.TensorSpec((None, len(self._kinds["number"])), "string", "cells")
+        return {"read_numbers": (self.read_numbers, spec)} if self._kinds["number"] else {}
+
+    def read_numbers(self, cells: tf.Tensor) -> dict[str, tf.Tensor]:
+        """Reads `(rows, number columns)` of text, spelt as the training file may have spelt it."""
+        alike: dict[tuple[Any, ...], list[int]] = defaultdict(list)
+        for index, column in enumerate(self._kinds["number"]):
+            alike[column.unit, column.decimal, column.is_duration].append(index)
+        parts = []
+        for (unit, decimal, is_duration), indices in alike.items():
+            read = partial(_read_quantities, unit=unit, decimal=decimal, is_duration=is_duration)
+            columns = [self._kinds["number"][index] for index in indices]
+            parts.append(_parsed(tf.gather(cells, indices, axis=1), columns, read))
+        order = np.argsort(np.concatenate(list(alike.values())))
+        return {"numbers": tf.gather(tf.concat(parts, axis=1), order, axis=1)}
 
 
-def encode_table(columns: list[ColumnEncoding], x: dict[str, Any]) -> tf.Tensor:
-    """All columns' features side by side."""
-    return tf.concat([column.encode(x[column.name]) for column in columns], axis=1)
+Block = tuple[tf.Tensor, list[ColumnEncoding]]  # features, and the column that each belongs to
 
 
-def decode_table(columns: list[ColumnEncoding], features: np.ndarray) -> dict[str, np.ndarray]:
-    """The inverse of `encode_table`."""
-    ends = np.cumsum([len(column.indicators) for column in columns])
-    parts = np.split(features, ends[:-1], axis=1)
-    return {column.name: column.decode(part) for column, part in zip(columns, parts, strict=True)}
+def _number_features(numbers: tf.Tensor, columns: list[ColumnEncoding]) -> list[Block]:
+    def of_each(name: str) -> np.ndarray:
+        return np.array([getattr(column, name) for column in columns], "float64")
+
+    missing = tf.math.is_nan(numbers)
+    values = tf.where(missing, of_each("fill"), numbers)
+    # Linear within a few standard deviations, so that an outlier cannot swamp the network.
+    standard = 3 * tf.asinh((values - of_each("centre")) / (3 * of_each("scale")))
+    flags = _repeated(missing, columns, [column.flags_missing for column in columns])
+
+    edges = [np.array(column.edges, "float64") for column in columns]
+    binned, of_bins = _repeated(values, columns, [len(each[1:]) for each in edges])
+    filled = (binned - _joined(each[:-1] for each in edges)) / _joined(map(np.diff, edges))
+    usual = _joined(np.linspace(1, 0, len(each) + 1)[1:-1] for each in edges)
+    weights = np.array([column.bin_weight for column in of_bins], "float64")
+    bins = weights * (tf.clip_by_value(filled, 0, 1) - usual)
+
+    cyclic, of_cycles = _repeated(values, columns, [len(column.periods) for column in columns])
+    angles = cyclic * (2 * math.pi / _joined(column.periods for column in columns))
+    cycles = [(tf.sin(angles), of_cycles), (tf.cos(angles), of_cycles)]
+    return [(standard, columns), flags, (bins, of_bins), *cycles]
 
 
-def columns_to_json(columns: list[ColumnEncoding]) -> str:
-    """As text, so that Keras builds nothing from the user's names."""
-    return json.dumps([asdict(column) for column in columns])
+def _category_features(codes: tf.Tensor, columns: list[ColumnEncoding]) -> list[Block]:
+    """Unseen and rare values are all zeros, unless the column has a flag for them."""
+    sizes = [len(column.levels) for column in columns]
+    repeated, of_levels = _repeated(codes, columns, sizes)
+    one_hot = tf.equal(repeated, _joined(map(range, sizes)).astype("int32"))
+    return [(one_hot, of_levels), _repeated(codes < 0, columns, [c.flags_other for c in columns])]
 
 
-def columns_from_json(text: str) -> list[ColumnEncoding]:
-    """The inverse of `columns_to_json`."""
-    return [ColumnEncoding(**column) for column in json.loads(text)]
+def _repeated(values: tf.Tensor, columns: list[ColumnEncoding], counts: Sequence[int]) -> Block:
+    indices = np.repeat(np.arange(len(columns)), np.array(counts, int))
+    return tf.gather(values, indices, axis=1), [columns[index] for index in indices]
 
 
-def _is_in(values: tf.Tensor, options: list[Any]) -> tf.Tensor:
-    return tf.reduce_any(tf.equal(values[:, None], tf.constant(options, values.dtype)), axis=1)
+def _joined(parts: Iterable[Any]) -> np.ndarray:
+    return np.concatenate([np.empty(0), *parts])
 
 
-def _unless(missing: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
-    return tf.where(missing, tf.constant(math.nan, "float64"), values)
+def _stacked(x: Mapping[str, Any], columns: list[ColumnEncoding]) -> tf.Tensor:
+    dtype = columns[0].spec.dtype
+    return tf.stack([tf.convert_to_tensor(x[column.name], dtype) for column in columns], axis=1)
+
+
+def _without_markers(numbers: tf.Tensor, columns: list[ColumnEncoding]) -> tf.Tensor:
+    markers = np.full((len(columns), max(len(c.missing_numbers) for c in columns)), np.nan)
+    for row, column in zip(markers, columns, strict=True):
+        row[: len(column.missing_numbers)] = column.missing_numbers
+    numbers = cell_text.unless(tf.reduce_any(numbers[..., None] == markers, axis=-1), numbers)
+    return _checked(numbers, tf.abs(numbers) > float(np.finfo("float32").max), numbers, columns)
+
+
+def _parsed(
+    cells: tf.Tensor, columns: list[ColumnEncoding], read: Callable[[tf.Tensor], tf.Tensor]
+) -> tf.Tensor:
+    cells = cell_text.unpadded(cells)
+    missing = Vocabulary(columns).codes(cells) == MISSING
+    values = read(tf.where(missing, "", cell_text.narrowed(cells)))
+    return _checked(values, tf.math.is_nan(values) & ~missing, cells, columns)
+
+
+def _read_quantities(
+    cells: tf.Tensor, unit: str | None, decimal: str | None, is_duration: bool
+) -> tf.Tensor:
+    if not is_duration:
+        return cell_text.read_numbers(cells, unit, decimal)
+    seconds = cell_text.read_durations(cells)
+    return tf.where(tf.math.is_nan(seconds), cell_text.read_numbers(cells, unit, decimal), seconds)
+
+
+def _checked(
+    values: tf.Tensor, wrong: tf.Tensor, cells: tf.Tensor, columns: list[ColumnEncoding]
+) -> tf.Tensor:
+    """Passes `values` on, unless a cell is `wrong`: then it names the first such cell."""
+    first = tf.where(wrong)[:1]
+    sentences = [f"{c.name!r} must hold {_EXPECTED.get(c.kind)}. It has" for c in columns]
+    message = [tf.gather(sentences, first[:, 1]), tf.gather_nd(cells, first)]
+    with tf.control_dependencies([tf.debugging.Assert(tf.size(first) == 0, message)]):
+        return tf.identity(values)

@@ -19,14 +19,8 @@ from keras_lbd.models.inference.results import VaePrediction
 from keras_lbd.models.likelihoods.base import Tensors
 from keras_lbd.models.likelihoods.bernoulli import Pixels
 from keras_lbd.models.likelihoods.measurements import Measurements
+from keras_lbd.models.serving.encoders import Encoder, encoder_config, with_encoder
 from keras_lbd.models.serving.export import DEFAULT_SAMPLES, Endpoints
-from keras_lbd.models.serving.table_encoder import (
-    ColumnEncoding,
-    columns_from_json,
-    columns_to_json,
-    decode_table,
-    encode_table,
-)
 from keras_lbd.models.zoo.autoencoder import Autoencoder, dense_decoder
 from keras_lbd.models.zoo.blocks import Activation, Scaling, as_shape, dense, dense_body
 from keras_lbd.models.zoo.posterior import Posterior
@@ -99,19 +93,19 @@ def vae(
     return Vae(keras.Sequential(stack, name="encoder"), observations, decoder=decoder, **kwargs)
 
 
-def set_columns(model: "Vae", columns: Sequence[ColumnEncoding]) -> None:
-    """Makes a VAE that was trained on a table's encoded features take the table's own cells."""
-    model.columns = list(columns)
+def set_encoder(model: "Vae", encoder: Encoder | None) -> None:
+    """Makes a VAE that was trained on encoded features take the raw rows."""
+    model.encoder = encoder
     model._plain.traced.clear()
 
 
 @keras.saving.register_keras_serializable("keras_lbd")
 class Vae(Autoencoder):
-    """With `columns`, it predicts from, and decodes to, a dict of a table's columns."""
+    """With an `encoder`, it predicts from and decodes to raw rows, such as a table's columns."""
 
-    def __init__(self, *args: Any, columns: Sequence[ColumnEncoding] = (), **kwargs: Any) -> None:
+    def __init__(self, *args: Any, encoder: Encoder | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.columns = list(columns)
+        self.encoder = encoder
 
     def encode(self, x: Any, samples: int = DEFAULT_SAMPLES, seed: int = 0) -> np.ndarray:
         """Returns each row's posterior mean, over sampled masks; `(rows, latent units)`."""
@@ -122,7 +116,7 @@ class Vae(Autoencoder):
         z, latent = np.asarray(z, "float32"), self.decoder.input_shape[-1]
         require("z", z.shape, z.shape[1:] == (latent,), f"of the shape (rows, {latent})")
         rows = ops.convert_to_numpy(self._expected_rows(z))
-        return decode_table(self.columns, rows) if self.columns else rows
+        return self.encoder.decode(rows) if self.encoder else rows
 
     def generate(self, rows: int = 16, seed: int = 0) -> Decoded:
         """Decodes points drawn from the prior."""
@@ -147,11 +141,11 @@ class Vae(Autoencoder):
         return super().compute_loss(x, y, y_pred, sample_weight, training)
 
     def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {"columns": columns_to_json(self.columns)}
+        return super().get_config() | encoder_config(self.encoder)
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        return super().from_config(config | {"columns": columns_from_json(config["columns"])})
+        return super().from_config(with_encoder(config))
 
     def _forward(self, x: Any, training: bool) -> Forward:
         x = self._features(x)
@@ -163,7 +157,7 @@ class Vae(Autoencoder):
         return self.likelihood.binarised(x, self._training_state.noise(x, training, stream=1))
 
     def _input_specs(self) -> Any:
-        return {column.name: column.spec for column in self.columns} or super()._input_specs()
+        return self.encoder.specs if self.encoder else super()._input_specs()
 
     def _over_batches(self, method: Callable[..., Any], x: Any, *args: Any) -> Any:
         if isinstance(self.likelihood, Pixels) and isinstance(x, np.ndarray):
@@ -171,7 +165,7 @@ class Vae(Autoencoder):
         return super()._over_batches(method, x, *args)
 
     def _features(self, x: Any) -> Tensor:
-        return encode_table(self.columns, x) if isinstance(x, dict) else ops.cast(x, "float32")
+        return self.encoder.encode(x) if self.encoder else ops.cast(x, "float32")
 
     def _sampled_posterior(self, x: Tensor, samples: Tensor, seed: Tensor) -> Posterior:
         components = ops.minimum(samples, _MOST_COMPONENTS if self._is_mixture else 1)
@@ -221,7 +215,8 @@ class Vae(Autoencoder):
         def decode(latent: Tensor) -> Tensors:
             return {"mean": self._expected_rows(latent)}
 
-        return {"decode": (decode, tf.TensorSpec(self.decoder.input_shape, "float32", "latent"))}
+        spec = tf.TensorSpec(self.decoder.input_shape, "float32", "latent")
+        return super()._other_endpoints() | {"decode": (decode, spec)}
 
     def _result(self, summary: dict[str, np.ndarray], calibration: Calibration) -> VaePrediction:
         return VaePrediction(**summary)

@@ -108,7 +108,7 @@ class NewRows:
         names = self.about["class_names"]
         if self.are_images and names:
             return finding.read_labelled(self.data, self.shape, names), ()
-        x, y = labelled.checked(*self.labelled_arrays(), "test")
+        x, y = labelled.checked(*self.labelled_arrays(), "new")
         if y.dtype.kind in "iu" and not any(name.lstrip("-").isdigit() for name in names):
             names = [str(index) for index in range(len(names))]  # as TFDS numbers them
         return Rows(x, labelled.encode_targets(y, names)), ()

@@ -58,7 +58,7 @@ def check_sources(config: RunConfig) -> None:
 def check_file(name: str, also: tuple[str, ...] = ()) -> None:
     """Refuses a path that is no data file or folder of images, and suggests a neighbour."""
     path = Path(name).expanduser()
-    if not (path.is_file() or (path.exists() and finding.names_images(name))):
+    if not (path.is_file() or (path.exists() and (finding.names_images(name) or is_table(name)))):
         beside = path.parent.iterdir() if path.parent.is_dir() else ()
         known = [*also, *(str(other) for other in sorted(beside) if _is_data_file(other.name))]
         raise UserError(f"There is no file {name!r}. {suggest(name, known) if known else ''}")

@@ -1,11 +1,15 @@
 """Splits that keep each group of rows on one side, and keep time in order."""
 
+import hashlib
+
 import numpy as np
 
 from keras_lbd.training.dataset import Rows
 from keras_lbd.training.errors import UserError
 
 Split = tuple[np.ndarray, np.ndarray]
+
+_FEW_PATTERNS = 20
 
 
 def hold_out(rows: Rows, fraction: float, seed: int, stratify: bool) -> Split:
@@ -70,3 +74,16 @@ def _midpoints(sizes: np.ndarray) -> np.ndarray:
 
 def _indices(held: np.ndarray) -> Split:
     return np.flatnonzero(~held), np.flatnonzero(held)
+
+
+def repeats_by_nature(patterns: np.ndarray) -> bool:
+    """Whether the inputs have so few combinations that new rows will repeat them too."""
+    return len(np.unique(patterns)) <= min(_FEW_PATTERNS, len(patterns) / 3)
+
+
+def copy_groups(images: np.ndarray) -> np.ndarray | None:
+    """Gives each image a number that only its copies share, or None if there is no need."""
+    numbers: dict[bytes, int] = {}
+    digests = (hashlib.sha256(image.tobytes()).digest() for image in images)
+    groups = np.array([numbers.setdefault(digest, len(numbers)) for digest in digests])
+    return None if len(numbers) == len(images) or repeats_by_nature(groups) else groups

@@ -1,7 +1,7 @@
 """Two standard models on a table's own split, which show whether the network is worth it."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression, RidgeCV
 
-from keras_lbd.models.serving.table_encoder import ColumnEncoding, encode_table
+from keras_lbd.models.serving.table_encoder import TableEncoder
 from keras_lbd.training.dataset import Rows
 from keras_lbd.training.evaluation.class_metrics import probability_metrics
 
@@ -19,10 +19,10 @@ _MOST_LEVELS = 255  # that boosting takes
 
 
 def score_baselines(
-    train: Rows, test: Rows, classes: int, columns: Sequence[ColumnEncoding]
+    train: Rows, test: Rows, classes: int, encoder: TableEncoder
 ) -> dict[str, dict[str, float]]:
     """Scores a linear model and default HistGradientBoosting. With no classes, they regress."""
-    is_category = [column.kind == "category" for column in columns]
+    is_category = [column.kind == "category" for column in encoder.columns]
     boosting = (HistGradientBoostingClassifier if classes else HistGradientBoostingRegressor)(
         categorical_features=is_category, random_state=0
     )
@@ -33,7 +33,7 @@ def score_baselines(
     rivals = {"linear": (linear, _without_bins), "boosting": (boosting, _as_numbers)}
     for name, (model, features) in rivals.items():
         try:
-            scores[name] = _score(model, train, test, classes, partial(features, columns))
+            scores[name] = _score(model, train, test, classes, partial(features, encoder))
         except ValueError as error:  # such as a single class; the trained network is still good
             warnings.warn(f"The {name} baseline could not be fitted: {error}", stacklevel=2)
     return scores
@@ -53,17 +53,14 @@ def _score(
     return probability_metrics(y, probabilities)
 
 
-def _without_bins(columns: Sequence[ColumnEncoding], x: Any) -> np.ndarray:
-    return encode_table([replace(column, edges=[]) for column in columns], x).numpy()
+def _without_bins(encoder: TableEncoder, x: Any) -> np.ndarray:
+    return TableEncoder([replace(each, edges=[]) for each in encoder.columns]).encode(x).numpy()
 
 
-def _as_numbers(columns: Sequence[ColumnEncoding], x: Any) -> np.ndarray:
-    """One number for each cell, with NaN for missing and unseen values."""
-
-    def numbers(column: ColumnEncoding) -> np.ndarray:
-        if not column.levels:
-            return column.numbers(x[column.name]).numpy()
-        one_hot = column.encode(x[column.name]).numpy()[:, :_MOST_LEVELS]
-        return np.where(one_hot.any(axis=1), one_hot.argmax(axis=1), np.nan)
-
-    return np.column_stack([numbers(column) for column in columns])
+def _as_numbers(encoder: TableEncoder, x: Any) -> np.ndarray:
+    """Gives one number for each cell, with NaN for missing and unseen values."""
+    numbers, codes = map(np.asarray, encoder.read(x))
+    codes = np.where((codes >= 0) & (codes < _MOST_LEVELS), codes, np.nan)
+    names = (column.name for column in (*encoder.measured, *encoder.coded))
+    by_name = dict(zip(names, np.hstack([numbers, codes]).T, strict=True))
+    return np.column_stack([by_name[column.name] for column in encoder.columns])

@@ -1,53 +1,71 @@
 """Learns from the training rows how to scale and encode the inputs."""
 
+import math
 from collections import Counter
-from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 import tensorflow as tf
 
-from keras_lbd.models.serving.table_encoder import ColumnEncoding, encode_table, normalised_text
+from keras_lbd.models.serving.columns import ColumnEncoding
+from keras_lbd.models.serving.encoders import ArrayEncoder, Encoder
+from keras_lbd.models.serving.table_encoder import TableEncoder
 from keras_lbd.training.data.tables import schema as words
+from keras_lbd.training.data.tables.parsing.numbers import marked_numbers
 from keras_lbd.training.data.tables.schema import Column, Schema
-from keras_lbd.training.dataset import Rows, take
+from keras_lbd.training.dataset import Dataset, Rows, large_offsets, take
 from keras_lbd.training.errors import check_limit
 
 _MOST_ENCODED_CELLS = 2_000_000_000
-_ENCODING_ROWS = 20_000
+_PART_VALUES = 2**23
 _MOST_LEVELS = 256  # per column; rarer categories count as unseen
 _BIN_WEIGHT = 0.5  # below 1, so that the network prefers the smooth feature where that will do
 _PERIODS = {"number": [], "time": [24.0, 12.0], "date": [1.0, 0.5, 7.0, 3.5, 365.2425]}
 
 
-def fit_columns(schema: Schema, x: dict[str, np.ndarray], bins: int) -> list[ColumnEncoding]:
-    """An encoding for each column that the model reads."""
-    columns = [_fit_column(each, x[each.name], schema.missing, bins) for each in schema.features]
-    if schema.is_supervised:
-        return columns
-    # Without a feature of its own, a gap or a new category would look like the most usual value.
-    return [replace(each, flags_missing=True, flags_other=True) for each in columns]
+def fit_encoder(dataset: Dataset, bins: int) -> Encoder | None:
+    """Learns how to encode the raw rows, or gives None if a network can take them as they are."""
+    x = dataset.train.x
+    if isinstance(x, dict):
+        return _fit_table(Schema.from_json(dataset.schema or {}), x, bins)
+    if isinstance(x, np.ndarray) and (offsets := large_offsets(x)).any():
+        return ArrayEncoder(x.shape[1:], offsets)
+    return None
 
 
-def _fit_column(
-    column: Column, cells: np.ndarray, markers: tuple[str, ...], bins: int
-) -> ColumnEncoding:
-    encoding = ColumnEncoding(column.name, column.kind, date_order=column.date_order)
-    if column.kind == "number":
-        encoding = replace(encoding, missing_numbers=_numbers_among(markers))
-    else:
-        placeholders = () if column.kind == "category" else words.PLACEHOLDER_WORDS
-        missing = [*words.MISSING_WORDS, *placeholders, *(word.lower() for word in markers)]
-        encoding = replace(encoding, missing_words=missing)
+def _fit_table(schema: Schema, x: dict[str, np.ndarray], bins: int) -> TableEncoder:
+    columns = {
+        each.name: _described(each, x[each.name], schema.missing) for each in schema.features
+    }
+    if measured := TableEncoder(list(columns.values())).measured:
+        numbers = TableEncoder(measured).read(x).numbers.numpy()
+        for column, values in zip(measured, numbers.T, strict=True):
+            columns[column.name] = _fit_numbers(column, values, bins)
+    # Without a feature of its own, a gap or a new category would look usual to a density model.
+    flags = {} if schema.is_supervised else {"flags_missing": True, "flags_other": True}
+    return TableEncoder([replace(column, **flags) for column in columns.values()])  # type: ignore[arg-type]
+
+
+def _described(column: Column, cells: np.ndarray, markers: tuple[str, ...]) -> ColumnEncoding:
+    """Gives all that is needed to read the column's cells."""
+    placeholders = () if column.kind == "category" else words.PLACEHOLDER_WORDS
+    levels = []
     if column.kind == "boolean":
         levels = [list(words.TRUE_WORDS), list(words.FALSE_WORDS)]
-        return replace(encoding, levels=levels)
-    if column.kind == "category":
-        counts = Counter(normalised_text(tf.constant(cells, "string")).numpy())
-        return replace(
-            encoding, levels=[[text.decode()] for text, _ in counts.most_common(_MOST_LEVELS)]
-        )
-    return _fit_numbers(encoding, encoding.numbers(cells).numpy(), bins)
+    elif column.kind == "category":
+        counts = Counter(tf.strings.lower(cells, encoding="utf-8").numpy())
+        levels = [[text.decode()] for text, _ in counts.most_common(_MOST_LEVELS)]
+    return ColumnEncoding(
+        column.name,
+        column.kind,
+        missing_numbers=marked_numbers(markers) if column.kind == "number" else [],
+        missing_words=[*words.MISSING_WORDS, *placeholders, *(word.lower() for word in markers)],
+        levels=levels,
+        date_order=column.date_order,
+        unit=column.unit,
+        decimal=column.decimal,
+        is_duration=bool(column.is_duration),
+    )
 
 
 def _fit_numbers(encoding: ColumnEncoding, values: np.ndarray, bins: int) -> ColumnEncoding:
@@ -86,24 +104,12 @@ def _shows_cycle(values: np.ndarray, period: float, kind: str) -> bool:
     return kind == "time" or (np.ptp(values) >= period and np.ptp(values % period) > period / 4)
 
 
-def _numbers_among(markers: tuple[str, ...]) -> list[float]:
-    numbers = []
-    for marker in markers:
-        with suppress(ValueError):
-            numbers.append(float(marker.replace(",", ".")))
-    return [number for number in numbers if np.isfinite(number)]
-
-
-def encode_rows(columns: list[ColumnEncoding], rows: Rows) -> np.ndarray:
-    """Encodes a whole table, a part at a time."""
-
-    def encode(index: slice) -> np.ndarray:
-        return encode_table(columns, take(rows.x, index)).numpy()  # type: ignore[arg-type]
-
-    width = encode(slice(1)).shape[1]
+def encode_rows(encoder: Encoder, rows: Rows) -> np.ndarray:
+    """Encodes all the rows, a part at a time."""
+    shape = encoder.encode(take(rows.x, slice(1))).shape[1:]
     fix = "Use fewer --bins, --drop columns with many categories, or --stream a Parquet file."
-    check_limit(len(rows) * width, _MOST_ENCODED_CELLS, "encoded values", fix)
-    features = np.empty((len(rows), width), "float32")
-    for start in range(0, len(rows), _ENCODING_ROWS):
-        features[start : start + _ENCODING_ROWS] = encode(slice(start, start + _ENCODING_ROWS))
+    check_limit(len(rows) * math.prod(shape), _MOST_ENCODED_CELLS, "encoded values", fix)
+    features, step = np.empty((len(rows), *shape), "float32"), _PART_VALUES // math.prod(shape) + 1
+    for start in range(0, len(rows), step):
+        features[start : start + step] = encoder.encode(take(rows.x, slice(start, start + step)))
     return features

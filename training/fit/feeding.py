@@ -9,7 +9,6 @@ import numpy as np
 import tensorflow as tf
 from scipy.sparse import issparse
 
-from keras_lbd.models.serving.table_encoder import encode_table
 from keras_lbd.training.fit.plan import STEP_MULTIPLE, Plan
 from keras_lbd.training.tasks.base import Fold
 
@@ -41,18 +40,26 @@ def _row_values(plan: Plan) -> int:
     return math.prod(plan.rows.features.shape[1:])
 
 
+def _target_type(plan: Plan) -> str:
+    """Values stay in float64 until the likelihood has taken off any large offset."""
+    return "float64" if plan.dataset.train.y.dtype == "float64" else "float32"
+
+
 def _shuffled(rows: int, seed: int) -> tf.data.Dataset:
     @tf.autograph.experimental.do_not_convert
     def one_pass(number: tf.Tensor) -> tf.Tensor:
         key = [tf.constant(seed, "int64"), number]
         return tf.random.experimental.stateless_shuffle(tf.range(rows), key)
 
-    return tf.data.Dataset.counter().map(one_pass)
+    return tf.data.Dataset.range(2**62).map(one_pass)
 
 
 def _fetch(plan: Plan, rows: np.ndarray) -> Any:
-    """From positions among `rows` to `(x, y)` in float32. Sparse rows become dense only here."""
-    x, targets = plan.rows.features[rows], tf.constant(plan.dataset.train.y[rows].astype("float32"))
+    """From positions among `rows` to `(x, y)`. Sparse rows become dense only here."""
+    x, targets = (
+        plan.rows.features[rows],
+        tf.constant(plan.dataset.train.y[rows].astype(_target_type(plan))),
+    )
     width = x.shape[1]
     inputs = tf.RaggedTensor.from_row_splits(x.indices, x.indptr) if issparse(x) else tf.constant(x)
 
@@ -72,6 +79,7 @@ def _fetch(plan: Plan, rows: np.ndarray) -> Any:
 def _streamed(plan: Plan, rows: np.ndarray, seed: int) -> tf.data.Dataset:
     stream, y = plan.dataset.stream, plan.dataset.train.y
     assert stream is not None
+    encoder = plan.rows.encoder
 
     def chunks() -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for number in itertools.count():
@@ -80,21 +88,15 @@ def _streamed(plan: Plan, rows: np.ndarray, seed: int) -> tf.data.Dataset:
             for chunk in stream.chunks(seed + number):
                 start, seen = len(rows) * seen // stream.rows, seen + len(chunk)
                 dealt = sample[start : len(rows) * seen // stream.rows]
-                x = (
-                    encode_table(plan.rows.columns, chunk.x)
-                    if isinstance(chunk.x, dict)
-                    else chunk.x
-                )
-                order = np.random.default_rng((seed, number, seen)).permutation(
-                    len(chunk) + len(dealt)
-                )
-                parts = (x, plan.rows.features[dealt]), (chunk.y, y[dealt])
-                inputs, targets = (np.concatenate(part, dtype="float32")[order] for part in parts)
-                yield inputs, targets
+                x: Any = encoder.encode(chunk.x) if encoder else chunk.x
+                inputs = np.concatenate([x, plan.rows.features[dealt]], dtype="float32")
+                targets = np.concatenate([chunk.y, y[dealt]], dtype=_target_type(plan))
+                order = np.random.default_rng((seed, number, seen)).permutation(len(targets))
+                yield inputs[order], targets[order]
 
     specs = (
         tf.TensorSpec((None, *plan.rows.features.shape[1:])),
-        tf.TensorSpec((None, *y.shape[1:])),
+        tf.TensorSpec((None, *y.shape[1:]), _target_type(plan)),
     )
     return tf.data.Dataset.from_generator(chunks, output_signature=specs)
 

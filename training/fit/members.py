@@ -1,5 +1,6 @@
 """Trains a plan's networks, and makes one model of them."""
 
+import random
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +17,7 @@ from keras_lbd.training.fit.checkpoints import Checkpoint
 from keras_lbd.training.fit.feeding import training_batches, validation_batches
 from keras_lbd.training.fit.optimizers import compile_network
 from keras_lbd.training.fit.plan import Plan
+from keras_lbd.training.libraries import own_random_state
 
 Callbacks = Callable[[int], list[keras.callbacks.Callback]]  # for a member, counted from 0
 
@@ -29,6 +31,7 @@ def make_checkpoints(plan: Plan, folder: Path | None = None) -> list[Checkpoint]
     ]
 
 
+@own_random_state()
 def fit_model(
     plan: Plan, callbacks: Callbacks = lambda member: [], checkpoints: Sequence[Checkpoint] = ()
 ) -> tuple[Predictor, dict[str, float]]:
@@ -37,11 +40,11 @@ def fit_model(
     Each member goes on from where its checkpoint's file left off.
     """
     config = plan.config
-    keras.utils.set_random_seed(config.seed)
+    random.seed(config.seed)  # from which Keras seeds each initializer and layer
     # One compiled network trains every member in turn, since compiling takes longer than a fit.
     worker = plan.build()
     steps = plan.steps_per_epoch * (config.epochs or 1)
-    compile_network(worker, config, steps, plan.task.compiled_metrics())
+    compile_network(worker, config, steps, len(plan.rows.folds), plan.task.compiled_metrics())
     fresh_optimizer = [variable.numpy() for variable in worker.optimizer.variables]
     # All before training, during which other libraries may draw from the same random numbers.
     members = [plan.build() for _ in plan.rows.folds] if plan.rows.folds[1:] else [worker]

@@ -16,10 +16,12 @@ OPTIMIZERS: dict[str, Callable[..., keras.Optimizer]] = {
     "ngd": NormalizedGradientDescent,
 }
 _CLIP_NORM = 5.0
+# Compiling with XLA takes seconds, and about 50 MB that TensorFlow never gives back.
+_LEAST_XLA_STEPS = 2000
 
 
 def compile_network(
-    model: BayesianModel, config: RunConfig, steps: int, metrics: Sequence[Any]
+    model: BayesianModel, config: RunConfig, steps: int, members: int, metrics: Sequence[Any]
 ) -> None:
     """With a learning rate that falls along a cosine to zero over `steps`."""
     schedule = keras.optimizers.schedules.CosineDecay(config.learning_rate, steps)
@@ -29,5 +31,6 @@ def compile_network(
     optimizer = OPTIMIZERS[config.optimizer](
         schedule, global_clipnorm=_CLIP_NORM if clipped else None
     )
-    model.compile(optimizer, metrics=list(metrics) or None)
+    jit_compile = "auto" if steps * members >= _LEAST_XLA_STEPS else False
+    model.compile(optimizer, metrics=list(metrics) or None, jit_compile=jit_compile)
     optimizer.build(model.trainable_variables)

@@ -2,13 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from keras_lbd.training.data.tables.schema import Schema
 from keras_lbd.training.dataset import Dataset
 from keras_lbd.training.fit.defaults import with_defaults
-from keras_lbd.training.fit.encoding import encode_rows, fit_columns
+from keras_lbd.training.fit.encoding import encode_rows, fit_encoder
 from keras_lbd.training.fit.folds import make_folds
 from keras_lbd.training.settings.applying import unusable
 from keras_lbd.training.settings.config import RunConfig, settings_with
@@ -39,10 +39,8 @@ def make_plan(config: RunConfig, dataset: Dataset) -> Plan:
     """Encodes the training rows, splits them, and settles the network."""
     config, unused = with_defaults(config, dataset)
     model, task = model_of(config), TASKS[dataset.task]
-    x, columns = dataset.train.x, []
-    if isinstance(x, dict):
-        columns = fit_columns(Schema.from_json(dataset.schema or {}), x, config.bins or 0)
-        x = encode_rows(columns, dataset.train)
+    encoder = fit_encoder(dataset, config.bins or 0)
+    x: Any = encode_rows(encoder, dataset.train) if encoder else dataset.train.x
     folds = make_folds(dataset.train, task, config.folds or 1, config.seed)
     examples = round(np.mean([len(fold.fit) for fold in folds]))
     examples += dataset.training_rows - len(dataset.train)
@@ -54,7 +52,7 @@ def make_plan(config: RunConfig, dataset: Dataset) -> Plan:
     given = {name: getattr(config, name) for name in settings_with(Role.NETWORK)}
     options = {name: v for name, v in given.items() if v is not None and name not in lacked}
     options["num_examples"] = examples
-    indicators = [flag for column in columns for flag in column.indicators]
-    setup = Setup(x.shape[1:], indicators, steps * (config.epochs or 1), options)
-    rows = TrainingRows(dataset.train, x, columns, folds)
+    indicators = list(encoder.indicators) if encoder else []
+    setup = Setup(x, indicators, steps * (config.epochs or 1), options)
+    rows = TrainingRows(dataset.train, x, encoder, folds)
     return Plan(config, unused, dataset, task, rows, model.builder(config, dataset, setup), steps)

@@ -1,7 +1,7 @@
 """A stored model, ready for new rows."""
 
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -12,12 +12,14 @@ from mlflow.entities import Run
 
 from keras_lbd.models.predictor import Predictor
 from keras_lbd.training.errors import UserError
+from keras_lbd.training.libraries import quiet_libraries
 from keras_lbd.training.predict import answers
 from keras_lbd.training.settings.table_options import TableOptions
 from keras_lbd.training.tracking import store
 from keras_lbd.training.tracking.artifacts import write_export
 
 UserData: TypeAlias = str | Path | pd.DataFrame | np.ndarray | tuple[Any, Any]
+Records: TypeAlias = Mapping[str, Any] | pd.Series | list[Mapping[str, Any]]
 
 
 class TrainedModel:
@@ -40,7 +42,7 @@ class TrainedModel:
 
     def predict(
         self,
-        data: UserData,
+        data: UserData | Records,
         *,
         top: int | None = None,
         encoding: str | None = None,
@@ -51,8 +53,8 @@ class TrainedModel:
         """Returns every row of `data`, in order, with the prediction and its uncertainty added.
 
         Args:
-            data: A DataFrame or a table's file. A model that was trained on arrays takes an array,
-                an `.npz` file or images.
+            data: A DataFrame, a table's file, or one row as a dict or Series. A model that was
+                trained on arrays takes an array, an `.npz` file or images.
             top: How many items a recommender returns for each user.
             encoding, decimal, date_order: These settle a file whose spelling is ambiguous.
             missing: Markers of a missing value, beside those of the training file.
@@ -60,14 +62,14 @@ class TrainedModel:
         Example:
             >>> keras_lbd.load("latest").predict(houses)[["prediction", "lower", "upper"]]
         """
-        options = _reading(encoding, decimal, date_order, missing)
+        options, data = _reading(encoding, decimal, date_order, missing), self._as_rows(data)
         chunks = answers.predicted_chunks(self.model, data, options, top)
         keeps_index = isinstance(data, pd.DataFrame) and bool(self.model.metadata.get("schema"))
         return pd.concat(chunks, ignore_index=not keeps_index)
 
     def evaluate(
         self,
-        data: UserData,
+        data: UserData | Records,
         *,
         encoding: str | None = None,
         decimal: str | None = None,
@@ -80,11 +82,22 @@ class TrainedModel:
             >>> keras_lbd.load("latest").evaluate("newly_sold.csv")["coverage"]
         """
         options = _reading(encoding, decimal, date_order, missing)
-        return answers.evaluate(self.model, data, options)[0].metrics
+        return answers.evaluate(self.model, self._as_rows(data), options)[0].metrics
 
+    @quiet_libraries()
     def export(self, folder: str | Path) -> None:
         """Writes a SavedModel, which `load` and `lbd predict` open too."""
         write_export(self.model, Path(folder).expanduser())
+
+    def _as_rows(self, data: Any) -> Any:
+        """Makes a DataFrame of one row, of a list of rows, or of a dict of columns."""
+        if not (self.model.metadata.get("schema") or "items" in self.model.metadata):
+            return data
+        if isinstance(data, Mapping) and any(map(np.ndim, data.values())):
+            return pd.DataFrame(data)
+        if isinstance(data, Mapping | pd.Series):
+            return pd.DataFrame([data])
+        return pd.DataFrame(data) if isinstance(data, list) else data
 
 
 def open_trained(path: Path, run: Run | None) -> TrainedModel:

@@ -10,7 +10,7 @@ from keras_lbd.training.settings.fields import Role, normalised, setting
 from keras_lbd.training.settings.needs import STRATEGIES, Data, Job, Model, Strategy
 from keras_lbd.training.settings.table_options import TableOptions
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # These are listed here as well as where they are built, to catch a typo before TensorFlow loads.
 ESTIMATORS = ("disarm", "arm", "reinforce")
@@ -59,6 +59,10 @@ class RunConfig:
     image_size: int | None = setting(
         "Data", None, "The side to which a folder's images are resized.",
         requires=[Data.RESIZABLE], least=8, most=512,
+    )
+    group_copies: bool = setting(
+        "Data", True, "Keep copies of an image in one split.",
+        applies_to=[Data.ARRAYS], in_version_1=False,
     )
     ignore_label: int | None = setting(
         "Data", None, "The label of unlabelled pixels.",
@@ -194,8 +198,13 @@ class RunConfig:
     def from_settings(cls, settings: dict[str, Any]) -> Self:
         """The inverse of `to_json`. Settings that are left out keep their defaults."""
         settings = dict(settings)
-        if settings.pop("format_version", FORMAT_VERSION) not in range(FORMAT_VERSION + 1):
+        if (version := settings.pop("format_version", FORMAT_VERSION)) not in range(
+            FORMAT_VERSION + 1
+        ):
             raise UserError("This config was written by a newer keras-lbd. Upgrade to use it.")
+        for each in fields(cls):
+            if version < 2 and "in_version_1" in each.metadata:
+                settings.setdefault(each.name, each.metadata["in_version_1"])
         known = [each.name for each in fields(cls)]
         for name in settings:
             if name not in known:

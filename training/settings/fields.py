@@ -49,7 +49,8 @@ def setting(
         role: How recipes, resuming, comparisons and the zoo treat it.
         requires: A run that lacks one of these refuses the setting.
         applies_to: A run that lacks one of these warns of it, and goes on without it.
-        **rules: Its `choices`, or its bounds: `least`, `above`, `most` and `below`.
+        **rules: Its `choices`, or its bounds: `least`, `above`, `most` and `below`. A
+            setting that configs of version 1 lack says with `in_version_1` how those ran.
     """
     about = {"group": group, "help": text, "role": role}
     needs = {"requires": requires, "applies_to": applies_to}

@@ -10,8 +10,9 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from keras_lbd.models.bayesian import BayesianModel
+from keras_lbd.models.ensemble import Ensemble
 from keras_lbd.models.predictor import Predictor
-from keras_lbd.models.serving.table_encoder import ColumnEncoding
+from keras_lbd.models.serving.encoders import Encoder
 from keras_lbd.training.data.new_rows import NewRows, Notes
 from keras_lbd.training.data.tables.writing import join_outputs
 from keras_lbd.training.dataset import Dataset, Inputs, Rows
@@ -45,7 +46,7 @@ class TrainingRows:
 
     raw: Rows
     features: Any
-    columns: list[ColumnEncoding]
+    encoder: Encoder | None
     folds: list[Fold]
 
 
@@ -110,9 +111,9 @@ class Task:
         """Gives the callbacks that add to an epoch's logs."""
         return []
 
-    def assemble(self, members: list[BayesianModel], columns: list[ColumnEncoding]) -> Predictor:
+    def assemble(self, members: list[BayesianModel], encoder: Encoder | None) -> Predictor:
         """Makes one model that takes raw rows, from networks that take encoded ones."""
-        return members[0]
+        return Ensemble(members, encoder) if encoder or members[1:] else members[0]
 
     def finish(
         self,

@@ -12,10 +12,10 @@ from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.inference.results import VaePrediction
 from keras_lbd.models.likelihoods.bernoulli import Pixels
 from keras_lbd.models.predictor import Predictor
+from keras_lbd.models.serving.encoders import Encoder
 from keras_lbd.models.serving.export import DEFAULT_SAMPLES
-from keras_lbd.models.serving.table_encoder import ColumnEncoding, decode_table
 from keras_lbd.models.zoo.blocks import image_shape
-from keras_lbd.models.zoo.vae import Vae, set_columns
+from keras_lbd.models.zoo.vae import Vae, set_encoder
 from keras_lbd.training.data.new_rows import NewRows, Notes
 from keras_lbd.training.data.tables import rereading
 from keras_lbd.training.dataset import Inputs, Rows, count_rows, take
@@ -52,8 +52,8 @@ class Density(Task):
     def recognises(self, model: Predictor) -> bool:
         return isinstance(model, Vae)
 
-    def assemble(self, members: list[BayesianModel], columns: list[ColumnEncoding]) -> Predictor:
-        set_columns(cast(Vae, members[0]), columns)
+    def assemble(self, members: list[BayesianModel], encoder: Encoder | None) -> Predictor:
+        set_encoder(cast(Vae, members[0]), encoder)
         return members[0]
 
     def finish(
@@ -63,7 +63,7 @@ class Density(Task):
         rows: TrainingRows,
         config: RunConfig,
     ) -> Finished:
-        model = self.assemble(members, rows.columns)
+        model = self.assemble(members, rows.encoder)
         x = take(rows.raw.x, rows.folds[0].validation)
         return model, _metrics(_sampled(model, x, DEFAULT_SAMPLES))
 
@@ -114,13 +114,13 @@ class Density(Task):
         if shape and is_picture and (x.ndim > 2 or isinstance(vae.likelihood, Pixels)):
             few, span = slice(_SHOWN_IMAGES), (x.min(), x.max())
             pairs = np.stack([np.asarray(x)[few], prediction.mean[few]])
-            grid = generated[: 4 * _SHOWN_IMAGES].reshape(4, _SHOWN_IMAGES, *shape)
+            grid = np.asarray(generated)[: 4 * _SHOWN_IMAGES].reshape(4, _SHOWN_IMAGES, *shape)
             title = "Images (above) and their reconstructions"
             return figures | {
                 "reconstructions": densities.image_grid(title, pairs.reshape(2, -1, *shape), span),
                 "samples": densities.image_grid("Decoded from the prior", grid, span),
             }
-        rebuilt = decode_table(vae.columns, prediction.mean) if vae.columns else prediction.mean
+        rebuilt = vae.encoder.decode(prediction.mean) if vae.encoder else prediction.mean
         real, rebuilt, generated = map(_numeric_columns, (x, rebuilt, generated))
         if real:
             figures["reconstructions"] = densities.reconstructed_columns(real, rebuilt)

@@ -33,7 +33,7 @@ class Regression(Supervised):
         return isinstance(model.likelihood, Gaussian)
 
     def compiled_metrics(self) -> list[Any]:
-        return [keras.metrics.RootMeanSquaredError("rmse")]
+        return [keras.metrics.RootMeanSquaredError("rmse", dtype="float64")]
 
     def read_scored(self, model: Predictor, new: NewRows) -> tuple[Rows, Notes]:
         rows, notes = new.labelled()

@@ -74,11 +74,12 @@ class Segmentation(Task):
         config: RunConfig,
     ) -> Finished:
         held = _held_out_pixels(worker, rows, config.seed)
+        model = self.assemble(members, rows.encoder)
         if not len(held.y):  # every held-out pixel is unlabelled
-            return worker, {"nll": math.nan}
+            return model, {"nll": math.nan}
         if config.calibrate:
-            worker.calibration = Calibration(temperature=fit_temperature(held))
-        return worker, {"nll": held_out_nll(held, worker.calibration)}
+            model.calibration = Calibration(temperature=fit_temperature(held))
+        return model, {"nll": held_out_nll(held, model.calibration)}
 
     def evaluate(
         self, model: Predictor, test: ScoredRows, rows: TrainingRows, config: RunConfig

@@ -8,11 +8,10 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from keras_lbd.models.bayesian import BayesianModel
-from keras_lbd.models.ensemble import Ensemble
 from keras_lbd.models.inference.calibration import Calibration
 from keras_lbd.models.predictor import Predictor, sample_outputs, with_and_without_calibration
 from keras_lbd.models.serving.export import DEFAULT_SAMPLES
-from keras_lbd.models.serving.table_encoder import ColumnEncoding
+from keras_lbd.models.serving.table_encoder import TableEncoder
 from keras_lbd.training.dataset import Dataset, Rows, take
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.evaluation import advice
@@ -44,9 +43,6 @@ class Supervised(Task):
         on_tables = {Job.BASELINES} if dataset.schema else set()
         return super().offers(dataset) | on_tables
 
-    def assemble(self, members: list[BayesianModel], columns: list[ColumnEncoding]) -> Predictor:
-        return Ensemble(members, columns) if columns or members[1:] else members[0]
-
     def finish(
         self,
         members: list[BayesianModel],
@@ -62,7 +58,7 @@ class Supervised(Task):
             for_conformal.append(
                 shared if len(shared.y) else self._held_out(worker, rows, fold.conformal)
             )
-        model = self.assemble(members, rows.columns)
+        model = self.assemble(members, rows.encoder)
         model.calibration = Calibration(level=config.level)
         held = HeldOut.join(for_scales), HeldOut.join(for_conformal)
         if config.calibrate:
@@ -85,8 +81,8 @@ class Supervised(Task):
         if test.other_inputs is not None:
             unusual = model.predict_distribution(take(test.other_inputs, slice(_MOST_OTHER_ROWS)))
             found.scores.metrics.update(self.metrics.detection_metrics(prediction, unusual))
-        if rows.columns and config.baselines:
-            found.others |= score_baselines(rows.raw, test.labelled, len(names), rows.columns)
+        if isinstance(rows.encoder, TableEncoder) and config.baselines:
+            found.others |= score_baselines(rows.raw, test.labelled, len(names), rows.encoder)
         deferral = self.metrics.risk_coverage_curve(y, prediction)
         found.curves = {"reliability": reliability, "deferral": deferral}
         found.figures = calibration_figures(found.curves, self.curve_axes)

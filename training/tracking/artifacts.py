@@ -19,6 +19,7 @@ from keras_lbd.models.serving.export import DEFAULT_SAMPLES, drafted
 from keras_lbd.training.dataset import Inputs, take
 from keras_lbd.training.files import EXPORTED_MODEL, writing_to
 from keras_lbd.training.tasks import task_of
+from keras_lbd.training.tasks.classification import typed
 from keras_lbd.training.tracking import store
 from keras_lbd.training.tracking.writer import RunWriter, Writer
 
@@ -37,7 +38,10 @@ def log_servable(writer: RunWriter, model: Predictor, inputs: Inputs) -> None:
     """Logs the export and an MLflow model that serves it, after `log_model_file`."""
     example = take(inputs, slice(_EXAMPLE_ROWS))
     example = example.toarray() if hasattr(example, "toarray") else example
-    rows = pd.DataFrame(example) if isinstance(example, dict) else example.astype("float32")
+    dtype = "float64" if model.encoder else "float32"
+    rows = pd.DataFrame(example) if isinstance(example, dict) else example.astype(dtype)
+    serving = {"columns": task_of(model).served_columns(model), "headers": _headers(model)}
+    serving["labels"] = typed(np.array(model.metadata["class_names"], object)).tolist()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, store.SAVED_MODEL_FOLDER)
         write_export(model, folder, writer.model_file)
@@ -49,8 +53,8 @@ def log_servable(writer: RunWriter, model: Predictor, inputs: Inputs) -> None:
                 files,
                 python_model=str(Path(__file__).with_name("served_model.py").resolve()),
                 artifacts={"saved_model": str(folder)},
-                model_config={"columns": task_of(model).served_columns(model)},
-                signature=_signature(inputs),
+                model_config=serving,
+                signature=_signature(model, rows),
                 input_example=rows,
                 pip_requirements=[f"{name}=={version(name)}" for name in ("tensorflow", "pandas")],
             )
@@ -66,19 +70,18 @@ def write_export(model: Predictor, folder: Path, saved: Path | None = None) -> N
             model.save(draft / EXPORTED_MODEL)
 
 
-def _signature(x: Inputs) -> ModelSignature:
-    if isinstance(x, dict):
-        # Optional, which is how MLflow lets a cell be null.
-        inputs: list[Any] = [ColSpec(_cell_type(x[name]), name, required=False) for name in x]
+def _signature(model: Predictor, example: Any) -> ModelSignature:
+    if isinstance(example, pd.DataFrame):
+        # Any type, since the model reads cells itself, and optional, so that a cell may be null.
+        names = [*example, *_headers(model)]
+        inputs: list[Any] = [ColSpec(AnyType(), name, required=False) for name in names]
     else:
-        inputs = [TensorSpec(np.dtype("float32"), (-1, *x.shape[1:]))]
+        inputs = [TensorSpec(example.dtype, (-1, *example.shape[1:]))]
     params = [ParamSpec("samples", "integer", DEFAULT_SAMPLES), ParamSpec("seed", "long", 0)]
     return ModelSignature(Schema(inputs), params=ParamSchema(params))
 
 
-def _cell_type(cells: np.ndarray) -> Any:
-    """Any, where pandas may hold integers or booleans, which MLflow refuses to convert."""
-    if cells.dtype == float:
-        return "double" if np.any(cells % 1 > 0) else AnyType()
-    is_text = any(cell not in ("", "true", "false") and not cell.isdigit() for cell in cells)
-    return "string" if is_text else AnyType()
+def _headers(model: Predictor) -> dict[str, str]:
+    """Gives the column for each header that the training file spelt in another way."""
+    columns = (model.metadata["schema"] or {}).get("columns", ())
+    return {column["header"]: column["name"] for column in columns if "header" in column}

@@ -70,5 +70,5 @@ def test_the_boosting_baseline_is_scikit_learns_default(make_houses):
     train, test = plan.dataset.train, plan.dataset.test
     model = HistGradientBoostingRegressor().fit(np.column_stack(list(train.x.values())), train.y)
     errors = model.predict(np.column_stack(list(test.x.values()))) - test.y
-    found = score_baselines(train, test, 0, plan.rows.columns)["boosting"]["rmse"]
+    found = score_baselines(train, test, 0, plan.rows.encoder)["boosting"]["rmse"]
     assert found == pytest.approx(np.sqrt(np.mean(errors**2)))

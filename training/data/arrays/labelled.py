@@ -1,12 +1,14 @@
 """From plain arrays to a data set: checks, the task, class names and the test split."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from keras_lbd.training.data.class_codes import are_classes_in_arrays, unlike_note
 from keras_lbd.training.data.limits import MAX_CLASSES, MIN_ROWS
-from keras_lbd.training.data.splits import hold_out
-from keras_lbd.training.dataset import Dataset, Rows, TaskName
+from keras_lbd.training.data.splits import copy_groups, hold_out
+from keras_lbd.training.dataset import Dataset, Rows, TaskName, large_offsets
 from keras_lbd.training.errors import UserError, check_limit
 from keras_lbd.training.settings.config import RunConfig
 
@@ -30,7 +32,8 @@ def to_dataset(
         check_shape(test_x, x.shape[1:])
         test_rows = Rows(test_x, encode_targets(test_y, classes))
     rows, test_rows = split(Rows(x, encode_targets(y, classes)), test_rows, config, bool(classes))
-    notes = (task_note(classes), size_note(rows, test_rows))
+    unlike = "" if config.task or names else unlike_note(y, "a table")
+    notes = (task_note(classes) + unlike, size_note(rows, test_rows))
     return Dataset(rows, test_rows, task, named(classes, names), notes=notes)
 
 
@@ -39,7 +42,7 @@ def find_classes(y: np.ndarray, task: str | None, have_names: bool) -> tuple[str
     labels = np.unique(y)
     if len(labels) < 2:
         raise UserError(f"The target has only one value, {labels[0]}. Add rows with others.")
-    if task == "regression" or not (task or have_names or _look_like_classes(labels, y)):
+    if task == "regression" or not (task or have_names or are_classes_in_arrays(y)):
         return ()
     check_limit(len(labels), MAX_CLASSES, "classes", "Pass --task regression.")
     return tuple(_label_text(label) for label in labels)
@@ -52,6 +55,8 @@ def named(classes: tuple[str, ...], names: Sequence[str] | None) -> tuple[str, .
 
 def split(rows: Rows, test: Rows | None, config: RunConfig, stratify: bool) -> tuple[Rows, Rows]:
     """The training and the test rows, which are held out unless given."""
+    if config.group_copies and np.ndim(rows.x) > 2:  # type: ignore[arg-type]
+        rows = replace(rows, groups=copy_groups(np.asarray(rows.x)))
     if test is not None:
         return rows, test
     kept, held = hold_out(rows, TEST_FRACTION, config.split_seed, stratify)
@@ -67,7 +72,8 @@ def task_note(classes: Sequence[str]) -> str:
 def size_note(train: Rows, test: Rows) -> str:
     """Says how many rows there are, and of what shape."""
     shape = np.asarray(train.x).shape[1:]
-    return f"{len(train):,} training and {len(test):,} test rows of shape {shape}."
+    copies = "" if train.groups is None else " Copies of an image stay in one split."
+    return f"{len(train):,} training and {len(test):,} test rows of shape {shape}.{copies}"
 
 
 def check_enough(rows: int) -> None:
@@ -108,9 +114,13 @@ def checked_inputs(x: np.ndarray, part: str) -> np.ndarray:
             f"The {part} inputs must be rows of numbers; got {x.dtype} of shape {x.shape}. "
             "Save text and categories as a table."
         )
-    x = x.astype("float32", copy=False) if x.dtype.kind == "f" else x
+    x = x[:, None] if x.ndim == 1 else x
     _check_finite(x, f"{part} inputs")
-    return x[:, None] if x.ndim == 1 else x
+    # New rows may be too few to show their offsets, and the model casts them as it needs.
+    if x.dtype.kind == "f" and part != "new" and not large_offsets(x).any():
+        x = x.astype("float32", copy=False)
+        _check_finite(x, f"{part} inputs")
+    return x
 
 
 def check_shape(x: np.ndarray, shape: Sequence[int]) -> None:
@@ -142,14 +152,6 @@ def check_positive(y: np.ndarray) -> None:
             f"--target-transform log needs positive targets, but one is {y.min():g}. "
             "Train without it, or leave those rows out."
         )
-
-
-def _look_like_classes(labels: np.ndarray, y: np.ndarray) -> bool:
-    if labels.dtype.kind not in "iuf" or len(labels) == 2:
-        return True
-    repeated = len(labels) <= min(MAX_CLASSES, len(y) // 3)
-    consecutive = labels[0] in (0, 1) and bool((np.diff(labels) == 1).all())
-    return repeated and (consecutive or (labels.dtype.kind != "f" and len(labels) <= 20))
 
 
 def _label_text(label: np.generic) -> str:

@@ -1,5 +1,6 @@
 """Decodes image files of any size and mode into one array."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
 _MODES = {1: "L", 3: "RGB"}
 _QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations
 _WHITE_16_BIT = 2**16 - 1
+_log = logging.getLogger(__name__)
 
 
 def common_shape(files: Sequence[Path], side: int | None) -> tuple[int, int, int]:
@@ -29,7 +31,13 @@ def common_shape(files: Sequence[Path], side: int | None) -> tuple[int, int, int
             if ImageMode.getmode(image.mode).basemode != "L":
                 channels = 3
             # Asking a PNG for its EXIF data decodes it, so ask only where the answer counts.
-            matters = not side and image.width != image.height and len(sizes) < 2
+            # A TIFF's size is upright already.
+            matters = (
+                image.format != "TIFF"
+                and not side
+                and image.width != image.height
+                and len(sizes) < 2
+            )
             turned = matters and image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
             sizes.add(image.size if turned else image.size[::-1])
     height, width = sizes.pop()
@@ -47,22 +55,42 @@ def decode(files: Sequence[Path], shape: Sequence[int]) -> np.ndarray:
     check_limit(len(files) * prod(shape), MAX_ARRAY_BYTES, "bytes of decoded images", fix)
     x = np.empty((len(files), *shape), "uint8")
 
-    def fill(row: int) -> None:
-        x[row] = _pixels(files[row], (shape[1], shape[0]), _MODES[prod(shape[2:])]).reshape(shape)
+    def fill(row: int) -> bool:
+        pixels, is_dim = _pixels(files[row], (shape[1], shape[0]), _MODES[prod(shape[2:])])
+        x[row] = pixels.reshape(shape)
+        return is_dim
 
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(fill, range(len(files))))
+        dim = np.flatnonzero(list(pool.map(fill, range(len(files)))))
+    if len(dim) >= len(files) / 2 > 0:
+        _log.warning(
+            f"{len(dim):,} of the 16-bit images, such as {files[dim[0]]}, use only the darkest "
+            "levels, as 12-bit data does, and most of their detail is lost in 8 bits. Scale them "
+            "to reach 65,535, or save them in an .npz file."
+        )
     return x
 
 
-def _pixels(file: Path, size: tuple[int, int], mode: str) -> np.ndarray:
+def _pixels(file: Path, size: tuple[int, int], mode: str) -> tuple[np.ndarray, bool]:
+    """Also says whether the file has 16 bits, of which it uses 14 at most."""
     with _opened(file) as stored:
         stored.draft(None, (2 * max(size),) * 2)  # decodes a large JPEG at a fraction of the cost
-        image = _in_8_bits(ImageOps.exif_transpose(stored))
+        upright = ImageOps.exif_transpose(stored)
+        is_dim = upright.mode[0] == "I" and np.asarray(upright).max() <= _WHITE_16_BIT // 4
+        image = _in_8_bits(upright)
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))
-        return np.asarray(image.convert(mode).resize(size, Image.Resampling.BILINEAR))
+        return resized(np.asarray(image.convert(mode)), size), is_dim
+
+
+def resized(pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """Stretches one image to `(width, height)`. All sources use this, so that they agree."""
+    if pixels.dtype == "uint8" and pixels.shape[2:] in ((), (3,)):
+        return np.asarray(Image.fromarray(pixels).resize(size, Image.Resampling.BILINEAR))
+    planes = np.moveaxis(pixels if pixels.dtype == "uint8" else pixels.astype("float32"), -1, 0)
+    each = (Image.fromarray(plane).resize(size, Image.Resampling.BILINEAR) for plane in planes)
+    return np.dstack([np.asarray(plane) for plane in each]).astype(pixels.dtype)
 
 
 def _in_8_bits(image: Image.Image) -> Image.Image:
@@ -78,7 +106,8 @@ def _in_8_bits(image: Image.Image) -> Image.Image:
 @contextmanager
 def _opened(file: Path) -> Iterator[Image.Image]:
     try:
-        with Image.open(file, formats=_FORMATS) as image:
+        # Given a path, Pillow maps a plain TIFF's pixels under its turned size, and garbles it.
+        with file.open("rb") as stream, Image.open(stream, formats=_FORMATS) as image:
             yield image
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
         raise UserError(

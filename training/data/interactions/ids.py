@@ -43,7 +43,7 @@ def read_pairs(
     positions = _positions(table, {"user": user, "item": item}, insist)
     users, items = (_ids(Cells(table, position, options)) for position in positions)
     complete = (users != "") & (items != "")
-    name, notes = table.origin.name, list(table.origin.notes)
+    name, notes = table.origin.name, [*table.origin.notes, *table.origin.warnings]
     if not complete.any():
         raise UserError(f"No row of {name} has both a user and an item. Fill them in.")
     if not complete.all():

@@ -132,4 +132,5 @@ def checked_for_transform(rows: Rows, config: RunConfig) -> Rows:
 def _numbered(chunks: Iterable[Chunk]) -> Iterator[tuple[np.ndarray, Chunk]]:
     start = 0
     for chunk in chunks:
-        yield np.arange(start, start := start + len(chunk)), chunk
+        yield np.arange(start, start + len(chunk)), chunk
+        start += len(chunk)

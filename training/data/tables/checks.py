@@ -4,9 +4,11 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 import pandas as pd
+from scipy import stats
 from sklearn.tree import DecisionTreeClassifier
 
-from keras_lbd.training.data.tables.groups import repeats_by_nature, row_patterns
+from keras_lbd.training.data.splits import repeats_by_nature
+from keras_lbd.training.data.tables.groups import row_patterns
 from keras_lbd.training.data.tables.parsing.values import is_missing, value_codes
 from keras_lbd.training.data.tables.schema import Schema
 from keras_lbd.training.data.tables.table import name_key
@@ -111,8 +113,10 @@ def _gives_away(values: np.ndarray, y: np.ndarray, schema: Schema) -> bool:
     if not schema.predicts_classes:
         if is_number and _correlation(values, y) ** 2 >= _ALL_BUT:
             return True
+        if not has_few_levels:
+            return False
         error = y - pd.Series(y).groupby(levels).transform("mean")
-        return has_few_levels and 1 - np.var(error) / np.var(y) >= _ALL_BUT
+        return 1 - np.var(error) / np.var(y) >= _ALL_BUT
     if is_number and not has_few_levels:
         levels = _best_ranges(values, y)
     elif not has_few_levels:
@@ -124,12 +128,14 @@ def _gives_away(values: np.ndarray, y: np.ndarray, schema: Schema) -> bool:
 
 def _correlation(values: np.ndarray, y: np.ndarray) -> float:
     """The stronger of the linear and the rank correlation, so that a logarithm is caught too."""
-    pair = pd.DataFrame({"values": values, "y": y})
-    return max(abs(pair.corr(method).iloc[0, 1]) for method in ("pearson", "spearman"))
+    ranks = stats.rankdata([values, y], axis=1)
+    return max(abs(np.corrcoef(pair)[0, 1]) for pair in ([values, y], ranks))
 
 
 def _best_ranges(values: np.ndarray, y: np.ndarray) -> np.ndarray:
     """Cuts the numbers into as many ranges as there are classes, and gives each row's range."""
     column = values.reshape(-1, 1)
     ranges = max(2, min(len(np.unique(y)), len(y) // _ROWS_PER_LEVEL))
-    return DecisionTreeClassifier(max_leaf_nodes=ranges).fit(column, y).apply(column)
+    return (
+        DecisionTreeClassifier(max_leaf_nodes=ranges, random_state=0).fit(column, y).apply(column)
+    )

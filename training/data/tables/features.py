@@ -6,6 +6,7 @@ import numpy as np
 
 from keras_lbd.training.data.tables import kinds
 from keras_lbd.training.data.tables.parsing.cells import Cells
+from keras_lbd.training.data.tables.parsing.numbers import with_spelling
 from keras_lbd.training.data.tables.parsing.values import read_values
 from keras_lbd.training.data.tables.schema import Column
 from keras_lbd.training.data.tables.table import Table
@@ -58,10 +59,12 @@ class Feature:
         return Feature(self.position, Column(self.column.name, "dropped", reason))
 
 
-def read_candidates(table: Table, roles: Roles, options: TableOptions) -> list[Feature]:
+def read_candidates(
+    table: Table, rows: np.ndarray, roles: Roles, options: TableOptions
+) -> list[Feature]:
     """Every column but the target, judged on all rows, as duplicates must be found to split."""
     positions = (position for position in range(len(table.names)) if position != roles.target)
-    return [_read_candidate(Cells(table, position, options), roles) for position in positions]
+    return [_read_candidate(Cells(table, position, options), rows, roles) for position in positions]
 
 
 def settle(feature: Feature, roles: Roles, training_rows: np.ndarray) -> Feature:
@@ -87,7 +90,7 @@ def inputs(features: list[Feature]) -> dict[str, np.ndarray]:
     )
 
 
-def _read_candidate(cells: Cells, roles: Roles) -> Feature:
+def _read_candidate(cells: Cells, rows: np.ndarray, roles: Roles) -> Feature:
     unread = Feature(cells.position, Column(cells.name, "dropped"))
     if cells.position in roles.dropped:
         return unread.dropped("by --drop")
@@ -101,15 +104,21 @@ def _read_candidate(cells: Cells, roles: Roles) -> Feature:
         return unread.dropped("an id")
     column = kinds.infer_kind(cells, forced)
     values = read_values(cells, column)
-    if not forced and (reason := _reason_to_drop(cells, column, values, roles)):
+    if not forced and (reason := _reason_to_drop(cells, column, values, rows, roles)):
         return unread.dropped(reason)
     if column.kind == "date":
         column = replace(column, date_order=cells.table.origin.spellings.get(cells.name))
+    elif column.kind == "number":
+        column = with_spelling(cells, column)
+    if (header := str(cells.table.cells.columns[cells.position])) != cells.name:
+        column = replace(column, header=header)
     return Feature(cells.position, column, values)
 
 
-def _reason_to_drop(cells: Cells, column: Column, values: np.ndarray, roles: Roles) -> str | None:
+def _reason_to_drop(
+    cells: Cells, column: Column, values: np.ndarray, rows: np.ndarray, roles: Roles
+) -> str | None:
     # The only input of a table may well be 1, 2, 3, ...
-    if len(cells.table.names) > 2 and kinds.is_row_number(column, values, cells.table):
+    if len(cells.table.names) > 2 and kinds.is_row_number(column, values, cells.table, rows):
         return "an id: it counts the rows"
     return kinds.reason_to_drop(column, values, roles.supervised)

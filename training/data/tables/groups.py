@@ -7,12 +7,11 @@ import pandas as pd
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from keras_lbd.training.data.splits import repeats_by_nature
 from keras_lbd.training.data.tables.kinds import infer_kind, is_named_as_id
 from keras_lbd.training.data.tables.parsing.cells import Cells
 from keras_lbd.training.data.tables.parsing.values import is_missing, read_values, value_codes
 from keras_lbd.training.errors import UserError
-
-_FEW_PATTERNS = 20
 
 
 @dataclass(frozen=True)
@@ -30,11 +29,6 @@ def row_patterns(x: dict[str, np.ndarray]) -> np.ndarray:
     for values in x.values():
         patterns = pd.factorize(patterns * len(patterns) + value_codes(values))[0]
     return patterns
-
-
-def repeats_by_nature(patterns: np.ndarray) -> bool:
-    """Whether the inputs have so few combinations that new rows will repeat them too."""
-    return len(np.unique(patterns)) <= min(_FEW_PATTERNS, len(patterns) / 3)
 
 
 def column_groups(cells: Cells, forced_kind: str | None) -> Groups:

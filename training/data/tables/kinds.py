@@ -7,7 +7,7 @@ import numpy as np
 
 from keras_lbd.training.data import limits
 from keras_lbd.training.data.tables.parsing.cells import Cells
-from keras_lbd.training.data.tables.parsing.dates import looks_like_date, looks_like_time
+from keras_lbd.training.data.tables.parsing.dates import durations, looks_like_date, looks_like_time
 from keras_lbd.training.data.tables.parsing.numbers import (
     MOSTLY,
     looks_like_measurements,
@@ -38,6 +38,8 @@ def infer_kind(cells: Cells, forced: str | None) -> Column:
         sample = cells
     unit = shared_unit(sample) if forced in (None, "number") else None
     kind = forced or _kind_of(sample, unit)
+    if kind in ("number", "category") and forced != "category" and _are_durations(sample):
+        return Column(cells.name, "number", is_duration=True)
     return Column(cells.name, kind, unit=unit if kind == "number" else None)
 
 
@@ -69,21 +71,27 @@ def reason_to_drop(column: Column, values: np.ndarray, supervised: bool) -> str 
         return "constant"
     if column.kind != "category":
         return None
-    if _is_free_text(present, counts):
+    if _is_free_text(present, counts, len(values)):
         return "free text"
     if _mostly_distinct(counts, len(values)):
         return f"an id or a name: {len(counts):,} different values"
     return None
 
 
-def is_row_number(column: Column, values: np.ndarray, table: Table) -> bool:
-    """Whether the values count the rows from 0 or 1, with at most a few gaps."""
+def is_row_number(column: Column, values: np.ndarray, table: Table, rows: np.ndarray) -> bool:
+    """Whether the values count the rows from 0 or 1, with at most a few gaps.
+
+    `rows` are the places of the table's rows in the whole source, which may have had others.
+    """
     if column.kind != "number":
         return False
     if table.origin.is_sampled:
         return any((values == table.lines - offset).all() for offset in (0, 1))
-    steps = np.diff(values)
-    return bool(values[0] in (0, 1) and (steps >= 1).all() and (steps == 1).mean() >= MOSTLY)
+    for counted in (rows, np.arange(len(rows))):
+        gaps = np.diff(values - counted)
+        if values[0] - counted[0] in (0, 1) and (gaps >= 0).all() and (gaps == 0).mean() >= MOSTLY:
+            return True
+    return False
 
 
 def describe(column: Column, values: np.ndarray) -> Column:
@@ -93,7 +101,8 @@ def describe(column: Column, values: np.ndarray) -> Column:
     if not len(present):
         return Column(column.name, "dropped", "empty")
     if column.kind == "number":
-        reason = f"{present.min():.6g} to {present.max():.6g} {column.unit or ''}".strip()
+        unit = "seconds" if column.is_duration else column.unit or ""
+        reason = f"{present.min():.6g} to {present.max():.6g} {unit}".strip()
     elif column.kind == "boolean":
         reason = f"{(present == 'true').mean():.0%} true"
     elif column.kind == "category":
@@ -115,16 +124,33 @@ def _kind_of(cells: Cells, unit: str | None) -> str:
     is_number = looks_like_number(cells, unit)
     if is_number[filled].all():
         return "number"
-    if cells.labels[filled].str.lower().isin(TRUE_WORDS + FALSE_WORDS).all():
+    if _are_booleans(set(cells.labels[filled].str.lower())):
         return "boolean"
     counts = cells.counts[filled]
     if _nearly_all(is_number[filled], counts):
         return "number"
     if _nearly_all((looks_like_date(cells) & ~is_number)[filled], counts):
         return "date"
-    if _nearly_all(looks_like_time(cells)[filled], counts):
+    is_time = looks_like_time(cells)
+    # Among times, 25:30:00 is no slip: it shows that all are durations.
+    if _nearly_all(is_time[filled], counts) and np.isnan(durations(cells)[~is_time]).all():
         return "time"
     return "number" if len(counts) > _FEW_LEVELS and looks_like_measurements(cells) else "category"
+
+
+def _are_booleans(words: set[str]) -> bool:
+    """A lone letter is a boolean only beside its own kind: T, Y and N are three codes."""
+    letters = words & {"t", "f", "y", "n"}
+    families = ({"true", "false", "t", "f"}, {"yes", "no", "y", "n"})
+    is_one_family = any(words - {"0", "1"} <= family for family in families)
+    return words <= {*TRUE_WORDS, *FALSE_WORDS} and (is_one_family or not letters)
+
+
+def _are_durations(cells: Cells) -> bool:
+    filled = (cells.texts != "").to_numpy()
+    if not cells.texts.str.contains(r"(?i)\d:\d|\d day|^pt?-?\d+[dhms]").any():
+        return False
+    return _nearly_all(~np.isnan(durations(cells))[filled], cells.counts[filled])
 
 
 def _nearly_all(fits: np.ndarray, counts: np.ndarray) -> bool:
@@ -138,7 +164,10 @@ def _mostly_distinct(counts: np.ndarray, rows: int) -> bool:
     return len(counts) > counts.sum() / 2 and (len(counts) > _FEW_LEVELS or len(counts) == rows)
 
 
-def _is_free_text(present: np.ndarray, counts: np.ndarray) -> bool:
-    """Whether the values are sentences, many of them written only once."""
+def _is_free_text(present: np.ndarray, counts: np.ndarray, rows: int) -> bool:
+    """Says whether the values are sentences that many rows write anew, or occasional remarks."""
     words = np.mean([len(text.split()) for text in present[:1000]])
-    return bool(len(counts) > 3 and words >= _WORDS_IN_A_SENTENCE and (counts == 1).mean() >= 0.25)
+    once = np.count_nonzero(counts == 1)
+    are_remarks = len(present) < rows / 2 and once >= len(counts) / 4
+    is_often_new = once >= len(present) / 4 and len(counts) > _FEW_LEVELS
+    return bool(len(counts) > 3 and words >= _WORDS_IN_A_SENTENCE and (is_often_new or are_remarks))

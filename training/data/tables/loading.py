@@ -37,7 +37,9 @@ def load_table(
     roles = Roles.find(table, options, supervised)
     schema, task_note = _describe(table, roles, options, supervised)
     labelled, y, left_out = labelled_part(table, schema, options)
-    features, groups = _read_features_and_groups(labelled, roles, options)
+    features, groups = _read_features_and_groups(
+        labelled, np.flatnonzero(np.isin(table.lines, labelled.lines)), roles, options
+    )
     notes = [*table.origin.notes, task_note, *left_out, *groups.notes]
 
     rows = Rows(inputs(features), y, groups.numbers, groups.ordered)
@@ -45,7 +47,11 @@ def load_table(
     if test is None:
         kept, held = hold_out(rows, test_fraction, seed, stratify=schema.predicts_classes)
     features = [settle(feature, roles, kept) for feature in features]
-    schema = replace(schema, columns=tuple(feature.column for feature in features))
+    schema = replace(
+        schema,
+        columns=tuple(feature.column for feature in features),
+        separator=table.origin.separator,
+    )
     rows = replace(rows, x=inputs(features))
 
     train = rows[kept]
@@ -65,7 +71,7 @@ def load_table(
         class_names=schema.class_names,
         schema=schema.to_json(),
         notes=tuple(notes),
-        warnings=tuple(warnings),
+        warnings=(*table.origin.warnings, *warnings),
     )
 
 
@@ -83,9 +89,9 @@ def _describe(
 
 
 def _read_features_and_groups(
-    table: Table, roles: Roles, options: TableOptions
+    table: Table, rows: np.ndarray, roles: Roles, options: TableOptions
 ) -> tuple[list[Feature], Groups]:
-    features, groups = read_candidates(table, roles, options), None
+    features, groups = read_candidates(table, rows, roles, options), None
     if roles.split_by is not None:
         cells = Cells(table, roles.split_by, options)
         groups = column_groups(cells, roles.forced_kinds.get(roles.split_by))

@@ -1,5 +1,6 @@
 """Reads new rows as a model's training table was read."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -17,19 +18,24 @@ from keras_lbd.training.dataset import Rows
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.settings.table_options import TableOptions
 
+_log = logging.getLogger(__name__)
+
 
 def read_chunks(
     source: Source, schema: Schema, options: TableOptions, chunk_rows: int = 20_000
 ) -> Iterator[tuple[pd.DataFrame, dict[str, np.ndarray]]]:
     """Every row in order, up to `chunk_rows` at a time: its own cells, and the model's inputs."""
     options = _with_markers(options, schema)
-    for table in stream_table(source, _names(schema), options.encoding):
+    typed = [column.name for column in schema.features if column.kind != "category"]
+    for table in stream_table(source, _names(schema), options.encoding, typed):
         check_has_rows(table)
         # Parsing more rows than are asked for gives more evidence on how they are spelled.
         x = read_features(table, schema, options)
         for start in range(0, len(table), chunk_rows):
             rows = slice(start, start + chunk_rows)
             yield table.cells.iloc[rows], {name: values[rows] for name, values in x.items()}
+    for line in (*table.origin.notes, *table.origin.warnings):
+        _log.warning(line)
 
 
 def read_inputs(source: Source, schema: Schema, options: TableOptions) -> dict[str, np.ndarray]:
@@ -47,7 +53,11 @@ def read_labelled(
     labelled, y, notes = labelled_part(table, schema, options)
     if not len(y):
         raise UserError(f"No row of {table.origin.name} has a {schema.target!r}. Fill it in.")
-    return Rows(read_features(labelled, schema, options), y), (*table.origin.notes, *notes)
+    return Rows(read_features(labelled, schema, options), y), (
+        *table.origin.notes,
+        *table.origin.warnings,
+        *notes,
+    )
 
 
 def labelled_part(

@@ -23,6 +23,10 @@ class Column:
         reason: A few words for the user: what the column holds, or why it is left out.
         date_order: `dmy`, `mdy` or `ymd`, if the dates' spelling needed one.
         unit: What was written beside each number, such as `kg` or `$`.
+        decimal: The decimal mark, if the file showed one.
+        marks_thousands: Whether the other mark stood between thousands.
+        is_duration: Whether the numbers are durations, in seconds.
+        header: The name as the file spelt it, if that was with padding or in another Unicode form.
     """
 
     name: str
@@ -30,6 +34,10 @@ class Column:
     reason: str = ""
     date_order: str | None = None
     unit: str | None = None
+    decimal: str | None = None
+    marks_thousands: bool | None = None
+    is_duration: bool | None = None
+    header: str | None = None
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,8 @@ class Schema:
         target: "" if the model has none.
         missing: The user's own markers of a missing value.
         target_unit: What was written beside each number of the target.
+        target_spelling: The target's other fields of `Column`, if it is a number.
+        separator: The separator of a text file.
     """
 
     target: str
@@ -48,6 +58,8 @@ class Schema:
     missing: tuple[str, ...] = ()
     columns: tuple[Column, ...] = ()
     target_unit: str | None = None
+    target_spelling: dict[str, Any] | None = None
+    separator: str | None = None
 
     @property
     def is_supervised(self) -> bool:
@@ -58,6 +70,11 @@ class Schema:
     def predicts_classes(self) -> bool:
         """Whether the model predicts one of `class_names`, and not a number."""
         return self.is_supervised and bool(self.class_names)
+
+    @property
+    def target_column(self) -> Column:
+        """The target, as a column of numbers."""
+        return Column(self.target, "number", unit=self.target_unit, **self.target_spelling or {})
 
     @property
     def features(self) -> tuple[Column, ...]:
@@ -82,6 +99,8 @@ class Schema:
             missing=tuple(stored["missing"]),
             columns=tuple(Column(**column) for column in stored["columns"]),
             target_unit=stored.get("target_unit"),
+            target_spelling=stored.get("target_spelling"),
+            separator=stored.get("separator"),
         )
 
 

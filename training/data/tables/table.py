@@ -11,6 +11,7 @@ from os import PathLike
 import numpy as np
 import pandas as pd
 
+from keras_lbd.training.data.tables.schema import Schema
 from keras_lbd.training.errors import UserError, suggest
 
 Source = str | PathLike[str] | pd.DataFrame
@@ -23,9 +24,12 @@ class Origin:
     Attributes:
         row_word: What messages call a row of this source.
         separator: A text file's separator.
-        notes: What was skipped while reading.
+        notes, warnings: What was skipped while reading, and what may have been misread.
         spellings: By column, the decimal mark or date order that its cells have settled.
-        decimal_mark: The mark that its columns agree on: "" if none, None until looked for.
+        marks_shown: By column, the decimal mark that its cells show; None until looked for.
+        schema: How a model's training file was read, if these rows are for that model.
+        stray_words: Words in a first row that may be one of units, which count as missing.
+        is_quoted: Whether a text file begins with a quote.
         is_sampled: Whether its table holds only some of the rows, with their lines counted from 1.
     """
 
@@ -33,8 +37,12 @@ class Origin:
     row_word: str = "row"
     separator: str | None = None
     notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
     spellings: dict[str, str] = field(default_factory=dict)
-    decimal_mark: str | None = None
+    marks_shown: dict[str, str] | None = None
+    schema: Schema | None = None
+    stray_words: list[str] = field(default_factory=list)
+    is_quoted: bool = False
     is_sampled: bool = False
 
     def place(self, line: int) -> str:
@@ -86,6 +94,7 @@ class Table:
         hint = suggest(name, filter(None, self.names))
         if len(self.names) == 1:
             hint += " Columns must be separated by commas, semicolons, tabs or bars."
+            hint += " In a .txt file, spaces will do too."
         raise UserError(f"{self.origin.name} has no column {name!r} {purpose}. {hint}")
 
     @cached_property

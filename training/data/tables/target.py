@@ -1,18 +1,24 @@
 """Decides the task, and reads the column to predict."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 
 from keras_lbd.training.data import limits
+from keras_lbd.training.data.class_codes import (
+    MOST_CLASS_CODES,
+    are_classes_in_a_table,
+    unlike_note,
+)
 from keras_lbd.training.data.tables.kinds import infer_kind
 from keras_lbd.training.data.tables.parsing.cells import Cells
-from keras_lbd.training.data.tables.parsing.numbers import read_numbers
+from keras_lbd.training.data.tables.parsing.numbers import read_numbers, with_spelling
 from keras_lbd.training.data.tables.parsing.values import is_missing, read_values
 from keras_lbd.training.data.tables.schema import Column, Schema
 from keras_lbd.training.dataset import TaskName
 from keras_lbd.training.errors import UserError, check_limit
 
-_MOST_CLASS_CODES = 20
 _MOST_SHOWN = 8
 
 
@@ -39,18 +45,27 @@ def describe_target(cells: Cells, forced_kind: str | None) -> tuple[Schema, str]
             "there is nothing to learn. Add rows with other values, or choose another --target."
         )
     schema = Schema(cells.name, task, class_names, cells.options.missing, target_unit=column.unit)
+    if column.kind == "number":
+        spelt = vars(with_spelling(cells, column))
+        names = ("decimal", "marks_thousands", "is_duration")
+        schema = replace(
+            schema, target_spelling={name: spelt[name] for name in names if spelt[name]} or None
+        )
     other = "regression" if task == "classification" else "classification"
     if asked:
         return schema, f"Task: {task}, as --task says."
-    can_be_other = column.kind == "number" and len(np.unique(present)) <= _MOST_CLASS_CODES
+    can_be_other = column.kind == "number" and len(np.unique(present)) <= MOST_CLASS_CODES
     overrule = f" Overrule with --task {other}." if can_be_other else ""
-    return schema, f"Task: {task}, because {cells.name!r} holds {why}.{overrule}"
+    return schema, f"Task: {task}, because {cells.name!r} holds {why}.{overrule}" + (
+        unlike_note(present, "arrays") if column.kind == "number" else ""
+    )
 
 
 def read_target(cells: Cells, schema: Schema) -> tuple[np.ndarray, np.ndarray]:
     """The positions of the rows that have a target, and those targets."""
     if not schema.predicts_classes:
-        y = cells.by_row(read_numbers(cells, schema.target_unit))
+        cells.table.origin.schema = schema
+        y = cells.by_row(read_numbers(cells, schema.target_column))
         labelled = np.flatnonzero(~np.isnan(y))
         return labelled, y[labelled]
     labels = _class_labels(cells, schema.class_names)
@@ -94,8 +109,7 @@ def _infer_task(values: np.ndarray) -> tuple[TaskName, str]:
     if len(distinct) == 2:
         return "classification", "two values"
     span = f"from {distinct[0]:.6g} to {distinct[-1]:.6g}"
-    counts_up = distinct[0] in (0, 1) and (np.diff(distinct) == 1).all()
-    if counts_up and len(distinct) <= min(_MOST_CLASS_CODES, len(values) / 2):
+    if are_classes_in_a_table(values):
         return "classification", f"what look like class codes, {span}"
     return "regression", f"{len(distinct):,} different numbers, {span}"
 

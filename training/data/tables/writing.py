@@ -48,6 +48,10 @@ def check_output(path: Path, source: Path) -> None:
     _check_writable(path)
     if path.exists() and path.samefile(source.expanduser()):
         raise UserError(f"--output {str(path)!r} is the input file. Choose another name.")
+    if path.resolve().is_relative_to(source.expanduser().resolve()) and is_parquet(source):
+        raise UserError(
+            f"--output {str(path)!r} would become a part of the input. Put it elsewhere."
+        )
     if path.exists() and path.stat().st_size and not _holds_predictions(path):
         raise UserError(f"{str(path)!r} exists and holds something else. Choose another --output.")
 

@@ -10,11 +10,12 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import requests
+import tensorflow as tf
 import tensorflow_datasets as tfds
 
 from keras_lbd.training.errors import UserError, suggest
 
-Keys = tuple[str, str | None]  # the features that are the input and the target
+Keys = tuple[Any, str | None]  # the input's feature, or a dict of them, and the target's
 
 _PROBE_SECONDS = 8
 
@@ -33,14 +34,14 @@ def find_builder(name: str) -> Any:
 def find_keys(builder: Any, needs_target: bool) -> Keys:
     """The names of an input and a target that the zoo can learn from."""
     keys, features = builder.info.supervised_keys, builder.info.features
-    is_pair = keys and all(isinstance(key, str) for key in keys[:2])
+    is_pair = keys and isinstance(keys[0], str | dict) and isinstance(keys[1], str)
     if not needs_target and not (is_pair and features[keys[1]].shape in ((), (1,))):
         for name, feature in features.items():
             if isinstance(feature, tfds.features.Image):
                 return name, None
     if not is_pair:
         raise UserError(f"tfds:{builder.name} names no input and target. Choose a supervised set.")
-    inputs, target = (features[key] for key in keys[:2])
+    inputs, target = input_features(builder, keys), features[keys[1]]
     parts = inputs.values() if isinstance(inputs, tfds.features.FeaturesDict) else [inputs]
     is_fixed = all(isinstance(part.shape, tuple) and None not in part.shape for part in parts)
     is_tabular = isinstance(inputs, tfds.features.Tensor | tfds.features.FeaturesDict)
@@ -54,6 +55,12 @@ def find_keys(builder: Any, needs_target: bool) -> Keys:
             "BayesianModel for it."
         )
     return keys[0], keys[1]
+
+
+def input_features(builder: Any, keys: Keys) -> Any:
+    """Describes the input, which for a table is a `FeaturesDict` of its columns."""
+    chosen = tf.nest.map_structure(builder.info.features.__getitem__, keys[0])
+    return tfds.features.FeaturesDict(chosen) if isinstance(chosen, dict) else chosen
 
 
 def prepare(builder: Any, manual_dir: str | None) -> None:

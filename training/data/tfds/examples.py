@@ -15,13 +15,19 @@ from keras_lbd.training.data import limits
 from keras_lbd.training.data.arrays.in_memory import to_dataset
 from keras_lbd.training.data.arrays.labelled import MAX_ARRAY_BYTES, Arrays
 from keras_lbd.training.data.arrays.npz import read_test
-from keras_lbd.training.data.images.decoding import COMMON_SIDE
+from keras_lbd.training.data.images.decoding import COMMON_SIDE, resized
 from keras_lbd.training.data.streaming import stream, streamed_arrays, streamed_tables
 from keras_lbd.training.data.streaming.spool import CHUNK_BYTES, rows_within
 from keras_lbd.training.data.streaming.stream import Reader
 from keras_lbd.training.data.tables.loading import load_table
 from keras_lbd.training.data.tables.table import Origin, Table
-from keras_lbd.training.data.tfds.builders import Keys, find_builder, find_keys, prepare
+from keras_lbd.training.data.tfds.builders import (
+    Keys,
+    find_builder,
+    find_keys,
+    input_features,
+    prepare,
+)
 from keras_lbd.training.dataset import Dataset, Rows
 from keras_lbd.training.errors import UserError, check_limit
 from keras_lbd.training.settings.config import RunConfig
@@ -34,7 +40,7 @@ def load(config: RunConfig) -> Dataset:
     """The `train` split, with `test` or else `validation` as test rows if it has labels."""
     builder = find_builder(config.data.partition(":")[2].strip())
     keys = find_keys(builder, needs_target=model_of(config).needs_labels)
-    inputs = builder.info.features[keys[0]]
+    inputs = input_features(builder, keys)
     if config.image_size and not isinstance(inputs, tfds.features.Image):
         raise UserError(f"tfds:{builder.name} has no images. Leave out --image-size.")
     if not builder.is_prepared():
@@ -47,7 +53,7 @@ def load(config: RunConfig) -> Dataset:
 
 
 def _load_arrays(builder: Any, keys: Keys, splits: list[str], config: RunConfig) -> Dataset:
-    inputs, names = builder.info.features[keys[0]], _class_names(builder, keys)
+    inputs, names = input_features(builder, keys), _class_names(builder, keys)
     side = config.image_size or (COMMON_SIDE if None in inputs.shape else None)
     shape = (side, side, inputs.shape[-1] or 3) if side else inputs.shape
     row_bytes = math.prod(shape) * np.dtype(inputs.np_dtype).itemsize
@@ -75,10 +81,14 @@ def _load_arrays(builder: Any, keys: Keys, splits: list[str], config: RunConfig)
 
 
 def _load_table(builder: Any, keys: Keys, splits: list[str], config: RunConfig) -> Dataset:
-    names, columns = _class_names(builder, keys), len(builder.info.features[keys[0]]) + 1
+    names, columns = _class_names(builder, keys), len(input_features(builder, keys)) + 1
     task = config.task or ("classification" if names else None)
-    config = replace(config, target=keys[1], task=task)
-    read = partial(_read_tables, builder.data_dir, keys, names)
+    features = input_features(builder, keys).items()
+    labels = {name: each.names for name, each in features if getattr(each, "names", None)}
+    config = replace(config, target=keys[1], task=task, type=tuple(f"{x}=category" for x in labels))
+    read = partial(
+        _read_tables, builder.data_dir, keys, labels | ({keys[1]: names} if names else {})
+    )
     train, *tests = _readers(builder, splits, read, columns * streamed_tables.CELL_BYTES)
     if train.rows * columns > limits.MAX_CELLS if config.stream is None else config.stream:
         return streamed_tables.load_streamed(train, next(iter(tests), config.test), config)
@@ -105,7 +115,9 @@ def _examples(folder: str, keys: Keys, split: str) -> Any:
     options.threading.private_threadpool_size = 4
     reading = tfds.ReadConfig(options=options, try_autocache=False)
     examples = tfds.builder_from_directory(folder).as_dataset(split, read_config=reading)
-    return examples.map(lambda row: (row[keys[0]], row[keys[1]] if keys[1] else 0))
+    return examples.map(
+        lambda row: (tf.nest.map_structure(row.get, keys[0]), row[keys[1]] if keys[1] else 0)
+    )
 
 
 def _read_arrays(
@@ -113,18 +125,26 @@ def _read_arrays(
 ) -> Iterator[Rows]:
     examples = _examples(folder, keys, split)
     if side:
-        examples = examples.map(lambda x, y: (tf.cast(tf.image.resize(x, [side] * 2), x.dtype), y))
+        resize = partial(resized, size=(side, side))
+        examples = examples.map(lambda x, y: (tf.numpy_function(resize, [x], x.dtype), y))
     for x, y in examples.batch(batch).as_numpy_iterator():
         rows = Rows(x, y.reshape(len(y)))
         yield rows[rows.y >= 0] if only_labelled else rows  # TFDS gives a withheld label as -1
 
 
-def _read_tables(folder: str, keys: Keys, names: list[str] | None, split: str) -> Iterator[Table]:
+def _read_tables(
+    folder: str, keys: Keys, labels: dict[Any, list[str]], split: str
+) -> Iterator[Table]:
     origin, first = Origin(f"the {split} split"), 1
     for x, y in _examples(folder, keys, split).batch(_BATCH_ROWS).as_numpy_iterator():
-        y = np.array([*names, ""])[y] if names else y  # a withheld label, -1, is then missing
-        columns = {name: _cells(values) for name, values in (x | {keys[1]: y}).items()}
-        yield Table(pd.DataFrame(columns), np.arange(first, first := first + len(y)), origin)
+        columns = x | {keys[1]: y}
+        for name, names in labels.items():
+            columns[name] = np.array([*names, ""])[
+                columns[name]
+            ]  # a withheld label, -1, is missing
+        columns = {name: _cells(values) for name, values in columns.items()}
+        yield Table(pd.DataFrame(columns), np.arange(first, first + len(y)), origin)
+        first += len(y)
 
 
 def _cells(values: np.ndarray) -> Any:

@@ -35,7 +35,7 @@ def builder(config: RunConfig, dataset: Dataset, setup: Setup) -> Builder:
     from keras_lbd.models import convnet
 
     check_weights(np.repeat(config.hidden or (), 2).tolist(), per_pair=9)
-    options: Settings = setup.options | {"standardise": array_scaling(np.asarray(dataset.train.x))}
+    options: Settings = setup.options | {"standardise": array_scaling(setup.features)}
     return lambda: convnet(setup.shape, len(dataset.class_names), **options)
 
 

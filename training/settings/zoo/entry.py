@@ -20,16 +20,21 @@ class Setup:
     """What a plan has settled by the time its networks are made.
 
     Attributes:
-        shape: The shape of one row, once a table's columns are encoded.
+        features: The training rows, as the networks take them.
         indicators: For each encoded feature of a table, whether it is only ever 0 or 1.
         steps: How many steps each network trains for.
         options: The settings that are arguments of the model's function.
     """
 
-    shape: tuple[int, ...]
+    features: Any
     indicators: list[bool]
     steps: int
     options: Settings
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of one row of the features."""
+        return self.features.shape[1:]
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,7 @@ def builder(config: RunConfig, dataset: Dataset, setup: Setup) -> Builder:
     check_weights([math.prod(setup.shape), *(config.hidden or ())])
     options = dict(setup.options)
     if isinstance(dataset.train.x, np.ndarray):
-        options["standardise"] = array_scaling(dataset.train.x)
+        options["standardise"] = array_scaling(setup.features)
     if dataset.class_names:
         return lambda: mlp_classifier(setup.shape, len(dataset.class_names), **options)
     target = TargetScale.of(dataset.train.y, config.target_transform == "log")

@@ -34,7 +34,7 @@ def builder(config: RunConfig, dataset: Dataset, setup: Setup) -> Builder:
     from keras_lbd.models import segmenter
 
     check_weights(np.repeat(config.hidden or (), 4).tolist(), per_pair=9)
-    options: Settings = setup.options | {"standardise": array_scaling(np.asarray(dataset.train.x))}
+    options: Settings = setup.options | {"standardise": array_scaling(setup.features)}
     return lambda: segmenter(setup.shape, len(dataset.class_names), ignore_label=-1, **options)
 
 

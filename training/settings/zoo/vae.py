@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_lbd.training.dataset import Dataset
+from keras_lbd.training.dataset import Dataset, large_offsets
 from keras_lbd.training.errors import UserError, as_user_error
 from keras_lbd.training.settings.config import RunConfig
 from keras_lbd.training.settings.needs import Model
@@ -50,7 +50,7 @@ def builder(config: RunConfig, dataset: Dataset, setup: Setup) -> Builder:
     if isinstance(x, dict):
         flags = setup.indicators
         return lambda: vae(setup.shape, likelihood=Measurements(indicators=flags), **options)
-    options |= {"standardise": array_scaling(x), "max_value": _max_value(x)}
+    options |= {"standardise": array_scaling(setup.features), "max_value": _max_value(x)}
     if config.likelihood == "bernoulli":
         with as_user_error("The test rows do not suit. "):
             Pixels(options["max_value"]).check_scale(np.asarray(dataset.test.x))
@@ -76,7 +76,7 @@ def _max_value(x: np.ndarray) -> float:
 def _is_on_or_off(x: Any) -> bool:
     from keras_lbd.models.zoo.blocks import image_shape
 
-    if isinstance(x, dict) or x.min() < 0:
+    if isinstance(x, dict) or x.min() < 0 or large_offsets(x).any():
         return False
     sample = x[:: max(1, x.size // 2**22)] / _max_value(x)
     if np.isin(sample, (0, 1)).all():

@@ -153,3 +153,31 @@ def test_the_limit_on_decoded_bytes(tmp_path, monkeypatch):
     monkeypatch.setattr(decoding, "MAX_ARRAY_BYTES", 12 * 24 - 1)
     with pytest.raises(UserError, match=r"the limit.*--image-size"):
         load(fill(tmp_path))
+
+
+@pytest.mark.parametrize("options", [{}, {"compression": "tiff_lzw"}])
+@pytest.mark.parametrize("mode", ["L", "RGB"])
+def test_a_turned_tiff_comes_out_upright(tmp_path, mode, options):
+    picture, exif = np.arange(24, dtype="uint8").reshape(4, 6), Image.Exif()
+    exif[0x0112] = 6
+    turned = Image.fromarray(picture).convert(mode).rotate(90, expand=True)
+    save(path := tmp_path / "turned.tif", turned, exif=exif, **options)
+    assert decoding.common_shape([path], None)[:2] == (4, 6)
+    np.testing.assert_array_equal(decoding.decode([path], (4, 6))[0], picture)
+
+
+def test_12_bit_data_in_a_16_bit_file_is_warned_of(tmp_path, caplog):
+    for step, warned in ((16, False), (1, True)):
+        levels = step * np.arange(4096, dtype="uint16").reshape(64, 64)
+        save(tmp_path / "a.png", Image.fromarray(levels))
+        decoding.decode([tmp_path / "a.png"], (64, 64))
+        assert ("12-bit" in caplog.text) == warned
+
+
+def test_copies_of_an_image_stay_in_one_split(tmp_path):
+    for number in range(90):
+        shade = number // 3
+        save(tmp_path / "ab"[shade % 2] / f"{number}.png", Image.new("L", (6, 4), shade))
+    for group_copies in (True, False):
+        dataset = load(tmp_path, group_copies=group_copies)
+        assert set(dataset.train.x.flat).isdisjoint(dataset.test.x.flat) == group_copies

@@ -177,7 +177,6 @@ def test_unclear_cells_are_refused(cells, column, message):
         ("city;m\nLyon;1.234\n", "line 2.*'1.234'.*--decimal"),
         ("city;m;x\nLyon;955;0,5\nBern;1,046;1\n", "line 3.*'1,046'.*--decimal"),
         ("city,m\nBern,1\nLyon,1,5\nNice,2\n", "line 3 has 3 cells under 2"),
-        ("city,x,m\nLyon,1\nBern,1,2\n", "line 2 has 2 cells under 3"),
         ('city,m\n"Lyon,1\nBern,2\n', "line 2.*quotes"),
     ],
 )

@@ -5,7 +5,9 @@ import socket
 import numpy as np
 import pytest
 import tensorflow_datasets as tfds
+from PIL import Image
 
+from keras_lbd.training.data.images.decoding import decode
 from keras_lbd.training.data.sources import load_dataset
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.settings.config import RunConfig
@@ -147,3 +149,47 @@ def test_tfds_refuses_another_sets_files(tfds_folder):
         (tfds_folder / f"{name}-ubyte.gz").write_bytes(b"something else")
     with pytest.raises(UserError, match="is not the file of tfds:mnist"):
         load_dataset(RunConfig("tfds:mnist", manual_dir=str(tfds_folder)))
+
+
+class LbdPassengers(LbdShades):
+    """Its inputs are named by a dict, as those of `titanic` are."""
+
+    def _info(self):
+        label = tfds.features.ClassLabel
+        features = {
+            "age": np.float32,
+            "deck": label(num_classes=3),
+            "lived": label(names=["n", "y"]),
+        }
+        return tfds.core.DatasetInfo(
+            builder=self,
+            features=tfds.features.FeaturesDict(features),
+            supervised_keys=({"age": "age", "deck": "deck"}, "lived"),
+        )
+
+    def _generate_examples(self, rows, labelled):
+        for row in range(rows):
+            yield row, {"age": row + 0.5, "deck": row % 3, "lived": row % 2}
+
+
+def test_dict_keys_make_a_table_whose_class_labels_are_categories(tfds_folder):
+    (tfds_folder / "shades.txt").write_text("30")
+    dataset = load_dataset(RunConfig("tfds:lbd_passengers", manual_dir=str(tfds_folder)))
+    assert [column["kind"] for column in dataset.schema["columns"]] == ["number", "category"]
+    x = dataset.train.x
+    assert x["deck"].tolist() == [str(int(age) % 3) for age in x["age"]]
+
+
+class LbdNoise(LbdShades):
+    IMAGE = np.random.default_rng(0).integers(0, 256, (50, 70, 1), "uint8")
+
+    def _generate_examples(self, rows, labelled):
+        for row in range(rows):
+            yield row, {"image": self.IMAGE, "label": row % 2}
+
+
+def test_images_are_resized_as_they_will_be_for_prediction(tfds_folder):
+    (tfds_folder / "shades.txt").write_text("12")
+    dataset = load_dataset(RunConfig("tfds:lbd_noise", manual_dir=str(tfds_folder), image_size=8))
+    Image.fromarray(LbdNoise.IMAGE[..., 0]).save(path := tfds_folder / "new.png")
+    np.testing.assert_array_equal(dataset.train.x[:1], decode([path], (8, 8, 1)))

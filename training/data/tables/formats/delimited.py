@@ -1,87 +1,41 @@
 """The records of a CSV, TSV or similar text file."""
 
 import csv
-import gzip
-import io
 import re
 import tempfile
 from collections.abc import Collection, Iterator
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
-import charset_normalizer
 import duckdb
 
 from keras_lbd.training.data import limits
-from keras_lbd.training.data.tables.formats.layout import Record, count_names
+from keras_lbd.training.data.tables.formats.records import Record, count_names
+from keras_lbd.training.data.tables.formats.suffixes import SPACED_SUFFIXES, ends_in
+from keras_lbd.training.data.tables.formats.text import read_lines
 from keras_lbd.training.data.tables.table import Origin
-from keras_lbd.training.errors import UserError, check_limit
+from keras_lbd.training.errors import UserError
 
-_SAMPLE_BYTES = 2**20
 _SAMPLE_LINES = 100
-_BLOCK_BYTES = 2**24
 
 
 def read_records(
     path: Path, encoding: str | None, origin: Origin, expected: Collection[str]
 ) -> Iterator[Record]:
-    """Each record's first line number and its fields."""
-    try:
-        with io.TextIOWrapper(_open(path), encoding or _guess_encoding(path), newline="") as file:
-            yield from _parse(_lines(file, origin), origin, expected)
-    except UnicodeError as error:
-        raise _encoding_error(path) from error
-    except LookupError as error:
-        raise UserError(f"--encoding {encoding!r} is unknown. Try utf-8 or cp1252.") from error
-
-
-def check_unpacked_size(path: Path) -> None:
-    """Refuses a file that is too large to read whole, without holding it in memory."""
-    limits.check_size(path.name, unpacked_bytes=path.stat().st_size)
-    with _open(path) as file:
-        while file.read(_BLOCK_BYTES):
-            limits.check_size(path.name, unpacked_bytes=file.tell())
-
-
-def _open(path: Path) -> gzip.GzipFile | io.BufferedReader:
-    return gzip.GzipFile(path) if path.suffix.lower() == ".gz" else path.open("rb")
-
-
-def _guess_encoding(path: Path) -> str:
-    with _open(path) as file:
-        sample = file.read(_SAMPLE_BYTES)
-    if len(sample) == _SAMPLE_BYTES:
-        # An even length at a line's end cuts no character of UTF-8 or UTF-16 in two.
-        sample = sample[: max(sample.rfind(b"\n"), sample.rfind(b"\r")) + 1 & ~1]
-    match = charset_normalizer.from_bytes(sample, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
-    if match is None:
-        raise _encoding_error(path)
-    return match.encoding
-
-
-def _encoding_error(path: Path) -> UserError:
-    return UserError(
-        f"{path.name} cannot be read as text. Save it as CSV in UTF-8, or name its encoding, as "
-        "in --encoding cp1252."
-    )
-
-
-def _lines(file: TextIO, origin: Origin) -> Iterator[str]:
-    what = f"characters on a line of {origin.name}"
-    while line := file.readline(limits.MAX_LINE_CHARACTERS + 1):
-        check_limit(len(line), limits.MAX_LINE_CHARACTERS, what, "Is it a table?")
-        yield line.removeprefix("\ufeff")
-
-
-def _parse(lines: Iterator[str], origin: Origin, expected: Collection[str]) -> Iterator[Record]:
+    """Gives each record's first line number and its fields."""
+    lines = read_lines(path, encoding, origin)
     head = list(islice(lines, _SAMPLE_LINES))
-    origin.separator = separator = _sniff_separator(_from_header(head, expected), origin)
+    lines = chain(head, lines)
+    origin.is_quoted = "".join(head[:1]).startswith('"')
+    if ends_in(path, SPACED_SUFFIXES) and _is_spaced(head, expected):
+        separator, lines = " ", (line.replace("\t", " ").strip() + "\n" for line in lines)
+    else:
+        separator = _sniff_separator(_from_header(head, expected), origin)
+    origin.separator = separator
     # Spaces belong to the cell, except where they would hide its opening quote.
-    spaced_quotes = any(f'{separator} "' in line for line in head)
-    reader = csv.reader(
-        chain(head, lines), delimiter=separator, skipinitialspace=spaced_quotes, strict=True
-    )
+    spaced_quotes = separator == " " or any(f'{separator} "' in line for line in head)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=spaced_quotes, strict=True)
     line = 1
     try:
         for fields in reader:
@@ -94,9 +48,26 @@ def _parse(lines: Iterator[str], origin: Origin, expected: Collection[str]) -> I
         ) from error
 
 
+def _is_spaced(head: list[str], expected: Collection[str]) -> bool:
+    """Says whether spaces, and none of the usual separators, stand between the cells."""
+    if sum("\t" in line for line in head) < len(head) / 2:  # a stray tab is only more space
+        head = [line.replace("\t", " ") for line in head]
+    if any(count_names(_split_anyhow(line), expected) for line in head):
+        return False
+    # Quoted text is one cell, and a comma amid digits is a decimal mark.
+    lines = [re.sub(r'"[^"]*"|\d,\d', "x", line.strip()) for line in head if line.strip()]
+    has_spaces = [" " in line and not re.search("[,;|]", line) for line in lines]
+    has_tabs = all("\t" in line for line in lines[:2])
+    return sum(has_spaces) > len(lines) / 2 and not has_tabs
+
+
+def _split_anyhow(line: str) -> list[str]:
+    return re.split(r"[,;\t|]", line.replace('"', ""))
+
+
 def _from_header(head: list[str], expected: Collection[str]) -> list[str]:
     """The lines to sniff. Below a title or a lone name, decimal commas pass for separators."""
-    rows = [re.split(r"[,;\t|]", line.replace('"', "")) for line in head]
+    rows = [_split_anyhow(line) for line in head]
     scores = [(count_names(row, expected), len(row) > 1) for row in rows]
     names, has_separator = best = max(scores, default=(0, False))
     if not names:

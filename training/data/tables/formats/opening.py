@@ -9,38 +9,49 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.parquet as pq
 from python_calamine import CalamineError
 
 from keras_lbd.training.data import limits
-from keras_lbd.training.data.tables.formats import delimited, workbook
+from keras_lbd.training.data.tables.formats import delimited, json_lines, parquet, text, workbook
 from keras_lbd.training.data.tables.formats.layout import find_table
-from keras_lbd.training.data.tables.formats.suffixes import TABLE_SUFFIXES, is_parquet, is_table
+from keras_lbd.training.data.tables.formats.suffixes import (
+    JSON_SUFFIXES,
+    TABLE_SUFFIXES,
+    TEXT_SUFFIXES,
+    WORKBOOK_SUFFIXES,
+    ends_in,
+    is_parquet,
+    is_table,
+)
 from keras_lbd.training.data.tables.table import Origin, Source, Table
 from keras_lbd.training.errors import UserError
 
-_CHUNK_CELLS, _CHUNK_BYTES = 1_000_000, 2**26
-_BUFFER_BYTES = 2**16  # for each column; with none, Arrow reads a whole row group at once
+_CHUNK_CELLS = 1_000_000
 _FILE_ERRORS = (OSError, EOFError, zlib.error, zipfile.BadZipFile, CalamineError, pa.ArrowException)
 
 
 def stream_table(
-    source: Source, expected: Collection[str], encoding: str | None
+    source: Source,
+    expected: Collection[str],
+    encoding: str | None,
+    typed: Collection[str] | None = None,
 ) -> Iterator[Table]:
-    """At least one chunk of rows. Names in `expected` help to find the header."""
+    """Gives at least one chunk of rows. `expected` and `typed` are as in `find_table`."""
     if isinstance(source, pd.DataFrame):
         limits.check_width(source.shape[1], "the DataFrame")
         yield Table(source, np.arange(1, len(source) + 1), Origin("the DataFrame"))
         return
     with _reading(source) as path:
         if is_parquet(path):
-            yield from _stream_parquet(path)
-        elif path.suffix.lower() == ".xlsx":
-            yield _read_workbook(path, expected)
+            yield from parquet.read_chunks(path, _CHUNK_CELLS)
+        elif ends_in(path, WORKBOOK_SUFFIXES):
+            yield _read_workbook(path, expected, typed)
+        elif ends_in(path, JSON_SUFFIXES):
+            yield from json_lines.read_chunks(path, encoding, _CHUNK_CELLS)
         else:
             origin = Origin(path.name, "line")
             records = delimited.read_records(path, encoding, origin, expected)
-            yield from find_table(records, origin, expected, _CHUNK_CELLS)
+            yield from find_table(records, origin, expected, _CHUNK_CELLS, typed)
 
 
 def read_table(source: Source | Table, expected: Collection[str], encoding: str | None) -> Table:
@@ -48,10 +59,10 @@ def read_table(source: Source | Table, expected: Collection[str], encoding: str 
     if isinstance(source, Table):
         check_has_rows(source)
         return source
-    if not isinstance(source, pd.DataFrame):
-        _check_size(source)
-    chunks, cells = [], 0
+    chunks, cells = list[Table](), 0
     for chunk in stream_table(source, expected, encoding):
+        if not (chunks or isinstance(source, pd.DataFrame)):
+            _check_size(source, chunk)
         chunks.append(chunk)
         cells += chunk.cells.size
         limits.check_size(chunk.origin.name, cells)
@@ -62,9 +73,7 @@ def read_table(source: Source | Table, expected: Collection[str], encoding: str 
 def parquet_size(source: Source) -> tuple[int, int, int]:
     """A Parquet file's rows, columns and unpacked bytes, from its footer."""
     with _reading(source) as path:
-        about = pq.read_metadata(path)
-    size = sum(about.row_group(i).total_byte_size for i in range(about.num_row_groups))
-    return about.num_rows, about.num_columns, size
+        return parquet.size_of(path)
 
 
 def check_has_rows(table: Table) -> None:
@@ -76,7 +85,7 @@ def check_has_rows(table: Table) -> None:
 @contextmanager
 def _reading(source: Source) -> Iterator[Path]:
     path = Path(source).expanduser()
-    if not path.is_file():
+    if not path.exists():
         raise UserError(f"There is no file {str(path)!r}. Check the path.")
     if not is_table(path):
         raise UserError(f"{path.name} is not a table. Save it as {', '.join(TABLE_SUFFIXES)}.")
@@ -89,32 +98,17 @@ def _reading(source: Source) -> Iterator[Path]:
         ) from error
 
 
-def _check_size(source: Source) -> None:
+def _check_size(source: Source, first: Table) -> None:
     with _reading(source) as path:
         if is_parquet(path):
             rows, columns, size = parquet_size(path)
             limits.check_size(path.name, rows * columns, size)
-        else:
-            delimited.check_unpacked_size(path)
+        elif ends_in(path, TEXT_SUFFIXES):
+            text.check_size(path, first)
 
 
-def _read_workbook(path: Path, expected: Collection[str]) -> Table:
+def _read_workbook(path: Path, expected: Collection[str], typed: Collection[str] | None) -> Table:
     origin = Origin(path.name)
     records = workbook.read_records(path, origin, expected)
-    [table] = find_table(records, origin, expected, limits.MAX_CELLS)
+    [table] = find_table(records, origin, expected, limits.MAX_CELLS, typed)
     return Table(workbook.with_column_types(table.cells), table.lines, origin)
-
-
-def _stream_parquet(path: Path) -> Iterator[Table]:
-    origin, first = Origin(path.name), 1
-    with pq.ParquetFile(path, pre_buffer=False, buffer_size=_BUFFER_BYTES) as file:
-        width = len(file.schema_arrow)
-        limits.check_width(width, path.name)
-        rows, _, size = parquet_size(path)
-        most = min(_CHUNK_CELLS // max(width, 1), _CHUNK_BYTES * rows // max(size, 1))
-        batches = file.iter_batches(max(most, 1))
-        for batch in batches if rows else [file.schema_arrow.empty_table()]:
-            # Arrow's own types stay the same from chunk to chunk, with or without gaps.
-            cells = batch.to_pandas(types_mapper=pd.ArrowDtype, ignore_metadata=True)
-            yield Table(cells, np.arange(first, first + len(cells)), origin)
-            first += len(cells)

@@ -1,17 +1,35 @@
 """Tells tables by their names. It imports nothing slow, as the command line loads it."""
 
+import os
 from os import PathLike
 from pathlib import Path
 
-_TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".csv.gz", ".tsv.gz", ".txt.gz")
-TABLE_SUFFIXES = (*_TEXT_SUFFIXES, ".parquet", ".xlsx")
+SPACED_SUFFIXES = (".txt", ".dat", ".data")  # whose cells may be separated by spaces
+JSON_SUFFIXES = (".jsonl", ".ndjson")
+TEXT_SUFFIXES = (".csv", ".tsv", *SPACED_SUFFIXES, *JSON_SUFFIXES)  # each may also end in .gz
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
+TABLE_SUFFIXES = (*TEXT_SUFFIXES, ".parquet", *WORKBOOK_SUFFIXES)
+
+
+def ends_in(path: str | PathLike[str], suffixes: tuple[str, ...]) -> bool:
+    """Says whether the name has one of the suffixes, perhaps before `.gz`."""
+    return Path(path).name.lower().removesuffix(".gz").endswith(suffixes)
 
 
 def is_table(path: str | PathLike[str]) -> bool:
-    """Whether the file's name ends as a table's does."""
-    return Path(path).name.lower().endswith(TABLE_SUFFIXES)
+    """Says whether the path is named as a table is, or is a folder of Parquet parts."""
+    is_workbook = Path(path).suffix.lower() in WORKBOOK_SUFFIXES
+    is_file = not Path(path).expanduser().is_dir()
+    return (is_file and (ends_in(path, TEXT_SUFFIXES) or is_workbook)) or is_parquet(path)
 
 
 def is_parquet(path: str | PathLike[str]) -> bool:
-    """Whether the file's name ends as a Parquet file's does."""
-    return Path(path).suffix.lower() == ".parquet"
+    """Says whether it is named as a Parquet file, or holds only such files or `key=value` parts."""
+    folder = Path(path).expanduser()
+    if folder.suffix.lower() == ".parquet":
+        return True
+    if not (str(path) and folder.is_dir() and os.access(folder, os.R_OK)):
+        return False
+    parts = (part for part in folder.iterdir() if not part.name.startswith(("_", ".")))
+    fits = ((part.suffix == ".parquet" or "=" in part.name) and is_parquet(part) for part in parts)
+    return next(fits, False) and all(fits)

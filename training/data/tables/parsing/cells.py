@@ -11,12 +11,12 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import is_bool_dtype, is_float_dtype, is_integer_dtype
 
+from keras_lbd.training.data.tables.parsing.spellings import SPELLINGS, rewritten
 from keras_lbd.training.data.tables.schema import MISSING_WORDS, PLACEHOLDER_WORDS
 from keras_lbd.training.data.tables.table import Table
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.settings.table_options import TableOptions
 
-_PADDING = " \t\r\n\0\N{NO-BREAK SPACE}\N{ZERO WIDTH SPACE}\N{IDEOGRAPHIC SPACE}"
 _FULL_WIDTH_TO_ASCII = {code + 0xFEE0: code for code in range(ord("!"), ord("~") + 1)}
 _SAMPLE_ROWS = 2_000
 
@@ -58,9 +58,12 @@ class Cells:
     def words(self) -> pd.Series:
         """Each value as text without padding."""
         values = self.distinct
+        if self.is_numeric and values.dtype.kind == "f" and values.dtype.itemsize < 8:
+            # As it was typed: 0.1, where widening would give 0.10000000149011612.
+            values = pd.Series(values.to_numpy("float32", na_value=np.nan).astype(str), dtype="str")
         if not isinstance(values.dtype, pd.StringDtype):
             values = values.astype(object).map(_to_text, na_action="ignore")
-        words = values.astype("str").fillna("").str.strip(_PADDING)
+        words = values.astype("str").fillna("").str.strip(SPELLINGS["padding"])
         accented = ~words.str.isascii()
         if accented.any():
             words[accented] = [unicodedata.normalize("NFC", word) for word in words[accented]]
@@ -129,9 +132,7 @@ class Cells:
 
 def as_labels(words: Iterable[str]) -> pd.Series:
     """Gives 1, 1.0 and 1,0 one spelling, and likewise 1.5 and 1,5."""
-    labels = pd.Series(words, dtype="str").str.strip()
-    labels = labels.str.replace(r"^(-?\d+)[.,]00?$", r"\1", regex=True)
-    return labels.str.replace(r"^(-?\d+),(\d\d?)$", r"\1.\2", regex=True)
+    return rewritten(pd.Series(words, dtype="str").str.strip(), SPELLINGS["label"])
 
 
 def _is_number(value: object) -> bool:
@@ -139,4 +140,6 @@ def _is_number(value: object) -> bool:
 
 
 def _to_text(value: object) -> str:
+    if isinstance(value, pd.Period):
+        return str(value.start_time)
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)

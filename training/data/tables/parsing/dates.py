@@ -1,23 +1,14 @@
 """Reads dates and times of day, however they are spelled, as ISO text."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
 
 from keras_lbd.training.data.tables.parsing.cells import Cells
-from keras_lbd.training.settings.table_options import DATE_ORDERS
+from keras_lbd.training.data.tables.parsing.spellings import SPELLINGS, rewritten
 
-# Fractions of a second and time zones are ignored: the clock time counts, as it is written.
-_CLOCK = r"\d\d?(?::\d\d(?::\d\d(?:[.,]\d+)?)?|\.\d\d\.\d\d)(?: ?[AaPp][Mm])?"
-_ZONE = r"(?: ?(?:Z|UTC|GMT|[-+]\d\d(?::?\d\d)?))?"
-_DATE_AND_CLOCK = rf"^(.{{6,}}?)(?:T|,? +)({_CLOCK}){_ZONE}$"
-_CLOCK_FORMATS = ("%H:%M:%S", "%H:%M", "%I:%M:%S%p", "%I:%M%p")
-_NAMED_MONTHS = ("%d-%b-%Y", "%b-%d-%Y", "%Y-%b-%d", "%d-%b-%y", "%b-%d-%y", "%b-%Y")
-_CLEAR_FORMATS = ("%Y-%m-%d", "%Y-%m", "%m-%Y", *_NAMED_MONTHS)
-_FORMATS_BY_ORDER = {
-    "dmy": ("%d-%m-%Y", "%d-%m-%y"),
-    "mdy": ("%m-%d-%Y", "%m-%d-%y"),
-    "ymd": ("%y-%m-%d",),
-}
+_DATE, _TIME, _DURATION = SPELLINGS["date"], SPELLINGS["time"], SPELLINGS["duration"]
 
 
 def read_dates(cells: Cells, usual_order: str | None = None) -> pd.Series:
@@ -52,6 +43,14 @@ def read_times(cells: Cells) -> pd.Series:
     return _iso(times).str[-8:]
 
 
+def durations(cells: Cells) -> np.ndarray:
+    """Gives each distinct value in seconds, or NaN if it is no duration."""
+    texts = rewritten(cells.texts.str.lower(), _DURATION["rewrites"])
+    parts = texts.str.extract(_DURATION["pattern"])
+    seconds = parts.iloc[:, 1:].astype(float).to_numpy() @ _DURATION["seconds"]
+    return np.where(parts[0] == "-", -seconds, seconds)
+
+
 def looks_like_date(cells: Cells) -> np.ndarray:
     """Whether each distinct value is a date in some order."""
     return _readings(cells.texts).notna().any(axis=1).to_numpy()
@@ -78,40 +77,24 @@ def _date_order(cells: Cells, readings: pd.DataFrame, usual_order: str | None) -
 
 
 def _readings(texts: pd.Series) -> pd.DataFrame:
-    """The values as dates, or NaT, with a column for each order of day, month and year."""
-    has_clock = texts.str.match(_DATE_AND_CLOCK)
-    clocks = texts.str.replace(_DATE_AND_CLOCK, r"\2", regex=True).where(has_clock, "0:00")
+    """Gives the values as dates, or NaT, with a column for each order of day, month and year."""
+    texts, with_time = texts.str.lower(), _DATE["with_time"]
+    clocks = rewritten(texts, [(with_time, r"\2")]).where(texts.str.match(with_time), "0:00")
     since_midnight = _parse_clock(clocks) - pd.Timestamp("1900-01-01")
-    days = _with_hyphens(texts.str.replace(_DATE_AND_CLOCK, r"\1", regex=True))
-    clear = _parse(days, _CLEAR_FORMATS)
+    days = rewritten(texts, [(with_time, r"\1"), *_DATE["rewrites"]])
+    clear = _parse(days, _DATE["formats"])
     unclear = days.where(clear.isna())
-    readings = {order: _parse(unclear, _FORMATS_BY_ORDER[order]) for order in DATE_ORDERS}
+    readings = {order: _parse(unclear, each) for order, each in _DATE["formats_by_order"].items()}
     return pd.DataFrame({o: clear.fillna(dates) + since_midnight for o, dates in readings.items()})
 
 
-def _with_hyphens(days: pd.Series) -> pd.Series:
-    """Turns `Monday, January 1st, 2024` into `jan-1-2024`, and `20240101` into `2024-01-01`."""
-    replacements = {
-        r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*[.,]? +": "",
-        r"(\d)(st|nd|rd|th)\b": r"\1",
-        r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*": r"\1",
-        r"^(\d{4})(\d\d)(\d\d)(\.0)?$": r"\1-\2-\3",
-        r"^\d+[.,]\d+$": "",  # a number, which would pass for a year and a month
-        r"[ ,./-]+": "-",
-    }
-    days = days.str.lower()
-    for pattern, replacement in replacements.items():
-        days = days.str.replace(pattern, replacement, regex=True)
-    return days
-
-
 def _parse_clock(texts: pd.Series) -> pd.Series:
-    clocks = texts.where(texts.str.fullmatch(_CLOCK))
-    clocks = clocks.str.replace(r"(:\d\d:\d\d)[.,]\d+", r"\1", regex=True)
-    return _parse(clocks.str.replace(".", ":").str.replace(" ", ""), _CLOCK_FORMATS)
+    clocks = rewritten(texts.str.lower(), _TIME["rewrites"])
+    clocks = clocks.where(clocks.str.match(_TIME["pattern"]))
+    return _parse(clocks, ("%H:%M:%S", "%I:%M:%S%p"))
 
 
-def _parse(texts: pd.Series, formats: tuple[str, ...]) -> pd.Series:
+def _parse(texts: pd.Series, formats: Sequence[str]) -> pd.Series:
     """Each text in the first format that it fits."""
     # pandas reads "now" and "today" whatever the format.
     codes, distinct = texts.where(texts.str.contains(r"\d")).factorize(use_na_sentinel=False)

@@ -1,6 +1,8 @@
 """Reads numbers as people write them: 1,234.5, 1.234,5, (12), 12 kg."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pandas as pd
@@ -8,13 +10,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from keras_lbd.training.data.tables.parsing.cells import Cells, as_labels
+from keras_lbd.training.data.tables.parsing.dates import durations
+from keras_lbd.training.data.tables.parsing.spellings import SPELLINGS, rewritten
+from keras_lbd.training.data.tables.schema import Column
 from keras_lbd.training.settings.table_options import DECIMAL_MARKS
 
 MOSTLY = 0.9  # a column is of a kind when this share of its values is
 
 _FEW_UNITS = 3
-_SPACES = " \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}"
-_GROUP_MARKS = f"{_SPACES}'\N{RIGHT SINGLE QUOTATION MARK}"
+_GROUP_MARKS = SPELLINGS["number"]["group_marks"]
 _OTHER_MARK = {".": ",", ",": "."}
 _SIMPLE_NUMBER = r"^(-?\d+(\.\d+)?([eE][-+]?\d+)?)?$"
 _CLEAR_POINT = r"^-?0\.|\.(\d\d?|\d{4,})$"  # one that cannot mark thousands
@@ -23,20 +27,22 @@ _CURRENCY_BEFORE = r"^[-(]?([A-Z]{0,2}[$€£¥₹]|[A-Z]{3} ) ?[-.,\d]"
 _UNIT_AFTER = rf"^[-+(]?\d[\d.,{_GROUP_MARKS}]*([%$€£¥₹°µA-Za-z][^\s\d]{{0,11}}[23]?)$"
 
 
-def read_numbers(cells: Cells, unit: str | None = None) -> np.ndarray:
-    """Each distinct value as a number, or NaN if it is missing. Anything else is refused."""
+def read_numbers(cells: Cells, column: Column) -> np.ndarray:
+    """Gives each distinct value as a number, or NaN if it is missing. Anything else is refused."""
     numbers = simple_numbers(cells)
     if numbers is None:
-        stored = cells.stored_numbers
-        numbers = np.where(np.isnan(stored), _parse_column(cells, unit), stored)
+        numbers = cells.stored_numbers
+        if column.is_duration:
+            numbers = np.where(np.isnan(numbers), durations(cells), numbers)
+        unread = np.isnan(numbers)
+        numbers = np.where(unread, _parse_column(cells, column, unread), numbers)
     if cells.options.missing:
-        markers = pd.to_numeric(as_labels(cells.options.missing), errors="coerce").to_numpy(float)
-        numbers = np.where(np.isin(numbers, markers), np.nan, numbers)
+        numbers = np.where(np.isin(numbers, marked_numbers(cells.options.missing)), np.nan, numbers)
     cells.refuse(
         np.abs(numbers) > np.finfo(np.float32).max,
         "is infinite, or too large for a network. Correct it, or empty the cell.",
     )
-    if unit == "%":
+    if column.unit == "%":
         cells.refuse(
             (np.abs(numbers) > 0) & ~cells.words.str.contains("%"),
             "could be a percentage or a fraction. Write it with a %, like the training values.",
@@ -44,20 +50,40 @@ def read_numbers(cells: Cells, unit: str | None = None) -> np.ndarray:
     return numbers
 
 
+@cache
+def marked_numbers(markers: tuple[str, ...]) -> list[float]:
+    """Gives the numbers among the markers of a missing value, and what float32 makes of them."""
+    numbers = pd.to_numeric(as_labels(markers), errors="coerce").to_numpy(float)
+    numbers = numbers[np.isfinite(numbers)]
+    narrow = numbers[np.abs(numbers) < 3.4028236e38].astype("float32")
+    narrow = narrow[np.isin(narrow.astype(str).astype(float), numbers)]
+    return np.union1d(numbers, narrow).tolist()
+
+
+def with_spelling(cells: Cells, column: Column) -> Column:
+    """Remembers the decimal mark of a column that has been read, and whether it marks thousands."""
+    origin = cells.table.origin
+    mark = cells.options.decimal or origin.spellings.get(cells.name)
+    if not mark and origin.separator:
+        mark = _mark_of_file(cells, {})
+    if not mark or simple_numbers(cells) is not None:
+        return replace(column, decimal=mark)
+    marks_thousands = _written(cells, column.unit).str.contains(_OTHER_MARK[mark], regex=False)
+    return replace(column, decimal=mark, marks_thousands=bool(marks_thousands.any()) or None)
+
+
 def simple_numbers(cells: Cells) -> np.ndarray | None:
-    """The quick way for most columns: the values, if all are numbers as a program writes them."""
+    """Reads most columns quickly: those whose values are all numbers as a program writes them."""
     if cells.is_numeric:
         return cells.stored_numbers
-    if not isinstance(cells.distinct.dtype, pd.StringDtype):
+    if (texts := _simple_texts(cells)) is None:
         return None
-    texts = pa.array(cells.distinct)
-    if not pc.all(pc.match_substring_regex(texts, _SIMPLE_NUMBER)).as_py():
-        return None
-    if pc.any(pc.match_substring(texts, ".")).as_py():
-        spellings = cells.table.origin.spellings
-        if not pc.any(pc.match_substring_regex(texts, _CLEAR_POINT)).as_py():
+    if _has_match(texts, r"\."):
+        if not _has_match(texts, _CLEAR_POINT):
             return None
-        if (cells.options.decimal or spellings.setdefault(cells.name, ".")) != ".":
+        if (
+            cells.options.decimal or cells.table.origin.spellings.setdefault(cells.name, ".")
+        ) != ".":
             return None
     return np.array(pc.if_else(pc.equal(texts, ""), None, texts).cast(pa.float64()))
 
@@ -88,10 +114,11 @@ def shared_unit(cells: Cells) -> str | None:
     return None
 
 
-def _parse_column(cells: Cells, unit: str | None) -> np.ndarray:
-    texts = _written(cells, unit)
+def _parse_column(cells: Cells, column: Column, wanted: np.ndarray) -> np.ndarray:
+    unit = column.unit
+    texts = _written(cells, unit).where(wanted, "")
     readings = {mark: _parse(texts, mark) for mark in DECIMAL_MARKS}
-    mark = cells.options.decimal or _decimal_mark(cells, readings)
+    mark = cells.options.decimal or _decimal_mark(cells, column, readings)
     numbers = readings[mark]
     unread = np.isnan(numbers) & (texts != "")
     cells.refuse(
@@ -120,16 +147,14 @@ def _written(cells: Cells, unit: str | None = None) -> pd.Series:
 def _plain(texts: pd.Series, unit: str | None) -> pd.Series:
     """Takes off the unit, and writes each kind of minus as a leading hyphen."""
     if unit:
-        texts = texts.str.replace(unit, "", n=1).str.strip(_SPACES).mask(texts == unit, unit)
-    texts = texts.str.replace("\N{MINUS SIGN}", "-")
-    return texts.str.replace(r"^\(([\d.,' ]+)\)$|^([\d.,' ]+)-$", r"-\1\2", regex=True)
+        bare = texts.str.replace(unit, "", n=1).str.strip(SPELLINGS["padding"])
+        texts = bare.mask(texts == unit, unit)
+    return rewritten(texts, SPELLINGS["number"]["signs"])
 
 
 def _fits(texts: pd.Series, mark: str) -> pd.Series:
-    between = f"[{_OTHER_MARK[mark]}{_GROUP_MARKS}]"
-    grouped = rf"[1-9]\d{{0,2}}({between}\d{{3}})+|[1-9]\d?({between}\d\d)+{between}\d{{3}}"
-    number = rf"[-+]?((\d+|{grouped})([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?"
-    return texts.str.fullmatch(number.replace(r"\d", "[0-9]"))  # not the digits of other scripts
+    pattern = SPELLINGS["number"]["pattern"].replace("POINT", f"[{mark}]")
+    return texts.str.fullmatch(pattern.replace("GROUP", f"[{_OTHER_MARK[mark]}{_GROUP_MARKS}]"))
 
 
 def _parse(texts: pd.Series, mark: str) -> np.ndarray:
@@ -141,27 +166,43 @@ def _parse(texts: pd.Series, mark: str) -> np.ndarray:
     )
 
 
-def _decimal_mark(cells: Cells, readings: dict[str, np.ndarray]) -> str:
-    """The mark that the column shows, or else the one that the rest of its file shows."""
+def _decimal_mark(cells: Cells, column: Column, readings: dict[str, np.ndarray]) -> str:
+    """Goes by the column's cells, then by its training file, then by the rest of its own file."""
     origin = cells.table.origin
     mark = origin.spellings.get(cells.name) or _mark_shown(readings)
     ambiguous = np.abs(readings["."]) != np.abs(readings[","])
     ambiguous &= ~np.isnan(readings["."])
     if not mark and not ambiguous.any():
         return "."
+    mark = mark or _remembered_mark(cells, column, ambiguous)
     if not mark:
-        mark = _mark_of_file(cells)
+        mark = _mark_of_file(cells, {})
         if mark == "," and _commas_start_at_a_thousand(readings["."], ambiguous, cells.texts):
             mark = None
     if not mark:
         # Points between thousands come with semicolons or tabs between the cells.
-        if origin.separator in (",", None):
+        if origin.separator in (",", " ", None):
             ambiguous &= cells.texts.str.contains(",").to_numpy()
         cells.refuse(
             ambiguous,
             "could have a decimal mark or a thousands mark. Pass --decimal . or --decimal ,",
         )
     return origin.spellings.setdefault(cells.name, mark or ".")
+
+
+def _remembered_mark(cells: Cells, column: Column, ambiguous: np.ndarray) -> str | None:
+    """Gives the training file's mark, unless this file may have been saved in another way."""
+    origin, schema = cells.table.origin, cells.table.origin.schema
+    if not (column.decimal and schema and origin.separator):
+        return column.decimal
+    if (
+        _mark_of_file(cells, {each.name: each.decimal for each in schema.columns})
+        == _OTHER_MARK[column.decimal]
+    ):
+        return None
+    has_other = cells.texts[ambiguous].str.contains(_OTHER_MARK[column.decimal], regex=False).any()
+    is_as_before = origin.separator == schema.separator or column.marks_thousands or not has_other
+    return column.decimal if is_as_before else None
 
 
 def _commas_start_at_a_thousand(numbers: np.ndarray, marked: np.ndarray, texts: pd.Series) -> bool:
@@ -175,16 +216,33 @@ def _mark_shown(readings: dict[str, np.ndarray]) -> str | None:
     return None if point == comma else "." if point > comma else ","
 
 
-def _mark_of_file(cells: Cells) -> str | None:
-    """The mark that the table's columns of numbers agree on."""
+def _mark_of_file(cells: Cells, usual: Mapping[str, str | None]) -> str | None:
+    """Gives the mark that the columns agree on, leaving out those that show their `usual` one."""
     origin = cells.table.origin
-    if origin.decimal_mark is None:
-        marks = set()
-        for position in range(len(cells.table.names)):
-            other = replace(cells, position=position).sample()
-            if not other.is_numeric and looks_like_number(other)[other.texts != ""].all():
-                texts = _written(other)
-                marks.add(_mark_shown({mark: _parse(texts, mark) for mark in DECIMAL_MARKS}))
-        shown = list(filter(None, marks))
-        origin.decimal_mark = shown[0] if len(shown) == 1 else ""
-    return origin.decimal_mark or None
+    if origin.marks_shown is None:
+        columns = (replace(cells, position=at).sample() for at in range(len(cells.table.names)))
+        origin.marks_shown = {other.name: mark for other in columns if (mark := _own_mark(other))}
+    shown = {mark for name, mark in origin.marks_shown.items() if mark != usual.get(name)}
+    return shown.pop() if len(shown) == 1 else None
+
+
+def _own_mark(cells: Cells) -> str | None:
+    if cells.is_numeric:
+        return None
+    if (simple := _simple_texts(cells)) is not None:
+        return "." if _has_match(simple, _CLEAR_POINT) else None
+    if not looks_like_number(cells)[cells.texts != ""].all():
+        return None
+    return _mark_shown({mark: _parse(_written(cells), mark) for mark in DECIMAL_MARKS})
+
+
+def _simple_texts(cells: Cells) -> pa.Array | None:
+    """Gives the values if all are text, and numbers as a program writes them."""
+    if not isinstance(cells.distinct.dtype, pd.StringDtype):
+        return None
+    texts = pa.array(cells.distinct)
+    return texts if pc.all(pc.match_substring_regex(texts, _SIMPLE_NUMBER)).as_py() else None
+
+
+def _has_match(texts: pa.Array, pattern: str) -> bool:
+    return bool(pc.any(pc.match_substring_regex(texts, pattern)).as_py())

@@ -1,5 +1,7 @@
 """Turns a column's cells into the array that a model takes."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 
@@ -18,7 +20,7 @@ def read_values(cells: Cells, column: Column) -> np.ndarray:
     """One value for each row: floats with NaN for missing, or else strings with "" for missing."""
     match column.kind:
         case "number":
-            return cells.by_row(read_numbers(cells, column.unit))
+            return cells.by_row(read_numbers(cells, column))
         case "date":
             return cells.by_row(read_dates(cells, column.date_order))
         case "time":
@@ -32,6 +34,8 @@ def read_values(cells: Cells, column: Column) -> np.ndarray:
 def read_features(table: Table, schema: Schema, options: TableOptions) -> dict[str, np.ndarray]:
     """The values of each column that the model reads, under its name in training."""
     positions = _feature_positions(table, schema)
+    table.origin.schema = schema
+    options = replace(options, missing=(*options.missing, *table.origin.stray_words))
     return {
         column.name: read_values(Cells(table, positions[column.name], options), column)
         for column in schema.features

@@ -1,0 +1,144 @@
+"""Reads numbers, dates and times from text, in TensorFlow operations that can be exported.
+
+Cells are `(rows, columns)`, and results float64 with NaN for a cell that cannot be read.
+"""
+
+import math
+import re
+import tomllib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+
+SPELLINGS = tomllib.loads(Path(__file__).with_name("spellings.toml").read_text(encoding="utf-8"))
+
+_MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
+_DATE_FIELDS = {"Y": r"\d{4}", "y": r"\d\d", "m": r"\d\d?", "b": "[a-z]{3}", "d": r"\d\d?"}
+_FULL_WIDTH_SHIFT = 0xFEE0
+
+
+def rewritten(cells: tf.Tensor, rules: Sequence[Sequence[str]]) -> tf.Tensor:
+    """Applies pairs of a pattern and its replacement, in order."""
+    for pattern, replacement in rules:
+        cells = tf.strings.regex_replace(cells, pattern, replacement)
+    return cells
+
+
+def unpadded(cells: tf.Tensor) -> tf.Tensor:
+    """Takes every kind of space off both ends."""
+    padding = "[" + "".join(rf"\x{{{ord(char):x}}}" for char in SPELLINGS["padding"]) + "]+"
+    return tf.strings.regex_replace(cells, f"^{padding}|{padding}$", "")
+
+
+def narrowed(cells: tf.Tensor) -> tf.Tensor:
+    """Turns full-width digits, letters and signs into ASCII."""
+    codes = tf.strings.unicode_decode(tf.reshape(cells, [-1]), "UTF-8")
+    narrow = codes.values - _FULL_WIDTH_SHIFT
+    narrow = tf.where((narrow >= ord("!")) & (narrow <= ord("~")), narrow, codes.values)
+    return tf.reshape(
+        tf.strings.unicode_encode(codes.with_values(narrow), "UTF-8"), tf.shape(cells)
+    )
+
+
+def unless(missing: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+    """Puts NaN wherever a value is `missing`."""
+    return tf.where(missing, tf.constant(math.nan, "float64"), values)
+
+
+def read_numbers(cells: tf.Tensor, unit: str | None, decimal: str | None) -> tf.Tensor:
+    """Reads each column under the decimal mark that its cells show, or else under `decimal`."""
+    bare = unpadded(tf.strings.regex_replace(cells, re.escape(unit), "", False)) if unit else cells
+    bare = rewritten(bare, SPELLINGS["number"]["signs"])
+    point, comma = _under_mark(bare, ".", ","), _under_mark(bare, ",", ".")
+    lead = _count_read(point) - _count_read(comma)
+    numbers = tf.where((lead < 0) | ((lead == 0) & (decimal == ",")), comma, point)
+    if decimal is None:
+        has_comma = tf.strings.regex_full_match(bare, ".*,.*")
+        numbers = unless((lead == 0) & has_comma & (point != comma), numbers)
+    if unit:  # among 1.2k and 3k, a bare 900 is on another scale
+        has_unit = tf.strings.regex_full_match(cells, f".*{re.escape(unit)}.*")
+        needs_unit = tf.reduce_any(has_unit, axis=0) | (unit == "%")
+        numbers = unless(needs_unit & ~has_unit & (numbers != 0), numbers)
+    return numbers
+
+
+def read_durations(cells: tf.Tensor) -> tf.Tensor:
+    """Reads durations such as `1 days 02:30:00` as seconds."""
+    rules = SPELLINGS["duration"]
+    text = rewritten(tf.strings.lower(cells), rules["rewrites"])
+    parts = _groups(text, rules["pattern"], range(2, 6))
+    seconds = sum(part * size for part, size in zip(parts, rules["seconds"], strict=True))
+    return tf.where(tf.strings.regex_full_match(text, "=-.*"), -seconds, seconds)
+
+
+def read_times(cells: tf.Tensor) -> tf.Tensor:
+    """Reads times of day as hours since midnight."""
+    text = rewritten(tf.strings.lower(cells), SPELLINGS["time"]["rewrites"])
+    hour, minute, second = _groups(text, SPELLINGS["time"]["pattern"], (1, 2, 3))
+    has_half, is_late = (tf.strings.regex_full_match(text, ending) for ending in (".*m", ".*pm"))
+    wrong = tf.where(has_half, (hour < 1) | (hour > 12), hour > 23)
+    hour = tf.where(has_half, hour % 12 + 12 * tf.cast(is_late, "float64"), hour)
+    return unless(wrong, hour + minute / 60 + second / 3600)
+
+
+def read_dates(cells: tf.Tensor, usual_orders: Sequence[str | None]) -> tf.Tensor:
+    """Reads dates as days since 1970, each column in the order that its cells show or its own."""
+    rules, text = SPELLINGS["date"], tf.strings.lower(cells)
+    has_time = tf.strings.regex_full_match(text, rules["with_time"])
+    times = tf.where(has_time, tf.strings.regex_replace(text, rules["with_time"], r"\2"), "0:00")
+    text = rewritten(text, [(rules["with_time"], r"\1"), *rules["rewrites"]])
+    text = rewritten(text, [_as_year_month_day(format_) for format_ in rules["formats"]])
+
+    orders = rules["formats_by_order"]
+    in_each_order = [rewritten(text, [*map(_as_year_month_day, each)]) for each in orders.values()]
+    days = _days(tf.stack(in_each_order, axis=-1))
+    is_usual = np.array([[order == usual for order in orders] for usual in usual_orders])
+    votes = 2 * _count_read(days) + is_usual.astype("int32")
+    counts = (votes == tf.reduce_max(votes, axis=-1, keepdims=True)) & ~tf.math.is_nan(days)
+    earliest = tf.reduce_min(tf.where(counts, days, np.float64(math.inf)), axis=-1)
+    latest = tf.reduce_max(tf.where(counts, days, np.float64(-math.inf)), axis=-1)
+    return unless(earliest != latest, earliest) + read_times(times) / 24
+
+
+def _under_mark(cells: tf.Tensor, mark: str, other: str) -> tf.Tensor:
+    group = f"[{other}{SPELLINGS['number']['group_marks']}]"
+    pattern = SPELLINGS["number"]["pattern"].replace("GROUP", group).replace("POINT", f"[{mark}]")
+    digits = rewritten(cells, [(group, ""), (f"[{mark}]", ".")])
+    fits = tf.strings.regex_full_match(cells, pattern)
+    return tf.strings.to_number(tf.where(fits, digits, "nan"), "float64")
+
+
+def _count_read(values: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_sum(tf.cast(~tf.math.is_nan(values), "int32"), axis=0)
+
+
+def _groups(cells: tf.Tensor, pattern: str, groups: Iterable[int]) -> list[tf.Tensor]:
+    fits = tf.strings.regex_full_match(cells, pattern)
+    captured = (tf.strings.regex_replace(cells, pattern, rf"\{group}") for group in groups)
+    return [tf.strings.to_number(tf.where(fits, text, "nan"), "float64") for text in captured]
+
+
+def _as_year_month_day(format_: str) -> tuple[str, str]:
+    """Makes the rule that rewrites a date of that format, out of the reach of other formats."""
+    codes = format_.replace("%", "").split("-")
+    pattern = "-".join(f"({_DATE_FIELDS[code]})" for code in codes)
+    group = {code.lower().replace("b", "m"): rf"\{at}" for at, code in enumerate(codes, start=1)}
+    return f"^{pattern}$", f"={group['y']} {group['m']} {group.get('d', 1)}"
+
+
+def _days(cells: tf.Tensor) -> tf.Tensor:
+    rules = [(f" {name} ", f" {number} ") for number, name in enumerate(_MONTHS, start=1)]
+    rules += [(r"^=(69|[7-9]\d) ", r"=19\1 "), (r"^=(\d\d) ", r"=20\1 ")]  # as strptime does
+    year, month, day = _groups(rewritten(cells, rules), r"^=(\d+) (\d+) (\d+)$", (1, 2, 3))
+    first, following = _first_of_month(year, month), _first_of_month(year, month + 1)
+    exists = (year >= 1) & (month >= 1) & (month <= 12) & (day >= 1) & (day <= following - first)
+    return unless(~exists, first + day - 1)
+
+
+def _first_of_month(year: tf.Tensor, month: tf.Tensor) -> tf.Tensor:
+    # With years that begin in March, the leap day comes last and the months are regular.
+    year -= tf.cast(month < 3, "float64")
+    leap_days = year // 4 - year // 100 + year // 400
+    return 365 * year + leap_days + (153 * ((month + 9) % 12) + 2) // 5 - 719_468

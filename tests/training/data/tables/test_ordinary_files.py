@@ -1,0 +1,234 @@
+"""Files as other programs write them give the rows that they hold, or a message that works."""
+
+from pathlib import Path
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from keras_lbd.training.data import limits
+from keras_lbd.training.data.sources import load_dataset
+from keras_lbd.training.data.tables.formats import opening
+from keras_lbd.training.data.tables.loading import load_table
+from keras_lbd.training.data.tables.rereading import read_chunks
+from keras_lbd.training.data.tables.schema import Schema
+from keras_lbd.training.errors import UserError
+from keras_lbd.training.settings.config import RunConfig
+from keras_lbd.training.settings.table_options import TableOptions
+
+RANDOM = np.random.default_rng(0)
+TABLE = pd.DataFrame(
+    {
+        "kind": np.repeat(["big cat", "dog", "owl"], 10),
+        "a": RANDOM.integers(5, 99, 30),
+        "y": RANDOM.normal(50, 9, 30).round(2),
+    }
+)
+CSV = TABLE.to_csv(index=False)
+HEADER, *LINES = CSV.splitlines(keepends=True)
+
+
+@pytest.fixture(autouse=True)
+def in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def load(source, **options):
+    """All rows are training rows."""
+    return load_table(source, source, TableOptions(**{"target": "y"} | options), seed=0)
+
+
+def saved(text, name="t.csv"):
+    Path(name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return name
+
+
+def assert_is_the_table(source):
+    dataset = load(source)
+    found = pd.DataFrame(dataset.train.x | {"y": dataset.train.y})
+    pd.testing.assert_frame_equal(found, TABLE, check_dtype=False, check_like=True)
+    return " ".join(dataset.notes + dataset.warnings)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "said"),
+    [
+        ("t.txt", TABLE.to_csv(sep=" ", index=False), ""),
+        ("t.dat", TABLE.to_csv(sep=" ", index=False, decimal=",").replace(" ", " \t ", 2), ""),
+        ("t.data", TABLE.to_csv(sep="\t", index=False), ""),
+        ("t.txt", TABLE.to_csv(sep=" ", index_label=False, quoting=2), "as R writes them"),
+        ("t.csv", TABLE.to_csv(index_label=False, quoting=2), "as R writes them"),
+        ("t.jsonl", TABLE.to_json(orient="records", lines=True), ""),
+        ("t.csv", "".join([HEADER, *LINES[:9], HEADER, *LINES[9:]]), "repeated: t.csv, line 11"),
+        ("t.csv", f"{CSV}*****\nNotes:\nCounts:,Each spring,all plots\nPlots:,Merged\n", "line 35"),
+        ("t.csv", f"{CSV}-----,-----,-----\n(30 rows)\n", "footnote: t.csv, line 32"),
+        ("t.csv", f"{CSV}\nSource: the zoo,,\n", "footnote: t.csv, line 33"),
+        ("t.csv", CSV.replace("y\n", "y,remark\n"), "count as empty: t.csv, line 2 and 29 more"),
+    ],
+    ids=range(11),
+)
+def test_text_files(name, text, said):
+    assert said in assert_is_the_table(saved(text, name))
+
+
+def test_workbooks_with_footers_and_merged_cells():
+    TABLE.to_excel("t.ods", index=False)
+    assert_is_the_table("t.ods")
+    book = openpyxl.Workbook()
+    for row in (["Animals"], list(TABLE), *TABLE.to_numpy().tolist(), [], ["Source: the zoo"]):
+        book.active.append(row)
+    for cells in ("A1:C1", "A3:A12", "A23:A32", "A34:C34"):
+        book.active.merge_cells(cells)
+    book.save("t.xlsx")
+    assert "footnote: t.xlsx, row 34" in assert_is_the_table("t.xlsx")
+
+
+def test_parquet_parts_and_views():
+    TABLE.to_parquet("parts", partition_cols=["kind"])
+    Path("parts/_SUCCESS").touch()
+    assert_is_the_table("parts")
+    table = pa.Table.from_pandas(TABLE).set_column(
+        0, "kind", pa.array(list(TABLE.kind), pa.string_view())
+    )
+    pq.write_table(table, "t.parquet")
+    assert_is_the_table("t.parquet")
+
+    pd.concat([TABLE.assign(a=TABLE.a + n) for n in range(9)]).to_parquet(
+        "more", partition_cols=["kind"]
+    )
+    streamed = load_dataset(RunConfig("more", target="y", stream=True))
+    assert streamed.training_rows + len(streamed.test) == 270
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "target", "message"),
+    [
+        ("t.csv", "".join(LINES), "y", "first row looks like data"),
+        ("t.csv", "".join(line.split(",", 1)[1] for line in LINES), "2", "Add a first line"),
+        ("t.txt", "a b y\n1 2 3\n4 5\n6 7 8\n", "y", "line 3 has 2 cells.*write NA"),
+        ("t.csv", "kind,y\n" + "".join(f"k{n},{n},5\n" for n in range(20)), "y", "3 cells under 2"),
+        ("t.jsonl", '{"y": 1}\n[1]\n', "y", "line 2 is no JSON object"),
+    ],
+    ids=range(5),
+)
+def test_files_that_would_be_misread(name, text, target, message):
+    with pytest.raises(UserError, match=message):
+        load(saved(text, name), target=target)
+
+
+def test_years_may_be_names():
+    assert len(load(saved(CSV.replace("a,y", "2019,2020")), target="2020").train) == 30
+
+
+def test_the_encoding_that_is_advised_works():
+    path = saved(CSV.replace("owl", "caf\x90").replace("dog", "café").encode("latin-1"))
+    with pytest.raises(UserError, match="--encoding") as caught:
+        load(path)
+    assert len(load(path, encoding=str(caught.value).split()[-1].rstrip(".")).train) == 30
+
+
+def test_too_many_cells_are_refused_after_the_first_chunk(monkeypatch):
+    monkeypatch.setattr(opening, "_CHUNK_CELLS", 6)
+    monkeypatch.setattr(limits, "MAX_CELLS", 900)
+    with pytest.raises(UserError, match="more than 900 cells"):
+        load(saved(CSV + "".join(LINES * 5) + "a,line,that,is,refused\n" + "".join(LINES * 9)))
+
+
+def column(source, name="v", **options):
+    return next(
+        c for c in Schema.from_json(load(source, **options).schema).columns if c.name == name
+    )
+
+
+@pytest.mark.parametrize(
+    ("values", "kind"),
+    [
+        (["T", "Y", "N"], "category"),
+        (["F", "N"], "category"),
+        (["Y", "no", "1"], "boolean"),
+        (
+            ["Tools with wooden handles only"] * 26
+            + [f"{n} kinds of the same thing" for n in "ABCD"],
+            "category",
+        ),
+    ],
+)
+def test_codes_and_long_names(values, kind):
+    assert column(TABLE.assign(v=np.resize(values, 30))).kind == kind
+
+
+def test_a_counter_is_one_although_targets_are_missing():
+    table = TABLE.assign(v=range(1, 31), y=TABLE.y.mask(TABLE.index % 4 == 0))
+    assert column(table).reason == "an id: it counts the rows"
+
+
+def test_durations_and_periods_in_every_format():
+    waits = pd.to_timedelta(RANDOM.integers(0, 10**6, 30), "s")
+    table = TABLE.assign(v=waits, quarter=pd.period_range("2000Q1", periods=30, freq="Q"))
+    table.to_parquet("t.parquet")
+    book = openpyxl.Workbook()
+    book.active.append(["v", "quarter", "y"])
+    for wait, quarter, y in zip(waits.to_pytimedelta(), table.quarter, table.y, strict=True):
+        book.active.append([wait, str(quarter), y])
+    book.save("t.xlsx")
+    for source in (table, "t.parquet", "t.xlsx", saved(table.to_csv(index=False))):
+        x = load(source).train.x
+        np.testing.assert_allclose(x["v"], waits.total_seconds(), atol=1e-2)
+        assert x["quarter"][:2].tolist() == ["2000-01-01", "2000-04-01"]
+
+
+def test_float32_matches_markers_and_categories_as_text_does():
+    table = TABLE.assign(v=np.resize([-999.9, 0.3, 7.1], 30), dose=np.resize([0.1, 0.25], 30))
+    table.astype({"v": "float32", "dose": "float32"}).to_parquet("t.parquet")
+    x = load("t.parquet", missing=("-999.9",), types=("dose=category",)).train.x
+    assert (np.isnan(x["v"]).sum(), set(x["dose"])) == (10, {"0.1", "0.25"})
+
+
+def test_a_note_says_when_arrays_and_a_table_get_different_tasks():
+    y = np.resize([3, 4, 5, 6], 30)
+    assert "As arrays, the same targets would be classification" in load(TABLE.assign(y=y)).notes[0]
+    notes = load_dataset(RunConfig("arrays"), (np.eye(30), y)).notes
+    assert "As a table, the same targets would be regression" in notes[0]
+    assert "As arrays" not in load(TABLE.assign(y=y - 3)).notes[0]
+
+
+def predicted(text, training, name="a", **options):
+    schema = Schema.from_json(load(training, **options).schema)
+    source = saved(text, "new.csv") if isinstance(text, str) else text
+    return np.concatenate([x[name] for _, x in read_chunks(source, schema, TableOptions())])
+
+
+def test_the_model_remembers_how_its_file_was_spelt():
+    german = saved("a;b;y\n" + "".join(f"{n}.500;{n},5;{n * n}\n" for n in range(2, 22)))
+    for new in (
+        "a,b\n45.000,4\n",
+        'a,b\n45.000,4\n1,"3,5"\n',
+        pd.DataFrame({"a": ["45.000"], "b": 4}),
+    ):
+        assert predicted(new, german)[0] == 45_000
+    assert predicted("a,b\n45.000,4.5\n", german)[0] == 45  # saved anew, as `b` shows
+    with pytest.raises(UserError, match="--decimal"):
+        predicted("kind;a\ndog;1,234\n", saved(CSV))
+
+
+@pytest.mark.parametrize(
+    ("text", "values", "said"),
+    [
+        ("kind,a\ndog,1\ndog,2\nTotal,3\n", [1, 2, 3], "line 4 may be a row of totals"),
+        ("kind,a\n,\ndog,1\n,\n", [np.nan, 1, np.nan], ""),
+        ("kind,a\n-,-\ndog,1\nemu\n", [np.nan, 1, np.nan], "line 4"),
+        ("name,kind,a,y\nAnn,owl,,tbd\nBo,dog,2,3\nCy,dog,3,5\n", [np.nan, 2, 3], ""),
+        ("name,kind,a\nAnn,owl,pending\nBo,dog,2\nCy,dog,3\n", [np.nan, 2, 3], "'pending'"),
+        ("kind,a\n,kg\ndog,2\ndog,3\n", [2, 3], "units: new.csv, line 2"),
+        ("a,kind\n1,dog\n\n2,dog\nTotal,\n", [1, 2], "blank lines: new.csv, line 3"),
+        ("kind,a\ndog,1\n,\nSource: the zoo,\n", [1], "footnote: new.csv, line 4"),
+    ],
+    ids=range(8),
+)
+def test_when_predicting_a_row_that_could_be_data_is_data(text, values, said, caplog):
+    np.testing.assert_array_equal(predicted(text, TABLE), values)
+    assert said in caplog.text
+    assert bool(said) == bool(caplog.text)
