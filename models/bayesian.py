@@ -186,15 +186,17 @@ class BayesianModel(Trainer):
     def _input_specs(self) -> Any:
         return tree.map_structure(batch_spec, self._runner.graph.inputs)
 
-    def _samplers(self, x: Any) -> list[Sampler]:
+    def _samplers(self, features: Any) -> list[Sampler]:
         with Pass():
-            finish = self._runner.prepare(x, False, lambda layer: layer.samples_at_prediction)
+            finish = self._runner.prepare(
+                features, False, lambda layer: layer.samples_at_prediction
+            )
 
         def sample(seed: Tensor, index: Tensor) -> Tensor:
             with Sampling(seed, index):
                 return finish()
 
-        return [Sampler(self.likelihood, sample)]
+        return [Sampler(self.likelihood, sample, finish.unmasked)]
 
     def _build_likelihood(self) -> None:
         if not self.likelihood.built:  # as it is when loaded from a file

@@ -51,9 +51,5 @@ class Ensemble(Predictor):
     def _input_specs(self) -> Any:
         return self.encoder.specs if self.encoder else self.members[0]._input_specs()
 
-    def _samplers(self, x: Any) -> list[Sampler]:
-        features = self._features(x)
+    def _samplers(self, features: Any) -> list[Sampler]:
         return [sampler for member in self.members for sampler in member._samplers(features)]
-
-    def _features(self, x: Any) -> Tensor:
-        return self.encoder.encode(x) if self.encoder else x

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
@@ -13,14 +13,18 @@ from keras import ops, tree
 
 from keras_lbd.layers.noise import Tensor
 from keras_lbd.models.engine import fit_data
+from keras_lbd.models.engine.runner import pooled
 from keras_lbd.models.engine.tracing import ON_TENSORFLOW, trace_once
-from keras_lbd.models.inference.batches import batches, conform
+from keras_lbd.models.inference.batches import batches, conform, to_array
 from keras_lbd.models.inference.calibration import Calibration
 from keras_lbd.models.inference.results import Prediction
 from keras_lbd.models.inference.sampling import Sampler
 from keras_lbd.models.likelihoods.base import Likelihood, Tensors
+from keras_lbd.models.novelty.detector import Novelty, Signs, contrast_of
+from keras_lbd.models.novelty.judging import TableBatch, judge
 from keras_lbd.models.serving.encoders import Encoder
 from keras_lbd.models.serving.export import DEFAULT_SAMPLES, Endpoints, write_saved_model
+from keras_lbd.models.serving.table_encoder import TableEncoder
 
 FORMAT_VERSION = 2
 _MOST_SAMPLES = 100_000
@@ -32,6 +36,16 @@ class _Plain:
     def __init__(self) -> None:
         self.metadata: dict[str, Any] = {}
         self.traced: dict[str, Callable[..., Any]] = {}
+        self.novelty: Novelty | None = None
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Rows as the networks take them, those networks, and for a table what its cells held."""
+
+    features: Any
+    samplers: list[Sampler]
+    table: TableBatch | None = None
 
 
 class Predictor(keras.Model):
@@ -39,6 +53,7 @@ class Predictor(keras.Model):
 
     likelihood: Likelihood
     encoder: Encoder | None = None
+    _SCORES_ANOMALIES = False  # whether its summary has an `anomaly_score`
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs | {"autocast": False})
@@ -49,6 +64,17 @@ class Predictor(keras.Model):
     def metadata(self) -> dict[str, Any]:
         """Holds JSON values that are saved and exported with the model, such as class names."""
         return self._plain.metadata
+
+    @property
+    def novelty(self) -> Novelty | None:
+        """Tells unfamiliar rows. A run fits it, and `predict_distribution` applies it."""
+        return self._plain.novelty
+
+    @novelty.setter
+    def novelty(self, novelty: Novelty | None) -> None:
+        if novelty is not self._plain.novelty:
+            self._plain.novelty = novelty
+            self._plain.traced.clear()
 
     def predict_distribution(
         self, x: Any, samples: int = DEFAULT_SAMPLES, seed: int = 0, batch_size: int | None = None
@@ -71,7 +97,7 @@ class Predictor(keras.Model):
             >>> result = model.predict_distribution(x, samples=100)
             >>> doubtful = x[result.entropy > 0.5]
         """
-        summary = self._over_batches(self._summary, x, samples, seed, batch_size)
+        summary = self._over_batches(self._answer, x, samples, seed, batch_size)
         return self._result(summary, self.calibration)
 
     def export(self, filepath: str | Path, format: str = "tf_saved_model", **_: Any) -> None:
@@ -106,6 +132,7 @@ class Predictor(keras.Model):
             "format_version": FORMAT_VERSION,
             "calibration": asdict(self.calibration),
             "metadata": json.dumps(self.metadata),  # as text, so that Keras builds nothing from it
+            "novelty": self.novelty and self.novelty.to_text(),
         }
 
     @classmethod
@@ -115,7 +142,9 @@ class Predictor(keras.Model):
             raise ValueError("This model was saved by a newer keras-lbd. Upgrade to open it.")
         calibration = keras.saving.deserialize_keras_object(config.pop("calibration"))
         metadata = json.loads(config.pop("metadata"))
+        novelty = config.pop("novelty", None)
         model = cls(**config)
+        model.novelty = Novelty.from_text(novelty) if novelty else None
         model.calibration = Calibration(**calibration)
         model.metadata.update(metadata)
         return model
@@ -124,9 +153,20 @@ class Predictor(keras.Model):
         """The `tf.TensorSpec` of each raw input."""
         raise NotImplementedError
 
-    def _samplers(self, x: Any) -> list[Sampler]:
-        """Each member network, with everything before its first mask computed for `x`."""
+    def _samplers(self, features: Any) -> list[Sampler]:
+        """Gives each member network, with everything before its first mask computed."""
         raise NotImplementedError
+
+    def _features(self, x: Any) -> Any:
+        return self.encoder.encode(x) if self.encoder else x
+
+    def _batch(self, x: Any) -> Batch:
+        if not isinstance(self.encoder, TableEncoder):
+            features = self._features(x)
+            return Batch(features, self._samplers(features))
+        table = TableBatch(self.encoder, x, self.encoder.read(x))
+        features = self.encoder.features(table.values)
+        return Batch(features, self._samplers(features), table)
 
     def _other_endpoints(self) -> Endpoints:
         return self.encoder.endpoints() if self.encoder else {}
@@ -136,26 +176,70 @@ class Predictor(keras.Model):
             "format_version": FORMAT_VERSION,
             "likelihood": self.likelihood.kind,
             "level": self.calibration.level,
+            **(self.novelty.thresholds if self.novelty else {}),
             **self.metadata,
         }
 
-    def _summary(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> Tensors:
-        return self.likelihood.summarise(self._samplers(x), scales, samples, seed)
+    def _summary(self, batch: Batch, samples: Tensor, seed: Tensor, scales: Tensor) -> Tensors:
+        return self.likelihood.summarise(batch.samplers, scales, samples, seed)
 
-    def _both_summaries(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> Any:
-        kept = [each.replayed(samples, seed, i) for i, each in enumerate(self._samplers(x))]
-        both = scales, Calibration().scales()
-        return [self.likelihood.summarise(kept, each, samples, seed) for each in both]
+    def _answer(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> Tensors:
+        batch = self._batch(x)
+        return self._judged(batch, self._summary(batch, samples, seed, scales))
 
-    def _result(self, summary: dict[str, np.ndarray], calibration: Calibration) -> Prediction:
+    def _judged(self, batch: Batch, summary: Tensors) -> Tensors:
+        """Adds each row's novelty to its summary, and makes unfamiliar rows' answers humbler."""
+        if self.novelty is None:
+            return summary
+        signs = self._signs(batch, summary)[0]
+        distance, verdict = judge(self.novelty, signs, batch.table, self._misfits(batch))
+        return self.likelihood.humbled(summary, ops.relu(distance - 1)) | verdict
+
+    def _signs(self, batch: Batch, summary: Tensors) -> tuple[Signs, Tensor]:
+        """Gives the first network's signs, and the gist of its answer, which drift watches."""
+        first = batch.samplers[0]
+        if self.novelty and self.novelty.counted.size:
+            first = self._samplers(batch.features * self.novelty.counted)[0]
+        outputs, hidden = first.unmasked()
+        contrast = contrast_of(tree.flatten(batch.features)[0])
+        if self._SCORES_ANOMALIES:
+            anomaly = summary["anomaly_score"][:, None]
+            return Signs(hidden, contrast, anomaly), anomaly
+        mean = first.likelihood.mean(outputs)
+        return Signs(hidden, contrast, hidden[0][:, :0]), pooled(mean) if mean.ndim > 2 else mean
+
+    def _misfits(self, batch: Batch) -> Tensor | None:
+        """Says how badly each feature is rebuilt, for a model that rebuilds them."""
+        return None
+
+    def _inspected(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> Any:
+        batch = self._batch(x)
+        summary = self._summary(batch, samples, seed, scales) if self._SCORES_ANOMALIES else {}
+        signs, gist = self._signs(batch, summary)
+        if self.novelty is None:
+            return signs, gist
+        values = tuple(batch.table.values) if batch.table else ()
+        return judge(self.novelty, signs, batch.table, self._misfits(batch))[1], gist, values
+
+    def _three_answers(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> Any:
+        batch = self._batch(x)
+        kept = [each.replayed(samples, seed, i) for i, each in enumerate(batch.samplers)]
+        calibrated, raw = (
+            self._summary(replace(batch, samplers=kept), samples, seed, each)
+            for each in (scales, Calibration().scales())
+        )
+        return self._judged(batch, calibrated), calibrated, raw
+
+    def _result(self, summary: dict[str, Any], calibration: Calibration) -> Prediction:
         return self.likelihood.result(summary, calibration)
 
     def _served(self, x: Any, samples: Tensor, seed: Tensor) -> Tensors:
-        summary = self._summary(x, samples, seed, self.calibration.scales())
-        return self.likelihood.served(summary, self.calibration)
+        summary = self._answer(x, samples, seed, self.calibration.scales())
+        outputs = self.likelihood.served(summary, self.calibration)
+        return {name: values for name, values in outputs.items() if not name.startswith("_")}
 
     def _raw_samples(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> Tensors:
-        return {"outputs": ops.moveaxis(self._samplers(x)[0].stack(samples, seed), 0, 1)}
+        return {"outputs": ops.moveaxis(self._batch(x).samplers[0].stack(samples, seed), 0, 1)}
 
     def _over_batches(
         self, method: Callable[..., Any], x: Any, samples: int, seed: int, batch_size: int | None
@@ -175,25 +259,7 @@ class Predictor(keras.Model):
                 self._plain.traced[method.__name__] = trace_once(method, specs)
             traced = self._plain.traced[method.__name__]
             outputs = traced(conform(batch, specs), samples, seed, self.calibration.scales())
-            parts.append(tree.map_structure(ops.convert_to_numpy, outputs))
+            parts.append(tree.map_structure(to_array, outputs))
         if not parts:
             raise ValueError("`x` gave no batches to predict.")
         return tree.map_structure(lambda *arrays: np.concatenate(arrays), *parts)
-
-
-def input_shape_of(model: Predictor) -> tuple[int, ...]:
-    """Gives the shape of one row, or `()` unless the model takes a single array."""
-    specs = model._input_specs()
-    return () if tree.is_nested(specs) else tuple(specs.shape[1:])
-
-
-def with_and_without_calibration(model: Predictor, x: Any) -> tuple[Any, Any]:
-    """`predict_distribution(x)`, and the same before calibration, for the cost of one."""
-    fitted, raw = model._over_batches(model._both_summaries, x, DEFAULT_SAMPLES, 0, None)
-    plain = Calibration(level=model.calibration.level)
-    return model._result(fitted, model.calibration), model._result(raw, plain)
-
-
-def sample_outputs(model: Predictor, x: Any, samples: int, seed: int) -> np.ndarray:
-    """The uncalibrated raw outputs of a single network; `(rows, samples, outputs)`."""
-    return model._over_batches(model._raw_samples, x, samples, seed, None)["outputs"]

@@ -84,7 +84,7 @@ class Trainer(Predictor):
             use_xla = not issparse(x) and speed.should_use_xla(self, self._runner.graph)
             self._update(jit_compile=use_xla)
             self._xla_is_chosen = True
-        self.calibration = Calibration()  # it was fitted to the old weights
+        self.calibration, self.novelty = Calibration(), None  # both were fitted to the old weights
         self._scratch.validation_data = fit_data.held_out(x, y, split, validation_data)
         usual_steps = self.steps_per_execution
         if self._auto_steps and not self.run_eagerly:

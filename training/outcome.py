@@ -62,7 +62,7 @@ def log_result(
     metrics |= {f"final_rate/{layer}": float(rate.mean()) for layer, rate in result.rates.items()}
     scales = result.model.calibration.scales()
     metrics |= {f"calibration/{name}": float(getattr(scales, name)) for name in plan.task.scales}
-    writer.metrics(metrics)
+    writer.metrics(metrics | (result.model.novelty.thresholds if result.model.novelty else {}))
 
     notes = {"notes": plan.dataset.notes, "warnings": [*plan.dataset.warnings, *result.warnings]}
     writer.documents({store.CURVES_FILE: found.curves, "data.json": notes | result.model.metadata})

@@ -12,6 +12,7 @@ from keras_lbd.cli.comparing import compare_and_show, report_and_show
 from keras_lbd.cli.options import DataName, Json, Recipe, ReportFolder, Run, with_settings
 from keras_lbd.display import console, tables
 from keras_lbd.display.training import train_and_show
+from keras_lbd.display.unfamiliar import show_drift, show_tally
 from keras_lbd.training.comparison.report_folder import check_report_folder
 from keras_lbd.training.comparison.variants import parse_variants
 from keras_lbd.training.data.sources import check_file
@@ -28,6 +29,7 @@ from keras_lbd.training.start import Request
 if TYPE_CHECKING:
     from keras_lbd.training.predict.trained import TrainedModel
 
+_DRIFTED = 3  # the exit status; a crash has 1, and a user's mistake 2
 
 app = typer.Typer(
     help="Train networks that learn their own dropout rates and say how sure they are.",
@@ -103,13 +105,16 @@ def predict(
     if not (wants_maps := output.suffix.lower() == ".npz"):
         check_output(output, source=Path(file))
     model = _load(run).model
+    from keras_lbd.training.evaluation.unfamiliar import Tally
     from keras_lbd.training.predict.answers import predicted_chunks, write_maps
 
+    tally = Tally(model)
     if wants_maps:
-        rows = write_maps(model, file, output.expanduser())
+        rows = write_maps(model, file, output.expanduser(), tally)
     else:
-        rows = write_table(predicted_chunks(model, file, options, top), output)
+        rows = write_table(predicted_chunks(model, file, options, top, tally), output)
     console.say([f"Wrote {rows:,} rows to {output}."])
+    show_tally(tally)
 
 
 @app.command()
@@ -125,17 +130,65 @@ def evaluate(
     options = TableOptions(**settings)
     check_file(file)
     trained = _load(run)
+    from keras_lbd.training.evaluation.unfamiliar import Tally
     from keras_lbd.training.predict.answers import evaluate as evaluate_model
 
-    scores, notes, warnings = evaluate_model(trained.model, file, options)
+    tally = Tally(trained.model)
+    scores, notes, warnings = evaluate_model(trained.model, file, options, tally)
     console.say(notes)
     if as_json:
-        console.print_json({"run_id": trained.run_id, **vars(scores), "warnings": warnings})
+        counts = tally.to_json() if tally.rows else {}
+        console.print_json(
+            {"run_id": trained.run_id, **vars(scores), **counts, "warnings": warnings}
+        )
     else:
         console.results.print(
             tables.metrics_table({"model": scores.metrics}, scores.class_coverage)
         )
     console.warn(warnings)
+    show_tally(tally)
+
+
+@app.command()
+@with_settings(*settings_with(Role.READING))
+def drift(
+    run: Run,
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A table, an .npz file or images.")],
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A .png file for the worst columns.")
+    ] = None,
+    log: Annotated[
+        bool, typer.Option("--log", help="Add the batch to this model's drift run in MLflow.")
+    ] = False,
+    fail_on_drift: Annotated[
+        bool, typer.Option("--fail-on-drift", help="Exit with 3 if the batch has drifted.")
+    ] = False,
+    as_json: Json = False,
+    *,
+    settings: Any,
+) -> None:
+    """Test, with no labels, whether a batch still looks like the training rows."""
+    options = TableOptions(**settings)
+    check_file(file)
+    from keras_lbd.training.drift.picture_file import check_plot
+
+    plot = check_plot(plot) if plot else None
+    trained = _load(run)
+    from keras_lbd.training.predict.drifting import measure_drift
+
+    found = measure_drift(trained.model, file, options)
+    if as_json:
+        console.print_json(found.to_json())
+    else:
+        show_drift(found)
+    if plot:
+        found.draw(plot)
+        console.say([f"Drew the worst columns in {plot}."])
+    if log:
+        drift_run, step = found.log(trained.run_id, file)
+        console.say([f"Logged as batch {step} of run {drift_run[:8]}, in the experiment 'drift'."])
+    if fail_on_drift and found.drifted:
+        raise typer.Exit(_DRIFTED)
 
 
 @app.command()

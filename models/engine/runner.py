@@ -1,7 +1,9 @@
 """Runs a network for its raw outputs, computing what lies before the first mask only once."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -10,9 +12,11 @@ from keras import ops
 from keras_lbd.layers.base import BayesianDropout
 from keras_lbd.layers.graph import Graph, Step, Values
 from keras_lbd.layers.noise import Tensor
+from keras_lbd.layers.passes import Pass
 from keras_lbd.models.engine.tracing import final_operation
 
 _SQUASHES = {keras.activations.softmax: "softmax", keras.activations.sigmoid: "sigmoid"}
+_MOST_HIDDEN_LAYERS, _MOST_UNITS = 4, 512
 
 
 class NetworkRunner:
@@ -38,7 +42,7 @@ class NetworkRunner:
 
     def prepare(
         self, x: Any, training: bool, is_random: Callable[[BayesianDropout], bool], copies: int = 1
-    ) -> Callable[[], Tensor]:
+    ) -> "HalfRun":
         """Runs the steps that no random mask reaches. Each call of the result runs the rest.
 
         The rest sees `copies` of the batch, one after another.
@@ -47,7 +51,14 @@ class NetworkRunner:
         values = self._run(fixed, self.graph.feed(x), training)
         if copies > 1:
             values = {key: ops.concatenate([value] * copies) for key, value in values.items()}
-        return lambda: self._raw_outputs(self._run(random, dict(values), training))
+        return HalfRun(self, lambda: self._run(random, dict(values), training))
+
+    def _hidden_features(self, values: Values) -> list[Tensor]:
+        """Gives the inputs of the last layers with kernels, never counting the first."""
+        steps = [step for step in self.graph.steps if hasattr(step.operation, "kernel")]
+        chosen = steps[1:][-_MOST_HIDDEN_LAYERS:] or [self._last]
+        layers = (pooled(values[id(step.inputs[0])]) for step in chosen)
+        return [units[:, :: math.ceil(units.shape[1] / _MOST_UNITS)] for units in layers]
 
     def _find_squash(self) -> str | None:
         """Looks behind the last steps too, as long as they only reshape or cast."""
@@ -79,6 +90,30 @@ class NetworkRunner:
         if self.squash == "sigmoid":
             logits -= ops.log(ops.maximum(1 - probabilities, 1e-7))
         return logits
+
+
+@dataclass(frozen=True)
+class HalfRun:
+    """A batch that has been through the steps before the first mask."""
+
+    runner: NetworkRunner
+    finish: Callable[[], Values]
+
+    def __call__(self) -> Tensor:
+        """Runs the other steps, and gives the raw outputs."""
+        return self.runner._raw_outputs(self.finish())
+
+    def unmasked(self) -> tuple[Tensor, list[Tensor]]:
+        """Runs them with no masks, and also gives the last hidden layers' features."""
+        with Pass():
+            values = self.finish()
+        return self.runner._raw_outputs(values), self.runner._hidden_features(values)
+
+
+def pooled(x: Tensor) -> Tensor:
+    """Averages over any positions, and gives `(rows, channels)` in float32."""
+    x = ops.cast(x, "float32")
+    return ops.mean(x, axis=tuple(range(1, x.ndim - 1))) if x.ndim > 2 else x
 
 
 def _activation(operation: keras.Operation) -> str | None:

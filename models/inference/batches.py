@@ -66,3 +66,11 @@ def conform(batch: Any, specs: Any) -> Any:
 def is_arrays(x: Any) -> bool:
     """Whether `x` is an array or a structure of arrays, rather than a stream of batches."""
     return all(hasattr(leaf, "shape") for leaf in tree.flatten(x))
+
+
+def to_array(output: Any) -> np.ndarray:
+    """Gives a tensor's values, with text as `str` where TensorFlow has bytes."""
+    array = keras.ops.convert_to_numpy(output)
+    if array.dtype != object:
+        return array
+    return np.array([text.decode(errors="replace") for text in array], object)

@@ -55,6 +55,14 @@ class Calibration:
         index = math.ceil(round(level * LEVEL_STEPS, 6)) - 1
         return self.half_widths[index] if index < len(self.half_widths) else math.inf
 
-    def prediction_sets(self, probabilities: Tensor) -> Tensor:
-        """Says whether each class is in each row's conformal set; `(rows, classes)`."""
-        return probabilities >= np.array(self.set_thresholds, "float32")
+    def prediction_sets(self, probabilities: Tensor, unfamiliar: Tensor | None = None) -> Tensor:
+        """Says whether each class is in each row's conformal set; `(rows, classes)`.
+
+        An unfamiliar row's set also takes all classes but those too unlikely to add up to
+        `1 - level`. Its flatter probabilities would otherwise empty it.
+        """
+        sets = probabilities >= np.array(self.set_thresholds, "float32")
+        if unfamiliar is None:
+            return sets
+        is_possible = probabilities >= (1 - self.level) / len(self.set_thresholds)
+        return sets | (is_possible & unfamiliar[:, None])

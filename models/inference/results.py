@@ -12,8 +12,24 @@ from keras_lbd.models.inference.target_scale import TargetScale
 _CHUNK_ROWS = 8192
 
 
+@dataclass(frozen=True, kw_only=True)
+class Familiarity:
+    """What every answer says of its rows. All are None for a model that has no threshold.
+
+    Attributes:
+        novelty: From 0 to 1, rising with the distance from the training rows; `(rows,)`.
+        unfamiliar: Whether the row is past the threshold, where `novelty` is a half.
+        unfamiliar_because: For a table, text that names the columns; empty for a familiar row.
+    """
+
+    novelty: np.ndarray | None = None
+    unfamiliar: np.ndarray | None = None
+    unfamiliar_because: np.ndarray | None = None
+    _blamed: np.ndarray | None = field(default=None, repr=False)  # (rows, columns)
+
+
 @dataclass(frozen=True)
-class ClassPrediction:
+class ClassPrediction(Familiarity):
     """A classifier's answer.
 
     Attributes:
@@ -28,7 +44,7 @@ class ClassPrediction:
 
 
 @dataclass(frozen=True)
-class RegressionPrediction:
+class RegressionPrediction(Familiarity):
     """A regressor's answer, in the target's units; `(rows,)`, or `(rows, targets)` for several.
 
     Attributes:
@@ -62,12 +78,13 @@ class RegressionPrediction:
 
 
 @dataclass(frozen=True)
-class VaePrediction:
+class VaePrediction(Familiarity):
     """A VAE's answer.
 
     Attributes:
         mean: The reconstruction, averaged over samples; for a table, of its encoded features.
-        anomaly_score: `-log p(x)` in nats, by importance sampling; `(rows,)`.
+        anomaly_score: `-log p(x)` in nats, by importance sampling; `(rows,)`. For a run on a
+            table, it also has half the sum of the squared standardised numbers.
         bound: The semi-implicit lower bound on `log p(x)`; `(rows,)`.
         latent, latent_std: The posterior's mean and spread; `(rows, latent units)`.
     """
@@ -77,6 +94,7 @@ class VaePrediction:
     bound: np.ndarray
     latent: np.ndarray
     latent_std: np.ndarray
+    _nll: np.ndarray | None = field(default=None, repr=False)  # `-log p(x)` alone
 
 
 Prediction = ClassPrediction | RegressionPrediction | VaePrediction

@@ -1,7 +1,7 @@
 """Draws networks one at a time, so that activations never pile up."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 from keras import ops
@@ -13,10 +13,16 @@ Family = TypeVar("Family")  # of likelihood
 
 @dataclass(frozen=True)
 class Sampler(Generic[Family]):
-    """One network, ready for one batch. `draw(seed, index)` gives a sample's raw outputs."""
+    """One network, ready for one batch.
+
+    Attributes:
+        draw: From a seed and an index, gives one sample's raw outputs.
+        unmasked: Gives the raw outputs with no masks, and the last hidden layers' features.
+    """
 
     likelihood: Family
     draw: Callable[[Tensor, Tensor], Tensor]
+    unmasked: Callable[[], tuple[Tensor, list[Tensor]]]
 
     def stack(self, samples: Tensor, seed: Tensor, member: int = 0) -> Tensor:
         """The outputs of all samples; `(samples, rows, ...)`."""
@@ -27,4 +33,4 @@ class Sampler(Generic[Family]):
     def replayed(self, samples: Tensor, seed: Tensor, member: int) -> "Sampler[Family]":
         """The same samples, drawn once and kept, for summarising more than once."""
         outputs = self.stack(samples, seed, member)
-        return Sampler(self.likelihood, lambda _, index: outputs[index - member * samples])
+        return replace(self, draw=lambda _, index: outputs[index - member * samples])

@@ -15,6 +15,8 @@ from keras_lbd.models.inference.sampling import Sampler
 
 Tensors = dict[str, Tensor]
 
+_MOST_DOUBT = 0.999  # so that float32 still tells which class was likeliest
+
 
 class Likelihood(keras.layers.Layer):
     """The distribution of the target, given a network's raw outputs."""
@@ -46,7 +48,11 @@ class Likelihood(keras.layers.Layer):
         """Reduces the sampled networks of all members to tensors with one entry for each row."""
         raise NotImplementedError
 
-    def result(self, summary: dict[str, np.ndarray], calibration: Calibration) -> Prediction:
+    def humbled(self, summary: Tensors, excess: Tensor) -> Tensors:
+        """Makes the summary less sure, the more a row's distance exceeds the threshold."""
+        return summary
+
+    def result(self, summary: dict[str, Any], calibration: Calibration) -> Prediction:
         """Turns the summary of all rows into what `predict_distribution` returns."""
         raise NotImplementedError
 
@@ -84,13 +90,29 @@ class ClassLikelihood(Likelihood):
         information = ops.relu(entropy - mean_entropy)
         return {"mean": mean, "entropy": entropy, "mutual_information": information}
 
-    def result(self, summary: dict[str, np.ndarray], calibration: Calibration) -> ClassPrediction:
+    def humbled(self, summary: Tensors, excess: Tensor) -> Tensors:
+        """Mixes in networks that are each sure of a random class, which keeps the likeliest."""
+        mean, entropy = summary["mean"], summary["entropy"]
+        doubt = ops.reshape(doubt_at(excess), (-1, *[1] * (len(entropy.shape) - 1)))
+        mean += doubt[..., None] * (self.mean(ops.zeros((self.width,))) - mean)
+        new_entropy = ops.where(doubt > 0, self.entropy(mean), entropy)
+        information = summary["mutual_information"]
+        information += new_entropy - entropy + doubt * (entropy - information)
+        return {"mean": mean, "entropy": new_entropy, "mutual_information": ops.relu(information)}
+
+    def result(self, summary: dict[str, Any], calibration: Calibration) -> ClassPrediction:
         return ClassPrediction(**summary)
 
     def served(self, summary: Tensors, calibration: Calibration) -> Tensors:
         if not calibration.set_thresholds:
             return summary
-        return summary | {"prediction_set": calibration.prediction_sets(summary["mean"])}
+        sets = calibration.prediction_sets(summary["mean"], summary.get("unfamiliar"))
+        return summary | {"prediction_set": sets}
+
+
+def doubt_at(excess: Tensor) -> Tensor:
+    """Rises from 0 to nearly 1, slowly at first, since many rows just past a threshold are fine."""
+    return _MOST_DOUBT * ops.square(excess) / (1 + ops.square(excess))
 
 
 def shaped_like(y: Tensor, outputs: Tensor) -> Tensor:

@@ -16,7 +16,9 @@ from keras_lbd.models.inference.mixture import Mixture
 from keras_lbd.models.inference.results import Prediction, RegressionPrediction
 from keras_lbd.models.inference.sampling import Sampler
 from keras_lbd.models.inference.target_scale import TargetScale
-from keras_lbd.models.likelihoods.base import Likelihood, Tensors, shaped_like
+from keras_lbd.models.likelihoods.base import Likelihood, Tensors, doubt_at, shaped_like
+
+_MOST_LOG_SPREAD = 2.0  # a factor of 7, past which the spread of a log target means nothing
 
 
 @keras.saving.register_keras_serializable("keras_lbd")
@@ -71,7 +73,25 @@ class Gaussian(Likelihood):
         by_row = {"_means": ops.moveaxis(means, 0, -1), "_stds": ops.moveaxis(stds, 0, -1)}
         return Mixture(means, stds, self.target).moments() | by_row
 
-    def result(self, summary: dict[str, np.ndarray], calibration: Calibration) -> Prediction:
+    def humbled(self, summary: Tensors, excess: Tensor) -> Tensors:
+        """Widens each component, until far rows' intervals take in the training targets too."""
+        means, stds = (ops.moveaxis(summary[name], -1, 0) for name in ("_means", "_stds"))
+        excess = ops.reshape(excess, (-1, *[1] * (len(means.shape) - 2)))
+        weight = ops.sqrt(doubt_at(excess) * ops.log1p(ops.square(excess)))
+        extra = weight * (1 + ops.square(ops.mean(means, axis=0)))
+        if self.target.log:
+            extra = ops.minimum(extra, (_MOST_LOG_SPREAD / self.target.scale) ** 2)
+        stds = ops.where(excess > 0, ops.sqrt(ops.square(stds) + extra), stds)
+        old_std, epistemic = summary["std"], summary["epistemic_std"]
+        std = Mixture(means, stds, self.target).moments()["std"]
+        gained = ops.relu(ops.square(std) - ops.square(old_std))
+        return summary | {
+            "_stds": ops.moveaxis(stds, 0, -1),
+            "std": ops.where(excess > 0, std, old_std),
+            "epistemic_std": ops.where(excess > 0, ops.sqrt(epistemic**2 + gained), epistemic),
+        }
+
+    def result(self, summary: dict[str, Any], calibration: Calibration) -> Prediction:
         return RegressionPrediction(**summary, _target=self.target, _calibration=calibration)
 
     def served(self, summary: Tensors, calibration: Calibration) -> Tensors:

@@ -41,15 +41,19 @@ class Measurements(Likelihood):
         return ops.where(self.indicators, ops.sigmoid(outputs), outputs * self.scale + self.shift)
 
     def nll(self, y: Tensor, outputs: Tensor) -> Tensor:
-        # Starting at the data's own spread, the decoder could explain all as noise.
-        std = ops.exp(self._NOISE_GAIN * self.log_noise) / 2 + self._NOISE_FLOOR
-        error = ((y - self.shift) / self.scale - outputs) / std
-        gaussian = (ops.square(error) + math.log(2 * math.pi)) / 2 + ops.log(std * self.scale)
+        at_best = math.log(2 * math.pi) / 2 + ops.log(self._std() * self.scale)
+        return ops.sum(self.misfits(y, outputs) + ops.where(self.indicators, 0.0, at_best), axis=-1)
+
+    def misfits(self, y: Tensor, outputs: Tensor) -> Tensor:
+        """Gives each feature's `-log` density, less what a perfect fit would have."""
+        gaussian = ops.square(((y - self.shift) / self.scale - outputs) / self._std()) / 2
         if not self.indicators.any():
-            return ops.sum(gaussian, axis=-1)
-        return ops.sum(
-            ops.where(self.indicators, ops.softplus(outputs) - y * outputs, gaussian), -1
-        )
+            return gaussian
+        return ops.where(self.indicators, ops.softplus(outputs) - y * outputs, gaussian)
+
+    def _std(self) -> Tensor:
+        # Starting at the data's own spread, the decoder could explain all as noise.
+        return ops.exp(self._NOISE_GAIN * self.log_noise) / 2 + self._NOISE_FLOOR
 
     def get_config(self) -> dict[str, Any]:
         names = ("shift", "scale", "indicators")

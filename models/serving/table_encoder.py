@@ -48,6 +48,13 @@ class TableEncoder:
         self._kinds = {kind: [c for c in columns if c.kind == kind] for kind in _EXPECTED}
         self.measured = [*self._kinds["number"], *self._kinds["date"], *self._kinds["time"]]
         self.coded = [column for column in columns if column.kind in ("category", "boolean")]
+        self.read_order = [*self.measured, *self.coded]
+
+    def owners(self) -> np.ndarray:
+        """Gives, for each feature, its column's place in `read_order`."""
+        place = {column.name: index for index, column in enumerate(self.read_order)}
+        sizes = [len(column.indicators) for column in self.columns]
+        return np.repeat([place[column.name] for column in self.columns], sizes)
 
     def encode(self, x: Any) -> tf.Tensor:
         """Gives `(rows, features)` in float32. Rows that are encoded already stay as they are."""

@@ -46,6 +46,11 @@ class Vocabulary:
         )
 
 
+def gap_code(column: ColumnEncoding) -> int:
+    """Gives the code of a missing cell."""
+    return _codes_of(column)[""]
+
+
 def _codes_of(column: ColumnEncoding) -> dict[str, int]:
     """A missing cell has a level of its own if training saw one."""
     codes = {_key(text): code for code, level in enumerate(column.levels) for text in level}

@@ -15,6 +15,7 @@ from keras_lbd.models.arguments import require
 from keras_lbd.models.inference.sampling import Sampler
 from keras_lbd.models.likelihoods.base import Tensors
 from keras_lbd.models.likelihoods.multinomial import Multinomial
+from keras_lbd.models.predictor import Batch
 from keras_lbd.models.serving.export import DEFAULT_SAMPLES
 from keras_lbd.models.zoo.autoencoder import Autoencoder, dense_decoder
 from keras_lbd.models.zoo.blocks import Activation, dense
@@ -89,19 +90,19 @@ class Recommender(Autoencoder):
         found = self._over_batches(self._top_unseen, x, samples, seed, None)
         return found["top_items"][:, :top], found["top_scores"][:, :top]
 
-    def _samplers(self, x: Any) -> list[Sampler]:
-        (encoder,) = super()._samplers(x)
+    def _samplers(self, features: Any) -> list[Sampler]:
+        (encoder,) = super()._samplers(features)
 
         def draw(seed: Tensor, index: Tensor) -> Tensor:
             return self._decode(Posterior.of(encoder.draw(seed, index)).means)
 
-        return [Sampler(self.likelihood, draw)]
+        return [Sampler(self.likelihood, draw, encoder.unmasked)]
 
-    def _summary(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> Tensors:
-        return super()._summary(x, samples if self._is_mixture else 1, seed, scales)
+    def _summary(self, batch: Batch, samples: Tensor, seed: Tensor, scales: Tensor) -> Tensors:
+        return super()._summary(batch, samples if self._is_mixture else 1, seed, scales)
 
     def _top_unseen(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> dict[str, Any]:
-        return top_unseen(self._summary(x, samples, seed, scales)["mean"], x)
+        return top_unseen(self._answer(x, samples, seed, scales)["mean"], x)
 
     def _served(self, x: Any, samples: Tensor, seed: Tensor) -> Tensors:
         outputs = super()._served(x, samples, seed)

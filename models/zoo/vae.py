@@ -19,6 +19,7 @@ from keras_lbd.models.inference.results import VaePrediction
 from keras_lbd.models.likelihoods.base import Tensors
 from keras_lbd.models.likelihoods.bernoulli import Pixels
 from keras_lbd.models.likelihoods.measurements import Measurements
+from keras_lbd.models.predictor import Batch
 from keras_lbd.models.serving.encoders import Encoder, encoder_config, with_encoder
 from keras_lbd.models.serving.export import DEFAULT_SAMPLES, Endpoints
 from keras_lbd.models.zoo.autoencoder import Autoencoder, dense_decoder
@@ -101,11 +102,19 @@ def set_encoder(model: "Vae", encoder: Encoder | None) -> None:
 
 @keras.saving.register_keras_serializable("keras_lbd")
 class Vae(Autoencoder):
-    """With an `encoder`, it predicts from and decodes to raw rows, such as a table's columns."""
+    """With an `encoder`, it predicts from and decodes to raw rows, such as a table's columns.
 
-    def __init__(self, *args: Any, encoder: Encoder | None = None, **kwargs: Any) -> None:
+    A VAE rebuilds extreme rows well if they follow the usual pattern, and so finds them likely.
+    `extreme_weight` adds that much of the numbers' own extremeness to the anomaly score.
+    """
+
+    _SCORES_ANOMALIES = True
+
+    def __init__(
+        self, *args: Any, encoder: Encoder | None = None, extreme_weight: float = 0.0, **kwargs: Any
+    ) -> None:
         super().__init__(*args, **kwargs)
-        self.encoder = encoder
+        self.encoder, self.extreme_weight = encoder, extreme_weight
 
     def encode(self, x: Any, samples: int = DEFAULT_SAMPLES, seed: int = 0) -> np.ndarray:
         """Returns each row's posterior mean, over sampled masks; `(rows, latent units)`."""
@@ -141,7 +150,8 @@ class Vae(Autoencoder):
         return super().compute_loss(x, y, y_pred, sample_weight, training)
 
     def get_config(self) -> dict[str, Any]:
-        return super().get_config() | encoder_config(self.encoder)
+        own = {"extreme_weight": self.extreme_weight} | encoder_config(self.encoder)
+        return super().get_config() | own
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
@@ -167,21 +177,20 @@ class Vae(Autoencoder):
     def _features(self, x: Any) -> Tensor:
         return self.encoder.encode(x) if self.encoder else ops.cast(x, "float32")
 
-    def _sampled_posterior(self, x: Tensor, samples: Tensor, seed: Tensor) -> Posterior:
+    def _sampled_posterior(self, batch: Batch, samples: Tensor, seed: Tensor) -> Posterior:
         components = ops.minimum(samples, _MOST_COMPONENTS if self._is_mixture else 1)
-        return Posterior.of(self._samplers(x)[0].stack(components, seed))
+        return Posterior.of(batch.samplers[0].stack(components, seed))
 
     def _encoded(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> Tensor:
-        return self._sampled_posterior(self._features(x), samples, seed).moments()[0]
+        return self._sampled_posterior(self._batch(x), samples, seed).moments()[0]
 
     def _anomaly_score(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> Tensor:
-        return self._summary(x, samples, seed, scales)["anomaly_score"]
+        return self._summary(self._batch(x), samples, seed, scales)["anomaly_score"]
 
-    def _summary(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> Tensors:
+    def _summary(self, batch: Batch, samples: Tensor, seed: Tensor, scales: Tensor) -> Tensors:
         """Importance sampling from the mixture. All rows share the noise, as they do the masks."""
-        x = self._features(x)
-        posterior = self._sampled_posterior(x, samples, seed)
-        x = ops.reshape(x, (-1, self.likelihood.width))
+        posterior = self._sampled_posterior(batch, samples, seed)
+        x = ops.reshape(batch.features, (-1, self.likelihood.width))
         components = ops.shape(posterior.means)[0]
         draws = (samples + components - 1) // components * components  # as many from each
 
@@ -203,13 +212,30 @@ class Vae(Autoencoder):
 
         log_total, total_logs, total_mean = ops.fori_loop(1, draws, add, one(0))
         count, (latent, latent_std) = ops.cast(draws, "float32"), posterior.moments()
+        nll = ops.log(count) - log_total
         return {
             "mean": self._shaped(total_mean / count),
-            "anomaly_score": ops.log(count) - log_total,
+            "anomaly_score": nll + ops.sum(self._extremes(x), axis=1),
+            "_nll": nll,
             "bound": total_logs / count,
             "latent": latent,
             "latent_std": latent_std,
         }
+
+    def _misfits(self, batch: Batch) -> Tensor | None:
+        if batch.table is None or not isinstance(self.likelihood, Measurements):
+            return None
+        centre = Posterior.of(batch.samplers[0].unmasked()[0]).means
+        return self.likelihood.misfits(batch.features, self._decode(centre)) + self._extremes(
+            batch.features
+        )
+
+    def _extremes(self, x: Tensor) -> Tensor:
+        """Gives what each feature adds to the anomaly score by being far from its mean."""
+        if not (self.extreme_weight and isinstance(self.likelihood, Measurements)):
+            return ops.zeros_like(x[:, :1])
+        standard = (x - self.likelihood.shift) / self.likelihood.scale
+        return ops.where(self.likelihood.indicators, 0.0, self.extreme_weight * standard**2 / 2)
 
     def _other_endpoints(self) -> Endpoints:
         def decode(latent: Tensor) -> Tensors:
@@ -218,5 +244,5 @@ class Vae(Autoencoder):
         spec = tf.TensorSpec(self.decoder.input_shape, "float32", "latent")
         return super()._other_endpoints() | {"decode": (decode, spec)}
 
-    def _result(self, summary: dict[str, np.ndarray], calibration: Calibration) -> VaePrediction:
+    def _result(self, summary: dict[str, Any], calibration: Calibration) -> VaePrediction:
         return VaePrediction(**summary)

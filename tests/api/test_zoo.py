@@ -53,6 +53,12 @@ def test_a_folder_of_images_trains_the_convnet(store, tmp_path):
     accuracy = np.mean(table["file"].str.split("/").str[0] == table["prediction"])
     assert accuracy == pytest.approx(evaluate("stripes")["accuracy"])
     assert accuracy > 0.9
+    assert table["unfamiliar"].mean() < 0.1
+    trained = keras_lbd.load("latest")
+    assert not trained.drift("stripes")["drifted"]
+    from_0_to_1 = random.random((30, 12, 12, 1))
+    assert trained.predict(from_0_to_1)["unfamiliar"].all()
+    assert trained.drift(from_0_to_1)["columns"] == ["brightness", "contrast"]
 
 
 @pytest.mark.slow
@@ -74,6 +80,8 @@ def test_masks_train_the_segmenter(store):
     rows = served.predict(x[24:].astype("float32"))
     np.testing.assert_array_equal(rows["prediction"].tolist(), maps["prediction"])
     np.testing.assert_allclose(rows["entropy"].tolist(), maps["entropy"], atol=1e-5)
+    np.testing.assert_allclose(rows["novelty"], maps["novelty"], atol=1e-4)
+    assert keras_lbd.load("latest").predict(x[:3] / 255)["unfamiliar"].all()
     Image.fromarray(x[24]).save("street.png")
     lbd("predict", "latest", "street.png", "--output", "maps.npz")
     one = np.load("maps.npz")
@@ -107,6 +115,14 @@ def test_the_vae_finds_rows_that_break_a_tables_pattern(store):
     np.testing.assert_allclose(served.predict(table)["anomaly_score"], scores, atol=1e-3)
     for change in ({"kind": "never seen"}, {"size": np.nan}, {"faults": 1}):
         assert (trained.predict(table.assign(**change))["anomaly_score"] > scores).all(), change
+    odd = trained.predict("odd.csv")
+    is_high = (
+        odd["anomaly_score"] > store.get_run(result["run_id"]).data.metrics["anomaly_threshold"]
+    )
+    assert is_high.mean() > 0.8
+    assert odd["unfamiliar"][is_high].all()
+    assert odd["unfamiliar_because"][is_high].str.contains("size = ").mean() > 0.8
+    assert "anomaly_score" in {t["name"] for t in trained.drift("odd.csv")["tests"] if t["drifted"]}
     made = pd.DataFrame(trained.model.generate(300))
     assert np.median(np.abs(made["weight (g)"] - 100 * made["size"])) < 40
     assert np.mean((made["size"] > 5) == (made["kind"] == "big")) > 0.85

@@ -68,7 +68,7 @@ def score(
     metrics = uncertainty_metrics(y, prediction)
     if not calibration.set_thresholds:
         return Scores(metrics)
-    sets = calibration.prediction_sets(prediction.mean)
+    sets = calibration.prediction_sets(prediction.mean, prediction.unfamiliar)
     covered = sets[np.arange(len(y)), y]
     metrics |= {"set_coverage": float(covered.mean()), "set_size": float(sets.sum(axis=1).mean())}
     by_class = {names[index]: covered[y == index] for index in np.unique(y)}

@@ -14,6 +14,7 @@ from keras_lbd.models.predictor import Predictor
 from keras_lbd.training.dataset import Dataset
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.fit.checkpoints import Checkpoint
+from keras_lbd.training.fit.familiarity import survey, with_reference
 from keras_lbd.training.fit.feeding import training_batches, validation_batches
 from keras_lbd.training.fit.optimizers import compile_network
 from keras_lbd.training.fit.plan import Plan
@@ -54,8 +55,12 @@ def fit_model(
         _fit_member(worker, plan, number, callbacks(number), checkpoint)
         members[number].set_weights(worker.get_weights())
 
+    # Before the task finishes the networks, after which they may take raw rows.
+    seen = survey(members, worker, plan) if plan.judges_rows else None
     model, held_out = plan.task.finish(members, worker, plan.rows, config)
-    return described(model, plan.dataset), held_out
+    model = described(model, plan.dataset)
+    model.novelty = with_reference(seen, model, plan) if seen else None
+    return model, held_out
 
 
 def described(model: Predictor, dataset: Dataset) -> Predictor:

@@ -34,6 +34,11 @@ class Plan:
     build: Builder
     steps_per_epoch: int
 
+    @property
+    def judges_rows(self) -> bool:
+        """Whether the model gets a novelty threshold."""
+        return self.config.unfamiliar_share > 0 and "unfamiliar_share" not in self.unused
+
 
 def make_plan(config: RunConfig, dataset: Dataset) -> Plan:
     """Encodes the training rows, splits them, and settles the network."""

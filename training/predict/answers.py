@@ -9,49 +9,55 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from keras_lbd.models.predictor import Predictor, input_shape_of
+from keras_lbd.models.asking import input_shape_of, inspect
+from keras_lbd.models.predictor import Predictor
 from keras_lbd.training.data.new_rows import NewRows
 from keras_lbd.training.errors import UserError, as_user_error
 from keras_lbd.training.evaluation.advice import coverage_warnings
 from keras_lbd.training.evaluation.scores import Scores
+from keras_lbd.training.evaluation.unfamiliar import Tally, flagged_share
 from keras_lbd.training.files import replacing
 from keras_lbd.training.settings.table_options import TableOptions
 from keras_lbd.training.tasks import task_of
 
 
 def predicted_chunks(
-    model: Predictor, data: Any, options: TableOptions, top: int | None = None
+    model: Predictor, data: Any, options: TableOptions, top: int | None, tally: Tally
 ) -> Iterator[pd.DataFrame]:
-    """Gives the rows of `TrainedModel.predict`, a few thousand at a time."""
-    return task_of(model).answers(model, _new_rows(model, data, options), top)
+    """Gives the rows of `TrainedModel.predict`, a few thousand at a time, and tallies them."""
+    return task_of(model).answers(model, new_rows_for(model, data, options), top, tally)
 
 
-def write_maps(model: Predictor, data: Any, path: Path) -> int:
+def write_maps(model: Predictor, data: Any, path: Path, tally: Tally) -> int:
     """Writes a segmenter's answer for every pixel as an `.npz`. Returns the number of images."""
     if not path.parent.is_dir() or (path.exists() and not _holds_maps(path)):
         raise UserError(
             f"{str(path)!r} holds something else, or its folder does not exist. Choose another "
             "--output."
         )
-    maps = task_of(model).maps(model, _new_rows(model, data, TableOptions()))
+    maps = task_of(model).maps(model, new_rows_for(model, data, TableOptions()), tally)
     with replacing(path) as draft, draft.open("wb") as file:
         np.savez(file, allow_pickle=False, **maps)
     return len(maps["prediction"])
 
 
 def evaluate(
-    model: Predictor, data: Any, options: TableOptions
+    model: Predictor, data: Any, options: TableOptions, tally: Tally
 ) -> tuple[Scores, tuple[str, ...], list[str]]:
     """The scores on labelled rows, with notes on the rows and warnings."""
     if "class_names" not in model.metadata:
         raise UserError("This model was not trained by `lbd train`. Use its own `evaluate` method.")
-    rows, notes = task_of(model).read_scored(model, _new_rows(model, data, options))
+    rows, notes = task_of(model).read_scored(model, new_rows_for(model, data, options))
     with as_user_error():
         scores = task_of(model).score(model, rows)
+        if model.novelty:
+            tally.add(familiarity := inspect(model, rows.x).familiarity)
+            scores.metrics.update(flagged_share(familiarity))
     return scores, notes, coverage_warnings(scores, len(rows), model.calibration.level)
 
 
-def _new_rows(model: Predictor, data: Any, options: TableOptions) -> NewRows:
+def new_rows_for(model: Predictor, data: Any, options: TableOptions) -> NewRows:
+    """Pairs the user's data with what the model knows of how to read it."""
     return NewRows(data, options, model.metadata, input_shape_of(model))
 
 

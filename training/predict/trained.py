@@ -1,5 +1,6 @@
 """A stored model, ready for new rows."""
 
+import logging
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,9 +12,12 @@ import pandas as pd
 from mlflow.entities import Run
 
 from keras_lbd.models.predictor import Predictor
+from keras_lbd.training.drift.picture_file import check_plot
 from keras_lbd.training.errors import UserError
+from keras_lbd.training.evaluation.unfamiliar import Tally
 from keras_lbd.training.libraries import quiet_libraries
 from keras_lbd.training.predict import answers
+from keras_lbd.training.predict.drifting import measure_drift
 from keras_lbd.training.settings.table_options import TableOptions
 from keras_lbd.training.tracking import store
 from keras_lbd.training.tracking.artifacts import write_export
@@ -63,7 +67,9 @@ class TrainedModel:
             >>> keras_lbd.load("latest").predict(houses)[["prediction", "lower", "upper"]]
         """
         options, data = _reading(encoding, decimal, date_order, missing), self._as_rows(data)
-        chunks = answers.predicted_chunks(self.model, data, options, top)
+        tally = Tally(self.model)
+        chunks = list(answers.predicted_chunks(self.model, data, options, top, tally))
+        _warn_of(tally)
         keeps_index = isinstance(data, pd.DataFrame) and bool(self.model.metadata.get("schema"))
         return pd.concat(chunks, ignore_index=not keeps_index)
 
@@ -82,7 +88,45 @@ class TrainedModel:
             >>> keras_lbd.load("latest").evaluate("newly_sold.csv")["coverage"]
         """
         options = _reading(encoding, decimal, date_order, missing)
-        return answers.evaluate(self.model, self._as_rows(data), options)[0].metrics
+        tally = Tally(self.model)
+        scores = answers.evaluate(self.model, self._as_rows(data), options, tally)[0]
+        _warn_of(tally)
+        return scores.metrics
+
+    @quiet_libraries()
+    def drift(
+        self,
+        data: UserData | Records,
+        *,
+        plot: str | Path | None = None,
+        log: bool = False,
+        encoding: str | None = None,
+        decimal: str | None = None,
+        date_order: str | None = None,
+        missing: Sequence[str] = (),
+    ) -> dict[str, Any]:
+        """Tests, with no labels, whether the rows still look like the training rows.
+
+        Args:
+            data, encoding, decimal, date_order, missing: These are as in `predict`.
+            plot: A `.png` file for a picture of the worst columns.
+            log: Whether to add the batch to this model's drift run in MLflow.
+
+        Returns:
+            What `lbd drift --json` prints, with `drifted` and the `columns` that did.
+
+        Example:
+            >>> keras_lbd.load("latest").drift("this_week.csv")["columns"]
+            ['tenure']
+        """
+        options = _reading(encoding, decimal, date_order, missing)
+        picture = check_plot(Path(plot)) if plot else None
+        found = measure_drift(self.model, self._as_rows(data), options)
+        if picture:
+            found.draw(picture)
+        if log:
+            found.log(self.run_id, data)
+        return found.to_json()
 
     @quiet_libraries()
     def export(self, folder: str | Path) -> None:
@@ -105,6 +149,11 @@ def open_trained(path: Path, run: Run | None) -> TrainedModel:
     if run is None:
         return TrainedModel(_open(path))
     return TrainedModel(_open(path), run.info.run_id, store.test_metrics(run))
+
+
+def _warn_of(tally: Tally) -> None:
+    if tally.is_alarming:
+        logging.getLogger(__name__).warning(*tally.summary())
 
 
 def _reading(

@@ -120,6 +120,10 @@ class RunConfig:
     warm_up: float | None = _of_latents(
         "The share of training over which beta rises from 0.", role=Role.BY_MODEL, least=0, most=1
     )
+    extreme_weight: float = setting(
+        "VAE", 1.0, "How much a table's extreme numbers add to the anomaly score.",
+        applies_to=[Model.LATENT, Job.COLUMNS], least=0, in_version_1=0.0,
+    )
 
     dropout: str = setting(
         "Dropout", "lbd", "The strategy.", Role.NETWORK | Role.UNNAMED, choices=STRATEGIES
@@ -169,6 +173,10 @@ class RunConfig:
     )
     per_class: bool = setting(
         "Uncertainty", False, "Make prediction sets cover every class.", applies_to=[Job.CLASS_SETS]
+    )
+    unfamiliar_share: float = setting(
+        "Uncertainty", 0.01, "The share of ordinary rows to flag as unfamiliar; 0 for no novelty.",
+        applies_to=[Data.ROWS], least=0, most=0.5, in_version_1=0.0,
     )
 
     experiment: str | None = setting("Tracking", None, "The MLflow experiment.", Role.LABEL)

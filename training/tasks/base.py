@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 
 from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.ensemble import Ensemble
+from keras_lbd.models.inference.results import Familiarity
 from keras_lbd.models.predictor import Predictor
 from keras_lbd.models.serving.encoders import Encoder
 from keras_lbd.training.data.new_rows import NewRows, Notes
@@ -19,10 +20,14 @@ from keras_lbd.training.dataset import Dataset, Inputs, Rows
 from keras_lbd.training.errors import UserError, as_user_error
 from keras_lbd.training.evaluation.plots.calibration import CLASS_AXES
 from keras_lbd.training.evaluation.scores import NLL, Scores
+from keras_lbd.training.evaluation.unfamiliar import Tally, novelty_columns
 from keras_lbd.training.settings.config import RunConfig
 from keras_lbd.training.settings.needs import Job
 
+OOD_METRICS = ("ood_auroc", "ood_auroc_novelty")  # in a comparison's table
+
 Finished = tuple[Predictor, dict[str, float]]  # with its metrics on held-out rows
+Outputs = tuple[dict[str, np.ndarray], Familiarity]
 
 
 @dataclass(frozen=True)
@@ -91,6 +96,7 @@ class Task:
     detectors: Mapping[str, str] = {
         "total uncertainty": "ood_auroc",
         "epistemic": "ood_auroc_epistemic",
+        "novelty": "ood_auroc_novelty",
     }
     curve_axes = CLASS_AXES
     usual_output = "predictions.csv"
@@ -139,25 +145,32 @@ class Task:
         """Computes the test metrics, for `lbd evaluate`."""
         raise NotImplementedError
 
-    def answers(self, model: Predictor, new: NewRows, top: int | None) -> Iterator[pd.DataFrame]:
+    def answers(
+        self, model: Predictor, new: NewRows, top: int | None, tally: Tally
+    ) -> Iterator[pd.DataFrame]:
         """Gives the rows that `lbd predict` writes, a few thousand at a time."""
         if top is not None:
             raise UserError("--top is for the recommender. Leave it out.")
         for cells, x in new.chunks():
             with as_user_error():
-                outputs = self.outputs(model, x)
-            yield join_outputs(cells, outputs)
+                outputs, judged = self.outputs(model, x)
+            tally.add(judged)
+            yield join_outputs(cells, outputs | novelty_columns(judged))
 
-    def outputs(self, model: Predictor, x: Inputs) -> dict[str, np.ndarray]:
-        """Gives the columns that `lbd predict` adds to each row."""
+    def outputs(self, model: Predictor, x: Inputs) -> Outputs:
+        """Gives the task's own columns for `lbd predict`, and the verdict on each row."""
         raise NotImplementedError
 
-    def maps(self, model: Predictor, new: NewRows) -> dict[str, np.ndarray]:
+    def maps(self, model: Predictor, new: NewRows, tally: Tally) -> dict[str, np.ndarray]:
         """Gives the arrays that `lbd predict` writes to an `.npz` file."""
         raise UserError("Only a segmenter writes an .npz. End --output in .csv, .tsv or .parquet.")
 
     def served_columns(self, model: Predictor) -> list[str]:
         """Names the MLflow model's columns, of those that `served_model.py` can make."""
+        raise NotImplementedError
+
+    def watched(self, model: Predictor, gist: np.ndarray) -> dict[str, np.ndarray]:
+        """Names what `lbd drift` watches of the first network's answers. Text is a category."""
         raise NotImplementedError
 
     def validate(self, model: Predictor, x: Any, y: Any, samples: int) -> dict[str, float]:

@@ -11,6 +11,7 @@ from keras_lbd.models.predictor import Predictor
 from keras_lbd.training.dataset import Inputs
 from keras_lbd.training.evaluation import class_metrics
 from keras_lbd.training.settings.needs import Job
+from keras_lbd.training.tasks.base import OOD_METRICS, Outputs
 from keras_lbd.training.tasks.supervised import Supervised, single_output
 
 
@@ -21,7 +22,7 @@ class Classification(Supervised):
     has = (Job.CALIBRATION, Job.COVERAGE, Job.CLASS_SETS)
     stratifies = True
     scales = ("temperature",)
-    compared_metrics = ("nll", "accuracy", "ece", "brier", "pavpu", "ood_auroc")
+    compared_metrics = ("nll", "accuracy", "ece", "brier", "pavpu", *OOD_METRICS)
 
     def recognises(self, model: Predictor) -> bool:
         return isinstance(model.likelihood, ClassLikelihood)
@@ -29,7 +30,7 @@ class Classification(Supervised):
     def compiled_metrics(self) -> list[Any]:
         return ["accuracy"]
 
-    def outputs(self, model: Predictor, x: Inputs) -> dict[str, np.ndarray]:
+    def outputs(self, model: Predictor, x: Inputs) -> Outputs:
         prediction = cast(ClassPrediction, model.predict_distribution(x))
         mean = single_output(prediction.mean, rank=2)
         mean = np.hstack([1 - mean, mean]) if mean.shape[1] == 1 else mean
@@ -41,9 +42,14 @@ class Classification(Supervised):
             "mutual_information": prediction.mutual_information,
         }
         if model.calibration.set_thresholds:
-            sets = model.calibration.prediction_sets(mean)
+            sets = model.calibration.prediction_sets(mean, prediction.unfamiliar)
             outputs["prediction_set"] = np.array(["|".join(names[row]) for row in sets], object)
-        return outputs | {f"probability_{name}": mean[:, index] for index, name in enumerate(names)}
+        outputs |= {f"probability_{name}": mean[:, index] for index, name in enumerate(names)}
+        return outputs, prediction
+
+    def watched(self, model: Predictor, gist: np.ndarray) -> dict[str, np.ndarray]:
+        names = class_names(model, gist.shape[1]).astype(str)
+        return {"prediction": names[gist.argmax(axis=1)], "raw confidence": gist.max(axis=1)}
 
     def served_columns(self, model: Predictor) -> list[str]:
         sets = ["prediction_set"] if model.calibration.set_thresholds else []

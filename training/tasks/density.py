@@ -21,11 +21,14 @@ from keras_lbd.training.data.tables import rereading
 from keras_lbd.training.dataset import Inputs, Rows, count_rows, take
 from keras_lbd.training.evaluation.plots import densities
 from keras_lbd.training.evaluation.scores import Scores, auroc
+from keras_lbd.training.evaluation.unfamiliar import flagged_share, novelty_detection
 from keras_lbd.training.settings.config import RunConfig
 from keras_lbd.training.settings.needs import Job
 from keras_lbd.training.tasks.base import (
+    OOD_METRICS,
     Evaluation,
     Finished,
+    Outputs,
     ScoredRows,
     Task,
     TrainingRows,
@@ -45,9 +48,9 @@ class Density(Task):
     monitor = ("val_negative_bound", "min")
     held_out_share = 0.1
     has = (Job.NOISE,)
-    compared_metrics = ("nll", "bound", "active_units", "ood_auroc")
+    compared_metrics = ("nll", "bound", "active_units", *OOD_METRICS)
     progress_metrics = ("val_negative_bound",)
-    detectors: Mapping[str, str] = {"anomaly score": "ood_auroc"}
+    detectors: Mapping[str, str] = {"anomaly score": "ood_auroc", "novelty": "ood_auroc_novelty"}
 
     def recognises(self, model: Predictor) -> bool:
         return isinstance(model, Vae)
@@ -72,14 +75,20 @@ class Density(Task):
     ) -> Evaluation:
         x, y = test.labelled.x, test.labelled.y
         scores = self.score(model, test.labelled)
-        scored = {"test rows": _sampled(model, x, DEFAULT_SAMPLES).anomaly_score}
-        if test.other_inputs is not None:
-            scored["other data"] = _sampled(model, test.other_inputs, DEFAULT_SAMPLES).anomaly_score
-            scores.metrics["ood_auroc"] = auroc(scored["test rows"], scored["other data"])
+        usual = _predict(model, take(x, _spread(x)), DEFAULT_SAMPLES)
+        scored = {"test rows": usual.anomaly_score}
+        if (others := test.other_inputs) is not None:
+            other = _predict(model, take(others, _spread(others)), DEFAULT_SAMPLES)
+            scored["other data"] = other.anomaly_score
+            scores.metrics["ood_auroc"] = auroc(usual.anomaly_score, other.anomaly_score)
+            scores.metrics.update(novelty_detection(usual, other))
+        scores.metrics.update(flagged_share(usual))
         names = np.array(model.metadata["class_names"])
         labels = names[y] if len(names) else None
         figures = self.pictures(model, x, labels, _SHOWN_SAMPLES)
-        return Evaluation(scores, figures=figures | {"anomaly_scores": densities.anomalies(scored)})
+        thresholds = model.novelty.thresholds if model.novelty else {}
+        figures["anomaly_scores"] = densities.anomalies(scored, thresholds.get("anomaly_threshold"))
+        return Evaluation(scores, figures=figures)
 
     def read_scored(self, model: Predictor, new: NewRows) -> tuple[Rows, Notes]:
         new = replace(new, data=new.data[0]) if isinstance(new.data, tuple) else new
@@ -92,10 +101,13 @@ class Density(Task):
             model.likelihood.check_scale(np.asarray(rows.x))
         return Scores(_metrics(_sampled(model, rows.x, _IMPORTANCE_SAMPLES)))
 
-    def outputs(self, model: Predictor, x: Inputs) -> dict[str, np.ndarray]:
+    def outputs(self, model: Predictor, x: Inputs) -> Outputs:
         prediction = _predict(model, x, DEFAULT_SAMPLES)
         latent = {f"latent_{unit}": z for unit, z in enumerate(prediction.latent.T, start=1)}
-        return {"anomaly_score": prediction.anomaly_score} | latent
+        return {"anomaly_score": prediction.anomaly_score} | latent, prediction
+
+    def watched(self, model: Predictor, gist: np.ndarray) -> dict[str, np.ndarray]:
+        return {"anomaly_score": gist[:, 0]}
 
     def served_columns(self, model: Predictor) -> list[str]:
         return ["anomaly_score", "bound", "latent", "latent_std"]
@@ -147,7 +159,7 @@ def _predict(model: Predictor, x: Any, samples: int) -> VaePrediction:
 
 def _metrics(prediction: VaePrediction) -> dict[str, float]:
     return {
-        "nll": float(prediction.anomaly_score.mean()),
+        "nll": float(np.mean(cast(np.ndarray, prediction._nll))),
         "bound": float(prediction.bound.mean()),
         "active_units": float(np.sum(prediction.latent.var(axis=0) > _ACTIVE_VARIANCE)),
     }

@@ -26,6 +26,7 @@ from keras_lbd.training.evaluation.plots.rates import item_rates
 from keras_lbd.training.evaluation.ranking_baselines import baseline_scorers
 from keras_lbd.training.evaluation.ranking_metrics import HEADLINE, hide_items, means, user_metrics
 from keras_lbd.training.evaluation.scores import Headline, Scores
+from keras_lbd.training.evaluation.unfamiliar import Tally
 from keras_lbd.training.settings.config import RunConfig
 from keras_lbd.training.settings.needs import Job
 from keras_lbd.training.tasks.base import (
@@ -88,7 +89,9 @@ class Ranking(Task):
     def score(self, model: Predictor, rows: Rows) -> Scores:
         return Scores(means(by_user(model, hidden_items(rows.x))))
 
-    def answers(self, model: Predictor, new: NewRows, top: int | None) -> Iterator[pd.DataFrame]:
+    def answers(
+        self, model: Predictor, new: NewRows, top: int | None, tally: Tally
+    ) -> Iterator[pd.DataFrame]:
         """Gives a row for each user and recommended item, with the user's uncertainty."""
         top = _DEFAULT_TOP if top is None else top
         if not 1 <= top <= MOST_RECOMMENDED:

@@ -14,6 +14,7 @@ from keras_lbd.training.dataset import Inputs, Rows
 from keras_lbd.training.evaluation import regression_metrics
 from keras_lbd.training.evaluation.plots.calibration import CurveAxes
 from keras_lbd.training.settings.needs import Job
+from keras_lbd.training.tasks.base import OOD_METRICS, Outputs
 from keras_lbd.training.tasks.supervised import Supervised, single_output
 
 
@@ -25,7 +26,7 @@ class Regression(Supervised):
     shrinks_ensembles = True
     monitor = ("val_rmse", "min")  # the NLL mostly shows the noise, which calibration will set
     scales = ("spread", "noise", "overall")
-    compared_metrics = ("nll", "rmse", "crps", "coverage", "interval_width", "ood_auroc")
+    compared_metrics = ("nll", "rmse", "crps", "coverage", "interval_width", *OOD_METRICS)
     progress_metrics = ("val_nll", "val_rmse")
     curve_axes = CurveAxes("interval level", "coverage", "RMSE")
 
@@ -41,12 +42,15 @@ class Regression(Supervised):
             check_positive(rows.y)
         return rows, notes
 
-    def outputs(self, model: Predictor, x: Inputs) -> dict[str, np.ndarray]:
+    def outputs(self, model: Predictor, x: Inputs) -> Outputs:
         prediction = cast(RegressionPrediction, model.predict_distribution(x))
         mean = single_output(prediction.mean, rank=1)
         lower, upper = prediction.interval(model.calibration.level)
         spreads = {"std": prediction.std, "epistemic_std": prediction.epistemic_std}
-        return {"prediction": mean, **spreads, "lower": lower, "upper": upper}
+        return {"prediction": mean, **spreads, "lower": lower, "upper": upper}, prediction
+
+    def watched(self, model: Predictor, gist: np.ndarray) -> dict[str, np.ndarray]:
+        return {"prediction": gist[:, 0]}
 
     def served_columns(self, model: Predictor) -> list[str]:
         return ["prediction", "epistemic_std", "lower", "std", "upper"]

@@ -8,11 +8,12 @@ import numpy as np
 from keras import tree
 from matplotlib.figure import Figure
 
+from keras_lbd.models.asking import inspect, sample_outputs, unhumbled
 from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.inference.batches import batches
 from keras_lbd.models.inference.calibration import Calibration
-from keras_lbd.models.inference.results import ClassPrediction
-from keras_lbd.models.predictor import Predictor, sample_outputs
+from keras_lbd.models.inference.results import ClassPrediction, Familiarity
+from keras_lbd.models.predictor import Predictor
 from keras_lbd.models.serving.export import DEFAULT_SAMPLES
 from keras_lbd.training.data.arrays.masks import labelled_rows
 from keras_lbd.training.data.new_rows import NewRows, Notes
@@ -32,11 +33,19 @@ from keras_lbd.training.evaluation.plots.calibration import (
 )
 from keras_lbd.training.evaluation.plots.segmentations import segmentations
 from keras_lbd.training.evaluation.scores import Scores
+from keras_lbd.training.evaluation.unfamiliar import (
+    Tally,
+    flagged_share,
+    novelty_columns,
+    novelty_detection,
+)
 from keras_lbd.training.settings.config import RunConfig
 from keras_lbd.training.settings.needs import Job
 from keras_lbd.training.tasks.base import (
+    OOD_METRICS,
     Evaluation,
     Finished,
+    Outputs,
     ScoredRows,
     Task,
     TrainingRows,
@@ -57,7 +66,7 @@ class Segmentation(Task):
     scales = ("temperature",)
     logged_rows = 8
     has = (Job.MASKS, Job.CALIBRATION)
-    compared_metrics = ("nll", "accuracy", "mean_iou", "ece", "pavpu", "ood_auroc")
+    compared_metrics = ("nll", "accuracy", "mean_iou", "ece", "pavpu", *OOD_METRICS)
     usual_output = "maps.npz"
 
     def recognises(self, model: Predictor) -> bool:
@@ -86,9 +95,12 @@ class Segmentation(Task):
     ) -> Evaluation:
         x, y = np.asarray(test.labelled.x), test.labelled.y
         maps, metrics = _scored(model, x, y, DEFAULT_SAMPLES)
+        metrics |= flagged_share(judged := _judged(model, x))
         if test.other_inputs is not None:
-            others = _pixel_maps(model, test.other_inputs)
-            metrics |= class_metrics.detection_metrics(_by_image(maps), _by_image(others))
+            with unhumbled(model):  # or novelty would lend its own skill to the other two
+                both = [_by_image(_pixel_maps(model, each)) for each in (x, test.other_inputs)]
+            metrics |= class_metrics.detection_metrics(*both)
+            metrics |= novelty_detection(judged, _judged(model, test.other_inputs))
         curves = _curves(y, maps)
         figures = calibration_figures(curves, CLASS_AXES)
         figures["segmentations"] = _segmentations(model, x, y, maps)
@@ -101,22 +113,29 @@ class Segmentation(Task):
     def score(self, model: Predictor, rows: Rows) -> Scores:
         return Scores(_scored(model, rows.x, rows.y, DEFAULT_SAMPLES)[1])
 
-    def outputs(self, model: Predictor, x: Inputs) -> dict[str, np.ndarray]:
+    def outputs(self, model: Predictor, x: Inputs) -> Outputs:
         """For each image: its commonest class, mean uncertainty, and each class's share."""
         maps, names = _pixel_maps(model, x), class_names(model, _classes(model))
         counts = [np.bincount(image.ravel(), minlength=len(names)) for image in maps.prediction]
         shares = np.array(counts) / maps.prediction[0].size
         means = {name: values.mean(axis=(1, 2)) for name, values in vars(maps).items()}
         by_class = {f"share_{name}": shares[:, index] for index, name in enumerate(names)}
-        return means | {"prediction": typed(names)[shares.argmax(axis=1)]} | by_class
+        commonest = {"prediction": typed(names)[shares.argmax(axis=1)]}
+        return means | commonest | by_class, _judged(model, x)
 
-    def maps(self, model: Predictor, new: NewRows) -> dict[str, np.ndarray]:
+    def watched(self, model: Predictor, gist: np.ndarray) -> dict[str, np.ndarray]:
+        names = class_names(model, gist.shape[1])
+        return {f"share_{name}": shares for name, shares in zip(names, gist.T, strict=True)}
+
+    def maps(self, model: Predictor, new: NewRows, tally: Tally) -> dict[str, np.ndarray]:
         cells, x = new.arrays()
         with as_user_error():
             maps = _pixel_maps(model, x)
         labels = typed(class_names(model, _classes(model)))
         names = {"filename": cells["file"].to_numpy(str)} if "file" in cells else {}
-        return vars(maps) | {"prediction": labels[maps.prediction]} | names
+        tally.add(judged := _judged(model, x))
+        pixels = vars(maps) | {"prediction": labels[maps.prediction]}
+        return pixels | names | novelty_columns(judged)
 
     def served_columns(self, model: Predictor) -> list[str]:
         return ["confidence", "entropy", "mutual_information", "prediction"]
@@ -162,6 +181,10 @@ def _curves(y: np.ndarray, maps: PixelMaps) -> dict[str, Any]:
 def _pixel_maps(model: Predictor, x: Inputs, samples: int = DEFAULT_SAMPLES) -> PixelMaps:
     """The answer for every pixel, with classes as indices."""
     return PixelMaps.join(map(PixelMaps.of, _predictions(model, x, samples)))
+
+
+def _judged(model: Predictor, x: Inputs) -> Familiarity:
+    return inspect(model, x).familiarity if model.novelty else Familiarity()
 
 
 def _classes(model: Predictor) -> int:

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
+from keras_lbd.models.asking import predict_in_stages, sample_outputs
 from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.inference.calibration import Calibration
-from keras_lbd.models.predictor import Predictor, sample_outputs, with_and_without_calibration
+from keras_lbd.models.predictor import Predictor
 from keras_lbd.models.serving.export import DEFAULT_SAMPLES
 from keras_lbd.models.serving.table_encoder import TableEncoder
 from keras_lbd.training.dataset import Dataset, Rows, take
@@ -19,6 +20,7 @@ from keras_lbd.training.evaluation.baselines import score_baselines
 from keras_lbd.training.evaluation.calibrate import HeldOut, calibrate, held_out_nll
 from keras_lbd.training.evaluation.plots.calibration import calibration_figures, reliability_diagram
 from keras_lbd.training.evaluation.scores import Scores
+from keras_lbd.training.evaluation.unfamiliar import flagged_share, novelty_detection
 from keras_lbd.training.settings.config import RunConfig
 from keras_lbd.training.settings.needs import Job
 from keras_lbd.training.tasks.base import (
@@ -70,7 +72,7 @@ class Supervised(Task):
         self, model: Predictor, test: ScoredRows, rows: TrainingRows, config: RunConfig
     ) -> Evaluation:
         x, y, names = test.labelled.x, test.labelled.y, model.metadata["class_names"]
-        prediction, raw = with_and_without_calibration(model, x)
+        prediction, calibrated, raw = predict_in_stages(model, x)
         found = Evaluation(self.metrics.score(y, prediction, model.calibration, names))
         found.warnings = advice.coverage_warnings(found.scores, len(y), config.level)
         reliability = {"model": self.metrics.reliability_curve(y, prediction)}
@@ -79,8 +81,13 @@ class Supervised(Task):
             found.others["uncalibrated"] = self.metrics.score(y, raw, plain, ()).metrics
             reliability["before calibration"] = self.metrics.reliability_curve(y, raw)
         if test.other_inputs is not None:
-            unusual = model.predict_distribution(take(test.other_inputs, slice(_MOST_OTHER_ROWS)))
-            found.scores.metrics.update(self.metrics.detection_metrics(prediction, unusual))
+            other = predict_in_stages(model, take(test.other_inputs, slice(_MOST_OTHER_ROWS)))
+            # Before humbling, or novelty would lend its own skill to the other two.
+            found.scores.metrics.update(
+                self.metrics.detection_metrics(calibrated, other.calibrated)
+            )
+            found.scores.metrics.update(novelty_detection(prediction, other.final))
+        found.scores.metrics.update(flagged_share(prediction))
         if isinstance(rows.encoder, TableEncoder) and config.baselines:
             found.others |= score_baselines(rows.raw, test.labelled, len(names), rows.encoder)
         deferral = self.metrics.risk_coverage_curve(y, prediction)

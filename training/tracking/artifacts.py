@@ -17,6 +17,7 @@ from mlflow.types.schema import AnyType
 from keras_lbd.models.predictor import Predictor
 from keras_lbd.models.serving.export import DEFAULT_SAMPLES, drafted
 from keras_lbd.training.dataset import Inputs, take
+from keras_lbd.training.evaluation.unfamiliar import novelty_names
 from keras_lbd.training.files import EXPORTED_MODEL, writing_to
 from keras_lbd.training.tasks import task_of
 from keras_lbd.training.tasks.classification import typed
@@ -40,7 +41,8 @@ def log_servable(writer: RunWriter, model: Predictor, inputs: Inputs) -> None:
     example = example.toarray() if hasattr(example, "toarray") else example
     dtype = "float64" if model.encoder else "float32"
     rows = pd.DataFrame(example) if isinstance(example, dict) else example.astype(dtype)
-    serving = {"columns": task_of(model).served_columns(model), "headers": _headers(model)}
+    columns = task_of(model).served_columns(model) + novelty_names(model)
+    serving = {"columns": columns, "headers": _headers(model)}
     serving["labels"] = typed(np.array(model.metadata["class_names"], object)).tolist()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, store.SAVED_MODEL_FOLDER)

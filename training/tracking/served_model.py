@@ -73,6 +73,7 @@ class ServedModel(PythonModel):
             "confidence": lambda: mean.max(-1),
             "prediction_set": lambda: ["|".join(names[row]) for row in outputs["prediction_set"]],
             "top_items": lambda: np.vectorize(bytes.decode)(outputs["top_item_ids"]),
+            "unfamiliar_because": lambda: [x.decode() for x in outputs["unfamiliar_because"]],
         }
         derived |= {f"probability_{name}": partial(mean.take, i, 1) for i, name in enumerate(names)}
         columns = {

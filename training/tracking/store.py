@@ -38,7 +38,7 @@ def connect() -> MlflowClient:
     """
     file = database.current_file()
     try:
-        with _store_lock(), briefly():
+        with store_lock(), briefly():
             if file and not file.exists():
                 database.create(file)
             client = MlflowClient()
@@ -58,7 +58,7 @@ def experiment_id(client: MlflowClient, name: str | None) -> str:
         return current
     if not (name := name or os.environ.get("MLFLOW_EXPERIMENT_NAME")):
         return "0"
-    with _store_lock():
+    with store_lock():
         found = client.get_experiment_by_name(name)
         if found and found.lifecycle_stage != "active":
             raise UserError(f"The experiment {name!r} is deleted. Restore it, or choose another.")
@@ -156,7 +156,7 @@ def _cannot_open(error: Exception, file: Path | None) -> str:
     return f"{failure(error)} {fix}"
 
 
-def _store_lock() -> FileLock:
+def store_lock() -> FileLock:
     """Processes that create a store or an experiment at the same moment make each other fail."""
     name = hashlib.sha256(f"{Path.home()}{mlflow.get_tracking_uri()}".encode()).hexdigest()[:16]
     return FileLock(Path(tempfile.gettempdir(), f"keras-lbd-{name}.lock"))

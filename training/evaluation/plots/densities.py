@@ -48,15 +48,17 @@ def latent_space(z: np.ndarray, labels: np.ndarray | None) -> Figure:
     return figure
 
 
-def anomalies(scores: Columns) -> Figure:
+def anomalies(scores: Columns, threshold: float | None) -> Figure:
     """A histogram for each set of rows. The highest 1% of scores are in the last bin."""
-    figure, axes = new_figure("Anomaly scores", "-log p(x), nats", "share of rows")
+    figure, axes = new_figure("Anomaly scores", "anomaly score, nats", "share of rows")
     every = np.concatenate(list(scores.values()), dtype="float64")
     low, high = np.quantile(every[np.isfinite(every)], [0, 0.99])
     edges = np.linspace(low, max(high, low + 1e-3), 41)
     for name, values in scores.items():
         counts = np.histogram(np.fmin(values, high), edges)[0]
         axes.stairs(counts / len(values), edges, fill=True, alpha=0.6, label=name)
+    if threshold is not None:
+        axes.axvline(threshold, color="black", linestyle=":", label="threshold")
     axes.legend(frameon=False)
     return figure
 

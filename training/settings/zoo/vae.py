@@ -1,5 +1,6 @@
 """`--model vae`."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,9 @@ def defaults(config: RunConfig, dataset: Dataset) -> Settings:
     width = len(x) if isinstance(x, dict) else x[0].size
     if width >= 64:
         return chosen if width >= 256 else chosen | {"latent": 16}
-    return chosen | {"hidden": (64, 64), "latent": min(width, 8)}
+    # Fewer latent units than columns make a table's VAE learn how the columns go together.
+    latent = max(math.ceil(width / 2), min(width, 2)) if isinstance(x, dict) else width
+    return chosen | {"hidden": (64, 64), "latent": min(latent, 8)}
 
 
 def builder(config: RunConfig, dataset: Dataset, setup: Setup) -> Builder:
@@ -48,7 +51,7 @@ def builder(config: RunConfig, dataset: Dataset, setup: Setup) -> Builder:
 
     x, options = dataset.train.x, autoencoder_options(config, setup)
     if isinstance(x, dict):
-        flags = setup.indicators
+        flags, options["extreme_weight"] = setup.indicators, config.extreme_weight
         return lambda: vae(setup.shape, likelihood=Measurements(indicators=flags), **options)
     options |= {"standardise": array_scaling(setup.features), "max_value": _max_value(x)}
     if config.likelihood == "bernoulli":

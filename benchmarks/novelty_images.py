@@ -1,0 +1,79 @@
+"""How well novelty and entropy tell other images from the test images, and what novelty costs."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from harness import data_folder, print_table, results_of
+from scipy.ndimage import rotate
+
+from keras_lbd.training.data.sources import load_dataset
+from keras_lbd.training.dataset import Dataset
+from keras_lbd.training.settings.config import RunConfig
+
+JOBS = [("fashion_mnist", "mlp"), ("fashion_mnist", "convnet"), ("cifar10", "convnet")]
+_HELD_OUT_CLASS = 9  # the last one, trucks, so that the others keep their numbers
+
+
+def published(name: str) -> Dataset:
+    """Reads a set of images."""
+    if name == "cifar10":
+        return load_dataset(RunConfig(str(data_folder() / "cifar10.npz")))
+    return load_dataset(RunConfig(f"tfds:{name}", manual_dir=str(data_folder() / name)))
+
+
+def with_others(name: str) -> tuple[Dataset, dict[str, Any]]:
+    """Gives the data to train on, and the images to tell from its test images."""
+    dataset = published(name)
+    if name == "cifar10":
+        train, test = (rows[rows.y != _HELD_OUT_CLASS] for rows in (dataset.train, dataset.test))
+        trucks = dataset.test[dataset.test.y == _HELD_OUT_CLASS].x
+        names = dataset.class_names[:_HELD_OUT_CLASS]
+        return replace(dataset, train=train, test=test, class_names=names), {"trucks": trucks}
+    turned = {
+        f"turned by {angle} degrees": rotate(dataset.test.x, angle, (1, 2), reshape=False, order=1)
+        for angle in (15, 45, 90)
+    }
+    return dataset, {"MNIST": published("mnist").test.x} | turned
+
+
+def measure(name: str, network: str) -> dict[str, Any]:
+    """Trains with the default settings. Entropy is taken before unfamiliar rows are humbled."""
+    from keras_lbd.models.asking import predict_in_stages
+    from keras_lbd.training.evaluation.scores import auroc
+    from keras_lbd.training.fit.members import fit_model
+    from keras_lbd.training.fit.plan import make_plan
+
+    dataset, others = with_others(name)
+    model, _ = fit_model(make_plan(RunConfig(f"{name}.npz", model=network), dataset))
+    usual = predict_in_stages(model, dataset.test.x)
+    found = {}
+    for label, x in others.items():
+        other = predict_in_stages(model, x)
+        found[label] = [
+            auroc(usual.final.novelty, other.final.novelty),
+            auroc(usual.calibrated.entropy, other.calibrated.entropy),
+            float(other.final.unfamiliar.mean()),
+        ]
+    rows = np.arange(len(dataset.test)), dataset.test.y
+    nll = [float(-np.log(each.mean[rows]).mean()) for each in (usual.final, usual.calibrated)]
+    return {"others": found, "flagged": float(usual.final.unfamiliar.mean()), "nll": nll}
+
+
+def main() -> None:
+    results = results_of("novelty_images", measure, JOBS)
+    rows = [
+        [*job, label, f"{novelty:.3f}", f"{entropy:.3f}", f"{flagged:.0%}"]
+        for job, run in results.items()
+        for label, (novelty, entropy, flagged) in run["others"].items()
+    ]
+    print_table(["Trained on", "Model", "Other images", "Novelty", "Entropy", "Flagged"], rows)
+    rows = [
+        [*job, f"{run['flagged']:.1%}", f"{run['nll'][0] / run['nll'][1] - 1:+.2%}"]
+        for job, run in results.items()
+    ]
+    print_table(["Trained on", "Model", "Test images flagged", "Change in NLL"], rows)
+
+
+if __name__ == "__main__":
+    main()

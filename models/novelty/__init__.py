@@ -1,0 +1,1 @@
+"""Tells rows that are unlike the training rows."""

@@ -1,0 +1,1 @@
+"""Tests whether a batch of rows still looks like the training rows."""

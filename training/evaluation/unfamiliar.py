@@ -1,0 +1,87 @@
+"""Counts and reports the rows that a model finds unfamiliar."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+from scipy.stats import binom
+
+from keras_lbd.models.inference.results import Familiarity
+from keras_lbd.models.predictor import Predictor
+from keras_lbd.models.serving.table_encoder import TableEncoder
+from keras_lbd.training.evaluation.scores import auroc
+
+_OUTPUTS = ("novelty", "unfamiliar", "unfamiliar_because")
+_MOST_NAMED_COLUMNS = 5
+_TOLERATED = 3  # times the usual share, since the threshold itself comes from a sample
+_SIGNIFICANCE = 0.001
+
+
+class Tally:
+    """How many rows were judged and flagged so far, and for which columns."""
+
+    def __init__(self, model: Predictor) -> None:
+        self.usual_share = model.novelty.share if model.novelty else 0.0
+        is_table = isinstance(model.encoder, TableEncoder)
+        self._names = [column.name for column in model.encoder.read_order] if is_table else []  # type: ignore[union-attr]
+        self.rows = self.flagged = 0
+        self.by_column = Counter[str]()
+
+    def add(self, judged: Familiarity) -> None:
+        """Counts more rows."""
+        if judged.unfamiliar is not None:
+            self.rows += len(judged.unfamiliar)
+            self.flagged += int(judged.unfamiliar.sum())
+        if judged._blamed is not None:
+            self.by_column += Counter(
+                dict(zip(self._names, judged._blamed.sum(0).tolist(), strict=True))
+            )
+
+    @property
+    def is_alarming(self) -> bool:
+        """Whether far more rows were flagged than ordinary data would have."""
+        tolerated = min(_TOLERATED * self.usual_share, (1 + self.usual_share) / 2)
+        return bool(binom.sf(self.flagged - 1, self.rows, tolerated) < _SIGNIFICANCE)
+
+    def summary(self) -> list[str]:
+        """Says it in a sentence or two, or not at all for a model with no threshold."""
+        if not self.rows:
+            return []
+        text = (
+            f"{self.flagged:,} of {self.rows:,} rows are unfamiliar "
+            f"({self.flagged / self.rows:.1%}; about {100 * self.usual_share:g}% is usual)."
+        )
+        if commonest := self.by_column.most_common(_MOST_NAMED_COLUMNS):
+            text += f" By column: {', '.join(f'{name} ({rows:,})' for name, rows in commonest)}."
+        if self.is_alarming:
+            text += " Do not rely on their answers until you have checked their units and spelling."
+        return [text]
+
+    def to_json(self) -> dict[str, Any]:
+        """Gives the counts for `--json`."""
+        return {"unfamiliar_rows": self.flagged, "unfamiliar_columns": dict(self.by_column)}
+
+
+def novelty_columns(judged: Familiarity) -> dict[str, np.ndarray]:
+    """Gives the outputs that the model has, of those that tell of novelty."""
+    return {name: values for name in _OUTPUTS if (values := getattr(judged, name)) is not None}
+
+
+def novelty_names(model: Predictor) -> list[str]:
+    """Names those outputs."""
+    if model.novelty is None:
+        return []
+    return list(_OUTPUTS if model.novelty.columns else _OUTPUTS[:2])
+
+
+def flagged_share(judged: Familiarity) -> dict[str, float]:
+    """Gives the metric `unfamiliar`."""
+    return {} if judged.unfamiliar is None else {"unfamiliar": float(judged.unfamiliar.mean())}
+
+
+def novelty_detection(usual: Familiarity, other: Familiarity) -> dict[str, float]:
+    """Measures how well novelty tells out-of-distribution rows, and how many it flags."""
+    if usual.novelty is None or other.novelty is None:
+        return {}
+    flagged = flagged_share(other)["unfamiliar"]
+    return {"ood_auroc_novelty": auroc(usual.novelty, other.novelty), "ood_unfamiliar": flagged}

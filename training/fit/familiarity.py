@@ -1,0 +1,119 @@
+"""Learns what familiar rows are like: the novelty threshold, and the reference for drift."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from keras_lbd.models.asking import signs_of
+from keras_lbd.models.bayesian import BayesianModel
+from keras_lbd.models.novelty.clouds import Cloud
+from keras_lbd.models.novelty.detector import Novelty, verdict
+from keras_lbd.models.novelty.fitting_limits import FittedLimits, fit_limits
+from keras_lbd.models.novelty.thresholds import fit_thresholds
+from keras_lbd.models.predictor import Predictor
+from keras_lbd.models.serving.table_encoder import TableEncoder, TableValues
+from keras_lbd.training.data.tables.table import name_key
+from keras_lbd.training.dataset import Rows, take
+from keras_lbd.training.drift.reference import Reference
+from keras_lbd.training.drift.watching import columns_of
+from keras_lbd.training.fit.plan import Plan
+
+_MOST_ROWS = 10_000  # to fit a cloud, and over all members to set the threshold
+_MOST_REFERENCE_VALUES = 50_000_000
+_TIME_BLOCKS = 5
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What the networks showed of their rows.
+
+    Attributes:
+        answers: The first network's gist and novelty, on its held-out rows.
+        judged_rows: How many rows set the threshold.
+        values: For a table, what all training rows' cells hold.
+    """
+
+    novelty: Novelty
+    answers: tuple[np.ndarray, np.ndarray]
+    judged_rows: int
+    values: TableValues | None
+    timelines: list[str]
+
+
+def survey(members: list[BayesianModel], worker: BayesianModel, plan: Plan) -> Survey:
+    """Sets the threshold on the rows that were held out from each member."""
+    rows, share, encoder = plan.rows, plan.config.unfamiliar_share, plan.rows.encoder
+    values, table, timelines = None, None, list[str]()
+    counted = np.empty(0, "float32")
+    if isinstance(encoder, TableEncoder) and isinstance(rows.raw.x, dict):
+        values, timelines = encoder.read(rows.raw.x), _timelines(encoder, plan.config.split_by)
+        table = fit_limits(encoder, values, _groups(rows.raw), share, timelines)
+        counted = _counted(encoder, table)
+
+    def features(chosen: np.ndarray) -> np.ndarray:
+        return rows.features[chosen] * counted if counted.size else rows.features[chosen]
+
+    clouds, scores, gists, held = [], [], [], []
+    for member, fold in zip(members, rows.folds, strict=True):
+        worker.set_weights(member.get_weights())  # so that it is traced only once
+        fitted = signs_of(worker, features(_thinned(fold.fit, _MOST_ROWS)), samples=1)[0]
+        clouds.append([Cloud.around(layer) for layer in fitted.hidden])
+        held.append(
+            _thinned(np.union1d(fold.validation, fold.conformal), _MOST_ROWS // len(members))
+        )
+        signs, gist = signs_of(worker, features(held[-1]))
+        if counted.size and signs.anomaly.size:  # a VAE's score is of the whole row
+            whole, gist = signs_of(worker, rows.features[held[-1]])
+            signs = signs._replace(anomaly=whole.anomaly)
+        scores.append(np.asarray(signs.scores(clouds[-1])))
+        gists.append(gist)
+
+    judged = np.concatenate(held)
+    flagged = table.surprising[judged] if table else np.zeros(len(judged), bool)
+    usual, limit = fit_thresholds(scores, flagged, share)
+    novelty = Novelty(clouds[0], usual, limit, share, counted, table.limits if table else None)
+    held_out_novelty = np.asarray(verdict(novelty.distance(scores[0], None))["novelty"])
+    return Survey(novelty, (gists[0], held_out_novelty), len(judged), values, timelines)
+
+
+def with_reference(seen: Survey, model: Predictor, plan: Plan) -> Novelty:
+    """Adds the histograms of the training rows, and of the answers for held-out ones."""
+    rows = plan.rows
+    row_values = 1 if seen.values else math.prod(rows.features.shape[1:])
+    step = math.ceil(len(rows.raw) * row_values / _MOST_REFERENCE_VALUES)
+    columns = columns_of(take(rows.raw.x, slice(None, None, step)), rows.encoder, seen.values)
+    columns = {name: cells for name, cells in columns.items() if name not in seen.timelines}
+    gist, novelty = seen.answers
+    answers = plan.task.watched(model, gist) | {"novelty": novelty}
+    reference = Reference.of(columns, answers, seen.judged_rows, seen.timelines)
+    return replace(seen.novelty, reference=reference.to_text())
+
+
+def _timelines(encoder: TableEncoder, split_by: str | None) -> list[str]:
+    """Names the columns in which every new row may well lie beyond the training rows."""
+    return [
+        column.name
+        for column in encoder.measured
+        if column.kind == "date" or (split_by and name_key(column.name) == name_key(split_by))
+    ]
+
+
+def _groups(rows: Rows) -> np.ndarray:
+    """Numbers the rows that are left out together. In time, those are long stretches."""
+    if rows.groups is None:
+        return np.arange(len(rows))
+    if not rows.ordered:
+        return rows.groups
+    return np.searchsorted(np.sort(rows.groups), rows.groups) * _TIME_BLOCKS // len(rows)
+
+
+def _counted(encoder: TableEncoder, table: FittedLimits) -> np.ndarray:
+    if not table.changing:
+        return np.empty(0, "float32")
+    counts = np.array([column.name not in table.changing for column in encoder.read_order])
+    return counts[encoder.owners()].astype("float32")
+
+
+def _thinned(rows: np.ndarray, most: int) -> np.ndarray:
+    return rows[np.linspace(0, len(rows) - 1, min(len(rows), most)).astype(int)]
