@@ -193,7 +193,9 @@ class Predictor(keras.Model):
             return summary
         signs = self._signs(batch, summary)[0]
         distance, verdict = judge(self.novelty, signs, batch.table, self._misfits(batch))
-        return self.likelihood.humbled(summary, ops.relu(distance - 1)) | verdict
+        if not self._SCORES_ANOMALIES:  # a score of how unusual a row is needs no humbling
+            summary = self.likelihood.humbled(summary, ops.relu(distance - 1))
+        return summary | verdict
 
     def _signs(self, batch: Batch, summary: Tensors) -> tuple[Signs, Tensor]:
         """Gives the first network's signs, and the gist of its answer, which drift watches."""

@@ -15,7 +15,7 @@ from keras_lbd.models.serving.vocabulary import MISSING, UNSEEN, gap_code
 _LEAST_MARGIN, _MOST_MARGIN = 0.25, 2.0  # beyond a column's range, as a share of that range
 _TYPO_MARGIN = 5.0  # a lone value this far out does not widen the range
 _BELOW_A_FLOOR = 0.25  # of a positive column's least value, which a change of units goes under
-_LEAST_DATE_MARGIN = 20 * 365.0
+_LEAST_YEARS = 20  # before or after its training rows, for a date or a year to be far
 _OFTEN_NEW = 0.05
 _RANGE_PART, _CATEGORY_PART = 0.25, 0.5  # of the rows that may be flagged
 
@@ -28,11 +28,13 @@ class FittedLimits(NamedTuple):
     Attributes:
         surprising: For each training row, whether it breaks the limits of the other rows.
         changing: The names of the columns in which new values are usual.
+        as_new: The rows as they would read if they were new, with their own categories unseen.
     """
 
     limits: ColumnLimits
     surprising: np.ndarray
     changing: set[str]
+    as_new: TableValues
 
 
 def fit_limits(
@@ -46,11 +48,13 @@ def fit_limits(
 
     Args:
         groups: Rows with the same number are alike, so they are left out together.
-        timelines: Number columns that tell the time, as dates do.
+        timelines: The columns that tell the time.
     """
     numbers, codes = np.asarray(values.numbers), np.asarray(values.codes)
-    is_date = np.array([c.kind == "date" or c.name in timelines for c in encoder.measured], bool)
-    ranges, is_far = _fit_ranges(numbers, groups, share * _RANGE_PART, is_date)
+    is_timeline = np.array([column.name in timelines for column in encoder.measured], bool)
+    year = np.array([365 if column.kind == "date" else 1 for column in encoder.measured])
+    time_margins = is_timeline * _LEAST_YEARS * year
+    ranges, is_far = _fit_ranges(numbers, groups, share * _RANGE_PART, time_margins)
 
     gap_codes = np.array([gap_code(column) for column in encoder.coded], "int32")
     is_new = _new_levels(codes, groups) & (codes != gap_codes)
@@ -66,13 +70,15 @@ def fit_limits(
     surprising = is_far | is_new[:, is_closed].any(axis=1) | is_only_gap
     surprising |= counts > np.sort(counts)[-2]
 
-    is_changing = [*is_date, *(is_new.mean(axis=0) > _OFTEN_NEW)]
+    is_changing = [*is_timeline, *(is_new.mean(axis=0) > _OFTEN_NEW)]
     columns = zip(encoder.read_order, is_changing, strict=True)
-    return FittedLimits(limits, surprising, {column.name for column, flag in columns if flag})
+    changing = {column.name for column, flag in columns if flag}
+    as_new = TableValues(numbers, np.where(is_new, UNSEEN, codes))
+    return FittedLimits(limits, surprising, changing, as_new)
 
 
 def _fit_ranges(
-    numbers: np.ndarray, groups: np.ndarray, share: float, is_date: np.ndarray
+    numbers: np.ndarray, groups: np.ndarray, share: float, time_margins: np.ndarray
 ) -> tuple[Ranges, np.ndarray]:
     """Gives `low`, `high`, `floor` and `ceiling`, and which rows are far from the others."""
     low, high, has_floor = np.zeros((3, numbers.shape[1]))
@@ -84,14 +90,15 @@ def _fit_ranges(
         low[index], high[index] = usual[0], usual[-1]
         # Unless the least value is far from 0 beside the next, values near 0 are to be expected.
         has_floor[index] = len(usual) > 1 and usual[0] > 10 * (usual[1] - usual[0])
-        if not is_date[index]:
+        if not time_margins[index]:
             overshoot = np.fmax(overshoot, _overshoot(column, groups, usual))
     margin = np.clip(
         np.quantile(overshoot, 1 - share, method="higher"), _LEAST_MARGIN, _MOST_MARGIN
     )
     width = np.where(high > low, high - low, np.maximum(np.abs(high), 1))
-    room = np.where(is_date, np.maximum(10 * width, _LEAST_DATE_MARGIN), margin * width)
-    floor = np.maximum(low - room, np.where(has_floor > is_date, low * _BELOW_A_FLOOR, -np.inf))
+    is_timeline = time_margins > 0
+    room = np.where(is_timeline, np.maximum(10 * width, time_margins), margin * width)
+    floor = np.maximum(low - room, np.where(has_floor > is_timeline, low * _BELOW_A_FLOOR, -np.inf))
     return (low, high, floor, high + room), overshoot > margin
 
 

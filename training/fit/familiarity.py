@@ -2,16 +2,18 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from keras_lbd.models.asking import signs_of
 from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.novelty.clouds import Cloud
-from keras_lbd.models.novelty.detector import Novelty, verdict
+from keras_lbd.models.novelty.detector import Novelty, Signs, verdict
 from keras_lbd.models.novelty.fitting_limits import FittedLimits, fit_limits
 from keras_lbd.models.novelty.thresholds import fit_thresholds
 from keras_lbd.models.predictor import Predictor
+from keras_lbd.models.serving.export import DEFAULT_SAMPLES
 from keras_lbd.models.serving.table_encoder import TableEncoder, TableValues
 from keras_lbd.training.data.tables.table import name_key
 from keras_lbd.training.dataset import Rows, take
@@ -22,6 +24,8 @@ from keras_lbd.training.fit.plan import Plan
 _MOST_ROWS = 10_000  # to fit a cloud, and over all members to set the threshold
 _MOST_REFERENCE_VALUES = 50_000_000
 _TIME_BLOCKS = 5
+_CALENDARS = ((1950, 2100), (1950_01, 2100_12), (1950_01_01, 2100_12_31))
+_UNIX_TIMES, _LEAST_UNIX_SPAN = ((9e8, 4e9), (9e11, 4e12)), 5e-5  # seconds or milliseconds; a day
 
 
 @dataclass(frozen=True)
@@ -47,25 +51,34 @@ def survey(members: list[BayesianModel], worker: BayesianModel, plan: Plan) -> S
     values, table, timelines = None, None, list[str]()
     counted = np.empty(0, "float32")
     if isinstance(encoder, TableEncoder) and isinstance(rows.raw.x, dict):
-        values, timelines = encoder.read(rows.raw.x), _timelines(encoder, plan.config.split_by)
+        values = encoder.read(rows.raw.x)
+        timelines = _timelines(encoder, values, plan.config.split_by)
         table = fit_limits(encoder, values, _groups(rows.raw), share, timelines)
         counted = _counted(encoder, table)
 
-    def features(chosen: np.ndarray) -> np.ndarray:
-        return rows.features[chosen] * counted if counted.size else rows.features[chosen]
+    def as_new(chosen: np.ndarray) -> np.ndarray:
+        if not (table and isinstance(encoder, TableEncoder)):
+            return rows.features[chosen]
+        return encoder.features(TableValues(*(part[chosen] for part in table.as_new))).numpy()
+
+    def signs_for(features: np.ndarray, samples: int = DEFAULT_SAMPLES) -> tuple[Signs, Any]:
+        if not counted.size:
+            return signs_of(worker, features, samples)
+        signs, gist = signs_of(worker, features * counted, samples)
+        if signs.anomaly.size:  # a VAE's score is of the whole row
+            whole, gist = signs_of(worker, features, samples)
+            signs = signs._replace(anomaly=whole.anomaly)
+        return signs, gist
 
     clouds, scores, gists, held = [], [], [], []
     for member, fold in zip(members, rows.folds, strict=True):
         worker.set_weights(member.get_weights())  # so that it is traced only once
-        fitted = signs_of(worker, features(_thinned(fold.fit, _MOST_ROWS)), samples=1)[0]
+        fitted = signs_for(rows.features[_thinned(fold.fit, _MOST_ROWS)], samples=1)[0]
         clouds.append([Cloud.around(layer) for layer in fitted.hidden])
         held.append(
             _thinned(np.union1d(fold.validation, fold.conformal), _MOST_ROWS // len(members))
         )
-        signs, gist = signs_of(worker, features(held[-1]))
-        if counted.size and signs.anomaly.size:  # a VAE's score is of the whole row
-            whole, gist = signs_of(worker, rows.features[held[-1]])
-            signs = signs._replace(anomaly=whole.anomaly)
+        signs, gist = signs_for(as_new(held[-1]))
         scores.append(np.asarray(signs.scores(clouds[-1])))
         gists.append(gist)
 
@@ -90,13 +103,24 @@ def with_reference(seen: Survey, model: Predictor, plan: Plan) -> Novelty:
     return replace(seen.novelty, reference=reference.to_text())
 
 
-def _timelines(encoder: TableEncoder, split_by: str | None) -> list[str]:
+def _timelines(encoder: TableEncoder, values: TableValues, split_by: str | None) -> list[str]:
     """Names the columns in which every new row may well lie beyond the training rows."""
     return [
         column.name
-        for column in encoder.measured
-        if column.kind == "date" or (split_by and name_key(column.name) == name_key(split_by))
+        for column, cells in zip(encoder.measured, np.asarray(values.numbers).T, strict=True)
+        if column.kind == "date"
+        or (split_by and name_key(column.name) == name_key(split_by))
+        or _tell_the_time(cells[~np.isnan(cells)])
     ]
+
+
+def _tell_the_time(numbers: np.ndarray) -> bool:
+    """Says whether they are all years, months or days such as 20240131, or Unix times."""
+    low, high = numbers.min(initial=np.inf), numbers.max(initial=0)
+    if any(first <= low <= high <= last for first, last in _UNIX_TIMES):
+        return bool(high - low > _LEAST_UNIX_SPAN * low)
+    fits = any(first <= low <= high <= last for first, last in _CALENDARS)
+    return fits and not np.any(numbers % 1)
 
 
 def _groups(rows: Rows) -> np.ndarray:

@@ -1,0 +1,40 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+from keras_lbd.training.data.sources import ARRAYS_IN_MEMORY, TABLE_IN_MEMORY, load_dataset
+from keras_lbd.training.fit.members import fit_model
+from keras_lbd.training.fit.plan import make_plan
+from keras_lbd.training.predict.trained import TrainedModel
+from keras_lbd.training.settings.config import RunConfig
+
+pytestmark = pytest.mark.slow
+
+
+def trained(data, **settings):
+    name = ARRAYS_IN_MEMORY if isinstance(data, tuple) else TABLE_IN_MEMORY
+    config = RunConfig(name, epochs=2, folds=1, **settings)
+    return TrainedModel(fit_model(make_plan(config, load_dataset(config, data)))[0])
+
+
+def test_numbers_that_tell_the_time_may_move_on_but_lengths_may_not():
+    def sales(rows, year):
+        random = np.random.default_rng(year)
+        years, metres = year + random.uniform(0, 3, rows), random.uniform(2, 9, rows)
+        times = {"year": years.astype(int), "stamp": (years - 1970) * 365 * 86_400}
+        return pd.DataFrame(times | {"metres": metres, "y": metres + random.normal(size=rows)})
+
+    model, later = trained(sales(1500, 2015), target="y", unfamiliar_share=0.1), sales(1000, 2024)
+    assert 0.05 < model.predict(later)["unfamiliar"].mean() < 0.16
+    assert model.drift(later)["untested"] == ["year", "stamp"]
+    assert model.predict(later.assign(year=24))["unfamiliar_because"].str.match("year = 24").all()
+    in_centimetres = model.evaluate(later.assign(metres=100 * later["metres"]))
+    assert in_centimetres["unfamiliar"] == 1
+    assert in_centimetres["coverage"] > 0.9
+
+
+def test_a_vae_of_pixels_flags_their_negatives():
+    x = 255 * (np.random.default_rng(0).random((1400, 8, 8)) < 0.2).astype("uint8")
+    model = trained((x[:1200], None), model="vae")
+    assert model.predict(x[1200:])["unfamiliar"].mean() < 0.05
+    assert model.predict(255 - x[1200:])["unfamiliar"].all()
