@@ -8,7 +8,7 @@ from math import prod
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageMode, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageMode, ImageOps
 
 from keras_lbd.training.data.arrays.labelled import MAX_ARRAY_BYTES
 from keras_lbd.training.errors import UserError, check_limit
@@ -75,8 +75,11 @@ def _pixels(file: Path, size: tuple[int, int], mode: str) -> tuple[np.ndarray, b
     """Also says whether the file has 16 bits, of which it uses 14 at most."""
     with _opened(file) as stored:
         stored.draft(None, (2 * max(size),) * 2)  # decodes a large JPEG at a fraction of the cost
+        # Pillow keeps only the high bytes of 16-bit colour, and only its tiles tell of the others.
+        is_narrowed = any(f";16{order}" in str(stored.tile) for order in "BLN")
         upright = ImageOps.exif_transpose(stored)
-        is_dim = upright.mode[0] == "I" and np.asarray(upright).max() <= _WHITE_16_BIT // 4
+        white_level = _WHITE_16_BIT if upright.mode[0] == "I" else 255 if is_narrowed else None
+        is_dim = white_level is not None and np.asarray(upright).max() <= white_level // 4
         image = _in_8_bits(upright)
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")
@@ -104,7 +107,7 @@ def _in_8_bits(image: Image.Image) -> Image.Image:
 
 
 @contextmanager
-def _opened(file: Path) -> Iterator[Image.Image]:
+def _opened(file: Path) -> Iterator[ImageFile.ImageFile]:
     try:
         # Given a path, Pillow maps a plain TIFF's pixels under its turned size, and garbles it.
         with file.open("rb") as stream, Image.open(stream, formats=_FORMATS) as image:

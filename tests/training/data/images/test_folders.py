@@ -1,3 +1,5 @@
+import zlib
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -171,6 +173,20 @@ def test_12_bit_data_in_a_16_bit_file_is_warned_of(tmp_path, caplog):
         levels = step * np.arange(4096, dtype="uint16").reshape(64, 64)
         save(tmp_path / "a.png", Image.fromarray(levels))
         decoding.decode([tmp_path / "a.png"], (64, 64))
+        assert ("12-bit" in caplog.text) == warned
+
+
+def test_12_bit_colour_is_warned_of_too(tmp_path, caplog):
+    def chunk(body):
+        return (len(body) - 4).to_bytes(4) + body + zlib.crc32(body).to_bytes(4)
+
+    for level, warned in ((60_000, False), (4_095, True)):
+        # Pillow writes no 16-bit colour, so this is one such pixel as a PNG.
+        header = b"IHDR" + 2 * (1).to_bytes(4) + bytes([16, 2, 0, 0, 0])
+        pixels = b"IDAT" + zlib.compress(b"\0" + 3 * level.to_bytes(2))
+        content = b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, (header, pixels, b"IEND")))
+        (tmp_path / "a.png").write_bytes(content)
+        decoding.decode([tmp_path / "a.png"], (1, 1, 3))
         assert ("12-bit" in caplog.text) == warned
 
 

@@ -67,8 +67,11 @@ def assert_is_the_table(source):
         ("t.csv", f"{CSV}-----,-----,-----\n(30 rows)\n", "footnote: t.csv, line 32"),
         ("t.csv", f"{CSV}\nSource: the zoo,,\n", "footnote: t.csv, line 33"),
         ("t.csv", CSV.replace("y\n", "y,remark\n"), "count as empty: t.csv, line 2 and 29 more"),
+        ("t.csv", "".join([HEADER, *LINES[:9], "Kind, A, Y\n", *LINES[9:]]), "repeated"),
+        ("t.dat", "# " + TABLE.to_csv(sep=" ", index=False), ""),
+        ("t.tsv", TABLE.to_csv(sep="\t", index_label=False) + "Source: the zoo\n", "as R writes"),
     ],
-    ids=range(11),
+    ids=range(14),
 )
 def test_text_files(name, text, said):
     assert said in assert_is_the_table(saved(text, name))
@@ -111,8 +114,10 @@ def test_parquet_parts_and_views():
         ("t.txt", "a b y\n1 2 3\n4 5\n6 7 8\n", "y", "line 3 has 2 cells.*write NA"),
         ("t.csv", "kind,y\n" + "".join(f"k{n},{n},5\n" for n in range(20)), "y", "3 cells under 2"),
         ("t.jsonl", '{"y": 1}\n[1]\n', "y", "line 2 is no JSON object"),
+        ("t.csv", CSV + TABLE[["kind", "y", "a"]].to_csv(index=False), "y", "32.*another order"),
+        ("t.csv", TABLE.to_csv(index_label=False), "y", "name that column first"),
     ],
-    ids=range(5),
+    ids=range(7),
 )
 def test_files_that_would_be_misread(name, text, target, message):
     with pytest.raises(UserError, match=message):
@@ -121,6 +126,19 @@ def test_files_that_would_be_misread(name, text, target, message):
 
 def test_years_may_be_names():
     assert len(load(saved(CSV.replace("a,y", "2019,2020")), target="2020").train) == 30
+
+
+def test_other_numbers_may_be_names():
+    assert len(load(saved(CSV.replace("a,y", "450,532")), target="kind").train) == 30
+    unnamed = pd.DataFrame(TABLE[["a", "y"]].to_numpy())
+    assert len(load(saved(unnamed.to_csv(index=False)), target="1").train) == 30
+
+
+def test_parquet_parts_are_read_in_the_order_of_their_numbers():
+    Path("parts").mkdir()
+    for number in range(15):
+        TABLE[2 * number : 2 * number + 2].to_parquet(f"parts/part.{number}.parquet", index=False)
+    assert_is_the_table("parts")
 
 
 def test_the_encoding_that_is_advised_works():
@@ -185,6 +203,8 @@ def test_float32_matches_markers_and_categories_as_text_does():
     table.astype({"v": "float32", "dose": "float32"}).to_parquet("t.parquet")
     x = load("t.parquet", missing=("-999.9",), types=("dose=category",)).train.x
     assert (np.isnan(x["v"]).sum(), set(x["dose"])) == (10, {"0.1", "0.25"})
+    table = table.assign(dose=table.dose.astype("float32").astype("category"))
+    assert set(load(table, types=("dose=category",)).train.x["dose"]) == {"0.1", "0.25"}
 
 
 def test_a_note_says_when_arrays_and_a_table_get_different_tasks():
@@ -205,6 +225,7 @@ def test_the_model_remembers_how_its_file_was_spelt():
     german = saved("a;b;y\n" + "".join(f"{n}.500;{n},5;{n * n}\n" for n in range(2, 22)))
     for new in (
         "a,b\n45.000,4\n",
+        "a;b;version\n45.000;4;0.5\n",
         'a,b\n45.000,4\n1,"3,5"\n',
         pd.DataFrame({"a": ["45.000"], "b": 4}),
     ):

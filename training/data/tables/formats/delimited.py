@@ -29,6 +29,8 @@ def read_records(
     lines = chain(head, lines)
     origin.is_quoted = "".join(head[:1]).startswith('"')
     if ends_in(path, SPACED_SUFFIXES) and _is_spaced(head, expected):
+        if _header_is_a_comment(head):
+            lines = chain([next(lines).removeprefix("# ")], lines)
         separator, lines = " ", (line.replace("\t", " ").strip() + "\n" for line in lines)
     else:
         separator = _sniff_separator(_from_header(head, expected), origin)
@@ -59,6 +61,12 @@ def _is_spaced(head: list[str], expected: Collection[str]) -> bool:
     has_spaces = [" " in line and not re.search("[,;|]", line) for line in lines]
     has_tabs = all("\t" in line for line in lines[:2])
     return sum(has_spaces) > len(lines) / 2 and not has_tabs
+
+
+def _header_is_a_comment(head: list[str]) -> bool:
+    """NumPy writes `# ` before the names, which then seem to be one more than the cells."""
+    counts = [len(re.findall(r'"[^"]*"|\S+', line)) for line in head[:2]]
+    return len(counts) == 2 and head[0].startswith("# ") and counts[0] == counts[1] + 1
 
 
 def _split_anyhow(line: str) -> list[str]:

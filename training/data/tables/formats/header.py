@@ -47,7 +47,7 @@ def column_names(
     header: list[Any], body: list[Record], origin: Origin, expected: Collection[str]
 ) -> list[Any]:
     """Gives a name to each column, and refuses a header that seems to be a row of data."""
-    if count_names(header, expected) < 2 and _looks_like_data(header, body):
+    if count_names(header, expected) < 2 and _looks_like_data(header, body, expected):
         raise UserError(
             f"{origin.name} starts with data: its first row looks like data, and not like a header "
             f"({', '.join(map(repr, filled_cells(header)[:4]))}). Add a first line that names the "
@@ -59,9 +59,14 @@ def column_names(
     return header[: _width(header, body)]
 
 
-def _looks_like_data(header: list[Any], body: list[Record]) -> bool:
+def _looks_like_data(header: list[Any], body: list[Record], expected: Collection[str]) -> bool:
     """Numbers may be names too, if they are years or run evenly, as 0, 1, 2 do."""
     names = list(map(text_of, header))
+    new = [name for at, name in enumerate(names) if name not in column_of(body, at)]
+    if count_names((name for name in new if not is_number(name)), expected):
+        return False
+    if new and names == ["0", "1"]:  # as pandas names two columns
+        return False
     is_numeric = [holds_numbers(body, index) for index in range(len(names))]
     above_numbers = [
         n for n, numeric in zip(names, is_numeric, strict=True) if numeric and not is_blank(n)
@@ -81,6 +86,7 @@ def _looks_like_data(header: list[Any], body: list[Record]) -> bool:
 def _has_row_names(header: list[Any], body: list[Record], origin: Origin) -> bool:
     """R uses quotes or white space, so that a stray comma in each row does not pass for this."""
     is_like_r = origin.is_quoted or origin.separator in (" ", "\t")
+    body = [record for record in body if record[1][1:]]  # a lone cell may be a footnote
     return (
         is_like_r
         and all(len(row) == len(header) + 1 for _, row in body)

@@ -10,7 +10,13 @@ import pandas as pd
 from keras_lbd.training.data import limits
 from keras_lbd.training.data.tables.formats.header import column_names, header_index
 from keras_lbd.training.data.tables.formats.margins import without_footer, without_units
-from keras_lbd.training.data.tables.formats.records import EDGE_ROWS, Record, filled_cells, text_of
+from keras_lbd.training.data.tables.formats.records import (
+    EDGE_ROWS,
+    Record,
+    filled_cells,
+    is_number,
+    text_of,
+)
 from keras_lbd.training.data.tables.table import Origin, Table, name_key
 from keras_lbd.training.errors import UserError
 
@@ -41,7 +47,8 @@ def find_table(
     if start:
         origin.notes.append(f"{origin.place(header_line)} is the header; skipped what is above.")
     limits.check_width(len(filled_cells(header_row)), origin.name)
-    body = [record for record in body if record[1] != header_row]
+    words = {name_key(text) for text in filled_cells(header_row) if not is_number(text)}
+    body = [record for record in body if not _repeats(record[1], header_row, words)]
     header = column_names(header_row, body, origin, expected)
     keys = set(map(name_key, typed or ()))
     places = None if typed is None else {at for at, x in enumerate(header) if name_key(x) in keys}
@@ -50,7 +57,7 @@ def find_table(
     data: Iterator[Record] = (
         each for each in chain(top, records) if each[0] > header_line and each[0] not in units
     )
-    data = _without_repeats(data, header_row, origin)
+    data = _without_repeats(data, header_row, words, origin)
     data = (
         _with_empty_rows(data, len(header), origin)
         if typed is not None
@@ -64,17 +71,28 @@ def find_table(
 
 
 def _without_repeats(
-    records: Iterable[Record], header: list[Any], origin: Origin
+    records: Iterable[Record], header: list[Any], words: set[str], origin: Origin
 ) -> Iterator[Record]:
     """Files that were joined end to end have their header once for each."""
     lines = []
-    for record in records:
-        if len(header) > 1 and record[1] == header:
-            lines.append(record[0])
+    for line, row in records:
+        if len(header) == 1 or not _repeats(row, header, words):
+            yield line, row
+        elif list(map(name_key, row)) == list(map(name_key, header)):
+            lines.append(line)
         else:
-            yield record
+            raise UserError(
+                f"{origin.place(line)} repeats the header in another order. Put the columns below "
+                "it in the order of the first header."
+            )
     if lines:
         origin.notes.append(f"Skipped the header where it is repeated: {_some(lines, origin)}.")
+
+
+def _repeats(row: list[Any], header: list[Any], words: set[str]) -> bool:
+    """Says whether the row is the header again, perhaps with its `words` respelt or reordered."""
+    may_be = len(row) == len(header) > 1 and name_key(row[-1]) in words  # which is quick to tell
+    return row == header or (may_be and set(map(name_key, row)) == set(map(name_key, header)))
 
 
 def _with_empty_rows(records: Iterable[Record], width: int, origin: Origin) -> Iterator[Record]:
@@ -98,6 +116,7 @@ def _fitted(records: Iterable[Record], width: int, origin: Origin) -> Iterator[R
     for line, row in records:
         if len(row) > width and (extra := filled_cells(row[width:])):
             fix = f"Name the column of {extra[0]!r}, or quote any cell that has a separator."
+            fix += " If each row begins with its own name, name that column first."
         elif len(row) < width and origin.separator == " ":
             fix = "Spaces do not show which cell is empty, so write NA in it."
         else:

@@ -1,5 +1,6 @@
 """The rows of a Parquet file, or of a folder of parts."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -49,7 +50,11 @@ def _parts(path: Path) -> list[tuple[str, dict[str, Any]]]:
     if not path.is_dir():
         return [(str(path), {})]
     dataset = ds.dataset(path, format="parquet", partitioning="hive")
-    parts = sorted(dataset.get_fragments(), key=lambda part: part.path)
+    # Padding the numbers puts part 2 before part 10.
+    parts = sorted(
+        dataset.get_fragments(),
+        key=lambda part: re.sub(r"\d+", lambda n: n[0].zfill(20), part.path),
+    )
     if not parts:
         raise UserError(f"{path} holds no Parquet files. Check the path.")
     return [(part.path, ds.get_partition_keys(part.partition_expression)) for part in parts]

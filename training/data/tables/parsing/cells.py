@@ -115,6 +115,8 @@ class Cells:
     @cached_property
     def _series(self) -> pd.Series:
         series = self.table.cells.iloc[:, self.position]
+        if isinstance(series.dtype, pd.CategoricalDtype) and series.cat.categories.dtype == "f4":
+            series = series.astype("float32")
         return series if self.rows is None else series.iloc[self.rows]
 
     @cached_property

@@ -195,12 +195,15 @@ def _remembered_mark(cells: Cells, column: Column, ambiguous: np.ndarray) -> str
     origin, schema = cells.table.origin, cells.table.origin.schema
     if not (column.decimal and schema and origin.separator):
         return column.decimal
-    if (
-        _mark_of_file(cells, {each.name: each.decimal for each in schema.columns})
-        == _OTHER_MARK[column.decimal]
-    ):
+    other = _OTHER_MARK[column.decimal]
+    usual = {each.name: each.decimal for each in schema.columns}
+    if origin.separator == schema.separator:  # so columns that the model does not read have no say
+        usual = dict.fromkeys(cells.table.names, other) | {
+            c.name: c.decimal for c in schema.features
+        }
+    if _mark_of_file(cells, usual) == other:
         return None
-    has_other = cells.texts[ambiguous].str.contains(_OTHER_MARK[column.decimal], regex=False).any()
+    has_other = cells.texts[ambiguous].str.contains(other, regex=False).any()
     is_as_before = origin.separator == schema.separator or column.marks_thousands or not has_other
     return column.decimal if is_as_before else None
 
