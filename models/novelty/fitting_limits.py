@@ -65,7 +65,13 @@ def fit_limits(
     counts = gaps.sum(axis=1)
     is_only_gap = (gaps & (gaps.sum(axis=0) == 1)).any(axis=1)
     limits = ColumnLimits(
-        *ranges, is_closed, gap_codes, _level_shares(codes), gaps.sum(axis=0) > 0, counts.max()
+        *ranges,
+        is_timeline,
+        is_closed,
+        gap_codes,
+        _level_shares(codes),
+        gaps.sum(axis=0) > 0,
+        counts.max(),
     )
     surprising = is_far | is_new[:, is_closed].any(axis=1) | is_only_gap
     surprising |= counts > np.sort(counts)[-2]

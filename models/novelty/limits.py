@@ -18,6 +18,7 @@ class ColumnLimits:
     Attributes:
         low, high: For each measured column, the range of its training values.
         floor, ceiling: Beyond these, a value is far out of that range.
+        is_timeline: Whether it tells the time, so that nothing short of far counts.
         is_closed: For each coded column, whether a new category is a surprise.
         gap_codes: For each coded column, the code that a missing cell has.
         level_shares: The share of rows with each code, from `MISSING` up; `(columns, codes)`.
@@ -29,6 +30,7 @@ class ColumnLimits:
     high: np.ndarray
     floor: np.ndarray
     ceiling: np.ndarray
+    is_timeline: np.ndarray
     is_closed: np.ndarray
     gap_codes: np.ndarray
     level_shares: np.ndarray
@@ -40,6 +42,7 @@ class ColumnLimits:
         above = (values.numbers - self.high) / (self.ceiling - self.high)
         below = (self.low - values.numbers) / (self.low - self.floor)
         outside = tf.nn.relu(tf.cast(tf.maximum(above, below), "float32"))
+        outside = tf.where((outside <= 1) & self.is_timeline, 0.0, outside)
         is_new = tf.equal(values.codes, UNSEEN) & self.is_closed
         present = tf.concat([outside, tf.where(is_new, _SURPRISE, 0.0)], axis=1)
 

@@ -27,6 +27,8 @@ def test_numbers_that_tell_the_time_may_move_on_but_lengths_may_not():
     model, later = trained(sales(1500, 2015), target="y", unfamiliar_share=0.1), sales(1000, 2024)
     assert 0.05 < model.predict(later)["unfamiliar"].mean() < 0.16
     assert model.drift(later)["untested"] == ["year", "stamp"]
+    much_later = later.assign(year=2035, stamp=2.05e9)
+    np.testing.assert_array_equal(model.predict(much_later).novelty, model.predict(later).novelty)
     assert model.predict(later.assign(year=24))["unfamiliar_because"].str.match("year = 24").all()
     in_centimetres = model.evaluate(later.assign(metres=100 * later["metres"]))
     assert in_centimetres["unfamiliar"] == 1
