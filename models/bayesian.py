@@ -4,10 +4,11 @@ import math
 import warnings
 from collections.abc import Callable
 from functools import partial
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, Self
 
 import keras
+import numpy as np
 from keras import ops, tree
 
 from keras_lbd.layers.consumers import warn_of_lost_masks
@@ -19,10 +20,12 @@ from keras_lbd.layers.passes import Pass, Sampling
 from keras_lbd.models.arguments import require
 from keras_lbd.models.engine import fit_data, objective, replicas
 from keras_lbd.models.engine.runner import NetworkRunner
-from keras_lbd.models.engine.tracing import batch_spec
+from keras_lbd.models.engine.tracing import array_spec, batch_spec, trace_once
+from keras_lbd.models.inference.batches import conform
 from keras_lbd.models.inference.sampling import Sampler
 from keras_lbd.models.likelihoods import LIKELIHOODS
 from keras_lbd.models.likelihoods.base import Likelihood
+from keras_lbd.models.steering import AUTO, SteeredWeight, softened_nlls
 from keras_lbd.models.trainer import Trainer
 
 
@@ -43,7 +46,8 @@ class BayesianModel(Trainer):
         likelihood: `"categorical"`, `"bernoulli"`, `"gaussian"` or `"heteroscedastic"`.
         estimator: For the rates' gradient: `"disarm"`, `"arm"` or `"reinforce"`.
         prior_std: Of the Gaussian prior on each kernel weight. Smaller is stronger weight decay.
-        entropy_weight: How hard rates are pulled towards 0.5. The paper's objective has 1.
+        entropy_weight: How hard rates are pulled towards 0.5. The paper's objective has 1. With
+            `"auto"`, the validation data raises it while the model is overconfident.
         num_examples: The size of the training set. `fit` counts it when it can.
         **kwargs: Keras's own arguments, such as `name` and `dtype`.
 
@@ -66,7 +70,7 @@ class BayesianModel(Trainer):
         *,
         estimator: str = "disarm",
         prior_std: float = DEFAULT_PRIOR_STD,
-        entropy_weight: float = DEFAULT_ENTROPY_WEIGHT,
+        entropy_weight: float | str = DEFAULT_ENTROPY_WEIGHT,
         num_examples: int | None = None,
         **kwargs: Any,
     ) -> None:
@@ -75,7 +79,9 @@ class BayesianModel(Trainer):
         require("likelihood", likelihood, known, f"one of {tuple(LIKELIHOODS)}")
         require("estimator", estimator, estimator in ESTIMATORS, f"one of {tuple(ESTIMATORS)}")
         require("prior_std", prior_std, prior_std > 0, "positive")
-        require("entropy_weight", entropy_weight, 0 <= entropy_weight < math.inf, "at least 0")
+        is_weight = isinstance(entropy_weight, Real) and 0 <= float(entropy_weight) < math.inf
+        is_weight |= entropy_weight == AUTO
+        require("entropy_weight", entropy_weight, is_weight, "at least 0, or 'auto'")
         countable = isinstance(num_examples, Integral) and num_examples > 0
         require("num_examples", num_examples, num_examples is None or countable, "a count")
         super().__init__(num_examples, **kwargs)
@@ -83,7 +89,9 @@ class BayesianModel(Trainer):
         self.likelihood = LIKELIHOODS[likelihood]() if isinstance(likelihood, str) else likelihood
         self.estimator = estimator
         self.prior_std = float(prior_std)
-        self.entropy_weight = float(entropy_weight)
+        self.entropy_weight = AUTO if entropy_weight == AUTO else float(entropy_weight)
+        if entropy_weight == AUTO:
+            self._steered = SteeredWeight(DEFAULT_ENTROPY_WEIGHT)
         self._nll_tracker = keras.metrics.Mean(name=self._DATA_TERM)
         self._kl_tracker = keras.metrics.Mean(name="kl")
         if is_transparent(network) and not self._ADDS_LAYERS:
@@ -181,7 +189,19 @@ class BayesianModel(Trainer):
         return partial(self.likelihood.nll, ops.convert_to_tensor(y))
 
     def _kl(self) -> Tensor:
-        return graph_kl(self._runner.graph, self.prior_std, self.entropy_weight)
+        weight: Any = self.entropy_weight if self._steered is None else self._steered.value()
+        return graph_kl(self._runner.graph, self.prior_std, weight)
+
+    def _softened_nlls(self, x: Any, y: np.ndarray, seed: int) -> np.ndarray:
+        def measure(rows: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> Tensor:
+            (sampler,) = self._samplers(rows[0])
+            return softened_nlls(partial(sampler.draw, seed), self.likelihood, rows[1])
+
+        specs = self._input_specs()
+        if (name := f"steering on {y.dtype}") not in self._plain.traced:
+            self._plain.traced[name] = trace_once(measure, (specs, array_spec(y)))
+        nlls = self._plain.traced[name]((conform(x, specs), y), 1, seed, self.calibration.scales())
+        return ops.convert_to_numpy(nlls)
 
     def _input_specs(self) -> Any:
         return tree.map_structure(batch_spec, self._runner.graph.inputs)
@@ -210,3 +230,10 @@ class BayesianModel(Trainer):
                 f"not suit the {kind!r} likelihood. Remove the activation, or use "
                 "'categorical' for one class out of several and 'bernoulli' for yes-or-no outputs."
             )
+
+
+def steered_from(start: float, model: BayesianModel) -> BayesianModel:
+    """Gives a steered entropy weight the start that suits the network."""
+    if model._steered is not None:
+        model._steered.log_weight.assign(math.log(start))
+    return model

@@ -12,6 +12,7 @@ from keras_lbd.models.engine.runner import NetworkRunner
 from keras_lbd.models.engine.tracing import ON_TENSORFLOW
 from keras_lbd.models.inference.calibration import Calibration
 from keras_lbd.models.predictor import Predictor
+from keras_lbd.models.steering import SteeredWeight, Steering
 
 
 class _Scratch:
@@ -26,6 +27,7 @@ class Trainer(Predictor):
 
     steps_per_execution: int
     _runner: NetworkRunner
+    _steered: SteeredWeight | None = None
 
     def __init__(self, num_examples: int | None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -86,6 +88,11 @@ class Trainer(Predictor):
             self._xla_is_chosen = True
         self.calibration, self.novelty = Calibration(), None  # both were fitted to the old weights
         self._scratch.validation_data = fit_data.held_out(x, y, split, validation_data)
+        if self._steered is not None:
+            given["callbacks"] = [
+                Steering(self._scratch.validation_data),
+                *speed.listed(given["callbacks"]),
+            ]
         usual_steps = self.steps_per_execution
         if self._auto_steps and not self.run_eagerly:
             limits = given["steps_per_epoch"], given["validation_steps"]

@@ -5,10 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
+from keras_lbd.layers.gates import gates_of
 from keras_lbd.layers.graph import dropout_layers
 from keras_lbd.layers.learnable import LearnableDropout
 from keras_lbd.models.predictor import Predictor
+from keras_lbd.models.serving.table_encoder import TableEncoder
 from keras_lbd.training.evaluation import advice
+from keras_lbd.training.evaluation.plots.rates import column_gates
 from keras_lbd.training.fit.checkpoints import DivergedError
 from keras_lbd.training.fit.members import described
 from keras_lbd.training.fit.plan import Plan
@@ -18,7 +21,7 @@ from keras_lbd.training.tracking import artifacts, store
 from keras_lbd.training.tracking.logger import MemberLogger, rate_figures, rates_by_layer
 from keras_lbd.training.tracking.writer import RunWriter
 
-_MOST_LOGGED_CLASSES = 100
+_MOST_LOGGED_CLASSES = _MOST_LOGGED_GATES = 100
 _LAST_GOOD_FOLDER = "last_good"
 
 
@@ -60,13 +63,16 @@ def log_result(
     ):
         metrics[f"class_coverage/{index} {name}"] = share
     metrics |= {f"final_rate/{layer}": float(rate.mean()) for layer, rate in result.rates.items()}
+    gates = _final_gates(result.model)
+    metrics |= {f"gate/{name}": keep for name, keep in list(gates.items())[:_MOST_LOGGED_GATES]}
     scales = result.model.calibration.scales()
     metrics |= {f"calibration/{name}": float(getattr(scales, name)) for name in plan.task.scales}
     writer.metrics(metrics | (result.model.novelty.thresholds if result.model.novelty else {}))
 
     notes = {"notes": plan.dataset.notes, "warnings": [*plan.dataset.warnings, *result.warnings]}
     writer.documents({store.CURVES_FILE: found.curves, "data.json": notes | result.model.metadata})
-    writer.figures(rate_figures(logger, result.rates) | found.figures)
+    figures = rate_figures(logger, result.rates) | found.figures
+    writer.figures(figures | ({"gates": column_gates(gates)} if gates else {}))
 
 
 def explained(error: DivergedError, plan: Plan, writer: RunWriter) -> DivergedError:
@@ -90,3 +96,13 @@ def _final_rates(model: Predictor) -> dict[str, np.ndarray]:
     return {
         layer: np.concatenate([each[layer].ravel() for each in members]) for layer in members[0]
     }
+
+
+def _final_gates(model: Predictor) -> dict[str, float]:
+    """Gives each column's keep probability, averaged over the members, highest first."""
+    layers = [gates for member in getattr(model, "members", ()) if (gates := gates_of(member))]
+    if not (layers and isinstance(model.encoder, TableEncoder)):
+        return {}
+    keep = np.mean([layer.keep() for layer in layers], axis=0)
+    columns = model.encoder.read_order
+    return {columns[index].name: float(keep[index]) for index in np.argsort(-keep)}

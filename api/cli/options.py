@@ -61,6 +61,8 @@ def with_settings(*only: str, without: tuple[str, ...] = ()) -> Callable[[Comman
 def _parameter(setting: Field[Any]) -> inspect.Parameter:
     kinds: dict[Any, Any] = {tuple[str, ...]: list[str], tuple[int, ...]: str}
     kind, text = value_type(setting), setting.metadata["help"]
+    if "words" in setting.metadata:
+        kind = str
     if choices := setting.metadata.get("choices"):
         text += f" One of: {', '.join(choices)}."
     if setting.default not in (None, ()):

@@ -33,7 +33,7 @@ def steps_per_execution(
     Keras overshoots a step limit that this does not divide, and calls batch hooks only once per
     execution. Under `tf.distribute` it fails on more than one.
     """
-    if has_strategy(model) or any(map(_watches_batches, _listed(callbacks))):
+    if has_strategy(model) or any(map(_watches_batches, listed(callbacks))):
         return 1
     limits = [limit for limit in step_limits if limit]
     candidates = range(_MOST_STEPS_PER_EXECUTION, 0, -1)
@@ -71,14 +71,17 @@ def _is_slow_under_cpu_xla(layer: keras.Layer) -> bool:
     return isinstance(layer, layers.RNN) or "Conv" in type(layer).__name__
 
 
-def _listed(callbacks: Any) -> list[keras.callbacks.Callback]:
+def listed(callbacks: Any) -> list[keras.callbacks.Callback]:
+    """Lists the callbacks, in whatever form `fit` was given them."""
     if isinstance(callbacks, keras.callbacks.CallbackList):
         return callbacks.callbacks
     return tree.flatten(callbacks or [])
 
 
 def _watches_batches(callback: keras.callbacks.Callback) -> bool:
-    if isinstance(callback, _INDIFFERENT_CALLBACKS) or getattr(callback, "save_freq", 0) == "epoch":
+    if isinstance(callback, _INDIFFERENT_CALLBACKS) or getattr(callback, "takes_blocks", False):
+        return False
+    if getattr(callback, "save_freq", 0) == "epoch":
         return False
     return any(
         getattr(getattr(callback, hook), "__func__", None)

@@ -21,6 +21,11 @@ def batch_spec(x: Any) -> tf.TensorSpec:
     return tf.TensorSpec((None, *x.shape[1:]), x.dtype, x.name)
 
 
+def array_spec(x: Any) -> tf.TensorSpec:
+    """The spec of an array, for any number of rows."""
+    return tf.TensorSpec((None, *x.shape[1:]), x.dtype)
+
+
 def trace_once(function: Callable[..., Any], inputs: Any) -> Callable[..., Any]:
     """`function(x, samples, seed, scales)` as one graph, whatever the batch size and values.
 

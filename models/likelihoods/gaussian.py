@@ -48,7 +48,14 @@ class Gaussian(Likelihood):
         return self.target.absolute(self.target.moments(*self.parameters(outputs))[0])
 
     def nll(self, y: Tensor, outputs: Tensor) -> Tensor:
-        mean, std = self.parameters(outputs)
+        return self._nll(y, *self.parameters(outputs))
+
+    def softened_nll(self, y: Tensor, outputs: Tensor, softness: float) -> Tensor:
+        means, stds = self.parameters(outputs)
+        samples = zip(ops.unstack(_stretch(means, softness)), ops.unstack(stds), strict=True)
+        return ops.stack([self._nll(y, mean, softness * std) for mean, std in samples])
+
+    def _nll(self, y: Tensor, mean: Tensor, std: Tensor) -> Tensor:
         deviation = shaped_like(self.target.deviation(y), mean)
         error = (self.target.standardise(deviation) - mean) / std
         terms = (ops.square(error) + math.log(2 * math.pi)) / 2 + ops.log(std)

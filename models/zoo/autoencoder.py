@@ -19,6 +19,7 @@ from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.engine import fit_data
 from keras_lbd.models.engine.objective import Forward
 from keras_lbd.models.likelihoods.base import Likelihood
+from keras_lbd.models.steering import AUTO
 from keras_lbd.models.zoo.blocks import Activation, dense
 from keras_lbd.models.zoo.posterior import Posterior
 
@@ -36,6 +37,8 @@ class Autoencoder(BayesianModel):
         likelihood: Of a flattened row, given the decoder's outputs.
         decoder: From latent units to one output for each of a row's values.
         masks: K. It is 1, the ordinary bound, if no masks are sampled at prediction.
+        importance_weighted: Whether the loss is `-log mean_k exp(-[...])` instead: the tighter
+            bound of Burda et al. (2016), from the same draws.
         beta: The weight of the latent KL term.
         warm_up_steps: Over how many training steps that weight rises from 0.
         entropy_weight: Of each mask's Bernoulli KL towards rate 0.5. The masks are a row's own
@@ -53,18 +56,22 @@ class Autoencoder(BayesianModel):
         *,
         decoder: keras.Model,
         masks: int = 3,
+        importance_weighted: bool = False,
         beta: float = 1.0,
         warm_up_steps: int = 0,
         prior_std: float = math.inf,
         **kwargs: Any,
     ) -> None:
         require("masks", masks, isinstance(masks, Integral) and masks >= 1, "a count")
+        weight = kwargs.get("entropy_weight")
+        require("entropy_weight", weight, weight != AUTO, "a number for an autoencoder")
         require("beta", beta, 0 <= beta < math.inf, "at least 0")
         require("warm_up_steps", warm_up_steps, warm_up_steps >= 0, "at least 0")
         super().__init__(network, likelihood, prior_std=prior_std, **kwargs)
         self.decoder = decoder
         self._is_mixture = any(layer.samples_at_prediction for layer in dropout_layers(network))
         self.masks = self._masks_per_row = int(masks) if self._is_mixture else 1
+        self.importance_weighted = bool(importance_weighted)
         self.beta, self.warm_up_steps = float(beta), int(warm_up_steps)
         self._training_state = _TrainingState()
         if network.built:  # Keras builds it later when it loads a file
@@ -80,7 +87,8 @@ class Autoencoder(BayesianModel):
         return super().fit(x, y, *args, **kwargs)
 
     def get_config(self) -> dict[str, Any]:
-        settings = {name: getattr(self, name) for name in ("masks", "beta", "warm_up_steps")}
+        names = ("masks", "importance_weighted", "beta", "warm_up_steps")
+        settings = {name: getattr(self, name) for name in names}
         decoder = keras.saving.serialize_keras_object(self.decoder)
         return super().get_config() | settings | {"decoder": decoder}
 
@@ -117,15 +125,18 @@ class Autoencoder(BayesianModel):
         def losses(outputs: Tensor) -> Tensor:
             posterior = self._posterior(forward, outputs)
             z = posterior.means + ops.exp(posterior.log_stds) * noise
-            latent_kl = ops.mean(posterior.log_ratio(z), axis=0)
+            log_ratios = posterior.log_ratio(z)
             if outputs is forward.outputs:
-                self._training_state.latent_kl.update_state(latent_kl)
-            return ops.mean(self.likelihood.nll(x, self._decode(z)), axis=0) + beta * latent_kl
+                self._training_state.latent_kl.update_state(ops.mean(log_ratios, axis=0))
+            each = self.likelihood.nll(x, self._decode(z)) + beta * log_ratios
+            if self.importance_weighted:
+                return math.log(forward.copies) - ops.logsumexp(-each, axis=0)
+            return ops.mean(each, axis=0)
 
         return losses
 
     def _kl(self) -> Tensor:
-        of_masks = self.entropy_weight * (self.num_examples or 1)
+        of_masks = float(self.entropy_weight) * (self.num_examples or 1)
         encoder = graph_kl(self._runner.graph, self.prior_std, of_masks)
         return encoder + graph_kl(self._decoder_graph, self.prior_std, 0.0)
 

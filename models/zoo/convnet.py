@@ -8,7 +8,7 @@ from keras import layers
 
 from keras_lbd.layers.kl import DEFAULT_PRIOR_STD
 from keras_lbd.layers.strategies import make_dropout
-from keras_lbd.models.bayesian import BayesianModel
+from keras_lbd.models.bayesian import BayesianModel, steered_from
 from keras_lbd.models.zoo.blocks import (
     Activation,
     Scaling,
@@ -19,6 +19,7 @@ from keras_lbd.models.zoo.blocks import (
     pooling,
 )
 
+_ENTROPY_WEIGHT = 16.0  # a channel carries far more than a dense unit does
 _HEAD_WIDTH = 128
 _MOST_HEAD_SIDE = 4
 
@@ -35,7 +36,7 @@ def convnet(
     standardise: Scaling | None = None,
     estimator: str = "disarm",
     prior_std: float = DEFAULT_PRIOR_STD,
-    entropy_weight: float = 16.0,  # a channel carries far more than a dense unit does
+    entropy_weight: float | str = _ENTROPY_WEIGHT,
     num_examples: int | None = None,
     **kwargs: Any,
 ) -> BayesianModel:
@@ -74,4 +75,4 @@ def convnet(
     for layer in head:
         network.add(layer)
     kwargs.update(prior_std=prior_std, entropy_weight=entropy_weight, num_examples=num_examples)
-    return BayesianModel(network, estimator=estimator, **kwargs)
+    return steered_from(_ENTROPY_WEIGHT, BayesianModel(network, estimator=estimator, **kwargs))

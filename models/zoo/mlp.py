@@ -26,7 +26,7 @@ def mlp_classifier(
     standardise: Scaling | None = None,
     estimator: str = "disarm",
     prior_std: float = DEFAULT_PRIOR_STD,
-    entropy_weight: float = DEFAULT_ENTROPY_WEIGHT,
+    entropy_weight: float | str = DEFAULT_ENTROPY_WEIGHT,
     num_examples: int | None = None,
     **kwargs: Any,
 ) -> BayesianModel:
@@ -75,7 +75,7 @@ def mlp_regressor(
     standardise: Scaling | None = None,
     estimator: str = "disarm",
     prior_std: float = DEFAULT_PRIOR_STD,
-    entropy_weight: float = DEFAULT_ENTROPY_WEIGHT,
+    entropy_weight: float | str = DEFAULT_ENTROPY_WEIGHT,
     num_examples: int | None = None,
     **kwargs: Any,
 ) -> BayesianModel:

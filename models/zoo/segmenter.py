@@ -8,7 +8,7 @@ import keras
 from keras import layers
 
 from keras_lbd.layers.kl import DEFAULT_PRIOR_STD
-from keras_lbd.models.bayesian import BayesianModel
+from keras_lbd.models.bayesian import BayesianModel, steered_from
 from keras_lbd.models.likelihoods.categorical import Categorical
 from keras_lbd.models.zoo.blocks import (
     Activation,
@@ -36,7 +36,7 @@ def segmenter(
     standardise: Scaling | None = None,
     estimator: str = "disarm",
     prior_std: float = DEFAULT_PRIOR_STD,
-    entropy_weight: float | None = None,
+    entropy_weight: float | str | None = None,
     num_examples: int | None = None,
     **kwargs: Any,
 ) -> BayesianModel:
@@ -75,10 +75,11 @@ def segmenter(
         x = finish(layers.Concatenate()([x, skip]), level, f"up_{level + 1}")
     output = layers.Conv2D(num_classes, 1, kernel_regularizer=l2_penalty(l2), name="output")
     network = keras.Model(inputs, output(x), name="segmenter")
-    if entropy_weight is None:
-        entropy_weight = x.shape[1] * x.shape[2] / _PIXELS_PER_ENTROPY_WEIGHT
+    usual_weight = x.shape[1] * x.shape[2] / _PIXELS_PER_ENTROPY_WEIGHT
+    entropy_weight = usual_weight if entropy_weight is None else entropy_weight
     kwargs.update(prior_std=prior_std, entropy_weight=entropy_weight, num_examples=num_examples)
-    return BayesianModel(network, Categorical(ignore_label), estimator=estimator, **kwargs)
+    model = BayesianModel(network, Categorical(ignore_label), estimator=estimator, **kwargs)
+    return steered_from(usual_weight, model)
 
 
 def _through(stack: Sequence[keras.Layer], x: Any) -> Any:

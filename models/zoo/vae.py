@@ -45,6 +45,7 @@ def vae(
     l2: float = 0.0,
     standardise: Scaling | None = None,
     masks: int = 3,
+    importance_weighted: bool = False,
     beta: float = 1.0,
     warm_up_steps: int = 0,
     estimator: str = "disarm",
@@ -65,6 +66,7 @@ def vae(
         max_value: For `"bernoulli"`, the value of a pixel that is fully on.
         entropy_weight: Keeps the rates from falling to 0, where this is the plain VAE again.
         masks: How many masks each training row gets.
+        importance_weighted: Whether to train on the tighter bound that weighs those draws.
         beta: The weight of the latent KL term.
         warm_up_steps: Over how many training steps that weight rises from 0.
 
@@ -89,6 +91,7 @@ def vae(
     stack = dense_body(shape, standardise, hidden, activation, l2, dropout, rate, input_rate)
     small = keras.initializers.VarianceScaling(0.1)  # so that the first posteriors are the prior
     stack.append(dense(2 * latent, None, l2, "posterior", start=small))
+    kwargs.update(importance_weighted=importance_weighted)
     kwargs.update(masks=masks, beta=beta, warm_up_steps=warm_up_steps, estimator=estimator)
     kwargs.update(prior_std=prior_std, entropy_weight=entropy_weight, num_examples=num_examples)
     return Vae(keras.Sequential(stack, name="encoder"), observations, decoder=decoder, **kwargs)

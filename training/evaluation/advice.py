@@ -26,11 +26,12 @@ def rate_warnings(
         ]
     means = [final[layer].mean() for layer in initial]
     weight = config.entropy_weight or 1
+    larger = f"--entropy-weight {weight * 4:g}, or " if isinstance(weight, float | int) else ""
     if max(means) < _COLLAPSED_BELOW:
         source = "the folds' disagreement alone" if config.folds != 1 else "almost nothing"
         return [
             f"The dropout rates collapsed towards 0, so epistemic uncertainty rests on {source}. "
-            f"To keep dropout, try --entropy-weight {weight * 4:g}, or --dropout mc."
+            f"To keep dropout, try {larger}--dropout mc."
         ]
     if max(means) > _SATURATED_ABOVE:
         return [

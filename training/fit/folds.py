@@ -18,6 +18,13 @@ def make_folds(rows: Rows, task: Task, count: int, seed: int) -> list[Fold]:
     return _single_fold(rows, task, seed) if count == 1 else _folds(rows, task, count, seed)
 
 
+def with_gating_rows(fold: Fold, rows: Rows, seed: int) -> Fold:
+    """Gives the gates half of the validation rows, on which nothing is then calibrated."""
+    gating = fold.validation[_divide(replace(rows[fold.validation], ordered=False), 0.5, seed)[1]]
+    validation, conformal = (np.setdiff1d(x, gating) for x in (fold.validation, fold.conformal))
+    return Fold(fold.fit, validation, conformal, gating) if len(conformal) else fold
+
+
 def _single_fold(rows: Rows, task: Task, seed: int) -> list[Fold]:
     share = min(task.held_out_share, _MOST_HELD_OUT_ROWS / len(rows))
     fit, held = splits.hold_out(rows, share, seed, task.stratifies)

@@ -9,6 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_lbd.layers.gates import gates_of
 from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.predictor import Predictor
 from keras_lbd.training.dataset import Dataset
@@ -16,6 +17,7 @@ from keras_lbd.training.errors import UserError
 from keras_lbd.training.fit.checkpoints import Checkpoint
 from keras_lbd.training.fit.familiarity import survey, with_reference
 from keras_lbd.training.fit.feeding import training_batches, validation_batches
+from keras_lbd.training.fit.gating import GateTraining
 from keras_lbd.training.fit.optimizers import compile_network
 from keras_lbd.training.fit.plan import Plan
 from keras_lbd.training.libraries import own_random_state
@@ -49,10 +51,14 @@ def fit_model(
     fresh_optimizer = [variable.numpy() for variable in worker.optimizer.variables]
     # All before training, during which other libraries may draw from the same random numbers.
     members = [plan.build() for _ in plan.rows.folds] if plan.rows.folds[1:] else [worker]
+    gating = GateTraining(worker) if gates_of(worker) else None
     for number, checkpoint in enumerate(checkpoints or make_checkpoints(plan)):
+        rows, own = plan.rows.folds[number].gating, callbacks(number)
+        if gating and len(rows):
+            own = [gating.on_rows(plan.rows.features[rows], plan.rows.raw.y[rows]), *own]
         worker.set_weights(members[number].get_weights())
         worker.optimizer.set_weights(fresh_optimizer)
-        _fit_member(worker, plan, number, callbacks(number), checkpoint)
+        _fit_member(worker, plan, number, own, checkpoint)
         members[number].set_weights(worker.get_weights())
 
     # Before the task finishes the networks, after which they may take raw rows.

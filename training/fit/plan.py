@@ -2,14 +2,18 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from keras_lbd.models.bayesian import BayesianModel
+from keras_lbd.models.serving.table_encoder import TableEncoder
+from keras_lbd.models.zoo.gated import gated
 from keras_lbd.training.dataset import Dataset
 from keras_lbd.training.fit.defaults import with_defaults
 from keras_lbd.training.fit.encoding import encode_rows, fit_encoder
-from keras_lbd.training.fit.folds import make_folds
+from keras_lbd.training.fit.folds import make_folds, with_gating_rows
 from keras_lbd.training.settings.applying import unusable
 from keras_lbd.training.settings.config import RunConfig, settings_with
 from keras_lbd.training.settings.fields import Role
@@ -47,6 +51,8 @@ def make_plan(config: RunConfig, dataset: Dataset) -> Plan:
     encoder = fit_encoder(dataset, config.bins or 0)
     x: Any = encode_rows(encoder, dataset.train) if encoder else dataset.train.x
     folds = make_folds(dataset.train, task, config.folds or 1, config.seed)
+    if config.gates:
+        folds = [with_gating_rows(fold, dataset.train, config.seed) for fold in folds]
     examples = round(np.mean([len(fold.fit) for fold in folds]))
     examples += dataset.training_rows - len(dataset.train)
     steps = max(math.ceil(examples / (config.batch_size or 1)), _LEAST_STEPS)
@@ -59,5 +65,12 @@ def make_plan(config: RunConfig, dataset: Dataset) -> Plan:
     options["num_examples"] = examples
     indicators = list(encoder.indicators) if encoder else []
     setup = Setup(x, indicators, steps * (config.epochs or 1), options)
+    build = model.builder(config, dataset, setup)
+    if config.gates and isinstance(encoder, TableEncoder):
+        build = partial(_behind_gates, build, encoder.owners().tolist())
     rows = TrainingRows(dataset.train, x, encoder, folds)
-    return Plan(config, unused, dataset, task, rows, model.builder(config, dataset, setup), steps)
+    return Plan(config, unused, dataset, task, rows, build, steps)
+
+
+def _behind_gates(build: Builder, owners: list[int]) -> BayesianModel:
+    return gated(build(), owners)

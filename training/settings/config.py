@@ -88,6 +88,10 @@ class RunConfig:
         "Tables", None, "Quantile bins for each number; 0 for none." + _BY_DATA,
         Role.BY_MODEL, applies_to=[Job.COLUMNS], least=0, most=256,
     )
+    gates: bool | None = setting(
+        "Tables", None, "Learn how much of each column to keep, from held-out rows.",
+        Role.BY_MODEL, applies_to=[Job.GATES], in_version_1=False,
+    )
     baselines: bool = setting(
         "Tables", True, "Also score a linear model and gradient boosting.",
         Role.UNNAMED, applies_to=[Job.BASELINES],
@@ -120,9 +124,13 @@ class RunConfig:
     warm_up: float | None = _of_latents(
         "The share of training over which beta rises from 0.", role=Role.BY_MODEL, least=0, most=1
     )
+    importance_weighted: bool | None = _of_latents(
+        "Train on the importance-weighted bound over the masks.",
+        requires=[Model.DENSITY], applies_to=[Strategy.SAMPLES], in_version_1=False,
+    )
     extreme_weight: float = setting(
         "VAE", 1.0, "How much a table's extreme numbers add to the anomaly score.",
-        applies_to=[Model.LATENT, Job.COLUMNS], least=0, in_version_1=0.0,
+        applies_to=[Model.DENSITY, Job.COLUMNS], least=0, in_version_1=0.0,
     )
 
     dropout: str = setting(
@@ -141,8 +149,9 @@ class RunConfig:
         Role.NETWORK | Role.VARIANT, applies_to=[Strategy.ESTIMATOR], choices=ESTIMATORS,
     )
     prior_std: float | None = setting("Dropout", None, "Of the weights' prior.", _OWN, above=0)
-    entropy_weight: float | None = setting(
-        "Dropout", None, "The pull towards rate 0.5.", _OWN, applies_to=[Strategy.LEARNS], least=0
+    entropy_weight: float | str | None = setting(
+        "Dropout", None, "The pull towards rate 0.5; auto lets held-out rows steer it.",
+        _OWN, applies_to=[Strategy.LEARNS], least=0, words=("auto",),
     )
 
     epochs: int | None = _of_training("How long to train." + _BY_DATA, least=1)

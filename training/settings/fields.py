@@ -49,8 +49,9 @@ def setting(
         role: How recipes, resuming, comparisons and the zoo treat it.
         requires: A run that lacks one of these refuses the setting.
         applies_to: A run that lacks one of these warns of it, and goes on without it.
-        **rules: Its `choices`, or its bounds: `least`, `above`, `most` and `below`. A
-            setting that configs of version 1 lack says with `in_version_1` how those ran.
+        **rules: Its `choices`, or its bounds: `least`, `above`, `most` and `below`, and any
+            `words` that may stand for a number. A setting that configs of version 1 lack says with
+            `in_version_1` how those ran.
     """
     about = {"group": group, "help": text, "role": role}
     needs = {"requires": requires, "applies_to": applies_to}
@@ -72,6 +73,8 @@ def normalised(setting: Field[Any], value: Any) -> Any:
     if value is None and setting.default is None:
         return None
     kind, rules = value_type(setting), setting.metadata
+    if isinstance(value, str) and value.strip().lower() in rules.get("words", ()):
+        return value.strip().lower()
     try:
         value = _converted(kind, value)
     except (TypeError, ValueError):

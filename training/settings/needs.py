@@ -26,6 +26,7 @@ class Model(Enum):
     """What only some networks have."""
 
     LATENT = "The {model} has no use for {flag}, as it has no latent units."
+    DENSITY = "{flag} is for the vae."
     INPUT_DROPOUT = "The {model} has no use for {flag}."
 
 
@@ -39,6 +40,7 @@ class Job(Enum):
     CALIBRATION = "{flag} has no effect, because the {model} is not calibrated."
     MASKS = "{flag} is for a segmenter's masks, which this run does not use."
     COLUMNS = "{flag} is for a table's columns, which this {model} does not take."
+    GATES = "{flag} is for the columns of a table with a target."
     BASELINES = "{flag} is for a table with a target, and for the recommender."
 
 

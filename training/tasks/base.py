@@ -38,11 +38,13 @@ class Fold:
         fit: To train on.
         validation: To choose the epoch and fit the calibration scales.
         conformal: To fit intervals and sets. For a single network, apart from `validation`.
+        gating: To train the column gates. They are apart from all the others.
     """
 
     fit: np.ndarray
     validation: np.ndarray
     conformal: np.ndarray
+    gating: np.ndarray = field(default_factory=lambda: np.arange(0))
 
 
 @dataclass(frozen=True)

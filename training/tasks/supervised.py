@@ -42,7 +42,7 @@ class Supervised(Task):
     metrics: ModuleType  # its `score`, curves, `uncertainty_metrics` and `detection_metrics`
 
     def offers(self, dataset: Dataset) -> set[Job]:
-        on_tables = {Job.BASELINES} if dataset.schema else set()
+        on_tables = {Job.BASELINES, Job.GATES} if dataset.schema else set()
         return super().offers(dataset) | on_tables
 
     def finish(

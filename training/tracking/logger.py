@@ -14,8 +14,8 @@ import numpy as np
 
 from keras_lbd.layers.graph import dropout_layers
 from keras_lbd.models.bayesian import BayesianModel
+from keras_lbd.models.inference.batches import subsample
 from keras_lbd.models.trainer import validation_data_of
-from keras_lbd.training.evaluation import validation
 from keras_lbd.training.evaluation.plots.rates import rate_histograms, rates_over_time
 from keras_lbd.training.tasks import task_of
 from keras_lbd.training.tracking import artifacts, store
@@ -76,7 +76,7 @@ class MlflowLogger(keras.callbacks.Callback):
         if isinstance(self.model, BayesianModel) and self._max_rows:
             given = self._validation_data
             data = validation_data_of(self.model) if given is None else given
-            self._sample = validation.subsample(data, self._max_rows)
+            self._sample = subsample(data, self._max_rows)
         if not self._prefix:
             self._writer.params(self._params())
 

@@ -67,11 +67,40 @@ def exact_loss(weights, logits, masks, beta=1.0):
     return total
 
 
+def exact_weighted_loss(weights, logits):
+    """The importance-weighted bound for two masks, by quadrature over both draws."""
+    keep, total = expit(logits), 0.0
+    for flat in itertools.product((0, 1), repeat=4):
+        kept = np.reshape(flat, (2, 2))
+        components, log_weights = [posterior(weights, mask / keep) for mask in kept], []
+        for component in components:
+            z = component.mean() + component.std() * NODES
+            log_q = logsumexp([each.logpdf(z) for each in components], axis=0) - np.log(2)
+            log_weights.append(log_likelihood(weights, z) + stats.norm.logpdf(z) - log_q)
+        losses = np.log(2) - np.logaddexp.outer(*log_weights)
+        total += np.prod(np.where(kept, keep, 1 - keep)) * (WEIGHTS @ losses @ WEIGHTS)
+    return total
+
+
 def sampled_loss(model, rows=400_000):
     x = np.tile(X, (rows, 1))
     with tf.GradientTape() as tape:
         loss = model.compute_loss(x, None, model(x, training=True))
     return float(loss), tape, loss
+
+
+def test_the_importance_weighted_bound_and_its_gradient_match_enumeration():
+    model = tiny(importance_weighted=True)
+    layer, weights = model.network.get_layer("dropout_1"), parameters(model)
+    logits = np.asarray(layer.logits(), "float64")
+    value, tape, loss = sampled_loss(model)
+    exact = exact_weighted_loss(weights, logits)
+    assert value == pytest.approx(exact, abs=0.01)
+    assert exact < exact_loss(weights, logits, 2) - 0.05
+    slopes = [(exact_weighted_loss(weights, logits + 1e-5 * e) - exact) / 1e-5 for e in np.eye(2)]
+    chain = OFFSET_GAIN * (1 - (logits / LOGIT_BOUND) ** 2)
+    assert np.abs(slopes).max() > 0.02
+    np.testing.assert_allclose(tape.gradient(loss, layer.offsets) / chain, slopes, atol=0.004)
 
 
 @pytest.mark.parametrize(("estimator", "masks"), [("disarm", 2), ("arm", 2), ("disarm", 1)])

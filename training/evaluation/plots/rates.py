@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from keras_lbd.training.evaluation.plots.style import new_figure, plain
 
-_MOST_LAYERS = 12
+_MOST_LAYERS, _MOST_GATES = 12, 40
 
 
 def rates_over_time(history: Mapping[str, Sequence[tuple[float, float, float]]]) -> Figure:
@@ -44,4 +44,17 @@ def item_rates(users: np.ndarray, rates: np.ndarray) -> Figure:
     figure, axes = new_figure("Dropout rates by popularity", "users of the item", "rate")
     axes.scatter(np.maximum(users, 1), rates, s=6, alpha=0.4, linewidths=0)
     axes.set(xscale="log", ylim=(0, 1))
+    return figure
+
+
+def column_gates(gates: Mapping[str, float]) -> Figure:
+    """Draws the keep probabilities of the first few dozen columns."""
+    shown = list(gates.items())[:_MOST_GATES]
+    part = f": the highest {len(shown)} of {len(gates):,}" if len(gates) > len(shown) else ""
+    figure, axes = new_figure(f"Column gates{part}", "keep probability", "")
+    figure.set_figheight(1.4 + 0.22 * len(shown))
+    figure.set_layout_engine("constrained")
+    axes.barh(range(len(shown)), [keep for _, keep in shown])
+    axes.set_yticks(range(len(shown)), [plain(name[:30]) for name, _ in shown])
+    axes.set(xlim=(0, 1), ylim=(len(shown) - 0.5, -0.5))
     return figure

@@ -15,6 +15,8 @@ _MOST_PARAMETERS = 500_000_000
 
 def autoencoder_options(config: RunConfig, setup: Setup) -> Settings:
     """Gives the arguments of the VAE's and the recommender's functions."""
+    if config.entropy_weight == "auto":
+        raise UserError(f"The {config.model} needs a number for --entropy-weight, not auto.")
     half = [int(np.prod(setup.shape)), *(config.hidden or ())]
     check_weights([*half, 2 * (config.latent or 0), *reversed(half)])
     return setup.options | {"warm_up_steps": round((config.warm_up or 0) * setup.steps)}

@@ -45,7 +45,7 @@ def defaults(config: RunConfig, dataset: Dataset) -> Settings:
         chosen["likelihood"] = "gaussian"
     if isinstance(x, dict):
         room = min(_MOST_BIN_FEATURES, _MOST_BIN_CELLS // len(dataset.train)) // len(x)
-        chosen |= _TABLE | {"bins": min(16 if rows < 2_000 else 32, room)}
+        chosen |= _TABLE | {"gates": False, "bins": min(16 if rows < 2_000 else 32, room)}
     elif math.prod(x.shape[1:]) >= _IMAGE_FEATURES:
         chosen |= _IMAGE
     else:

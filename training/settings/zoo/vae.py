@@ -27,6 +27,7 @@ def defaults(config: RunConfig, dataset: Dataset) -> Settings:
         "latent": 32,
         "entropy_weight": 0.02,
         "masks": 3,
+        "importance_weighted": False,
         "beta": 1.0,
         "warm_up": 0.1,
         "batch_size": 64 if rows < 10_000 else 128,
@@ -97,7 +98,7 @@ MODEL = ZooModel(
     "images or a table",
     defaults,
     builder,
-    has=(Model.LATENT, Model.INPUT_DROPOUT),
+    has=(Model.LATENT, Model.DENSITY, Model.INPUT_DROPOUT),
     needs_labels=False,
     is_light=True,
 )

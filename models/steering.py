@@ -1,0 +1,112 @@
+"""`entropy_weight="auto"`: held-out rows raise the weight while the model is overconfident."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops, tree
+
+from keras_lbd.layers.graph import dropout_layers
+from keras_lbd.layers.learnable import LearnableDropout
+from keras_lbd.layers.noise import Tensor
+from keras_lbd.models.inference.batches import rows_per_batch, subsample
+
+AUTO = "auto"
+
+# The best models need a temperature a little above 1. Near a rate of 0 the networks no longer
+# disagree, so there the model must be plainly underconfident before the weight falls further.
+_AIM, _AIM_NEAR_ZERO, _NEAR_ZERO = 1.1, 0.9, 0.05
+_HIGHEST_RATE = 0.45  # the weight pulls towards 0.5, so past this a larger one does nothing
+_LOG_SOFTNESS = np.array([-0.25, 0.05, 0.35])  # where the held-out NLL is measured
+_RISE, _FALL = 1.5, 0.75  # of the log weight, for each unit of log temperature off the aim
+_BOUNDS = math.log(0.25), math.log(1e5)
+
+_STEPS_BETWEEN_UPDATES = 64
+_SAMPLES, _MOST_ROWS, _MOST_KEPT_ROWS = 4, 256, 2048
+
+
+class SteeredWeight(keras.layers.Layer):
+    """Holds the entropy weight among the model's weights, so that it is saved and resumed."""
+
+    def __init__(self, start: float) -> None:
+        super().__init__(name="steered_weight", dtype="float32")
+        self.log_weight = self.add_weight(
+            (), keras.initializers.Constant(math.log(start)), trainable=False, name="log_weight"
+        )
+        self.built = True
+
+    def value(self) -> Tensor:
+        """Gives the weight as it stands."""
+        return ops.exp(self.log_weight)
+
+
+def softened_nlls(sample: Callable[..., Tensor], likelihood: Any, y: Tensor) -> Tensor:
+    """Gives the sampled networks' predictive NLL at each softness that steering compares."""
+    outputs = ops.stack([sample(index) for index in range(_SAMPLES)])
+    each = (likelihood.softened_nll(y, outputs, math.exp(log)) for log in _LOG_SOFTNESS)
+    return ops.stack([-ops.mean(ops.logsumexp(-nll, axis=0)) for nll in each])
+
+
+def best_log_temperature(nlls: np.ndarray) -> float:
+    """Finds the lowest point of the parabola through the NLLs, not far outside their range."""
+    candidates = np.linspace(-0.4, 0.6, 101)
+    parabola = np.polynomial.Polynomial.fit(_LOG_SOFTNESS, nlls, 2)
+    return float(candidates[parabola(candidates).argmin()])
+
+
+def log_weight_change(log_temperature: float, highest_rate: float) -> float:
+    """Says how far to move the log of the weight, given the highest of the layers' mean rates."""
+    error = log_temperature - math.log(_AIM_NEAR_ZERO if highest_rate < _NEAR_ZERO else _AIM)
+    if error < 0:
+        return _FALL * error
+    return _RISE * error if highest_rate < _HIGHEST_RATE else 0.0
+
+
+class Steering(keras.callbacks.Callback):
+    """Moves the model's entropy weight every few dozen steps, and logs it after each epoch.
+
+    What it does depends only on the weights and the count of steps, so a fit resumes exactly.
+    """
+
+    takes_blocks = True  # `fit` may still run many steps between two of its calls
+
+    def __init__(self, validation_data: Any) -> None:
+        super().__init__()
+        rows = subsample(validation_data, _MOST_KEPT_ROWS)
+        if rows is None or rows[1] is None:
+            raise ValueError(
+                '`entropy_weight="auto"` is steered by held-out rows. Give `fit` a '
+                "`validation_split`, or `validation_data` that can be read more than once."
+            )
+        self._rows, self._count = rows, len(rows[1])
+        row_values = sum(part[0].size for part in tree.flatten(rows[0]))
+        self._size = min(self._count, _MOST_ROWS, max(rows_per_batch(row_values) // 4, 1))
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._round = self._current_round()
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        if (current := self._current_round()) > self._round:
+            self._round = current
+            self._steer()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        logs["entropy_weight"] = float(self.model._steered.value())
+
+    def _current_round(self) -> int:
+        return int(self.model.optimizer.iterations) // _STEPS_BETWEEN_UPDATES
+
+    def _steer(self) -> None:
+        learning = [x for x in dropout_layers(self.model) if isinstance(x, LearnableDropout)]
+        chosen = np.random.default_rng(self._round).choice(self._count, self._size, replace=False)
+        x, y = tree.map_structure(operator.itemgetter(chosen), self._rows)
+        nlls = self.model._softened_nlls(x, y, self._round)
+        if not (learning and np.isfinite(nlls).all()):
+            return
+        highest_rate = max(float(layer.rate.mean()) for layer in learning)
+        change = log_weight_change(best_log_temperature(nlls), highest_rate)
+        variable = self.model._steered.log_weight
+        variable.assign(np.clip(float(variable) + change, *_BOUNDS))
