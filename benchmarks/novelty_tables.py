@@ -1,36 +1,24 @@
-"""On the suite's tables: how many rows are flagged, what that costs, and changes of unit."""
+"""On a table: how many test rows are flagged, what that costs, and changes of unit."""
 
 from typing import Any
 
 import numpy as np
-from harness import print_table, results_of
-from suite import TARGETS, config_of
+from harness import print_table
 
-from keras_lbd.training.data.sources import load_dataset
 from keras_lbd.training.dataset import take
 
-SPLITS = (0, 1)
 FACTORS = (0.001, 12, 30, 1000)
 _CHANGED_ROWS = 200
 
 
-def measure(name: str, split: int) -> dict[str, Any]:
-    """Trains with the default settings, and judges the test rows."""
+def judged(model: Any, dataset: Any, metrics: Any) -> dict[str, Any]:
+    """Counts the flagged rows, and gives the NLL with humbler answers and without."""
     from keras_lbd.models.asking import predict_in_stages
-    from keras_lbd.training.fit.members import fit_model
-    from keras_lbd.training.fit.plan import make_plan
 
-    config = config_of(name, split)
-    dataset = load_dataset(config)
-    plan = make_plan(config, dataset)
-    model, _ = fit_model(plan)
     final, before, _ = predict_in_stages(model, dataset.test.x)
-    metrics: Any = plan.task.metrics
     nll = [metrics.uncertainty_metrics(dataset.test.y, each)["nll"] for each in (final, before)]
-    flagged = int(final.unfamiliar.sum())
-    return {"rows": len(dataset.test), "flagged": flagged, "nll": nll} | changed_units(
-        model, dataset
-    )
+    counts = {"rows": len(dataset.test), "flagged": int(final.unfamiliar.sum())}
+    return counts | {"nll": nll} | changed_units(model, dataset)
 
 
 def changed_units(model: Any, dataset: Any) -> dict[str, int]:
@@ -47,14 +35,11 @@ def changed_units(model: Any, dataset: Any) -> dict[str, int]:
     return {"far": far, "named": named}
 
 
-def main() -> None:
-    jobs = [(name, split) for name in TARGETS for split in SPLITS]
-    runs = results_of("novelty_tables", measure, jobs)
+def print_novelty(runs: dict[str, list[dict[str, Any]]]) -> None:
+    """Takes what `judged` gave for each table's splits."""
     results = {
-        name: {
-            key: np.sum([runs[name, split][key] for split in SPLITS], 0) for key in runs[name, 0]
-        }
-        for name in TARGETS
+        name: {key: np.sum([run[key] for run in splits], 0) for key in splits[0]}
+        for name, splits in runs.items()
     }
     rows = [
         [
@@ -69,7 +54,3 @@ def main() -> None:
     total = {key: sum(run[key] for run in results.values()) for key in ("rows", "flagged")}
     rows.append(["pooled", total["rows"], f"{total['flagged'] / total['rows']:.1%}", "", ""])
     print_table(["Table", "Test rows", "Flagged", "Change in NLL", "Far rows named"], rows)
-
-
-if __name__ == "__main__":
-    main()

@@ -9,34 +9,34 @@ from keras import ops
 
 from keras_lbd.layers.noise import Tensor
 
-_START = 2.0  # of the logits; stored weights mean what this says
+_START = 1.0  # of the logits; stored weights mean what this says
 
 
 @keras.saving.register_keras_serializable("keras_lbd")
 class ColumnGates(keras.layers.Layer):
-    """Multiplies all of a column's features by its keep probability. Nothing is sampled.
+    """Multiplies a column's features by their keep probability. Nothing is sampled.
 
     The training loss would open every gate, so the optimizer does not see them. Held-out rows
     train them instead, and the layer keeps what that needs, so that it is checkpointed.
 
     Args:
-        owners: For each feature, the number of its column.
+        owners: For each feature, the number of its gate.
     """
 
     def __init__(self, owners: Sequence[int], **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.owners = np.array(owners, "int32")
-        columns = int(self.owners.max()) + 1
-        self.offsets = self.add_weight((columns,), "zeros", trainable=False, name="offsets")
-        self.moments = self.add_weight((2, columns), "zeros", trainable=False, name="moments")
+        count = int(self.owners.max()) + 1
+        self.offsets = self.add_weight((count,), "zeros", trainable=False, name="offsets")
+        self.moments = self.add_weight((2, count), "zeros", trainable=False, name="moments")
         self.built = True
 
     def keep(self) -> Tensor:
-        """Gives each column's keep probability."""
-        return ops.sigmoid(_START + self.offsets)
+        """Gives each feature's keep probability."""
+        return ops.take(ops.sigmoid(_START + self.offsets), self.owners)
 
     def call(self, inputs: Tensor) -> Tensor:
-        return inputs * ops.take(self.keep(), self.owners)
+        return inputs * self.keep()
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         return input_shape

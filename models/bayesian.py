@@ -192,10 +192,10 @@ class BayesianModel(Trainer):
         weight: Any = self.entropy_weight if self._steered is None else self._steered.value()
         return graph_kl(self._runner.graph, self.prior_std, weight)
 
-    def _softened_nlls(self, x: Any, y: np.ndarray, seed: int) -> np.ndarray:
+    def _softened_nlls(self, x: Any, y: np.ndarray, seed: int, aim: float) -> np.ndarray:
         def measure(rows: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> Tensor:
             (sampler,) = self._samplers(rows[0])
-            return softened_nlls(partial(sampler.draw, seed), self.likelihood, rows[1])
+            return softened_nlls(partial(sampler.draw, seed), self.likelihood, rows[1], aim)
 
         specs = self._input_specs()
         if (name := f"steering on {y.dtype}") not in self._plain.traced:
@@ -230,10 +230,3 @@ class BayesianModel(Trainer):
                 f"not suit the {kind!r} likelihood. Remove the activation, or use "
                 "'categorical' for one class out of several and 'bernoulli' for yes-or-no outputs."
             )
-
-
-def steered_from(start: float, model: BayesianModel) -> BayesianModel:
-    """Gives a steered entropy weight the start that suits the network."""
-    if model._steered is not None:
-        model._steered.log_weight.assign(math.log(start))
-    return model

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -16,13 +16,23 @@ from keras_lbd.models.inference.batches import rows_per_batch, subsample
 
 AUTO = "auto"
 
-# The best models need a temperature a little above 1. Near a rate of 0 the networks no longer
-# disagree, so there the model must be plainly underconfident before the weight falls further.
-_AIM, _AIM_NEAR_ZERO, _NEAR_ZERO = 1.1, 0.9, 0.05
+
+class Course(NamedTuple):
+    """The temperature that a network should need afterwards, and the most weight to get there."""
+
+    aim: float
+    most: float
+
+
+# The best networks need a temperature a little above 1. An ensemble's members may need more,
+# and should get less dropout, because averaging them softens the answer too.
+_ALONE, _AS_MEMBER, _MEMBERS_START = Course(1.1, 1e5), Course(1.4, 4.0), 1.0
+# Near a rate of 0 the sampled networks no longer disagree, so there the aim is lower by a margin.
+_NEAR_ZERO, _MARGIN = 0.05, 0.2
 _HIGHEST_RATE = 0.45  # the weight pulls towards 0.5, so past this a larger one does nothing
-_LOG_SOFTNESS = np.array([-0.25, 0.05, 0.35])  # where the held-out NLL is measured
+_LOG_SOFTNESS = np.array([-0.35, -0.05, 0.25])  # where the NLL is measured, around the aim
 _RISE, _FALL = 1.5, 0.75  # of the log weight, for each unit of log temperature off the aim
-_BOUNDS = math.log(0.25), math.log(1e5)
+_LEAST_WEIGHT = 0.25
 
 _STEPS_BETWEEN_UPDATES = 64
 _SAMPLES, _MOST_ROWS, _MOST_KEPT_ROWS = 4, 256, 2048
@@ -36,6 +46,7 @@ class SteeredWeight(keras.layers.Layer):
         self.log_weight = self.add_weight(
             (), keras.initializers.Constant(math.log(start)), trainable=False, name="log_weight"
         )
+        self.aim, self.most = _ALONE
         self.built = True
 
     def value(self) -> Tensor:
@@ -43,23 +54,37 @@ class SteeredWeight(keras.layers.Layer):
         return ops.exp(self.log_weight)
 
 
-def softened_nlls(sample: Callable[..., Tensor], likelihood: Any, y: Tensor) -> Tensor:
+def steered_from(start: float, model: Any) -> Any:
+    """Gives a steered entropy weight the start that suits the network."""
+    if model._steered is not None:
+        model._steered.log_weight.assign(math.log(start))
+    return model
+
+
+def steered_as_member(model: Any) -> Any:
+    """Has a steered entropy weight suit one of an ensemble's networks."""
+    if model._steered is not None:
+        model._steered.aim, model._steered.most = _AS_MEMBER
+    return steered_from(_MEMBERS_START, model)
+
+
+def softened_nlls(sample: Callable[..., Tensor], likelihood: Any, y: Tensor, aim: float) -> Tensor:
     """Gives the sampled networks' predictive NLL at each softness that steering compares."""
     outputs = ops.stack([sample(index) for index in range(_SAMPLES)])
-    each = (likelihood.softened_nll(y, outputs, math.exp(log)) for log in _LOG_SOFTNESS)
+    each = (likelihood.softened_nll(y, outputs, aim * math.exp(log)) for log in _LOG_SOFTNESS)
     return ops.stack([-ops.mean(ops.logsumexp(-nll, axis=0)) for nll in each])
 
 
-def best_log_temperature(nlls: np.ndarray) -> float:
-    """Finds the lowest point of the parabola through the NLLs, not far outside their range."""
-    candidates = np.linspace(-0.4, 0.6, 101)
+def overconfidence(nlls: np.ndarray) -> float:
+    """Gives the log of the best temperature over the aim, from a parabola through the NLLs."""
+    candidates = np.linspace(-0.5, 0.5, 101)
     parabola = np.polynomial.Polynomial.fit(_LOG_SOFTNESS, nlls, 2)
     return float(candidates[parabola(candidates).argmin()])
 
 
-def log_weight_change(log_temperature: float, highest_rate: float) -> float:
+def log_weight_change(overconfidence: float, highest_rate: float) -> float:
     """Says how far to move the log of the weight, given the highest of the layers' mean rates."""
-    error = log_temperature - math.log(_AIM_NEAR_ZERO if highest_rate < _NEAR_ZERO else _AIM)
+    error = overconfidence + (_MARGIN if highest_rate < _NEAR_ZERO else 0)
     if error < 0:
         return _FALL * error
     return _RISE * error if highest_rate < _HIGHEST_RATE else 0.0
@@ -103,10 +128,11 @@ class Steering(keras.callbacks.Callback):
         learning = [x for x in dropout_layers(self.model) if isinstance(x, LearnableDropout)]
         chosen = np.random.default_rng(self._round).choice(self._count, self._size, replace=False)
         x, y = tree.map_structure(operator.itemgetter(chosen), self._rows)
-        nlls = self.model._softened_nlls(x, y, self._round)
+        nlls = self.model._softened_nlls(x, y, self._round, self.model._steered.aim)
         if not (learning and np.isfinite(nlls).all()):
             return
         highest_rate = max(float(layer.rate.mean()) for layer in learning)
-        change = log_weight_change(best_log_temperature(nlls), highest_rate)
-        variable = self.model._steered.log_weight
-        variable.assign(np.clip(float(variable) + change, *_BOUNDS))
+        change = log_weight_change(overconfidence(nlls), highest_rate)
+        steered = self.model._steered
+        bounds = np.log([_LEAST_WEIGHT, steered.most])
+        steered.log_weight.assign(np.clip(float(steered.log_weight) + change, *bounds))

@@ -26,6 +26,7 @@ class Trainer(Predictor):
     """The part of `BayesianModel` that knows nothing of its loss."""
 
     steps_per_execution: int
+    jit_compile: bool
     _runner: NetworkRunner
     _steered: SteeredWeight | None = None
 
@@ -118,6 +119,15 @@ class Trainer(Predictor):
                 and self.count_params() <= MOST_FUSED_PARAMETERS
             ):
                 self.train_function: Any = fuse_steps(self, self.train_function)
+
+    def make_test_function(self, force: bool = False) -> None:
+        # XLA would compile afresh for each size of batch, which a mere forward pass never repays.
+        usual = self.jit_compile
+        self.jit_compile = usual and not (ON_TENSORFLOW and self._auto_xla)
+        try:
+            super().make_test_function(force)
+        finally:
+            self.jit_compile = usual
 
     def get_compile_config(self) -> dict[str, Any]:
         config = super().get_compile_config()

@@ -103,6 +103,7 @@ def _final_gates(model: Predictor) -> dict[str, float]:
     layers = [gates for member in getattr(model, "members", ()) if (gates := gates_of(member))]
     if not (layers and isinstance(model.encoder, TableEncoder)):
         return {}
-    keep = np.mean([layer.keep() for layer in layers], axis=0)
-    columns = model.encoder.read_order
+    columns, of_features = model.encoder.read_order, np.mean([x.keep() for x in layers], axis=0)
+    keep = np.zeros(len(columns))
+    np.maximum.at(keep, model.encoder.owners(), of_features)  # a column is open if either gate is
     return {columns[index].name: float(keep[index]) for index in np.argsort(-keep)}

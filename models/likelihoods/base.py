@@ -39,7 +39,7 @@ class Likelihood(keras.layers.Layer):
         """`-log p(y | outputs)` in nats, with the shape of `outputs` less its last axis."""
         raise NotImplementedError
 
-    def softened_nll(self, y: Tensor, outputs: Tensor, softness: float) -> Tensor:
+    def softened_nll(self, y: Tensor, outputs: Tensor, softness: Tensor) -> Tensor:
         """Gives `nll` for sampled `(samples, rows, ...)` outputs, made less sure by a factor."""
         return ops.stack([self.nll(y, each / softness) for each in ops.unstack(outputs)])
 

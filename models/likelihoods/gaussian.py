@@ -50,7 +50,7 @@ class Gaussian(Likelihood):
     def nll(self, y: Tensor, outputs: Tensor) -> Tensor:
         return self._nll(y, *self.parameters(outputs))
 
-    def softened_nll(self, y: Tensor, outputs: Tensor, softness: float) -> Tensor:
+    def softened_nll(self, y: Tensor, outputs: Tensor, softness: Tensor) -> Tensor:
         means, stds = self.parameters(outputs)
         samples = zip(ops.unstack(_stretch(means, softness)), ops.unstack(stds), strict=True)
         return ops.stack([self._nll(y, mean, softness * std) for mean, std in samples])

@@ -56,6 +56,12 @@ class ColumnEncoding:
         others = max(len(self.edges) - 1, 0) + 2 * len(self.periods)
         return [False] + [True] * self.flags_missing + [False] * others
 
+    @property
+    def bins(self) -> np.ndarray:
+        """For each feature, whether it is one of the bins."""
+        after_flags = np.arange(len(self.indicators)) - 1 - self.flags_missing
+        return (after_flags >= 0) & (after_flags < len(self.edges) - 1)
+
     def decode(self, features: np.ndarray) -> np.ndarray:
         """The likeliest cells for `(rows, features)`. Categories come back in lower case."""
         if self.levels:

@@ -56,6 +56,11 @@ class TableEncoder:
         sizes = [len(column.indicators) for column in self.columns]
         return np.repeat([place[column.name] for column in self.columns], sizes)
 
+    def gate_owners(self) -> list[int]:
+        """Numbers each feature's gate. Bins have their own, since a column may need no detail."""
+        is_bin = np.concatenate([column.bins for column in self.columns])
+        return np.unique(2 * self.owners() + is_bin, return_inverse=True)[1].tolist()
+
     def encode(self, x: Any) -> tf.Tensor:
         """Gives `(rows, features)` in float32. Rows that are encoded already stay as they are."""
         return self.features(self.read(x)) if isinstance(x, dict) else tf.cast(x, "float32")

@@ -8,7 +8,8 @@ from keras import layers
 
 from keras_lbd.layers.kl import DEFAULT_PRIOR_STD
 from keras_lbd.layers.strategies import make_dropout
-from keras_lbd.models.bayesian import BayesianModel, steered_from
+from keras_lbd.models.bayesian import BayesianModel
+from keras_lbd.models.steering import steered_from
 from keras_lbd.models.zoo.blocks import (
     Activation,
     Scaling,

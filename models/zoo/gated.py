@@ -9,7 +9,7 @@ from keras_lbd.models.bayesian import BayesianModel
 
 
 def gated(model: BayesianModel, owners: Sequence[int]) -> BayesianModel:
-    """Gives a model of the same layers, behind gates. `owners` numbers each feature's column."""
+    """Gives a model of the same layers, behind gates. `owners` numbers each feature's gate."""
     stack = [keras.Input((len(owners),)), ColumnGates(owners, name="gates"), *model.network.layers]
     names = ("estimator", "prior_std", "entropy_weight", "num_examples")
     options = {name: getattr(model, name) for name in names}

@@ -8,8 +8,9 @@ import keras
 from keras import layers
 
 from keras_lbd.layers.kl import DEFAULT_PRIOR_STD
-from keras_lbd.models.bayesian import BayesianModel, steered_from
+from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.likelihoods.categorical import Categorical
+from keras_lbd.models.steering import steered_from
 from keras_lbd.models.zoo.blocks import (
     Activation,
     Scaling,

@@ -87,4 +87,6 @@ def test_large_offsets_in_the_target_and_in_a_feature(store, transform):
 
     ours, served = keras_lbd.load(run.run_id).predict(x[:1]), logged_model(run).predict(x[:5])
     np.testing.assert_allclose(served["prediction"], 1e9 + 10 * signal[:5], rtol=0, atol=2)
-    np.testing.assert_allclose(served[:1], ours[served.columns], rtol=0, atol=1e-3)
+    pd.testing.assert_frame_equal(
+        served[:1], ours[served.columns], check_dtype=False, rtol=0, atol=1e-3
+    )

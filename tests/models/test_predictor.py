@@ -77,7 +77,7 @@ def test_exports_need_only_tensorflow(models, tmp_path, shell):
         model.export(tmp_path / name)
         for case, (samples, seed) in {"default": (50, 0), "other": (7, 2**40)}.items():
             result = model.predict_distribution(X, samples, seed)
-            outputs = {key: value for key, value in vars(result).items() if key[0] != "_"}
+            outputs = {k: v for k, v in vars(result).items() if k[0] != "_" and v is not None}
             if name == "values":
                 outputs["lower"], outputs["upper"] = result.interval(0.9)
             np.savez(tmp_path / f"{name}-{case}.npz", **outputs)

@@ -7,7 +7,7 @@ from scipy.special import softmax
 from keras_lbd.models import mlp_classifier, vae
 from keras_lbd.models.likelihoods.categorical import Categorical
 from keras_lbd.models.likelihoods.gaussian import Gaussian
-from keras_lbd.models.steering import best_log_temperature, log_weight_change, softened_nlls
+from keras_lbd.models.steering import log_weight_change, overconfidence, softened_nlls
 
 RANDOM = np.random.default_rng(0)
 
@@ -20,12 +20,13 @@ def test_it_finds_the_temperature_that_made_the_targets(temperature):
     values = np.float32(stats.norm(0, temperature).rvs(20_000, RANDOM))
     for likelihood, outputs, targets in ((Categorical(), logits, y), (Gaussian(), means, values)):
         likelihood.build(outputs.shape)
-        nlls = np.asarray(softened_nlls(lambda _, same=outputs: same, likelihood, targets))
-        assert best_log_temperature(nlls) == pytest.approx(np.log(temperature), abs=0.06)
+        nlls = np.asarray(softened_nlls(lambda _, same=outputs: same, likelihood, targets, 1.1))
+        assert overconfidence(nlls) == pytest.approx(np.log(temperature / 1.1), abs=0.06)
 
 
 def test_a_calibrated_model_keeps_its_dropout_only_if_little_is_left():
-    assert log_weight_change(0.0, highest_rate=0.2) < 0 < log_weight_change(0.0, highest_rate=0.01)
+    assert log_weight_change(-0.1, highest_rate=0.2) < 0
+    assert log_weight_change(-0.1, highest_rate=0.01) > 0
     assert log_weight_change(-0.3, highest_rate=0.01) < 0
     assert log_weight_change(0.5, highest_rate=0.49) == 0
 

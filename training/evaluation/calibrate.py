@@ -13,7 +13,7 @@ from keras_lbd.training.evaluation.regression_metrics import mixture_nll
 
 _MOST_FITTING_ROWS = 10_000  # two or three numbers need no more
 _LOG_SCALE_BOUNDS = (-3.0, 3.0)
-_MOST_OWN_SHARE = 0.75
+_MOST_OWN_SHARE, _MOST_SHARPENING = 0.75, 0.75
 _ROUNDING = 1e-5  # so that a row that ties with the threshold stays in, whatever float32 does
 
 
@@ -41,6 +41,12 @@ class HeldOut:
         """With the first answer given for each row."""
         return self[np.unique(self.rows, return_index=True)[1]]
 
+    def pairs(self) -> tuple["HeldOut", "HeldOut"]:
+        """Gives the two answers for each row that two members held out."""
+        order = np.argsort(self.rows, kind="stable")
+        pairs = np.flatnonzero(np.diff(self.rows[order]) == 0)
+        return self[order[pairs]], self[order[pairs + 1]]
+
     @classmethod
     def join(cls, parts: Sequence["HeldOut"]) -> "HeldOut":
         """All parts' rows, in order."""
@@ -58,7 +64,7 @@ def calibrate(
     fitting = for_scales[:: math.ceil(len(for_scales.y) / _MOST_FITTING_ROWS)]
     once = for_conformal.each_row_once()
     if for_scales.noise is None:
-        temperature = fit_temperature(fitting)
+        temperature = fit_temperature(fitting) * _ensemble_sharpening(for_scales, members)
         thresholds = _set_thresholds(once, temperature, level, per_class)
         return Calibration(temperature=temperature, level=level, set_thresholds=thresholds)
     calibration = _fit_scales(fitting)
@@ -95,6 +101,20 @@ def fit_temperature(held: HeldOut) -> float:
         return held_out_nll(held, Calibration(temperature=math.exp(log_temperature))) + prior
 
     return math.exp(minimize_scalar(loss, bounds=_LOG_SCALE_BOUNDS, options={"xatol": 1e-3}).x)
+
+
+def _ensemble_sharpening(held: HeldOut, members: int) -> float:
+    """Carries one member's temperature over to the ensemble, whose average is less sure.
+
+    Rows that two members held out show the factor for K = 2. To first order its log grows as
+    `1 - 1/K`, which leaves members that differ widely a little too soft.
+    """
+    first, second = held.pairs()
+    if not len(first.y):
+        return 1.0
+    together = replace(first, outputs=np.concatenate([first.outputs, second.outputs], axis=1))
+    factor = fit_temperature(together) / fit_temperature(HeldOut.join([first, second]))
+    return float(np.clip(factor, _MOST_SHARPENING, 1)) ** (2 * (1 - 1 / members))
 
 
 def _of_truth(held: HeldOut, temperature: float) -> np.ndarray:
@@ -158,11 +178,9 @@ def _ensemble_scale(held: HeldOut, calibration: Calibration, members: int) -> fl
     is `sqrt((1 - c) / (1 + c))`. Rows that two members held out show it for K = 2, and so
     the share.
     """
-    order = np.argsort(held.rows, kind="stable")
-    pairs = np.flatnonzero(np.diff(held.rows[order]) == 0)
-    if not len(pairs):
+    first, second = held.pairs()
+    if not len(first.y):
         return 1.0
-    first, second = held[order[pairs]], held[order[pairs + 1]]
     (mean_a, std_a), (mean_b, std_b) = _moments(first, calibration), _moments(second, calibration)
     alone = np.abs(first.y - mean_a) / std_a + np.abs(first.y - mean_b) / std_b
     together = np.abs(2 * first.y - mean_a - mean_b) / np.sqrt(

@@ -38,6 +38,7 @@ class Checkpoint(keras.callbacks.TerminateOnNaN):
     Args:
         file: An `.npz` file, or None to write nothing.
         monitor: A metric, and `"min"` or `"max"`. The fit then ends with its best epoch's weights.
+        patience: After so many epochs with no new best, the fit ends. 0 lets it run on.
 
     Attributes:
         earlier_seconds: What the loaded state took to train.
@@ -45,12 +46,19 @@ class Checkpoint(keras.callbacks.TerminateOnNaN):
 
     runs_last = True  # behind the logger, since an epoch that is saved is never logged later
 
-    def __init__(self, file: Path | None, monitor: tuple[str, str] | None) -> None:
+    def __init__(
+        self, file: Path | None, monitor: tuple[str, str] | None, patience: int = 0
+    ) -> None:
         super().__init__()
         self.earlier_seconds = 0.0
-        self._file, self._monitor = file, monitor
+        self._file, self._monitor, self._patience = file, monitor, patience
         self._state: dict[str, Any] = {}
         self._is_saved, self._next_save = True, 0.0
+
+    @property
+    def has_stalled(self) -> bool:
+        """Whether it is so long since the best epoch that training should end."""
+        return 0 < self._patience <= self._state.get("epochs_since_best", 0)
 
     def load(self, model: keras.Model) -> None:
         """Puts `model` in the state that the file holds, if there is one."""
@@ -98,12 +106,12 @@ class Checkpoint(keras.callbacks.TerminateOnNaN):
             self._remember()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self.model.stop_training = False
         score = None
         if self._monitor:
             name, mode = self._monitor
             score = logs[name] if mode == "min" else -logs[name]
         self._remember(score)
+        self.model.stop_training = self.has_stalled
 
     def on_train_end(self, logs: Any = None) -> None:
         self.save()
@@ -118,6 +126,9 @@ class Checkpoint(keras.callbacks.TerminateOnNaN):
             raise self._diverged("some weights became nan")
         if score is not None and ("best" not in self._state or score < self._state["best"]):
             state |= {"best": score} | {f"best_{i}": weight for i, weight in enumerate(weights)}
+            state["epochs_since_best"] = 0
+        elif score is not None:
+            state["epochs_since_best"] = self._state.get("epochs_since_best", 0) + 1
         self._remembered = time.monotonic()
         state["seconds"] = self.earlier_seconds + self._remembered - self._began
         self._state, self._is_saved = self._state | state, False

@@ -43,6 +43,11 @@ def with_defaults(config: RunConfig, dataset: Dataset) -> tuple[RunConfig, dict[
         what = "A streamed run" if dataset.stream else f"The {config.model}"
         raise UserError(f"{what} trains a single network. Use --folds 1.")
     defaults = {"folds": 1} | defaults
+    keeps_best = defaults.get("keep_best") if config.keep_best is None else config.keep_best
+    if config.patience and not keeps_best:
+        raise UserError("--patience waits for a new best epoch, so it needs --keep-best.")
+    if config.epochs or not keeps_best:
+        defaults.pop("patience", None)
     if config.optimizer in ("sgd", "ngd"):
         defaults["learning_rate"] = 0.02
     chosen = {name: value for name, value in defaults.items() if getattr(config, name) is None}

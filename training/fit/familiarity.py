@@ -75,9 +75,9 @@ def survey(members: list[BayesianModel], worker: BayesianModel, plan: Plan) -> S
         worker.set_weights(member.get_weights())  # so that it is traced only once
         fitted = signs_for(rows.features[_thinned(fold.fit, _MOST_ROWS)], samples=1)[0]
         clouds.append([Cloud.around(layer) for layer in fitted.hidden])
-        held.append(
-            _thinned(np.union1d(fold.validation, fold.conformal), _MOST_ROWS // len(members))
-        )
+        # The gates' rows count too: their targets were used, but a distance takes no target.
+        unfitted = np.union1d(np.union1d(fold.validation, fold.conformal), fold.gating)
+        held.append(_thinned(unfitted, _MOST_ROWS // len(members)))
         signs, gist = signs_for(as_new(held[-1]))
         scores.append(np.asarray(signs.scores(clouds[-1])))
         gists.append(gist)

@@ -6,21 +6,30 @@ import numpy as np
 
 from keras_lbd.training.data import splits
 from keras_lbd.training.dataset import Rows
+from keras_lbd.training.settings.config import RunConfig
 from keras_lbd.training.settings.needs import Job
 from keras_lbd.training.tasks.base import Fold, Task
 
 _MOST_HELD_OUT_ROWS = 5_000  # for a single network
 _SHARED_SHARE, _MOST_SHARED_ROWS = 0.25, 200  # of a fold, which a second member holds out too
+_GATING_SHARE = 0.6  # of the validation rows that no second member holds out
 
 
-def make_folds(rows: Rows, task: Task, count: int, seed: int) -> list[Fold]:
+def make_folds(rows: Rows, task: Task, config: RunConfig) -> list[Fold]:
     """Gives a fold for each member, or fewer if the rows come in few groups."""
-    return _single_fold(rows, task, seed) if count == 1 else _folds(rows, task, count, seed)
+    is_single = (config.folds or 1) == 1
+    folds = _single_fold(rows, task, config.seed) if is_single else _folds(rows, task, config)
+    if not config.gates:
+        return folds
+    # Rows that two members hold out are scarce, so the gates get none of them.
+    shared = np.bincount(np.concatenate([fold.validation for fold in folds]), minlength=len(rows))
+    return [_with_gating_rows(fold, rows, shared > 1, config.seed) for fold in folds]
 
 
-def with_gating_rows(fold: Fold, rows: Rows, seed: int) -> Fold:
-    """Gives the gates half of the validation rows, on which nothing is then calibrated."""
-    gating = fold.validation[_divide(replace(rows[fold.validation], ordered=False), 0.5, seed)[1]]
+def _with_gating_rows(fold: Fold, rows: Rows, is_shared: np.ndarray, seed: int) -> Fold:
+    """Gives the gates some of the validation rows, on which nothing is then calibrated."""
+    free = fold.validation[~is_shared[fold.validation]]
+    gating = free[_divide(replace(rows[free], ordered=False), _GATING_SHARE, seed)[1]]
     validation, conformal = (np.setdiff1d(x, gating) for x in (fold.validation, fold.conformal))
     return Fold(fold.fit, validation, conformal, gating) if len(conformal) else fold
 
@@ -35,13 +44,14 @@ def _single_fold(rows: Rows, task: Task, seed: int) -> list[Fold]:
     return [Fold(fit, held[validation], held[conformal if len(conformal) else validation])]
 
 
-def _folds(rows: Rows, task: Task, count: int, seed: int) -> list[Fold]:
-    parts = splits.folds(rows, count, seed, task.stratifies)
+def _folds(rows: Rows, task: Task, config: RunConfig) -> list[Fold]:
+    seed = config.seed
+    parts = splits.folds(rows, config.folds or 1, seed, task.stratifies)
     folds = []
     for (fit, held), (_, following) in zip(parts, parts[1:] + parts[:1], strict=True):
-        # Rows that two members hold out show how much averaging will shrink a regressor's error.
+        # Rows that two members hold out show how much averaging will shrink the error.
         # Later rows are harder to predict than folds suggest, so there nothing is shrunk.
-        if task.shrinks_ensembles and not rows.ordered and len(parts) > 2:
+        if task.shrinks_ensembles(config) and not rows.ordered and len(parts) > 2:
             share = min(_SHARED_SHARE, _MOST_SHARED_ROWS / len(following))
             shared = following[_divide(rows[following], share, seed)[1]]
             folds.append(Fold(np.setdiff1d(fit, shared), np.concatenate([held, shared]), held))

@@ -17,7 +17,7 @@ from keras_lbd.training.errors import UserError
 from keras_lbd.training.fit.checkpoints import Checkpoint
 from keras_lbd.training.fit.familiarity import survey, with_reference
 from keras_lbd.training.fit.feeding import training_batches, validation_batches
-from keras_lbd.training.fit.gating import GateTraining
+from keras_lbd.training.fit.held_out import CalibratedScore, GateTraining, HeldOutCallback
 from keras_lbd.training.fit.optimizers import compile_network
 from keras_lbd.training.fit.plan import Plan
 from keras_lbd.training.libraries import own_random_state
@@ -27,9 +27,10 @@ Callbacks = Callable[[int], list[keras.callbacks.Callback]]  # for a member, cou
 
 def make_checkpoints(plan: Plan, folder: Path | None = None) -> list[Checkpoint]:
     """One for each member. Without a folder, they write nothing."""
-    monitor = plan.task.monitor if plan.config.keep_best else None
+    monitor = CalibratedScore.monitor if plan.scores_calibrated else plan.task.monitor
+    best = (monitor if plan.config.keep_best else None, plan.config.patience or 0)
     return [
-        Checkpoint(folder and folder / f"member_{number + 1}.npz", monitor)
+        Checkpoint(folder and folder / f"member_{number + 1}.npz", *best)
         for number in range(len(plan.rows.folds))
     ]
 
@@ -51,11 +52,10 @@ def fit_model(
     fresh_optimizer = [variable.numpy() for variable in worker.optimizer.variables]
     # All before training, during which other libraries may draw from the same random numbers.
     members = [plan.build() for _ in plan.rows.folds] if plan.rows.folds[1:] else [worker]
-    gating = GateTraining(worker) if gates_of(worker) else None
+    watchers: list[HeldOutCallback] = [GateTraining(worker)] if gates_of(worker) else []
+    watchers += [CalibratedScore(worker)] if plan.scores_calibrated else []
     for number, checkpoint in enumerate(checkpoints or make_checkpoints(plan)):
-        rows, own = plan.rows.folds[number].gating, callbacks(number)
-        if gating and len(rows):
-            own = [gating.on_rows(plan.rows.features[rows], plan.rows.raw.y[rows]), *own]
+        own = [*(each.on_fold(plan.rows, number) for each in watchers), *callbacks(number)]
         worker.set_weights(members[number].get_weights())
         worker.optimizer.set_weights(fresh_optimizer)
         _fit_member(worker, plan, number, own, checkpoint)
@@ -85,13 +85,14 @@ def _fit_member(
     checkpoint.load(model)
     steps_done = int(model.optimizer.iterations)
     epochs_done = steps_done // plan.steps_per_epoch
-    if steps_done and epochs_done != plan.config.epochs:
+    epochs = epochs_done if checkpoint.has_stalled else plan.config.epochs
+    if steps_done and epochs_done != epochs:
         batches = batches.skip(steps_done)
     try:
         model.fit(
             batches,
             initial_epoch=epochs_done,
-            epochs=plan.config.epochs,
+            epochs=epochs,
             steps_per_epoch=plan.steps_per_epoch,
             validation_data=validation_batches(plan, fold),
             callbacks=[*plan.task.callbacks(plan.rows), *others, checkpoint],

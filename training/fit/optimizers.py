@@ -28,9 +28,14 @@ def compile_network(
     # A shrinking Gaussian noise makes gradients grow without bound, and plain SGD has nothing to
     # damp the rates' gain.
     clipped = config.likelihood in ("gaussian", "heteroscedastic") or config.optimizer == "sgd"
+    options = {"beta_2": config.beta_2} if config.optimizer == "adam" and config.beta_2 else {}
     optimizer = OPTIMIZERS[config.optimizer](
-        schedule, global_clipnorm=_CLIP_NORM if clipped else None
+        schedule,
+        global_clipnorm=_CLIP_NORM if clipped else None,
+        weight_decay=config.weight_decay or None,
+        **options,
     )
+    optimizer.exclude_from_weight_decay([w for w in model.trainable_weights if w.name != "kernel"])
     jit_compile = "auto" if steps * members >= _LEAST_XLA_STEPS else False
     model.compile(optimizer, metrics=list(metrics) or None, jit_compile=jit_compile)
     optimizer.build(model.trainable_variables)

@@ -9,15 +9,16 @@ import numpy as np
 
 from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.serving.table_encoder import TableEncoder
+from keras_lbd.models.steering import steered_as_member
 from keras_lbd.models.zoo.gated import gated
 from keras_lbd.training.dataset import Dataset
 from keras_lbd.training.fit.defaults import with_defaults
 from keras_lbd.training.fit.encoding import encode_rows, fit_encoder
-from keras_lbd.training.fit.folds import make_folds, with_gating_rows
+from keras_lbd.training.fit.folds import make_folds
 from keras_lbd.training.settings.applying import unusable
 from keras_lbd.training.settings.config import RunConfig, settings_with
 from keras_lbd.training.settings.fields import Role
-from keras_lbd.training.settings.needs import Model
+from keras_lbd.training.settings.needs import Job, Model
 from keras_lbd.training.settings.zoo import model_of
 from keras_lbd.training.settings.zoo.entry import Builder, Setup
 from keras_lbd.training.tasks import TASKS
@@ -43,6 +44,13 @@ class Plan:
         """Whether the model gets a novelty threshold."""
         return self.config.unfamiliar_share > 0 and "unfamiliar_share" not in self.unused
 
+    @property
+    def scores_calibrated(self) -> bool:
+        """Whether the best epoch is the one whose NLL is lowest after calibration."""
+        config = self.config
+        is_wanted = config.keep_best and config.calibrate and config.best_when_calibrated
+        return bool(is_wanted) and Job.COVERAGE in self.task.has
+
 
 def make_plan(config: RunConfig, dataset: Dataset) -> Plan:
     """Encodes the training rows, splits them, and settles the network."""
@@ -50,9 +58,7 @@ def make_plan(config: RunConfig, dataset: Dataset) -> Plan:
     model, task = model_of(config), TASKS[dataset.task]
     encoder = fit_encoder(dataset, config.bins or 0)
     x: Any = encode_rows(encoder, dataset.train) if encoder else dataset.train.x
-    folds = make_folds(dataset.train, task, config.folds or 1, config.seed)
-    if config.gates:
-        folds = [with_gating_rows(fold, dataset.train, config.seed) for fold in folds]
+    folds = make_folds(dataset.train, task, config)
     examples = round(np.mean([len(fold.fit) for fold in folds]))
     examples += dataset.training_rows - len(dataset.train)
     steps = max(math.ceil(examples / (config.batch_size or 1)), _LEAST_STEPS)
@@ -66,11 +72,12 @@ def make_plan(config: RunConfig, dataset: Dataset) -> Plan:
     indicators = list(encoder.indicators) if encoder else []
     setup = Setup(x, indicators, steps * (config.epochs or 1), options)
     build = model.builder(config, dataset, setup)
-    if config.gates and isinstance(encoder, TableEncoder):
-        build = partial(_behind_gates, build, encoder.owners().tolist())
+    owners = encoder.gate_owners() if config.gates and isinstance(encoder, TableEncoder) else None
+    build = partial(_network, build, owners, is_member=len(folds) > 1)
     rows = TrainingRows(dataset.train, x, encoder, folds)
     return Plan(config, unused, dataset, task, rows, build, steps)
 
 
-def _behind_gates(build: Builder, owners: list[int]) -> BayesianModel:
-    return gated(build(), owners)
+def _network(build: Builder, gate_owners: list[int] | None, is_member: bool) -> BayesianModel:
+    model = gated(build(), gate_owners) if gate_owners else build()
+    return steered_as_member(model) if is_member else model

@@ -156,10 +156,19 @@ class RunConfig:
 
     epochs: int | None = _of_training("How long to train." + _BY_DATA, least=1)
     batch_size: int | None = _of_training("Rows per step." + _BY_DATA, least=1)
+    patience: int | None = _of_training(
+        "Stop after this many epochs with no new best; 0 for never, as with --epochs.", least=0
+    )
     optimizer: str = setting(
         "Training", "adam", "ngd is normalised gradient descent.", choices=OPTIMIZERS
     )
     learning_rate: float | None = _of_training("At the start." + _BY_DATA, above=0)
+    beta_2: float | None = _of_training(
+        "The decay of Adam's second moment." + _BY_DATA, above=0, below=1, in_version_1=0.999
+    )
+    weight_decay: float | None = _of_training(
+        "Shrinks the kernels at each step, as in AdamW." + _BY_DATA, least=0, in_version_1=0.0
+    )
     l2: float = setting(
         "Training", 0.0, "Weight decay on top of the prior's.", Role.NETWORK, least=0
     )
@@ -168,6 +177,10 @@ class RunConfig:
     )
     keep_best: bool | None = _of_training(
         "Keep the best epoch on held-out rows, not the last." + _BY_DATA
+    )
+    best_when_calibrated: bool = setting(
+        "Training", True, "Judge an epoch by its NLL after calibration, not before.",
+        applies_to=[Job.COVERAGE], in_version_1=False,
     )
     seed: int = setting(
         "Training", 0, "For weights, masks and folds.", Role.UNNAMED, least=0, below=2**31
@@ -182,6 +195,10 @@ class RunConfig:
     )
     per_class: bool = setting(
         "Uncertainty", False, "Make prediction sets cover every class.", applies_to=[Job.CLASS_SETS]
+    )
+    sharpen_ensemble: bool = setting(
+        "Uncertainty", True, "Lower an ensemble's temperature by what averaging gains.",
+        applies_to=[Job.CLASS_SETS], in_version_1=False,
     )
     unfamiliar_share: float = setting(
         "Uncertainty", 0.01, "The share of ordinary rows to flag as unfamiliar; 0 for no novelty.",

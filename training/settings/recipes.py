@@ -24,6 +24,8 @@ def follow_recipe(
         forgotten += settings_with(Role.PLACE)
     if is_new_model := stored.get("model") and given.model != str(stored["model"]).lower():
         forgotten += settings_with(Role.BY_MODEL)
+    if "epochs" in settings:
+        forgotten.append("patience")
     if "data" in settings or is_new_model:
         forgotten += unusable(given, data_lacks(given), ["requires"])
     # For an MLP these two are what they would be anyway, and must follow a new task or rate.

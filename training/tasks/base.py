@@ -88,7 +88,6 @@ class Task:
     monitor = ("val_nll", "min")  # what `keep_best` goes by
     held_out_share = 0.2  # of a single network's rows
     stratifies = False  # whether those hold each class in proportion
-    shrinks_ensembles = False  # whether calibration measures what averaging the members gains
     scales: tuple[str, ...] = ()  # the fields of `Scales` that calibration fits
     logged_rows = 1000  # how many validation rows are sampled after every epoch
 
@@ -110,6 +109,10 @@ class Task:
     def offers(self, dataset: Dataset) -> set[Job]:
         """Gives what a run on this data has, of the things that settings may need."""
         return {*self.has, *([Job.COLUMNS] if dataset.schema else [])}
+
+    def shrinks_ensembles(self, config: RunConfig) -> bool:
+        """Says whether calibration measures what averaging the members gains."""
+        return False
 
     def compiled_metrics(self) -> list[Any]:
         """Gives the metrics for `compile`."""

@@ -10,6 +10,7 @@ from keras_lbd.models.likelihoods.base import ClassLikelihood
 from keras_lbd.models.predictor import Predictor
 from keras_lbd.training.dataset import Inputs
 from keras_lbd.training.evaluation import class_metrics
+from keras_lbd.training.settings.config import RunConfig
 from keras_lbd.training.settings.needs import Job
 from keras_lbd.training.tasks.base import OOD_METRICS, Outputs
 from keras_lbd.training.tasks.supervised import Supervised, single_output
@@ -26,6 +27,9 @@ class Classification(Supervised):
 
     def recognises(self, model: Predictor) -> bool:
         return isinstance(model.likelihood, ClassLikelihood)
+
+    def shrinks_ensembles(self, config: RunConfig) -> bool:
+        return config.sharpen_ensemble
 
     def compiled_metrics(self) -> list[Any]:
         return ["accuracy"]

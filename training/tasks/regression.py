@@ -13,6 +13,7 @@ from keras_lbd.training.data.new_rows import NewRows, Notes
 from keras_lbd.training.dataset import Inputs, Rows
 from keras_lbd.training.evaluation import regression_metrics
 from keras_lbd.training.evaluation.plots.calibration import CurveAxes
+from keras_lbd.training.settings.config import RunConfig
 from keras_lbd.training.settings.needs import Job
 from keras_lbd.training.tasks.base import OOD_METRICS, Outputs
 from keras_lbd.training.tasks.supervised import Supervised, single_output
@@ -23,7 +24,6 @@ class Regression(Supervised):
 
     metrics = regression_metrics
     has = (Job.CALIBRATION, Job.COVERAGE, Job.NOISE, Job.TARGET_VALUES)
-    shrinks_ensembles = True
     monitor = ("val_rmse", "min")  # the NLL mostly shows the noise, which calibration will set
     scales = ("spread", "noise", "overall")
     compared_metrics = ("nll", "rmse", "crps", "coverage", "interval_width", *OOD_METRICS)
@@ -32,6 +32,9 @@ class Regression(Supervised):
 
     def recognises(self, model: Predictor) -> bool:
         return isinstance(model.likelihood, Gaussian)
+
+    def shrinks_ensembles(self, config: RunConfig) -> bool:
+        return True
 
     def compiled_metrics(self) -> list[Any]:
         return [keras.metrics.RootMeanSquaredError("rmse", dtype="float64")]

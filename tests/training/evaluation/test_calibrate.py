@@ -60,3 +60,15 @@ def test_an_ensembles_scale_allows_for_what_averaging_removes():
     std = found.overall_scale * np.sqrt(found.noise_scale**2 + members.var(axis=0))
     covered = np.abs(y - members.mean(axis=0)) <= found.half_width(0.9) * std
     assert covered.mean() == pytest.approx(0.9, abs=0.015)
+
+
+@pytest.mark.parametrize("own_error", [0.5, 1.0])
+def test_an_ensembles_temperature_allows_for_what_averaging_softens(own_error):
+    truth, random = classifier(5000, 0), np.random.default_rng(1)
+    errors = random.normal(0, own_error, (5, *truth.outputs.shape))
+    members = [HeldOut(truth.rows, truth.y, truth.outputs + error) for error in errors]
+    whole = HeldOut(truth.rows, truth.y, np.concatenate([x.outputs for x in members], axis=1))
+    wanted = calibrate(whole, whole, 1, 0.9, False).temperature
+    one, two = members[0], HeldOut.join(members[:2])
+    alone, paired = (calibrate(held, one, 5, 0.9, False).temperature for held in (one, two))
+    assert 0 < paired - wanted < 0.2 * (alone - wanted)

@@ -87,5 +87,5 @@ def test_ease_is_a_ridge_regression_of_each_item_on_the_others(shape):
 
 def test_scores_that_overflow_are_drawn_in_the_last_bin():
     scores = {"usual": np.arange(4.0), "other": np.array([np.inf, np.nan])}
-    _, other = densities.anomalies(scores).axes[0].patches
+    _, other = densities.anomalies(scores, None).axes[0].patches
     assert other.get_data().values[-1] == 1

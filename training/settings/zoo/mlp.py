@@ -16,8 +16,18 @@ _MOST_ENSEMBLE_ROWS = {"table": 50_000, "array": 1_000}
 _IMAGE_FEATURES = 256  # an array with fewer is a small image or a table
 _MOST_BIN_FEATURES, _MOST_BIN_CELLS = 1024, 250_000_000
 
-_TABLE = {"hidden": (64, 64), "rate": 0.1, "learning_rate": 5e-3, "epochs": 30, "keep_best": True}
-_SMALL_IMAGE = _TABLE | {"hidden": (256, 256), "learning_rate": 2e-3, "keep_best": False}
+_LEAST_GATED_ROWS = 200  # with fewer, calibration needs all that are held out
+
+_ARRAY = {"hidden": (64, 64), "rate": 0.1, "learning_rate": 5e-3, "epochs": 30, "keep_best": True}
+_TABLE = _ARRAY | {
+    "entropy_weight": "auto",
+    "learning_rate": 1e-2,
+    "beta_2": 0.95,
+    "weight_decay": 0.1,
+    "epochs": 16,
+    "patience": 6,
+}
+_SMALL_IMAGE = _ARRAY | {"hidden": (256, 256), "learning_rate": 2e-3, "keep_best": False}
 _IMAGE = {
     "hidden": (512, 512),
     "rate": 0.2,
@@ -45,11 +55,12 @@ def defaults(config: RunConfig, dataset: Dataset) -> Settings:
         chosen["likelihood"] = "gaussian"
     if isinstance(x, dict):
         room = min(_MOST_BIN_FEATURES, _MOST_BIN_CELLS // len(dataset.train)) // len(x)
-        chosen |= _TABLE | {"gates": False, "bins": min(16 if rows < 2_000 else 32, room)}
+        chosen |= _TABLE | {"bins": min(16 if rows < 2_000 else 32, room)}
+        chosen["gates"] = rows >= _LEAST_GATED_ROWS
     elif math.prod(x.shape[1:]) >= _IMAGE_FEATURES:
         chosen |= _IMAGE
     else:
-        chosen |= _SMALL_IMAGE if dataset.class_names else _TABLE
+        chosen |= _SMALL_IMAGE if dataset.class_names else _ARRAY
     return chosen | {"input_rate": max((config.rate or chosen["rate"]) / 2, 1e-4)}
 
 

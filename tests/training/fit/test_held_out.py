@@ -2,9 +2,14 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.optimize import minimize_scalar
+from scipy.special import softmax
+from sklearn.metrics import log_loss
 
 import keras_lbd
+from keras_lbd.models import mlp_classifier, mlp_regressor
 from keras_lbd.training.data.sources import load_dataset
+from keras_lbd.training.fit.held_out import calibrated_nll
 from keras_lbd.training.fit.members import fit_model, make_checkpoints
 from keras_lbd.training.fit.plan import make_plan
 from keras_lbd.training.settings.config import RunConfig
@@ -16,7 +21,7 @@ TABLE["y"] = np.abs(TABLE["size"]) + (TABLE["kind"] == "a") + RANDOM.normal(0, 0
 
 
 def plan_for(**settings):
-    config = RunConfig("table", target="y", gates=True, **settings)
+    config = RunConfig("table", target="y", **settings)
     return make_plan(config, load_dataset(config, TABLE))
 
 
@@ -27,9 +32,48 @@ def test_the_gates_rows_neither_train_nor_calibrate_their_network(folds):
         assert not set(fold.gating) & {*fold.fit, *fold.validation, *fold.conformal}
 
 
+def test_a_regressors_calibrated_nll_is_that_of_its_own_errors():
+    model, x = mlp_regressor(2, hidden=()), np.float32(RANDOM.normal(size=(500, 2)))
+    errors = RANDOM.normal(0, 3, 500)
+    nll = calibrated_nll(model, x, np.asarray(model(x)).ravel() + errors)
+    assert float(nll) == pytest.approx(np.log(2 * np.pi * np.e * np.mean(errors**2)) / 2, abs=0.003)
+
+
+def test_a_classifiers_calibrated_nll_is_the_lowest_over_temperatures():
+    model, x = mlp_classifier(4, 3, hidden=()), np.float32(3 * RANDOM.normal(size=(500, 4)))
+    logits = np.asarray(model.network(x), "float64")
+    y = (logits / 2 + RANDOM.gumbel(size=logits.shape)).argmax(axis=1)
+    best = minimize_scalar(lambda t: log_loss(y, softmax(logits / t, axis=1)), bounds=(1, 5))
+    assert float(calibrated_nll(model, x, y)) == pytest.approx(best.fun, abs=0.001)
+
+
+def test_a_columns_bins_have_a_gate_of_their_own():
+    config = RunConfig("table", target="y", bins=3)
+    plan = make_plan(config, load_dataset(config, TABLE[["size", "kind", "y"]]))
+    assert plan.rows.encoder.gate_owners() == [0, 1, 1, 1, 2, 2]
+
+
+@pytest.mark.slow
+def test_a_stalled_fit_stops_and_does_not_go_on_when_resumed(tmp_path):
+    quick = {"hidden": 8, "folds": 1, "gates": False, "entropy_weight": 1, "unfamiliar_share": 0}
+    plan, scores = plan_for(patience=2, epochs=20, learning_rate=0.1, **quick), []
+    note = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda _, logs: scores.append(logs["val_calibrated_nll"])
+    )
+    for _ in ("first", "resumed"):
+        fit_model(plan, lambda _: [note], make_checkpoints(plan, tmp_path))
+        assert len(scores) == np.argmin(scores) + 3 < 20
+
+
+def test_only_the_default_length_may_end_early():
+    assert plan_for().config.patience
+    assert not plan_for(epochs=50).config.patience
+    assert not plan_for(keep_best=False).config.patience
+
+
 @pytest.mark.slow
 def test_useless_columns_close_and_are_logged_by_name(store):
-    run = keras_lbd.train(TABLE, "y", gates=True, folds=2, epochs=6, baselines=False, verbose=False)
+    run = keras_lbd.train(TABLE, "y", folds=2, epochs=6, baselines=False, verbose=False)
     logged = store.get_run(run.run_id).data.metrics
     gates = pd.Series({name: logged[f"gate/{name}"] for name in TABLE.columns.drop("y")})
     assert gates[["size", "kind"]].min() > 2 * gates.filter(like="noise").median()

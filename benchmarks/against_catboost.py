@@ -1,0 +1,115 @@
+"""The suite's tables beside default CatBoost: as they are, with noise, and with parts left out."""
+
+import time
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from harness import print_table, results_of
+from novelty_tables import judged, print_novelty
+from scipy.stats import gmean
+from sklearn.metrics import log_loss, root_mean_squared_error
+from suite import REGRESSIONS, TARGETS, rows_of, task_of
+
+from keras_lbd.training.data.sources import TABLE_IN_MEMORY, load_dataset
+from keras_lbd.training.settings.config import RunConfig
+
+SPLITS = (0, 1)
+NOISY, NOISE_COLUMNS = ("hpc_jobs", "bike_hourly", "abalone"), 30
+ABLATED = (*NOISY, "german_credit", "cardiotocography")
+FIXED_RATES = {f"mc:{rate}": {"dropout": "mc", "rate": rate} for rate in (0.05, 0.1, 0.2, 0.5)}
+VARIANTS: dict[str, dict[str, Any]] = {
+    "lbd": {},
+    "no gates": {"gates": False},
+    "no steering": {"entropy_weight": 4},
+    **FIXED_RATES,
+}
+
+
+def catboost_error(name: str, train: pd.DataFrame, test: pd.DataFrame) -> float:
+    """Fits CatBoost with its default settings."""
+    from catboost import CatBoostClassifier, CatBoostRegressor
+
+    target = TARGETS[name]
+    x, new = (rows.drop(columns=target) for rows in (train, test))
+    texts = list(x.select_dtypes(exclude="number"))
+    kind = CatBoostRegressor if name in REGRESSIONS else CatBoostClassifier
+    model = kind(cat_features=texts, verbose=False, allow_writing_files=False).fit(x, train[target])
+    if name in REGRESSIONS:
+        return root_mean_squared_error(test[target], model.predict(new))
+    return log_loss(test[target], model.predict_proba(new), labels=model.classes_)
+
+
+def measure(name: str, split: int, noise: int, variant: str) -> dict[str, Any]:
+    """Gives the log loss or RMSE on the test rows, and the CPU time to fit and score."""
+    from keras_lbd.training.fit.members import fit_model
+    from keras_lbd.training.fit.plan import make_plan
+
+    train, test = rows_of(name, split, noise)
+    started = time.process_time()
+    if variant == "catboost":
+        return {"error": catboost_error(name, train, test), "time": time.process_time() - started}
+    settings = {"target": TARGETS[name], "task": task_of(name), **VARIANTS[variant]}
+    config = RunConfig(TABLE_IN_MEMORY, **settings)
+    plan = make_plan(config, load_dataset(config, train, test))
+    model, held_out = fit_model(plan)
+    metrics = plan.task.score(model, plan.dataset.test).metrics
+    found = {
+        "error": metrics["rmse" if name in REGRESSIONS else "nll"],
+        "coverage": metrics.get("coverage") or metrics["set_coverage"],
+        "held_out_nll": held_out["nll"],
+        "time": time.process_time() - started,
+    }
+    if variant != "lbd" or noise:
+        return found
+    return found | {"novelty": judged(model, plan.dataset, plan.task.metrics)}
+
+
+def print_suite(runs: dict[Any, Any]) -> None:
+    """Shows each table's means over the splits."""
+
+    def mean(figure: str, name: str, variant: str) -> float:
+        return float(np.mean([runs[name, split, 0, variant][figure] for split in SPLITS]))
+
+    rows, ratios = [], []
+    for name in TARGETS:
+        ours, theirs = (mean("error", name, variant) for variant in ("lbd", "catboost"))
+        ratios.append(ours / theirs)
+        coverage = mean("coverage", name, "lbd")
+        rows.append([name, f"{ours:.5g}", f"{theirs:.5g}", f"{ratios[-1]:.3f}", f"{coverage:.3f}"])
+    rows.append(["Geometric mean", "", "", f"{gmean(ratios):.3f}", ""])
+    print_table(["Table", "`lbd`", "CatBoost", "Ratio", "90% coverage"], rows)
+    ours, theirs = (sum(mean("time", t, each) for t in TARGETS) for each in ("lbd", "catboost"))
+    print(f"CPU time over CatBoost's: {ours / theirs:.1f}\n")
+
+
+def print_ratios(title: str, names: tuple[str, ...], ratios: dict[str, list[float]]) -> None:
+    """Shows a row for each variant, which ends in its geometric mean."""
+    rows = [[label, *(f"{x:.3f}" for x in [*each, gmean(each)])] for label, each in ratios.items()]
+    print_table([title, *names, "Geometric mean"], rows)
+
+
+def main() -> None:
+    jobs = [(t, split, 0, v) for v in ("lbd", "catboost") for t in TARGETS for split in SPLITS]
+    jobs += [(t, 0, NOISE_COLUMNS, v) for v in ("lbd", "no gates", "catboost") for t in NOISY]
+    jobs += [(t, 0, 0, v) for v in list(VARIANTS)[1:] for t in ABLATED]
+    runs = results_of("against_catboost", measure, jobs)
+    print_suite(runs)
+    print_novelty({t: [runs[t, split, 0, "lbd"]["novelty"] for split in SPLITS] for t in TARGETS})
+
+    def ratios(variant: str, rival: str, names: tuple[str, ...], noise: int) -> list[float]:
+        return [
+            runs[t, 0, noise, variant]["error"] / runs[t, 0, noise, rival]["error"] for t in names
+        ]
+
+    noisy = {v: ratios(v, "catboost", NOISY, NOISE_COLUMNS) for v in ("lbd", "no gates")}
+    print_ratios("With noise, over CatBoost", NOISY, noisy)
+    for name in ABLATED:
+        fixed = (runs[name, 0, 0, variant] for variant in FIXED_RATES)
+        runs[name, 0, 0, "mc:tuned"] = min(fixed, key=lambda run: run["held_out_nll"])
+    rivals = ("no gates", "no steering", "mc:tuned")
+    print_ratios("`lbd` over", ABLATED, {v: ratios("lbd", v, ABLATED, 0) for v in rivals})
+
+
+if __name__ == "__main__":
+    main()
