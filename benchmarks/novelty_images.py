@@ -13,6 +13,7 @@ from keras_lbd.training.settings.config import RunConfig
 
 JOBS = [("fashion_mnist", "mlp"), ("fashion_mnist", "convnet"), ("cifar10", "convnet")]
 _HELD_OUT_CLASS = 9  # the last one, trucks, so that the others keep their numbers
+_OTHER_IMAGES = 2000
 
 
 def published(name: str) -> Dataset:
@@ -30,11 +31,12 @@ def with_others(name: str) -> tuple[Dataset, dict[str, Any]]:
         trucks = dataset.test[dataset.test.y == _HELD_OUT_CLASS].x
         names = dataset.class_names[:_HELD_OUT_CLASS]
         return replace(dataset, train=train, test=test, class_names=names), {"trucks": trucks}
+    upright, digits = (each.test[:_OTHER_IMAGES].x for each in (dataset, published("mnist")))
     turned = {
-        f"turned by {angle} degrees": rotate(dataset.test.x, angle, (1, 2), reshape=False, order=1)
+        f"turned by {angle} degrees": rotate(upright, angle, (1, 2), reshape=False, order=1)
         for angle in (15, 45, 90)
     }
-    return dataset, {"MNIST": published("mnist").test.x} | turned
+    return dataset, {"MNIST": digits} | turned
 
 
 def measure(name: str, network: str) -> dict[str, Any]:
@@ -57,7 +59,9 @@ def measure(name: str, network: str) -> dict[str, Any]:
         ]
     rows = np.arange(len(dataset.test)), dataset.test.y
     nll = [float(-np.log(each.mean[rows]).mean()) for each in (usual.final, usual.calibrated)]
-    return {"others": found, "flagged": float(usual.final.unfamiliar.mean()), "nll": nll}
+    accuracy = float(np.mean(usual.final.mean.argmax(axis=1) == dataset.test.y))
+    flagged = float(usual.final.unfamiliar.mean())
+    return {"others": found, "flagged": flagged, "nll": nll, "accuracy": accuracy}
 
 
 def main() -> None:
@@ -69,10 +73,16 @@ def main() -> None:
     ]
     print_table(["Trained on", "Model", "Other images", "Novelty", "Entropy", "Flagged"], rows)
     rows = [
-        [*job, f"{run['flagged']:.1%}", f"{run['nll'][0] / run['nll'][1] - 1:+.2%}"]
+        [
+            *job,
+            f"{run['accuracy']:.3f}",
+            f"{run['nll'][0]:.3f}",
+            f"{run['flagged']:.1%}",
+            f"{run['nll'][0] / run['nll'][1] - 1:+.2%}",
+        ]
         for job, run in results.items()
     ]
-    print_table(["Trained on", "Model", "Test images flagged", "Change in NLL"], rows)
+    print_table(["Trained on", "Model", "Accuracy", "NLL", "Flagged", "Change in NLL"], rows)
 
 
 if __name__ == "__main__":

@@ -11,11 +11,11 @@ from keras_lbd.training.settings.config import RunConfig
 # File, target, metric and number of splits.
 TABLES = {
     "Titanic": ("titanic.csv", "Survived", "nll", 5),
-    "Adult": ("adult_train.csv.gz", "income", "nll", 2),
+    "Adult": ("adult_train.csv.gz", "income", "nll", 1),
     "penguins": ("penguins.csv", "species", "nll", 5),
     "white wine": ("winequality-white.csv", "quality", "rmse", 5),
     "auto-mpg": ("auto_mpg.csv", "mpg", "rmse", 5),
-    "California housing": ("california_housing.csv.gz", "median_house_value", "rmse", 2),
+    "California housing": ("california_housing.csv.gz", "median_house_value", "rmse", 1),
 }
 
 

@@ -9,13 +9,10 @@ from harness import RESULTS, data_folder, print_table, results_of
 from keras_lbd.training.data.sources import load_dataset
 from keras_lbd.training.settings.config import RunConfig
 
-_RIVALS = ("lbd", "mc", "concrete")
-_OF_A_CLASSIFIER = ("accuracy", "nll", "ece", "pavpu")
 # The strategies to train, and the metrics to show.
 SETS = {
-    "CIFAR-10": (_RIVALS, _OF_A_CLASSIFIER),
-    "CamVid": (_RIVALS, ("accuracy", "mean_iou", "nll", "ece", "pavpu")),
-    "Fashion-MNIST": (("lbd",), _OF_A_CLASSIFIER),
+    "CIFAR-10": (("lbd", "mc"), ("accuracy", "nll", "ece", "mutual_information")),
+    "CamVid": (("lbd", "mc", "concrete"), ("accuracy", "mean_iou", "nll", "ece", "pavpu")),
     "MNIST": (("lbd", "none"), ("nll", "bound", "active_units")),
 }
 
@@ -26,11 +23,6 @@ def settings(name: str) -> dict[str, Any]:
     sets: dict[str, dict[str, Any]] = {
         "CIFAR-10": {"data": folder / "cifar10.npz", "model": "convnet"},
         "CamVid": {"data": folder / "camvid/camvid_120x90.npz", "ignore_label": 11},
-        "Fashion-MNIST": {
-            "data": "tfds:fashion_mnist",
-            "manual_dir": folder / "fashion_mnist",
-            "model": "convnet",
-        },
         "MNIST": {"data": "tfds:mnist", "manual_dir": folder / "mnist", "model": "vae"},
     }
     return sets[name]

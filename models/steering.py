@@ -18,21 +18,23 @@ AUTO = "auto"
 
 
 class Course(NamedTuple):
-    """The temperature that a network should need afterwards, and the most weight to get there."""
+    """The temperature that a network should need afterwards, and the weight's bounds."""
 
     aim: float
+    least: float
     most: float
 
 
-# The best networks need a temperature a little above 1. An ensemble's members may need more,
-# and should get less dropout, because averaging them softens the answer too.
-_ALONE, _AS_MEMBER, _MEMBERS_START = Course(1.1, 1e5), Course(1.4, 4.0), 1.0
+# The best networks need a temperature a little above 1. Below the paper's weight of 1, their NLL
+# gains nothing and the sampled networks cease to disagree.
+_USUAL = Course(aim=1.1, least=1.0, most=1e5)
+# A table's members want less dropout, since gates, weight decay and averaging do part of its work.
+_AS_MEMBER, _MEMBERS_START = Course(aim=1.4, least=0.25, most=4.0), 1.0
 # Near a rate of 0 the sampled networks no longer disagree, so there the aim is lower by a margin.
 _NEAR_ZERO, _MARGIN = 0.05, 0.2
 _HIGHEST_RATE = 0.45  # the weight pulls towards 0.5, so past this a larger one does nothing
 _LOG_SOFTNESS = np.array([-0.35, -0.05, 0.25])  # where the NLL is measured, around the aim
 _RISE, _FALL = 1.5, 0.75  # of the log weight, for each unit of log temperature off the aim
-_LEAST_WEIGHT = 0.25
 
 _STEPS_BETWEEN_UPDATES = 64
 _SAMPLES, _MOST_ROWS, _MOST_KEPT_ROWS = 4, 256, 2048
@@ -46,7 +48,7 @@ class SteeredWeight(keras.layers.Layer):
         self.log_weight = self.add_weight(
             (), keras.initializers.Constant(math.log(start)), trainable=False, name="log_weight"
         )
-        self.aim, self.most = _ALONE
+        self.aim, self.least, self.most = _USUAL
         self.built = True
 
     def value(self) -> Tensor:
@@ -62,9 +64,9 @@ def steered_from(start: float, model: Any) -> Any:
 
 
 def steered_as_member(model: Any) -> Any:
-    """Has a steered entropy weight suit one of an ensemble's networks."""
-    if model._steered is not None:
-        model._steered.aim, model._steered.most = _AS_MEMBER
+    """Has a steered entropy weight suit one network of a table's ensemble."""
+    if (steered := model._steered) is not None:
+        steered.aim, steered.least, steered.most = _AS_MEMBER
     return steered_from(_MEMBERS_START, model)
 
 
@@ -134,5 +136,5 @@ class Steering(keras.callbacks.Callback):
         highest_rate = max(float(layer.rate.mean()) for layer in learning)
         change = log_weight_change(overconfidence(nlls), highest_rate)
         steered = self.model._steered
-        bounds = np.log([_LEAST_WEIGHT, steered.most])
+        bounds = np.log([steered.least, steered.most])
         steered.log_weight.assign(np.clip(float(steered.log_weight) + change, *bounds))

@@ -18,6 +18,7 @@ OPTIMIZERS: dict[str, Callable[..., keras.Optimizer]] = {
 _CLIP_NORM = 5.0
 # Compiling with XLA takes seconds, and about 50 MB that TensorFlow never gives back.
 _LEAST_XLA_STEPS = 2000
+_WEIGHTS_OF_A_STEP = 150_000  # a larger network's step counts as several
 
 
 def compile_network(
@@ -36,6 +37,7 @@ def compile_network(
         **options,
     )
     optimizer.exclude_from_weight_decay([w for w in model.trainable_weights if w.name != "kernel"])
-    jit_compile = "auto" if steps * members >= _LEAST_XLA_STEPS else False
+    work = steps * members * max(model.count_params() / _WEIGHTS_OF_A_STEP, 1)
+    jit_compile = "auto" if work >= _LEAST_XLA_STEPS else False
     model.compile(optimizer, metrics=list(metrics) or None, jit_compile=jit_compile)
     optimizer.build(model.trainable_variables)

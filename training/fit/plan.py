@@ -72,12 +72,13 @@ def make_plan(config: RunConfig, dataset: Dataset) -> Plan:
     indicators = list(encoder.indicators) if encoder else []
     setup = Setup(x, indicators, steps * (config.epochs or 1), options)
     build = model.builder(config, dataset, setup)
-    owners = encoder.gate_owners() if config.gates and isinstance(encoder, TableEncoder) else None
-    build = partial(_network, build, owners, is_member=len(folds) > 1)
+    if isinstance(encoder, TableEncoder):
+        owners = encoder.gate_owners() if config.gates else None
+        build = partial(_for_table, build, owners, is_member=len(folds) > 1)
     rows = TrainingRows(dataset.train, x, encoder, folds)
     return Plan(config, unused, dataset, task, rows, build, steps)
 
 
-def _network(build: Builder, gate_owners: list[int] | None, is_member: bool) -> BayesianModel:
+def _for_table(build: Builder, gate_owners: list[int] | None, is_member: bool) -> BayesianModel:
     model = gated(build(), gate_owners) if gate_owners else build()
     return steered_as_member(model) if is_member else model

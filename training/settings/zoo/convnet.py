@@ -14,15 +14,15 @@ from keras_lbd.training.settings.zoo.entry import Builder, Settings, Setup, ZooM
 
 
 def defaults(config: RunConfig, dataset: Dataset) -> Settings:
-    """Sized so that CIFAR-10 trains in minutes on two cores."""
+    """Sized so that CIFAR-10 trains in a quarter of an hour on two cores."""
     check_images(config, dataset)
     return {
         "hidden": (32, 64, 128),
         "activation": "relu",
         "rate": 0.1,
         "prior_std": 1.0,
-        "entropy_weight": 16.0,
-        "epochs": epochs_for(270_000, dataset, least=5, most=30),
+        "entropy_weight": "auto",
+        "epochs": epochs_for(400_000, dataset, least=5, most=30),
         "batch_size": 32 if dataset.training_rows < 10_000 else 64,
         "learning_rate": 2e-3,
         "keep_best": False,

@@ -20,7 +20,6 @@ _LEAST_GATED_ROWS = 200  # with fewer, calibration needs all that are held out
 
 _ARRAY = {"hidden": (64, 64), "rate": 0.1, "learning_rate": 5e-3, "epochs": 30, "keep_best": True}
 _TABLE = _ARRAY | {
-    "entropy_weight": "auto",
     "learning_rate": 1e-2,
     "beta_2": 0.95,
     "weight_decay": 0.1,
@@ -28,13 +27,13 @@ _TABLE = _ARRAY | {
     "patience": 6,
 }
 _SMALL_IMAGE = _ARRAY | {"hidden": (256, 256), "learning_rate": 2e-3, "keep_best": False}
+_FEW_SMALL_IMAGES = _SMALL_IMAGE | {"learning_rate": 4e-3, "beta_2": 0.95, "epochs": 12}
 _IMAGE = {
     "hidden": (512, 512),
     "rate": 0.2,
     "learning_rate": 1e-3,
     "epochs": 20,
     "keep_best": False,
-    "entropy_weight": 5.0,
 }
 
 
@@ -45,7 +44,7 @@ def defaults(config: RunConfig, dataset: Dataset) -> Settings:
     chosen: Settings = {
         "activation": "relu",
         "prior_std": 1.0,
-        "entropy_weight": 4.0,
+        "entropy_weight": "auto",
         "batch_size": 64 if rows < 2_000 else 128 if rows < 10_000 else 256,
         "folds": 5 if is_small and not dataset.stream else 1,
     }
@@ -59,8 +58,10 @@ def defaults(config: RunConfig, dataset: Dataset) -> Settings:
         chosen["gates"] = rows >= _LEAST_GATED_ROWS
     elif math.prod(x.shape[1:]) >= _IMAGE_FEATURES:
         chosen |= _IMAGE
+    elif dataset.class_names:
+        chosen |= _FEW_SMALL_IMAGES if rows < 2_000 else _SMALL_IMAGE
     else:
-        chosen |= _SMALL_IMAGE if dataset.class_names else _ARRAY
+        chosen |= _ARRAY
     return chosen | {"input_rate": max((config.rate or chosen["rate"]) / 2, 1e-4)}
 
 

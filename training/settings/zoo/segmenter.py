@@ -21,7 +21,7 @@ def defaults(config: RunConfig, dataset: Dataset) -> Settings:
         "activation": "relu",
         "rate": 0.1,
         "prior_std": 1.0,
-        "entropy_weight": dataset.train.y[0].size / 16,
+        "entropy_weight": "auto",
         "epochs": epochs_for(9_000, dataset, least=5, most=50),
         "batch_size": 8,
         "learning_rate": 3e-3,

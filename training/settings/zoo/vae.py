@@ -13,6 +13,7 @@ from keras_lbd.training.settings.zoo.common import array_scaling, autoencoder_op
 from keras_lbd.training.settings.zoo.entry import Builder, Settings, Setup, ZooModel
 
 _LEAST_EXTREME_SHARE = 0.45  # of values near black or white, for pixels to count as on or off
+_WIDE = {"hidden": (512, 512), "learning_rate": 3e-3, "beta_2": 0.95, "entropy_weight": 0.005}
 
 
 def defaults(config: RunConfig, dataset: Dataset) -> Settings:
@@ -27,7 +28,7 @@ def defaults(config: RunConfig, dataset: Dataset) -> Settings:
         "latent": 32,
         "entropy_weight": 0.02,
         "masks": 3,
-        "importance_weighted": False,
+        "importance_weighted": True,
         "beta": 1.0,
         "warm_up": 0.1,
         "batch_size": 64 if rows < 10_000 else 128,
@@ -38,7 +39,7 @@ def defaults(config: RunConfig, dataset: Dataset) -> Settings:
     }
     width = len(x) if isinstance(x, dict) else x[0].size
     if width >= 64:
-        return chosen if width >= 256 else chosen | {"latent": 16}
+        return chosen | (_WIDE if width >= 256 else {"latent": 16})
     # Fewer latent units than columns make a table's VAE learn how the columns go together.
     latent = max(math.ceil(width / 2), min(width, 2)) if isinstance(x, dict) else width
     return chosen | {"hidden": (64, 64), "latent": min(latent, 8)}
