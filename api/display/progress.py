@@ -29,6 +29,7 @@ class ProgressShown(Observer):
     def __init__(self, quiet: bool = False, is_resumed: bool = False) -> None:
         self.run_id, self._is_resumed = "", is_resumed
         self._bar = progress_bar(quiet)
+        self._member, self._unsaid = 0, ""
 
     def loaded(self, dataset: Dataset) -> None:
         if not self._bar.disable:
@@ -55,7 +56,8 @@ class ProgressShown(Observer):
             console.say([f"{'Resuming' if self._is_resumed else 'Started'} run {run_id[:8]}."])
 
     def stage(self, text: str) -> None:
-        self._bar.update(self._task, description=text)
+        self._say_last_epoch()
+        self._bar.update(self._task, completed=self._members * self._epochs, description=text)
 
     def epoch(self, member: int, epoch: int, logs: Mapping[str, float]) -> None:
         shown = (name for name in self._metrics if name in logs)
@@ -64,7 +66,15 @@ class ProgressShown(Observer):
         done = epoch + 1
         completed = member * self._epochs + done
         self._bar.update(self._task, completed=completed, description=f"Training{fold}", note=note)
-        # A log file gets no live bar, so it gets a line now and then.
-        interval = self._epochs if self._members > 1 else max(self._epochs // 5, 1)
-        if not (self._bar.disable or console.messages.is_interactive) and done % interval == 0:
-            console.say([f"Training{fold}: epoch {done} of {self._epochs}  {note}"])
+        if member != self._member:  # the one before may have stopped early
+            self._say_last_epoch()
+        self._member = member
+        self._unsaid = f"Training{fold}: epoch {done} of {self._epochs}  {note}"
+        if self._members == 1 and done % max(self._epochs // 5, 1) == 0:
+            self._say_last_epoch()
+
+    def _say_last_epoch(self) -> None:
+        """A log file gets no live bar, so it gets a line now and then."""
+        if self._unsaid and not (self._bar.disable or console.messages.is_interactive):
+            console.say([self._unsaid])
+        self._unsaid = ""
