@@ -22,6 +22,7 @@ from keras_lbd.training.drift.watching import columns_of
 from keras_lbd.training.fit.plan import Plan
 
 _MOST_ROWS = 10_000  # to fit a cloud, and over all members to set the threshold
+_FEW_ROWS = 50  # held out, which by chance may all lie close together
 _MOST_REFERENCE_VALUES = 50_000_000
 _TIME_BLOCKS = 5
 _CALENDARS = ((1950, 2100), (1950_01, 2100_12), (1950_01_01, 2100_12_31))
@@ -85,6 +86,10 @@ def survey(members: list[BayesianModel], worker: BayesianModel, plan: Plan) -> S
     judged = np.concatenate(held)
     flagged = table.surprising[judged] if table else np.zeros(len(judged), bool)
     usual, limit = fit_thresholds(scores, flagged, share)
+    if len(judged) < _FEW_ROWS:  # then no more than the share of its own rows may be flagged
+        worker.set_weights(members[0].get_weights())
+        signs, _ = signs_for(rows.features[_thinned(rows.folds[0].fit, _MOST_ROWS)])
+        limit = np.fmax(limit, np.quantile(signs.scores(clouds[0]), 1 - share, 0), dtype="float32")
     novelty = Novelty(clouds[0], usual, limit, share, counted, table.limits if table else None)
     held_out_novelty = np.asarray(verdict(novelty.distance(scores[0], None))["novelty"])
     return Survey(novelty, (gists[0], held_out_novelty), len(judged), values, timelines)

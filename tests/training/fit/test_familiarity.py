@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -40,3 +42,9 @@ def test_a_vae_of_pixels_flags_their_negatives():
     model = trained((x[:1200], None), model="vae")
     assert model.predict(x[1200:])["unfamiliar"].mean() < 0.05
     assert model.predict(255 - x[1200:])["unfamiliar"].all()
+
+
+def test_a_handful_of_held_out_rows_does_not_make_the_training_rows_unfamiliar():
+    rows = pd.read_csv(Path(__file__).parents[2] / "fixtures/0.3.0/vae/data.csv")
+    model = trained(rows, model="vae", hidden=(4,), latent=2)
+    assert model.predict(rows)["unfamiliar"].mean() < 0.2
