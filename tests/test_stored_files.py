@@ -69,7 +69,7 @@ def test_a_checkpoint_fits_the_network_that_its_config_builds(stored, monkeypatc
 def test_an_export_predicts_as_it_did(stored, tmp_path):
     with tarfile.open(stored / "export.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
-    expected = pd.read_csv(stored / "export_predictions.csv", keep_default_na=False)
+    expected = pd.read_csv(stored / "export_predictions.csv").fillna({"unfamiliar_because": ""})
     predicted = keras_lbd.load(tmp_path / "export").predict(expected[["Area (m²)", "town"]])
     pd.testing.assert_frame_equal(predicted, expected, check_dtype=False, rtol=1e-4)
     saved = tf.saved_model.load(tmp_path / "export")

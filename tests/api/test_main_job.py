@@ -36,7 +36,8 @@ def test_the_run_keeps_everything(trained):
     assert run.data.metrics["test_nll"] == result["metrics"]["nll"]
     assert {"uncalibrated/test_nll", "val_mutual_information", "kl"} <= set(run.data.metrics)
     assert (run.data.params["seed"], run.data.params["hidden"]) == ("0", "(256, 256)")
-    assert len(client.get_metric_history(run.info.run_id, "rate/dropout_1/mean")) == 30
+    rates = client.get_metric_history(run.info.run_id, "rate/dropout_1/mean")
+    assert len(rates) == int(run.data.params["epochs"]) == 12
     linked = {x.key for x in client.get_logged_model(result["model_uri"].split("/")[-1]).metrics}
     assert {"test_nll", "held_out_nll", "uncalibrated/test_nll"} <= linked
     assert len(client.get_metric_history(run.info.run_id, "held_out_nll")) == 1
