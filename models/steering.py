@@ -63,6 +63,13 @@ def steered_from(start: float, model: Any) -> Any:
     return model
 
 
+def steered_to(aim: float, model: Any) -> Any:
+    """Gives a steered entropy weight the aim that suits the network."""
+    if model._steered is not None:
+        model._steered.aim = aim
+    return model
+
+
 def steered_as_member(model: Any) -> Any:
     """Has a steered entropy weight suit one network of a table's ensemble."""
     if (steered := model._steered) is not None:

@@ -1,6 +1,7 @@
 """`--model mlp`."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from keras_lbd.training.settings.zoo.entry import Builder, Settings, Setup, ZooM
 
 _MOST_ENSEMBLE_ROWS = {"table": 50_000, "array": 1_000}
 _IMAGE_FEATURES = 256  # an array with fewer is a small image or a table
+_IMAGE_AIM = 1.25  # steered to the usual temperature, an MLP of images drops too much
 _MOST_BIN_FEATURES, _MOST_BIN_CELLS = 1024, 250_000_000
 
 _LEAST_GATED_ROWS = 200  # with fewer, calibration needs all that are held out
@@ -70,13 +72,16 @@ def builder(config: RunConfig, dataset: Dataset, setup: Setup) -> Builder:
     from keras_lbd.models import mlp_classifier, mlp_regressor
     from keras_lbd.models.inference.target_scale import TargetScale
     from keras_lbd.models.likelihoods import LIKELIHOODS
+    from keras_lbd.models.steering import steered_to
 
     check_weights([math.prod(setup.shape), *(config.hidden or ())])
     options = dict(setup.options)
-    if isinstance(dataset.train.x, np.ndarray):
+    if is_array := isinstance(dataset.train.x, np.ndarray):
         options["standardise"] = array_scaling(setup.features)
     if dataset.class_names:
-        return lambda: mlp_classifier(setup.shape, len(dataset.class_names), **options)
+        classifier = partial(mlp_classifier, setup.shape, len(dataset.class_names), **options)
+        is_image = is_array and math.prod(setup.shape) >= _IMAGE_FEATURES
+        return (lambda: steered_to(_IMAGE_AIM, classifier())) if is_image else classifier
     target = TargetScale.of(dataset.train.y, config.target_transform == "log")
     likelihood: Any = LIKELIHOODS[str(config.likelihood)]
     return lambda: mlp_regressor(setup.shape, likelihood=likelihood(target), **options)
