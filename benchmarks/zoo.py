@@ -12,7 +12,7 @@ from keras_lbd.training.settings.config import RunConfig
 # The strategies to train, and the metrics to show.
 SETS = {
     "CIFAR-10": (("lbd", "mc"), ("accuracy", "nll", "ece", "mutual_information")),
-    "CamVid": (("lbd", "mc", "concrete"), ("accuracy", "mean_iou", "nll", "ece", "pavpu")),
+    "CamVid": (("lbd", "mc"), ("accuracy", "mean_iou", "nll", "ece", "pavpu")),
     "MNIST": (("lbd", "none"), ("nll", "bound", "active_units")),
 }
 
