@@ -18,6 +18,6 @@ register_post_import_hook(lambda _: import_module("keras_lbd.models"), "keras")
 def __getattr__(name: str) -> Any:
     if name in __all__:
         return getattr(import_module("keras_lbd.notebook"), name)
-    if name in ("layers", "models", "training"):
+    if name in ("layers", "models", "sklearn", "training"):
         return import_module(f"keras_lbd.{name}")
     raise AttributeError(f"module 'keras_lbd' has no attribute {name!r}")

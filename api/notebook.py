@@ -1,6 +1,7 @@
 """`lbd train` and `lbd predict` for Python."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from keras_lbd.training.start import Request
 @own_random_state()
 def train(
     data: UserData | None = None,
-    target: str | None = None,
+    target: str | Sequence[str] | None = None,
     *,
     test: UserData | None = None,
     config: str | Path | None = None,
@@ -32,7 +33,7 @@ def train(
 
     Args:
         data: A DataFrame, arrays `(x, y)`, for a VAE `x` alone, or anything that `lbd train` takes.
-        target: A table's column to predict.
+        target: A table's column to predict, or a list of several.
         test: Test rows of the same kind, in place of a held-out fifth.
         config: A run or JSON file whose recipe to repeat.
         resume: An unfinished run to carry on: its id, a prefix of it, or `"latest"`.
@@ -45,9 +46,8 @@ def train(
     """
     data, test = ((x, None) if isinstance(x, np.ndarray) else x for x in (data, test))
     if target is None and isinstance(data, tuple) and isinstance(data[0], pd.DataFrame):
-        target = "target"  # so that its columns are typed, and matched by name at prediction
-        while target in data[0]:
-            target += "_"
+        # As one table, its columns are typed, and matched by name at prediction.
+        target = _target_names(*data)
         data, test = _with_target(data, target), _with_target(test, target)
     in_memory: dict[str, Any] = {}
     for name, given in {"data": data, "test": test}.items():
@@ -79,5 +79,16 @@ def load(run: str | Path | TrainedModel) -> TrainedModel:
         return open_trained(path, found)
 
 
-def _with_target(rows: Any, target: str) -> Any:
-    return rows[0].assign(**{target: np.asarray(rows[1])}) if isinstance(rows, tuple) else rows
+def _target_names(x: pd.DataFrame, y: Any) -> list[str]:
+    names = list(map(str, pd.DataFrame(y).columns))
+    names = names if names[1:] else ["target"]
+    while any(name in x for name in names):
+        names = [f"{name}_" for name in names]
+    return names
+
+
+def _with_target(rows: Any, names: Sequence[str]) -> Any:
+    if not isinstance(rows, tuple):
+        return rows
+    columns = (cells.to_numpy() for _, cells in pd.DataFrame(rows[1]).items())
+    return rows[0].assign(**dict(zip(names, columns, strict=True)))

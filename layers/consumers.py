@@ -13,7 +13,7 @@ import keras
 from keras import KerasTensor, layers, ops, tree
 
 from keras_lbd.layers.base import BayesianDropout
-from keras_lbd.layers.graph import Graph, Step, dropout_layers, nested_layers
+from keras_lbd.layers.graph import Graph, Step, nested_layers
 from keras_lbd.layers.noise import Tensor
 
 Moments = dict[BayesianDropout, Tensor]  # each broadcasts to the tensor that it describes
@@ -70,7 +70,7 @@ def find_consumers(graph: Graph) -> list[tuple[Kernel, Moments]]:
 def warn_of_lost_masks(graph: Graph) -> None:
     """Warns of every mask that reaches no kernel we can identify."""
     found = {mask for _, moments in find_consumers(graph) for mask in moments}
-    for mask in dropout_layers([step.operation for step in graph.steps]):
+    for mask in graph.training_masks():
         if mask not in found and mask.initial_rate > 0:
             warnings.warn(
                 f"No kernel that consumes the output of {mask.name!r} was found, so the KL term "
@@ -109,7 +109,9 @@ def kernels_of(layer: keras.Operation) -> list[Kernel]:
             return [Kernel(layer.cell.kernel, 0)]
         case layers.Bidirectional():
             return kernels_of(layer.forward_layer) + kernels_of(layer.backward_layer)
-        case layers.TimeDistributed() if isinstance(layer.layer, layers.Dense):
+        case layers.TimeDistributed() if (
+            getattr(layer.layer, "data_format", "") != "channels_first"
+        ):
             return kernels_of(layer.layer)
     return []
 
@@ -133,14 +135,14 @@ def _carry(step: Step, output: KerasTensor | None, carried: dict[int, Moments]) 
         return moments
     for mask in dict.fromkeys(mask for x in step.inputs for mask in carried[id(x)]):
         arriving = {id(x): carried[id(x)].get(mask) for x in step.inputs}
-        if type(operation).__name__ in _REARRANGING:
+        if type(getattr(operation, "layer", operation)).__name__ in _REARRANGING:  # or it wraps one
             moved = [_rearrange(step, arriving)]
         else:
             masked = (x for x in step.inputs if arriving[id(x)] is not None)
             moved = [_pass_through(arriving[id(x)], x, output, operation) for x in masked]
         for moment in (moment for moment in moved if moment is not None):
             _merge(moments, mask, moment)
-    if isinstance(operation, BayesianDropout) and operation.initial_rate > 0:
+    if isinstance(operation, BayesianDropout) and operation.initial_rate and not step.never_trains:
         _merge(moments, operation, _own_moment(operation))
     return moments
 

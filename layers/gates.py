@@ -46,6 +46,6 @@ class ColumnGates(keras.layers.Layer):
 
 
 def gates_of(model: Any) -> ColumnGates | None:
-    """Finds the gates of one network, which are its first layer."""
-    first = getattr(model.network, "layers", [None])[0]
-    return first if isinstance(first, ColumnGates) else None
+    """Finds the gates of one network."""
+    layers = getattr(model.network, "layers", ())
+    return next((layer for layer in layers if isinstance(layer, ColumnGates)), None)

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from keras import KerasTensor, tree
 
 from keras_lbd.layers.base import BayesianDropout
 from keras_lbd.layers.noise import Tensor
+from keras_lbd.layers.passes import Pass
 
 Values = dict[int, Tensor]  # by the id of the symbolic tensor
 
@@ -49,6 +51,11 @@ class Step:
     def inputs(self) -> list[KerasTensor]:
         return [x for x in tree.flatten((self.args, self.kwargs)) if isinstance(x, KerasTensor)]
 
+    @property
+    def never_trains(self) -> bool:
+        """Whether it is part of a call such as `base(x, training=False)`."""
+        return self.kwargs.get("training") is False
+
     def arguments(self, values: Values) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The call's arguments, with each symbolic tensor that has a value replaced by it."""
         return _substitute((self.args, self.kwargs), values)
@@ -58,7 +65,8 @@ class Step:
         args, kwargs = self.arguments(values)
         if isinstance(self.operation, keras.Layer):
             kwargs = {"training": training} | kwargs
-        values.update(_bind(self.outputs, self.operation(*args, **kwargs)))
+        with Pass() if training and self.never_trains else nullcontext():
+            values.update(_bind(self.outputs, self.operation(*args, **kwargs)))
 
 
 class Graph:
@@ -67,7 +75,8 @@ class Graph:
     Attributes:
         inputs: Symbolic inputs, in the structure that the network takes.
         steps: In an order in which they can run.
-        outputs: Symbolic outputs, flat.
+        structure: Symbolic outputs, in the structure that the network gives.
+        outputs: The same, flat.
     """
 
     def __init__(self, network: keras.Layer, input_shape: Any = None) -> None:
@@ -78,9 +87,14 @@ class Graph:
             self.inputs = tree.map_shape_structure(
                 lambda shape: keras.Input(shape[1:]), input_shape
             )
-        self.outputs = tree.flatten(self._add(network, (self.inputs,), {}))
+        self.structure = self._add(network, (self.inputs,), {})
+        self.outputs = tree.flatten(self.structure)
         # An identity model leaves it to Keras to match names, cast, and check shapes.
         self._standardise = keras.Model(self.inputs, tree.flatten(self.inputs), name=network.name)
+
+    def training_masks(self) -> list[BayesianDropout]:
+        """Lists our dropout layers, less those that are off in training."""
+        return dropout_layers([step.operation for step in self.steps if not step.never_trains])
 
     def feed(self, x: Any) -> Values:
         """The values of the graph's inputs."""
@@ -102,7 +116,7 @@ class Graph:
     def _add(self, operation: keras.Operation, args: Any, kwargs: dict[str, Any]) -> Any:
         """Appends the steps of one call, and returns its symbolic outputs."""
         if not (is_transparent(operation) and len(args) == 1 and _is_plain_call(kwargs)):
-            outputs = operation.compute_output_spec(*args, **kwargs)
+            outputs = operation.compute_output_spec(*args, **_taken_by(operation, kwargs))
             self.steps.append(Step(operation, args, kwargs, tree.map_structure(_like, outputs)))
             return self.steps[-1].outputs
         inputs, steps, outputs = _record(operation)
@@ -133,7 +147,8 @@ class _StandIn(keras.Operation):
         self.original = original
 
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
-        return tree.map_structure(_like, self.original.compute_output_spec(*args, **kwargs))
+        taken = _taken_by(self.original, kwargs)
+        return tree.map_structure(_like, self.original.compute_output_spec(*args, **taken))
 
 
 def _record(model: keras.Model) -> tuple[Any, list[Step], Any]:
@@ -160,6 +175,12 @@ def _has_default_training(operation: keras.Operation, kwargs: dict[str, Any]) ->
     """
     parameter = inspect.signature(operation.call).parameters.get("training")
     return parameter is not None and kwargs.get("training") is parameter.default
+
+
+def _taken_by(operation: keras.Operation, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Any layer may be called with `training`, but only some can be asked for a shape with it."""
+    takes_training = "training" in inspect.signature(operation.call).parameters
+    return {name: value for name, value in kwargs.items() if name != "training" or takes_training}
 
 
 def inputs_of(model: keras.Model) -> Any:

@@ -6,7 +6,7 @@ import keras
 from keras import ops
 
 from keras_lbd.layers.consumers import find_consumers, warn_of_lost_masks
-from keras_lbd.layers.graph import Graph, dropout_layers, is_transparent, nested_layers
+from keras_lbd.layers.graph import Graph, is_transparent, nested_layers
 from keras_lbd.layers.noise import Tensor
 
 DEFAULT_PRIOR_STD = 1.0
@@ -40,7 +40,7 @@ def kl_divergence(
 def graph_kl(graph: Graph, prior_std: float, entropy_weight: float) -> Tensor:
     """`kl_divergence` for a network that has been flattened already."""
     operations = [step.operation for step in graph.steps]
-    entropy = sum((mask.total_entropy() for mask in dropout_layers(operations)), ops.zeros(()))
+    entropy = sum((mask.total_entropy() for mask in graph.training_masks()), ops.zeros(()))
     if prior_std == math.inf:
         return -entropy_weight * entropy
     unmasked = {

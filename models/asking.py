@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from keras import tree
 
-from keras_lbd.models.inference.calibration import Calibration
 from keras_lbd.models.inference.results import Familiarity
 from keras_lbd.models.novelty.detector import Signs
 from keras_lbd.models.predictor import Predictor
@@ -45,13 +44,24 @@ def input_shape_of(model: Predictor) -> tuple[int, ...]:
 def predict_in_stages(model: Predictor, x: Any) -> Stages:
     """Gives `predict_distribution(x)` and its earlier stages, for the cost of one."""
     summaries = model._over_batches(model._three_answers, x, DEFAULT_SAMPLES, 0, None)
-    fitted, plain = model.calibration, Calibration(level=model.calibration.level)
-    return Stages(*map(model._result, summaries, (fitted, fitted, plain)))
+    fitted = model.calibration
+    return Stages(*map(model._result, summaries, (fitted, fitted, fitted.unscaled())))
 
 
-def sample_outputs(model: Predictor, x: Any, samples: int, seed: int) -> np.ndarray:
-    """Gives the uncalibrated raw outputs of a single network; `(rows, samples, outputs)`."""
-    return model._over_batches(model._raw_samples, x, samples, seed, None)["outputs"]
+def sample_outputs(model: Predictor, x: Any, samples: int, seed: int) -> list[np.ndarray]:
+    """Gives a single network's uncalibrated raw outputs, each as `(rows, samples, ...)`."""
+    return model._over_batches(model._raw_samples, x, samples, seed, None)
+
+
+def kept_positions(model: Predictor, x: Any) -> list[np.ndarray | None]:
+    """Says, for each output with a padding mask, which of its positions are no padding."""
+    kept = model._over_batches(model._kept, x, 1, 0, None)
+    return [kept.get(str(index)) for index in range(len(model.likelihood.parts))]
+
+
+def rows_with_steps(model: Predictor, x: Any) -> np.ndarray:
+    """Says of each row whether any of its outputs has a position that is no padding."""
+    return model._over_batches(model._has_steps, x, 1, 0, None)
 
 
 def signs_of(network: Predictor, x: Any, samples: int = DEFAULT_SAMPLES) -> tuple[Signs, Any]:

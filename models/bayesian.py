@@ -1,8 +1,7 @@
 """The model that trains a network's weights and dropout rates together."""
 
 import math
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from numbers import Integral, Real
 from typing import Any, Self
@@ -13,19 +12,22 @@ from keras import ops, tree
 
 from keras_lbd.layers.consumers import warn_of_lost_masks
 from keras_lbd.layers.estimators import ESTIMATORS
-from keras_lbd.layers.graph import dropout_layers, inputs_of, is_transparent, nested_layers
+from keras_lbd.layers.graph import inputs_of, is_transparent
 from keras_lbd.layers.kl import DEFAULT_ENTROPY_WEIGHT, DEFAULT_PRIOR_STD, graph_kl
 from keras_lbd.layers.noise import Tensor
 from keras_lbd.layers.passes import Pass, Sampling
 from keras_lbd.models.arguments import require
+from keras_lbd.models.calibrating import calibrate_network
 from keras_lbd.models.engine import fit_data, objective, replicas
+from keras_lbd.models.engine.advice import warn_of_unsampled_dropout
+from keras_lbd.models.engine.outputs import attach_likelihood, for_each_output
+from keras_lbd.models.engine.padding import blanked, kept_of, with_padding
 from keras_lbd.models.engine.runner import NetworkRunner
 from keras_lbd.models.engine.tracing import array_spec, batch_spec, trace_once
 from keras_lbd.models.inference.batches import conform
 from keras_lbd.models.inference.sampling import Sampler
-from keras_lbd.models.likelihoods import LIKELIHOODS
-from keras_lbd.models.likelihoods.base import Likelihood
-from keras_lbd.models.steering import AUTO, SteeredWeight, softened_nlls
+from keras_lbd.models.likelihoods import Likelihoods, make_likelihood
+from keras_lbd.models.steering import AUTO, SteeredWeight, steering_losses
 from keras_lbd.models.trainer import Trainer
 
 
@@ -43,7 +45,9 @@ class BayesianModel(Trainer):
         network: Returns logits or predicted values. A final softmax or sigmoid is detected. A
             subclassed network names the layers that consume its masks with a method
             `dropout_consumers()`, which returns pairs of (dropout layer, consuming layer).
-        likelihood: `"categorical"`, `"bernoulli"`, `"gaussian"` or `"heteroscedastic"`.
+        likelihood: `"categorical"`, `"bernoulli"`, `"gaussian"`, `"heteroscedastic"`,
+            `"student_t"`, `"negative_binomial"` or a `Likelihood` of your own. For several outputs,
+            a dict of those by output name, or a list.
         estimator: For the rates' gradient: `"disarm"`, `"arm"` or `"reinforce"`.
         prior_std: Of the Gaussian prior on each kernel weight. Smaller is stronger weight decay.
         entropy_weight: How hard rates are pulled towards 0.5. The paper's objective has 1. With
@@ -61,12 +65,13 @@ class BayesianModel(Trainer):
 
     _DATA_TERM = "nll"
     _masks_per_row = 1
+    _output_trackers: Sequence[keras.Metric] = ()
     _ADDS_LAYERS = False  # a subclass that does must build itself: Keras locks a built model
 
     def __init__(
         self,
         network: keras.Layer,
-        likelihood: str | Likelihood = "categorical",
+        likelihood: Likelihoods = "categorical",
         *,
         estimator: str = "disarm",
         prior_std: float = DEFAULT_PRIOR_STD,
@@ -75,8 +80,6 @@ class BayesianModel(Trainer):
         **kwargs: Any,
     ) -> None:
         require("network", network, isinstance(network, keras.Layer), "a Keras model")
-        known = isinstance(likelihood, Likelihood) or likelihood in LIKELIHOODS
-        require("likelihood", likelihood, known, f"one of {tuple(LIKELIHOODS)}")
         require("estimator", estimator, estimator in ESTIMATORS, f"one of {tuple(ESTIMATORS)}")
         require("prior_std", prior_std, prior_std > 0, "positive")
         is_weight = isinstance(entropy_weight, Real) and 0 <= float(entropy_weight) < math.inf
@@ -86,12 +89,12 @@ class BayesianModel(Trainer):
         require("num_examples", num_examples, num_examples is None or countable, "a count")
         super().__init__(num_examples, **kwargs)
         self.network = network
-        self.likelihood = LIKELIHOODS[likelihood]() if isinstance(likelihood, str) else likelihood
+        self.likelihood = make_likelihood(likelihood)
         self.estimator = estimator
         self.prior_std = float(prior_std)
         self.entropy_weight = AUTO if entropy_weight == AUTO else float(entropy_weight)
         if entropy_weight == AUTO:
-            self._steered = SteeredWeight(DEFAULT_ENTROPY_WEIGHT)
+            self._steered = SteeredWeight()
         self._nll_tracker = keras.metrics.Mean(name=self._DATA_TERM)
         self._kl_tracker = keras.metrics.Mean(name="kl")
         if is_transparent(network) and not self._ADDS_LAYERS:
@@ -104,20 +107,37 @@ class BayesianModel(Trainer):
             self.network(tree.map_shape_structure(lambda s: keras.Input(s[1:]), input_shape))
         self._runner = NetworkRunner(self.network, input_shape)
         self._build_likelihood()
+        if len(endings := self._runner.endings) > 1:
+            self._output_trackers = [keras.metrics.Mean(name=f"{x.name}_nll") for x in endings]
         warn_of_lost_masks(self._runner.graph)
-        has_stock = any(isinstance(x, keras.layers.Dropout) for x in nested_layers(self.network))
-        if has_stock and not dropout_layers(self.network):
-            warnings.warn(
-                "The network has only Keras's own Dropout, which neither learns nor is sampled, so "
-                "it has no epistemic uncertainty. Use `LearnableBernoulliDropout` in its place.",
-                stacklevel=2,
-            )
+        warn_of_unsampled_dropout(self._runner.graph)
 
-    def call(self, inputs: Any, training: bool = False) -> Tensor:
+    def call(self, inputs: Any, training: bool = False) -> Any:
         forward = self._forward(inputs, training)
         prediction = self._prediction(forward)
-        self._scratch.last_pass = prediction, forward
+        self._scratch.last_pass = tree.flatten(prediction)[0], forward
         return prediction
+
+    def calibrate(self, x: Any, y: Any = None, level: float = 0.9) -> None:
+        """Fits the model's uncertainty to rows that it was not trained on, in place.
+
+        It fits the temperature or the scales, the conformal scores and the novelty threshold.
+        They are saved and exported with the model, until it is fitted again. If the last `fit` had
+        an `MlflowLogger`, its run gets the calibrated model, ready to serve.
+
+        Args:
+            x: Arrays, or a finite data set of `(x, y)` batches. A few hundred rows will do.
+            y: The targets, if `x` is arrays.
+            level: The share of new targets that the sets or intervals should hold.
+
+        Example:
+            >>> model.calibrate(x_held_out, y_held_out, level=0.9)
+            >>> result = model.predict_distribution(x_new)
+            >>> result.interval(0.9), result.unfamiliar
+        """
+        calibrate_network(self, x, y, level)
+        for callback in self._scratch.listeners:
+            callback.on_calibrated(self)
 
     def compute_loss(
         self,
@@ -129,24 +149,38 @@ class BayesianModel(Trainer):
     ) -> Tensor:
         if self.num_examples is None:
             raise ValueError(fit_data.ASK_FOR_COUNT.format(reason="only `fit` can count"))
-        if self._scratch.last_pass is None or self._scratch.last_pass[0] is not y_pred:
+        last_pass = self._scratch.last_pass
+        if last_pass is None or last_pass[0] is not tree.flatten(y_pred)[0]:
             self(x, training=training)
-        assert self._scratch.last_pass is not None
         (_, forward), self._scratch.last_pass = self._scratch.last_pass, None
-        losses, surrogate = objective.data_terms(
-            forward, self._nll_of(y, forward, training), ESTIMATORS[self.estimator], sample_weight
+        terms = objective.data_terms(
+            forward,
+            self._nll_of(y, forward, training),
+            ESTIMATORS[self.estimator],
+            for_each_output(sample_weight, self._runner.endings),
+            for_each_output(self._scratch.loss_weights, self._runner.endings, 1.0),
         )
-        kl = self._kl() / self.num_examples
-        rows = ops.shape(losses)[0]
-        self._nll_tracker.update_state(losses)
+        kl, rows = self._kl() / self.num_examples, ops.sum(terms.counts)
+        self._nll_tracker.update_state(terms.losses, sample_weight=terms.counts)
         self._kl_tracker.update_state(kl, sample_weight=rows)
-        nll = ops.sum(losses) / ops.maximum(ops.cast(rows, "float32"), 1)  # a replica may get none
-        return replicas.replica_share(nll + kl + objective.total_penalty(self) + surrogate, rows)
+        for tracker, losses in zip(self._output_trackers, terms.by_output, strict=False):
+            tracker.update_state(losses, sample_weight=terms.counts)
+        nll = ops.sum(terms.losses) / ops.maximum(rows, 1)  # a replica may get none
+        loss = nll + kl + objective.total_penalty(self) + terms.surrogate
+        return replicas.replica_share(loss, rows)
 
     def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
-        if self.likelihood.ignore_label is not None:
-            y, labelled = self.likelihood.labelled(y, y_pred)
-            sample_weight = objective.weighted(labelled, sample_weight)
+        runner, targets = self._runner, self.likelihood.split(y)
+        weights = for_each_output(sample_weight, runner.endings)
+        predictions = runner.by_ending(y_pred)
+        for index, part in enumerate(self.likelihood.parts):
+            if (kept := kept_of(predictions[index])) is not None:
+                targets[index] = blanked(targets[index], kept)
+                weights[index] = objective.weighted(ops.cast(kept, "float32"), weights[index])
+            if part.ignore_label is not None:
+                targets[index], labelled = part.labelled(targets[index], predictions[index])
+                weights[index] = objective.weighted(labelled, weights[index])
+        y, sample_weight = map(runner.as_the_network_gives, (targets, weights))
         return super().compute_metrics(x, y, y_pred, sample_weight)
 
     def get_config(self) -> dict[str, Any]:
@@ -179,28 +213,31 @@ class BayesianModel(Trainer):
             self._runner, self.network, estimator, x, self._masks_per_row
         )
 
-    def _prediction(self, forward: objective.Forward) -> Tensor:
-        return self.likelihood.mean(forward.outputs)
+    def _prediction(self, forward: objective.Forward) -> Any:
+        each = zip(self.likelihood.parts, tree.flatten(forward.outputs), forward.kept, strict=True)
+        means = [with_padding(part.mean(outputs), kept) for part, outputs, kept in each]
+        return self._runner.as_the_network_gives(means)
 
-    def _nll_of(
-        self, y: Any, forward: objective.Forward, training: bool
-    ) -> Callable[[Tensor], Tensor]:
+    def _nll_of(self, y: Any, forward: objective.Forward, training: bool) -> Callable[[Any], Any]:
         """The batch's losses as a function of the network's outputs, which both passes use."""
-        return partial(self.likelihood.nll, ops.convert_to_tensor(y))
+        targets = map(blanked, map(ops.convert_to_tensor, self.likelihood.split(y)), forward.kept)
+        nlls = [partial(x.nll, y) for x, y in zip(self.likelihood.parts, targets, strict=True)]
+        return lambda outputs: [nll(x) for nll, x in zip(nlls, tree.flatten(outputs), strict=True)]
 
     def _kl(self) -> Tensor:
         weight: Any = self.entropy_weight if self._steered is None else self._steered.value()
         return graph_kl(self._runner.graph, self.prior_std, weight)
 
-    def _softened_nlls(self, x: Any, y: np.ndarray, seed: int, aim: float) -> np.ndarray:
+    def _softened_nlls(self, x: Any, y: Any, seed: int, aim: float) -> np.ndarray:
         def measure(rows: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> Tensor:
             (sampler,) = self._samplers(rows[0])
-            return softened_nlls(partial(sampler.draw, seed), self.likelihood, rows[1], aim)
+            return steering_losses(sampler, seed, rows[1], aim)
 
-        specs = self._input_specs()
-        if (name := f"steering on {y.dtype}") not in self._plain.traced:
-            self._plain.traced[name] = trace_once(measure, (specs, array_spec(y)))
-        nlls = self._plain.traced[name]((conform(x, specs), y), 1, seed, self.calibration.scales())
+        specs, targets = self._input_specs(), tuple(self.likelihood.split(y))
+        target_specs = tuple(map(array_spec, targets))
+        if (name := f"steering on {target_specs}") not in self._plain.traced:
+            self._plain.traced[name] = trace_once(measure, (specs, target_specs), ())
+        nlls = self._plain.traced[name]((conform(x, specs), targets), 1, seed, ())
         return ops.convert_to_numpy(nlls)
 
     def _input_specs(self) -> Any:
@@ -216,17 +253,7 @@ class BayesianModel(Trainer):
             with Sampling(seed, index):
                 return finish()
 
-        return [Sampler(self.likelihood, sample, finish.unmasked)]
+        return [Sampler(self.likelihood, sample, finish.unmasked, finish.kept)]
 
     def _build_likelihood(self) -> None:
-        if not self.likelihood.built:  # as it is when loaded from a file
-            self.likelihood.build(self._runner.output.shape)
-        squash, kind = self._runner.squash, self.likelihood.kind
-        if self.likelihood.squash is None:
-            self._runner.keep_final_activation()  # a regressor may well squash its prediction
-        elif squash not in (None, self.likelihood.squash):
-            raise ValueError(
-                f"The network's {self.likelihood.width} output(s) end in a {squash}, which does "
-                f"not suit the {kind!r} likelihood. Remove the activation, or use "
-                "'categorical' for one class out of several and 'bernoulli' for yes-or-no outputs."
-            )
+        attach_likelihood(self._runner, self.likelihood)

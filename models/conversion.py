@@ -1,5 +1,6 @@
 """Copies a Keras model, with our dropout layers in it."""
 
+import sys
 from typing import Any
 
 import keras
@@ -7,25 +8,32 @@ from keras import layers, tree
 
 from keras_lbd.layers.base import BayesianDropout
 from keras_lbd.layers.consumers import kernels_of
-from keras_lbd.layers.graph import Graph, is_transparent, nested_layers
+from keras_lbd.layers.graph import Graph, Step, is_transparent, nested_layers
 from keras_lbd.layers.learnable import LEAST_START, MOST_START
 from keras_lbd.layers.strategies import make_dropout
+from keras_lbd.models.engine.advice import STOCK_DROPOUT
 
+_DROPOUT = (*STOCK_DROPOUT, BayesianDropout)
 _INSERTED_RATE = 0.1
 _SPATIAL_AXES = {layers.SpatialDropout1D: 1, layers.SpatialDropout2D: 2, layers.SpatialDropout3D: 3}
+_MOST_NAMED = 8
 
 
-def convert(model: keras.Model, dropout: str = "lbd", rate: float | None = None) -> keras.Model:
+def convert(
+    model: keras.Model, dropout: str = "lbd", rate: float | None = None, *, verbose: bool = True
+) -> keras.Model:
     """Copies a Sequential or functional model, with its weights, for `BayesianModel`.
 
-    Its `Dropout` and `SpatialDropout` layers become ours. If it has none, one goes before each
-    dense, convolutional or recurrent layer but the first; before a convolution it drops channels.
+    Its dropout layers become ours. If it has none, one goes before each dense, convolutional or
+    recurrent layer but the first; before a convolution it drops channels. Parts that are frozen, or
+    called with `training=False`, are copied as they are, unless the whole model is frozen.
     Until it is trained, the copy predicts as the original, which is left untouched.
 
     Args:
         model: A built model. Layers inside a custom layer are copied as they are.
         dropout: The strategy.
         rate: The initial rate. By default that of the layer replaced, or 0.1.
+        verbose: Whether to say, on stderr, how many layers it added and where.
 
     Example:
         >>> model = BayesianModel(convert(trained), likelihood="categorical")
@@ -39,81 +47,159 @@ def convert(model: keras.Model, dropout: str = "lbd", rate: float | None = None)
             "`keras.Input`. In a subclassed model, use `LearnableBernoulliDropout` yourself, and "
             "name the layers that consume it with a method `dropout_consumers()`."
         )
-    converter = _Converter(dropout, rate, _places_to_insert(Graph(model)))
+    steps = Graph(model).steps
+    open_steps = [step for step in steps if not (model.trainable_weights and _is_frozen(step))]
+    has_dropout = any(_has_reachable_dropout(step.operation) for step in open_steps)
+    open_layers = {id(layer) for step in open_steps for layer in nested_layers(step.operation)}
+    places = set() if has_dropout else _places_to_insert(steps, open_layers)
+    converter = _Converter(dropout, rate, open_layers, places)
     copy = converter.copy(model)
-    converter.copy_weights()
+    for original, copied in converter.copied:
+        _copy_state(original, copied)
+    if verbose:
+        print(converter.summary(), file=sys.stderr)
     return copy
 
 
-def _places_to_insert(graph: Graph) -> set[int]:
-    """The ids of the layers whose kernels read another kernel's output, if no dropout is there."""
-    if any(isinstance(step.operation, layers.Dropout | BayesianDropout) for step in graph.steps):
-        return set()
+def _is_frozen(step: Step) -> bool:
+    return step.never_trains or not getattr(step.operation, "trainable", True)
+
+
+def _has_reachable_dropout(layer: Any) -> bool:
+    if isinstance(layer, layers.TimeDistributed) and is_transparent(layer.layer):
+        return any(map(_has_reachable_dropout, _chain(layer.layer)))
+    if isinstance(layer, layers.Pipeline):
+        return any(map(_has_reachable_dropout, layer.layers))
+    if isinstance(layer, layers.Wrapper):
+        return any(isinstance(inner, _DROPOUT) for inner in nested_layers(layer.layer))
+    return isinstance(layer, _DROPOUT)
+
+
+def _chain(model: keras.Model) -> list[keras.Layer]:
+    """Lists the model's layers if each reads only the one before it, and else nothing."""
+    graph = Graph(model)
+    read = [[id(x) for x in step.inputs] for step in graph.steps]
+    made = [[id(x)] for x in (graph.inputs, *(step.outputs for step in graph.steps[:-1]))]
+    is_chain = read == made and all(isinstance(x.operation, keras.Layer) for x in graph.steps)
+    return [step.operation for step in graph.steps] if is_chain else []
+
+
+def _places_to_insert(steps: list[Step], open_layers: set[int]) -> set[int]:
+    """The ids of the open layers whose kernels read another kernel's output."""
     hidden, places = set[int](), set[int]()
-    for step in graph.steps:
+    for step in steps:
         has_kernel = bool(kernels_of(step.operation))
         if has_kernel and id(step.inputs[0]) in hidden:
             places.add(id(step.operation))
+        hides = any("kernel" in weight.name for weight in getattr(step.operation, "weights", ()))
         embeds = isinstance(step.operation, layers.Embedding)
-        if has_kernel or embeds or any(id(x) in hidden for x in step.inputs):
+        if hides or embeds or any(id(x) in hidden for x in step.inputs):
             hidden.update(map(id, tree.flatten(step.outputs)))
-    if not places:
-        raise ValueError("The model has no hidden layer for dropout to follow. Add one.")
-    return places
+    if not places & open_layers:
+        raise ValueError(
+            "The model has no hidden layer for dropout to follow, but in frozen parts. Add one."
+        )
+    return places & open_layers
 
 
-def _whole_channels(layer: keras.Layer, spatial_axes: int) -> tuple[int | None, ...] | None:
-    """The noise shape that drops whole channels of the layer's input."""
+def _noise_shape(layer: keras.Layer, spatial_axes: int) -> tuple[int | None, ...] | None:
+    """Gives the shape that drops whole channels of the layer's input, or else the layer's own."""
     if not spatial_axes:
-        return None
+        return getattr(layer, "noise_shape", None)
     shared = (1,) * spatial_axes
     channels_first = getattr(layer, "data_format", None) == "channels_first"
     return (None, None, *shared) if channels_first else (None, *shared, None)
 
 
+def _copy_state(original: keras.Layer, copy: keras.Layer) -> None:
+    """An adapted vocabulary is in neither a layer's config nor its weights."""
+    for theirs, ours in zip(_lookups(original), _lookups(copy), strict=True):
+        is_weighted = theirs.output_mode == "tf_idf"
+        weights = {"idf_weights": theirs.idf_weights.numpy()} if is_weighted else {}
+        ours.set_vocabulary(theirs.get_vocabulary(), **weights)
+    copy.set_weights(original.get_weights())
+    for layer in nested_layers(copy):
+        if isinstance(layer, layers.Normalization):
+            layer.finalize_state()  # it caches its statistics
+
+
+def _lookups(layer: keras.Layer) -> list[keras.Layer]:
+    kinds = layers.StringLookup | layers.IntegerLookup
+    return [inner for inner in nested_layers(layer) if isinstance(inner, kinds)]
+
+
 class _Converter:
-    def __init__(self, strategy: str, rate: float | None, places: set[int]) -> None:
-        self._strategy, self._rate, self._places = strategy, rate, places
+    """`open_layers` may be changed, and `places` get dropout before them. Both hold ids."""
+
+    def __init__(
+        self, strategy: str, rate: float | None, open_layers: set[int], places: set[int]
+    ) -> None:
+        self._strategy, self._rate, self._open, self._places = strategy, rate, open_layers, places
         self._copies: dict[int, Any] = {}  # so that a shared layer stays shared
         self._inserted: dict[int, BayesianDropout] = {}
-        self._weighted: list[tuple[keras.Layer, keras.Layer]] = []
+        self._changed: list[str] = []
+        self.copied: list[tuple[keras.Layer, keras.Layer]] = []
+
+    def summary(self) -> str:
+        count, names = len(self._changed), ", ".join(self._changed[:_MOST_NAMED])
+        more = f" and {count - _MOST_NAMED} more" if count > _MOST_NAMED else ""
+        where = "before" if self._places else "in place of"
+        return f"Added {count} dropout layer{'s' * (count != 1)}, {where} {names}{more}."
 
     def copy(self, original: Any) -> Any:
         if id(original) not in self._copies:
             self._copies[id(original)] = self._make_copy(original)
         return self._copies[id(original)]
 
-    def copy_weights(self) -> None:
-        for original, copy in self._weighted:
-            copy.set_weights(original.get_weights())
-            for layer in nested_layers(copy):
-                if isinstance(layer, layers.Normalization):
-                    layer.finalize_state()  # it caches its statistics
-
     def _make_copy(self, original: Any) -> Any:
-        if isinstance(original, layers.Dropout):
-            axes = _SPATIAL_AXES.get(type(original), 0)
-            noise_shape = _whole_channels(original, axes) or original.noise_shape
-            return self._dropout(original.name, original.rate, noise_shape, original)
-        if isinstance(original, BayesianDropout):
-            rate = float(original.rate.mean())
-            return self._dropout(original.name, rate, original.noise_shape, original)
-        if is_transparent(original) and isinstance(original, keras.Sequential):
+        if is_transparent(original):
+            copy = self._copy_model(original)
+            if not original.trainable and not copy.trainable_weights:
+                copy.trainable = False
+            return copy
+        if id(original) in self._open and _has_reachable_dropout(original):
+            return self._converted(original)
+        # The code of a `Lambda` in memory is the user's own, so there is nothing to guard against.
+        options = {"safe_mode": False} if isinstance(original, layers.Lambda) else {}
+        copy = type(original).from_config(original.get_config(), **options)
+        if isinstance(original, keras.Layer):
+            self.copied.append((original, copy))
+        return copy
+
+    def _copy_model(self, original: keras.Model) -> keras.Model:
+        if isinstance(original, keras.Sequential):
             (x,) = original.inputs
             parts = [part for layer in original.layers for part in self._with_dropout(layer)]
             start = keras.Input(batch_shape=x.shape, dtype=x.dtype, name=x.name)
             return keras.Sequential([start, *parts], name=original.name)
-        if is_transparent(original):
-            plain = keras.Model(original.input, original.output, name=original.name)  # uncompiled
-            return keras.models.clone_model(
-                plain, clone_function=lambda x: x, call_function=self._call
-            )
-        # The code of a `Lambda` in memory is the user's own, so there is nothing to guard against.
-        options = {"safe_mode": False} if isinstance(original, layers.Lambda) else {}
-        copy = type(original).from_config(original.get_config(), **options)
-        if getattr(original, "weights", None):
-            self._weighted.append((original, copy))
-        return copy
+        plain = keras.Model(original.input, original.output, name=original.name)  # uncompiled
+        return keras.models.clone_model(plain, clone_function=lambda x: x, call_function=self._call)
+
+    def _converted(self, original: keras.Layer) -> keras.Layer:
+        """Makes ours of a dropout layer, or of those that a wrapper holds."""
+        if isinstance(original, _DROPOUT):
+            return self._replacement(original, time_axes=0)
+        if isinstance(original, layers.Pipeline):
+            return keras.Sequential(list(map(self.copy, original.layers)), name=original.name)
+        if isinstance(original, layers.TimeDistributed):
+            return keras.Sequential(self._in_time(original.layer), name=original.name)
+        config = {name: value for name, value in original.get_config().items() if name != "layer"}
+        return type(original)(self.copy(original.layer), **config)
+
+    def _in_time(self, inner: keras.Layer) -> list[keras.Layer]:
+        """Wraps each layer by itself, so that our dropout draws all steps' masks at once."""
+        return [
+            self._replacement(layer, time_axes=1)
+            if isinstance(layer, _DROPOUT) and id(layer) in self._open
+            else layers.TimeDistributed(self.copy(layer), name=layer.name)
+            for layer in (_chain(inner) if is_transparent(inner) else [inner])
+        ]
+
+    def _replacement(self, original: keras.Layer, time_axes: int) -> BayesianDropout:
+        noise_shape = _noise_shape(original, _SPATIAL_AXES.get(type(original), 0))
+        self._changed.append(original.name)
+        rate = original.rate.mean() if isinstance(original, BayesianDropout) else original.rate
+        return self._dropout(original.name, float(rate), noise_shape, time_axes, original)
 
     def _call(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         *before, copy = self._with_dropout(original)
@@ -125,21 +211,23 @@ class _Converter:
         if id(original) not in self._places:
             return [self.copy(original)]
         if id(original) not in self._inserted:
-            noise_shape = _whole_channels(original, len(getattr(original, "kernel_size", ())))
-            name = f"{original.name}_dropout"
+            is_in_time = isinstance(original, layers.TimeDistributed)
+            inner = original.layer if is_in_time else original
+            noise_shape = _noise_shape(inner, len(getattr(inner, "kernel_size", ())))
+            self._changed.append(original.name)
             self._inserted[id(original)] = self._dropout(
-                name, _INSERTED_RATE, noise_shape, original
+                f"{original.name}_dropout", _INSERTED_RATE, noise_shape, int(is_in_time), original
             )
         return [self._inserted[id(original)], self.copy(original)]
 
     def _dropout(
-        self, name: str, rate: float, noise_shape: Any, like: keras.Layer
+        self, name: str, rate: float, noise_shape: Any, time_axes: int, like: keras.Layer
     ) -> BayesianDropout:
         return make_dropout(
             self._strategy,
             min(max(rate, LEAST_START), MOST_START) if self._rate is None else self._rate,
-            rate_sharing="channel" if noise_shape is None else "unit",
-            noise_shape=noise_shape,
+            rate_sharing="channel" if noise_shape is None or time_axes else "unit",
+            noise_shape=noise_shape and (*[None] * time_axes, *noise_shape),
             name=name,
             dtype=like.dtype_policy,
         )

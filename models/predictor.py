@@ -15,15 +15,22 @@ from keras_lbd.layers.noise import Tensor
 from keras_lbd.models.engine import fit_data
 from keras_lbd.models.engine.runner import pooled
 from keras_lbd.models.engine.tracing import ON_TENSORFLOW, trace_once
+from keras_lbd.models.inference.background import as_text, from_text
 from keras_lbd.models.inference.batches import batches, conform, to_array
 from keras_lbd.models.inference.calibration import Calibration
-from keras_lbd.models.inference.results import Prediction
+from keras_lbd.models.inference.results import Predictions
 from keras_lbd.models.inference.sampling import Sampler
-from keras_lbd.models.likelihoods.base import Likelihood, Tensors
+from keras_lbd.models.likelihoods.base import BaseLikelihood, Tensors
 from keras_lbd.models.novelty.detector import Novelty, Signs, contrast_of
 from keras_lbd.models.novelty.judging import TableBatch, judge
 from keras_lbd.models.serving.encoders import Encoder
-from keras_lbd.models.serving.export import DEFAULT_SAMPLES, Endpoints, write_saved_model
+from keras_lbd.models.serving.export import (
+    DEFAULT_SAMPLES,
+    Endpoints,
+    Serving,
+    check_export,
+    write_saved_model,
+)
 from keras_lbd.models.serving.table_encoder import TableEncoder
 
 FORMAT_VERSION = 2
@@ -37,6 +44,7 @@ class _Plain:
         self.metadata: dict[str, Any] = {}
         self.traced: dict[str, Callable[..., Any]] = {}
         self.novelty: Novelty | None = None
+        self.background: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
@@ -51,14 +59,14 @@ class Batch:
 class Predictor(keras.Model):
     """A model that samples networks to say how sure it is."""
 
-    likelihood: Likelihood
+    likelihood: BaseLikelihood
     encoder: Encoder | None = None
     _SCORES_ANOMALIES = False  # whether its summary has an `anomaly_score`
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs | {"autocast": False})
         self._plain = _Plain()
-        self.calibration = Calibration()  # a run fits it; `predict_distribution` applies it
+        self.calibration = Calibration()  # `predict_distribution` applies it
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -67,7 +75,7 @@ class Predictor(keras.Model):
 
     @property
     def novelty(self) -> Novelty | None:
-        """Tells unfamiliar rows. A run fits it, and `predict_distribution` applies it."""
+        """Tells unfamiliar rows. A run or `calibrate` fits it."""
         return self._plain.novelty
 
     @novelty.setter
@@ -78,7 +86,7 @@ class Predictor(keras.Model):
 
     def predict_distribution(
         self, x: Any, samples: int = DEFAULT_SAMPLES, seed: int = 0, batch_size: int | None = None
-    ) -> Prediction:
+    ) -> Predictions:
         """Averages the prediction over sampled networks, and measures its uncertainty.
 
         All rows share each sample's masks, so a row's answer depends on neither its batch nor its
@@ -91,7 +99,8 @@ class Predictor(keras.Model):
             batch_size: Rows at a time, for arrays. It affects only speed and memory.
 
         Returns:
-            A `ClassPrediction`, a `RegressionPrediction` or a `VaePrediction`.
+            A `ClassPrediction`, a `RegressionPrediction` or a `VaePrediction`. For several outputs,
+            a dict or list of those, as `likelihood` was given.
 
         Example:
             >>> result = model.predict_distribution(x, samples=100)
@@ -100,21 +109,36 @@ class Predictor(keras.Model):
         summary = self._over_batches(self._answer, x, samples, seed, batch_size)
         return self._result(summary, self.calibration)
 
-    def export(self, filepath: str | Path, format: str = "tf_saved_model", **_: Any) -> None:
+    def save(self, filepath: str | Path, *args: Any, **kwargs: Any) -> None:
+        """Saves as Keras does, in a file whose name ends in `.keras`."""
+        fit_data.check_file_name(filepath)
+        super().save(filepath, *args, **kwargs)
+
+    def export(
+        self,
+        filepath: str | Path,
+        format: str = "tf_saved_model",
+        verbose: bool | None = None,
+        input_signature: Any = None,
+        **kwargs: Any,
+    ) -> None:
         """Writes a SavedModel that needs only TensorFlow.
 
         `serving_default` takes raw inputs and returns `mean` and the uncertainty outputs, from 50
-        samples and seed 0. `sample` also takes `samples` (int32) and `seed` (int64).
+        samples and seed 0. `sample` also takes `samples` (int32) and `seed` (int64). For a
+        calibrated model, `at_level` takes those and `level` (float32).
+
+        Args:
+            filepath: A new or empty folder, or an earlier export.
+            format: Only `"tf_saved_model"`.
+            verbose: Whether to say where the model went.
+            input_signature: As in Keras: specs that name the inputs, or fix more of their shape.
 
         Example:
             >>> model.export("saved_model")
             >>> tf.saved_model.load("saved_model").serve(x)["mean"]
         """
-        if format != "tf_saved_model":
-            raise ValueError(
-                "Only format='tf_saved_model' keeps the masks random and seeded. "
-                f"Received: {format!r}"
-            )
+        check_export(Path(filepath), format, kwargs)
         if not ON_TENSORFLOW:
             raise ValueError(
                 "Exporting needs the TensorFlow backend. Call `model.save('model.keras')`, then "
@@ -122,8 +146,17 @@ class Predictor(keras.Model):
             )
         if not self.built:
             raise ValueError("Train the model, or call it once, before exporting it.")
-        specs, others = self._input_specs(), self._other_endpoints()
-        write_saved_model(self, self._served, specs, others, self._manifest(), Path(filepath))
+        serving = Serving(
+            answer=self._served,
+            finish=self._served_at,
+            level=self.calibration.level,
+            has_every_level=self.calibration.has_every_level,
+            specs=self._input_specs(),
+            others=self._other_endpoints(),
+        )
+        write_saved_model(self, serving, input_signature, self._manifest(), Path(filepath))
+        if verbose:
+            print(f"Saved the model in {filepath}.")
 
     def get_config(self) -> dict[str, Any]:
         return {
@@ -133,6 +166,9 @@ class Predictor(keras.Model):
             "calibration": asdict(self.calibration),
             "metadata": json.dumps(self.metadata),  # as text, so that Keras builds nothing from it
             "novelty": self.novelty and self.novelty.to_text(),
+            "background": None
+            if self._plain.background is None
+            else as_text(self._plain.background),
         }
 
     @classmethod
@@ -143,9 +179,11 @@ class Predictor(keras.Model):
         calibration = keras.saving.deserialize_keras_object(config.pop("calibration"))
         metadata = json.loads(config.pop("metadata"))
         novelty = config.pop("novelty", None)
+        background = config.pop("background", None)
         model = cls(**config)
         model.novelty = Novelty.from_text(novelty) if novelty else None
-        model.calibration = Calibration(**calibration)
+        model._plain.background = from_text(background) if background else None
+        model.calibration = Calibration.from_json(calibration)
         model.metadata.update(metadata)
         return model
 
@@ -176,6 +214,7 @@ class Predictor(keras.Model):
             "format_version": FORMAT_VERSION,
             "likelihood": self.likelihood.kind,
             "level": self.calibration.level,
+            **self.likelihood.described(),
             **(self.novelty.thresholds if self.novelty else {}),
             **self.metadata,
         }
@@ -185,16 +224,16 @@ class Predictor(keras.Model):
 
     def _answer(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> Tensors:
         batch = self._batch(x)
-        return self._judged(batch, self._summary(batch, samples, seed, scales))
+        return self._judged(batch, self._summary(batch, samples, seed, scales), scales)
 
-    def _judged(self, batch: Batch, summary: Tensors) -> Tensors:
+    def _judged(self, batch: Batch, summary: Tensors, scales: Tensor) -> Tensors:
         """Adds each row's novelty to its summary, and makes unfamiliar rows' answers humbler."""
         if self.novelty is None:
             return summary
         signs = self._signs(batch, summary)[0]
         distance, verdict = judge(self.novelty, signs, batch.table, self._misfits(batch))
         if not self._SCORES_ANOMALIES:  # a score of how unusual a row is needs no humbling
-            summary = self.likelihood.humbled(summary, ops.relu(distance - 1))
+            summary = self.likelihood.humbled(summary, ops.relu(distance - 1), scales)
         return summary | verdict
 
     def _signs(self, batch: Batch, summary: Tensors) -> tuple[Signs, Tensor]:
@@ -207,8 +246,10 @@ class Predictor(keras.Model):
         if self._SCORES_ANOMALIES:
             anomaly = summary["anomaly_score"][:, None]
             return Signs(hidden, contrast, anomaly), anomaly
-        mean = first.likelihood.mean(outputs)
-        return Signs(hidden, contrast, hidden[0][:, :0]), pooled(mean) if mean.ndim > 2 else mean
+        each = zip(first.likelihood.parts, tree.flatten(outputs), strict=True)
+        means = [part.mean(own) for part, own in each]
+        gists = [pooled(mean) if mean.ndim > 2 else mean for mean in means]
+        return Signs(hidden, contrast, hidden[0][:, :0]), ops.concatenate(gists, axis=1)
 
     def _misfits(self, batch: Batch) -> Tensor | None:
         """Says how badly each feature is rebuilt, for a model that rebuilds them."""
@@ -228,20 +269,34 @@ class Predictor(keras.Model):
         kept = [each.replayed(samples, seed, i) for i, each in enumerate(batch.samplers)]
         calibrated, raw = (
             self._summary(replace(batch, samplers=kept), samples, seed, each)
-            for each in (scales, Calibration().scales())
+            for each in (scales, self.likelihood.scales(Calibration()))
         )
-        return self._judged(batch, calibrated), calibrated, raw
+        return self._judged(batch, calibrated, scales), calibrated, raw
 
-    def _result(self, summary: dict[str, Any], calibration: Calibration) -> Prediction:
+    def _result(self, summary: dict[str, Any], calibration: Calibration) -> Predictions:
         return self.likelihood.result(summary, calibration)
 
     def _served(self, x: Any, samples: Tensor, seed: Tensor) -> Tensors:
-        summary = self._answer(x, samples, seed, self.calibration.scales())
-        outputs = self.likelihood.served(summary, self.calibration)
+        """Gives what an export computes before it knows the level."""
+        return self._answer(x, samples, seed, self.likelihood.scales(self.calibration))
+
+    def _served_at(self, summary: Tensors, level: Tensor) -> Tensors:
+        outputs = self.likelihood.served(summary, self.calibration, level)
         return {name: values for name, values in outputs.items() if not name.startswith("_")}
 
-    def _raw_samples(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> Tensors:
-        return {"outputs": ops.moveaxis(self._batch(x).samplers[0].stack(samples, seed), 0, 1)}
+    def _raw_samples(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> list[Tensor]:
+        drawn = self._batch(x).samplers[0].stack(samples, seed)
+        return [ops.moveaxis(outputs, 0, 1) for outputs in tree.flatten(drawn)]
+
+    def _kept(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> Tensors:
+        kept = enumerate(self._batch(x).samplers[0].padding())
+        return {str(index): ops.cast(each, "bool") for index, each in kept if each is not None}
+
+    def _has_steps(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> Tensor:
+        kept, rows = self._kept(x, samples, seed, scales), ops.shape(tree.flatten(x)[0])[0]
+        if len(kept) < len(self.likelihood.parts):
+            return ops.ones((rows,), "bool")
+        return ops.any(ops.concatenate([ops.reshape(k, (rows, -1)) for k in kept.values()], 1), 1)
 
     def _over_batches(
         self, method: Callable[..., Any], x: Any, samples: int, seed: int, batch_size: int | None
@@ -252,15 +307,15 @@ class Predictor(keras.Model):
             )
         if not isinstance(seed, Integral):
             raise ValueError(f"`seed` must be a whole number. Received: {seed!r}")
-        parts = []
+        parts, scales = [], self.likelihood.scales(self.calibration)
         for batch in batches(x, batch_size):
             if not self.built:
                 self.build(fit_data.input_shape(batch))
             specs = self._input_specs()
             if method.__name__ not in self._plain.traced:
-                self._plain.traced[method.__name__] = trace_once(method, specs)
+                self._plain.traced[method.__name__] = trace_once(method, specs, scales)
             traced = self._plain.traced[method.__name__]
-            outputs = traced(conform(batch, specs), samples, seed, self.calibration.scales())
+            outputs = traced(conform(batch, specs), samples, seed, scales)
             parts.append(tree.map_structure(to_array, outputs))
         if not parts:
             raise ValueError("`x` gave no batches to predict.")

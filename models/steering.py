@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -10,26 +10,31 @@ import numpy as np
 from keras import ops, tree
 
 from keras_lbd.layers.graph import dropout_layers
+from keras_lbd.layers.kl import DEFAULT_ENTROPY_WEIGHT
 from keras_lbd.layers.learnable import LearnableDropout
 from keras_lbd.layers.noise import Tensor
+from keras_lbd.models.engine.padding import blanked
 from keras_lbd.models.inference.batches import rows_per_batch, subsample
+from keras_lbd.models.inference.sampling import Sampler
 
 AUTO = "auto"
 
 
 class Course(NamedTuple):
-    """The temperature that a network should need afterwards, and the weight's bounds."""
+    """Where the weight starts, the temperature that a network should need, and the bounds.
 
-    aim: float
-    least: float
-    most: float
+    The best networks need a temperature a little above 1. Below the paper's weight of 1, their NLL
+    gains nothing and the sampled networks cease to disagree.
+    """
+
+    start: float = DEFAULT_ENTROPY_WEIGHT
+    aim: float = 1.1
+    least: float = 1.0
+    most: float = 1e5
 
 
-# The best networks need a temperature a little above 1. Below the paper's weight of 1, their NLL
-# gains nothing and the sampled networks cease to disagree.
-_USUAL = Course(aim=1.1, least=1.0, most=1e5)
 # A table's members want less dropout, since gates, weight decay and averaging do part of its work.
-_AS_MEMBER, _MEMBERS_START = Course(aim=1.4, least=0.25, most=4.0), 1.0
+AS_MEMBER = Course(start=1.0, aim=1.4, least=0.25, most=4.0)
 # Near a rate of 0 the sampled networks no longer disagree, so there the aim is lower by a margin.
 _NEAR_ZERO, _MARGIN = 0.05, 0.2
 _HIGHEST_RATE = 0.45  # the weight pulls towards 0.5, so past this a larger one does nothing
@@ -43,12 +48,13 @@ _SAMPLES, _MOST_ROWS, _MOST_KEPT_ROWS = 4, 256, 2048
 class SteeredWeight(keras.layers.Layer):
     """Holds the entropy weight among the model's weights, so that it is saved and resumed."""
 
-    def __init__(self, start: float) -> None:
+    def __init__(self) -> None:
         super().__init__(name="steered_weight", dtype="float32")
+        start, self.aim, self.least, self.most = Course()
         self.log_weight = self.add_weight(
-            (), keras.initializers.Constant(math.log(start)), trainable=False, name="log_weight"
-        )
-        self.aim, self.least, self.most = _USUAL
+            (), keras.initializers.Constant(math.log(start)), trainable=False, autocast=False,
+            name="log_weight",
+        )  # fmt: skip
         self.built = True
 
     def value(self) -> Tensor:
@@ -56,32 +62,31 @@ class SteeredWeight(keras.layers.Layer):
         return ops.exp(self.log_weight)
 
 
-def steered_from(start: float, model: Any) -> Any:
-    """Gives a steered entropy weight the start that suits the network."""
-    if model._steered is not None:
-        model._steered.log_weight.assign(math.log(start))
-    return model
-
-
-def steered_to(aim: float, model: Any) -> Any:
-    """Gives a steered entropy weight the aim that suits the network."""
-    if model._steered is not None:
-        model._steered.aim = aim
-    return model
-
-
-def steered_as_member(model: Any) -> Any:
-    """Has a steered entropy weight suit one network of a table's ensemble."""
+def set_course(model: Any, course: Course) -> Any:
+    """Gives a steered entropy weight the course that suits the network, and returns the model."""
     if (steered := model._steered) is not None:
-        steered.aim, steered.least, steered.most = _AS_MEMBER
-    return steered_from(_MEMBERS_START, model)
+        steered.log_weight.assign(math.log(course.start))
+        steered.aim, steered.least, steered.most = course.aim, course.least, course.most
+    return model
 
 
-def softened_nlls(sample: Callable[..., Tensor], likelihood: Any, y: Tensor, aim: float) -> Tensor:
+def steering_losses(
+    sampler: Sampler, seed: Tensor, targets: Sequence[Tensor], aim: float
+) -> Tensor:
+    """Sums `softened_nlls` over the network's outputs."""
+    samples = [tree.flatten(sampler.draw(seed, index)) for index in range(_SAMPLES)]
+    outputs = map(ops.stack, zip(*samples, strict=True))
+    each = zip(outputs, sampler.likelihood.parts, targets, sampler.padding(), strict=True)
+    return sum(softened_nlls(x, part, y, aim, kept) for x, part, y, kept in each)
+
+
+def softened_nlls(
+    outputs: Tensor, likelihood: Any, y: Tensor, aim: float, kept: Tensor | None = None
+) -> Tensor:
     """Gives the sampled networks' predictive NLL at each softness that steering compares."""
-    outputs = ops.stack([sample(index) for index in range(_SAMPLES)])
+    y = blanked(y, kept)
     each = (likelihood.softened_nll(y, outputs, aim * math.exp(log)) for log in _LOG_SOFTNESS)
-    return ops.stack([-ops.mean(ops.logsumexp(-nll, axis=0)) for nll in each])
+    return ops.stack([-ops.mean(blanked(ops.logsumexp(-nll, axis=0), kept)) for nll in each])
 
 
 def overconfidence(nlls: np.ndarray) -> float:
@@ -115,7 +120,7 @@ class Steering(keras.callbacks.Callback):
                 '`entropy_weight="auto"` is steered by held-out rows. Give `fit` a '
                 "`validation_split`, or `validation_data` that can be read more than once."
             )
-        self._rows, self._count = rows, len(rows[1])
+        self._rows, self._count = rows, len(tree.flatten(rows)[0])
         row_values = sum(part[0].size for part in tree.flatten(rows[0]))
         self._size = min(self._count, _MOST_ROWS, max(rows_per_batch(row_values) // 4, 1))
 

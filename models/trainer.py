@@ -1,13 +1,20 @@
 """The stock `compile` and `fit`, with the checks and speed settings that our models add."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
+from keras import tree
 from keras.callbacks import History
 from scipy.sparse import issparse
 
+from keras_lbd.models.asking import kept_positions, rows_with_steps
 from keras_lbd.models.engine import fit_data, replicas, speed
+from keras_lbd.models.engine.advice import warn_of_collapse
+from keras_lbd.models.engine.binary_metrics import for_two_classes
 from keras_lbd.models.engine.fused_steps import MOST_FUSED_PARAMETERS, fuse_steps
+from keras_lbd.models.engine.outputs import for_each_output
 from keras_lbd.models.engine.runner import NetworkRunner
 from keras_lbd.models.engine.tracing import ON_TENSORFLOW
 from keras_lbd.models.inference.calibration import Calibration
@@ -20,6 +27,8 @@ class _Scratch:
 
     last_pass: Any = None  # from `call` to `compute_loss`
     validation_data: Any = None  # for callbacks, which Keras does not show it to
+    loss_weights: Any = None
+    listeners: Sequence[Any] = ()  # the last fit's callbacks that want to hear of `calibrate`
 
 
 class Trainer(Predictor):
@@ -37,10 +46,31 @@ class Trainer(Predictor):
         self._scratch = _Scratch()
         self._fit_steps = 1
 
+    @property
+    def input_shape(self) -> Any:
+        """The shape of the network's inputs, as on any Keras model."""
+        return tree.map_structure(lambda x: x.shape, self._runner.graph.inputs)
+
+    @property
+    def output_shape(self) -> Any:
+        """The shape of what `predict` gives."""
+        outputs = self.compute_output_spec(self._runner.graph.inputs)
+        return tree.map_structure(lambda x: (None, *x.shape[1:]), outputs)
+
+    @property
+    def output_names(self) -> list[str] | None:
+        """The names by which `compile` takes each output's metrics."""
+        runner = getattr(self, "_runner", None)
+        names = runner.as_the_network_gives([x.name for x in runner.endings]) if runner else None
+        return tree.flatten(names) if runner else None
+
     def compile(
         self,
         optimizer: Any = "adam",
         loss: None = None,
+        loss_weights: Any = None,
+        metrics: Any = None,
+        weighted_metrics: Any = None,
         *args: Any,
         steps_per_execution: int | str = "auto",
         jit_compile: bool | str = "auto",
@@ -53,20 +83,26 @@ class Trainer(Predictor):
                 f"likelihood ({self.likelihood.kind!r}) that it was built with. Call "
                 "`compile(optimizer=..., metrics=...)`, and give `likelihood=` to the model."
             )
-        if self.likelihood.ignore_label is not None and kwargs.get("metrics"):
+        if self.likelihood.ignore_label is not None and metrics:
             # Only weighted metrics can leave out the unlabelled positions.
-            weighted = kwargs.get("weighted_metrics") or []
-            kwargs["weighted_metrics"] = [*kwargs.pop("metrics"), *weighted]
+            metrics, weighted_metrics = None, [*metrics, *(weighted_metrics or [])]
+        if self.built:
+            for_each_output(loss_weights, self._runner.endings)  # to refuse a wrong name now
+        self._scratch.loss_weights = loss_weights
         self._auto_steps, self._auto_xla = steps_per_execution == "auto", jit_compile == "auto"
         super().compile(
             optimizer,
             None,
+            loss_weights,
+            self._suited(metrics),
+            self._suited(weighted_metrics),
             *args,
             steps_per_execution=1 if self._auto_steps else steps_per_execution,
             jit_compile=jit_compile,
             **kwargs,
         )
         self._xla_is_chosen = not self._auto_xla or self.run_eagerly
+        self.loss = self.likelihood.kind  # Keras's scikit-learn wrappers look for one
 
     def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> History:
         """Runs the stock `fit`, after checking and counting the data and choosing its speed."""
@@ -78,10 +114,10 @@ class Trainer(Predictor):
         if not self.built and (shape := fit_data.input_shape(x)) is not None:
             with replicas.scope_of(self):
                 self.build(shape)
-        if fit_data.is_arrays(x):
-            self._check_arrays(x, y)
-        if self._counts_examples:
-            self._update(num_examples=fit_data.count_examples(x, split) * replicas.data_shards())
+        callbacks = speed.listed(given["callbacks"])
+        for callback in callbacks:
+            fit_data.check_file_name(getattr(callback, "filepath", ""))
+        self._check_and_count(x, y, split)
         if self.built and not self._xla_is_chosen:
             # XLA would compile a sparse batch afresh for each number of entries.
             use_xla = not issparse(x) and speed.should_use_xla(self, self._runner.graph)
@@ -89,25 +125,28 @@ class Trainer(Predictor):
             self._xla_is_chosen = True
         self.calibration, self.novelty = Calibration(), None  # both were fitted to the old weights
         self._scratch.validation_data = fit_data.held_out(x, y, split, validation_data)
+        self._scratch.listeners = [each for each in callbacks if hasattr(each, "on_calibrated")]
         if self._steered is not None:
-            given["callbacks"] = [
-                Steering(self._scratch.validation_data),
-                *speed.listed(given["callbacks"]),
-            ]
+            given["callbacks"] = [Steering(self._scratch.validation_data), *callbacks]
         usual_steps = self.steps_per_execution
         if self._auto_steps and not self.run_eagerly:
             limits = given["steps_per_epoch"], given["validation_steps"]
             self._update(_fit_steps=speed.steps_per_execution(self, given["callbacks"], limits))
             self.steps_per_execution = self._fit_steps
             self.predict_function = None  # a callback's `predict` must be traced for as many
-        if isinstance(callbacks := given["callbacks"], list | tuple):
+        if isinstance(given["callbacks"], list | tuple):
             # A logger must save the weights that `EarlyStopping` restores.
-            given["callbacks"] = sorted(callbacks, key=lambda c: getattr(c, "runs_last", False))
+            given["callbacks"] = sorted(given["callbacks"], key=_runs_last)
         try:
-            return super().fit(**given)
+            # MLflow's autologging expects `x` by position, and no argument that was left out.
+            history = super().fit(
+                given.pop("x"), **{k: v for k, v in given.items() if v is not None}
+            )
         finally:
             self.steps_per_execution = usual_steps  # `evaluate(steps=...)` would overshoot
             self._scratch.validation_data = self._scratch.last_pass = None
+        warn_of_collapse(self)
+        return history
 
     def make_train_function(self, force: bool = False) -> None:
         if self.train_function is None or force:
@@ -143,9 +182,38 @@ class Trainer(Predictor):
             if self.built:
                 self.optimizer.build(self.trainable_variables)
 
-    def _check_arrays(self, x: Any, y: Any) -> None:
+    def _suited(self, metrics: Any) -> Any:
+        """Shows binary metrics one probability, where a categorical output predicts two."""
+        parts = self.likelihood.parts
+        if not parts[1:]:
+            is_categorical = parts[0].kind == "categorical" and not isinstance(metrics, dict)
+            return for_two_classes(metrics) if is_categorical else metrics
+        if not (metrics and self.built):
+            return metrics
+        kinds = {x.name: part.kind for x, part in zip(self._runner.endings, parts, strict=True)}
+        if not isinstance(metrics, dict):
+            if len(metrics) != len(parts):
+                return metrics  # Keras says what is wrong
+            metrics = dict(zip(self.output_names or (), metrics, strict=True))
+        return {
+            name: for_two_classes(own) if kinds.get(name) == "categorical" else own
+            for name, own in metrics.items()
+        }
+
+    def _check_and_count(self, x: Any, y: Any, split: float) -> None:
+        """Rows that are all padding are no examples."""
+        is_arrays = fit_data.is_arrays(x)
+        count = fit_data.count_examples(x, split) if self._counts_examples else None
+        is_padded = self.built and self._runner.may_pad and bool(count or is_arrays)
+        if is_arrays:
+            self._check_arrays(x, y, kept_positions(self, x) if is_padded else ())
+        if count is not None:
+            count = max(int(rows_with_steps(self, x)[:count].sum()), 1) if is_padded else count
+            self._update(num_examples=count * replicas.data_shards())
+
+    def _check_arrays(self, x: Any, y: Any, kept: Sequence[np.ndarray | None]) -> None:
         fit_data.check_finite("x", x)
-        fit_data.check_targets(y, self.likelihood)
+        fit_data.check_targets(y, self.likelihood, kept)
 
     def _update(self, **settings: Any) -> None:
         """Changes settings that are baked into the traced steps, which then must be traced anew."""
@@ -153,6 +221,10 @@ class Trainer(Predictor):
             if getattr(self, name) != value:
                 setattr(self, name, value)
                 self.train_function = self.test_function = self.predict_function = None
+
+
+def _runs_last(callback: keras.callbacks.Callback) -> bool:
+    return getattr(callback, "runs_last", False)
 
 
 def validation_data_of(model: keras.Model) -> Any:

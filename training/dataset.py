@@ -6,10 +6,11 @@ from typing import Any, Literal, Protocol
 
 import numpy as np
 
-TaskName = Literal["classification", "regression", "segmentation", "density", "ranking"]
+TaskName = Literal["classification", "regression", "several", "segmentation", "density", "ranking"]
 Inputs = np.ndarray | dict[str, np.ndarray]
 
 _MOST_OFFSET = 4096  # in standard deviations
+_COPIES_BY_WEIGHT = 2  # of the mean row
 
 
 def count_rows(x: Inputs) -> int:
@@ -30,22 +31,33 @@ class Rows:
         x: Raw inputs: one array `(rows, ...)`, a table's columns by name, or for ranking a SciPy
             CSR array of users by items.
         y: Class indices (int32) or target values (float64), shape `(rows,)`; zeros if there are no
-            labels. For segmentation `(rows, height, width)`, with -1 for unlabelled pixels.
+            labels. For segmentation `(rows, height, width)`, with -1 for unlabelled pixels. For
+            several targets `(rows, targets)`, all in float64.
         groups: Rows with the same number stay on one side of every split.
         ordered: Whether the group numbers rise with time, so that splits are blocks of time.
+        weights: How much each row counts, unless all count alike. All are positive.
     """
 
     x: Inputs
     y: np.ndarray
     groups: np.ndarray | None = None
     ordered: bool = False
+    weights: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.y)
 
     def __getitem__(self, index: np.ndarray | slice) -> "Rows":
         groups = None if self.groups is None else self.groups[index]
-        return Rows(take(self.x, index), self.y[index], groups, self.ordered)
+        weights = None if self.weights is None else self.weights[index]
+        return Rows(take(self.x, index), self.y[index], groups, self.ordered, weights)
+
+    def by_weight(self, chosen: np.ndarray) -> np.ndarray:
+        """Repeats each of the chosen rows in proportion to its weight, for code that takes none."""
+        if self.weights is None or not len(chosen):
+            return chosen
+        ends, count = np.cumsum(self.weights[chosen]), _COPIES_BY_WEIGHT * len(chosen)
+        return chosen[np.searchsorted(ends, (np.arange(count) + 0.5) / count * ends[-1])]
 
 
 class Stream(Protocol):
@@ -65,6 +77,7 @@ class Dataset:
 
     Attributes:
         class_names: The user's name for each class index; empty for regression.
+        targets: If there are several, each one's name and class names.
         schema: For a table, how its columns were read, as JSON values.
         notes: What was decided or left out, to show before training.
         warnings: What may make the score misleading, each with its fix.
@@ -82,6 +95,17 @@ class Dataset:
     warnings: tuple[str, ...] = ()
     metadata: dict[str, Any] = field(default_factory=dict)
     stream: Stream | None = None
+    targets: dict[str, tuple[str, ...]] = field(default_factory=dict)
+
+    @property
+    def classes_by_target(self) -> dict[str, tuple[str, ...]]:
+        """Gives each target's class names. A single target has an empty name."""
+        return self.targets or {"": self.class_names}
+
+    def numeric_targets(self, rows: Rows) -> dict[str, np.ndarray]:
+        """Gives the rows' values of each target that is a number."""
+        each = zip(self.classes_by_target.items(), rows.y.reshape(len(rows), -1).T, strict=False)
+        return {name: values for (name, classes), values in each if not classes}
 
     @property
     def training_rows(self) -> int:

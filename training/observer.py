@@ -11,6 +11,9 @@ class Observer:
     def loaded(self, dataset: Dataset) -> None:
         """The data has been read."""
 
+    def noted(self, notes: Sequence[str]) -> None:
+        """Something more was decided for this data."""
+
     def warn(self, warnings: Sequence[str]) -> None:
         """Something may make the result misleading."""
 

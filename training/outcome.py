@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from keras_lbd.training.fit.checkpoints import DivergedError
 from keras_lbd.training.fit.members import described
 from keras_lbd.training.fit.plan import Plan
 from keras_lbd.training.settings.config import RunConfig
+from keras_lbd.training.tasks import task_of
 from keras_lbd.training.tasks.base import Evaluation
 from keras_lbd.training.tracking import artifacts, store
 from keras_lbd.training.tracking.logger import MemberLogger, rate_figures, rates_by_layer
@@ -37,6 +39,9 @@ class RunResult:
     class_coverage: dict[str, float]
     rates: dict[str, np.ndarray]
     warnings: list[str] = field(default_factory=list)
+    confusion_matrix: dict[str, dict[str, int]] = field(default_factory=dict)
+    explanation: dict[str, Any] | None = None
+    closing: list[str] = field(default_factory=list)  # the names of the metrics that matter most
     model_uri: str | None = None
     local_model: Path | None = None  # its `.keras` file, if the store could not take the run
 
@@ -48,7 +53,12 @@ def result_of(run_id: str, config: RunConfig, model: Predictor, found: Evaluatio
     warnings = advice.rate_warnings({x.name: x.initial_rate for x in learned}, rates, config)
     warnings += found.warnings
     measured = scores.metrics, found.others, scores.class_coverage
-    return RunResult(run_id, config.dropout, model, *measured, rates, warnings)
+    shown = (
+        scores.confusion_matrix,
+        found.explanation,
+        task_of(model).closing(model, scores.metrics),
+    )
+    return RunResult(run_id, config.dropout, model, *measured, rates, warnings, *shown)
 
 
 def log_result(
@@ -65,12 +75,20 @@ def log_result(
     metrics |= {f"final_rate/{layer}": float(rate.mean()) for layer, rate in result.rates.items()}
     gates = _final_gates(result.model)
     metrics |= {f"gate/{name}": keep for name, keep in list(gates.items())[:_MOST_LOGGED_GATES]}
-    scales = result.model.calibration.scales()
-    metrics |= {f"calibration/{name}": float(getattr(scales, name)) for name in plan.task.scales}
+    scales = plan.task.fitted_scales(result.model)
+    metrics |= {f"calibration/{name}": value for name, value in scales.items()}
     writer.metrics(metrics | (result.model.novelty.thresholds if result.model.novelty else {}))
 
-    notes = {"notes": plan.dataset.notes, "warnings": [*plan.dataset.warnings, *result.warnings]}
-    writer.documents({store.CURVES_FILE: found.curves, "data.json": notes | result.model.metadata})
+    said = {
+        "notes": [*plan.dataset.notes, *plan.notes],
+        "warnings": [*plan.dataset.warnings, *result.warnings],
+    }
+    documents = {store.CURVES_FILE: found.curves, "data.json": said | result.model.metadata}
+    others = {
+        store.EXPLANATION_FILE: found.explanation,
+        store.CONFUSION_FILE: result.confusion_matrix,
+    }
+    writer.documents(documents | {name: other for name, other in others.items() if other})
     figures = rate_figures(logger, result.rates) | found.figures
     writer.figures(figures | ({"gates": column_gates(gates)} if gates else {}))
 

@@ -80,6 +80,7 @@ def train(request: Request, observer: Observer) -> "RunResult":
     from keras_lbd.training.run import run
 
     plan = make_plan(config, dataset)
+    observer.noted(plan.notes)
     observer.warn(request.warnings(plan.unused))
     observer.planned(len(plan.rows.folds), plan.config.epochs or 0, plan.task.progress_metrics)
     return run(plan, other_inputs, observer, resumed=resumed)

@@ -4,32 +4,24 @@ import shlex
 import signal
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
+from keras_lbd.cli import asking
 from keras_lbd.cli.comparing import compare_and_show, report_and_show
 from keras_lbd.cli.options import DataName, Json, Recipe, ReportFolder, Run, with_settings
 from keras_lbd.display import console, tables
 from keras_lbd.display.training import train_and_show
-from keras_lbd.display.unfamiliar import show_drift, show_tally
 from keras_lbd.training.comparison.report_folder import check_report_folder
 from keras_lbd.training.comparison.variants import parse_variants
-from keras_lbd.training.data.sources import check_file
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.files import NO_ROOM
-from keras_lbd.training.libraries import import_tensorflow
-from keras_lbd.training.settings.config import settings_with
-from keras_lbd.training.settings.fields import Role
 from keras_lbd.training.settings.needs import STRATEGIES
-from keras_lbd.training.settings.table_options import TableOptions
 from keras_lbd.training.settings.zoo import MODELS
 from keras_lbd.training.start import Request
 
-if TYPE_CHECKING:
-    from keras_lbd.training.predict.trained import TrainedModel
-
-_DRIFTED = 3  # the exit status; a crash has 1, and a user's mistake 2
+_NOT_COMPARED = {"baselines": False, "explain": False}
 
 app = typer.Typer(
     help="Train networks that learn their own dropout rates and say how sure they are.",
@@ -57,9 +49,8 @@ def train(
     screen = console.messages if as_json else console.results
     result = train_and_show(Request(settings, config, resume), results_to=screen)
     if as_json:
-        others = {
-            name: getattr(result, name) for name in ("class_coverage", "warnings", "model_uri")
-        }
+        names = ("class_coverage", "confusion_matrix", "warnings", "model_uri")
+        others = {name: getattr(result, name) for name in names}
         console.print_json(
             {"run_id": result.run_id, "metrics": result.metrics, "compared_with": result.others}
             | others
@@ -77,122 +68,18 @@ def train(
             # Reaching the server delivers the run, and removes the local model.
             *([] if result.local_model else ["  lbd ui"]),
             f"  lbd predict {run} {new_rows} --output {output}",
+            *([f"  lbd explain {run}"] if result.explanation and not result.local_model else []),
             f"  lbd export {run} saved_model",
         ]
     )
 
 
-@app.command()
-@with_settings(*settings_with(Role.READING))
-def predict(
-    run: Run,
-    file: Annotated[str, typer.Argument(metavar="FILE", help="A table, an .npz file or images.")],
-    output: Annotated[
-        Path,
-        typer.Option("--output", "-o", help="A .csv, .tsv or .parquet file; .npz for pixel maps."),
-    ],
-    top: Annotated[
-        int | None, typer.Option(help="A recommender's items for each user: 10.")
-    ] = None,
-    *,
-    settings: Any,
-) -> None:
-    """Write every row of a file with a prediction and its uncertainty."""
-    options = TableOptions(**settings)
-    check_file(file)
-    from keras_lbd.training.data.tables.writing import check_output, write_table
-
-    if not (wants_maps := output.suffix.lower() == ".npz"):
-        check_output(output, source=Path(file))
-    model = _load(run).model
-    from keras_lbd.training.evaluation.unfamiliar import Tally
-    from keras_lbd.training.predict.answers import predicted_chunks, write_maps
-
-    tally = Tally(model)
-    if wants_maps:
-        rows = write_maps(model, file, output.expanduser(), tally)
-    else:
-        rows = write_table(predicted_chunks(model, file, options, top, tally), output)
-    console.say([f"Wrote {rows:,} rows to {output}."])
-    show_tally(tally)
+for command in (asking.predict, asking.evaluate, asking.explain, asking.drift):
+    app.command()(command)
 
 
 @app.command()
-@with_settings(*settings_with(Role.READING))
-def evaluate(
-    run: Run,
-    file: Annotated[str, typer.Argument(metavar="FILE", help="Rows with their targets.")],
-    as_json: Json = False,
-    *,
-    settings: Any,
-) -> None:
-    """Score a saved model on new labelled rows."""
-    options = TableOptions(**settings)
-    check_file(file)
-    trained = _load(run)
-    from keras_lbd.training.evaluation.unfamiliar import Tally
-    from keras_lbd.training.predict.answers import evaluate as evaluate_model
-
-    tally = Tally(trained.model)
-    scores, notes, warnings = evaluate_model(trained.model, file, options, tally)
-    console.say(notes)
-    if as_json:
-        counts = tally.to_json() if tally.rows else {}
-        console.print_json(
-            {"run_id": trained.run_id, **vars(scores), **counts, "warnings": warnings}
-        )
-    else:
-        console.results.print(
-            tables.metrics_table({"model": scores.metrics}, scores.class_coverage)
-        )
-    console.warn(warnings)
-    show_tally(tally)
-
-
-@app.command()
-@with_settings(*settings_with(Role.READING))
-def drift(
-    run: Run,
-    file: Annotated[str, typer.Argument(metavar="FILE", help="A table, an .npz file or images.")],
-    plot: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A .png file for the worst columns.")
-    ] = None,
-    log: Annotated[
-        bool, typer.Option("--log", help="Add the batch to this model's drift run in MLflow.")
-    ] = False,
-    fail_on_drift: Annotated[
-        bool, typer.Option("--fail-on-drift", help="Exit with 3 if the batch has drifted.")
-    ] = False,
-    as_json: Json = False,
-    *,
-    settings: Any,
-) -> None:
-    """Test, with no labels, whether a batch still looks like the training rows."""
-    options = TableOptions(**settings)
-    check_file(file)
-    from keras_lbd.training.drift.picture_file import check_plot
-
-    plot = check_plot(plot) if plot else None
-    trained = _load(run)
-    from keras_lbd.training.predict.drifting import measure_drift
-
-    found = measure_drift(trained.model, file, options)
-    if as_json:
-        console.print_json(found.to_json())
-    else:
-        show_drift(found)
-    if plot:
-        found.draw(plot)
-        console.say([f"Drew the worst columns in {plot}."])
-    if log:
-        drift_run, step = found.log(trained.run_id, file)
-        console.say([f"Logged as batch {step} of run {drift_run[:8]}, in the experiment 'drift'."])
-    if fail_on_drift and found.drifted:
-        raise typer.Exit(_DRIFTED)
-
-
-@app.command()
-@with_settings(without=("dropout", "baselines"))
+@with_settings(without=("dropout", "baselines", "explain"))
 def compare(
     data: DataName = None,
     dropout: Annotated[
@@ -211,7 +98,7 @@ def compare(
 ) -> None:
     """Find out which dropout suits your data. Run it again to finish what was interrupted."""
     variants = parse_variants(dropout)
-    request = Request(settings | {"baselines": False} | ({"data": data} if data else {}), config)
+    request = Request(settings | _NOT_COMPARED | ({"data": data} if data else {}), config)
     check_report_folder(output)
     if not compare_and_show(request, variants, seeds, jobs, cluster, output, as_json):
         raise typer.Exit(1)
@@ -241,7 +128,7 @@ def export(
     run: Run, folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new folder.")]
 ) -> None:
     """Write a run's model as a SavedModel, which needs only TensorFlow."""
-    _load(run).export(folder)
+    asking.load_model(run).export(folder)
     console.say([f"Exported to {folder}. Load it with tf.saved_model.load({str(folder)!r})."])
 
 
@@ -291,15 +178,3 @@ def _explanation(error: Exception) -> str | None:
 
         return failure(error)
     return None
-
-
-def _load(run: str) -> "TrainedModel":
-    from keras_lbd.training.predict.locate import model_file
-
-    with model_file(run) as (path, found):
-        if found:
-            console.say([f"Using run {found.info.run_id[:8]} ({found.info.run_name})."])
-        import_tensorflow()
-        from keras_lbd.training.predict.trained import open_trained
-
-        return open_trained(path, found)

@@ -63,6 +63,8 @@ def _parameter(setting: Field[Any]) -> inspect.Parameter:
     kind, text = value_type(setting), setting.metadata["help"]
     if "words" in setting.metadata:
         kind = str
+    if "one_or_more" in setting.metadata:
+        kind = tuple[str, ...]
     if choices := setting.metadata.get("choices"):
         text += f" One of: {', '.join(choices)}."
     if setting.default not in (None, ()):

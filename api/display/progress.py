@@ -37,6 +37,9 @@ class ProgressShown(Observer):
                 console.messages.print(tables.columns_table(Schema.from_json(dataset.schema)))
             console.say(dataset.notes)
 
+    def noted(self, notes: Sequence[str]) -> None:
+        console.say([] if self._bar.disable else notes)
+
     def warn(self, warnings: Sequence[str]) -> None:
         console.warn(warnings)
 

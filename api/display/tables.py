@@ -1,6 +1,7 @@
 """The tables that commands print."""
 
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from rich import box
 from rich.table import Table
@@ -8,9 +9,13 @@ from rich.text import Text
 
 from keras_lbd.display.console import printable
 from keras_lbd.training.data.tables.schema import Schema
+from keras_lbd.training.evaluation.words import in_words
+
+if TYPE_CHECKING:
+    from keras_lbd.training.evaluation.scores import Scores
 
 _MOST_COLUMNS_SHOWN = 100
-_MOST_CLASSES_SHOWN = 20
+_MOST_CLASSES_SHOWN, _MOST_CLASSES_IN_A_MATRIX = 20, 10
 
 
 def table(headers: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int = 1) -> Table:
@@ -48,26 +53,41 @@ def columns_table(schema: Schema) -> Table:
         rows = sorted(rows, key=lambda row: row[1] != "dropped")[:_MOST_COLUMNS_SHOWN]
         rows.append((f"and {hidden:,} more", "", "see the run's data.json"))
     if schema.is_supervised:
-        rows.insert(0, (schema.target, "target", schema.task))
+        rows[:0] = [(part.target, "target", part.task) for part in schema.targets]
     elif schema.target:
         rows.insert(0, (schema.target, "label", "not modelled"))
     return table(("Column", "Read as", ""), rows, 3)
 
 
-def metrics_table(
-    models: Mapping[str, Mapping[str, float]], by_class: Mapping[str, float]
-) -> Table:
-    """One column for each model, and a row for each metric of the first."""
-    names = next(iter(models.values()))
+def metrics_table(models: Mapping[str, Mapping[str, float]], shown: Sequence[str]) -> Table:
+    """One column for each model, and a row for each metric that is shown, with its meaning."""
     rows = [
-        [name, *(figure(metrics[name]) if name in metrics else "" for metrics in models.values())]
+        [name, in_words(name), *(figure(x[name]) if name in x else "" for x in models.values())]
+        for name in shown
+    ]
+    return table(("Test rows", "", *models), rows, 2)
+
+
+def class_tables(scores: "Scores") -> list[Table]:
+    """Shows the classes that are found least often, and for a few classes the confusion matrix."""
+    matrix, metrics = scores.confusion_matrix, scores.metrics
+    names = [name for name in matrix if f"recall/{name}" in metrics]
+    weakest = sorted(names, key=lambda name: metrics[f"recall/{name}"])[:_MOST_CLASSES_SHOWN]
+    rows = [
+        [
+            name,
+            f"{sum(matrix[name].values()):,}",
+            *(figure(metrics[f"{metric}/{name}"]) for metric in ("precision", "recall")),
+            figure(scores.class_coverage[name]) if name in scores.class_coverage else "",
+        ]
         for name in names
+        if name in weakest
     ]
-    lowest = sorted(by_class, key=by_class.__getitem__)[:_MOST_CLASSES_SHOWN]
-    rows += [
-        [f"set_coverage of {name}", figure(by_class[name])] for name in by_class if name in lowest
-    ]
-    return table(("Test rows", *models), rows)
+    shown = [table(("Class", "rows", "precision", "recall", "set_coverage"), rows)] if rows else []
+    if rows and len(matrix) <= _MOST_CLASSES_IN_A_MATRIX:
+        counts = [[name, *(f"{count:,}" for count in row.values())] for name, row in matrix.items()]
+        shown.append(table(("True \\ predicted", *matrix), counts))
+    return shown
 
 
 def figure(value: float) -> str:

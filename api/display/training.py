@@ -28,8 +28,12 @@ def train_and_show(
             console.say([f"Stopped. To carry on: {command}"])
         raise
     if not quiet:
-        models = {result.strategy: result.metrics, **result.others}
-        results_to.print(tables.metrics_table(models, result.class_coverage))
+        rivals = {name: own for name, own in result.others.items() if name != "uncalibrated"}
+        models = {result.strategy: result.metrics, **rivals}
+        results_to.print(tables.metrics_table(models, result.closing))
+        if result.explanation:
+            names = ", ".join(list(result.explanation["importance"])[:3])
+            console.say([f"The columns that matter most: {names}."])
         rates = ", ".join(f"{layer} {rate.mean():.3f}" for layer, rate in result.rates.items())
         console.say([f"Mean dropout rates: {rates}."] if rates else [])
     console.warn(result.warnings)

@@ -2,7 +2,8 @@
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import keras
@@ -11,7 +12,7 @@ import tensorflow as tf
 from keras import tree
 
 from keras_lbd.models.inference.batches import is_arrays
-from keras_lbd.models.likelihoods.base import Likelihood
+from keras_lbd.models.likelihoods.base import BaseLikelihood
 
 ASK_FOR_COUNT = (
     "The KL term is divided by the number of training examples, which {reason}. "
@@ -55,16 +56,28 @@ def check_finite(name: str, arrays: Any) -> None:
             raise ValueError(f"`{name}` has a NaN or infinite value in row {row}. Fill or drop it.")
 
 
-def check_targets(y: Any, likelihood: Likelihood) -> None:
-    """Refuses targets that the likelihood cannot have produced."""
+def check_targets(y: Any, likelihood: BaseLikelihood, kept: Sequence[Any] = ()) -> None:
+    """Refuses targets that the likelihood cannot have produced. Padding may hold anything."""
     if y is None:
-        raise ValueError("`fit` needs targets: pass `y`, or a data set of `(x, y)` batches.")
-    check_finite("y", y)
-    targets = np.asarray(y)
-    if targets.dtype.kind not in "biuf":
-        raise ValueError(f"`y` must hold numbers. Received values such as {targets.flat[0]!r}")
-    if likelihood.built:
-        likelihood.check_targets(targets)
+        raise ValueError("The targets are missing: pass `y`, or a data set of `(x, y)` batches.")
+    for part, given, counts in zip_longest(likelihood.parts, likelihood.split(y), kept):
+        targets = np.asarray(given)
+        if targets.dtype.kind not in "biuf":
+            raise ValueError(f"`y` must hold numbers. Received values such as {targets.flat[0]!r}")
+        if counts is not None and targets.shape[: counts.ndim] == counts.shape:
+            targets = targets[counts]
+        check_finite("y", targets)
+        if part.built:
+            part.check_targets(targets)
+
+
+def check_file_name(path: Any) -> None:
+    """Refuses Keras's old format, which it would write and then fail to read."""
+    if str(path).endswith((".h5", ".hdf5")) and not str(path).endswith(".weights.h5"):
+        raise ValueError(
+            "The old .h5 format cannot hold this model. End the name in .keras, or in .weights.h5 "
+            f"for `save_weights`. Received: {str(path)!r}"
+        )
 
 
 def held_out(x: Any, y: Any, validation_split: float, validation_data: Any) -> Any:

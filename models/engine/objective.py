@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import keras
-from keras import ops
+from keras import ops, tree
 
 from keras_lbd.layers.estimators import Estimator
-from keras_lbd.layers.graph import dropout_layers
 from keras_lbd.layers.noise import Tensor
 from keras_lbd.layers.passes import Draw, Pass, Training, Twin
+from keras_lbd.models.engine.padding import aligned, blanked
 from keras_lbd.models.engine.runner import NetworkRunner
 
 
@@ -20,6 +21,7 @@ class Forward:
     Attributes:
         inputs: What the network was given.
         outputs: Its raw outputs. With several `copies`, all rows under one mask each, then again.
+        kept: For each output, which positions are no padding; or None for all.
         draws: The noise behind the masks whose rates need an estimator.
         twin_outputs: The outputs under the antithetic masks, if the estimator needs them.
         penalty_signal: The `add_loss` terms that masks reach, less the twin's. They belong to no
@@ -27,7 +29,8 @@ class Forward:
     """
 
     inputs: Tensor
-    outputs: Tensor
+    outputs: Any
+    kept: Sequence[Tensor | None]
     copies: int = 1
     draws: Sequence[Draw] = ()
     twin_outputs: Tensor | None = None
@@ -37,7 +40,7 @@ class Forward:
 def unmasked_pass(runner: NetworkRunner, x: Tensor) -> Forward:
     """The pass behind `predict` and validation."""
     with Pass():
-        return Forward(x, runner.prepare(x, False, lambda layer: False)())
+        return Forward(x, *runner.prepare(x, False, lambda layer: False).with_kept())
 
 
 def training_pass(
@@ -49,46 +52,68 @@ def training_pass(
     """
     with Training() as real:
         finish = runner.prepare(x, True, lambda layer: layer.needs_estimator or copies > 1, copies)
-        if not any(layer.needs_estimator for layer in dropout_layers(network)):
-            return Forward(x, finish(), copies)
+        if not any(layer.needs_estimator for layer in runner.graph.training_masks()):
+            return Forward(x, *finish.with_kept(), copies)
         baseline, twin_outputs = total_penalty(network), None
         if estimator.antithetic:
             # First, and with its updates thrown away: the real pass then starts from the same seed
             # states, so both see the same noise, and only it moves BatchNorm statistics.
             state = [(variable, variable.value) for variable in network.variables]
             with keras.StatelessScope(state, collect_losses=True) as scope, Twin():
-                twin_outputs = ops.stop_gradient(finish())
+                twin_outputs = tree.map_structure(ops.stop_gradient, finish())
             baseline += _total(scope.losses)
-        outputs = finish()
-    return Forward(x, outputs, copies, real.draws, twin_outputs, total_penalty(network) - baseline)
+        outputs, kept = finish.with_kept()
+    penalty_signal = total_penalty(network) - baseline
+    return Forward(x, outputs, kept, copies, real.draws, twin_outputs, penalty_signal)
+
+
+class DataTerms(NamedTuple):
+    """The likelihood's part of a batch's loss.
+
+    Attributes:
+        by_output: Each example's loss for each output.
+        losses: Their weighted sum; `(batch,)`.
+        counts: 1 for each example, and 0 for one that is all padding.
+        surrogate: The zero that carries the estimator's gradient of the mean loss.
+    """
+
+    by_output: list[Tensor]
+    losses: Tensor
+    counts: Tensor
+    surrogate: Tensor
 
 
 def data_terms(
     forward: Forward,
-    nll_of: Callable[[Tensor], Tensor],
+    nll_of: Callable[[Any], Any],
     estimator: Estimator,
-    sample_weight: Tensor | None,
-) -> tuple[Tensor, Tensor]:
-    """Each example's loss, and the zero that carries the estimator's gradient of their mean."""
-    losses = _per_example(nll_of(forward.outputs), sample_weight)
-    signal = losses
-    if forward.twin_outputs is not None:
-        signal -= _per_example(nll_of(forward.twin_outputs), sample_weight)
-    signal = signal / ops.cast(ops.shape(losses)[0], "float32") + forward.penalty_signal
+    sample_weights: Sequence[Tensor | None],
+    loss_weights: Sequence[float],
+) -> DataTerms:
+    """Scores the pass, and its twin. Both kinds of weights have an entry for each output."""
+
+    def losses_of(outputs: Any) -> tuple[list[Tensor], Tensor]:
+        each = zip(tree.flatten(nll_of(outputs)), forward.kept, sample_weights, strict=True)
+        by_output = [_per_example(blanked(nll, kept), weights) for nll, kept, weights in each]
+        return by_output, sum(x * weight for x, weight in zip(by_output, loss_weights, strict=True))
+
+    by_output, losses = losses_of(forward.outputs)
+    counts = ops.ones_like(losses)
+    if all(kept is not None for kept in forward.kept):
+        steps = sum(_per_example(ops.cast(kept, "float32"), None) for kept in forward.kept)
+        counts = ops.minimum(steps, 1)
+    signal = losses if forward.twin_outputs is None else losses - losses_of(forward.twin_outputs)[1]
+    signal = signal / ops.maximum(ops.sum(counts), 1) + forward.penalty_signal
     # All of an example's masks enter its loss, so each gets the whole signal.
-    return losses, estimator.surrogate(forward.draws, ops.tile(signal, forward.copies))
+    surrogate = estimator.surrogate(forward.draws, ops.tile(signal, forward.copies))
+    return DataTerms(by_output, losses, counts, surrogate)
 
 
 def weighted(terms: Tensor, sample_weight: Tensor | None) -> Tensor:
     """`terms` times the weight of their example, or of their position."""
     if sample_weight is None:
         return terms
-    weights = ops.cast(sample_weight, "float32")
-    if len(weights.shape) > len(terms.shape):
-        weights = ops.squeeze(weights, -1)
-    while len(weights.shape) < len(terms.shape):
-        weights = ops.expand_dims(weights, -1)
-    return terms * weights
+    return terms * aligned(ops.cast(sample_weight, "float32"), terms)
 
 
 def total_penalty(layer: keras.Layer) -> Tensor:

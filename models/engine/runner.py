@@ -1,44 +1,35 @@
 """Runs a network for its raw outputs, computing what lies before the first mask only once."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import keras
-from keras import ops
+from keras import ops, tree
 
 from keras_lbd.layers.base import BayesianDropout
-from keras_lbd.layers.graph import Graph, Step, Values
+from keras_lbd.layers.graph import Graph, Step, Values, nested_layers
 from keras_lbd.layers.noise import Tensor
 from keras_lbd.layers.passes import Pass
-from keras_lbd.models.engine.tracing import final_operation
+from keras_lbd.models.engine.endings import endings_of, without_activation
+from keras_lbd.models.engine.padding import aligned, blanked, kept_of
 
-_SQUASHES = {keras.activations.softmax: "softmax", keras.activations.sigmoid: "sigmoid"}
 _MOST_HIDDEN_LAYERS, _MOST_UNITS = 4, 512
 
 
 class NetworkRunner:
-    """A network's logits or regression outputs, in float32.
+    """A network's logits or regression outputs, in float32: one tensor, or a tuple of several.
 
     Attributes:
         graph: The network's steps.
-        squash: `"softmax"` or `"sigmoid"` if the network ends in one, which is then left out.
+        endings: Its outputs, in the order in which they are given.
     """
 
     def __init__(self, network: keras.Layer, input_shape: Any) -> None:
         self.graph = Graph(network, input_shape)
-        if len(self.graph.outputs) != 1:
-            raise ValueError(f"`network` must have one output. Received: {len(self.graph.outputs)}")
-        self.output = self.graph.outputs[0]
-        self._last = self.graph.steps[-1]
-        self._skips_activation = _activation(self._last.operation) is not None
-        self.squash = self._find_squash()
-
-    def keep_final_activation(self) -> None:
-        """Treats a final softmax or sigmoid as part of the network after all."""
-        self.squash, self._skips_activation = None, False
+        self.endings = endings_of(self.graph, network)
 
     def prepare(
         self, x: Any, training: bool, is_random: Callable[[BayesianDropout], bool], copies: int = 1
@@ -48,48 +39,52 @@ class NetworkRunner:
         The rest sees `copies` of the batch, one after another.
         """
         fixed, random = self.graph.split(is_random)
-        values = self._run(fixed, self.graph.feed(x), training)
+        values = self.run(fixed, self.graph.feed(x), training)
         if copies > 1:
             values = {key: ops.concatenate([value] * copies) for key, value in values.items()}
-        return HalfRun(self, lambda: self._run(random, dict(values), training))
+        return HalfRun(self, lambda: self.run(random, dict(values), training))
+
+    def run(self, steps: Sequence[Step], values: Values, training: bool) -> Values:
+        """Runs the steps, and adds what they make to `values`."""
+        for step in steps:
+            skips = any(step is ending.last and ending.skips_activation for ending in self.endings)
+            with without_activation(step.operation) if skips else nullcontext():
+                step.run(values, training)
+        return values
+
+    def raw_outputs(self, values: Values) -> Any:
+        """Picks the outputs from the values of a whole pass."""
+        outputs = tuple(ending.raw(values) for ending in self.endings)
+        return outputs if outputs[1:] else outputs[0]
+
+    def kept(self, values: Values) -> list[Tensor | None]:
+        """Says, for each output with a padding mask, which of its positions count."""
+        return [kept_of(values[id(ending.output)]) for ending in self.endings]
+
+    @property
+    def may_pad(self) -> bool:
+        """Whether a layer makes padding masks, which may then reach an output."""
+        parts = nested_layers([step.operation for step in self.graph.steps])
+        return any(isinstance(x, keras.layers.Masking) or getattr(x, "mask_zero", 0) for x in parts)
+
+    def as_the_network_gives(self, parts: Sequence[Any]) -> Any:
+        """Puts one value for each ending in the structure of the network's own outputs."""
+        by_output = {id(x.output): part for x, part in zip(self.endings, parts, strict=True)}
+        packed = tree.map_structure(lambda x: by_output[id(x)], self.graph.structure)
+        return packed if parts[1:] else parts[0]
+
+    def by_ending(self, structure: Any) -> list[Any]:
+        """Undoes `as_the_network_gives`."""
+        by_output = dict(zip(map(id, self.graph.outputs), tree.flatten(structure), strict=True))
+        return [by_output[id(ending.output)] for ending in self.endings]
 
     def _hidden_features(self, values: Values) -> list[Tensor]:
         """Gives the inputs of the last layers with kernels, never counting the first."""
         steps = [step for step in self.graph.steps if hasattr(step.operation, "kernel")]
-        chosen = steps[1:][-_MOST_HIDDEN_LAYERS:] or [self._last]
-        layers = (pooled(values[id(step.inputs[0])]) for step in chosen)
+        chosen = steps[1:] or [self.endings[0].last]
+        read = list(dict.fromkeys(id(step.inputs[0]) for step in chosen))[-_MOST_HIDDEN_LAYERS:]
+        layers = (pooled(values[key], kept_of(values[key])) for key in read)
         return [units[:, :: math.ceil(units.shape[1] / _MOST_UNITS)] for units in layers]
-
-    def _find_squash(self) -> str | None:
-        """Looks behind the last steps too, as long as they only reshape or cast."""
-        makers = {
-            id(x): step for step in self.graph.steps for x in keras.tree.flatten(step.outputs)
-        }
-        step = self._last
-        while _keeps_values(step.operation) and id(step.inputs[0]) in makers:
-            step = makers[id(step.inputs[0])]
-        is_wrapper = isinstance(step.operation, keras.layers.TimeDistributed)
-        operation = step.operation.layer if is_wrapper else step.operation
-        return _activation(operation) or final_operation(step)
-
-    def _run(self, steps: list[Step], values: Values, training: bool) -> Values:
-        for step in steps:
-            skip = step is self._last and self._skips_activation
-            with _linear(step.operation) if skip else nullcontext():
-                step.run(values, training)
-        return values
-
-    def _raw_outputs(self, values: Values) -> Tensor:
-        if self.squash is None or self._skips_activation:
-            return ops.cast(values[id(self.output)], "float32")
-        if type(self._last.operation).__name__.lower() == self.squash:
-            return ops.cast(values[id(self._last.inputs[0])], "float32")
-        # The logits are out of reach behind or inside other steps, so undo the squash instead.
-        probabilities = ops.cast(values[id(self.output)], "float32")
-        logits = ops.log(ops.maximum(probabilities, 1e-30))
-        if self.squash == "sigmoid":
-            logits -= ops.log(ops.maximum(1 - probabilities, 1e-7))
-        return logits
 
 
 @dataclass(frozen=True)
@@ -99,37 +94,33 @@ class HalfRun:
     runner: NetworkRunner
     finish: Callable[[], Values]
 
-    def __call__(self) -> Tensor:
+    def __call__(self) -> Any:
         """Runs the other steps, and gives the raw outputs."""
-        return self.runner._raw_outputs(self.finish())
+        return self.runner.raw_outputs(self.finish())
 
-    def unmasked(self) -> tuple[Tensor, list[Tensor]]:
+    def with_kept(self) -> tuple[Any, list[Tensor | None]]:
+        """Also says which positions of each output are no padding."""
+        values = self.finish()
+        return self.runner.raw_outputs(values), self.runner.kept(values)
+
+    def kept(self) -> list[Tensor | None]:
+        """Says only that. A traced function then drops the rest of the pass."""
+        with Pass():
+            return self.with_kept()[1]
+
+    def unmasked(self) -> tuple[Any, list[Tensor]]:
         """Runs them with no masks, and also gives the last hidden layers' features."""
         with Pass():
             values = self.finish()
-        return self.runner._raw_outputs(values), self.runner._hidden_features(values)
+        return self.runner.raw_outputs(values), self.runner._hidden_features(values)
 
 
-def pooled(x: Tensor) -> Tensor:
-    """Averages over any positions, and gives `(rows, channels)` in float32."""
-    x = ops.cast(x, "float32")
-    return ops.mean(x, axis=tuple(range(1, x.ndim - 1))) if x.ndim > 2 else x
-
-
-def _activation(operation: keras.Operation) -> str | None:
-    return _SQUASHES.get(getattr(operation, "activation", None))
-
-
-def _keeps_values(operation: keras.Operation) -> bool:
-    if isinstance(operation, keras.layers.Activation):
-        return operation.activation is keras.activations.linear
-    return type(operation).__name__ in ("Cast", "Flatten", "Identity", "Reshape", "Squeeze")
-
-
-@contextmanager
-def _linear(layer: keras.Layer) -> Iterator[None]:
-    activation, layer.activation = layer.activation, keras.activations.linear
-    try:
-        yield
-    finally:
-        layer.activation = activation
+def pooled(x: Tensor, kept: Tensor | None = None) -> Tensor:
+    """Averages over any positions that are kept, and gives `(rows, channels)` in float32."""
+    x, positions = ops.cast(x, "float32"), tuple(range(1, x.ndim - 1))
+    if not positions:
+        return x
+    if kept is None:
+        return ops.mean(x, axis=positions)
+    share = ops.mean(aligned(ops.cast(kept, "float32"), x), axis=positions)
+    return ops.divide_no_nan(ops.mean(blanked(x, kept), axis=positions), share)

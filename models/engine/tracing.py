@@ -11,7 +11,6 @@ from keras import tree
 
 from keras_lbd.layers.graph import Step
 from keras_lbd.layers.passes import Pass
-from keras_lbd.models.inference.calibration import Scales
 
 ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
 
@@ -26,7 +25,7 @@ def array_spec(x: Any) -> tf.TensorSpec:
     return tf.TensorSpec((None, *x.shape[1:]), x.dtype)
 
 
-def trace_once(function: Callable[..., Any], inputs: Any) -> Callable[..., Any]:
+def trace_once(function: Callable[..., Any], inputs: Any, scales: Any) -> Callable[..., Any]:
     """`function(x, samples, seed, scales)` as one graph, whatever the batch size and values.
 
     It is not compiled by XLA, which would compile again for each batch size, and is no faster at
@@ -34,7 +33,7 @@ def trace_once(function: Callable[..., Any], inputs: Any) -> Callable[..., Any]:
     """
     if not ON_TENSORFLOW:
         return function
-    scales = Scales(*[tf.TensorSpec((), "float32")] * len(Scales._fields))
+    scales = tree.map_structure(lambda _: tf.TensorSpec((), "float32"), scales)
     signature = [inputs, tf.TensorSpec((), "int32"), tf.TensorSpec((), "int64"), scales]
     # TensorFlow counts traces by code object, and would take several models for one that retraces.
     return tf.function(partial(function), input_signature=signature, autograph=False)

@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 from keras import tree
 from scipy.sparse import issparse
 
@@ -66,6 +67,13 @@ def conform(batch: Any, specs: Any) -> Any:
 def is_arrays(x: Any) -> bool:
     """Whether `x` is an array or a structure of arrays, rather than a stream of batches."""
     return all(hasattr(leaf, "shape") for leaf in tree.flatten(x))
+
+
+def is_endless(stream: Any) -> bool:
+    """Says whether a stream is known never to end."""
+    if isinstance(stream, tf.data.Dataset):
+        return bool(stream.cardinality() == tf.data.INFINITE_CARDINALITY)
+    return isinstance(stream, keras.utils.PyDataset) and stream.num_batches is None
 
 
 def to_array(output: Any) -> np.ndarray:

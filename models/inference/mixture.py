@@ -1,29 +1,29 @@
-"""The predictive distribution of a regressor: one Gaussian for each sampled network."""
+"""The predictive distribution of a regressor: one component for each sampled network."""
 
-import math
-from dataclasses import dataclass
-from statistics import NormalDist
+from dataclasses import dataclass, field, replace
 
+import numpy as np
 from keras import ops
+from scipy.special import logsumexp
 
 from keras_lbd.layers.noise import Tensor
-from keras_lbd.models.inference.calibration import Calibration
+from keras_lbd.models.inference.calibration import Calibration, look_up
+from keras_lbd.models.inference.families import Normal
 from keras_lbd.models.inference.target_scale import TargetScale
-
-_BISECTIONS = 22  # as many as float32 can use
 
 
 @dataclass(frozen=True)
 class Mixture:
-    """`means` and `stds` are standardised, with the components along the first axis."""
+    """`locations` and `scales` are standardised, with the components along the first axis."""
 
-    means: Tensor
-    stds: Tensor
+    locations: Tensor
+    scales: Tensor
     target: TargetScale
+    family: Normal = field(default_factory=Normal)
 
     def moments(self) -> dict[str, Tensor]:
         """`mean`, `std` and `epistemic_std`, in the target's units."""
-        means, variances = self.target.moments(self.means, self.stds)
+        means, variances = self.target.moments(*self.family.moments(self.locations, self.scales))
         spread = ops.var(means, axis=0)
         return {
             "mean": self.target.absolute(ops.mean(means, axis=0)),
@@ -33,29 +33,34 @@ class Mixture:
 
     def standardised_moments(self) -> tuple[Tensor, Tensor]:
         """The mean and standard deviation on the scale that the network models."""
-        moments = Mixture(self.means, self.stds, TargetScale()).moments()
+        moments = replace(self, target=TargetScale()).moments()
         return moments["mean"], moments["std"]
 
-    def interval(self, level: float, calibration: Calibration) -> tuple[Tensor, Tensor]:
+    def interval(self, level: Tensor, calibration: Calibration) -> tuple[Tensor, Tensor]:
         """The conformal interval if one was fitted, or else the central one; target's units."""
-        if (half_width := calibration.half_width(level)) is None:
-            lower, upper = self._quantile((1 - level) / 2), self._quantile((1 + level) / 2)
-        else:
-            mean, std = self.standardised_moments()
-            lower, upper = mean - half_width * std, mean + half_width * std
-        lower, upper = self.target.restore(lower), self.target.restore(upper)
-        return self.target.absolute(lower), self.target.absolute(upper)
+        if not calibration.half_widths:
+            return self._own_quantile((1 - level) / 2), self._own_quantile((1 + level) / 2)
+        half_width, moments = look_up(calibration.half_width, level), self.standardised_moments()
+        lower, upper = (self.family.value_at(x, *moments) for x in (-half_width, half_width))
+        return self._in_units(lower), self._in_units(upper)
 
-    def _quantile(self, probability: float) -> Tensor:
-        # The mixture's quantile lies between the lowest and highest of its components'.
-        each = self.means + NormalDist().inv_cdf(probability) * self.stds
-        precision = 1 / (self.stds * math.sqrt(2))
+    def quantile(self, probability: float, calibration: Calibration) -> Tensor:
+        """Gives the conformal quantile if one was fitted, or else the mixture's own."""
+        if not calibration.half_widths:
+            return self._own_quantile(probability)
+        score = calibration.signed_score(probability)
+        return self._in_units(self.family.value_at(score, *self.standardised_moments()))
 
-        def bisect(_: Tensor, bounds: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-            low, high = bounds
-            middle = (low + high) / 2
-            short = ops.mean(ops.erf((middle - self.means) * precision), 0) < 2 * probability - 1
-            return ops.where(short, middle, low), ops.where(short, high, middle)
+    def _own_quantile(self, probability: float) -> Tensor:
+        return self._in_units(self.family.quantile(probability, self.locations, self.scales))
 
-        low, high = ops.fori_loop(0, _BISECTIONS, bisect, (ops.min(each, 0), ops.max(each, 0)))
-        return (low + high) / 2
+    def _in_units(self, standardised: Tensor) -> Tensor:
+        return self.target.absolute(self.target.restore(standardised))
+
+
+def mixture_nlls(
+    family: Normal, y: np.ndarray, locations: np.ndarray, scales: np.ndarray
+) -> np.ndarray:
+    """Gives each target's `-log` density under an equal mixture, whose components come last."""
+    densities = family.log_density(y[..., None], locations, scales)
+    return np.log(locations.shape[-1]) - logsumexp(densities, axis=-1)

@@ -1,11 +1,14 @@
 """What `predict_distribution` returns."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 from keras import ops
 
 from keras_lbd.models.inference.calibration import Calibration
+from keras_lbd.models.inference.families import Normal
 from keras_lbd.models.inference.mixture import Mixture
 from keras_lbd.models.inference.target_scale import TargetScale
 
@@ -41,6 +44,21 @@ class ClassPrediction(Familiarity):
     mean: np.ndarray
     entropy: np.ndarray
     mutual_information: np.ndarray
+    _calibration: Calibration = field(default_factory=Calibration, repr=False, kw_only=True)
+    _has_labels: bool = field(default=False, repr=False, kw_only=True)  # each yes or no
+
+    def sets(self, level: float | None = None) -> np.ndarray:
+        """Returns whether each class is in the conformal prediction set, in the shape of `mean`.
+
+        A yes-or-no output gets a last axis for no and yes. The sets should hold the share `level`
+        of the true classes, which is by default the level that the model was calibrated for.
+        """
+        if not self._calibration.set_thresholds:
+            raise ValueError("Only a calibrated model has sets. Call `model.calibrate(x, y)`.")
+        if level is not None:
+            check_level("level", level)
+        mean = both_answers(self.mean) if self._has_labels else self.mean
+        return np.array(self._calibration.prediction_sets(mean, self.unfamiliar, level))
 
 
 @dataclass(frozen=True)
@@ -56,25 +74,36 @@ class RegressionPrediction(Familiarity):
     mean: np.ndarray
     std: np.ndarray
     epistemic_std: np.ndarray
-    _means: np.ndarray = field(repr=False)  # standardised; (rows, ..., components)
-    _stds: np.ndarray = field(repr=False)
+    _locations: np.ndarray = field(repr=False)  # standardised; (rows, ..., components)
+    _scales: np.ndarray = field(repr=False)
     _target: TargetScale = field(repr=False)
     _calibration: Calibration = field(repr=False)
+    _family: Normal = field(default_factory=Normal, repr=False)
 
     def interval(self, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
         """Returns the `(lower, upper)` bounds that should hold the share `level` of the targets.
 
         They are conformal for a calibrated model, and otherwise the mixture's quantiles.
         """
-        if not 0 < level < 1:
-            raise ValueError(f"`level` must lie between 0 and 1, such as 0.9. Received: {level!r}")
-        lower, upper = np.empty_like(self.mean), np.empty_like(self.mean)
-        for start in range(0, len(lower), _CHUNK_ROWS):
-            rows = slice(start, start + _CHUNK_ROWS)
-            means, stds = (ops.moveaxis(x[rows], -1, 0) for x in (self._means, self._stds))
-            bounds = Mixture(means, stds, self._target).interval(level, self._calibration)
-            lower[rows], upper[rows] = map(ops.convert_to_numpy, bounds)
+        check_level("level", level)
+        lower, upper = self._in_chunks(lambda each: each.interval(level, self._calibration))
         return lower, upper
+
+    def quantile(self, probability: float) -> np.ndarray:
+        """Returns the value that the target should stay below with that probability."""
+        check_level("probability", probability)
+        return self._in_chunks(lambda each: [each.quantile(probability, self._calibration)])[0]
+
+    def _in_chunks(self, bounds_of: Callable[[Mixture], Any]) -> np.ndarray:
+        chunks = []
+        for start in range(0, max(len(self.mean), 1), _CHUNK_ROWS):
+            rows = slice(start, start + _CHUNK_ROWS)
+            locations, scales = (
+                ops.moveaxis(x[rows], -1, 0) for x in (self._locations, self._scales)
+            )
+            bounds = bounds_of(Mixture(locations, scales, self._target, self._family))
+            chunks.append(list(map(ops.convert_to_numpy, bounds)))
+        return np.concatenate(chunks, axis=1)
 
 
 @dataclass(frozen=True)
@@ -98,8 +127,30 @@ class VaePrediction(Familiarity):
 
 
 Prediction = ClassPrediction | RegressionPrediction | VaePrediction
+Predictions = Prediction | dict[str, Prediction] | list[Prediction]  # for several outputs
 
 
-def components_of(prediction: RegressionPrediction) -> tuple[np.ndarray, np.ndarray, TargetScale]:
-    """The mixture's standardised means and noise, components last, and the target's scale."""
-    return prediction._means, prediction._stds, prediction._target
+def check_level(name: str, level: float) -> None:
+    """Refuses what is no probability."""
+    if not 0 < level < 1:
+        raise ValueError(f"`{name}` must lie between 0 and 1, such as 0.9. Received: {level!r}")
+
+
+def both_answers(yes: Any) -> Any:
+    """Gives the probabilities of no and yes along a new last axis. A single label loses its own."""
+    both = ops.stack([1 - yes, yes], axis=-1)
+    return both[..., 0, :] if yes.shape[-1] == 1 else both
+
+
+def components_of(prediction: RegressionPrediction) -> Mixture:
+    """Gives the mixture as arrays, with its components along the last axis."""
+    components = prediction._locations, prediction._scales
+    return Mixture(*components, prediction._target, prediction._family)
+
+
+def selected(prediction: Any, choose: Callable[[np.ndarray], np.ndarray]) -> Any:
+    """Gives a prediction of the chosen rows or positions. It says nothing of their novelty."""
+    dropped = dict.fromkeys(vars(Familiarity()))
+    arrays = (name for name, x in vars(prediction).items() if isinstance(x, np.ndarray))
+    chosen = {name: choose(getattr(prediction, name)) for name in arrays if name not in dropped}
+    return replace(prediction, **chosen | dropped)

@@ -9,8 +9,9 @@ from keras import ops
 
 from keras_lbd.layers.base import Shape
 from keras_lbd.layers.noise import Tensor
-from keras_lbd.models.inference.calibration import Calibration, Scales
-from keras_lbd.models.inference.results import ClassPrediction, Prediction
+from keras_lbd.models.inference.calibration import Calibration
+from keras_lbd.models.inference.held_out import HeldOut
+from keras_lbd.models.inference.results import Prediction
 from keras_lbd.models.inference.sampling import Sampler
 
 Tensors = dict[str, Tensor]
@@ -18,7 +19,7 @@ Tensors = dict[str, Tensor]
 _MOST_DOUBT = 0.999  # so that float32 still tells which class was likeliest
 
 
-class Likelihood(keras.layers.Layer):
+class BaseLikelihood(keras.layers.Layer):
     """The distribution of the target, given a network's raw outputs."""
 
     kind: str  # the name that users give
@@ -30,6 +31,38 @@ class Likelihood(keras.layers.Layer):
 
     def build(self, output_shape: Shape) -> None:
         self.rank, self.width = len(output_shape), output_shape[-1] or 1
+
+    def attach(self, output_shape: Shape) -> None:
+        """Readies it for a network's output. One that was loaded from a file is built already."""
+        self.rank, self.width = len(output_shape), output_shape[-1] or 1
+        if not self.built:
+            self.build(output_shape)
+
+    @property
+    def parts(self) -> Sequence["BaseLikelihood"]:
+        """The likelihood of each of the network's outputs."""
+        return (self,)
+
+    @property
+    def has_one_answer(self) -> bool:
+        """Whether a row's target is one class or one number."""
+        return False
+
+    def split(self, structure: Any) -> list[Any]:
+        """Lists what belongs to each output, of the targets or predictions as users have them."""
+        return [structure]
+
+    def pack(self, parts: Sequence[Any]) -> Any:
+        """Undoes `split`."""
+        return parts[0]
+
+    def described(self) -> dict[str, Any]:
+        """Gives what an export's manifest says of the outputs."""
+        return {}
+
+    def scales(self, calibration: Calibration) -> Any:
+        """Gives the scales that `summarise` and `humbled` take."""
+        return calibration.scales()
 
     def mean(self, outputs: Tensor) -> Tensor:
         """Probabilities, or the predicted value."""
@@ -46,13 +79,17 @@ class Likelihood(keras.layers.Layer):
     def check_targets(self, y: np.ndarray) -> None:
         """Raises a ValueError for finite targets that this likelihood cannot have produced."""
 
+    def held_out(self, y: np.ndarray, outputs: np.ndarray) -> HeldOut:
+        """Makes a row to calibrate on of each target, from `(rows, samples, ...)` raw outputs."""
+        raise NotImplementedError
+
     def summarise(
-        self, samplers: Sequence[Sampler], scales: Scales, samples: Tensor, seed: Tensor
+        self, samplers: Sequence[Sampler], scales: Any, samples: Tensor, seed: Tensor
     ) -> Tensors:
         """Reduces the sampled networks of all members to tensors with one entry for each row."""
         raise NotImplementedError
 
-    def humbled(self, summary: Tensors, excess: Tensor) -> Tensors:
+    def humbled(self, summary: Tensors, excess: Tensor, scales: Any) -> Tensors:
         """Makes the summary less sure, the more a row's distance exceeds the threshold."""
         return summary
 
@@ -60,58 +97,9 @@ class Likelihood(keras.layers.Layer):
         """Turns the summary of all rows into what `predict_distribution` returns."""
         raise NotImplementedError
 
-    def served(self, summary: Tensors, calibration: Calibration) -> Tensors:
+    def served(self, summary: Tensors, calibration: Calibration, level: Tensor) -> Tensors:
         """Turns a summary into the outputs of an export."""
         return summary
-
-
-class ClassLikelihood(Likelihood):
-    """A likelihood whose outputs are logits."""
-
-    def entropy(self, probabilities: Tensor) -> Tensor:
-        """In nats; removes the last axis."""
-        return -ops.sum(probabilities * ops.log(ops.maximum(probabilities, 1e-30)), axis=-1)
-
-    def summarise(
-        self, samplers: Sequence[Sampler], scales: Scales, samples: Tensor, seed: Tensor
-    ) -> Tensors:
-        def member_sums(member: int) -> tuple[Tensor, Tensor]:
-            def one(index: Tensor) -> tuple[Tensor, Tensor]:
-                logits = samplers[member].draw(seed, member * samples + index)
-                probabilities = self.mean(logits / scales.temperature)
-                return probabilities, self.entropy(probabilities)
-
-            def add(index: Tensor, sums: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-                probabilities, entropy = one(index)
-                return sums[0] + probabilities, sums[1] + entropy
-
-            return ops.fori_loop(1, samples, add, one(0))
-
-        count = ops.cast(samples, "float32") * len(samplers)
-        sums = [member_sums(member) for member in range(len(samplers))]
-        mean, mean_entropy = (sum(parts) / count for parts in zip(*sums, strict=True))
-        entropy = self.entropy(mean)
-        information = ops.relu(entropy - mean_entropy)
-        return {"mean": mean, "entropy": entropy, "mutual_information": information}
-
-    def humbled(self, summary: Tensors, excess: Tensor) -> Tensors:
-        """Mixes in networks that are each sure of a random class, which keeps the likeliest."""
-        mean, entropy = summary["mean"], summary["entropy"]
-        doubt = ops.reshape(doubt_at(excess), (-1, *[1] * (len(entropy.shape) - 1)))
-        mean += doubt[..., None] * (self.mean(ops.zeros((self.width,))) - mean)
-        new_entropy = ops.where(doubt > 0, self.entropy(mean), entropy)
-        information = summary["mutual_information"]
-        information += new_entropy - entropy + doubt * (entropy - information)
-        return {"mean": mean, "entropy": new_entropy, "mutual_information": ops.relu(information)}
-
-    def result(self, summary: dict[str, Any], calibration: Calibration) -> ClassPrediction:
-        return ClassPrediction(**summary)
-
-    def served(self, summary: Tensors, calibration: Calibration) -> Tensors:
-        if not calibration.set_thresholds:
-            return summary
-        sets = calibration.prediction_sets(summary["mean"], summary.get("unfamiliar"))
-        return summary | {"prediction_set": sets}
 
 
 def doubt_at(excess: Tensor) -> Tensor:

@@ -7,7 +7,9 @@ import numpy as np
 from keras import ops
 
 from keras_lbd.layers.noise import Tensor
-from keras_lbd.models.likelihoods.base import ClassLikelihood, shaped_like
+from keras_lbd.models.inference.held_out import HeldOut
+from keras_lbd.models.likelihoods.base import shaped_like
+from keras_lbd.models.likelihoods.classes import ClassLikelihood
 
 
 @keras.saving.register_keras_serializable("keras_lbd")
@@ -16,6 +18,11 @@ class Bernoulli(ClassLikelihood):
 
     kind = "bernoulli"
     squash = "sigmoid"
+    has_labels = True
+
+    @property
+    def has_one_answer(self) -> bool:
+        return self.rank == 2 and self.width == 1
 
     def mean(self, outputs: Tensor) -> Tensor:
         return ops.sigmoid(outputs)
@@ -30,6 +37,11 @@ class Bernoulli(ClassLikelihood):
     def check_targets(self, y: np.ndarray) -> None:
         if (wrong := y[(y < 0) | (y > 1)]).size:
             raise ValueError(f"Bernoulli targets must lie between 0 and 1. Received: {wrong[0]}")
+
+    def held_out(self, y: np.ndarray, outputs: np.ndarray) -> HeldOut:
+        is_yes = np.asarray(shaped_like(y, outputs[:, 0])) > 0.5
+        logits = np.stack([np.zeros_like(outputs), outputs], axis=-1)
+        return HeldOut.of(is_yes.astype(int), logits)
 
 
 @keras.saving.register_keras_serializable("keras_lbd")

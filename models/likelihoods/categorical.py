@@ -7,9 +7,9 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_lbd.layers.base import Shape
 from keras_lbd.layers.noise import Tensor
-from keras_lbd.models.likelihoods.base import ClassLikelihood
+from keras_lbd.models.inference.held_out import HeldOut
+from keras_lbd.models.likelihoods.classes import ClassLikelihood
 
 
 @keras.saving.register_keras_serializable("keras_lbd")
@@ -26,9 +26,14 @@ class Categorical(ClassLikelihood):
         super().__init__(**kwargs)
         self.ignore_label = ignore_label
 
-    def build(self, output_shape: Shape) -> None:
-        super().build(output_shape)
-        self.squash = "sigmoid" if self.width == 1 else "softmax"
+    @property
+    def squash(self) -> str:  # type: ignore[override]
+        """One output is a sigmoid unit."""
+        return "sigmoid" if self.width == 1 else "softmax"
+
+    @property
+    def has_one_answer(self) -> bool:
+        return self.rank == 2
 
     def mean(self, outputs: Tensor) -> Tensor:
         return ops.softmax(self.logits(outputs))
@@ -63,6 +68,16 @@ class Categorical(ClassLikelihood):
                 f"The network has {classes} classes, so targets must be one-hot or whole numbers "
                 f"from 0 to {classes - 1}. Received: {wrong[0]}"
             )
+
+    def held_out(self, y: np.ndarray, outputs: np.ndarray) -> HeldOut:
+        logits = np.asarray(self.logits(outputs))
+        return HeldOut.of(self.class_indices(y, logits.ndim - 1), logits)
+
+    def class_indices(self, y: np.ndarray, rank: int) -> np.ndarray:
+        """Gives the targets of a prediction of that rank as indices, however they were given."""
+        if y.ndim == rank:
+            y = y[..., 0] if y.shape[-1] == 1 else y.argmax(axis=-1)
+        return y.astype(int)
 
     def logits(self, outputs: Tensor) -> Tensor:
         """One for each class."""

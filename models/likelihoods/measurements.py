@@ -10,11 +10,11 @@ from keras import ops
 
 from keras_lbd.layers.base import Shape
 from keras_lbd.layers.noise import Tensor
-from keras_lbd.models.likelihoods.base import Likelihood
+from keras_lbd.models.likelihoods.base import BaseLikelihood
 
 
 @keras.saving.register_keras_serializable("keras_lbd")
-class Measurements(Likelihood):
+class Measurements(BaseLikelihood):
     """Independent Gaussians, each with its own learned noise, in the data's units.
 
     Args:
@@ -35,7 +35,7 @@ class Measurements(Likelihood):
 
     def build(self, output_shape: Shape) -> None:
         super().build(output_shape)
-        self.log_noise = self.add_weight(name="log_noise", shape=(self.width,), initializer="zeros")
+        self.log_noise = self.add_weight((self.width,), "zeros", autocast=False, name="log_noise")
 
     def mean(self, outputs: Tensor) -> Tensor:
         return ops.where(self.indicators, ops.sigmoid(outputs), outputs * self.scale + self.shift)

@@ -5,7 +5,7 @@ import numpy as np
 from keras import ops
 
 from keras_lbd.layers.noise import Tensor
-from keras_lbd.models.likelihoods.base import ClassLikelihood
+from keras_lbd.models.likelihoods.classes import ClassLikelihood
 
 
 @keras.saving.register_keras_serializable("keras_lbd")

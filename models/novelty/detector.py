@@ -110,8 +110,9 @@ class Novelty:
 def contrast_of(x: Tensor) -> Tensor:
     """Gives the spread of each image's pixels, and 1 for any other row."""
     axes = tuple(range(1, len(x.shape)))
-    spread = ops.std(ops.cast(x, "float32"), axis=axes)
-    return spread if len(axes) > 1 else ops.ones_like(spread)
+    if len(axes) < 2 or x.dtype == "string":
+        return ops.ones(ops.shape(x)[:1])
+    return ops.std(ops.cast(x, "float32"), axis=axes)
 
 
 def verdict(distance: Tensor) -> dict[str, Tensor]:

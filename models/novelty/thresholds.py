@@ -7,6 +7,8 @@ import numpy as np
 
 from keras_lbd.models.novelty.detector import DIRECTION
 
+USUAL_SHARE = 0.01  # of ordinary rows, that is flagged
+
 _SCALE_PART = 0.05  # of the flagged rows, for each of the two scores of a row's scale
 _LEAST_SCALE_LIMIT = 5.0  # in steps from the median to the 90th percentile
 _LEAST_MAIN_PART = 0.2

@@ -18,7 +18,7 @@ from keras_lbd.models.arguments import require
 from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.engine import fit_data
 from keras_lbd.models.engine.objective import Forward
-from keras_lbd.models.likelihoods.base import Likelihood
+from keras_lbd.models.likelihoods.base import BaseLikelihood
 from keras_lbd.models.steering import AUTO
 from keras_lbd.models.zoo.blocks import Activation, dense
 from keras_lbd.models.zoo.posterior import Posterior
@@ -52,7 +52,7 @@ class Autoencoder(BayesianModel):
     def __init__(
         self,
         network: keras.Layer,
-        likelihood: Likelihood,
+        likelihood: BaseLikelihood,
         *,
         decoder: keras.Model,
         masks: int = 3,
@@ -86,6 +86,13 @@ class Autoencoder(BayesianModel):
             kwargs["validation_data"] = kwargs["validation_data"], None
         return super().fit(x, y, *args, **kwargs)
 
+    def calibrate(self, x: Any, y: Any = None, level: float = 0.9) -> None:
+        """Refuses, since there is no target to calibrate on."""
+        raise ValueError(
+            "`calibrate` is for classifiers and regressors. For a VAE with a novelty threshold, "
+            'use `keras_lbd.train(x, model="vae")`.'
+        )
+
     def get_config(self) -> dict[str, Any]:
         names = ("masks", "importance_weighted", "beta", "warm_up_steps")
         settings = {name: getattr(self, name) for name in names}
@@ -99,12 +106,12 @@ class Autoencoder(BayesianModel):
 
     def _build_likelihood(self) -> None:
         if not self.decoder.built:
-            self.decoder.build((None, self._runner.output.shape[-1] // 2))
+            self.decoder.build((None, self._runner.graph.outputs[0].shape[-1] // 2))
         self._decoder_graph = Graph(self.decoder)
         if not self.likelihood.built:
             self.likelihood.build(self.decoder.output_shape)
 
-    def _check_arrays(self, x: Any, y: Any) -> None:
+    def _check_arrays(self, x: Any, y: Any, kept: Sequence[Any]) -> None:
         values = x.tocsr().data if issparse(x) else np.asarray(x)
         fit_data.check_finite("x", values)
         self.likelihood.check_targets(values)

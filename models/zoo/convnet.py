@@ -9,7 +9,7 @@ from keras import layers
 from keras_lbd.layers.kl import DEFAULT_PRIOR_STD
 from keras_lbd.layers.strategies import make_dropout
 from keras_lbd.models.bayesian import BayesianModel
-from keras_lbd.models.steering import steered_from
+from keras_lbd.models.steering import Course, set_course
 from keras_lbd.models.zoo.blocks import (
     Activation,
     Scaling,
@@ -76,4 +76,6 @@ def convnet(
     for layer in head:
         network.add(layer)
     kwargs.update(prior_std=prior_std, entropy_weight=entropy_weight, num_examples=num_examples)
-    return steered_from(_ENTROPY_WEIGHT, BayesianModel(network, estimator=estimator, **kwargs))
+    return set_course(
+        BayesianModel(network, estimator=estimator, **kwargs), Course(start=_ENTROPY_WEIGHT)
+    )

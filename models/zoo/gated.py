@@ -10,7 +10,12 @@ from keras_lbd.models.bayesian import BayesianModel
 
 def gated(model: BayesianModel, owners: Sequence[int]) -> BayesianModel:
     """Gives a model of the same layers, behind gates. `owners` numbers each feature's gate."""
-    stack = [keras.Input((len(owners),)), ColumnGates(owners, name="gates"), *model.network.layers]
+    inputs, gates = keras.Input((len(owners),)), ColumnGates(owners, name="gates")
+    if isinstance(model.network, keras.Sequential):
+        network = keras.Sequential([inputs, gates, *model.network.layers], name="mlp")
+    else:
+        network = keras.Model(inputs, model.network(gates(inputs)), name="gated_mlp")
     names = ("estimator", "prior_std", "entropy_weight", "num_examples")
-    options = {name: getattr(model, name) for name in names}
-    return BayesianModel(keras.Sequential(stack, name="mlp"), model.likelihood, **options)
+    return BayesianModel(
+        network, model.likelihood, **{name: getattr(model, name) for name in names}
+    )

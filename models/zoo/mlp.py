@@ -1,6 +1,7 @@
 """The zoo's multilayer perceptrons."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import reduce
 from typing import Any
 
 import keras
@@ -8,8 +9,9 @@ import keras
 from keras_lbd.layers.kl import DEFAULT_ENTROPY_WEIGHT, DEFAULT_PRIOR_STD
 from keras_lbd.models.arguments import require
 from keras_lbd.models.bayesian import BayesianModel
-from keras_lbd.models.likelihoods import LIKELIHOODS
-from keras_lbd.models.likelihoods.gaussian import Gaussian
+from keras_lbd.models.likelihoods import OneLikelihood, make_likelihood
+from keras_lbd.models.likelihoods.numbers import NumberLikelihood
+from keras_lbd.models.serving.export import signature_names
 from keras_lbd.models.zoo.blocks import Activation, Scaling, dense, dense_body
 
 
@@ -65,7 +67,7 @@ def mlp_regressor(
     input_shape: int | Sequence[int],
     num_targets: int = 1,
     *,
-    likelihood: str | Gaussian = "gaussian",
+    likelihood: str | NumberLikelihood = "gaussian",
     hidden: Sequence[int] = (128, 128),
     activation: Activation = "relu",
     dropout: str = "lbd",
@@ -85,7 +87,7 @@ def mlp_regressor(
         input_shape: The shape of one example.
         num_targets: How many values it predicts.
         likelihood: `"gaussian"` learns a constant noise, and `"heteroscedastic"` one that depends
-            on the input.
+            on the input. `"student_t"` resists outliers, and `"negative_binomial"` is for counts.
 
     Example:
         >>> model = mlp_regressor(8, likelihood="heteroscedastic")
@@ -93,12 +95,41 @@ def mlp_regressor(
         >>> model.fit(x, y, epochs=100)
         >>> lower, upper = model.predict_distribution(x).interval(0.9)
     """
-    family: Any = LIKELIHOODS.get(likelihood if isinstance(likelihood, str) else likelihood.kind)
-    is_gaussian = family is not None and issubclass(family, Gaussian)
-    require("likelihood", likelihood, is_gaussian, "'gaussian' or 'heteroscedastic'")
+    family: Any = make_likelihood(likelihood)
+    is_for_numbers = isinstance(family, NumberLikelihood)
+    require("likelihood", likelihood, is_for_numbers, "one for numbers, such as 'gaussian'")
     stack = dense_body(input_shape, standardise, hidden, activation, l2, dropout, rate, input_rate)
     outputs = num_targets * family.outputs_per_target
     stack.append(dense(outputs, None, l2, "output", family.output_initializer))
     kwargs.update(prior_std=prior_std, entropy_weight=entropy_weight, num_examples=num_examples)
     network = keras.Sequential(stack, name="mlp")
-    return BayesianModel(network, likelihood, estimator=estimator, **kwargs)
+    return BayesianModel(network, family, estimator=estimator, **kwargs)
+
+
+def mlp_for_targets(
+    input_shape: Sequence[int],
+    targets: Mapping[str, int | NumberLikelihood],
+    *,
+    hidden: Sequence[int],
+    activation: Activation,
+    dropout: str,
+    rate: float = 0.2,
+    input_rate: float = 0.0,
+    l2: float = 0.0,
+    standardise: Scaling | None = None,
+    **kwargs: Any,
+) -> BayesianModel:
+    """Builds an MLP with an output for each target: a count of classes, or a likelihood."""
+    stack = dense_body(input_shape, standardise, hidden, activation, l2, dropout, rate, input_rate)
+    inputs, *body = stack
+    features = reduce(lambda x, layer: layer(x), body, inputs)
+    outputs, likelihoods = {}, dict[str, OneLikelihood]()
+    names = signature_names(targets).values()
+    for number, (name, target) in enumerate(zip(names, targets.values(), strict=True), start=1):
+        if isinstance(target, int):
+            width, start = (1 if target == 2 else target), "glorot_uniform"
+        else:
+            width, start = target.outputs_per_target, target.output_initializer
+        outputs[name] = dense(width, None, l2, f"output_{number}", start)(features)
+        likelihoods[name] = "categorical" if isinstance(target, int) else target
+    return BayesianModel(keras.Model(inputs, outputs, name="mlp"), likelihoods, **kwargs)

@@ -20,7 +20,7 @@ def test_it_finds_the_temperature_that_made_the_targets(temperature):
     values = np.float32(stats.norm(0, temperature).rvs(20_000, RANDOM))
     for likelihood, outputs, targets in ((Categorical(), logits, y), (Gaussian(), means, values)):
         likelihood.build(outputs.shape)
-        nlls = np.asarray(softened_nlls(lambda _, same=outputs: same, likelihood, targets, 1.1))
+        nlls = np.asarray(softened_nlls(outputs[None], likelihood, targets, 1.1))
         assert overconfidence(nlls) == pytest.approx(np.log(temperature / 1.1), abs=0.06)
 
 

@@ -34,6 +34,6 @@ def data_tags(dataset: Dataset) -> dict[str, str]:
     streamed = np.array(dataset.metadata.get("stream_digest", "")) if dataset.stream else None
     return {
         "task": dataset.task,
-        TRAINING_TAG: fingerprint(train.x, train.y, train.groups, streamed),
-        TEST_TAG: fingerprint(test.x, test.y),
+        TRAINING_TAG: fingerprint(train.x, train.y, train.groups, streamed, train.weights),
+        TEST_TAG: fingerprint(test.x, test.y, test.weights),
     }

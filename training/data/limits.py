@@ -22,3 +22,6 @@ def check_size(name: str, cells: int = 0, unpacked_bytes: int = 0) -> None:
     fix = "Use a sample of its rows, or train from a Parquet file with --stream."
     check_limit(cells, MAX_CELLS, f"cells in {name}", fix)
     check_limit(unpacked_bytes, MAX_UNPACKED_BYTES, f"unpacked bytes in {name}", fix)
+
+
+MAX_TARGETS = 100

@@ -1,14 +1,14 @@
 """Reads rows for a stored model in the way that its training rows were read."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from keras_lbd.training.data.arrays import labelled, npz
+from keras_lbd.training.data.arrays import labelled, npz, several
 from keras_lbd.training.data.arrays.labelled import Arrays
 from keras_lbd.training.data.images import finding
 from keras_lbd.training.data.sources import check_file
@@ -59,10 +59,11 @@ class NewRows:
             raise UserError(
                 "This model was trained on arrays. Give it an .npz file with an array 'x'."
             )
-        if self.are_images and not self.about.get("reads_images"):
+        if self.are_images and not (self.about.get("reads_images") or "pixel_range" in self.about):
             raise UserError(
                 "This model was not trained on images with pixels from 0 to 255, as image files "
-                "have. Give it an .npz file that is scaled as its training rows were."
+                "have. Give it an .npz file that is scaled as its training rows were. For a "
+                "model of your own, you can also set `model.metadata['pixel_range']`."
             )
         return None
 
@@ -88,7 +89,7 @@ class NewRows:
         self.schema()
         if self.are_images:
             files, x = finding.read_images(self.data, self.shape)
-            return pd.DataFrame({"file": files}), x
+            return pd.DataFrame({"file": files}), self._scaled(x)
         x = (
             npz.read_inputs(self.data)
             if self.is_path
@@ -105,10 +106,18 @@ class NewRows:
         """Reads rows that each have one class or value, and notes on what was left out."""
         if schema := self.schema():
             return rereading.read_labelled(self.data, schema, self.options)
+        if targets := self.about.get("targets"):
+            return several.read(self.labelled_arrays(), targets, "new"), ()
         names = self.about["class_names"]
         if self.are_images and names:
-            return finding.read_labelled(self.data, self.shape, names), ()
+            rows = finding.read_labelled(self.data, self.shape, names)
+            return replace(rows, x=self._scaled(np.asarray(rows.x))), ()
         x, y = labelled.checked(*self.labelled_arrays(), "new")
         if y.dtype.kind in "iu" and not any(name.lstrip("-").isdigit() for name in names):
             names = [str(index) for index in range(len(names))]  # as TFDS numbers them
         return Rows(x, labelled.encode_targets(y, names)), ()
+
+    def _scaled(self, pixels: np.ndarray) -> np.ndarray:
+        """Puts an image file's pixels in the range that a user's own model takes."""
+        low, high = self.about.get("pixel_range", (0, 255))
+        return pixels if (low, high) == (0, 255) else pixels * np.float32((high - low) / 255) + low

@@ -3,14 +3,16 @@
 from collections.abc import Mapping
 
 import numpy as np
-from scipy.stats import binom
+from scipy.stats import binom, ttest_rel
 
+from keras_lbd.models.engine.advice import have_collapsed
 from keras_lbd.training.evaluation.scores import Scores
 from keras_lbd.training.settings.config import RunConfig
 
-_COLLAPSED_BELOW, _SATURATED_ABOVE, _STILL_WITHIN = 0.002, 0.95, 0.002
+_SATURATED_ABOVE, _STILL_WITHIN = 0.95, 0.002
 _SIGNIFICANCE = 0.05
 _LEAST_SHORTFALL = 0.02
+_CLEARLY_BETTER = 0.85  # of the network's error
 
 
 def rate_warnings(
@@ -27,7 +29,7 @@ def rate_warnings(
     means = [final[layer].mean() for layer in initial]
     weight = config.entropy_weight or 1
     larger = f"--entropy-weight {weight * 4:g}, or " if isinstance(weight, float | int) else ""
-    if max(means) < _COLLAPSED_BELOW:
+    if have_collapsed(final[layer] for layer in initial):
         source = "the folds' disagreement alone" if config.folds != 1 else "almost nothing"
         return [
             f"The dropout rates collapsed towards 0, so epistemic uncertainty rests on {source}. "
@@ -40,10 +42,31 @@ def rate_warnings(
     return []
 
 
+def baseline_warnings(
+    losses: Mapping[str, np.ndarray], errors: Mapping[str, float], metric: str, is_ordered: bool
+) -> list[str]:
+    """Warns of a baseline that is well ahead, and not by chance. The network's key is empty."""
+    best = min(errors, key=errors.__getitem__)
+    if errors[best] >= _CLEARLY_BETTER * errors[""]:
+        return []
+    if not ttest_rel(losses[best], losses[""], alternative="less").pvalue < _SIGNIFICANCE:
+        return []
+    fix = "Use it for predictions, or try more --epochs or wider --hidden layers."
+    if is_ordered and best == "linear":
+        fix = (
+            "A network does not carry a trend on past its training rows. Predict the change from "
+            "the last known value instead, or use the linear model."
+        )
+    return [
+        f"The {best} baseline clearly beats the network: its {metric} is {errors[best]:.4g} "
+        f"against {errors['']:.4g}. {fix}"
+    ]
+
+
 def coverage_warnings(scores: Scores, rows: int, level: float) -> list[str]:
     """For coverage that is below `level` by more than chance explains."""
     coverage = scores.metrics.get("coverage", scores.metrics.get("set_coverage"))
-    if coverage is not None and _falls_short(coverage, rows, level):
+    if coverage is not None and falls_short(coverage, rows, level):
         what = "prediction sets" if scores.class_coverage else "intervals"
         return [
             f"The {level * 100:g}% {what} cover only {coverage:.0%} of these rows, which may "
@@ -54,7 +77,7 @@ def coverage_warnings(scores: Scores, rows: int, level: float) -> list[str]:
     short = [
         f"{share:.0%} of {name!r}"
         for name, share in scores.class_coverage.items()
-        if _falls_short(share, scores.class_rows[name], level, tests)
+        if falls_short(share, scores.class_rows[name], level, tests)
     ]
     if short:
         return [
@@ -64,6 +87,7 @@ def coverage_warnings(scores: Scores, rows: int, level: float) -> list[str]:
     return []
 
 
-def _falls_short(coverage: float, rows: int, level: float, tests: int = 1) -> bool:
+def falls_short(coverage: float, rows: int, level: float, tests: int = 1) -> bool:
+    """Says whether coverage is below the level by more than chance explains in that many tests."""
     by_chance = binom.cdf(round(coverage * rows), rows, level)
     return coverage < level - _LEAST_SHORTFALL and by_chance < _SIGNIFICANCE / tests

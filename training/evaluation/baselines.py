@@ -12,16 +12,18 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression, RidgeCV
 
 from keras_lbd.models.serving.table_encoder import TableEncoder
-from keras_lbd.training.dataset import Rows
-from keras_lbd.training.evaluation.class_metrics import probability_metrics
+from keras_lbd.training.dataset import Inputs, Rows, count_rows
 
 _MOST_LEVELS = 255  # that boosting takes
 
 
-def score_baselines(
-    train: Rows, test: Rows, classes: int, encoder: TableEncoder
-) -> dict[str, dict[str, float]]:
-    """Scores a linear model and default HistGradientBoosting. With no classes, they regress."""
+def predict_baselines(
+    train: Rows, x: Inputs, classes: int, encoder: TableEncoder
+) -> dict[str, np.ndarray]:
+    """Gives the probabilities of a linear model and of default HistGradientBoosting for `x`.
+
+    With no classes, they predict values.
+    """
     is_category = [column.kind == "category" for column in encoder.columns]
     boosting = (HistGradientBoostingClassifier if classes else HistGradientBoostingRegressor)(
         categorical_features=is_category, random_state=0
@@ -29,28 +31,27 @@ def score_baselines(
     if classes and np.bincount(train.y).min() < 2:
         boosting.set_params(early_stopping=False)  # its own validation split could not be made
     linear = LogisticRegression(max_iter=300) if classes else RidgeCV()
-    scores = {}
+    predictions = {}
     rivals = {"linear": (linear, _without_bins), "boosting": (boosting, _as_numbers)}
     for name, (model, features) in rivals.items():
         try:
-            scores[name] = _score(model, train, test, classes, partial(features, encoder))
+            predictions[name] = _predict(model, train, x, classes, partial(features, encoder))
         except ValueError as error:  # such as a single class; the trained network is still good
             warnings.warn(f"The {name} baseline could not be fitted: {error}", stacklevel=2)
-    return scores
+    return predictions
 
 
-def _score(
-    model: Any, train: Rows, test: Rows, classes: int, features: Callable[[Any], np.ndarray]
-) -> dict[str, float]:
+def _predict(
+    model: Any, train: Rows, x: Inputs, classes: int, features: Callable[[Any], np.ndarray]
+) -> np.ndarray:
+    weights = None if train.weights is None else train.weights / train.weights.mean()
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        model.fit(features(train.x), train.y)
-    x, y = features(test.x), test.y
+        model.fit(features(train.x), train.y, sample_weight=weights)
     if not classes:
-        errors = model.predict(x) - y
-        return {"rmse": float(np.sqrt(np.mean(errors**2))), "mae": float(np.abs(errors).mean())}
-    probabilities = np.zeros((len(y), classes))
-    probabilities[:, model.classes_] = model.predict_proba(x)
-    return probability_metrics(y, probabilities)
+        return model.predict(features(x))
+    probabilities = np.zeros((count_rows(x), classes))
+    probabilities[:, model.classes_] = model.predict_proba(features(x))
+    return probabilities
 
 
 def _without_bins(encoder: TableEncoder, x: Any) -> np.ndarray:

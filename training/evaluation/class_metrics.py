@@ -6,43 +6,75 @@ import numpy as np
 
 from keras_lbd.models.inference.calibration import Calibration
 from keras_lbd.models.inference.results import ClassPrediction
-from keras_lbd.training.evaluation.scores import Curve, Scores, auroc, deferral_curve
+from keras_lbd.training.evaluation import decision_metrics
+from keras_lbd.training.evaluation.scores import (
+    Curve,
+    Scores,
+    Weights,
+    auroc,
+    average,
+    deferral_curve,
+)
+
+ERROR = "nll"
 
 _RELIABILITY_BINS = 15
 _PAVPU_THRESHOLDS = 21
 
 
-def uncertainty_metrics(y: np.ndarray, prediction: ClassPrediction) -> dict[str, float]:
+def uncertainty_metrics(
+    y: np.ndarray, prediction: ClassPrediction, weights: Weights = None
+) -> dict[str, float]:
     """`y` holds class indices."""
-    return probability_metrics(y, prediction.mean) | {
-        "pavpu": pavpu(prediction.mean.argmax(axis=1) == y, prediction.entropy),
-        "entropy": float(prediction.entropy.mean()),
-        "mutual_information": float(prediction.mutual_information.mean()),
+    return probability_metrics(y, prediction.mean, weights) | {
+        "pavpu": pavpu(prediction.mean.argmax(axis=1) == y, prediction.entropy, weights),
+        "entropy": average(prediction.entropy, weights),
+        "mutual_information": average(prediction.mutual_information, weights),
     }
 
 
-def probability_metrics(y: np.ndarray, probabilities: np.ndarray) -> dict[str, float]:
+def probability_metrics(
+    y: np.ndarray, probabilities: np.ndarray, weights: Weights = None
+) -> dict[str, float]:
     """The metrics that need only class probabilities."""
     probabilities = probabilities.astype("float64")
     of_truth = probabilities[np.arange(len(y)), y]
-    correct = probabilities.argmax(axis=1) == y
-    confidence, accuracy, counts = reliability(y, probabilities)
+    confidence, accuracy, counts = reliability(y, probabilities, weights)
     return {
-        "accuracy": float(correct.mean()),
-        "nll": float(-np.log(np.maximum(of_truth, 1e-30)).mean()),
-        "brier": float((np.square(probabilities).sum(axis=1) - 2 * of_truth + 1).mean()),
-        "ece": float(np.average(np.abs(confidence - accuracy), weights=counts)),
+        "accuracy": average(probabilities.argmax(axis=1) == y, weights),
+        "nll": average(losses(y, probabilities), weights),
+        "brier": average(np.square(probabilities).sum(axis=1) - 2 * of_truth + 1, weights),
+        "ece": average(np.abs(confidence - accuracy), counts),
     }
 
 
-def reliability(y: np.ndarray, probabilities: np.ndarray) -> tuple[np.ndarray, ...]:
+def losses(y: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
+    """Gives each row's log loss."""
+    return -np.log(np.maximum(probabilities[np.arange(len(y)), y].astype("float64"), 1e-30))
+
+
+def error_of(mean_loss: np.ndarray) -> np.ndarray:
+    """Turns a mean of `losses` into the metric that `ERROR` names."""
+    return mean_loss
+
+
+def covered(y: np.ndarray, prediction: ClassPrediction, level: float) -> np.ndarray | None:
+    """Says whether each row's set holds its class, or gives None for a model without sets."""
+    if not prediction._calibration.set_thresholds:
+        return None
+    return prediction.sets(level)[np.arange(len(y)), y]
+
+
+def reliability(
+    y: np.ndarray, probabilities: np.ndarray, weights: Weights = None
+) -> tuple[np.ndarray, ...]:
     """Mean confidence, accuracy and row count of each equal-width confidence bin that has rows."""
     confidence, correct = probabilities.max(axis=1), probabilities.argmax(axis=1) == y
-    bins = confidence_bins(confidence)
-    counts = np.bincount(bins)
+    bins, each = confidence_bins(confidence), 1.0 if weights is None else weights
+    counts = np.bincount(bins, weights)
     used = counts > 0
-    means = (np.bincount(bins, values)[used] / counts[used] for values in (confidence, correct))
-    return *means, counts[used]
+    sums = (np.bincount(bins, values * each)[used] for values in (confidence, correct))
+    return *(total / counts[used] for total in sums), counts[used]
 
 
 def confidence_bins(confidence: np.ndarray) -> np.ndarray:
@@ -52,28 +84,40 @@ def confidence_bins(confidence: np.ndarray) -> np.ndarray:
     )
 
 
-def pavpu(correct: np.ndarray, entropy: np.ndarray) -> float:
+def pavpu(correct: np.ndarray, entropy: np.ndarray, weights: Weights = None) -> float:
     """The share of rows that are right and certain, or wrong and uncertain.
 
     It is averaged over thresholds for "uncertain" that span the entropy's range.
     """
     thresholds = np.linspace(entropy.min(), entropy.max(), _PAVPU_THRESHOLDS)
-    return float(np.mean((entropy > thresholds[:, None]) != correct))
+    return average(np.mean((entropy > thresholds[:, None]) != correct, axis=0), weights)
 
 
 def score(
-    y: np.ndarray, prediction: ClassPrediction, calibration: Calibration, names: Sequence[str]
+    y: np.ndarray,
+    prediction: ClassPrediction,
+    calibration: Calibration,
+    names: Sequence[str],
+    weights: Weights = None,
 ) -> Scores:
     """Computes all test metrics."""
-    metrics = uncertainty_metrics(y, prediction)
+    probabilities, names = prediction.mean, list(map(str, names))
+    metrics = uncertainty_metrics(y, prediction, weights)
+    metrics |= decision_metrics.of_probabilities(y, probabilities, names, calibration, weights)
+    confusion = decision_metrics.confusion_matrix(y, probabilities.argmax(axis=1), names)
     if not calibration.set_thresholds:
-        return Scores(metrics)
-    sets = calibration.prediction_sets(prediction.mean, prediction.unfamiliar)
-    covered = sets[np.arange(len(y)), y]
-    metrics |= {"set_coverage": float(covered.mean()), "set_size": float(sets.sum(axis=1).mean())}
-    by_class = {names[index]: covered[y == index] for index in np.unique(y)}
-    coverage = {name: float(rows.mean()) for name, rows in by_class.items()}
-    return Scores(metrics, coverage, {name: len(rows) for name, rows in by_class.items()})
+        return Scores(metrics, confusion_matrix=confusion)
+    sets = np.asarray(calibration.prediction_sets(probabilities, prediction.unfamiliar))
+    holds = sets[np.arange(len(y)), y]
+    metrics["set_coverage"] = average(holds, weights)
+    metrics["set_size"] = average(sets.sum(axis=1), weights)
+    by_class = {names[index]: y == index for index in np.unique(y)}
+    coverage = {
+        name: average(holds[rows], None if weights is None else weights[rows])
+        for name, rows in by_class.items()
+    }
+    counts = {name: int(rows.sum()) for name, rows in by_class.items()}
+    return Scores(metrics, coverage, counts, confusion)
 
 
 def reliability_curve(y: np.ndarray, prediction: ClassPrediction) -> Curve:

@@ -1,14 +1,23 @@
 """Metrics of a regressor's predictive distribution, in the target's own units."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
-from scipy.special import logsumexp, ndtr, ndtri
 
 from keras_lbd.models.inference.calibration import Calibration
+from keras_lbd.models.inference.mixture import mixture_nlls
 from keras_lbd.models.inference.results import RegressionPrediction, components_of
-from keras_lbd.training.evaluation.scores import Curve, Scores, auroc, deferral_curve
+from keras_lbd.training.evaluation.scores import (
+    Curve,
+    Scores,
+    Weights,
+    auroc,
+    average,
+    deferral_curve,
+)
+
+ERROR = "rmse"
 
 _LEVELS = (0.1, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95)
 _CRPS_POINTS = 2000
@@ -16,28 +25,48 @@ _CHUNK_ROWS = 1024
 
 
 def score(
-    y: np.ndarray, prediction: RegressionPrediction, calibration: Calibration, names: Sequence[str]
+    y: np.ndarray,
+    prediction: RegressionPrediction,
+    calibration: Calibration,
+    names: Sequence[str],
+    weights: Weights = None,
 ) -> Scores:
     """Computes all test metrics. Those of the intervals are at the calibration's level."""
     lower, upper = prediction.interval(calibration.level)
     of_distribution = {
-        "crps": crps(y, prediction),
-        "coverage": float(np.mean((lower <= y) & (y <= upper))),
-        "interval_width": float(np.mean(upper - lower)),
+        "crps": crps(y, prediction, weights),
+        "coverage": average((lower <= y) & (y <= upper), weights),
+        "interval_width": average(upper - lower, weights),
     }
-    return Scores(point_metrics(y, prediction) | of_distribution)
+    return Scores(point_metrics(y, prediction, weights) | of_distribution)
 
 
 def uncertainty_metrics(y: np.ndarray, prediction: RegressionPrediction) -> dict[str, float]:
     """Computes the test metrics that need no calibration."""
-    within = np.abs(probability_below(y, prediction) - 0.5) <= 0.45
+    short_of = probability_below(y - components_of(prediction).family.step, prediction)
+    within = (probability_below(y, prediction) >= 0.05) & (short_of <= 0.95)
     return point_metrics(y, prediction) | {"coverage": float(within.mean())}
+
+
+def losses(y: np.ndarray, means: np.ndarray) -> np.ndarray:
+    """Gives each row's squared error."""
+    return np.square(means.astype("float64").reshape(y.shape) - y)
+
+
+def error_of(mean_loss: np.ndarray) -> np.ndarray:
+    """Turns a mean of `losses` into the metric that `ERROR` names."""
+    return np.sqrt(mean_loss)
+
+
+def covered(y: np.ndarray, prediction: RegressionPrediction, level: float) -> np.ndarray:
+    """Says whether each row's interval holds its target."""
+    lower, upper = prediction.interval(level)
+    return (lower <= y) & (y <= upper)
 
 
 def reliability_curve(y: np.ndarray, prediction: RegressionPrediction) -> Curve:
     """Sets the intervals' coverage against their level."""
-    intervals = map(prediction.interval, _LEVELS)
-    coverage = [float(np.mean((lower <= y) & (y <= upper))) for lower, upper in intervals]
+    coverage = [float(covered(y, prediction, level).mean()) for level in _LEVELS]
     return {"x": list(_LEVELS), "y": coverage}
 
 
@@ -56,54 +85,45 @@ def detection_metrics(usual: RegressionPrediction, other: RegressionPrediction) 
     }
 
 
-def point_metrics(y: np.ndarray, prediction: RegressionPrediction) -> dict[str, float]:
+def point_metrics(
+    y: np.ndarray, prediction: RegressionPrediction, weights: Weights = None
+) -> dict[str, float]:
     """The metrics that are cheap enough for every epoch."""
-    means, stds, target = components_of(prediction)
-    stretch = math.log(target.scale) + (np.log(y).mean() if target.log else 0.0)
-    errors = prediction.mean.astype("float64") - y
-    return {
-        "rmse": float(np.sqrt(np.mean(errors**2))),
-        "mae": float(np.mean(np.abs(errors))),
-        "nll": float(mixture_nll(target.standardise_array(y), means, stds) + stretch),
-        "std": float(prediction.std.mean()),
-        "epistemic_std": float(prediction.epistemic_std.mean()),
+    mixture = components_of(prediction)
+    standardised = mixture.target.standardise_array(y)
+    nlls = mixture_nlls(mixture.family, standardised, mixture.locations, mixture.scales)
+    return error_metrics(y, prediction.mean, weights) | {
+        "nll": average(nlls + mixture.target.log_stretch_array(y), weights),
+        "std": average(prediction.std, weights),
+        "epistemic_std": average(prediction.epistemic_std, weights),
     }
 
 
-def mixture_nll(y: np.ndarray, means: np.ndarray, stds: np.ndarray) -> float:
-    """The mean `-log` density of `y` under equal mixtures of Gaussians; components last."""
-    densities = -np.square((y[..., None] - means) / stds) / 2 - np.log(stds)
-    constant = math.log(means.shape[-1]) + math.log(2 * math.pi) / 2
-    return float(constant - logsumexp(densities, axis=-1).mean())
+def error_metrics(y: np.ndarray, means: np.ndarray, weights: Weights) -> dict[str, float]:
+    """Computes the metrics that need only a predicted value."""
+    squares = losses(y, means)
+    return {"rmse": math.sqrt(average(squares, weights)), "mae": average(np.sqrt(squares), weights)}
 
 
 def probability_below(y: np.ndarray, prediction: RegressionPrediction) -> np.ndarray:
     """The mixture's CDF at each target. It is uniform if the model is calibrated."""
-    means, stds, target = components_of(prediction)
-    return ndtr((target.standardise_array(y)[..., None] - means) / stds).mean(axis=-1)
+    mixture = components_of(prediction)
+    standardised = mixture.target.standardise_array(y)[..., None]
+    return mixture.family.cdf(standardised, mixture.locations, mixture.scales).mean(axis=-1)
 
 
-def crps(y: np.ndarray, prediction: RegressionPrediction) -> float:
-    """`E|X - y| - E|X - X'| / 2`, over evenly spread quantiles of the mixture's components.
+def crps(y: np.ndarray, prediction: RegressionPrediction, weights: Weights = None) -> float:
+    """`E|X - y| - E|X - X'| / 2`, over points that stand for the mixture's components.
 
     The closed form takes time quadratic in the components, and has none for a log target.
     """
-    total = 0.0
-    for rows, points in _quantile_points(prediction):
+    mixture, scores = components_of(prediction), []
+    each = max(math.ceil(_CRPS_POINTS / mixture.locations.shape[-1]), 16)
+    for start in range(0, len(y), _CHUNK_ROWS):
+        rows = slice(start, start + _CHUNK_ROWS)
+        points = mixture.family.points(mixture.locations[rows], mixture.scales[rows], each)
+        points = mixture.target.restore_array(np.sort(points.reshape(len(points), -1)))
         count = points.shape[-1]
         half_spread = points @ ((2 * np.arange(count) + 1 - count) / count**2)
-        total += (np.abs(points - y[rows, None]).mean(axis=-1) - half_spread).sum()
-    return float(total / len(y))
-
-
-def _quantile_points(prediction: RegressionPrediction) -> Iterator[tuple[slice, np.ndarray]]:
-    means, stds, target = components_of(prediction)
-    components = means.shape[-1]
-    count = components * max(math.ceil(_CRPS_POINTS / components), 16)
-    normal = ndtri((np.arange(count) + 0.5) / count).reshape(-1, components)
-    normal[1::2] = normal[1::2, ::-1]  # so that no component gets only the lower of neighbours
-    for start in range(0, len(means), _CHUNK_ROWS):
-        rows = slice(start, start + _CHUNK_ROWS)
-        points = means[rows, None] + stds[rows, None] * normal
-        points = np.sort(points.reshape(len(points), -1)) * target.scale + target.shift
-        yield rows, np.exp(points) if target.log else points
+        scores.append(np.abs(points - y[rows, None]).mean(axis=-1) - half_spread)
+    return average(np.concatenate(scores), weights)

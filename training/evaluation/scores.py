@@ -6,17 +6,29 @@ import numpy as np
 from sklearn.metrics import roc_auc_score
 
 Curve = dict[str, list[float]]  # "x" and "y"
+Weights = np.ndarray | None  # of the rows
 
 _KEPT_SHARES = np.linspace(0.05, 1, 96)
 
 
 @dataclass(frozen=True)
 class Scores:
-    """Metrics, and for prediction sets each class's coverage and number of rows."""
+    """Metrics, and what they come to for each class.
+
+    Attributes:
+        class_coverage, class_rows: Of the prediction sets.
+        confusion_matrix: For each true class, how many of its rows were predicted as each class.
+    """
 
     metrics: dict[str, float]
     class_coverage: dict[str, float] = field(default_factory=dict)
     class_rows: dict[str, int] = field(default_factory=dict)
+    confusion_matrix: dict[str, dict[str, int]] = field(default_factory=dict)
+
+
+def average(values: np.ndarray, weights: Weights) -> float:
+    """Gives the mean, by the rows' weights if they have any."""
+    return float(np.average(values, weights=weights))
 
 
 def deferral_curve(outcomes: np.ndarray, doubt: np.ndarray) -> Curve:

@@ -1,19 +1,20 @@
 """Fills in the settings that a run was not given, and refuses those that it would ignore."""
 
 from dataclasses import replace
+from itertools import chain
 
 import keras
-import numpy as np
 
-from keras_lbd.training.data.arrays.labelled import check_positive
 from keras_lbd.training.data.sources import data_lacks
 from keras_lbd.training.dataset import Dataset
 from keras_lbd.training.errors import UserError, suggest
 from keras_lbd.training.settings.applying import is_turned_off, refuse_unusable, unusable
 from keras_lbd.training.settings.config import RunConfig
+from keras_lbd.training.settings.costs import check_costs
 from keras_lbd.training.settings.needs import STRATEGIES, Job, Model, Need, Strategy
 from keras_lbd.training.settings.zoo import model_of
 from keras_lbd.training.settings.zoo.common import unsuited
+from keras_lbd.training.target_values import COUNTS, check_values, crowds_zero
 from keras_lbd.training.tasks import TASKS
 
 
@@ -37,8 +38,11 @@ def with_defaults(config: RunConfig, dataset: Dataset) -> tuple[RunConfig, dict[
 
     defaults = model.defaults(config, dataset)
     _check_activation(config.activation)
-    if config.target_transform == "log":
-        check_positive(np.concatenate([dataset.train.y, dataset.test.y]))
+    if Job.TARGET_VALUES not in lacking:
+        for rows in filter(len, (dataset.train, dataset.test)):
+            for name, y in dataset.numeric_targets(rows).items():
+                check_values(y, config.likelihood, config.target_transform, name)
+    check_costs(config.cost, chain(*dataset.classes_by_target.values()))
     if (config.folds or 1) > 1 and ("folds" not in defaults or dataset.stream):
         what = "A streamed run" if dataset.stream else f"The {config.model}"
         raise UserError(f"{what} trains a single network. Use --folds 1.")
@@ -52,6 +56,23 @@ def with_defaults(config: RunConfig, dataset: Dataset) -> tuple[RunConfig, dict[
         defaults["learning_rate"] = 0.02
     chosen = {name: value for name, value in defaults.items() if getattr(config, name) is None}
     return replace(config, **chosen), unused
+
+
+def floor_notes(config: RunConfig, dataset: Dataset) -> list[str]:
+    """Says which targets will get no negative prediction."""
+    is_plain = config.target_transform == "none" and config.likelihood != COUNTS
+    if not (config.floor_at_zero and is_plain and dataset.task in ("regression", "several")):
+        return []
+    floored = {k: y for k, y in dataset.numeric_targets(dataset.train).items() if crowds_zero(y)}
+    if not floored:
+        return []
+    what = "The target" if "" in floored else f"Each of {', '.join(map(repr, floored))}"
+    are_whole = not any((y % 1).any() for y in floored.values())
+    hint = f"--likelihood {COUNTS} for counts" if are_whole else "--target-transform log1p"
+    return [
+        f"{what} is never negative and crowds zero, so no prediction or bound will be below 0 "
+        f"(--no-floor-at-zero). For skewed intervals, try {hint}."
+    ]
 
 
 def _check_activation(name: str | None) -> None:

@@ -25,15 +25,17 @@ def training_batches(plan: Plan, member: int) -> tf.data.Dataset:
     else:
         # Small rows are fetched many batches at a time, since each fetch has a fixed cost.
         together = np.clip(_BLOCK_VALUES // (size * _row_values(plan)), 1, STEP_MULTIPLE)
-        blocks = _shuffled(len(rows), seed).rebatch(size * together, True).map(_fetch(plan, rows))
+        positions = _shuffled(len(rows), seed).rebatch(size * together, True)
+        blocks = positions.map(_fetch(plan, rows, plan.dataset.train.weights))
     return _untuned(blocks.rebatch(size, drop_remainder=True))
 
 
 def validation_batches(plan: Plan, fold: Fold) -> tf.data.Dataset:
-    """The fold's validation rows, in order."""
+    """The fold's validation rows, in order. Those with more weight come more often."""
+    rows = plan.dataset.train.by_weight(fold.validation)
     size = np.clip(_BLOCK_VALUES // 4 // _row_values(plan), 1, _MOST_VALIDATION_ROWS)
-    positions = tf.data.Dataset.range(len(fold.validation)).batch(size)
-    return _untuned(positions.map(_fetch(plan, fold.validation)))
+    positions = tf.data.Dataset.range(len(rows)).batch(size)
+    return _untuned(positions.map(_fetch(plan, rows)))
 
 
 def _row_values(plan: Plan) -> int:
@@ -54,24 +56,24 @@ def _shuffled(rows: int, seed: int) -> tf.data.Dataset:
     return tf.data.Dataset.range(2**62).map(one_pass)
 
 
-def _fetch(plan: Plan, rows: np.ndarray) -> Any:
-    """From positions among `rows` to `(x, y)`. Sparse rows become dense only here."""
-    x, targets = (
-        plan.rows.features[rows],
-        tf.constant(plan.dataset.train.y[rows].astype(_target_type(plan))),
-    )
+def _fetch(plan: Plan, rows: np.ndarray, weights: np.ndarray | None = None) -> Any:
+    """From positions among `rows` to `(x, y)` and any weights. Sparse rows become dense here."""
+    x = plan.rows.features[rows]
+    others = [tf.constant(plan.dataset.train.y[rows].astype(_target_type(plan)))]
+    if weights is not None:  # with a mean of 1, they leave the KL term its share
+        others.append(tf.constant(weights[rows] / weights[rows].mean(), "float32"))
     width = x.shape[1]
     inputs = tf.RaggedTensor.from_row_splits(x.indices, x.indptr) if issparse(x) else tf.constant(x)
 
     @tf.autograph.experimental.do_not_convert
-    def fetch(index: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    def fetch(index: tf.Tensor) -> tuple[tf.Tensor, ...]:
         chosen = tf.gather(inputs, index)
         if isinstance(chosen, tf.RaggedTensor):
             cells = tf.stack([chosen.value_rowids(), tf.cast(chosen.values, "int64")], axis=1)
             shape = tf.stack([chosen.nrows(), width])
             chosen = tf.scatter_nd(cells, tf.ones_like(chosen.values), shape)
             chosen = tf.ensure_shape(chosen, (None, width))
-        return tf.cast(chosen, "float32"), tf.gather(targets, index)
+        return tf.cast(chosen, "float32"), *(tf.gather(each, index) for each in others)
 
     return fetch
 

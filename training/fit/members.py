@@ -1,6 +1,7 @@
 """Trains a plan's networks, and makes one model of them."""
 
 import random
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -8,9 +9,11 @@ from typing import Any
 
 import keras
 import numpy as np
+from mlflow.utils.autologging_utils import disable_autologging
 
 from keras_lbd.layers.gates import gates_of
 from keras_lbd.models.bayesian import BayesianModel
+from keras_lbd.models.engine.advice import CollapsedRatesWarning
 from keras_lbd.models.predictor import Predictor
 from keras_lbd.training.dataset import Dataset
 from keras_lbd.training.errors import UserError
@@ -36,6 +39,7 @@ def make_checkpoints(plan: Plan, folder: Path | None = None) -> list[Checkpoint]
 
 
 @own_random_state()
+@disable_autologging()  # it would log each member as if it were the run's model
 def fit_model(
     plan: Plan, callbacks: Callbacks = lambda member: [], checkpoints: Sequence[Checkpoint] = ()
 ) -> tuple[Predictor, dict[str, float]]:
@@ -52,7 +56,7 @@ def fit_model(
     fresh_optimizer = [variable.numpy() for variable in worker.optimizer.variables]
     # All before training, during which other libraries may draw from the same random numbers.
     members = [plan.build() for _ in plan.rows.folds] if plan.rows.folds[1:] else [worker]
-    watchers: list[HeldOutCallback] = [GateTraining(worker)] if gates_of(worker) else []
+    watchers: list[HeldOutCallback] = [GateTraining(worker, steps)] if gates_of(worker) else []
     watchers += [CalibratedScore(worker)] if plan.scores_calibrated else []
     for number, checkpoint in enumerate(checkpoints or make_checkpoints(plan)):
         own = [*(each.on_fold(plan.rows, number) for each in watchers), *callbacks(number)]
@@ -74,6 +78,8 @@ def described(model: Predictor, dataset: Dataset) -> Predictor:
     about: dict[str, Any] = {"task": dataset.task, "class_names": list(dataset.class_names)}
     x = dataset.train.x
     about["reads_images"] = isinstance(x, np.ndarray) and x.dtype == "uint8" and x.ndim in (3, 4)
+    if dataset.targets:
+        about["targets"] = {name: list(classes) for name, classes in dataset.targets.items()}
     model.metadata.update(about, schema=dataset.schema, **dataset.metadata)
     return model
 
@@ -89,16 +95,18 @@ def _fit_member(
     if steps_done and epochs_done != epochs:
         batches = batches.skip(steps_done)
     try:
-        model.fit(
-            batches,
-            initial_epoch=epochs_done,
-            epochs=epochs,
-            steps_per_epoch=plan.steps_per_epoch,
-            validation_data=validation_batches(plan, fold),
-            callbacks=[*plan.task.callbacks(plan.rows), *others, checkpoint],
-            shuffle=False,
-            verbose=0,
-        )
+        # The run warns of that itself, for all members together.
+        with warnings.catch_warnings(action="ignore", category=CollapsedRatesWarning):
+            model.fit(
+                batches,
+                initial_epoch=epochs_done,
+                epochs=epochs,
+                steps_per_epoch=plan.steps_per_epoch,
+                validation_data=validation_batches(plan, fold),
+                callbacks=[*plan.task.callbacks(plan.rows), *others, checkpoint],
+                shuffle=False,
+                verbose=0,
+            )
     except BaseException:
         with suppress(UserError):  # a full disk must not hide why the fit stopped
             checkpoint.save()

@@ -28,7 +28,7 @@ def compile_network(
     schedule = keras.optimizers.schedules.CosineDecay(config.learning_rate, steps)
     # A shrinking Gaussian noise makes gradients grow without bound, and plain SGD has nothing to
     # damp the rates' gain.
-    clipped = config.likelihood in ("gaussian", "heteroscedastic") or config.optimizer == "sgd"
+    clipped = config.likelihood not in (None, "bernoulli") or config.optimizer == "sgd"
     options = {"beta_2": config.beta_2} if config.optimizer == "adam" and config.beta_2 else {}
     optimizer = OPTIMIZERS[config.optimizer](
         schedule,

@@ -9,10 +9,10 @@ import numpy as np
 
 from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.serving.table_encoder import TableEncoder
-from keras_lbd.models.steering import steered_as_member
+from keras_lbd.models.steering import AS_MEMBER, set_course
 from keras_lbd.models.zoo.gated import gated
 from keras_lbd.training.dataset import Dataset
-from keras_lbd.training.fit.defaults import with_defaults
+from keras_lbd.training.fit.defaults import floor_notes, with_defaults
 from keras_lbd.training.fit.encoding import encode_rows, fit_encoder
 from keras_lbd.training.fit.folds import make_folds
 from keras_lbd.training.settings.applying import unusable
@@ -38,6 +38,11 @@ class Plan:
     rows: TrainingRows
     build: Builder
     steps_per_epoch: int
+
+    @property
+    def notes(self) -> list[str]:
+        """What was decided beyond how the data is read."""
+        return [] if "floor_at_zero" in self.unused else floor_notes(self.config, self.dataset)
 
     @property
     def judges_rows(self) -> bool:
@@ -75,10 +80,10 @@ def make_plan(config: RunConfig, dataset: Dataset) -> Plan:
     if isinstance(encoder, TableEncoder):
         owners = encoder.gate_owners() if config.gates else None
         build = partial(_for_table, build, owners, is_member=len(folds) > 1)
-    rows = TrainingRows(dataset.train, x, encoder, folds)
+    rows = TrainingRows(dataset.train, x, encoder, folds, dataset.classes_by_target)
     return Plan(config, unused, dataset, task, rows, build, steps)
 
 
 def _for_table(build: Builder, gate_owners: list[int] | None, is_member: bool) -> BayesianModel:
     model = gated(build(), gate_owners) if gate_owners else build()
-    return steered_as_member(model) if is_member else model
+    return set_course(model, AS_MEMBER) if is_member else model

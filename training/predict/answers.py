@@ -3,6 +3,7 @@
 import zipfile
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,31 +12,39 @@ import pandas as pd
 
 from keras_lbd.models.asking import input_shape_of, inspect
 from keras_lbd.models.predictor import Predictor
-from keras_lbd.training.data.new_rows import NewRows
+from keras_lbd.models.serving.export import DEFAULT_SAMPLES
+from keras_lbd.training.data.new_rows import NewRows, Notes
+from keras_lbd.training.dataset import Rows
 from keras_lbd.training.errors import UserError, as_user_error
-from keras_lbd.training.evaluation.advice import coverage_warnings
+from keras_lbd.training.evaluation.heads import heads_of
 from keras_lbd.training.evaluation.scores import Scores
 from keras_lbd.training.evaluation.unfamiliar import Tally, flagged_share
+from keras_lbd.training.explain.columns import Columns
 from keras_lbd.training.files import replacing
+from keras_lbd.training.settings.question import Question
 from keras_lbd.training.settings.table_options import TableOptions
 from keras_lbd.training.tasks import task_of
 
 
 def predicted_chunks(
-    model: Predictor, data: Any, options: TableOptions, top: int | None, tally: Tally
+    model: Predictor, data: Any, options: TableOptions, question: Question, tally: Tally
 ) -> Iterator[pd.DataFrame]:
     """Gives the rows of `TrainedModel.predict`, a few thousand at a time, and tallies them."""
-    return task_of(model).answers(model, new_rows_for(model, data, options), top, tally)
+    task = task_of(model)
+    question.refuse_all_but(*task.takes)
+    return task.answers(model, new_rows_for(model, data, options), question, tally)
 
 
-def write_maps(model: Predictor, data: Any, path: Path, tally: Tally) -> int:
+def write_maps(model: Predictor, data: Any, path: Path, question: Question, tally: Tally) -> int:
     """Writes a segmenter's answer for every pixel as an `.npz`. Returns the number of images."""
     if not path.parent.is_dir() or (path.exists() and not _holds_maps(path)):
         raise UserError(
             f"{str(path)!r} holds something else, or its folder does not exist. Choose another "
             "--output."
         )
-    maps = task_of(model).maps(model, new_rows_for(model, data, TableOptions()), tally)
+    question.refuse_all_but()
+    new, samples = new_rows_for(model, data, TableOptions()), question.samples or DEFAULT_SAMPLES
+    maps = task_of(model).maps(model, new, samples, tally)
     with replacing(path) as draft, draft.open("wb") as file:
         np.savez(file, allow_pickle=False, **maps)
     return len(maps["prediction"])
@@ -45,20 +54,36 @@ def evaluate(
     model: Predictor, data: Any, options: TableOptions, tally: Tally
 ) -> tuple[Scores, tuple[str, ...], list[str]]:
     """The scores on labelled rows, with notes on the rows and warnings."""
-    if "class_names" not in model.metadata:
-        raise UserError("This model was not trained by `lbd train`. Use its own `evaluate` method.")
-    rows, notes = task_of(model).read_scored(model, new_rows_for(model, data, options))
+    rows, notes = _labelled(model, data, options)
     with as_user_error():
         scores = task_of(model).score(model, rows)
         if model.novelty:
             tally.add(familiarity := inspect(model, rows.x).familiarity)
             scores.metrics.update(flagged_share(familiarity))
-    return scores, notes, coverage_warnings(scores, len(rows), model.calibration.level)
+    return scores, notes, task_of(model).coverage_warnings(model, scores, len(rows))
+
+
+def explain(model: Predictor, data: Any, options: TableOptions) -> tuple[dict[str, Any], Notes]:
+    """Measures which columns matter on labelled rows, and gives notes on the rows too."""
+    Columns(model)  # refuses a model that has none, before any row is read
+    rows, notes = _labelled(model, data, options)
+    with as_user_error():
+        return task_of(model).explain(model, rows), notes
 
 
 def new_rows_for(model: Predictor, data: Any, options: TableOptions) -> NewRows:
     """Pairs the user's data with what the model knows of how to read it."""
     return NewRows(data, options, model.metadata, input_shape_of(model))
+
+
+def _labelled(model: Predictor, data: Any, options: TableOptions) -> tuple[Rows, Notes]:
+    new = new_rows_for(model, data, options)
+    if "task" not in model.metadata:  # a user's own
+        if model.likelihood.parts[1:] or not model.likelihood.has_one_answer:
+            raise UserError("This model was not trained by `lbd train`. Use its own `evaluate`.")
+        names = list(map(str, heads_of(model)[0].class_names))
+        new = replace(new, about=new.about | {"class_names": names})
+    return task_of(model).read_scored(model, new)
 
 
 def _holds_maps(path: Path) -> bool:

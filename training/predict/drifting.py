@@ -8,13 +8,12 @@ from typing import Any
 from keras_lbd.models.asking import inspect
 from keras_lbd.models.predictor import Predictor
 from keras_lbd.training.drift.findings import Comparison, Finding
-from keras_lbd.training.drift.picture_file import MARK
 from keras_lbd.training.drift.plot import worst_columns
 from keras_lbd.training.drift.reference import Reference
 from keras_lbd.training.drift.watching import columns_of
 from keras_lbd.training.errors import UserError, as_user_error
 from keras_lbd.training.evaluation.unfamiliar import Tally
-from keras_lbd.training.files import replacing
+from keras_lbd.training.picture_file import write_plot
 from keras_lbd.training.predict.answers import new_rows_for
 from keras_lbd.training.settings.table_options import TableOptions
 from keras_lbd.training.tasks import task_of
@@ -36,8 +35,7 @@ class Drift:
 
     def draw(self, path: Path) -> None:
         """Writes a picture of the worst columns."""
-        with replacing(path) as draft:
-            worst_columns(self.findings).savefig(draft, format="png", metadata=MARK)
+        write_plot(worst_columns(self.findings), path)
 
     def log(self, run_id: str | None, data: Any) -> tuple[str, int]:
         """Adds the batch to the model's drift run in MLflow, and gives its id and the step."""
@@ -73,7 +71,7 @@ class Drift:
 
 def measure_drift(model: Predictor, data: Any, options: TableOptions) -> Drift:
     """Reads the rows a chunk at a time, and tests them against the model's reference."""
-    if model.novelty is None:
+    if not (model.novelty and model.novelty.reference):
         raise UserError(
             "This model keeps no summary of its training rows, so retrain it with `lbd train`. "
             "Models from before 0.3.0 have none, and nor do recommenders, models that were fitted "

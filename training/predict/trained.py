@@ -12,12 +12,13 @@ import pandas as pd
 from mlflow.entities import Run
 
 from keras_lbd.models.predictor import Predictor
-from keras_lbd.training.drift.picture_file import check_plot
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.evaluation.unfamiliar import Tally
 from keras_lbd.training.libraries import quiet_libraries
-from keras_lbd.training.predict import answers
+from keras_lbd.training.picture_file import check_plot
+from keras_lbd.training.predict import answers, explaining
 from keras_lbd.training.predict.drifting import measure_drift
+from keras_lbd.training.settings.question import Question
 from keras_lbd.training.settings.table_options import TableOptions
 from keras_lbd.training.tracking import store
 from keras_lbd.training.tracking.artifacts import write_export
@@ -48,6 +49,10 @@ class TrainedModel:
         self,
         data: UserData | Records,
         *,
+        level: float | None = None,
+        quantile: float | Sequence[float] | None = None,
+        samples: int | None = None,
+        reasons: int | None = None,
         top: int | None = None,
         encoding: str | None = None,
         decimal: str | None = None,
@@ -59,6 +64,10 @@ class TrainedModel:
         Args:
             data: A DataFrame, a table's file, or one row as a dict or Series. A model that was
                 trained on arrays takes an array, an `.npz` file or images.
+            level: The coverage of the intervals or sets, if not the one it was trained for.
+            quantile: Adds a regressor's quantile at each of these probabilities.
+            samples: How many networks to sample from each member; 50 by default.
+            reasons: How many columns to name for each row, of those that moved its answer most.
             top: How many items a recommender returns for each user.
             encoding, decimal, date_order: These settle a file whose spelling is ambiguous.
             missing: Markers of a missing value, beside those of the training file.
@@ -67,8 +76,8 @@ class TrainedModel:
             >>> keras_lbd.load("latest").predict(houses)[["prediction", "lower", "upper"]]
         """
         options, data = _reading(encoding, decimal, date_order, missing), self._as_rows(data)
-        tally = Tally(self.model)
-        chunks = list(answers.predicted_chunks(self.model, data, options, top, tally))
+        question, tally = Question(level, quantile, samples, reasons, top), Tally(self.model)
+        chunks = list(answers.predicted_chunks(self.model, data, options, question, tally))
         _warn_of(tally)
         keeps_index = isinstance(data, pd.DataFrame) and bool(self.model.metadata.get("schema"))
         return pd.concat(chunks, ignore_index=not keeps_index)
@@ -92,6 +101,41 @@ class TrainedModel:
         scores = answers.evaluate(self.model, self._as_rows(data), options, tally)[0]
         _warn_of(tally)
         return scores.metrics
+
+    @quiet_libraries()
+    def explain(
+        self,
+        data: UserData | Records | None = None,
+        *,
+        plot: str | Path | None = None,
+        encoding: str | None = None,
+        decimal: str | None = None,
+        date_order: str | None = None,
+        missing: Sequence[str] = (),
+    ) -> dict[str, Any]:
+        """Says how much each column matters, and how well the model does on slices of the rows.
+
+        Args:
+            data: Labelled rows that it was not trained on. By default, the run's test rows.
+            plot: A `.png` file for a picture of the importance.
+            encoding, decimal, date_order, missing: These are as in `predict`.
+
+        Returns:
+            What `lbd explain --json` prints, with the `importance` of each column.
+
+        Example:
+            >>> keras_lbd.load("latest").explain()["importance"]
+            {'tenure': 0.081, 'contract': 0.054, 'gender': 0.0}
+        """
+        options = _reading(encoding, decimal, date_order, missing)
+        picture = check_plot(Path(plot)) if plot else None
+        if data is None:
+            found = explaining.kept_explanation(self.run_id)
+        else:
+            found = answers.explain(self.model, self._as_rows(data), options)[0]
+        if picture:
+            explaining.draw(found, picture)
+        return found
 
     @quiet_libraries()
     def drift(

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, Self
 
 from keras_lbd.training.errors import UserError, suggest
+from keras_lbd.training.settings.costs import parse_costs
 from keras_lbd.training.settings.fields import Role, normalised, setting
 from keras_lbd.training.settings.needs import STRATEGIES, Data, Job, Model, Strategy
 from keras_lbd.training.settings.table_options import TableOptions
@@ -69,7 +70,13 @@ class RunConfig:
         requires=[Data.ARRAYS], applies_to=[Job.MASKS],
     )
 
-    target: str | None = _of_columns(None, "The column to predict.")
+    target: str | tuple[str, ...] | None = _of_columns(
+        None, "The column to predict. Repeatable.", one_or_more=True
+    )
+    weight: str | None = setting(
+        "Tables", None, "A column that says how much each row counts.",
+        requires=[Data.TABLE, Data.ROWS, Job.COVERAGE],
+    )
     drop: tuple[str, ...] = _of_columns((), "A column to leave out. Repeatable.")
     type: tuple[str, ...] = _of_columns(
         (), "COLUMN=number, category, boolean, date or time. Repeatable."
@@ -108,12 +115,18 @@ class RunConfig:
     activation: str | None = setting("Model", None, "Any Keras activation." + _BY_DATA, _OWN)
     likelihood: str | None = setting(
         "Model", None,
-        "For regression, constant or input-dependent noise; for a VAE, gaussian or bernoulli.",
-        Role.BY_MODEL, [Job.NOISE], choices=("gaussian", "heteroscedastic", "bernoulli"),
+        "For regression: constant noise, noise that varies, outliers or counts. bernoulli is for "
+        "a VAE.",
+        Role.BY_MODEL, [Job.NOISE],
+        choices=("gaussian", "heteroscedastic", "student_t", "negative_binomial", "bernoulli"),
     )
     target_transform: str = setting(
-        "Model", "none", "log suits a positive, skewed target.",
-        requires=[Job.TARGET_VALUES], choices=("none", "log"),
+        "Model", "none", "log suits a positive, skewed target, and log1p one with zeros too.",
+        requires=[Job.TARGET_VALUES], choices=("none", "log", "log1p"),
+    )
+    floor_at_zero: bool = setting(
+        "Model", True, "Predict nothing negative for a target that never is, and crowds 0.",
+        applies_to=[Job.TARGET_VALUES], in_version_1=False,
     )
 
     latent: int | None = _of_latents("Latent units." + _BY_DATA, least=1, most=4096)
@@ -196,6 +209,14 @@ class RunConfig:
     per_class: bool = setting(
         "Uncertainty", False, "Make prediction sets cover every class.", applies_to=[Job.CLASS_SETS]
     )
+    likeliest_in_set: bool = setting(
+        "Uncertainty", True, "Put the likeliest class in every prediction set.",
+        applies_to=[Job.CLASS_SETS], in_version_1=False,
+    )
+    cost: tuple[str, ...] = setting(
+        "Uncertainty", (), "CLASS=N: missing that class costs N, any other 1. Repeatable.",
+        Role.UNNAMED, requires=[Job.CLASS_SETS],
+    )
     sharpen_ensemble: bool = setting(
         "Uncertainty", True, "Lower an ensemble's temperature by what averaging gains.",
         applies_to=[Job.CLASS_SETS], in_version_1=False,
@@ -203,6 +224,10 @@ class RunConfig:
     unfamiliar_share: float = setting(
         "Uncertainty", 0.01, "The share of ordinary rows to flag as unfamiliar; 0 for no novelty.",
         applies_to=[Data.ROWS], least=0, most=0.5, in_version_1=0.0,
+    )
+    explain: bool = setting(
+        "Uncertainty", True, "Measure which columns matter, and where the model is weak.",
+        Role.UNNAMED, applies_to=[Job.COVERAGE],
     )
 
     experiment: str | None = setting("Tracking", None, "The MLflow experiment.", Role.LABEL)
@@ -218,6 +243,7 @@ class RunConfig:
         if self.input_rate and self.input_rate < 1e-4:
             raise UserError(f"--input-rate must be 0, or at least 0.0001; got {self.input_rate}.")
         self.table_options()
+        parse_costs(self.cost)
 
     def table_options(self) -> TableOptions:
         """The settings that the table reader takes."""

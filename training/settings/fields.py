@@ -50,7 +50,8 @@ def setting(
         requires: A run that lacks one of these refuses the setting.
         applies_to: A run that lacks one of these warns of it, and goes on without it.
         **rules: Its `choices`, or its bounds: `least`, `above`, `most` and `below`, and any
-            `words` that may stand for a number. A setting that configs of version 1 lack says with
+            `words` that may stand for a number. With `one_or_more`, it may be repeated.
+            A setting that configs of version 1 lack says with
             `in_version_1` how those ran.
     """
     about = {"group": group, "help": text, "role": role}
@@ -75,6 +76,9 @@ def normalised(setting: Field[Any], value: Any) -> Any:
     kind, rules = value_type(setting), setting.metadata
     if isinstance(value, str) and value.strip().lower() in rules.get("words", ()):
         return value.strip().lower()
+    if rules.get("one_or_more"):  # one stays plain text, as stored configs have it
+        names = _converted(tuple[str, ...], list(value) if np.ndim(value) == 1 else value)
+        return names if names[1:] else next(iter(names), None)
     try:
         value = _converted(kind, value)
     except (TypeError, ValueError):

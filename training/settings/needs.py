@@ -35,8 +35,8 @@ class Job(Enum):
 
     NOISE = "{flag} is for regression and the VAE, and this run is neither."
     TARGET_VALUES = "{flag} is for regression, which this run is not."
-    CLASS_SETS = "{flag} is for a classifier's prediction sets, which this run does not make."
-    COVERAGE = "{flag} is for intervals and prediction sets, which the {model} does not make."
+    CLASS_SETS = "{flag} is for a classifier with prediction sets, which this run does not make."
+    COVERAGE = "{flag} is for a model with intervals or prediction sets, which the {model} is not."
     CALIBRATION = "{flag} has no effect, because the {model} is not calibrated."
     MASKS = "{flag} is for a segmenter's masks, which this run does not use."
     COLUMNS = "{flag} is for a table's columns, which this {model} does not take."

@@ -15,7 +15,8 @@ class TableOptions:
     """How to read a table. Whatever is left unset is inferred.
 
     Attributes:
-        target: The column to predict.
+        target: The column to predict, or several.
+        weight: A column that says how much each row counts.
         drop: Columns to leave out.
         types: Kinds to force, each as `COLUMN=KIND`.
         missing: Further markers of a missing value, such as `-200`.
@@ -25,7 +26,7 @@ class TableOptions:
         date_order: How to read 01/02/2024: `dmy`, `mdy` or `ymd`.
     """
 
-    target: str | None = None
+    target: str | tuple[str, ...] | None = None
     task: TaskName | None = None
     drop: tuple[str, ...] = ()
     types: tuple[str, ...] = ()
@@ -34,6 +35,7 @@ class TableOptions:
     encoding: str | None = None
     decimal: str | None = None
     date_order: str | None = None
+    weight: str | None = None
 
     def __post_init__(self) -> None:
         _check_choice("--task", self.task, ("classification", "regression"))
@@ -45,6 +47,11 @@ class TableOptions:
                     f"--type takes COLUMN=KIND, where KIND is one of {', '.join(_KINDS)}; "
                     f"got {', '.join(map(repr, self.types))}."
                 )
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        """The columns to predict."""
+        return (self.target,) if isinstance(self.target, str) else self.target or ()
 
     def forced_kinds(self) -> dict[str, str]:
         """`types` as a mapping from column to kind."""

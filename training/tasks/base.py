@@ -1,6 +1,6 @@
 """What a run asks of a task."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,11 +18,13 @@ from keras_lbd.training.data.new_rows import NewRows, Notes
 from keras_lbd.training.data.tables.writing import join_outputs
 from keras_lbd.training.dataset import Dataset, Inputs, Rows
 from keras_lbd.training.errors import UserError, as_user_error
+from keras_lbd.training.evaluation import advice
 from keras_lbd.training.evaluation.plots.calibration import CLASS_AXES
 from keras_lbd.training.evaluation.scores import NLL, Scores
 from keras_lbd.training.evaluation.unfamiliar import Tally, novelty_columns
 from keras_lbd.training.settings.config import RunConfig
 from keras_lbd.training.settings.needs import Job
+from keras_lbd.training.settings.question import Question
 
 OOD_METRICS = ("ood_auroc", "ood_auroc_novelty")  # in a comparison's table
 
@@ -55,6 +57,30 @@ class TrainingRows:
     features: Any
     encoder: Encoder | None
     folds: list[Fold]
+    classes_by_target: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ServedColumn:
+    """How `served_model.py` makes one column from an export's outputs.
+
+    Attributes:
+        output: The output that it is made from, if that has another name.
+        form: `"value"`, `"text"`, or from classes along the last axis `"likeliest"`, `"highest"`
+            or `"set"`; `"label"` is from a class's index.
+        part: Picks one of several targets or labels that share the output.
+        of_yes: Whether the output is a probability of yes, which stands for two classes.
+        index: Picks one class.
+        labels: What the classes are called.
+    """
+
+    name: str
+    output: str | None = None
+    form: str = "value"
+    part: int | None = None
+    of_yes: bool = False
+    index: int | None = None
+    labels: Sequence[Any] = ()
 
 
 @dataclass(frozen=True)
@@ -72,6 +98,7 @@ class Evaluation:
     Attributes:
         others: The metrics of what the model is set beside, by name.
         curves: `reliability` and `deferral`, for tasks that have them.
+        explanation: What `lbd explain` shows, for a model with columns.
     """
 
     scores: Scores
@@ -79,6 +106,7 @@ class Evaluation:
     curves: dict[str, Any] = field(default_factory=dict)
     figures: dict[str, Figure] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    explanation: dict[str, Any] | None = None
 
 
 class Task:
@@ -89,10 +117,12 @@ class Task:
     held_out_share = 0.2  # of a single network's rows
     stratifies = False  # whether those hold each class in proportion
     scales: tuple[str, ...] = ()  # the fields of `Scales` that calibration fits
+    takes: tuple[str, ...] = ()  # the flags of `lbd predict` that only some tasks do
     logged_rows = 1000  # how many validation rows are sampled after every epoch
 
     headline = NLL  # what a comparison ranks by
     compared_metrics: tuple[str, ...] = ()  # the columns of a comparison's table
+    closing_metrics: tuple[str, ...] = ()  # the rows of a run's last table, by default those
     progress_metrics: tuple[str, ...] = ("val_nll", "val_accuracy")
     detectors: Mapping[str, str] = {
         "total uncertainty": "ood_auroc",
@@ -113,6 +143,15 @@ class Task:
     def shrinks_ensembles(self, config: RunConfig) -> bool:
         """Says whether calibration measures what averaging the members gains."""
         return False
+
+    def fitted_scales(self, model: Predictor) -> dict[str, float]:
+        """Gives the scales that calibration has fitted, by name."""
+        return {name: float(getattr(model.calibration.scales(), name)) for name in self.scales}
+
+    def closing(self, model: Predictor, metrics: Mapping[str, float]) -> list[str]:
+        """Names the few metrics that matter most, of those that were measured."""
+        wanted = (*(self.closing_metrics or self.compared_metrics), "unfamiliar", *OOD_METRICS)
+        return [name for name in dict.fromkeys(wanted) if name in metrics]
 
     def compiled_metrics(self) -> list[Any]:
         """Gives the metrics for `compile`."""
@@ -146,32 +185,40 @@ class Task:
         """Reads the rows for `lbd evaluate`, with whatever labels the task needs, and notes."""
         return new.labelled()
 
+    def coverage_warnings(self, model: Predictor, scores: Scores, rows: int) -> list[str]:
+        """Warns of intervals or sets that cover too few of the scored rows."""
+        return advice.coverage_warnings(scores, rows, model.calibration.level)
+
+    def explain(self, model: Predictor, rows: Rows) -> dict[str, Any]:
+        """Measures which columns matter on labelled rows, for `lbd explain`."""
+        raise UserError("`lbd explain` is for a classifier or regressor, which this model is not.")
+
     def score(self, model: Predictor, rows: Rows) -> Scores:
         """Computes the test metrics, for `lbd evaluate`."""
         raise NotImplementedError
 
     def answers(
-        self, model: Predictor, new: NewRows, top: int | None, tally: Tally
+        self, model: Predictor, new: NewRows, question: Question, tally: Tally
     ) -> Iterator[pd.DataFrame]:
         """Gives the rows that `lbd predict` writes, a few thousand at a time."""
-        if top is not None:
-            raise UserError("--top is for the recommender. Leave it out.")
         for cells, x in new.chunks():
             with as_user_error():
-                outputs, judged = self.outputs(model, x)
+                outputs, judged = self.outputs(model, x, question)
             tally.add(judged)
             yield join_outputs(cells, outputs | novelty_columns(judged))
 
-    def outputs(self, model: Predictor, x: Inputs) -> Outputs:
+    def outputs(self, model: Predictor, x: Inputs, question: Question) -> Outputs:
         """Gives the task's own columns for `lbd predict`, and the verdict on each row."""
         raise NotImplementedError
 
-    def maps(self, model: Predictor, new: NewRows, tally: Tally) -> dict[str, np.ndarray]:
+    def maps(
+        self, model: Predictor, new: NewRows, samples: int, tally: Tally
+    ) -> dict[str, np.ndarray]:
         """Gives the arrays that `lbd predict` writes to an `.npz` file."""
         raise UserError("Only a segmenter writes an .npz. End --output in .csv, .tsv or .parquet.")
 
-    def served_columns(self, model: Predictor) -> list[str]:
-        """Names the MLflow model's columns, of those that `served_model.py` can make."""
+    def served_columns(self, model: Predictor) -> list[ServedColumn]:
+        """Describes the task's own columns of the MLflow model."""
         raise NotImplementedError
 
     def watched(self, model: Predictor, gist: np.ndarray) -> dict[str, np.ndarray]:

@@ -1,19 +1,28 @@
 """One class for each row."""
 
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, cast
+from dataclasses import asdict, replace
+from typing import Any
 
 import numpy as np
 
-from keras_lbd.models.inference.results import ClassPrediction
-from keras_lbd.models.likelihoods.base import ClassLikelihood
+from keras_lbd.models.inference.results import ClassPrediction, both_answers, selected
+from keras_lbd.models.likelihoods.classes import ClassLikelihood
 from keras_lbd.models.predictor import Predictor
-from keras_lbd.training.dataset import Inputs
-from keras_lbd.training.evaluation import class_metrics
+from keras_lbd.training.errors import UserError
+from keras_lbd.training.evaluation import class_metrics, decision_metrics
+from keras_lbd.training.evaluation.forms import made
+from keras_lbd.training.evaluation.heads import Head
+from keras_lbd.training.evaluation.scores import Weights
 from keras_lbd.training.settings.config import RunConfig
 from keras_lbd.training.settings.needs import Job
-from keras_lbd.training.tasks.base import OOD_METRICS, Outputs
+from keras_lbd.training.settings.question import Question
+from keras_lbd.training.tasks.base import OOD_METRICS, ServedColumn
 from keras_lbd.training.tasks.supervised import Supervised, single_output
+
+_DOUBTS = ("entropy", "mutual_information")
+_SHOWN_RECALLS = 2
 
 
 class Classification(Supervised):
@@ -23,7 +32,12 @@ class Classification(Supervised):
     has = (Job.CALIBRATION, Job.COVERAGE, Job.CLASS_SETS)
     stratifies = True
     scales = ("temperature",)
+    takes = ("level", "reasons")
     compared_metrics = ("nll", "accuracy", "ece", "brier", "pavpu", *OOD_METRICS)
+    closing_metrics = (
+        "accuracy", "roc_auc", "nll", "ece", "set_coverage", "set_size", "cost",
+        "cost_of_prediction",
+    )  # fmt: skip
 
     def recognises(self, model: Predictor) -> bool:
         return isinstance(model.likelihood, ClassLikelihood)
@@ -34,49 +48,98 @@ class Classification(Supervised):
     def compiled_metrics(self) -> list[Any]:
         return ["accuracy"]
 
-    def outputs(self, model: Predictor, x: Inputs) -> Outputs:
-        prediction = cast(ClassPrediction, model.predict_distribution(x))
-        mean = single_output(prediction.mean, rank=2)
-        mean = np.hstack([1 - mean, mean]) if mean.shape[1] == 1 else mean
-        names = class_names(model, mean.shape[1])
-        outputs = {
-            "prediction": typed(names)[mean.argmax(axis=1)],
-            "confidence": mean.max(axis=1),
-            "entropy": prediction.entropy,
-            "mutual_information": prediction.mutual_information,
-        }
-        if model.calibration.set_thresholds:
-            sets = model.calibration.prediction_sets(mean, prediction.unfamiliar)
-            outputs["prediction_set"] = np.array(["|".join(names[row]) for row in sets], object)
-        outputs |= {f"probability_{name}": mean[:, index] for index, name in enumerate(names)}
-        return outputs, prediction
+    def closing(self, model: Predictor, metrics: Mapping[str, float]) -> list[str]:
+        """After the accuracy come the lowest recalls, which it can hide."""
+        accuracy, *others = super().closing(model, metrics)
+        recalls = sorted(
+            (name for name in metrics if name.startswith("recall/")), key=metrics.__getitem__
+        )
+        return [accuracy, *recalls[:_SHOWN_RECALLS], *others]
 
-    def watched(self, model: Predictor, gist: np.ndarray) -> dict[str, np.ndarray]:
-        names = class_names(model, gist.shape[1]).astype(str)
+    def flattened(self, head: Head, y: np.ndarray, prediction: Any) -> tuple[np.ndarray, Any]:
+        """Makes a row of each position, or of each yes-or-no output."""
+        mean, doubts = prediction.mean, [getattr(prediction, name) for name in _DOUBTS]
+        if head.likelihood.has_labels:
+            doubts = [np.repeat(part, mean.shape[-1]) / mean.shape[-1] for part in doubts]
+            mean, y = np.asarray(both_answers(mean)), y > 0.5
+        else:
+            y = head.likelihood.class_indices(y, mean.ndim)
+        if y.size != len(mean):
+            prediction = selected(prediction, lambda values: values)  # novelty is of whole rows
+        flat = {name: part.ravel() for name, part in zip(_DOUBTS, doubts, strict=True)}
+        flat |= {"mean": mean.reshape(-1, mean.shape[-1]), "_has_labels": False}
+        return y.ravel().astype(int), replace(prediction, **flat)
+
+    def columns(
+        self, head: Head, prediction: ClassPrediction, question: Question
+    ) -> dict[str, np.ndarray]:
+        mean, sets = single_output(prediction.mean, most_rank=2), None
+        if head.calibration.set_thresholds:
+            sets = prediction.sets(question.level)
+        elif question.level is not None:
+            raise UserError("This model is not calibrated, so it has no sets to give a --level.")
+        outputs = {name: getattr(prediction, name) for name in ("mean", *_DOUBTS)}
+        outputs["prediction_set"] = sets
+        if head.calibration.costs:
+            outputs["decision"] = np.asarray(head.calibration.decisions(mean))
+        by_served_name = {head.served(name): values for name, values in outputs.items()}
+        return {each.name: made(asdict(each), by_served_name) for each in self.served(head)}
+
+    def served(self, head: Head) -> list[ServedColumn]:
+        doubts = [ServedColumn(head.named(name), head.served(name)) for name in _DOUBTS]
+        if head.likelihood.has_labels and head.likelihood.width > 1:
+            return [*_for_each_label(head), *doubts]
+        names = list(map(str, head.class_names))
+        labels = typed(np.array(head.class_names, object)).tolist()
+        mean = ServedColumn("", head.served("mean"), of_yes=head.likelihood.has_labels)
+        columns = [
+            replace(mean, name=head.named("prediction"), form="likeliest", labels=labels),
+            replace(mean, name=head.named("confidence"), form="highest"),
+            *doubts,
+        ]
+        for name, form, words, is_there in (
+            ("prediction_set", "set", names, head.calibration.set_thresholds),
+            ("decision", "label", labels, head.calibration.costs),
+        ):
+            if is_there:
+                columns.append(
+                    ServedColumn(head.named(name), head.served(name), form, labels=words)
+                )
+        if head.name and len(names) == 2:
+            return [*columns, replace(mean, name=head.named("probability"), index=1)]
+        stem = head.named("probability")
+        return columns + [replace(mean, name=f"{stem}_{x}", index=i) for i, x in enumerate(names)]
+
+    def watched_of(self, head: Head, gist: np.ndarray) -> dict[str, np.ndarray]:
+        names = np.array(head.class_names, str)
         return {"prediction": names[gist.argmax(axis=1)], "raw confidence": gist.max(axis=1)}
 
-    def served_columns(self, model: Predictor) -> list[str]:
-        sets = ["prediction_set"] if model.calibration.set_thresholds else []
-        each = (f"probability_{name}" for name in model.metadata["class_names"])
-        return ["prediction", "confidence", "entropy", "mutual_information", *sets, *each]
-
-    def held_out_answers(
-        self, likelihood: Any, y: np.ndarray, outputs: np.ndarray
-    ) -> tuple[Any, ...]:
-        return y, np.asarray(likelihood.logits(outputs))
-
-    def flattened(self, model: Predictor, y: np.ndarray, prediction: Any) -> tuple[np.ndarray, Any]:
-        """Makes a row of each position, or of each yes-or-no output."""
-        mean, doubts = prediction.mean, [prediction.entropy, prediction.mutual_information]
-        if model.likelihood.kind == "bernoulli":
-            doubts = [np.repeat(part, mean.shape[-1]) / mean.shape[-1] for part in doubts]
-            mean, y = np.stack([1 - mean, mean], axis=-1), y > 0.5
-        elif y.shape == mean.shape:
-            y = y.argmax(axis=-1)
-        flat = ClassPrediction(
-            mean.reshape(-1, mean.shape[-1]), doubts[0].ravel(), doubts[1].ravel()
+    def of_baseline(
+        self, head: Head, y: np.ndarray, answers: np.ndarray, weights: Weights
+    ) -> dict[str, float]:
+        decided = decision_metrics.of_probabilities(
+            y, answers, head.class_names, head.calibration, weights
         )
-        return y.ravel().astype(int), flat
+        shown = {
+            name: value for name, value in decided.items() if not name.startswith("precision/")
+        }
+        return class_metrics.probability_metrics(y, answers, weights) | shown
+
+
+def _for_each_label(head: Head) -> list[ServedColumn]:
+    """Describes the columns of an output that has several yes-or-no labels."""
+    columns = []
+    for part, label in enumerate(head.class_names):
+        mean = ServedColumn("", head.served("mean"), part=part, of_yes=True, labels=[0, 1])
+        own = [
+            replace(mean, name="prediction", form="likeliest"),
+            replace(mean, name="probability", index=1),
+        ]
+        if head.calibration.set_thresholds:
+            sets = head.served("prediction_set")
+            own.append(ServedColumn("prediction_set", sets, "set", part, labels=["0", "1"]))
+        columns += [replace(each, name=f"{head.named(each.name)}_{label}") for each in own]
+    return columns
 
 
 def class_names(model: Predictor, classes: int) -> np.ndarray:

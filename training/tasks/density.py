@@ -24,12 +24,14 @@ from keras_lbd.training.evaluation.scores import Scores, auroc
 from keras_lbd.training.evaluation.unfamiliar import flagged_share, novelty_detection
 from keras_lbd.training.settings.config import RunConfig
 from keras_lbd.training.settings.needs import Job
+from keras_lbd.training.settings.question import Question
 from keras_lbd.training.tasks.base import (
     OOD_METRICS,
     Evaluation,
     Finished,
     Outputs,
     ScoredRows,
+    ServedColumn,
     Task,
     TrainingRows,
     validation_names,
@@ -101,16 +103,16 @@ class Density(Task):
             model.likelihood.check_scale(np.asarray(rows.x))
         return Scores(_metrics(_sampled(model, rows.x, _IMPORTANCE_SAMPLES)))
 
-    def outputs(self, model: Predictor, x: Inputs) -> Outputs:
-        prediction = _predict(model, x, DEFAULT_SAMPLES)
+    def outputs(self, model: Predictor, x: Inputs, question: Question) -> Outputs:
+        prediction = _predict(model, x, question.samples or DEFAULT_SAMPLES)
         latent = {f"latent_{unit}": z for unit, z in enumerate(prediction.latent.T, start=1)}
         return {"anomaly_score": prediction.anomaly_score} | latent, prediction
 
     def watched(self, model: Predictor, gist: np.ndarray) -> dict[str, np.ndarray]:
         return {"anomaly_score": gist[:, 0]}
 
-    def served_columns(self, model: Predictor) -> list[str]:
-        return ["anomaly_score", "bound", "latent", "latent_std"]
+    def served_columns(self, model: Predictor) -> list[ServedColumn]:
+        return list(map(ServedColumn, ("anomaly_score", "bound", "latent", "latent_std")))
 
     def validate(self, model: Predictor, x: Any, y: Any, samples: int) -> dict[str, float]:
         return validation_names(_metrics(_sampled(model, x, samples)), ("nll",))

@@ -29,10 +29,12 @@ from keras_lbd.training.evaluation.scores import Headline, Scores
 from keras_lbd.training.evaluation.unfamiliar import Tally
 from keras_lbd.training.settings.config import RunConfig
 from keras_lbd.training.settings.needs import Job
+from keras_lbd.training.settings.question import Question
 from keras_lbd.training.tasks.base import (
     Evaluation,
     Finished,
     ScoredRows,
+    ServedColumn,
     Task,
     TrainingRows,
     validation_names,
@@ -51,6 +53,7 @@ class Ranking(Task):
     held_out_share = 0.1
     logged_rows = 100
     has = (Job.BASELINES,)
+    takes = ("top",)
     headline = Headline(HEADLINE, "NDCG@100", sign=-1)
     compared_metrics = (HEADLINE, "recall_at_20", "recall_at_50", "nll")
     progress_metrics = ("val_negative_bound", f"val_{HEADLINE}")
@@ -90,10 +93,10 @@ class Ranking(Task):
         return Scores(means(by_user(model, hidden_items(rows.x))))
 
     def answers(
-        self, model: Predictor, new: NewRows, top: int | None, tally: Tally
+        self, model: Predictor, new: NewRows, question: Question, tally: Tally
     ) -> Iterator[pd.DataFrame]:
         """Gives a row for each user and recommended item, with the user's uncertainty."""
-        top = _DEFAULT_TOP if top is None else top
+        top = _DEFAULT_TOP if question.top is None else question.top
         if not 1 <= top <= MOST_RECOMMENDED:
             raise UserError(f"--top must be from 1 to {MOST_RECOMMENDED}; got {top}.")
         users, x, notes = _read_users(new)
@@ -105,10 +108,10 @@ class Ranking(Task):
         for note in notes:
             _log.warning(note)
         about, step = model.metadata, rows_per_batch(x.shape[1])
-        ids = np.array(about["items"], object)
+        ids, samples = np.array(about["items"], object), question.samples or DEFAULT_SAMPLES
         for start in range(0, len(users), step):
             seen = x[start : start + step].toarray()
-            prediction = cast(ClassPrediction, model.predict_distribution(seen))
+            prediction = cast(ClassPrediction, model.predict_distribution(seen, samples))
             items, scores = (
                 np.asarray(v)[:, :top] for v in top_unseen(prediction.mean, seen).values()
             )
@@ -124,8 +127,10 @@ class Ranking(Task):
             outputs["known_items"] = known_items[start + row]
             yield join_outputs(pd.DataFrame(pairs), outputs)
 
-    def served_columns(self, model: Predictor) -> list[str]:
-        return ["entropy", "mutual_information", "top_items", "top_scores"]
+    def served_columns(self, model: Predictor) -> list[ServedColumn]:
+        items = ServedColumn("top_items", "top_item_ids", "text")
+        doubts = map(ServedColumn, ("entropy", "mutual_information"))
+        return [*doubts, items, ServedColumn("top_scores")]
 
     def validate(self, model: Predictor, x: Any, y: Any, samples: int) -> dict[str, float]:
         users = hide_items(csr_array(x), seed=0)
@@ -147,7 +152,11 @@ def hidden_items(x: Any) -> Hidden:
 
 def by_user(model: Predictor, users: Hidden, samples: int = DEFAULT_SAMPLES) -> dict[str, Any]:
     """Each user's metrics."""
-    return user_metrics(lambda x: model.predict_distribution(x, samples).mean, *users, True)
+
+    def scores(x: Any) -> np.ndarray:
+        return cast(ClassPrediction, model.predict_distribution(x, samples)).mean
+
+    return user_metrics(scores, *users, True)
 
 
 def _read_users(new: NewRows) -> tuple[np.ndarray, csr_array, Notes]:

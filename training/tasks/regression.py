@@ -1,22 +1,29 @@
 """One number for each row."""
 
-from typing import Any, cast
+from typing import Any
 
 import keras
 import numpy as np
 
+from keras_lbd.models.inference.calibration import LEVEL_STEPS
 from keras_lbd.models.inference.results import RegressionPrediction
-from keras_lbd.models.likelihoods.gaussian import Gaussian
+from keras_lbd.models.likelihoods.numbers import NumberLikelihood
 from keras_lbd.models.predictor import Predictor
-from keras_lbd.training.data.arrays.labelled import check_positive
 from keras_lbd.training.data.new_rows import NewRows, Notes
-from keras_lbd.training.dataset import Inputs, Rows
+from keras_lbd.training.dataset import Rows
+from keras_lbd.training.errors import UserError
 from keras_lbd.training.evaluation import regression_metrics
+from keras_lbd.training.evaluation.heads import Head, heads_of, targets_of
 from keras_lbd.training.evaluation.plots.calibration import CurveAxes
+from keras_lbd.training.evaluation.scores import Weights
 from keras_lbd.training.settings.config import RunConfig
 from keras_lbd.training.settings.needs import Job
-from keras_lbd.training.tasks.base import OOD_METRICS, Outputs
+from keras_lbd.training.settings.question import Question
+from keras_lbd.training.target_values import check_values
+from keras_lbd.training.tasks.base import OOD_METRICS, ServedColumn
 from keras_lbd.training.tasks.supervised import Supervised, single_output
+
+_SERVED = ("prediction", "epistemic_std", "lower", "std", "upper")
 
 
 class Regression(Supervised):
@@ -27,11 +34,13 @@ class Regression(Supervised):
     monitor = ("val_rmse", "min")  # the NLL mostly shows the noise, which calibration will set
     scales = ("spread", "noise", "overall")
     compared_metrics = ("nll", "rmse", "crps", "coverage", "interval_width", *OOD_METRICS)
+    closing_metrics = ("rmse", "mae", "crps", "nll", "coverage", "interval_width")
+    takes = ("level", "quantile", "reasons")
     progress_metrics = ("val_nll", "val_rmse")
     curve_axes = CurveAxes("interval level", "coverage", "RMSE")
 
     def recognises(self, model: Predictor) -> bool:
-        return isinstance(model.likelihood, Gaussian)
+        return isinstance(model.likelihood, NumberLikelihood)
 
     def shrinks_ensembles(self, config: RunConfig) -> bool:
         return True
@@ -41,28 +50,66 @@ class Regression(Supervised):
 
     def read_scored(self, model: Predictor, new: NewRows) -> tuple[Rows, Notes]:
         rows, notes = new.labelled()
-        if model.likelihood.target.log:
-            check_positive(rows.y)
+        check_numbers(model, rows)
         return rows, notes
 
-    def outputs(self, model: Predictor, x: Inputs) -> Outputs:
-        prediction = cast(RegressionPrediction, model.predict_distribution(x))
-        mean = single_output(prediction.mean, rank=1)
-        lower, upper = prediction.interval(model.calibration.level)
-        spreads = {"std": prediction.std, "epistemic_std": prediction.epistemic_std}
-        return {"prediction": mean, **spreads, "lower": lower, "upper": upper}, prediction
+    def flattened(self, head: Head, y: np.ndarray, prediction: Any) -> tuple[np.ndarray, Any]:
+        return y.reshape(prediction.mean.shape), prediction
 
-    def watched(self, model: Predictor, gist: np.ndarray) -> dict[str, np.ndarray]:
+    def columns(
+        self, head: Head, prediction: RegressionPrediction, question: Question
+    ) -> dict[str, np.ndarray]:
+        mean = single_output(prediction.mean, most_rank=2)
+        lower, upper = prediction.interval(question.level or head.calibration.level)
+        bounds = {"lower": lower, "upper": upper}
+        bounds |= {f"quantile_{each:g}": prediction.quantile(each) for each in question.quantile}
+        _check_vouched_for(head, question)
+        spreads = {"std": prediction.std, "epistemic_std": prediction.epistemic_std}
+        columns = head.with_names({"prediction": mean, **spreads, **bounds})
+        if mean.ndim == 1:
+            return columns
+        parts = range(mean.shape[1])
+        return {f"{name}_{i}": values[:, i] for i in parts for name, values in columns.items()}
+
+    def served(self, head: Head) -> list[ServedColumn]:
+        is_wide = head.likelihood.rank == 2 and head.likelihood.targets > 1
+        return [
+            ServedColumn(
+                head.named(name) + (f"_{part}" if is_wide else ""),
+                head.served("mean" if name == "prediction" else name),
+                part=part,
+            )
+            for part in (range(head.likelihood.targets) if is_wide else [None])
+            for name in _SERVED
+        ]
+
+    def watched_of(self, head: Head, gist: np.ndarray) -> dict[str, np.ndarray]:
         return {"prediction": gist[:, 0]}
 
-    def served_columns(self, model: Predictor) -> list[str]:
-        return ["prediction", "epistemic_std", "lower", "std", "upper"]
+    def of_baseline(
+        self, head: Head, y: np.ndarray, answers: np.ndarray, weights: Weights
+    ) -> dict[str, float]:
+        return regression_metrics.error_metrics(y, answers, weights)
 
-    def held_out_answers(
-        self, likelihood: Any, y: np.ndarray, outputs: np.ndarray
-    ) -> tuple[Any, ...]:
-        means, noise = (np.asarray(part)[..., 0] for part in likelihood.parameters(outputs))
-        return likelihood.target.standardise_array(y), means, noise
 
-    def nll_offset(self, model: Predictor, y: np.ndarray) -> float:
-        return float(np.mean(model.likelihood.target.log_stretch(y)))
+def check_numbers(model: Predictor, rows: Rows) -> None:
+    """Refuses targets to which the model can give no likelihood."""
+    for head, y in zip(heads_of(model), targets_of(model, rows.y), strict=True):
+        if isinstance(head.likelihood, NumberLikelihood):
+            check_values(y, head.likelihood.kind, head.likelihood.target.transform, head.name)
+
+
+def _check_vouched_for(head: Head, question: Question) -> None:
+    """Refuses a level at which the bounds would be infinite."""
+    calibration = head.calibration
+    if not calibration.half_widths:
+        return
+    scores = list(map(calibration.signed_score, question.quantile))
+    if not np.isfinite(
+        [*scores, calibration.half_width(question.level or calibration.level)]
+    ).all():
+        raise UserError(
+            "This model was calibrated on too few rows to vouch for that. Its highest --level is "
+            f"{len(calibration.half_widths) / LEVEL_STEPS:g}, "
+            "and a --quantile must be no further out."
+        )

@@ -12,6 +12,8 @@ from keras_lbd.models.asking import inspect, sample_outputs, unhumbled
 from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.inference.batches import batches
 from keras_lbd.models.inference.calibration import Calibration
+from keras_lbd.models.inference.fitting import fit_temperature, held_out_nll
+from keras_lbd.models.inference.held_out import HeldOut
 from keras_lbd.models.inference.results import ClassPrediction, Familiarity
 from keras_lbd.models.predictor import Predictor
 from keras_lbd.models.serving.export import DEFAULT_SAMPLES
@@ -20,7 +22,6 @@ from keras_lbd.training.data.new_rows import NewRows, Notes
 from keras_lbd.training.dataset import Inputs, Rows
 from keras_lbd.training.errors import as_user_error
 from keras_lbd.training.evaluation import class_metrics
-from keras_lbd.training.evaluation.calibrate import HeldOut, fit_temperature, held_out_nll
 from keras_lbd.training.evaluation.pixel_metrics import (
     PixelMaps,
     pixel_losses,
@@ -41,12 +42,14 @@ from keras_lbd.training.evaluation.unfamiliar import (
 )
 from keras_lbd.training.settings.config import RunConfig
 from keras_lbd.training.settings.needs import Job
+from keras_lbd.training.settings.question import Question
 from keras_lbd.training.tasks.base import (
     OOD_METRICS,
     Evaluation,
     Finished,
     Outputs,
     ScoredRows,
+    ServedColumn,
     Task,
     TrainingRows,
     validation_names,
@@ -113,9 +116,10 @@ class Segmentation(Task):
     def score(self, model: Predictor, rows: Rows) -> Scores:
         return Scores(_scored(model, rows.x, rows.y, DEFAULT_SAMPLES)[1])
 
-    def outputs(self, model: Predictor, x: Inputs) -> Outputs:
+    def outputs(self, model: Predictor, x: Inputs, question: Question) -> Outputs:
         """For each image: its commonest class, mean uncertainty, and each class's share."""
-        maps, names = _pixel_maps(model, x), class_names(model, _classes(model))
+        maps = _pixel_maps(model, x, question.samples or DEFAULT_SAMPLES)
+        names = class_names(model, _classes(model))
         counts = [np.bincount(image.ravel(), minlength=len(names)) for image in maps.prediction]
         shares = np.array(counts) / maps.prediction[0].size
         means = {name: values.mean(axis=(1, 2)) for name, values in vars(maps).items()}
@@ -127,18 +131,25 @@ class Segmentation(Task):
         names = class_names(model, gist.shape[1])
         return {f"share_{name}": shares for name, shares in zip(names, gist.T, strict=True)}
 
-    def maps(self, model: Predictor, new: NewRows, tally: Tally) -> dict[str, np.ndarray]:
+    def maps(
+        self, model: Predictor, new: NewRows, samples: int, tally: Tally
+    ) -> dict[str, np.ndarray]:
         cells, x = new.arrays()
         with as_user_error():
-            maps = _pixel_maps(model, x)
+            maps = _pixel_maps(model, x, samples)
         labels = typed(class_names(model, _classes(model)))
         names = {"filename": cells["file"].to_numpy(str)} if "file" in cells else {}
         tally.add(judged := _judged(model, x))
         pixels = vars(maps) | {"prediction": labels[maps.prediction]}
         return pixels | names | novelty_columns(judged)
 
-    def served_columns(self, model: Predictor) -> list[str]:
-        return ["confidence", "entropy", "mutual_information", "prediction"]
+    def served_columns(self, model: Predictor) -> list[ServedColumn]:
+        labels = typed(class_names(model, _classes(model))).tolist()
+        return [
+            ServedColumn("confidence", "mean", "highest"),
+            *map(ServedColumn, ("entropy", "mutual_information")),
+            ServedColumn("prediction", "mean", "likeliest", labels=labels),
+        ]
 
     def validate(self, model: Predictor, x: Any, y: Any, samples: int) -> dict[str, float]:
         if (y := _class_indices(model, y)).max() < 0:
@@ -229,7 +240,7 @@ def _held_out_pixels(model: BayesianModel, rows: TrainingRows, seed: int) -> Hel
     for image in images:
         y = rows.raw.y[image].ravel()
         pixels = random.permutation(np.flatnonzero(y >= 0))[:each]
-        logits = sample_outputs(model, rows.features[[image]], DEFAULT_SAMPLES, seed=0)[0]
+        logits = sample_outputs(model, rows.features[[image]], DEFAULT_SAMPLES, seed=0)[0][0]
         logits = logits.reshape(DEFAULT_SAMPLES, len(y), -1)[:, pixels].swapaxes(0, 1)
         parts.append(HeldOut(pixels, y[pixels], logits))
     return HeldOut.join(parts)

@@ -1,49 +1,92 @@
-"""What classification and regression share."""
+"""What classification and regression share, for a model with one output or several."""
 
-import math
+import operator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from keras_lbd.models.asking import predict_in_stages, sample_outputs
+from keras_lbd.models.asking import kept_positions, predict_in_stages
 from keras_lbd.models.bayesian import BayesianModel
-from keras_lbd.models.inference.calibration import Calibration
+from keras_lbd.models.inference.background import make_background
+from keras_lbd.models.inference.results import selected
 from keras_lbd.models.predictor import Predictor
 from keras_lbd.models.serving.export import DEFAULT_SAMPLES
 from keras_lbd.models.serving.table_encoder import TableEncoder
-from keras_lbd.training.dataset import Dataset, Rows, take
+from keras_lbd.training.dataset import Dataset, Inputs, Rows, take
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.evaluation import advice
-from keras_lbd.training.evaluation.baselines import score_baselines
-from keras_lbd.training.evaluation.calibrate import HeldOut, calibrate, held_out_nll
+from keras_lbd.training.evaluation.baselines import predict_baselines
+from keras_lbd.training.evaluation.heads import Head, heads_of, targets_of
 from keras_lbd.training.evaluation.plots.calibration import calibration_figures, reliability_diagram
-from keras_lbd.training.evaluation.scores import Scores
+from keras_lbd.training.evaluation.plots.confusion import confusion_figure
+from keras_lbd.training.evaluation.plots.importance import importance_figure
+from keras_lbd.training.evaluation.plots.style import plain
+from keras_lbd.training.evaluation.scores import Scores, Weights, average
 from keras_lbd.training.evaluation.unfamiliar import flagged_share, novelty_detection
+from keras_lbd.training.explain.columns import Columns, has_columns
+from keras_lbd.training.explain.explanation import explain
+from keras_lbd.training.explain.importance import Scored
+from keras_lbd.training.explain.reasons import reason_columns
 from keras_lbd.training.settings.config import RunConfig
 from keras_lbd.training.settings.needs import Job
+from keras_lbd.training.settings.question import Question
 from keras_lbd.training.tasks.base import (
     Evaluation,
     Finished,
+    Outputs,
     ScoredRows,
+    ServedColumn,
     Task,
     TrainingRows,
     validation_names,
 )
+from keras_lbd.training.tasks.out_of_fold import calibrate_members
 
-_MOST_HELD_OUT_VALUES = 50_000_000  # rows x samples x outputs, over all members
 _MOST_OTHER_ROWS = 10_000
+_EFFORT_IN_A_RUN, _EFFORT_IF_ASKED = 1, 20  # for the importance of columns
+
+
+class Answered(NamedTuple):
+    """One output's targets and prediction, and the task that knows their kind."""
+
+    head: Head
+    kind: "Supervised"
+    y: np.ndarray
+    prediction: Any
+
+    def scores(self, weights: Weights) -> Scores:
+        """Computes its test metrics, under their plain names."""
+        calibration, names = self.prediction._calibration, self.head.class_names
+        return self.kind.metrics.score(self.y, self.prediction, calibration, names, weights)
 
 
 class Supervised(Task):
-    """A task with one target for each row, which can be calibrated conformally."""
+    """A task whose targets can be calibrated conformally.
 
-    metrics: ModuleType  # its `score`, curves, `uncertainty_metrics` and `detection_metrics`
+    Its own methods go through the model's outputs. For each they ask `kind_of`, whose methods are
+    at the end.
+    """
+
+    metrics: ModuleType  # its `score`, curves, losses, and uncertainty and detection metrics
+
+    def kind_of(self, head: Head) -> "Supervised":
+        """Gives the task that one of the model's outputs would have by itself."""
+        return self
 
     def offers(self, dataset: Dataset) -> set[Job]:
         on_tables = {Job.BASELINES, Job.GATES} if dataset.schema else set()
         return super().offers(dataset) | on_tables
+
+    def fitted_scales(self, model: Predictor) -> dict[str, float]:
+        return {
+            head.named(name): float(getattr(head.calibration.scales(), name))
+            for head in heads_of(model)
+            for name in self.kind_of(head).scales
+        }
 
     def finish(
         self,
@@ -52,96 +95,189 @@ class Supervised(Task):
         rows: TrainingRows,
         config: RunConfig,
     ) -> Finished:
-        for_scales, for_conformal = [], []
-        for member, fold in zip(members, rows.folds, strict=True):
-            worker.set_weights(member.get_weights())  # so that sampling is traced only once
-            for_scales.append(sampled := self._held_out(worker, rows, fold.validation))
-            shared = sampled[np.isin(sampled.rows, fold.conformal)]  # all of them, in an ensemble
-            for_conformal.append(
-                shared if len(shared.y) else self._held_out(worker, rows, fold.conformal)
-            )
         model = self.assemble(members, rows.encoder)
-        model.calibration = Calibration(level=config.level)
-        held = HeldOut.join(for_scales), HeldOut.join(for_conformal)
-        if config.calibrate:
-            model.calibration = calibrate(*held, len(members), config.level, config.per_class)
-        nll = held_out_nll(HeldOut.join(held).each_row_once(), model.calibration)
-        return model, {"nll": nll + self.nll_offset(model, rows.raw.y)}
+        model.calibration, nll = calibrate_members(members, worker, rows, config)
+        if has_columns(model):
+            model._plain.background = make_background(rows.features, Columns(model).owners)
+        return model, {"nll": nll}
 
     def evaluate(
         self, model: Predictor, test: ScoredRows, rows: TrainingRows, config: RunConfig
     ) -> Evaluation:
-        x, y, names = test.labelled.x, test.labelled.y, model.metadata["class_names"]
-        prediction, calibrated, raw = predict_in_stages(model, x)
-        found = Evaluation(self.metrics.score(y, prediction, model.calibration, names))
-        found.warnings = advice.coverage_warnings(found.scores, len(y), config.level)
-        reliability = {"model": self.metrics.reliability_curve(y, prediction)}
+        labelled = test.labelled
+        stages = predict_in_stages(model, labelled.x)
+        final, calibrated, raw = (self._answered(model, labelled.y, each) for each in stages)
+        found = Evaluation(self._scores(final, labelled.weights))
         if config.calibrate:
-            plain = Calibration(level=config.level)
-            found.others["uncalibrated"] = self.metrics.score(y, raw, plain, ()).metrics
-            reliability["before calibration"] = self.metrics.reliability_curve(y, raw)
+            found.others["uncalibrated"] = self._scores(raw, labelled.weights).metrics
         if test.other_inputs is not None:
             other = predict_in_stages(model, take(test.other_inputs, slice(_MOST_OTHER_ROWS)))
             # Before humbling, or novelty would lend its own skill to the other two.
+            first, unusual = calibrated[0], model.likelihood.split(other.calibrated)[0]
             found.scores.metrics.update(
-                self.metrics.detection_metrics(calibrated, other.calibrated)
+                first.kind.metrics.detection_metrics(first.prediction, unusual)
             )
-            found.scores.metrics.update(novelty_detection(prediction, other.final))
-        found.scores.metrics.update(flagged_share(prediction))
+            unusual = model.likelihood.split(other.final)[0]
+            found.scores.metrics.update(novelty_detection(final[0].prediction, unusual))
+        found.scores.metrics.update(flagged_share(final[0].prediction))
+        found.warnings += (short := self.coverage_warnings(model, found.scores, len(labelled)))
         if isinstance(rows.encoder, TableEncoder) and config.baselines:
-            found.others |= score_baselines(rows.raw, test.labelled, len(names), rows.encoder)
-        deferral = self.metrics.risk_coverage_curve(y, prediction)
-        found.curves = {"reliability": reliability, "deferral": deferral}
-        found.figures = calibration_figures(found.curves, self.curve_axes)
+            self._set_beside_baselines(found, model, final, rows, labelled)
+        for each, before in zip(final, raw, strict=True):
+            _draw(found, each, before.prediction if config.calibrate else None)
+        if config.explain and has_columns(model):
+            found.explanation = _explained(model, labelled, final, _EFFORT_IN_A_RUN)
+            found.figures["importance"] = importance_figure(found.explanation)
+            # Where all rows are short, so is every slice.
+            found.warnings += [] if short else found.explanation["warnings"]
         return found
 
     def score(self, model: Predictor, rows: Rows) -> Scores:
-        names = model.metadata["class_names"]
-        return self.metrics.score(
-            rows.y, model.predict_distribution(rows.x), model.calibration, names
-        )
+        answered = self._answered(model, rows.y, model.predict_distribution(rows.x))
+        return self._scores(answered, rows.weights)
+
+    def explain(self, model: Predictor, rows: Rows) -> dict[str, Any]:
+        Columns(model)  # refuses a model that has none
+        answered = self._answered(model, rows.y, model.predict_distribution(rows.x))
+        return _explained(model, rows, answered, _EFFORT_IF_ASKED)
+
+    def outputs(self, model: Predictor, x: Inputs, question: Question) -> Outputs:
+        prediction = model.predict_distribution(x, question.samples or DEFAULT_SAMPLES)
+        parts, columns = model.likelihood.split(prediction), dict[str, np.ndarray]()
+        for head, part in zip(heads_of(model), parts, strict=True):
+            columns |= self.kind_of(head).columns(head, part, question)
+        reasons = reason_columns(model, x, parts, question.reasons) if question.reasons else {}
+        return columns | reasons, parts[0]
+
+    def served_columns(self, model: Predictor) -> list[ServedColumn]:
+        return [column for head in heads_of(model) for column in self.kind_of(head).served(head)]
+
+    def watched(self, model: Predictor, gist: np.ndarray) -> dict[str, np.ndarray]:
+        watched: dict[str, np.ndarray] = {}
+        for head in heads_of(model):
+            own, gist = np.split(gist, [len(head.class_names) or 1], axis=1)
+            watched |= head.with_names(self.kind_of(head).watched_of(head, own))
+        return watched
 
     def validate(self, model: Predictor, x: Any, y: Any, samples: int) -> dict[str, float]:
-        scored = self._validated(model, x, y, samples)
-        metrics = self.metrics.uncertainty_metrics(*scored) if scored else {}
-        return validation_names(metrics, ("nll", "accuracy", "rmse", "mae"))
+        metrics: dict[str, float] = {}
+        for head, kind, *scored in self._validated(model, x, y, samples):
+            own = kind.metrics.uncertainty_metrics(*scored)
+            metrics |= head.with_names(validation_names(own, ("nll", "accuracy", "rmse", "mae")))
+        return metrics
 
     def pictures(self, model: Predictor, x: Any, y: Any, samples: int) -> dict[str, Figure]:
-        if not (scored := self._validated(model, x, y, samples)):
-            return {}
-        curves = {"model": self.metrics.reliability_curve(*scored)}
-        return {"reliability": reliability_diagram(curves, self.curve_axes, "validation rows")}
+        return {
+            head.served("reliability"): reliability_diagram(
+                {"model": kind.metrics.reliability_curve(*scored)},
+                kind.curve_axes,
+                "validation rows",
+            )
+            for head, kind, *scored in self._validated(model, x, y, samples)
+        }
 
-    def held_out_answers(
-        self, likelihood: Any, y: np.ndarray, outputs: np.ndarray
-    ) -> tuple[Any, ...]:
-        """Turns targets and sampled outputs into the `y`, `outputs` and `noise` of `HeldOut`."""
+    def _answered(self, model: Predictor, y: np.ndarray, prediction: Any) -> list[Answered]:
+        parts = model.likelihood.split(prediction)
+        return [
+            self._one_answered(head, own, part)
+            for head, own, part in zip(heads_of(model), targets_of(model, y), parts, strict=True)
+        ]
+
+    def _one_answered(self, head: Head, y: np.ndarray, prediction: Any) -> Answered:
+        kind = self.kind_of(head)
+        return Answered(head, kind, *kind.flattened(head, y, prediction))
+
+    def _scores(self, answered: list[Answered], weights: Weights) -> Scores:
+        return answered[0].scores(weights)
+
+    def _joined(self, metrics: Mapping[Head, Mapping[str, float]]) -> dict[str, float]:
+        """Puts the outputs' metrics under one model's names."""
+        return {head.named(k): value for head, own in metrics.items() for k, value in own.items()}
+
+    def _set_beside_baselines(
+        self, found: Evaluation, model: Any, final: list[Answered], rows: TrainingRows, test: Rows
+    ) -> None:
+        by_rival: dict[str, dict[Head, dict[str, float]]] = {}
+        for (head, kind, y, ours), train_y in zip(
+            final, targets_of(model, rows.raw.y), strict=True
+        ):
+            train = replace(rows.raw, y=train_y)
+            rivals = predict_baselines(train, test.x, len(head.class_names), model.encoder)
+            for name, answers in rivals.items():
+                by_rival.setdefault(name, {})[head] = kind.of_baseline(
+                    head, y, answers, test.weights
+                )
+            losses = {k: kind.metrics.losses(y, x) for k, x in ({"": ours.mean} | rivals).items()}
+            errors = {k: kind.metrics.error_of(average(x, test.weights)) for k, x in losses.items()}
+            metric = head.named(kind.metrics.ERROR)
+            found.warnings += advice.baseline_warnings(losses, errors, metric, rows.raw.ordered)
+        found.others |= {name: self._joined(metrics) for name, metrics in by_rival.items()}
+
+    def _validated(self, model: Predictor, x: Any, y: Any, samples: int) -> Iterator[Answered]:
+        """Takes a user's own targets, and leaves out padded positions."""
+        split, padded = model.likelihood.split, model._runner.may_pad
+        kept = kept_positions(model, x) if padded else [None] * len(model.likelihood.parts)
+        parts = split(model.predict_distribution(x, samples))
+        for head, own, part, counts in zip(heads_of(model), split(y), parts, kept, strict=True):
+            if counts is not None:
+                own, part = own[counts], selected(part, operator.itemgetter(counts))
+            if np.isfinite(part.mean).all():
+                yield self._one_answered(head, own, part)
+
+    # What each kind of target has of its own.
+
+    def flattened(self, head: Head, y: np.ndarray, prediction: Any) -> tuple[np.ndarray, Any]:
+        """Shapes targets and predictions as the metrics take them."""
         raise NotImplementedError
 
-    def nll_offset(self, model: Predictor, y: np.ndarray) -> float:
-        """Gives what the held-out NLL gains when it is put in the target's own units."""
-        return 0.0
+    def columns(self, head: Head, prediction: Any, question: Question) -> dict[str, np.ndarray]:
+        """Gives one output's columns for `lbd predict`."""
+        raise NotImplementedError
 
-    def flattened(self, model: Predictor, y: np.ndarray, prediction: Any) -> tuple[np.ndarray, Any]:
-        """Shapes a user's own targets and predictions as the metrics take them."""
-        return y.reshape(prediction.mean.shape), prediction
+    def served(self, head: Head) -> list[ServedColumn]:
+        """Describes those columns for the MLflow model."""
+        raise NotImplementedError
 
-    def _validated(self, model: Predictor, x: Any, y: Any, samples: int) -> tuple[Any, Any] | None:
-        prediction = model.predict_distribution(x, samples)
-        return self.flattened(model, y, prediction) if np.isfinite(prediction.mean).all() else None
+    def watched_of(self, head: Head, gist: np.ndarray) -> dict[str, np.ndarray]:
+        """Names what `lbd drift` watches of one output."""
+        raise NotImplementedError
 
-    def _held_out(self, model: BayesianModel, rows: TrainingRows, chosen: np.ndarray) -> HeldOut:
-        most = _MOST_HELD_OUT_VALUES // (len(rows.folds) * DEFAULT_SAMPLES * model.likelihood.width)
-        chosen = chosen[:: math.ceil(len(chosen) / most)]
-        # A single network is thus calibrated with the very masks that it predicts with by default.
-        outputs = sample_outputs(model, rows.features[chosen], DEFAULT_SAMPLES, seed=0)
-        return HeldOut(
-            chosen, *self.held_out_answers(model.likelihood, rows.raw.y[chosen], outputs)
-        )
+    def of_baseline(
+        self, head: Head, y: np.ndarray, answers: np.ndarray, weights: Weights
+    ) -> dict[str, float]:
+        """Scores a baseline's probabilities or values."""
+        raise NotImplementedError
 
 
-def single_output(mean: np.ndarray, rank: int) -> np.ndarray:
+def _draw(found: Evaluation, answered: Answered, uncalibrated: Any) -> None:
+    head, kind, y, prediction = answered
+    reliability = {"model": kind.metrics.reliability_curve(y, prediction)}
+    if uncalibrated is not None:
+        reliability["before calibration"] = kind.metrics.reliability_curve(y, uncalibrated)
+    curves = {
+        "reliability": reliability,
+        "deferral": kind.metrics.risk_coverage_curve(y, prediction),
+    }
+    found.curves |= head.with_names(curves)
+    if head.name:  # one figure is enough for each of several targets
+        title = f"test rows: {plain(head.name[:30])}"
+        figure = reliability_diagram(reliability, kind.curve_axes, title)
+        found.figures[head.served("reliability")] = figure
+        return
+    found.figures |= calibration_figures(curves, kind.curve_axes)
+    if matrix := found.scores.confusion_matrix:
+        found.figures["confusion"] = confusion_figure(matrix)
+
+
+def _explained(
+    model: Predictor, rows: Rows, answered: list[Answered], effort: int
+) -> dict[str, Any]:
+    targets = [Scored(each.y, each.kind.metrics) for each in answered]
+    return explain(model, rows, targets, [each.prediction for each in answered], effort)
+
+
+def single_output(mean: np.ndarray, most_rank: int) -> np.ndarray:
     """Refuses a prediction that does not fit in one row of a table."""
-    if mean.ndim != rank:
-        raise UserError("This model has several outputs per row. Use its `predict_distribution`.")
+    if mean.ndim > most_rank:
+        raise UserError("This model answers at each position. Use its `predict_distribution`.")
     return mean

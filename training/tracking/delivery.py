@@ -17,8 +17,6 @@ from keras_lbd.training.tracking.interrupts import uninterrupted
 MODEL_URI_TAG = "keras_lbd.model_uri"
 REPLY_SECONDS, _UPLOAD_SECONDS = 8, 60
 
-_MODEL_NAME = "model"
-
 
 class Delivery:
     """Sends writes to one run. An outbox stores each as a method's name and its arguments."""
@@ -52,16 +50,16 @@ class Delivery:
             batch = [RunTag(name, value) for name, value in tags.items()]
             self._client.log_batch(self._run_id, tags=batch, synchronous=True)
 
-    def model(self) -> None:
+    def model(self, name: str = "model") -> None:
         """The steps of MLflow's `log_model`, which would make a new model at every attempt."""
         client, run_id = self._client, self._run_id
         with briefly():
             run = client.get_run(run_id)
             experiment = run.info.experiment_id
-            query = f"source_run_id = '{run_id}' and name = '{_MODEL_NAME}'"
+            query = f"source_run_id = '{run_id}' and name = '{name}'"
             model = next(iter(client.search_logged_models([experiment], query)), None)
             model = model or client.create_logged_model(
-                experiment, _MODEL_NAME, run_id, params=run.data.params
+                experiment, name, run_id, params=run.data.params
             )
             if not (run.outputs and run.outputs.model_outputs):
                 client.log_outputs(run_id, [LoggedModelOutput(model.model_id, step=0)])

@@ -11,9 +11,11 @@ from typing import Any
 import keras
 import mlflow
 import numpy as np
+from mlflow.utils.autologging_utils import autologging_is_disabled
 
 from keras_lbd.layers.graph import dropout_layers
 from keras_lbd.models.bayesian import BayesianModel
+from keras_lbd.models.engine.tracing import ON_TENSORFLOW
 from keras_lbd.models.inference.batches import subsample
 from keras_lbd.models.trainer import validation_data_of
 from keras_lbd.training.evaluation.plots.rates import rate_histograms, rates_over_time
@@ -29,7 +31,8 @@ class MlflowLogger(keras.callbacks.Callback):
     """Logs losses, metrics, dropout rates and validation uncertainty, in one batch per epoch.
 
     It logs to the active MLflow run and leaves it open; with none, it starts and ends its own.
-    At the end it adds plots and the `.keras` file, from which `lbd export` makes a SavedModel.
+    At the end it adds plots and the `.keras` file. If the model is then calibrated, the run gets
+    the calibrated one, with a SavedModel and an MLflow model that serves it.
     If the tracking server goes away, training goes on and what was missed is delivered later.
     Of several JAX processes, only the first logs.
 
@@ -71,6 +74,8 @@ class MlflowLogger(keras.callbacks.Callback):
     def on_train_begin(self, logs: Any = None) -> None:
         self._writer = self._open_run()
         self.run_id = self._writer.run_id
+        # Under the same names, MLflow's own autologging has Keras's metrics already.
+        self._is_autologged = not (self._prefix or autologging_is_disabled("keras"))
         self._history: dict[str, dict[int, tuple[float, float]]] = defaultdict(dict)
         self._sample: tuple[Any, Any] | None = None
         if isinstance(self.model, BayesianModel) and self._max_rows:
@@ -85,7 +90,8 @@ class MlflowLogger(keras.callbacks.Callback):
             self._record_rates(epoch)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        metrics = {name: value for name, value in (logs or {}).items() if np.ndim(value) == 0}
+        logs = {} if self._is_autologged else logs or {}
+        metrics = {name: value for name, value in logs.items() if np.ndim(value) == 0}
         metrics |= self._record_rates(epoch + 1)
         if self._sample and _is_finite(self.model):
             metrics |= task_of(self.model).validate(self.model, *self._sample, self._samples)
@@ -95,9 +101,41 @@ class MlflowLogger(keras.callbacks.Callback):
     def on_train_end(self, logs: Any = None) -> None:
         if self._log_artifacts:
             self._log_plots()
-            self._log_model()
+            self._save(self._writer, self.model)
         if self._abandon and self._abandon.detach():
             self._writer.end("FINISHED")
+
+    def on_calibrated(self, model: BayesianModel) -> None:
+        """Is called by `model.calibrate`, after a fit that had this callback."""
+        if self._log_artifacts and self.run_id:
+            self.log_model(model)
+
+    def log_model(self, model: BayesianModel) -> None:
+        """Logs the model as it is now, with a SavedModel and an MLflow model that serves it.
+
+        It goes to the run that this logger last logged to, or else to the active or a new one.
+
+        Example:
+            >>> model.calibrate(x_held_out, y_held_out)
+            >>> MlflowLogger(run_name="calibrated").log_model(model)
+        """
+        if self.run_id:
+            writer: Writer = RunWriter(self._writer.client, self.run_id, owns_run=False)
+        else:
+            writer = self._writer = self._open_run()
+            self.run_id = writer.run_id
+            if self._abandon:
+                self._abandon.detach()
+        status = "FAILED"
+        try:
+            if self._save(writer, model) and isinstance(writer, RunWriter) and ON_TENSORFLOW:
+                scales = task_of(model).fitted_scales(model).items()
+                writer.metrics({f"{self._prefix}calibration/{name}": x for name, x in scales})
+                if not self._prefix:
+                    artifacts.log_servable(writer, model, name="servable")
+            status = "FINISHED"
+        finally:
+            writer.end(status)
 
     def _open_run(self) -> Writer:
         if self._abandon:
@@ -143,12 +181,14 @@ class MlflowLogger(keras.callbacks.Callback):
             figures |= task_of(self.model).pictures(self.model, *self._sample, self._samples)
         self._writer.figures(figures, self._prefix)
 
-    def _log_model(self) -> None:
+    def _save(self, writer: Writer, model: keras.Model) -> bool:
         try:
-            artifacts.log_model_file(self._writer, self.model, self._prefix.strip("/"))
+            artifacts.log_model_file(writer, model, self._prefix.strip("/"))
         except (NotImplementedError, TypeError, ValueError) as error:
             # The training is done; a layer with no `get_config` must not make it fail now.
             warnings.warn(f"The model could not be saved to MLflow: {error}", stacklevel=2)
+            return False
+        return True
 
 
 class MemberLogger(MlflowLogger):

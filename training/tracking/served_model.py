@@ -4,9 +4,7 @@ MLflow copies this file into each logged model and runs it there, so it must not
 """
 
 import json
-from collections.abc import Callable
 from decimal import Decimal
-from functools import partial
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -15,6 +13,7 @@ import mlflow
 import numpy as np
 import pandas as pd
 import tensorflow as tf
+from lbd_forms import made  # `evaluation/forms.py`, which is logged beside this file
 from mlflow.pyfunc import PythonModel
 
 
@@ -30,20 +29,30 @@ class ServedModel(PythonModel):
     # Arrays arrive here too, but MLflow warns of any annotation that would say so, and of none.
     def predict(self, context: Any, model_input: pd.DataFrame, params: Any = None) -> pd.DataFrame:
         params = params or {}
+        sampling = {
+            "samples": tf.constant(params.get("samples", 50), "int32"),
+            "seed": tf.constant(params.get("seed", 0), "int64"),
+        }
+        signature = "sample"
+        if params.get("level", self.manifest["level"]) != self.manifest["level"]:
+            signature = "at_level"
+            sampling[self.manifest["level_input"]] = tf.constant(params["level"], "float32")
         try:
-            outputs = self.saved.signatures["sample"](
-                **self._tensors(model_input),
-                samples=tf.constant(params.get("samples", 50), "int32"),
-                seed=tf.constant(params.get("seed", 0), "int64"),
-            )
+            outputs = self.saved.signatures[signature](**self._tensors(model_input), **sampling)
         except tf.errors.InvalidArgumentError as error:  # so that a server answers 400, not 500
             raise mlflow.MlflowException.invalid_parameter_value(_reason(error)) from None
-        return self._table({name: values.numpy() for name, values in outputs.items()})
+        outputs = {name: values.numpy() for name, values in outputs.items()}
+        columns = {each["name"]: made(each, outputs) for each in self.config["columns"]}
+        return pd.DataFrame({k: v.tolist() if v.ndim > 1 else v for k, v in columns.items()})
 
     def _tensors(self, rows: Any) -> dict[str, tf.Tensor]:
         specs = self.saved.signatures["sample"].structured_input_signature[1]
-        if "inputs" not in self.manifest:
-            return {"inputs": tf.constant(np.asarray(rows), specs["inputs"].dtype)}
+        if arrays := self.config["arrays"]:  # the signature's name for each of the user's
+            given = rows if isinstance(rows, dict) else dict.fromkeys(arrays, rows)
+            return {
+                x: tf.constant(np.asarray(given[name]), specs[x].dtype)
+                for name, x in arrays.items()
+            }
         rows = rows.rename(columns=self.config["headers"])
         if absent := [column for column in self.manifest["inputs"] if column not in rows]:
             raise mlflow.MlflowException.invalid_parameter_value(
@@ -63,24 +72,6 @@ class ServedModel(PythonModel):
             read = self.saved.signatures["read_numbers"](cells=tf.constant(texts, tf.string))
             numbers = np.where(has_text, read["numbers"], numbers)
         return dict(zip(columns, map(tf.constant, numbers.T), strict=True))
-
-    def _table(self, outputs: dict[str, np.ndarray]) -> pd.DataFrame:
-        """Makes the columns that the model's task named. A cell may hold a whole map or list."""
-        mean, names = outputs["mean"], np.array(self.manifest["class_names"], object)
-        labels = np.array(self.config["labels"])
-        derived: dict[str, Callable[[], Any]] = {
-            "prediction": lambda: labels[mean.argmax(-1)] if len(names) else mean,
-            "confidence": lambda: mean.max(-1),
-            "prediction_set": lambda: ["|".join(names[row]) for row in outputs["prediction_set"]],
-            "top_items": lambda: np.vectorize(bytes.decode)(outputs["top_item_ids"]),
-            "unfamiliar_because": lambda: [x.decode() for x in outputs["unfamiliar_because"]],
-        }
-        derived |= {f"probability_{name}": partial(mean.take, i, 1) for i, name in enumerate(names)}
-        columns = {
-            name: derived[name]() if name in derived else outputs[name]
-            for name in self.config["columns"]
-        }
-        return pd.DataFrame({k: v.tolist() if np.ndim(v) > 1 else v for k, v in columns.items()})
 
 
 def _reason(error: tf.errors.OpError) -> str:

@@ -29,6 +29,8 @@ MODEL_FILE = "model.keras"
 SAVED_MODEL_FOLDER = "saved_model"
 CONFIG_FILE = "config.json"
 CURVES_FILE = "curves.json"
+EXPLANATION_FILE = "explanation.json"
+CONFUSION_FILE = "confusion_matrix.json"
 
 
 def connect() -> MlflowClient:

@@ -30,6 +30,7 @@ class Writer:
     """What can be logged. This one computes it all and keeps nothing."""
 
     run_id = ""
+    client: MlflowClient
     unused_params: Collection[str] = ()  # settings that have no effect, and so are not logged
 
     def __init__(self) -> None:
@@ -37,7 +38,12 @@ class Writer:
 
     def metrics(self, metrics: Mapping[str, float], step: int = 0) -> None:
         """Logs in one batch. A name that MLflow refuses would lose it, so names are cleaned."""
-        values = {metric_name(name): float(value) for name, value in metrics.items()}
+        values = {}
+        for name, value in metrics.items():
+            name = metric_name(name)
+            while name in values:  # two classes, such as + and ?, may be cleaned alike
+                name += "_"
+            values[name] = float(value)
         values = {name: v for name, v in values.items() if step not in self.logged.get(name, ())}
         self._post("metrics", values=values, time=_now(), step=step)
 
@@ -84,7 +90,7 @@ class RunWriter(Writer):
 
     def __init__(self, client: MlflowClient, run_id: str, owns_run: bool = True) -> None:
         super().__init__()
-        self.run_id, self._client, self._owns_run = run_id, client, owns_run
+        self.run_id, self.client, self._owns_run = run_id, client, owns_run
         self._next_attempt = 0.0
         self._problem: str | None = None
         folder = unfinished_folder() / (run_id if owns_run else f"{run_id}.{uuid.uuid4().hex[:8]}")
@@ -114,7 +120,7 @@ class RunWriter(Writer):
     def model_uri(self) -> str | None:
         """Of the run's MLflow model, once that is delivered."""
         with suppress(MlflowException), briefly():
-            return self._client.get_run(self.run_id).data.tags.get(MODEL_URI_TAG)
+            return self.client.get_run(self.run_id).data.tags.get(MODEL_URI_TAG)
         return None
 
     def end(self, status: str | None) -> None:
@@ -125,7 +131,7 @@ class RunWriter(Writer):
                     self._outbox.running.unlink()
             if status == "FINISHED":
                 shutil.rmtree(self.checkpoints, ignore_errors=True)
-            if problem := self._outbox.deliver(self._client):
+            if problem := self._outbox.deliver(self.client):
                 model = f" The model is saved as {self.model_file}." * self.model_file.exists()
                 log.warning(
                     f"{problem} The rest of run {self.run_id[:8]} waits in {self._outbox.folder}. "
@@ -142,7 +148,7 @@ class RunWriter(Writer):
     def _deliver_if_due(self) -> None:
         if (started := time.monotonic()) < self._next_attempt:
             return
-        earlier, self._problem = self._problem, self._outbox.deliver(self._client)
+        earlier, self._problem = self._problem, self._outbox.deliver(self.client)
         if self._problem:
             pause = (time.monotonic() - started) * _PAUSE_PER_SECOND_LOST
             self._next_attempt = time.monotonic() + max(pause, _LEAST_PAUSE_SECONDS)

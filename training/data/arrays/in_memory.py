@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from keras_lbd.training.data.arrays import labelled, masks, unlabelled
+from keras_lbd.training.data.arrays import labelled, masks, several, unlabelled
 from keras_lbd.training.data.arrays.labelled import Arrays
 from keras_lbd.training.dataset import Dataset
 from keras_lbd.training.errors import UserError
@@ -22,4 +22,6 @@ def to_dataset(
         return masks.to_dataset(train, test, config)
     if config.ignore_label is not None:
         raise UserError("--ignore-label is for masks, which have a label for each pixel.")
+    if several.has_several(train[1]):
+        return several.to_dataset(train, test, config)
     return labelled.to_dataset(train, test, config, names)

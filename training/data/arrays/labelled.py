@@ -95,7 +95,7 @@ def checked_targets(y: np.ndarray | None, rows: int, part: str) -> np.ndarray:
     y = np.asarray(y)
     if y.ndim == 2 and y.shape[1] == 1:
         y = y[:, 0]
-    elif y.ndim == 2 and np.isin(y, (0, 1)).all() and (y.sum(axis=1) == 1).all():
+    elif y.ndim == 2 and is_one_hot(y):
         y = y.argmax(axis=1)
     if y.shape != (rows,):
         raise UserError(
@@ -104,6 +104,11 @@ def checked_targets(y: np.ndarray | None, rows: int, part: str) -> np.ndarray:
         )
     _check_finite(y, f"{part} targets")
     return y.astype(str) if y.dtype.kind in "SO" else y
+
+
+def is_one_hot(y: np.ndarray) -> bool:
+    """Says whether each row has a single 1 among zeros."""
+    return bool(np.isin(y, (0, 1)).all() and (y.sum(axis=1) == 1).all())
 
 
 def checked_inputs(x: np.ndarray, part: str) -> np.ndarray:
@@ -143,15 +148,6 @@ def encode_targets(y: np.ndarray, class_names: Sequence[str]) -> np.ndarray:
             "Use the same labels in both."
         )
     return np.array([index[_label_text(label)] for label in labels], "int32")[inverse]
-
-
-def check_positive(y: np.ndarray) -> None:
-    """Refuses targets that have no logarithm."""
-    if y.min() <= 0:
-        raise UserError(
-            f"--target-transform log needs positive targets, but one is {y.min():g}. "
-            "Train without it, or leave those rows out."
-        )
 
 
 def _label_text(label: np.generic) -> str:

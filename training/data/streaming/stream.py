@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from keras_lbd.training.data.arrays.labelled import check_positive
 from keras_lbd.training.data.limits import MAX_CLASSES, MIN_ROWS
 from keras_lbd.training.data.streaming.spool import Spool, rows_within
 from keras_lbd.training.dataset import Dataset, Rows
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.settings.config import RunConfig
+from keras_lbd.training.target_values import check_values
 
 Chunk = Any  # Rows or a Table: whatever has a length and takes an index
 Labels = Callable[[Chunk], np.ndarray]
@@ -124,8 +124,8 @@ def with_stream(dataset: Dataset, stream: SpooledStream) -> Dataset:
 
 def checked_for_transform(rows: Rows, config: RunConfig) -> Rows:
     """Refuses a streamed target that would turn into NaN in the middle of training."""
-    if config.target_transform == "log" and rows.y.dtype.kind == "f" and len(rows):
-        check_positive(rows.y)
+    if rows.y.dtype.kind == "f" and len(rows):
+        check_values(rows.y, config.likelihood, config.target_transform)
     return rows
 
 

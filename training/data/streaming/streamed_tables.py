@@ -18,6 +18,7 @@ from keras_lbd.training.data.tables.rereading import labelled_part
 from keras_lbd.training.data.tables.schema import Schema
 from keras_lbd.training.data.tables.table import Source, Table
 from keras_lbd.training.dataset import Dataset, Rows
+from keras_lbd.training.errors import UserError
 from keras_lbd.training.settings.config import RunConfig
 from keras_lbd.training.settings.zoo import model_of
 
@@ -40,6 +41,11 @@ def parquet_reader(path: str) -> Reader:
 def load_streamed(reader: Reader, test: Reader | Source | None, config: RunConfig) -> Dataset:
     """Samples of the training and test rows, and a stream of the other training rows."""
     options, supervised = config.table_options(), model_of(config).needs_labels
+    if options.targets[1:] or options.weight:
+        raise UserError(
+            "A streamed table takes one --target, and no --weight. Train on a sample of the rows "
+            "that fits in memory."
+        )
     # A misspelled flag shows now, and not after a pass over the source.
     target = Roles.find(next(reader.read()), options, supervised).target
 
@@ -69,6 +75,6 @@ def _sample(reader: Reader, config: RunConfig) -> Table:
 def _parse(schema: Schema, config: RunConfig, spellings: dict[str, str], table: Table) -> Rows:
     table.origin.spellings.update(spellings)
     options = config.table_options()
-    labelled, y, _ = labelled_part(table, schema, options)
+    labelled, y, *_ = labelled_part(table, schema, options)
     x = read_features(labelled, schema, options) if len(y) else {}
     return stream.checked_for_transform(Rows(x, y), config)

@@ -47,7 +47,7 @@ def copy_warnings(train: dict[str, np.ndarray], test: dict[str, np.ndarray]) -> 
 def spelling_warnings(x: dict[str, np.ndarray], schema: Schema) -> list[str]:
     """A warning for each column in which two categories or classes look like one."""
     levels = {c.name: pd.unique(x[c.name]) for c in schema.features if c.kind == "category"}
-    return twin_warnings({schema.target: schema.class_names, **levels})
+    return twin_warnings({part.target: part.class_names for part in schema.targets} | levels)
 
 
 def twin_warnings(columns: Mapping[str, Iterable[str]]) -> list[str]:

@@ -18,31 +18,43 @@ from keras_lbd.training.settings.table_options import TableOptions
 class Roles:
     """The columns that the user's flags name, by position, and whether a target is predicted."""
 
-    target: int | None
+    targets: tuple[int, ...]
+    weight: int | None
     split_by: int | None
     dropped: frozenset[int]
     forced_kinds: dict[int, str]
     supervised: bool
 
+    @property
+    def target(self) -> int | None:
+        """The first target."""
+        return next(iter(self.targets), None)
+
     @classmethod
     def find(cls, table: Table, options: TableOptions, supervised: bool) -> "Roles":
         """Looks up each name in `options`."""
-        if options.target is None and supervised:
+        if not options.targets and supervised:
             names = ", ".join(map(repr, table.names[:30])) + ", ..." * (len(table.names) > 30)
             raise UserError(f"Name the column to predict with --target. Choose from {names}.")
         split_by, forced = options.split_by, options.forced_kinds()
         roles = cls(
-            None if options.target is None else table.find(options.target, "for --target"),
+            tuple(table.find(name, "for --target") for name in options.targets),
+            None if options.weight is None else table.find(options.weight, "for --weight"),
             None if split_by is None else table.find(split_by, "for --split-by"),
             frozenset(table.find(name, "for --drop") for name in options.drop),
             {table.find(name, "for --type"): kind for name, kind in forced.items()},
             supervised,
         )
-        if roles.target is not None and roles.target in (roles.split_by, *roles.dropped):
-            raise UserError(
-                f"{options.target!r} is the target, so it cannot be given to --drop or "
-                "--split-by. Name another column."
-            )
+        for name, position in zip(options.targets, roles.targets, strict=True):
+            if position in (roles.split_by, roles.weight, *roles.dropped):
+                raise UserError(
+                    f"{name!r} is the target, so it cannot be given to --drop, --weight or "
+                    "--split-by. Name another column."
+                )
+            if roles.targets.count(position) > 1:
+                raise UserError(f"--target names the column {name!r} twice. Name it once.")
+        if roles.targets[1:] and not supervised:
+            raise UserError("This model predicts no target, and takes one --target at most.")
         return roles
 
 
@@ -63,7 +75,7 @@ def read_candidates(
     table: Table, rows: np.ndarray, roles: Roles, options: TableOptions
 ) -> list[Feature]:
     """Every column but the target, judged on all rows, as duplicates must be found to split."""
-    positions = (position for position in range(len(table.names)) if position != roles.target)
+    positions = (position for position in range(len(table.names)) if position not in roles.targets)
     return [_read_candidate(Cells(table, position, options), rows, roles) for position in positions]
 
 
@@ -94,6 +106,8 @@ def _read_candidate(cells: Cells, rows: np.ndarray, roles: Roles) -> Feature:
     unread = Feature(cells.position, Column(cells.name, "dropped"))
     if cells.position in roles.dropped:
         return unread.dropped("by --drop")
+    if cells.position == roles.weight:
+        return unread.dropped("the rows' weights")
     if not cells.name:
         return unread.dropped("has no name")
     cells.table.position(cells.name)  # refuses a name that two columns have

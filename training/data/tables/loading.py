@@ -5,6 +5,7 @@ from typing import cast
 
 import numpy as np
 
+from keras_lbd.training.data import limits
 from keras_lbd.training.data.arrays import unlabelled
 from keras_lbd.training.data.arrays.labelled import TEST_FRACTION, check_enough
 from keras_lbd.training.data.splits import hold_out
@@ -18,7 +19,9 @@ from keras_lbd.training.data.tables.schema import Schema
 from keras_lbd.training.data.tables.table import Source, Table
 from keras_lbd.training.data.tables.target import describe_target
 from keras_lbd.training.data.tables.unlabelled import describe_labels
+from keras_lbd.training.data.tables.weights import describe_weights
 from keras_lbd.training.dataset import Dataset, Rows
+from keras_lbd.training.errors import check_limit
 from keras_lbd.training.settings.table_options import TableOptions
 
 Columns = dict[str, np.ndarray]
@@ -33,18 +36,19 @@ def load_table(
     supervised: bool = True,
 ) -> Dataset:
     """Reads a table, decides what its columns are, and holds out test rows unless given `test`."""
-    table = read_table(source, [options.target] if options.target else [], options.encoding)
+    table = read_table(source, options.targets, options.encoding)
     roles = Roles.find(table, options, supervised)
-    schema, task_note = _describe(table, roles, options, supervised)
-    labelled, y, left_out = labelled_part(table, schema, options)
+    schema, task_notes = _describe(table, roles, options, supervised)
+    labelled, y, weights, left_out = labelled_part(table, schema, options)
+    check_enough(len(y))
     features, groups = _read_features_and_groups(
         labelled, np.flatnonzero(np.isin(table.lines, labelled.lines)), roles, options
     )
-    notes = [*table.origin.notes, task_note, *left_out, *groups.notes]
+    notes = [*table.origin.notes, *task_notes, *left_out, *groups.notes]
 
-    rows = Rows(inputs(features), y, groups.numbers, groups.ordered)
+    rows = Rows(inputs(features), y, groups.numbers, groups.ordered, weights)
     kept, held = np.arange(len(rows)), np.arange(0)
-    if test is None:
+    if test is None and test_fraction:
         kept, held = hold_out(rows, test_fraction, seed, stratify=schema.predicts_classes)
     features = [settle(feature, roles, kept) for feature in features]
     schema = replace(
@@ -61,9 +65,7 @@ def load_table(
     else:
         test_rows, test_notes = read_labelled(test, schema, options)
         notes += [*test_notes, f"Testing on the {len(test_rows):,} rows given by --test."]
-    warnings = checks.total_warnings(y, schema) + _warnings(
-        train, test_rows, schema, test is not None
-    )
+    warnings = _warnings(rows, train, test_rows, schema, test is not None)
     return Dataset(
         train=train,
         test=test_rows,
@@ -72,20 +74,28 @@ def load_table(
         schema=schema.to_json(),
         notes=tuple(notes),
         warnings=(*table.origin.warnings, *warnings),
+        targets={part.target: part.class_names for part in schema.parts},
     )
 
 
 def _describe(
     table: Table, roles: Roles, options: TableOptions, supervised: bool
-) -> tuple[Schema, str]:
-    """A schema that has no columns yet, and a note on the task."""
+) -> tuple[Schema, list[str]]:
+    """A schema that has no columns yet, and a note on each target's task."""
     if not supervised:
         check_enough(len(table))
         schema = describe_labels(table, roles, options)
-        return schema, unlabelled.task_note(schema.class_names)
-    assert roles.target is not None
-    target = Cells(table, roles.target, options)
-    return describe_target(target, roles.forced_kinds.get(roles.target))
+        return schema, [unlabelled.task_note(schema.class_names)]
+    check_limit(len(roles.targets), limits.MAX_TARGETS, "targets", "Train on fewer at a time.")
+    described = [
+        describe_target(Cells(table, position, options), roles.forced_kinds.get(position))
+        for position in roles.targets
+    ]
+    parts, notes = zip(*described, strict=True)
+    schema = Schema("", "several", missing=options.missing, parts=parts) if parts[1:] else parts[0]
+    if roles.weight is not None:
+        schema = replace(schema, weight=describe_weights(Cells(table, roles.weight, options)))
+    return schema, list(notes)
 
 
 def _read_features_and_groups(
@@ -115,11 +125,13 @@ def _split_note(held: int, rows: Rows, split_by: str | None) -> str:
     return f"Testing on {held:,} of {len(rows):,} rows: {how}."
 
 
-def _warnings(train: Rows, test: Rows, schema: Schema, given_test: bool) -> list[str]:
-    x = cast(Columns, train.x)
-    warnings = []
-    if schema.is_supervised:
-        warnings = checks.leak_warnings(x, train.y, schema) + checks.class_warnings(train, schema)
+def _warnings(rows: Rows, train: Rows, test: Rows, schema: Schema, given_test: bool) -> list[str]:
+    x, warnings = cast(Columns, train.x), []
+    for index, part in enumerate(schema.targets if schema.is_supervised else ()):
+        all_y, y = (each.y.reshape(len(each), -1)[:, index] for each in (rows, train))
+        y = y.astype(int) if part.predicts_classes else y
+        warnings += checks.total_warnings(all_y, part) + checks.leak_warnings(x, y, part)
+        warnings += checks.class_warnings(Rows(x, y), part)
     warnings += checks.spelling_warnings(x, schema) + checks.serial_date_warnings(x)
     if given_test:
         warnings += checks.copy_warnings(x, cast(Columns, test.x))

@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,11 +16,21 @@ from keras_lbd.training.data.tables.schema import Schema
 from keras_lbd.training.data.tables.table import Source, Table
 from keras_lbd.training.data.tables.target import read_target, unlabelled_notes
 from keras_lbd.training.data.tables.unlabelled import read_labels
+from keras_lbd.training.data.tables.weights import read_weights
 from keras_lbd.training.dataset import Rows
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.settings.table_options import TableOptions
 
 _log = logging.getLogger(__name__)
+
+
+class Labelled(NamedTuple):
+    """The rows to learn from or score, their targets and weights, and notes on the others."""
+
+    table: Table
+    y: np.ndarray
+    weights: np.ndarray | None
+    notes: list[str]
 
 
 def read_chunks(
@@ -50,29 +62,38 @@ def read_labelled(
     """The rows that have a target, and notes on what was left out."""
     options = _with_markers(options, schema)
     table = read_table(source, _names(schema), options.encoding)
-    labelled, y, notes = labelled_part(table, schema, options)
-    if not len(y):
-        raise UserError(f"No row of {table.origin.name} has a {schema.target!r}. Fill it in.")
-    return Rows(read_features(labelled, schema, options), y), (
-        *table.origin.notes,
-        *table.origin.warnings,
-        *notes,
-    )
+    labelled = labelled_part(table, schema, options)
+    if not len(labelled.y):
+        names = " and ".join(repr(part.target) for part in schema.targets)
+        raise UserError(f"No row of {table.origin.name} has a {names}. Fill it in.")
+    x = read_features(labelled.table, schema, options)
+    notes = (*table.origin.notes, *table.origin.warnings, *labelled.notes)
+    return Rows(x, labelled.y, weights=labelled.weights), notes
 
 
-def labelled_part(
-    table: Table, schema: Schema, options: TableOptions
-) -> tuple[Table, np.ndarray, list[str]]:
-    """The rows that have a target or need none, their targets, and a note on the others."""
+def labelled_part(table: Table, schema: Schema, options: TableOptions) -> Labelled:
+    """Keeps the rows that have every target, or need none, and whose weight is not 0."""
     if not schema.is_supervised:
-        return table, read_labels(table, schema, options), []
-    target = Cells(table, table.find(schema.target, "to score against"), options)
-    labelled, y = read_target(target, schema)
-    return table[labelled], y, unlabelled_notes(target, labelled)
+        return Labelled(table, read_labels(table, schema, options), None, [])
+    found, notes = [], []
+    for part in schema.targets:
+        cells = Cells(table, table.find(part.target, "to score against"), options)
+        as_if_alone = replace(part, separator=schema.separator, columns=schema.columns)
+        found.append(read_target(cells, as_if_alone))
+        notes += unlabelled_notes(cells, found[-1][0], bool(schema.parts))
+    rows = reduce(np.intersect1d, (labelled for labelled, _ in found))
+    columns = [y[np.isin(labelled, rows)] for labelled, y in found]
+    table, y = table[rows], np.column_stack(columns).astype(float) if schema.parts else columns[0]
+    weights, more_notes = read_weights(table, schema, options)
+    if weights is not None:
+        counted = np.flatnonzero(weights)
+        table, y, weights = table[counted], y[counted], weights[counted]
+    return Labelled(table, y, weights, notes + more_notes)
 
 
 def _names(schema: Schema) -> list[str]:
-    return list(filter(None, [schema.target, *(column.name for column in schema.columns)]))
+    names = (*(part.target for part in schema.targets), *(x.name for x in schema.columns))
+    return list(filter(None, names))
 
 
 def _with_markers(options: TableOptions, schema: Schema) -> TableOptions:

@@ -50,6 +50,8 @@ class Schema:
         target_unit: What was written beside each number of the target.
         target_spelling: The target's other fields of `Column`, if it is a number.
         separator: The separator of a text file.
+        parts: If there are several targets, a schema without columns for each.
+        weight: The column of row weights, if there is one.
     """
 
     target: str
@@ -60,6 +62,13 @@ class Schema:
     target_unit: str | None = None
     target_spelling: dict[str, Any] | None = None
     separator: str | None = None
+    parts: tuple["Schema", ...] = ()
+    weight: Column | None = None
+
+    @property
+    def targets(self) -> tuple["Schema", ...]:
+        """Each target's own schema."""
+        return self.parts or (self,)
 
     @property
     def is_supervised(self) -> bool:
@@ -83,7 +92,8 @@ class Schema:
 
     def to_json(self) -> dict[str, Any]:
         """Plain JSON values, without the fields that are unset."""
-        return _without_unset(asdict(self)) | {
+        parts = [part.to_json() for part in self.parts] or None
+        return _without_unset(asdict(self) | {"parts": parts}) | {
             "class_names": list(self.class_names),
             "missing": list(self.missing),
             "columns": [_without_unset(asdict(column)) for column in self.columns],
@@ -101,6 +111,8 @@ class Schema:
             target_unit=stored.get("target_unit"),
             target_spelling=stored.get("target_spelling"),
             separator=stored.get("separator"),
+            parts=tuple(map(cls.from_json, stored.get("parts", ()))),
+            weight=Column(**stored["weight"]) if "weight" in stored else None,
         )
 
 

@@ -81,15 +81,16 @@ def read_target(cells: Cells, schema: Schema) -> tuple[np.ndarray, np.ndarray]:
     return np.flatnonzero(y >= 0), y[y >= 0]
 
 
-def unlabelled_notes(cells: Cells, labelled: np.ndarray) -> list[str]:
+def unlabelled_notes(cells: Cells, labelled: np.ndarray, is_one_of_several: bool) -> list[str]:
     """A note that counts the rows with no target, if there are any."""
     left_out = np.setdiff1d(np.arange(len(cells.table)), labelled, assume_unique=True)
     if not len(left_out):
         return []
     spellings = Cells(cells.table, cells.position, cells.options, left_out).words
+    of = f" in {cells.name!r}" if is_one_of_several else ""
     return [
         f"Left out {len(left_out):,} row{'s' if len(left_out) > 1 else ''} of "
-        f"{cells.table.origin.name} with no target (written as {_some(spellings)})."
+        f"{cells.table.origin.name} with no target (written as {_some(spellings)}){of}."
     ]
 
 

@@ -85,7 +85,11 @@ def _holds_predictions(path: Path) -> bool:
     except (OSError, ValueError, EOFError):
         return False
     names = {name.replace("lbd_", "") for name in header}
-    return any(names >= ours for ours in _OUR_COLUMNS)
+    # With several targets, each of our names ends in a target's.
+    stems = {
+        stem for ours in _OUR_COLUMNS for stem in ours for x in names if x.startswith(f"{stem}_")
+    }
+    return any(names | stems >= ours for ours in _OUR_COLUMNS)
 
 
 def _write_text(chunks: Iterable[pd.DataFrame], path: Path, separator: str, compress: bool) -> int:

@@ -1,7 +1,6 @@
 """`--model mlp`."""
 
 import math
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from keras_lbd.training.settings.config import RunConfig
 from keras_lbd.training.settings.needs import Model
 from keras_lbd.training.settings.zoo.common import array_scaling, check_weights
 from keras_lbd.training.settings.zoo.entry import Builder, Settings, Setup, ZooModel
+from keras_lbd.training.target_values import COUNTS, crowds_zero
 
 _MOST_ENSEMBLE_ROWS = {"table": 50_000, "array": 1_000}
 _IMAGE_FEATURES = 256  # an array with fewer is a small image or a table
@@ -25,8 +25,8 @@ _TABLE = _ARRAY | {
     "learning_rate": 1e-2,
     "beta_2": 0.95,
     "weight_decay": 0.1,
-    "epochs": 16,
-    "patience": 6,
+    "epochs": 24,
+    "patience": 10,
 }
 _SMALL_IMAGE = _ARRAY | {"hidden": (256, 256), "learning_rate": 2e-3, "keep_best": False}
 _FEW_SMALL_IMAGES = _SMALL_IMAGE | {"learning_rate": 4e-3, "beta_2": 0.95, "epochs": 12}
@@ -50,15 +50,14 @@ def defaults(config: RunConfig, dataset: Dataset) -> Settings:
         "batch_size": 64 if rows < 2_000 else 128 if rows < 10_000 else 256,
         "folds": 5 if is_small and not dataset.stream else 1,
     }
-    if not dataset.class_names:
-        if config.likelihood == "bernoulli":
-            raise UserError("For regression, --likelihood is gaussian or heteroscedastic.")
+    if dataset.numeric_targets(dataset.train):
+        _check_likelihood(config)
         chosen["likelihood"] = "gaussian"
     if isinstance(x, dict):
         room = min(_MOST_BIN_FEATURES, _MOST_BIN_CELLS // len(dataset.train)) // len(x)
         chosen |= _TABLE | {"bins": min(16 if rows < 2_000 else 32, room)}
         chosen["gates"] = rows >= _LEAST_GATED_ROWS
-    elif math.prod(x.shape[1:]) >= _IMAGE_FEATURES:
+    elif _are_images(x):
         chosen |= _IMAGE
     elif dataset.class_names:
         chosen |= _FEW_SMALL_IMAGES if rows < 2_000 else _SMALL_IMAGE
@@ -68,30 +67,65 @@ def defaults(config: RunConfig, dataset: Dataset) -> Settings:
 
 
 def builder(config: RunConfig, dataset: Dataset, setup: Setup) -> Builder:
-    """A classifier or a regressor."""
+    """A classifier, a regressor, or one network with an output for each target."""
     from keras_lbd.models import mlp_classifier, mlp_regressor
-    from keras_lbd.models.inference.target_scale import TargetScale
-    from keras_lbd.models.likelihoods import LIKELIHOODS
-    from keras_lbd.models.steering import steered_to
+    from keras_lbd.models.steering import Course, set_course
+    from keras_lbd.models.zoo.mlp import mlp_for_targets
 
     check_weights([math.prod(setup.shape), *(config.hidden or ())])
-    options = dict(setup.options)
-    if is_array := isinstance(dataset.train.x, np.ndarray):
+    options, numbers = dict(setup.options), dataset.numeric_targets(dataset.train)
+    if isinstance(dataset.train.x, np.ndarray):
         options["standardise"] = array_scaling(setup.features)
-    if dataset.class_names:
-        classifier = partial(mlp_classifier, setup.shape, len(dataset.class_names), **options)
-        is_image = is_array and math.prod(setup.shape) >= _IMAGE_FEATURES
-        return (lambda: steered_to(_IMAGE_AIM, classifier())) if is_image else classifier
-    target = TargetScale.of(dataset.train.y, config.target_transform == "log")
-    likelihood: Any = LIKELIHOODS[str(config.likelihood)]
-    return lambda: mlp_regressor(setup.shape, likelihood=likelihood(target), **options)
+
+    def for_several() -> Any:
+        targets = {
+            name: len(classes) or _likelihood(config, numbers[name])
+            for name, classes in dataset.targets.items()
+        }
+        return mlp_for_targets(setup.shape, targets, **options)
+
+    if dataset.targets:
+        return for_several
+    if numbers:
+        y = dataset.train.y
+        return lambda: mlp_regressor(setup.shape, likelihood=_likelihood(config, y), **options)
+    course = Course(aim=_IMAGE_AIM) if _are_images(dataset.train.x) else Course()
+    classes = len(dataset.class_names)
+    return lambda: set_course(mlp_classifier(setup.shape, classes, **options), course)
+
+
+def _likelihood(config: RunConfig, y: np.ndarray) -> Any:
+    from keras_lbd.models.inference.target_scale import TargetScale
+    from keras_lbd.models.likelihoods import LIKELIHOODS
+
+    family: Any = LIKELIHOODS[str(config.likelihood)]
+    if config.likelihood == COUNTS:
+        return family(math.log(max(y.mean(), 1 / len(y))))
+    has_floor = config.target_transform == "log1p" or (config.floor_at_zero and crowds_zero(y))
+    return family(TargetScale.of(y, config.target_transform, has_floor))
+
+
+def _check_likelihood(config: RunConfig) -> None:
+    if config.likelihood == "bernoulli":
+        raise UserError(
+            f"For regression, --likelihood is gaussian, heteroscedastic, student_t or {COUNTS}."
+        )
+    if config.likelihood in ("student_t", COUNTS) and config.target_transform != "none":
+        raise UserError(
+            f"--likelihood {config.likelihood} models the target as it is. Leave out "
+            "--target-transform."
+        )
+
+
+def _are_images(x: Any) -> bool:
+    return isinstance(x, np.ndarray) and math.prod(x.shape[1:]) >= _IMAGE_FEATURES
 
 
 MODEL = ZooModel(
     "mlp",
     "Classifies or regresses tables, arrays and small images.",
-    ("classification", "regression"),
-    "one class or value for each row",
+    ("classification", "regression", "several"),
+    "classes or values for each row",
     defaults,
     builder,
     has=(Model.INPUT_DROPOUT,),

@@ -64,7 +64,7 @@ def builder(config: RunConfig, dataset: Dataset, setup: Setup) -> Builder:
 
 def _check_likelihood(config: RunConfig, dataset: Dataset) -> None:
     x = dataset.train.x
-    if config.likelihood == "heteroscedastic":
+    if config.likelihood not in (None, "gaussian", "bernoulli"):
         raise UserError("For the vae, --likelihood is gaussian or bernoulli.")
     if config.likelihood == "bernoulli" and (isinstance(x, dict) or x.min() < 0):
         raise UserError(

@@ -67,7 +67,7 @@ def _read_booleans(cells: Cells) -> pd.Series:
 
 def _feature_positions(table: Table, schema: Schema) -> dict[str, int]:
     # In a table that had both "T" and "t", neither stands in for the other.
-    known = {schema.target, *(column.name for column in schema.columns)}
+    known = {*(x.target for x in schema.targets), *(column.name for column in schema.columns)}
     positions = {
         column.name: position
         for column in schema.features

@@ -1,13 +1,15 @@
-"""Writes the drift picture over no file but an earlier one. It imports nothing slow."""
+"""Writes a command's picture over no file but an earlier one. It imports nothing slow."""
 
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 
 from keras_lbd.training.errors import UserError
+from keras_lbd.training.files import replacing
 
-MARK = {"Software": "lbd drift"}  # in the picture's metadata
+_MARK = {"Software": "lbd"}  # in the picture's metadata
 
 
 def check_plot(path: Path) -> Path:
@@ -20,7 +22,13 @@ def check_plot(path: Path) -> Path:
     return path
 
 
+def write_plot(figure: Any, path: Path) -> None:
+    """Writes a Matplotlib figure, marked as ours."""
+    with replacing(path) as draft:
+        figure.savefig(draft, format="png", metadata=_MARK)
+
+
 def _is_ours(path: Path) -> bool:
     with suppress(OSError), Image.open(path, formats=["PNG"]) as image:
-        return MARK.items() <= image.info.items()
+        return _MARK.items() <= image.info.items()
     return False

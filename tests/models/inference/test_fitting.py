@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
-from keras_lbd.training.evaluation.calibrate import HeldOut, calibrate
+from keras_lbd.models.inference.fitting import calibrate
+from keras_lbd.models.inference.held_out import HeldOut
 
 
 def classifier(rows, seed, sharpness=1.0, bias=(0, 0, 0)):

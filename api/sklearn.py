@@ -1,0 +1,155 @@
+"""`lbd train`'s MLP ensemble as scikit-learn estimators."""
+
+import inspect
+from dataclasses import fields
+from numbers import Integral
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils import Tags, check_random_state
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from keras_lbd.training.data.sources import TABLE_IN_MEMORY
+from keras_lbd.training.data.tables.in_memory import dataset_of, new_inputs
+from keras_lbd.training.libraries import import_tensorflow, quiet_libraries
+from keras_lbd.training.settings.config import RunConfig
+
+__all__ = ["LBDClassifier", "LBDRegressor"]
+
+# `fit` is given the data, and makes no test split to score.
+_GROUPS = ("Tables", "Model", "Dropout", "Training", "Uncertainty", "Tracking")
+_LEFT_OUT = ("target", "encoding", "baselines", "explain", "model", "seed")
+_SETTINGS = {
+    each.name: each.default
+    for each in fields(RunConfig)
+    if each.metadata["group"] in _GROUPS and each.name not in _LEFT_OUT
+}
+_DEFAULTS = _SETTINGS | {"seed": 0, "random_state": None, "track": False}
+
+
+class _Estimator(BaseEstimator):
+    _TASK: str
+    seed: int
+    random_state: Any
+    track: bool
+
+    def __init__(self, **settings: Any) -> None:
+        if unknown := settings.keys() - _DEFAULTS.keys():
+            raise TypeError(f"{type(self).__name__} has no setting {min(unknown)!r}.")
+        for name, value in (_DEFAULTS | settings).items():
+            setattr(self, name, value)
+
+    # scikit-learn reads an estimator's parameters from this.
+    __init__.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+        [
+            inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD),
+            *(
+                inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default)
+                for name, default in _DEFAULTS.items()
+            ),
+        ]
+    )
+
+    def predict_distribution(self, X: Any, samples: int = 50) -> Any:  # noqa: N803
+        """Returns the model's whole answer: its uncertainty, `sets` or `interval`, and novelty."""
+        check_is_fitted(self)
+        x = self._checked(X, reset=False)
+        return self.model_.predict_distribution(new_inputs(x, self.model_.metadata), samples)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    def _checked(self, x: Any, reset: bool) -> Any:
+        """Leaves a DataFrame as it is, since its columns may hold text and dates."""
+        if isinstance(x, pd.DataFrame) and not all(each.kind in "iuf" for each in x.dtypes):
+            return validate_data(self, x, reset=reset, skip_check_array=True)
+        array = validate_data(self, x, reset=reset, dtype="float64", ensure_all_finite="allow-nan")
+        return x if hasattr(self, "feature_names_in_") and isinstance(x, pd.DataFrame) else array
+
+    @quiet_libraries()
+    def _fit(self, x: Any, y: np.ndarray, class_names: tuple[str, ...]) -> Self:
+        given = {name: getattr(self, name) for name in _SETTINGS}
+        seed = self.seed if self.random_state is None else self.random_state
+        if not isinstance(seed, Integral):
+            seed = check_random_state(seed).randint(2**31 - 1)
+        config = RunConfig(TABLE_IN_MEMORY, task=self._TASK, seed=int(seed), **given)
+        is_tracked = bool(self.track or config.experiment or config.run_name)
+        config, dataset = dataset_of(x, y, class_names, config, holds_out_test=is_tracked)
+        import_tensorflow()
+        from keras_lbd.training.fit.members import fit_model
+        from keras_lbd.training.fit.plan import make_plan
+        from keras_lbd.training.run import run
+
+        plan = make_plan(config, dataset)
+        result = run(plan) if is_tracked else None
+        self.model_ = result.model if result else fit_model(plan)[0]
+        self.run_id_ = result.run_id if result else None
+        return self
+
+
+class LBDClassifier(ClassifierMixin, _Estimator):
+    """A calibrated ensemble of MLPs that learn their dropout rates.
+
+    It takes an array, or a DataFrame whose columns may hold categories, dates and gaps.
+
+    Args:
+        random_state: Takes the place of `seed`, if it is given.
+        track: Whether `fit` makes an MLflow run, for which it holds out a fifth of the rows to
+            test on. Naming an `experiment` or a `run_name` does that too.
+        **settings: The flags of `lbd train`, such as `epochs`, `hidden` and `folds`.
+
+    Attributes:
+        model_: The Keras model, which can be saved and exported.
+        run_id_: The id of the run, if there is one.
+
+    Example:
+        >>> cross_val_score(LBDClassifier(epochs=10), customers, churned, scoring="roc_auc")
+    """
+
+    _TASK = "classification"
+
+    def fit(self, X: Any, y: Any) -> Self:  # noqa: N803
+        """Trains and calibrates on the rows."""
+        y, x = validate_data(self, y=y), self._checked(X, reset=True)
+        check_classification_targets(y)
+        self.classes_, indices = np.unique(y, return_inverse=True)
+        if len(self.classes_) < 2:
+            raise ValueError("`y` has only one class. A classifier needs two.")
+        return self._fit(x, indices, tuple(map(str, self.classes_)))
+
+    def predict_proba(self, X: Any) -> np.ndarray:  # noqa: N803
+        """Returns each row's probabilities, in the order of `classes_`."""
+        probabilities = self.predict_distribution(X).mean.astype("float64")
+        return probabilities / probabilities.sum(axis=1, keepdims=True)
+
+    def predict(self, X: Any) -> np.ndarray:  # noqa: N803
+        """Returns each row's likeliest class, or with a `cost` the one of least expected cost."""
+        probabilities = self.predict_proba(X)
+        return self.classes_[(probabilities * (self.model_.calibration.costs or 1)).argmax(axis=1)]
+
+
+class LBDRegressor(RegressorMixin, _Estimator):
+    """A calibrated ensemble of MLPs that predicts a number. Its arguments are `LBDClassifier`'s.
+
+    Example:
+        >>> model = LBDRegressor(target_transform="log").fit(houses, prices)
+        >>> lower, upper = model.predict_distribution(new_houses).interval(0.9)
+    """
+
+    _TASK = "regression"
+
+    def fit(self, X: Any, y: Any) -> Self:  # noqa: N803
+        """Trains and calibrates on the rows."""
+        y, x = validate_data(self, y=y, y_numeric=True), self._checked(X, reset=True)
+        return self._fit(x, y.astype("float64"), ())
+
+    def predict(self, X: Any, return_std: bool = False) -> Any:  # noqa: N803
+        """Returns each row's predicted value, and if asked its total uncertainty too."""
+        result = self.predict_distribution(X)
+        mean = result.mean.astype("float64")
+        return (mean, result.std.astype("float64")) if return_std else mean

@@ -1,0 +1,84 @@
+"""A network with no masks, as a function of a sum with one term for each column.
+
+Explaining an answer takes many passes that differ in a few columns. An MLP's first layer is linear,
+so each column's term is computed once, and a pass costs only the later layers.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops, tree
+
+from keras_lbd.layers.base import BayesianDropout
+from keras_lbd.layers.gates import ColumnGates
+from keras_lbd.layers.graph import Step
+from keras_lbd.layers.passes import Pass
+from keras_lbd.models.bayesian import BayesianModel
+from keras_lbd.models.inference.calibration import Calibration
+
+_FEATURE_BY_FEATURE = (BayesianDropout, ColumnGates, keras.layers.Normalization)
+
+
+class ByColumn:
+    """One network.
+
+    Args:
+        columns: The positions of each column's features.
+
+    Attributes:
+        width: The length of a term.
+    """
+
+    def __init__(
+        self, network: BayesianModel, columns: Sequence[np.ndarray], calibration: Calibration
+    ) -> None:
+        self._network, self._columns, self._calibration = network, columns, calibration
+        self._runner, steps = network._runner, network._runner.graph.steps
+        first = next(
+            i for i, x in enumerate(steps) if not isinstance(x.operation, _FEATURE_BY_FEATURE)
+        )
+        self._dense = steps[first] if _starts_an_mlp(steps, first, network) else None
+        self._before, self._after = (
+            (steps[:first], steps[first + 1 :]) if self._dense else ([], steps)
+        )
+        features = sum(map(len, columns))
+        self._kernel = (
+            np.asarray(steps[first].operation.kernel) if self._dense else np.eye(features)
+        )
+        self.width = self._kernel.shape[1]
+
+    def terms(self, features: np.ndarray) -> np.ndarray:
+        """Gives `(rows, columns, width)`."""
+        if self._dense:
+            with Pass():
+                values = self._runner.run(self._before, self._runner.graph.feed(features), False)
+            features = np.asarray(values[id(self._dense.inputs[0])])
+        each = [features[:, own] @ self._kernel[own] for own in self._columns]
+        return np.stack(each, axis=1, dtype="float32")
+
+    def answers(self, sums: np.ndarray) -> list[np.ndarray]:
+        """Gives each output's calibrated probabilities or values, for sums of terms."""
+        flat = sums.reshape(-1, self.width)
+        if self._dense:
+            layer = self._dense.operation
+            flat = ops.add(flat, layer.bias) if layer.use_bias else ops.convert_to_tensor(flat)
+            values = {id(self._dense.outputs): layer.activation(flat)}
+        else:
+            values = self._runner.graph.feed(flat)
+        with Pass():
+            outputs = self._runner.raw_outputs(self._runner.run(self._after, values, False))
+        each = enumerate(zip(self._network.likelihood.parts, tree.flatten(outputs), strict=True))
+        means = (part.mean(own / self._calibration.of(i).temperature) for i, (part, own) in each)
+        return [np.asarray(mean).reshape(*sums.shape[:-1], -1) for mean in means]
+
+
+def _starts_an_mlp(steps: Sequence[Step], first: int, network: Any) -> bool:
+    """Says whether that step is a dense layer that alone reads the inputs, and is no output."""
+    made = [network._runner.graph.inputs, *(step.outputs for step in steps[:first])]
+    is_chain = all(steps[i].inputs[0] is x for i, x in enumerate(made))
+    later = {id(x) for step in steps[first + 1 :] for x in step.inputs}
+    is_output = any(ending.last is steps[first] for ending in network._runner.endings)
+    is_dense = type(steps[first].operation) is keras.layers.Dense
+    return is_dense and is_chain and not is_output and not later & set(map(id, made))

@@ -1,0 +1,89 @@
+"""Finds the raw values behind one of a network's outputs, before any softmax or sigmoid."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import keras
+from keras import KerasTensor, ops, tree
+
+from keras_lbd.layers.graph import Graph, Values
+from keras_lbd.layers.noise import Tensor
+from keras_lbd.models.engine.tracing import final_operation
+
+_SQUASHES = {keras.activations.softmax: "softmax", keras.activations.sigmoid: "sigmoid"}
+
+
+class Ending:
+    """One output of a network.
+
+    Attributes:
+        last: The step that makes it.
+        squash: `"softmax"` or `"sigmoid"` if it ends in one, which is then left out.
+        skips_activation: Whether the last step is run without its activation.
+    """
+
+    def __init__(self, graph: Graph, output: KerasTensor, name: str) -> None:
+        self.output, self.name = output, name
+        self._makers = {id(x): step for step in graph.steps for x in tree.flatten(step.outputs)}
+        self.last = self._makers[id(output)]
+        is_read = any(x is output for step in graph.steps for x in step.inputs)
+        self.skips_activation = _activation(self.last.operation) is not None and not is_read
+        self.squash = self._find_squash()
+
+    def keep_final_activation(self) -> None:
+        """Treats a final softmax or sigmoid as part of the network after all."""
+        self.squash, self.skips_activation = None, False
+
+    def raw(self, values: Values) -> Tensor:
+        """Gives the logits or regression outputs, in float32."""
+        if self.squash is None or self.skips_activation:
+            return ops.cast(values[id(self.output)], "float32")
+        if type(self.last.operation).__name__.lower() == self.squash:
+            return ops.cast(values[id(self.last.inputs[0])], "float32")
+        # The logits are out of reach behind or inside other steps, so undo the squash instead.
+        probabilities = ops.cast(values[id(self.output)], "float32")
+        logits = ops.log(ops.maximum(probabilities, 1e-30))
+        if self.squash == "sigmoid":
+            logits -= ops.log(ops.maximum(1 - probabilities, 1e-7))
+        return logits
+
+    def _find_squash(self) -> str | None:
+        """Looks behind the last steps too, as long as they only reshape or cast."""
+        step = self.last
+        while _keeps_values(step.operation) and id(step.inputs[0]) in self._makers:
+            step = self._makers[id(step.inputs[0])]
+        is_wrapper = isinstance(step.operation, keras.layers.TimeDistributed)
+        operation = step.operation.layer if is_wrapper else step.operation
+        return _activation(operation) or final_operation(step)
+
+
+def endings_of(graph: Graph, network: keras.Layer) -> list[Ending]:
+    """Names the outputs as Keras does: by their keys in a dict, or else by their layers."""
+    count = len(graph.outputs)
+    if isinstance(graph.structure, dict):
+        names = [str(path[0]) for path, _ in tree.flatten_with_path(graph.structure)]
+    else:
+        names = list(getattr(network, "output_names", ()))
+    if len(set(names)) != count:
+        names = [f"output_{number}" for number in range(1, count + 1)]
+    return [Ending(graph, x, name) for x, name in zip(graph.outputs, names, strict=True)]
+
+
+@contextmanager
+def without_activation(layer: keras.Layer) -> Iterator[None]:
+    """Makes the layer linear for as long as the block lasts."""
+    activation, layer.activation = layer.activation, keras.activations.linear
+    try:
+        yield
+    finally:
+        layer.activation = activation
+
+
+def _activation(operation: keras.Operation) -> str | None:
+    return _SQUASHES.get(getattr(operation, "activation", None))
+
+
+def _keeps_values(operation: keras.Operation) -> bool:
+    if isinstance(operation, keras.layers.Activation):
+        return operation.activation is keras.activations.linear
+    return type(operation).__name__ in ("Cast", "Flatten", "Identity", "Reshape", "Squeeze")

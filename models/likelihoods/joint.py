@@ -1,0 +1,112 @@
+"""Several outputs, each with its own likelihood."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import keras
+
+from keras_lbd.layers.noise import Tensor
+from keras_lbd.models.inference.calibration import Calibration
+from keras_lbd.models.inference.sampling import Sampler
+from keras_lbd.models.likelihoods.base import BaseLikelihood, Tensors
+from keras_lbd.models.serving.export import signature_names
+
+_PARTS = "_parts"  # in a summary, beside what is said of the whole row
+
+
+@keras.saving.register_keras_serializable("keras_lbd")
+class Joint(BaseLikelihood):
+    """Independent targets. Its methods take the network's raw outputs as a tuple.
+
+    Args:
+        likelihoods: One for each output.
+        names: The outputs' names.
+        is_named: Whether predictions come as a dict, and not as a list.
+    """
+
+    kind = "several"
+
+    def __init__(
+        self,
+        likelihoods: Sequence[BaseLikelihood],
+        names: Sequence[str],
+        is_named: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.likelihoods, self.names, self.is_named = list(likelihoods), tuple(names), is_named
+        self.built = True
+
+    @property
+    def parts(self) -> Sequence[BaseLikelihood]:
+        return tuple(self.likelihoods)
+
+    def split(self, structure: Any) -> list[Any]:
+        """Takes a dict by name, a list in order, or one array with a column for each output."""
+        count = len(self.names)
+        if isinstance(structure, Mapping) and set(self.names) <= set(structure):
+            return [structure[name] for name in self.names]
+        if isinstance(structure, list | tuple) and len(structure) == count:
+            return list(structure)
+        if tuple(getattr(structure, "shape", ()))[1:] == (count,):
+            columns = structure.to_numpy() if hasattr(structure, "to_numpy") else structure
+            return [columns[:, index] for index in range(count)]
+        received = list(structure) if isinstance(structure, Mapping) else type(structure).__name__
+        raise ValueError(
+            f"The model has the outputs {list(self.names)}. Give a dict with those keys, or a "
+            f"list in that order. Received: {received}"
+        )
+
+    def pack(self, parts: Sequence[Any]) -> Any:
+        return dict(zip(self.names, parts, strict=True)) if self.is_named else list(parts)
+
+    def described(self) -> dict[str, Any]:
+        return {"outputs": signature_names(self.names)}
+
+    def scales(self, calibration: Calibration) -> Any:
+        return tuple(calibration.of(index).scales() for index in range(len(self.names)))
+
+    def summarise(
+        self, samplers: Sequence[Sampler], scales: Any, samples: Tensor, seed: Tensor
+    ) -> Tensors:
+        drawn = [each.stack(samples, seed, member) for member, each in enumerate(samplers)]
+        summaries = []
+        for index, part in enumerate(self.parts):
+            of_part = [
+                replace(each, likelihood=each.likelihood.parts[index], drawn=outputs[index])
+                for each, outputs in zip(samplers, drawn, strict=True)
+            ]
+            summaries.append(part.summarise(of_part, scales[index], samples, seed))
+        return {_PARTS: tuple(summaries)}
+
+    def humbled(self, summary: Tensors, excess: Tensor, scales: Any) -> Tensors:
+        each = zip(self.parts, summary[_PARTS], scales, strict=True)
+        return {_PARTS: tuple(part.humbled(own, excess, scale) for part, own, scale in each)}
+
+    def result(self, summary: dict[str, Any], calibration: Calibration) -> Any:
+        each = enumerate(zip(self.parts, summary[_PARTS], strict=True))
+        shared = _of_the_row(summary)
+        return self.pack([part.result(own | shared, calibration.of(i)) for i, (part, own) in each])
+
+    def served(self, summary: Tensors, calibration: Calibration, level: Tensor) -> Tensors:
+        shared, outputs = _of_the_row(summary), Tensors()
+        names = signature_names(self.names).values()
+        for index, (part, name) in enumerate(zip(self.parts, names, strict=True)):
+            own = part.served(summary[_PARTS][index] | shared, calibration.of(index), level)
+            outputs |= {f"{key}_{name}": x for key, x in own.items() if key not in shared}
+        return outputs | shared
+
+    def get_config(self) -> dict[str, Any]:
+        likelihoods = [keras.saving.serialize_keras_object(part) for part in self.parts]
+        own = {"likelihoods": likelihoods, "names": list(self.names), "is_named": self.is_named}
+        return super().get_config() | own
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        likelihoods = keras.saving.deserialize_keras_object(config["likelihoods"])
+        return cls(**config | {"likelihoods": likelihoods})
+
+
+def _of_the_row(summary: Tensors) -> Tensors:
+    return {name: values for name, values in summary.items() if name != _PARTS}

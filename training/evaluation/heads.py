@@ -1,0 +1,67 @@
+"""A model's outputs, one at a time."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from keras_lbd.models.inference.calibration import Calibration
+from keras_lbd.models.likelihoods.classes import ClassLikelihood
+from keras_lbd.models.predictor import Predictor
+from keras_lbd.models.serving.export import signature_names
+
+
+@dataclass(frozen=True, eq=False)
+class Head:
+    """One output of a model.
+
+    Attributes:
+        name: The target's name, or empty if the model has no other.
+        served_name: What the name is in an export.
+        class_names: The user's names, or the classes' numbers. It is empty for a number.
+    """
+
+    name: str
+    served_name: str
+    likelihood: Any
+    calibration: Calibration
+    class_names: tuple[Any, ...]
+
+    def named(self, column: str) -> str:
+        """Names one of its columns or metrics."""
+        return f"{column}_{self.name}" if self.name else column
+
+    def served(self, output: str) -> str:
+        """Names one of its outputs in an export."""
+        return f"{output}_{self.served_name}" if self.name else output
+
+    def with_names(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Names each of the columns or metrics."""
+        return {self.named(name): value for name, value in values.items()}
+
+
+def heads_of(model: Predictor) -> list[Head]:
+    """Lists the model's outputs, under the names that the user gave the targets."""
+    likelihood, about = model.likelihood, model.metadata
+    if not likelihood.parts[1:]:
+        names = _class_names(likelihood, about.get("class_names"))
+        return [Head("", "", likelihood, model.calibration, names)]
+    served = signature_names(likelihood.names)
+    targets = about.get("targets") or dict.fromkeys(served)
+    each = zip(targets.items(), served.values(), likelihood.parts, strict=True)
+    return [
+        Head(name, served_name, part, model.calibration.of(index), _class_names(part, classes))
+        for index, ((name, classes), served_name, part) in enumerate(each)
+    ]
+
+
+def targets_of(model: Predictor, y: np.ndarray) -> list[np.ndarray]:
+    """Splits a data set's targets by output, with classes as whole numbers again."""
+    each = zip(model.likelihood.parts, model.likelihood.split(y), strict=True)
+    return [own.astype(int) if isinstance(part, ClassLikelihood) else own for part, own in each]
+
+
+def _class_names(likelihood: Any, given: Any) -> tuple[Any, ...]:
+    if not isinstance(likelihood, ClassLikelihood):
+        return ()
+    return tuple(given or range(max(likelihood.width, 2)))
