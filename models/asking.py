@@ -56,7 +56,7 @@ def sample_outputs(model: Predictor, x: Any, samples: int, seed: int) -> list[np
 def kept_positions(model: Predictor, x: Any) -> list[np.ndarray | None]:
     """Says, for each output with a padding mask, which of its positions are no padding."""
     kept = model._over_batches(model._kept, x, 1, 0, None)
-    return [kept.get(str(index)) for index in range(len(model.likelihood.parts))]
+    return [kept.get(str(index)) for index in range(len(model.likelihood.parts()))]
 
 
 def rows_with_steps(model: Predictor, x: Any) -> np.ndarray:

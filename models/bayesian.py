@@ -173,7 +173,7 @@ class BayesianModel(Trainer):
         runner, targets = self._runner, self.likelihood.split(y)
         weights = for_each_output(sample_weight, runner.endings)
         predictions = runner.by_ending(y_pred)
-        for index, part in enumerate(self.likelihood.parts):
+        for index, part in enumerate(self.likelihood.parts()):
             if (kept := kept_of(predictions[index])) is not None:
                 targets[index] = blanked(targets[index], kept)
                 weights[index] = objective.weighted(ops.cast(kept, "float32"), weights[index])
@@ -214,14 +214,16 @@ class BayesianModel(Trainer):
         )
 
     def _prediction(self, forward: objective.Forward) -> Any:
-        each = zip(self.likelihood.parts, tree.flatten(forward.outputs), forward.kept, strict=True)
+        each = zip(
+            self.likelihood.parts(), tree.flatten(forward.outputs), forward.kept, strict=True
+        )
         means = [with_padding(part.mean(outputs), kept) for part, outputs, kept in each]
         return self._runner.as_the_network_gives(means)
 
     def _nll_of(self, y: Any, forward: objective.Forward, training: bool) -> Callable[[Any], Any]:
         """The batch's losses as a function of the network's outputs, which both passes use."""
         targets = map(blanked, map(ops.convert_to_tensor, self.likelihood.split(y)), forward.kept)
-        nlls = [partial(x.nll, y) for x, y in zip(self.likelihood.parts, targets, strict=True)]
+        nlls = [partial(x.nll, y) for x, y in zip(self.likelihood.parts(), targets, strict=True)]
         return lambda outputs: [nll(x) for nll, x in zip(nlls, tree.flatten(outputs), strict=True)]
 
     def _kl(self) -> Tensor:

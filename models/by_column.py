@@ -69,7 +69,7 @@ class ByColumn:
             values = self._runner.graph.feed(flat)
         with Pass():
             outputs = self._runner.raw_outputs(self._runner.run(self._after, values, False))
-        each = enumerate(zip(self._network.likelihood.parts, tree.flatten(outputs), strict=True))
+        each = enumerate(zip(self._network.likelihood.parts(), tree.flatten(outputs), strict=True))
         means = (part.mean(own / self._calibration.of(i).temperature) for i, (part, own) in each)
         return [np.asarray(mean).reshape(*sums.shape[:-1], -1) for mean in means]
 

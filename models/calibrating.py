@@ -52,7 +52,7 @@ class _Pool:
 def calibrate_network(model: Predictor, x: Any, y: Any, level: float) -> None:
     """Changes the model only once all has been fitted."""
     check_level("level", level)
-    pools, signs = [_Pool() for _ in model.likelihood.parts], _Pool()
+    pools, signs = [_Pool() for _ in model.likelihood.parts()], _Pool()
     rows, flat_rows, span = 0, _Pool(), (math.inf, -math.inf)
     with unhumbled(model):
         for inputs, targets in _labelled_batches(model, x, y):
@@ -99,7 +99,7 @@ def _labelled_batches(model: Predictor, x: Any, y: Any) -> Iterator[tuple[Any, l
         targets = list(map(np.asarray, model.likelihood.split(given)))
         if len(counts := {len(each) for each in tree.flatten((inputs, targets))}) > 1:
             raise ValueError(f"`x` and `y` must have as many rows. Received: {sorted(counts)}")
-        widest = max(part.width for part in model.likelihood.parts)
+        widest = max(part.width for part in model.likelihood.parts())
         positions = max(math.prod(each.shape[1:]) for each in targets)
         size = rows_per_batch(max(positions * widest * DEFAULT_SAMPLES // 16, 1))
         for start in range(0, len(targets[0]), size):
@@ -111,7 +111,7 @@ def _answers(model: Predictor, x: Any, targets: list[np.ndarray], start: int) ->
     likelihood, kept = model.likelihood, kept_positions(model, x)
     fit_data.check_targets(likelihood.pack(targets), likelihood, kept)
     sampled = sample_outputs(model, x, DEFAULT_SAMPLES, seed=0)
-    for part, y, outputs, counts in zip(likelihood.parts, targets, sampled, kept, strict=True):
+    for part, y, outputs, counts in zip(likelihood.parts(), targets, sampled, kept, strict=True):
         held = part.held_out(y, outputs)
         if not np.isfinite(held.outputs).all():
             raise ValueError("The model predicts NaN for these rows, so it cannot be calibrated.")

@@ -136,7 +136,8 @@ class Predictor(keras.Model):
 
         Example:
             >>> model.export("saved_model")
-            >>> tf.saved_model.load("saved_model").serve(x)["mean"]
+            >>> saved = tf.saved_model.load("saved_model")
+            >>> saved.serve(x)["mean"]
         """
         check_export(Path(filepath), format, kwargs)
         if not ON_TENSORFLOW:
@@ -246,7 +247,7 @@ class Predictor(keras.Model):
         if self._SCORES_ANOMALIES:
             anomaly = summary["anomaly_score"][:, None]
             return Signs(hidden, contrast, anomaly), anomaly
-        each = zip(first.likelihood.parts, tree.flatten(outputs), strict=True)
+        each = zip(first.likelihood.parts(), tree.flatten(outputs), strict=True)
         means = [part.mean(own) for part, own in each]
         gists = [pooled(mean) if mean.ndim > 2 else mean for mean in means]
         return Signs(hidden, contrast, hidden[0][:, :0]), ops.concatenate(gists, axis=1)
@@ -294,7 +295,7 @@ class Predictor(keras.Model):
 
     def _has_steps(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> Tensor:
         kept, rows = self._kept(x, samples, seed, scales), ops.shape(tree.flatten(x)[0])[0]
-        if len(kept) < len(self.likelihood.parts):
+        if len(kept) < len(self.likelihood.parts()):
             return ops.ones((rows,), "bool")
         return ops.any(ops.concatenate([ops.reshape(k, (rows, -1)) for k in kept.values()], 1), 1)
 

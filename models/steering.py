@@ -76,7 +76,7 @@ def steering_losses(
     """Sums `softened_nlls` over the network's outputs."""
     samples = [tree.flatten(sampler.draw(seed, index)) for index in range(_SAMPLES)]
     outputs = map(ops.stack, zip(*samples, strict=True))
-    each = zip(outputs, sampler.likelihood.parts, targets, sampler.padding(), strict=True)
+    each = zip(outputs, sampler.likelihood.parts(), targets, sampler.padding(), strict=True)
     return sum(softened_nlls(x, part, y, aim, kept) for x, part, y, kept in each)
 
 

@@ -54,8 +54,11 @@ class Trainer(Predictor):
     @property
     def output_shape(self) -> Any:
         """The shape of what `predict` gives."""
-        outputs = self.compute_output_spec(self._runner.graph.inputs)
-        return tree.map_structure(lambda x: (None, *x.shape[1:]), outputs)
+        shapes = [
+            (None, *x.output.shape[1:-1], part.predicted_width())
+            for x, part in zip(self._runner.endings, self.likelihood.parts(), strict=True)
+        ]
+        return self._runner.as_the_network_gives(shapes)
 
     @property
     def output_names(self) -> list[str] | None:
@@ -184,7 +187,7 @@ class Trainer(Predictor):
 
     def _suited(self, metrics: Any) -> Any:
         """Shows binary metrics one probability, where a categorical output predicts two."""
-        parts = self.likelihood.parts
+        parts = self.likelihood.parts()
         if not parts[1:]:
             is_categorical = parts[0].kind == "categorical" and not isinstance(metrics, dict)
             return for_two_classes(metrics) if is_categorical else metrics

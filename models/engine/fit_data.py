@@ -60,7 +60,7 @@ def check_targets(y: Any, likelihood: BaseLikelihood, kept: Sequence[Any] = ()) 
     """Refuses targets that the likelihood cannot have produced. Padding may hold anything."""
     if y is None:
         raise ValueError("The targets are missing: pass `y`, or a data set of `(x, y)` batches.")
-    for part, given, counts in zip_longest(likelihood.parts, likelihood.split(y), kept):
+    for part, given, counts in zip_longest(likelihood.parts(), likelihood.split(y), kept):
         targets = np.asarray(given)
         if targets.dtype.kind not in "biuf":
             raise ValueError(f"`y` must hold numbers. Received values such as {targets.flat[0]!r}")

@@ -27,7 +27,7 @@ def attach_likelihood(runner: NetworkRunner, likelihood: BaseLikelihood) -> None
         )
     if isinstance(likelihood, Joint):
         runner.endings = [endings[name] for name in likelihood.names]
-    for ending, part in zip(runner.endings, likelihood.parts, strict=True):
+    for ending, part in zip(runner.endings, likelihood.parts(), strict=True):
         _attach(ending, part)
 
 

@@ -96,7 +96,9 @@ def _with_intervals(calibration: Calibration, held: HeldOut) -> Calibration:
     # A count is inside an interval as soon as the nearer edge of its step is.
     mean, std, edge = *_moments(held, calibration), held.family.step / 2
     low, high = (held.family.score_of(held.y + side, mean, std) for side in (-edge, edge))
-    sizes = _ranked(np.maximum(np.maximum(low, -high), 0), held.weights)
+    # No upper bound falls short of a target that is at the floor.
+    above = low if held.floor is None else np.where(held.y > held.floor, low, 0)
+    sizes = _ranked(np.maximum(np.maximum(above, -high), 0), held.weights)
     if conformal_rank(len(sizes), calibration.level) > len(sizes):
         return calibration
     return replace(

@@ -21,6 +21,7 @@ class HeldOut:
         noise: For regression, the standardised scales `(rows, samples)`.
         weights: How much each row counts, unless all count alike.
         family: For regression, what the locations and scales mean.
+        floor: The standardised value that lower bounds are raised to, if there is one.
     """
 
     rows: np.ndarray
@@ -29,6 +30,7 @@ class HeldOut:
     noise: np.ndarray | None = None
     weights: np.ndarray | None = None
     family: Normal = field(default_factory=Normal)
+    floor: float | None = None
 
     def __getitem__(self, index: np.ndarray | slice) -> "HeldOut":
         return replace(self, **{name: array[index] for name, array in self._arrays().items()})  # type: ignore[arg-type]

@@ -38,15 +38,18 @@ class BaseLikelihood(keras.layers.Layer):
         if not self.built:
             self.build(output_shape)
 
-    @property
     def parts(self) -> Sequence["BaseLikelihood"]:
-        """The likelihood of each of the network's outputs."""
+        """Gives the likelihood of each of the network's outputs."""
         return (self,)
 
     @property
     def has_one_answer(self) -> bool:
         """Whether a row's target is one class or one number."""
         return False
+
+    def predicted_width(self) -> int:
+        """Gives the length of the last axis of `mean`."""
+        return self.width
 
     def split(self, structure: Any) -> list[Any]:
         """Lists what belongs to each output, of the targets or predictions as users have them."""

@@ -35,6 +35,9 @@ class Categorical(ClassLikelihood):
     def has_one_answer(self) -> bool:
         return self.rank == 2
 
+    def predicted_width(self) -> int:
+        return max(self.width, 2)
+
     def mean(self, outputs: Tensor) -> Tensor:
         return ops.softmax(self.logits(outputs))
 

@@ -38,7 +38,6 @@ class Joint(BaseLikelihood):
         self.likelihoods, self.names, self.is_named = list(likelihoods), tuple(names), is_named
         self.built = True
 
-    @property
     def parts(self) -> Sequence[BaseLikelihood]:
         return tuple(self.likelihoods)
 
@@ -72,33 +71,33 @@ class Joint(BaseLikelihood):
     ) -> Tensors:
         drawn = [each.stack(samples, seed, member) for member, each in enumerate(samplers)]
         summaries = []
-        for index, part in enumerate(self.parts):
+        for index, part in enumerate(self.parts()):
             of_part = [
-                replace(each, likelihood=each.likelihood.parts[index], drawn=outputs[index])
+                replace(each, likelihood=each.likelihood.parts()[index], drawn=outputs[index])
                 for each, outputs in zip(samplers, drawn, strict=True)
             ]
             summaries.append(part.summarise(of_part, scales[index], samples, seed))
         return {_PARTS: tuple(summaries)}
 
     def humbled(self, summary: Tensors, excess: Tensor, scales: Any) -> Tensors:
-        each = zip(self.parts, summary[_PARTS], scales, strict=True)
+        each = zip(self.parts(), summary[_PARTS], scales, strict=True)
         return {_PARTS: tuple(part.humbled(own, excess, scale) for part, own, scale in each)}
 
     def result(self, summary: dict[str, Any], calibration: Calibration) -> Any:
-        each = enumerate(zip(self.parts, summary[_PARTS], strict=True))
+        each = enumerate(zip(self.parts(), summary[_PARTS], strict=True))
         shared = _of_the_row(summary)
         return self.pack([part.result(own | shared, calibration.of(i)) for i, (part, own) in each])
 
     def served(self, summary: Tensors, calibration: Calibration, level: Tensor) -> Tensors:
         shared, outputs = _of_the_row(summary), Tensors()
         names = signature_names(self.names).values()
-        for index, (part, name) in enumerate(zip(self.parts, names, strict=True)):
+        for index, (part, name) in enumerate(zip(self.parts(), names, strict=True)):
             own = part.served(summary[_PARTS][index] | shared, calibration.of(index), level)
             outputs |= {f"{key}_{name}": x for key, x in own.items() if key not in shared}
         return outputs | shared
 
     def get_config(self) -> dict[str, Any]:
-        likelihoods = [keras.saving.serialize_keras_object(part) for part in self.parts]
+        likelihoods = [keras.saving.serialize_keras_object(part) for part in self.parts()]
         own = {"likelihoods": likelihoods, "names": list(self.names), "is_named": self.is_named}
         return super().get_config() | own
 

@@ -29,14 +29,12 @@ class NumberLikelihood(BaseLikelihood):
     outputs_per_target = 1
     output_initializer = "glorot_uniform"
 
-    @property
-    def targets(self) -> int:
-        """How many numbers it predicts at each position."""
+    def predicted_width(self) -> int:
         return self.width // self.outputs_per_target
 
     @property
     def has_one_answer(self) -> bool:
-        return self.rank == 2 and self.targets == 1
+        return self.rank == 2 and self.predicted_width() == 1
 
     def parameters(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         """Gives the standardised location and scale, both of the same shape."""
@@ -62,7 +60,10 @@ class NumberLikelihood(BaseLikelihood):
     def held_out(self, y: np.ndarray, outputs: np.ndarray) -> HeldOut:
         locations, scales = map(np.asarray, self.parameters(outputs))
         y = self.target.standardise_array(y).reshape(shaped_like(y, locations[:, 0]).shape)
-        return replace(HeldOut.of(y, locations, scales), family=self.family)
+        floor = (
+            float(self.target.standardise_array(np.zeros(()))) if self.target.non_negative else None
+        )
+        return replace(HeldOut.of(y, locations, scales), family=self.family, floor=floor)
 
     def summarise(
         self, samplers: Sequence[Sampler], scales: Scales, samples: Tensor, seed: Tensor

@@ -35,8 +35,7 @@ class Likelihood(NumberLikelihood):
         """The class's name, for messages and logs."""
         return type(self).__name__
 
-    @property
-    def targets(self) -> int:
+    def predicted_width(self) -> int:
         return self._targets
 
     def log_prob(self, y: Tensor, outputs: Tensor) -> Tensor:

@@ -77,6 +77,11 @@ class Autoencoder(BayesianModel):
         if network.built:  # Keras builds it later when it loads a file
             self.build(network.input_shape)
 
+    @property
+    def output_shape(self) -> Any:
+        """That of the inputs, which it rebuilds."""
+        return self.input_shape
+
     def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
         return super().compute_metrics(x, x if y is None else y, y_pred, sample_weight)
 

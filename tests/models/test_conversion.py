@@ -1,6 +1,7 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers
 
 from keras_lbd.layers import LearnableBernoulliDropout
@@ -13,7 +14,7 @@ pytestmark = pytest.mark.filterwarnings("error:No kernel")
 
 def converted(model, x):
     """The copy, once it has been seen to predict as the original and to share nothing with it."""
-    config, expected = model.get_config(), model(x)
+    config, expected = model.get_config(), model(x, training=False)
     copy = convert(model)
     np.testing.assert_allclose(BayesianModel(copy)(x), expected, atol=1e-6)
     assert not {id(weight) for weight in copy.weights} & {id(weight) for weight in model.weights}
@@ -111,3 +112,73 @@ def test_a_final_sigmoid_is_applied_once(layer, shape):
     np.testing.assert_allclose(wrapped(x), expected, atol=1e-6)
     nll = -np.log(np.where(y, expected, 1 - expected)).sum(axis=1).mean()
     assert wrapped.evaluate(x, y, return_dict=True, verbose=0)["nll"] == pytest.approx(nll, 1e-5)
+
+
+def test_nothing_is_added_inside_a_frozen_base_and_its_dropout_stays(capsys):
+    inner, inputs = keras.Input((3,)), keras.Input((3,))
+    branch = layers.Dense(3)(layers.Dropout(0.4)(layers.Dense(4)(inner)))
+    base = keras.Model(inner, layers.Add()([inner, branch]), name="base")
+    base.trainable = False
+    head = layers.Dense(2, "softmax", name="head")
+    model = keras.Model(inputs, head(base(inputs, training=False)))
+    copy = converted(model, x := RANDOM.normal(size=(4, 3)))
+    assert capsys.readouterr().err == "Added 1 dropout layer, before head.\n"
+    assert not dropout_layers(copy.get_layer("base"))
+    assert not copy.get_layer("base").trainable
+
+    model.trainable = False
+    (ours,) = dropout_layers(converted(keras.Model(inner, head(base.output), trainable=False), x))
+    np.testing.assert_allclose(ours.rate, 0.4, rtol=1e-5)
+    assert ours.trainable
+
+
+@pytest.mark.parametrize("steps", [5, None])
+def test_dropout_is_reached_under_wrappers_and_in_its_other_kinds(steps):
+    each_step = keras.Sequential(
+        [layers.Conv1D(2, 2), layers.SpatialDropout1D(0.1), layers.Flatten()]
+    )
+    stack = [
+        keras.Input((steps, 3, 2)),
+        layers.TimeDistributed(each_step),
+        layers.Dense(4),
+        layers.TimeDistributed(layers.Dropout(0.2)),
+        layers.Dense(4),
+        layers.Pipeline([layers.GaussianDropout(0.3), layers.Dense(4)]),
+        layers.AlphaDropout(0.4),
+        layers.Dense(2, "softmax"),
+    ]
+    x = RANDOM.normal(size=(4, 5, 3, 2)).astype("float32")
+    copy = converted(keras.Sequential(stack), x)
+    rates = [layer.rate.mean() for layer in dropout_layers(copy)]
+    np.testing.assert_allclose(rates, [0.1, 0.2, 0.3, 0.4], rtol=1e-5)
+    assert dropout_layers(copy)[0].mask_shape(np.zeros((4, 5, 2, 2))) == (4, 5, 1, 2)
+
+
+@pytest.mark.parametrize("mode", ["int", "tf_idf"])
+def test_an_adapted_vocabulary_is_kept(mode):
+    texts = tf.constant([["red red blue"], ["green"], ["blue sky"]])
+    words = layers.TextVectorization(
+        output_mode=mode, output_sequence_length=3 if mode == "int" else None
+    )
+    words.adapt(texts)
+    body = [layers.Embedding(9, 2), layers.Flatten()] if mode == "int" else [layers.Dense(3)]
+    stack = [keras.Input((1,), dtype="string"), words, *body, layers.Dense(2, "softmax")]
+    copy = converted(keras.Sequential(stack), texts)
+    assert copy.layers[0].get_vocabulary() == words.get_vocabulary()
+    assert BayesianModel(copy).predict_distribution(texts).mutual_information.min() > 0
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda: layers.LSTM(2, dropout=0.3, name="this"),
+        lambda: layers.Bidirectional(layers.GRU(2, recurrent_dropout=0.3), name="this"),
+        lambda: layers.GaussianDropout(0.3, name="this"),
+        lambda: lambda x: layers.MultiHeadAttention(1, 2, dropout=0.3, name="this")(x, x),
+    ],
+)
+def test_dropout_that_is_not_sampled_is_named(layer):
+    inputs = keras.Input((4, 3))
+    outputs = layers.Dense(2)(LearnableBernoulliDropout()(layer()(inputs)))
+    with pytest.warns(UserWarning, match="dropout in 'this' neither learns nor is sampled"):
+        BayesianModel(keras.Model(inputs, outputs))

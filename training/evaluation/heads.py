@@ -43,12 +43,12 @@ class Head:
 def heads_of(model: Predictor) -> list[Head]:
     """Lists the model's outputs, under the names that the user gave the targets."""
     likelihood, about = model.likelihood, model.metadata
-    if not likelihood.parts[1:]:
+    if not likelihood.parts()[1:]:
         names = _class_names(likelihood, about.get("class_names"))
         return [Head("", "", likelihood, model.calibration, names)]
     served = signature_names(likelihood.names)
     targets = about.get("targets") or dict.fromkeys(served)
-    each = zip(targets.items(), served.values(), likelihood.parts, strict=True)
+    each = zip(targets.items(), served.values(), likelihood.parts(), strict=True)
     return [
         Head(name, served_name, part, model.calibration.of(index), _class_names(part, classes))
         for index, ((name, classes), served_name, part) in enumerate(each)
@@ -57,7 +57,7 @@ def heads_of(model: Predictor) -> list[Head]:
 
 def targets_of(model: Predictor, y: np.ndarray) -> list[np.ndarray]:
     """Splits a data set's targets by output, with classes as whole numbers again."""
-    each = zip(model.likelihood.parts, model.likelihood.split(y), strict=True)
+    each = zip(model.likelihood.parts(), model.likelihood.split(y), strict=True)
     return [own.astype(int) if isinstance(part, ClassLikelihood) else own for part, own in each]
 
 

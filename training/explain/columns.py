@@ -40,7 +40,7 @@ def has_columns(model: Predictor) -> bool:
     shape = input_shape_of(model)
     is_flat = len(shape) == 1 and (shape[0] or np.inf) <= MOST_ARRAY_FEATURES
     is_flat = is_flat and model._input_specs().dtype.is_floating
-    is_plain = all(part.has_one_answer for part in model.likelihood.parts)
+    is_plain = all(part.has_one_answer for part in model.likelihood.parts())
     return is_plain and (isinstance(model.encoder, TableEncoder) or is_flat)
 
 

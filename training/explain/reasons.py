@@ -13,6 +13,7 @@ from keras_lbd.training.evaluation.heads import heads_of
 from keras_lbd.training.explain.columns import Columns
 
 _CHUNK_VALUES = 2**21  # rows x columns x units
+_CHEAP_STEPS, _MOST_ORDERS = 24, 4  # with few columns, each background row gets several orders
 
 
 def reason_columns(
@@ -55,6 +56,7 @@ def shapley_values(
             "for a model of your own, call `calibrate`."
         )
     networks, random, count = columns.networks(), np.random.default_rng(0), len(columns.names)
+    background = np.repeat(background, np.clip(_CHEAP_STEPS // count, 1, _MOST_ORDERS), axis=0)
     orders = [random.permutation(count) for _ in background]
     values = np.zeros((len(classes), count_rows(x), count))
     usual = [network.terms(background) for network in networks]

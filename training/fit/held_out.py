@@ -52,7 +52,7 @@ class CalibratedScore(HeldOutCallback):
 
     def __init__(self, model: BayesianModel) -> None:
         super().__init__()
-        self._outputs = len(_TEMPERATURES) * sum(part.width for part in model.likelihood.parts)
+        self._outputs = len(_TEMPERATURES) * sum(part.width for part in model.likelihood.parts())
         self._score = tf.function(
             lambda x, y: calibrated_nll(model, x, y), autograph=False, reduce_retracing=True
         )
@@ -106,7 +106,7 @@ class GateTraining(HeldOutCallback):
 def calibrated_nll(model: BayesianModel, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
     """Gives the unmasked network's mean NLL, at the temperature that makes it lowest."""
     outputs, likelihood = tree.flatten(unmasked_pass(model._runner, x).outputs), model.likelihood
-    return sum(map(_at_best_temperature, likelihood.parts, likelihood.split(y), outputs))
+    return sum(map(_at_best_temperature, likelihood.parts(), likelihood.split(y), outputs))
 
 
 def _at_best_temperature(likelihood: BaseLikelihood, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:

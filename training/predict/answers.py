@@ -79,7 +79,7 @@ def new_rows_for(model: Predictor, data: Any, options: TableOptions) -> NewRows:
 def _labelled(model: Predictor, data: Any, options: TableOptions) -> tuple[Rows, Notes]:
     new = new_rows_for(model, data, options)
     if "task" not in model.metadata:  # a user's own
-        if model.likelihood.parts[1:] or not model.likelihood.has_one_answer:
+        if model.likelihood.parts()[1:] or not model.likelihood.has_one_answer:
             raise UserError("This model was not trained by `lbd train`. Use its own `evaluate`.")
         names = list(map(str, heads_of(model)[0].class_names))
         new = replace(new, about=new.about | {"class_names": names})

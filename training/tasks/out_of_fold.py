@@ -33,7 +33,7 @@ def calibrate_members(
         for_conformal.append(shared if is_shared.any() else _held_out(worker, rows, fold.conformal))
 
     likelihood, parts, nll = worker.likelihood, [], 0.0
-    each = zip(likelihood.parts, likelihood.split(rows.raw.y), strict=True)
+    each = zip(likelihood.parts(), likelihood.split(rows.raw.y), strict=True)
     for index, (part, y) in enumerate(each):
         held = [HeldOut.join([x[index] for x in whole]) for whole in (for_scales, for_conformal)]
         calibration = Calibration(level=config.level)
@@ -50,10 +50,10 @@ def calibrate_members(
 
 def _held_out(model: BayesianModel, rows: TrainingRows, chosen: np.ndarray) -> list[HeldOut]:
     likelihood = model.likelihood
-    row_values = len(rows.folds) * DEFAULT_SAMPLES * sum(part.width for part in likelihood.parts)
+    row_values = len(rows.folds) * DEFAULT_SAMPLES * sum(part.width for part in likelihood.parts())
     chosen = chosen[:: math.ceil(len(chosen) / (_MOST_HELD_OUT_VALUES // row_values))]
     # A single network is thus calibrated with the very masks that it predicts with by default.
     sampled = sample_outputs(model, rows.features[chosen], DEFAULT_SAMPLES, seed=0)
     weights = None if rows.raw.weights is None else rows.raw.weights[chosen]
-    each = zip(likelihood.parts, likelihood.split(rows.raw.y[chosen]), sampled, strict=True)
+    each = zip(likelihood.parts(), likelihood.split(rows.raw.y[chosen]), sampled, strict=True)
     return [replace(part.held_out(y, x), rows=chosen, weights=weights) for part, y, x in each]

@@ -72,14 +72,14 @@ class Regression(Supervised):
         return {f"{name}_{i}": values[:, i] for i in parts for name, values in columns.items()}
 
     def served(self, head: Head) -> list[ServedColumn]:
-        is_wide = head.likelihood.rank == 2 and head.likelihood.targets > 1
+        is_wide = head.likelihood.rank == 2 and head.likelihood.predicted_width() > 1
         return [
             ServedColumn(
                 head.named(name) + (f"_{part}" if is_wide else ""),
                 head.served("mean" if name == "prediction" else name),
                 part=part,
             )
-            for part in (range(head.likelihood.targets) if is_wide else [None])
+            for part in (range(head.likelihood.predicted_width()) if is_wide else [None])
             for name in _SERVED
         ]
 

@@ -32,7 +32,7 @@ class SeveralTargets(Supervised):
     progress_metrics = ("val_nll",)
 
     def recognises(self, model: Predictor) -> bool:
-        return bool(model.likelihood.parts[1:])
+        return bool(model.likelihood.parts()[1:])
 
     def kind_of(self, head: Head) -> Supervised:
         return _CLASSES if isinstance(head.likelihood, ClassLikelihood) else _NUMBERS

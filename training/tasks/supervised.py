@@ -216,7 +216,7 @@ class Supervised(Task):
     def _validated(self, model: Predictor, x: Any, y: Any, samples: int) -> Iterator[Answered]:
         """Takes a user's own targets, and leaves out padded positions."""
         split, padded = model.likelihood.split, model._runner.may_pad
-        kept = kept_positions(model, x) if padded else [None] * len(model.likelihood.parts)
+        kept = kept_positions(model, x) if padded else [None] * len(model.likelihood.parts())
         parts = split(model.predict_distribution(x, samples))
         for head, own, part, counts in zip(heads_of(model), split(y), parts, kept, strict=True):
             if counts is not None:

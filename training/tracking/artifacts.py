@@ -1,5 +1,6 @@
 """Stores a trained model: the `.keras` file, the SavedModel, and an MLflow model that serves it."""
 
+import inspect
 import json
 import shutil
 import tempfile
@@ -66,8 +67,7 @@ def log_servable(
         with writer.files("model", name=name) as files:
             mlflow.pyfunc.save_model(
                 files,
-                python_model=str(Path(__file__).with_name("served_model.py").resolve()),
-                code_paths=[shutil.copy(forms.__file__, f"{scratch}/lbd_forms.py")],
+                python_model=str(_write_serving_code(Path(scratch))),
                 artifacts={"saved_model": str(folder)},
                 model_config=json.loads(json.dumps(serving)),
                 signature=_signature(model, is_table),
@@ -84,6 +84,13 @@ def write_export(model: Predictor, folder: Path, saved: Path | None = None) -> N
             shutil.copyfile(saved, draft / EXPORTED_MODEL)
         else:
             model.save(draft / EXPORTED_MODEL)
+
+
+def _write_serving_code(folder: Path) -> Path:
+    path, shared = folder / "served_model.py", inspect.getsource(forms)
+    code = Path(__file__).with_name(path.name).read_text(encoding="utf-8")
+    path.write_text(code.replace(f"from {forms.__name__} import made", shared), encoding="utf-8")
+    return path
 
 
 def _example(inputs: Inputs, specs: Any) -> Any:

@@ -1,6 +1,7 @@
 """An MLflow model around a SavedModel.
 
-MLflow copies this file into each logged model and runs it there, so it must not import keras-lbd.
+Each logged model gets a copy of this file, and must not need keras-lbd. In that copy, the text of
+`forms.py` takes the place of the one import from it.
 """
 
 import json
@@ -13,8 +14,9 @@ import mlflow
 import numpy as np
 import pandas as pd
 import tensorflow as tf
-from lbd_forms import made  # `evaluation/forms.py`, which is logged beside this file
 from mlflow.pyfunc import PythonModel
+
+from keras_lbd.training.evaluation.forms import made
 
 
 class ServedModel(PythonModel):

@@ -35,6 +35,9 @@ class Recorder(keras.optimizers.Optimizer):
         self.sums, self.squares = self.add_optimizer_variables(variables, ["sum", "square"])
 
     def update_step(self, gradient, variable, learning_rate):
+        gradient = (
+            tf.convert_to_tensor(gradient) if isinstance(gradient, tf.IndexedSlices) else gradient
+        )
         index = self._get_variable_index(variable)
         self.assign_add(self.sums[index], gradient)
         self.assign_add(self.squares[index], gradient**2)

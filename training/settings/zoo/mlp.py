@@ -101,7 +101,8 @@ def _likelihood(config: RunConfig, y: np.ndarray) -> Any:
     family: Any = LIKELIHOODS[str(config.likelihood)]
     if config.likelihood == COUNTS:
         return family(math.log(max(y.mean(), 1 / len(y))))
-    has_floor = config.target_transform == "log1p" or (config.floor_at_zero and crowds_zero(y))
+    has_floor = config.floor_at_zero and crowds_zero(y) and config.target_transform != "log"
+    has_floor |= config.target_transform == "log1p"
     return family(TargetScale.of(y, config.target_transform, has_floor))
 
 

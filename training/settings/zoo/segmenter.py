@@ -45,5 +45,5 @@ MODEL = ZooModel(
     "images, each with a mask of labels (height, width)",
     defaults,
     builder,
-    is_usual_for=lambda dataset: dataset.train.y.ndim > 1,
+    is_usual_for=lambda dataset: dataset.task == "segmentation",
 )
