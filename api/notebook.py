@@ -68,7 +68,9 @@ def train(
 
 @quiet_libraries()
 def load(run: str | Path | TrainedModel) -> TrainedModel:
-    """Opens the model of a run (its id, a prefix of it, or `"latest"`) or of an exported folder.
+    """Opens the model of a run or of an exported folder.
+
+    A run is named by its id, a prefix of that, `"latest"`, or the `models:/` URI of its model.
 
     Example:
         >>> keras_lbd.load("latest").predict("new.csv")

@@ -6,7 +6,7 @@ import os
 import random
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import numpy as np
@@ -48,17 +48,26 @@ def own_random_state() -> Iterator[None]:
 
 
 @contextmanager
-def quiet_libraries() -> Iterator[None]:
-    """Turns down other libraries' logs and progress bars, for as long as the block lasts."""
-    settings = {name: value for name, value in _QUIET_SETTINGS.items() if name not in os.environ}
-    levels = {logger: logger.level for logger in map(logging.getLogger, _NOISY_LOGGERS)}
-    os.environ.update(settings)
-    for logger in levels:
-        logger.setLevel(logging.ERROR)
+def environment(settings: Mapping[str, str]) -> Iterator[None]:
+    """Sets those variables that the user has not, for as long as the block lasts."""
+    added = {name: value for name, value in settings.items() if name not in os.environ}
+    os.environ.update(added)
     try:
         yield
     finally:
-        for name in settings:
+        for name in added:
             os.environ.pop(name, None)
+
+
+@contextmanager
+def quiet_libraries() -> Iterator[None]:
+    """Turns down other libraries' logs and progress bars, for as long as the block lasts."""
+    levels = {logger: logger.level for logger in map(logging.getLogger, _NOISY_LOGGERS)}
+    for logger in levels:
+        logger.setLevel(logging.ERROR)
+    try:
+        with environment(_QUIET_SETTINGS):
+            yield
+    finally:
         for logger, level in levels.items():
             logger.setLevel(level)

@@ -44,6 +44,18 @@ class RunResult:
     closing: list[str] = field(default_factory=list)  # the names of the metrics that matter most
     model_uri: str | None = None
     local_model: Path | None = None  # its `.keras` file, if the store could not take the run
+    card: Path | None = None  # its model card, if the store keeps that on this machine
+
+    def next_commands(self, run: str) -> list[str]:
+        """Gives what a user may want to type next, with `run` for this one."""
+        about = self.model.metadata
+        new_rows = "new.csv" if about["schema"] or "items" in about else "new.npz"
+        new_rows = "new_images" if about.get("source") == "images" else new_rows
+        return [
+            f"lbd predict {run} {new_rows} --output {task_of(self.model).usual_output}",
+            *([f"lbd explain {run}"] if self.explanation and not self.local_model else []),
+            f"lbd export {run} saved_model",
+        ]
 
 
 def result_of(run_id: str, config: RunConfig, model: Predictor, found: Evaluation) -> RunResult:
@@ -63,8 +75,8 @@ def result_of(run_id: str, config: RunConfig, model: Predictor, found: Evaluatio
 
 def log_result(
     writer: RunWriter, plan: Plan, result: RunResult, found: Evaluation, logger: MemberLogger
-) -> None:
-    """Logs the result's metrics, documents and figures."""
+) -> dict[str, bytes]:
+    """Logs the result's metrics, documents and figures, and gives the pictures."""
     metrics = {f"test_{name}": value for name, value in result.metrics.items()}
     for other, values in result.others.items():
         metrics |= {f"{other}/test_{name}": value for name, value in values.items()}
@@ -90,7 +102,7 @@ def log_result(
     }
     writer.documents(documents | {name: other for name, other in others.items() if other})
     figures = rate_figures(logger, result.rates) | found.figures
-    writer.figures(figures | ({"gates": column_gates(gates)} if gates else {}))
+    return writer.figures(figures | ({"gates": column_gates(gates)} if gates else {}))
 
 
 def explained(error: DivergedError, plan: Plan, writer: RunWriter) -> DivergedError:

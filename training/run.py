@@ -9,6 +9,7 @@ import keras
 from mlflow.entities import Run
 
 from keras_lbd.models.predictor import Predictor
+from keras_lbd.training import card
 from keras_lbd.training.data.fingerprints import data_tags
 from keras_lbd.training.dataset import Inputs
 from keras_lbd.training.fit.checkpoints import DivergedError
@@ -39,12 +40,13 @@ def run(
         other_inputs: Out-of-distribution rows, if any.
         observer: Shows progress.
         tags: For the MLflow run.
-        servable: Whether to log the SavedModel and the MLflow model beside the `.keras` file.
+        servable: Whether to log the SavedModel, the MLflow model and the model card too.
         resumed: An unfinished run of the same plan, to carry on in.
     """
     observer, tags = observer or Observer(), {**data_tags(plan.dataset), **(tags or {})}
     with tracked(plan.config, plan.unused, tags, resumed) as writer:
         observer.began(writer.run_id)
+        writer.inputs(card.data_inputs(plan, tags))
         # A comparison trains an unfinished child anew, and would leave its checkpoints behind.
         checkpoints = None if store.VARIANT_TAG in tags else writer.checkpoints
         model, logger = _fit(plan, writer, observer, checkpoints)
@@ -54,14 +56,20 @@ def run(
         test = ScoredRows(plan.dataset.test, other_inputs)
         found = plan.task.evaluate(model, test, plan.rows, plan.config)
         result = result_of(writer.run_id, plan.config, model, found)
-        log_result(writer, plan, result, found, logger)
+        pictures = log_result(writer, plan, result, found, logger)
         if servable:
             observer.stage("Exporting")
-            artifacts.log_servable(writer, model, plan.dataset.train.x)
+            about = {name: str(vars(plan.config)[name]) for name in ("model", "dropout")}
+            name = card.model_name(plan)
+            artifacts.log_servable(writer, model, name, about, plan.dataset.train.x)
+            result.model_uri = writer.model_uri() if writer.is_delivered else None
+            writer.text(store.CARD_FILE, card.model_card(plan, result, pictures))
+        writer.tags({store.DESCRIPTION_TAG: card.run_description(plan, result)})
     if not writer.is_delivered:
         result.local_model = writer.model_file
     elif servable:
-        result.model_uri = writer.model_uri()
+        result.model_uri = result.model_uri or writer.model_uri()
+        result.card = writer.local_file(store.CARD_FILE)
     observer.stage("Done")
     return result
 

@@ -56,22 +56,10 @@ def train(
             | others
         )
     run = shlex.quote(str(result.local_model or result.run_id[:8]))
-    about = result.model.metadata
-    new_rows = "new.csv" if about["schema"] or "items" in about else "new.npz"
-    new_rows = "new_images" if about.get("source") == "images" else new_rows
-    from keras_lbd.training.tasks import task_of
-
-    output = task_of(result.model).usual_output
-    console.say(
-        [
-            f"\nRun {result.run_id}. Next:",
-            # Reaching the server delivers the run, and removes the local model.
-            *([] if result.local_model else ["  lbd ui"]),
-            f"  lbd predict {run} {new_rows} --output {output}",
-            *([f"  lbd explain {run}"] if result.explanation and not result.local_model else []),
-            f"  lbd export {run} saved_model",
-        ]
-    )
+    # Reaching the server delivers the run, and removes the local model.
+    commands = [*([] if result.local_model else ["lbd ui"]), *result.next_commands(run)]
+    console.say([f"Its model card is {result.card}"] if result.card else [])
+    console.say([f"\nRun {result.run_id}. Next:", *(f"  {each}" for each in commands)])
 
 
 for command in (asking.predict, asking.evaluate, asking.explain, asking.drift):

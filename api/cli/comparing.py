@@ -31,6 +31,7 @@ def compare_and_show(
 ) -> bool:
     """Trains what is missing and reports on all. Returns whether every child finished."""
     base = request.config()
+    workers.share_gpus()
     with _job_runner(jobs, cluster) as run_jobs:
         data = request.load(base, ProgressShown())
         import_tensorflow()
@@ -44,15 +45,14 @@ def compare_and_show(
     if not (runs := comparison.finished()):
         raise UserError(f"Every run failed. {failures[0]}")
     extra = {"run_id": comparison.run_id, "failed": failures}
-    for path in report_and_show(comparison.client, runs, output, as_json, extra):
-        comparison.client.log_artifact(comparison.run_id, str(path))
+    comparison.keep_report(*report_and_show(comparison.client, runs, output, as_json, extra))
     return not failures
 
 
 def report_and_show(
     client: Any, runs: Sequence[Any], output: Path, as_json: bool, extra: dict[str, Any]
-) -> list[Path]:
-    """Writes the report, and prints the table and verdict. Returns the files written."""
+) -> tuple[list[Path], str]:
+    """Writes the report, and prints the table and verdict. Returns the files and a summary."""
     import_tensorflow()  # the task, which says what to show, needs it
     from keras_lbd.training.comparison.records import read_records
     from keras_lbd.training.comparison.report import write_report
@@ -69,7 +69,7 @@ def report_and_show(
     console.say([f"\nOpen {page} for the figures. {runs_file} lists every run."])
     if as_json:
         console.print_json(extra | summary.to_json() | {"report": str(page), "csv": str(runs_file)})
-    return [page, runs_file]
+    return [page, runs_file], summary.in_markdown()
 
 
 @contextmanager

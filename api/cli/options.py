@@ -23,7 +23,10 @@ DataName = Annotated[
     ),
 ]
 Run = Annotated[
-    str, typer.Argument(metavar="RUN", help="A run id, a prefix of one, latest, or an export.")
+    str,
+    typer.Argument(
+        metavar="RUN", help="A run id or its start, latest, a models:/ URI or an export."
+    ),
 ]
 Recipe = Annotated[
     str | None,

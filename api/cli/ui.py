@@ -8,12 +8,14 @@ import sys
 import time
 from contextlib import closing, suppress
 from http.client import HTTPConnection
+from pathlib import Path
 
 import mlflow
 
 from keras_lbd.display import console
 from keras_lbd.training.errors import UserError
-from keras_lbd.training.tracking import store
+from keras_lbd.training.tracking import database, store
+from keras_lbd.training.tracking.addresses import is_server, store_address
 
 HOST = "127.0.0.1"
 _DEFAULT_PORTS = range(5000, 5020)
@@ -25,17 +27,24 @@ def serve(port: int | None) -> None:
     # Without the query, the UI opens on its GenAI view, which shows no runs.
     experiment = latest.info.experiment_id if latest else "0"
     page = f"/#/experiments/{experiment}/runs?workflowType=machine_learning"
-    uri = mlflow.get_tracking_uri()
-    if uri.startswith(("http://", "https://")):
+    if is_server():
         console.results.print(
-            f"Your runs are on a server already: {uri.rstrip('/')}{page}", soft_wrap=True
+            f"Your runs are on a server already: {store_address().rstrip('/')}{page}",
+            soft_wrap=True,
         )
         return
     port = _free_port(_DEFAULT_PORTS if port is None else range(port, port + 1))
-    command = [sys.executable, "-m", "mlflow", "ui", "--backend-store-uri", uri, "--workers", "1"]
-    command += ["--registry-store-uri", mlflow.get_registry_uri()]
+    command = [sys.executable, "-m", "mlflow", "ui", "--workers", "1"]
+    # By default a new experiment's files would go through this server, which runs do not use.
+    root = (database.current_file() or Path.cwd() / "store").with_name(database.ARTIFACTS_FOLDER)
+    command += ["--default-artifact-root", str(root)]
     command += ["--host", HOST, "--port", str(port), "--uvicorn-opts", "--log-level warning"]
-    environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    environment = os.environ | {
+        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+        # Not on the command line, where every user of the machine could read a password.
+        "MLFLOW_BACKEND_STORE_URI": mlflow.get_tracking_uri(),
+        "MLFLOW_REGISTRY_STORE_URI": mlflow.get_registry_uri(),
+    }
     console.say(["Starting MLflow..."])
     if hasattr(signal, "SIGHUP"):  # so that closing the terminal stops the server too
         signal.signal(signal.SIGHUP, signal.default_int_handler)

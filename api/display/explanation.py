@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from keras_lbd.display import console, tables
+from keras_lbd.training.evaluation.words import figure
 
 _MOST_COLUMNS, _MOST_METRICS, _BAR_WIDTH = 30, 6, 20
 
@@ -16,7 +17,7 @@ def show_explanation(found: Mapping[str, Any]) -> None:
         [
             name,
             "#" * round(_BAR_WIDTH * max(value, 0) / largest),
-            tables.figure(round(value, 4) if largest > 0.01 else value),
+            figure(round(value, 4) if largest > 0.01 else value),
             f"± {errors[name]:.2g}" if errors[name] < 100 else f"± {errors[name]:,.0f}",
         ]
         for name, value in list(importance.items())[:_MOST_COLUMNS]
@@ -34,7 +35,7 @@ def show_explanation(found: Mapping[str, Any]) -> None:
             "" if before and before["column"] == each["column"] else each["column"],
             each["value"],
             f"{each['rows']:,}",
-            *(tables.figure(each["metrics"][name]) for name in names),
+            *(figure(each["metrics"][name]) for name in names),
         ]
         for before, each in zip([None, *slices], slices, strict=False)
     ]

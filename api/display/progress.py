@@ -7,6 +7,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from keras_lbd.display import console, tables
 from keras_lbd.training.data.tables.schema import Schema
 from keras_lbd.training.dataset import Dataset
+from keras_lbd.training.evaluation.words import figure
 from keras_lbd.training.observer import Observer
 
 
@@ -64,7 +65,7 @@ class ProgressShown(Observer):
 
     def epoch(self, member: int, epoch: int, logs: Mapping[str, float]) -> None:
         shown = (name for name in self._metrics if name in logs)
-        note = "  ".join(f"{name} {tables.figure(logs[name])}" for name in shown)
+        note = "  ".join(f"{name} {figure(logs[name])}" for name in shown)
         fold = f" fold {member + 1} of {self._members}" if self._members > 1 else ""
         done = epoch + 1
         completed = member * self._epochs + done

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from keras_lbd.display.console import printable
 from keras_lbd.training.data.tables.schema import Schema
-from keras_lbd.training.evaluation.words import in_words
+from keras_lbd.training.evaluation.words import figure, in_words
 
 if TYPE_CHECKING:
     from keras_lbd.training.evaluation.scores import Scores
@@ -88,11 +88,3 @@ def class_tables(scores: "Scores") -> list[Table]:
         counts = [[name, *(f"{count:,}" for count in row.values())] for name, row in matrix.items()]
         shown.append(table(("True \\ predicted", *matrix), counts))
     return shown
-
-
-def figure(value: float) -> str:
-    """Four significant digits or decimals, with no exponent for large values."""
-    size = abs(value)
-    return (
-        f"{value:,.0f}" if size >= 1000 else f"{value:.4f}" if 1e-3 <= size < 1 else f"{value:.4g}"
-    )

@@ -163,7 +163,7 @@ def _ensemble_scale(held: HeldOut, calibration: Calibration, members: int) -> fl
     the share.
     """
     first, second = held.pairs()
-    if not len(first.y) or held.family.step:  # averaging takes nothing off a count's own noise
+    if not len(first.y):
         return 1.0
     (mean_a, std_a), (mean_b, std_b) = _moments(first, calibration), _moments(second, calibration)
     alone = np.abs(first.y - mean_a) / std_a + np.abs(first.y - mean_b) / std_b

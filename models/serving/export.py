@@ -116,6 +116,8 @@ def write_saved_model(
             archive.write_out(str(draft), verbose=False)
         except tf.errors.OpError as error:
             raise _as_os_error(error) from error
+        returned = sample.get_concrete_function().structured_outputs.items()
+        manifest = manifest | {"returns": {k: [x.dtype.name, list(x.shape)] for k, x in returned}}
         (draft / _MANIFEST).parent.mkdir()
         (draft / _MANIFEST).write_text(json.dumps(manifest, indent=2), encoding="utf-8")
 
@@ -145,6 +147,11 @@ def _as_asked(inputs: list[tf.TensorSpec], signature: Any) -> list[tf.TensorSpec
         )
         for ours, theirs in zip(inputs, asked, strict=True)
     ]
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """Reads what an export says of itself."""
+    return json.loads((folder / _MANIFEST).read_bytes())
 
 
 @contextmanager

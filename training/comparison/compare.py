@@ -2,12 +2,14 @@
 
 import hashlib
 import json
+import os
+import shutil
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 import mlflow
@@ -20,11 +22,14 @@ from keras_lbd.training.settings.config import RunConfig, settings_with
 from keras_lbd.training.settings.fields import Role
 from keras_lbd.training.tracking import store
 from keras_lbd.training.tracking.interrupts import uninterrupted
+from keras_lbd.training.tracking.writer import RunWriter
 
 # Calls the work on each child, on this machine or on a cluster, as `workers.run_jobs` does.
 RunJobs = Callable[[Callable[[Any], None], Sequence[Any]], Generator[tuple[Any, str | None]]]
 
 _COMPARISON_TAG, _CHILD_TAG = "keras_lbd.comparison", "keras_lbd.child"
+_GROUP_TAG = "compared_as"  # unlike the variant, no run of another comparison shares it
+_CREDENTIALS = ("USERNAME", "PASSWORD", "TOKEN", "INSECURE_TLS")
 
 
 @dataclass(frozen=True)
@@ -77,12 +82,23 @@ class Comparison:
 
     def train(self, run_jobs: RunJobs) -> Generator[tuple[Child, str | None]]:
         """Trains what is missing. Yields each child as it ends, with its error or None."""
-        work = partial(_train, *self._data, mlflow.get_tracking_uri(), self._parent.info)
+        work = partial(_train, *self._data, _store_settings(), self._parent.info)
         with self._running(), closing(run_jobs(work, self.missing())) as outcomes:
             for child, error in outcomes:
                 # Even a child that finished may have left a run on a worker that was killed.
                 self._end_unfinished("FAILED" if error else "KILLED", child.key)
                 yield child, error
+
+    def keep_report(self, files: Sequence[Path], description: str) -> None:
+        """Puts the report and its verdict on the parent run."""
+        writer = RunWriter(self.client, self.run_id, owns_run=False)
+        try:
+            writer.tags({store.DESCRIPTION_TAG: description})
+            with writer.files("artifacts", folder=None, tags={}) as folder:
+                for file in files:
+                    shutil.copy(file, folder)
+        finally:
+            writer.end(None)
 
     @contextmanager
     def _running(self) -> Iterator[None]:
@@ -107,6 +123,7 @@ class Comparison:
 
     def _find_parent(self, base: RunConfig, key: str) -> Run:
         experiment = store.experiment_id(self.client, base.experiment)
+        store.check_takes_files(self.client, experiment)
         query = f"tags.`{_COMPARISON_TAG}` = '{key}'"
         if found := next(store.search_runs(self.client, query, [experiment]), None):
             return found
@@ -121,17 +138,31 @@ def _key(config: RunConfig, *others: Any) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:24]
 
 
+def _store_settings() -> dict[str, str]:
+    """Gives what a worker needs to reach the store, since another machine's inherits nothing."""
+    names = (f"MLFLOW_TRACKING_{name}" for name in _CREDENTIALS)
+    credentials = {name: os.environ[name] for name in names if name in os.environ}
+    return credentials | {"MLFLOW_TRACKING_URI": mlflow.get_tracking_uri()}
+
+
 def _train(
-    dataset: Dataset, other_inputs: Inputs | None, uri: str, parent: Any, child: Child
+    dataset: Dataset,
+    other_inputs: Inputs | None,
+    settings: dict[str, str],
+    parent: Any,
+    child: Child,
 ) -> None:
     from keras_lbd.training.fit.plan import make_plan
     from keras_lbd.training.run import run
 
-    mlflow.set_tracking_uri(uri)
+    os.environ.update(settings)
+    os.environ.pop("MLFLOW_RUN_ID", None)  # or every child would write into that one run
+    mlflow.set_tracking_uri(settings["MLFLOW_TRACKING_URI"])
     mlflow.set_experiment(experiment_id=parent.experiment_id)
     tags = {
         store.PARENT_TAG: parent.run_id,
         store.VARIANT_TAG: child.variant,
         _CHILD_TAG: child.key,
+        _GROUP_TAG: f"{child.variant} in {parent.run_name} {parent.run_id[:6]}",
     }
     run(make_plan(child.config, dataset), other_inputs, tags=tags, servable=False)

@@ -43,7 +43,7 @@ def choose_runs(client: MlflowClient, ids: Sequence[str], experiment: str | None
     """The scored runs of an experiment, and those named; a parent stands for its children."""
     runs: list[Run] = []
     if experiment is not None:
-        known = {found.name: found.experiment_id for found in client.search_experiments()}
+        known = {found.name: found.experiment_id for found in store.all_experiments(client)}
         if experiment not in known and experiment not in known.values():
             raise UserError(f"There is no experiment {experiment!r}. {suggest(experiment, known)}")
         query = "attributes.status = 'FINISHED'"

@@ -1,11 +1,9 @@
 """Writes a summary as one self-contained page, with a CSV of all runs beside it."""
 
-import base64
 import io
 from pathlib import Path
 
 import pandas as pd
-from jinja2 import Environment
 from matplotlib.figure import Figure
 
 from keras_lbd.training.comparison.report_folder import PAGE, RUNS_FILE, check_report_folder
@@ -13,16 +11,16 @@ from keras_lbd.training.comparison.report_plots import report_figures
 from keras_lbd.training.comparison.summary import Summary
 from keras_lbd.training.data.tables.writing import write_table
 from keras_lbd.training.files import replacing, writing_to
-
-_TEMPLATE = Path(__file__).with_name("report.html.jinja")
+from keras_lbd.training.pages import html
 
 
 def write_report(summary: Summary, folder: Path) -> list[Path]:
     """The page and the CSV. If either cannot be written, an earlier report stays as it was."""
     headers, rows = summary.table()
     params = [record.run.data.params for record in summary.records]
-    template = Environment(autoescape=True).from_string(_TEMPLATE.read_text(encoding="utf-8"))
-    page = template.render(
+    page = html.render(
+        "comparison",
+        glossary=html.glossary(headers),
         summary=summary,
         data=", ".join(sorted({Path(each["data"]).name for each in params})),
         headers=headers,
@@ -64,4 +62,4 @@ def _all_runs(summary: Summary) -> pd.DataFrame:
 def _data_uri(figure: Figure) -> str:
     image = io.BytesIO()
     figure.savefig(image, format="png", dpi=150)
-    return "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()
+    return html.data_uri(image.getvalue())

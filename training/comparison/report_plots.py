@@ -1,6 +1,7 @@
 """The report's figures. Each variant keeps its colour, and its curves are averaged over seeds."""
 
 from collections.abc import Callable, Iterator
+from itertools import cycle
 from string import digits
 from typing import Any
 
@@ -10,27 +11,30 @@ from matplotlib.figure import Figure
 
 from keras_lbd.training.comparison.records import LEARNING_CURVE, Record
 from keras_lbd.training.comparison.summary import Summary
-from keras_lbd.training.evaluation.class_metrics import confidence_bins
+from keras_lbd.training.evaluation.class_metrics import confidence_bins, merged_bins
 from keras_lbd.training.evaluation.plots.calibration import KEPT_AXIS
-from keras_lbd.training.evaluation.plots.style import new_figure, plain
+from keras_lbd.training.evaluation.plots.style import COLOURS, new_figure, plain
 
 Line = tuple[Any, Any]  # x and y
 Captioned = tuple[Figure, str]
+
+_LEAST_BIN_ROWS, _LONGEST_LABEL = 5, 36
 
 
 def report_figures(summary: Summary) -> Iterator[Captioned]:
     """Each figure with its caption."""
     first = next(iter(summary.ranked.values()))[0]
-    if first.curves:
+    if all("reliability" in run.curves for runs in summary.ranked.values() for run in runs):
         yield from _calibration_figures(summary)
 
     figure, axes = _lines(
         summary, "Learning curves", ("epoch", "validation NLL"), _over_epochs(LEARNING_CURVE)
     )
     _leave_out_the_start(axes)
-    yield figure, "With sampled masks, before calibration. Of an ensemble, the first member."
+    yield figure, "Lower is better. With sampled masks, before calibration; of the first member."
 
-    names = (name.split("/")[1] for name in first.history if name != LEARNING_CURVE)
+    histories = [run.history for runs in summary.ranked.values() for run in runs]
+    names = {name.split("/")[1] for each in histories for name in each if name != LEARNING_CURVE}
     layers = sorted(names, key=_network_order)
     if layers:
         rates = {layer: f"final_rate/{layer}" for layer in layers}
@@ -44,7 +48,15 @@ def report_figures(summary: Summary) -> Iterator[Captioned]:
         scores = {label: f"test_{name}" for label, name in summary.task.detectors.items()}
         figure = _bars(summary, "Out-of-distribution detection", "AUROC", scores)
         figure.axes[0].axhline(0.5, color="grey", linestyle=":")
-        yield figure, "How well uncertainty tells the other data from test rows; 0.5 is chance."
+        yield (
+            figure,
+            "How well uncertainty tells the other data from test rows; 1 is best, 0.5 is chance.",
+        )
+
+
+def _short(name: str) -> str:
+    """A run of another model differs in many settings, all of which are in its name."""
+    return plain(name if len(name) <= _LONGEST_LABEL else f"{name[:_LONGEST_LABEL]}...")
 
 
 def _network_order(layer: str) -> tuple[bool, str, int]:
@@ -66,9 +78,11 @@ def _lines(
     summary: Summary, title: str, labels: tuple[str, str], line: Callable[[list[Record]], Line]
 ) -> tuple[Figure, Axes]:
     figure, axes = new_figure(title, *labels)
-    for name, runs in summary.ranked.items():
+    for colour, (name, runs) in zip(cycle(COLOURS), summary.ranked.items()):
         x, y = line(runs)
-        axes.plot(x, y, label=plain(name), marker="o" if len(x) < 16 else None, markersize=3)
+        if len(x):  # another model may lack this layer
+            marker = "o" if len(x) < 16 else None
+            axes.plot(x, y, label=_short(name), color=colour, marker=marker, markersize=3)
     axes.legend(frameon=False, fontsize="small")
     return figure, axes
 
@@ -84,7 +98,8 @@ def _bars(summary: Summary, title: str, label: str, metrics: dict[str, str]) -> 
             places + (index + 0.5) * width - 0.4,
             np.mean(values, axis=0),
             width,
-            label=plain(name),
+            label=_short(name),
+            color=COLOURS[index % len(COLOURS)],
         )
     axes.set_xticks(places, list(map(plain, metrics)))
     axes.margins(y=0.25)  # room for the legend
@@ -93,15 +108,15 @@ def _bars(summary: Summary, title: str, label: str, metrics: dict[str, str]) -> 
 
 
 def _reliability(runs: list[Record]) -> Line:
-    """All seeds' rows pooled in each bin. Bins with hardly any rows are noise, and left out."""
+    """All seeds' rows pooled in each bin. Bins with few rows are merged with their neighbours."""
     curves = [run.curves["reliability"]["model"] for run in runs]
     x, y = (np.concatenate([curve[axis] for curve in curves]) for axis in "xy")
     if "rows" not in curves[0]:
         return curves[0]["x"], y.reshape(len(runs), -1).mean(axis=0)
     rows, bins = np.concatenate([curve["rows"] for curve in curves]), confidence_bins(x)
     counts = np.bincount(bins, rows)
-    used = counts >= min(5 * len(runs), counts.max())
-    x, y = (np.bincount(bins, values * rows)[used] / counts[used] for values in (x, y))
+    bins = merged_bins(counts, _LEAST_BIN_ROWS * len(runs))[bins]
+    x, y = (np.bincount(bins, values * rows) / np.bincount(bins, rows) for values in (x, y))
     return x, y
 
 

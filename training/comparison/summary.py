@@ -13,6 +13,7 @@ from keras_lbd.training.comparison.records import Record
 from keras_lbd.training.comparison.verdict import Difference, Verdict, judge
 from keras_lbd.training.data.fingerprints import TEST_TAG, TRAINING_TAG
 from keras_lbd.training.evaluation.scores import Headline
+from keras_lbd.training.pages import markdown
 from keras_lbd.training.tasks import TASKS
 from keras_lbd.training.tasks.base import Task
 
@@ -48,6 +49,16 @@ class Summary:
             rows.append([f"{rank}. {name}", str(len(self.ranked[name])), first, *gap, *others])
         headers = ["Strategy", "seeds", metrics[0], "gap to best [95% CI]", "Holm p", *metrics[1:]]
         return headers, rows
+
+    def in_markdown(self) -> str:
+        """Gives the verdict and the table's first columns, for a run's description."""
+        headers, rows = self.table()
+        advice = (
+            "To chart them, group this experiment's runs by the tag `compared_as`. The figures are "
+            "in `report.html`, under Artifacts."
+        )
+        table = markdown.table(headers[:5], [row[:5] for row in rows])
+        return f"**{markdown.plain(self.verdict.sentence())}**\n\n{table}\n\n{advice}"
 
     def to_json(self) -> dict[str, Any]:
         """For `--json`."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import combinations
 
 import numpy as np
 from scipy import stats
@@ -18,7 +19,7 @@ class Difference:
 
     Attributes:
         low, high: The 95% confidence interval of this one difference.
-        p_value: Two-sided, since the best was picked by looking; corrected by Holm's method.
+        p_value: Two-sided, and corrected by Holm's method over all pairs of strategies.
     """
 
     mean: float
@@ -78,7 +79,9 @@ def judge(scores: Mapping[str, Mapping[int, float]], metric: Headline = NLL) -> 
     means = {name: np.mean(list(by_seed.values())) for name, by_seed in losses.items()}
     best, *rivals = sorted(losses, key=lambda name: np.nan_to_num(means[name], nan=math.inf))
     tests = [_paired(losses[rival], losses[best]) for rival in rivals]
-    corrected = holm([test.p_value for test in tests])
+    # The best was picked by looking, so any pair might have been the one that is tested.
+    others = [_paired(losses[a], losses[b]) for a, b in combinations(rivals, 2)]
+    corrected = holm([test.p_value for test in (*tests, *others)])[: len(tests)]
     differences = {
         rival: replace(test, p_value=p_value)
         for rival, test, p_value in zip(rivals, tests, corrected, strict=True)

@@ -52,12 +52,19 @@ def outcome(future: Future[str | None]) -> str | None:
     return f"Its process could not start: {error}" if error else future.result()
 
 
+def share_gpus() -> None:
+    """Has this process take a GPU's memory as it needs it, and not all at the start."""
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
 def _prepare(work: Callable[[Any], None], setup: Callable[[], None], processes: int) -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     if processes > 1:
         threads = max((os.cpu_count() or 1) // processes, 1)
         for name in ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "OMP_NUM_THREADS"):
             os.environ.setdefault(name, str(threads))
+    share_gpus()
     setup()
     _work.append(work)
 

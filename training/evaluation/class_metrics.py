@@ -84,6 +84,16 @@ def confidence_bins(confidence: np.ndarray) -> np.ndarray:
     )
 
 
+def merged_bins(counts: np.ndarray, least: float) -> np.ndarray:
+    """Numbers the bins anew, joining neighbours until each has `least` rows. None is dropped."""
+    numbers, current, gathered = np.zeros(len(counts), int), 0, 0.0
+    for index, count in enumerate(counts):
+        numbers[index], gathered = current, gathered + count
+        if gathered >= least:
+            current, gathered = current + 1, 0.0
+    return np.minimum(numbers, max(current - 1, 0))
+
+
 def pavpu(correct: np.ndarray, entropy: np.ndarray, weights: Weights = None) -> float:
     """The share of rows that are right and certain, or wrong and uncertain.
 

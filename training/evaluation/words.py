@@ -1,37 +1,91 @@
-"""What each metric means, in a few plain words."""
+"""Metrics in plain words and few digits."""
 
+_HIGHER, _LOWER, _LEVEL = "Higher is better.", "Lower is better.", "It should be near the level."
+# A few words for a terminal, then a sentence for a page, then which way is better.
 _WORDS = {
-    "accuracy": "share predicted right",
-    "roc_auc": "ranking; 0.5 is chance",
-    "average_precision": "ranking of the rare rows",
-    "recall": "share of that class found",
-    "nll": "log loss; lower is better",
-    "ece": "confidence's error; 0 is best",
-    "set_coverage": "share inside their sets",
-    "set_size": "classes in a set",
-    "cost": "per row, of `decision`",
-    "cost_of_prediction": "per row, of `prediction`",
-    "rmse": "typical error",
-    "mae": "mean size of the error",
-    "crps": "error of the distribution",
-    "coverage": "share inside their intervals",
-    "interval_width": "mean width of an interval",
-    "unfamiliar": "share unlike the training rows",
-    "ood_auroc": "doubt tells --ood rows",
-    "ood_auroc_novelty": "novelty tells --ood rows",
-    "mean_iou": "overlap with the true masks",
-    "pavpu": "sure when right, else unsure",
-    "bound": "lower bound on the log density",
-    "active_units": "latent units in use",
-    "ndcg_at_100": "ranking; 1 is best",
-    "recall_at_20": "share found in the top 20",
-    "recall_at_50": "share found in the top 50",
+    "accuracy": ("share predicted right", "The share that is predicted right.", _HIGHER),
+    "roc_auc": (
+        "ranking; 0.5 is chance",
+        "How well the probabilities rank a class's rows above the others; 0.5 is chance.",
+        _HIGHER,
+    ),
+    "average_precision": ("", "The precision, averaged over all thresholds.", _HIGHER),
+    "recall": ("share of that class found", "The share of the class that is found.", _HIGHER),
+    "precision": ("", "The share of the rows predicted as the class that are in it.", _HIGHER),
+    "nll": (
+        "log loss; lower is better",
+        "The negative log-likelihood, or log loss: how surprised the model is by the truth.",
+        _LOWER,
+    ),
+    "brier": ("squared error; 0 is best", "The squared error of the probabilities.", _LOWER),
+    "ece": ("confidence's error", "The usual gap between confidence and accuracy.", _LOWER),
+    "pavpu": (
+        "sure only when right",
+        "The share that is right and sure, or else wrong and unsure.",
+        _HIGHER,
+    ),
+    "set_coverage": ("share inside their sets", "The share whose set holds their class.", _LEVEL),
+    "set_size": ("classes in a set", "The mean number of classes in a prediction set.", _LOWER),
+    "cost": ("per row, of the decision", "The mean cost of following `decision`.", _LOWER),
+    "cost_of_prediction": (
+        "per row, of the prediction",
+        "The mean cost of following `prediction` instead.",
+        _LOWER,
+    ),
+    "rmse": ("typical error", "The typical error: the root of the mean squared error.", _LOWER),
+    "mae": ("mean size of the error", "The mean size of the error.", _LOWER),
+    "crps": ("error of the distribution", "The error of the whole distribution.", _LOWER),
+    "coverage": ("share inside their intervals", "The share that their intervals hold.", _LEVEL),
+    "interval_width": ("mean width of an interval", "The mean width of an interval.", _LOWER),
+    "unfamiliar": (
+        "share unlike the training rows",
+        "The share that is flagged as unlike the training rows.",
+        "It should be near the share that was asked for.",
+    ),
+    "ood_auroc": (
+        "doubt tells --ood rows",
+        "How well uncertainty tells other data from the test rows; 0.5 is chance.",
+        _HIGHER,
+    ),
+    "ood_auroc_novelty": (
+        "novelty tells --ood rows",
+        "How well novelty tells other data from the test rows; 0.5 is chance.",
+        _HIGHER,
+    ),
+    "mean_iou": ("overlap with the masks", "The mean overlap with each true class.", _HIGHER),
+    "bound": ("on the log density", "A lower bound on a row's log density.", _HIGHER),
+    "active_units": (
+        "latent units in use",
+        "How many latent units vary from row to row.",
+        "Neither way is better.",
+    ),
+    "ndcg_at_100": ("ranking; 1 is best", "How high the hidden items rank in 100.", _HIGHER),
+    "recall_at_20": ("share found in the top 20", "The share of items in the top 20.", _HIGHER),
+    "recall_at_50": ("share found in the top 50", "The share of items in the top 50.", _HIGHER),
+    "seconds": ("", "The time to train.", _LOWER),
 }
 
 
 def in_words(metric: str) -> str:
-    """Describes a metric, whose name may end in that of a class or a target."""
+    """Describes a metric in a few words. Its name may end in that of a class or a target."""
+    return _entry(metric)[0]
+
+
+def explained(metric: str) -> str:
+    """Says what a metric is, and which way is better."""
+    return " ".join(_entry(metric)[1:]).strip()
+
+
+def figure(value: float) -> str:
+    """Four significant digits or decimals, with no exponent for large values."""
+    size = abs(value)
+    return (
+        f"{value:,.0f}" if size >= 1000 else f"{value:.4f}" if 1e-3 <= size < 1 else f"{value:.4g}"
+    )
+
+
+def _entry(metric: str) -> tuple[str, str, str]:
     stems = (
         stem for stem in _WORDS if metric == stem or metric.startswith((f"{stem}_", f"{stem}/"))
     )
-    return _WORDS.get(max(stems, key=len, default=""), "")
+    return _WORDS.get(max(stems, key=len, default=""), ("", "", ""))

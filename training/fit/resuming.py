@@ -1,5 +1,6 @@
 """Finds the run that `--resume` names, and refuses one that would not go on as it began."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -55,7 +56,8 @@ def check_same_data(run: Run, dataset: Dataset) -> None:
 
 def _latest(client: MlflowClient) -> Run:
     runs = store.search_runs(client, "attributes.status != 'FINISHED'")
-    for run in runs:
+    # A run that was resumed and stopped again began long ago. One that still runs has no end.
+    for run in sorted(runs, key=lambda run: -(run.info.end_time or math.inf)):
         if TRAINING_TAG in run.data.tags and store.VARIANT_TAG not in run.data.tags:
             return run
     raise UserError("There is no unfinished run to resume. Start one with `lbd train`.")

@@ -11,11 +11,13 @@ from urllib.parse import unquote, urlparse
 from urllib.request import url2pathname
 
 import mlflow
+import sqlalchemy
 from mlflow import MlflowClient
 
 from keras_lbd.training.files import replacing
 
 ARTIFACTS_FOLDER = "mlruns"
+PROXIED = "mlflow-artifacts:/"  # begins the place of files that a tracking server keeps
 
 # Where MLflow keeps absolute paths. It has no call that changes them.
 _PATH_COLUMNS = {
@@ -39,6 +41,36 @@ def create(file: Path) -> None:
         MlflowClient(f"sqlite:///{folder}/new.db").search_experiments(max_results=1)
         with replacing(file) as draft:
             shutil.copyfile(Path(folder, "new.db"), draft)
+
+
+def keep_files_here(run_id: str) -> None:
+    """Puts a run's files beside a SQLite store, if its experiment would hand them to a server.
+
+    An experiment that was made in MLflow's UI does, and a client of the file has no server.
+    """
+    if not (file := current_file()):
+        return
+    places = (("runs", "run_uuid"), ("logged_models", "source_run_id"))
+    here = f"{file.with_name(ARTIFACTS_FOLDER)}/"
+    with closing(sqlite3.connect(file, timeout=20)) as database, database:
+        for table, key in places:
+            column = _PATH_COLUMNS[table]
+            chosen = f"WHERE {key} = :run AND instr({column}, :old) = 1"
+            values = {"run": run_id, "old": PROXIED, "new": here}
+            if database.execute(f"SELECT 1 FROM {table} {chosen}", values).fetchone():
+                moved = f":new || substr({column}, length(:old) + 1)"
+                database.execute(f"UPDATE {table} SET {column} = {moved} {chosen}", values)
+
+
+def check_answers(uri: str, seconds: int) -> None:
+    """Tries a database server once. MLflow would try in silence for over a minute and a half."""
+    if urlparse(uri).scheme.partition("+")[0] in ("postgresql", "mysql", "mssql"):
+        takes_limit = (
+            sqlalchemy.make_url(uri).get_driver_name().startswith(("psycopg", "pymysql", "mysql"))
+        )
+        options = {"connect_timeout": seconds} if takes_limit else {}
+        engine = sqlalchemy.create_engine(uri, connect_args=options, poolclass=sqlalchemy.NullPool)
+        engine.connect().close()
 
 
 def follow_move(file: Path) -> None:

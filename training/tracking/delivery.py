@@ -1,17 +1,25 @@
 """The writes that a run takes. Each may be sent twice, since a lost reply hides the first."""
 
-import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import mlflow
 from mlflow import MlflowClient
-from mlflow.entities import LoggedModelOutput, Metric, Param, RunTag
+from mlflow.entities import (
+    Dataset,
+    DatasetInput,
+    InputTag,
+    LoggedModelOutput,
+    Metric,
+    Param,
+    RunTag,
+)
 from mlflow.models import Model
 
+from keras_lbd.training.libraries import environment
+from keras_lbd.training.tracking import database
+from keras_lbd.training.tracking.addresses import store_address, without_passwords
 from keras_lbd.training.tracking.interrupts import uninterrupted
 
 MODEL_URI_TAG = "keras_lbd.model_uri"
@@ -37,6 +45,20 @@ class Delivery:
             batch = [Param(name, value) for name, value in values.items() if name not in known]
             self._client.log_batch(self._run_id, params=batch, synchronous=True)
 
+    def tags(self, values: dict[str, str]) -> None:
+        with briefly():
+            batch = [RunTag(name, value) for name, value in values.items()]
+            self._client.log_batch(self._run_id, tags=batch, synchronous=True)
+
+    def inputs(self, datasets: dict[str, dict[str, str]]) -> None:
+        """Takes the fields of MLflow's `Dataset`, by what the rows were used for."""
+        inputs = [
+            DatasetInput(Dataset(**fields), [InputTag("mlflow.data.context", use)])
+            for use, fields in datasets.items()
+        ]
+        with briefly():
+            self._client.log_inputs(self._run_id, inputs)
+
     def status(self, status: str, time: int) -> None:
         with briefly():
             self._client.set_terminated(self._run_id, status, time)
@@ -45,12 +67,13 @@ class Delivery:
         """The tags follow the files, so that none promises a file that is not there."""
         with briefly():  # a server that hangs is found out before the long wait begins
             self._client.get_run(self._run_id)
+            database.keep_files_here(self._run_id)
         with briefly(_UPLOAD_SECONDS):
             self._client.log_artifacts(self._run_id, str(self._files), folder)
             batch = [RunTag(name, value) for name, value in tags.items()]
             self._client.log_batch(self._run_id, tags=batch, synchronous=True)
 
-    def model(self, name: str = "model") -> None:
+    def model(self, name: str = "model", tags: dict[str, str] | None = None) -> None:
         """The steps of MLflow's `log_model`, which would make a new model at every attempt."""
         client, run_id = self._client, self._run_id
         with briefly():
@@ -61,6 +84,10 @@ class Delivery:
             model = model or client.create_logged_model(
                 experiment, name, run_id, params=run.data.params
             )
+            database.keep_files_here(run_id)
+            model = client.get_logged_model(model.model_id)
+            if tags:
+                client.set_logged_model_tags(model.model_id, tags)
             if not (run.outputs and run.outputs.model_outputs):
                 client.log_outputs(run_id, [LoggedModelOutput(model.model_id, step=0)])
             if not model.metrics:
@@ -71,6 +98,7 @@ class Delivery:
         description.save(self._files / "MLmodel")
         with briefly(_UPLOAD_SECONDS):
             client.log_model_artifacts(model.model_id, str(self._files))
+            client.log_artifacts(run_id, str(self._files), "model")  # for `runs:/RUN/model`
             client.finalize_logged_model(model.model_id, "READY")
             client.set_tag(run_id, MODEL_URI_TAG, model.model_uri, synchronous=True)
 
@@ -88,14 +116,8 @@ class Delivery:
 def briefly(seconds: int = REPLY_SECONDS) -> Iterator[None]:
     """Makes MLflow try a request twice, and not for minutes, unless the user has set otherwise."""
     limits = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": str(seconds)}
-    limits = {name: value for name, value in limits.items() if name not in os.environ}
-    os.environ.update(limits)
-    try:
-        with uninterrupted():
-            yield
-    finally:
-        for name in limits:
-            os.environ.pop(name, None)
+    with environment(limits), uninterrupted():
+        yield
 
 
 def failure(error: Exception) -> str:
@@ -103,5 +125,5 @@ def failure(error: Exception) -> str:
     text = str(error).strip() or type(error).__name__
     if "Max retries exceeded" in text and "SSL" not in text:
         text = "it does not answer" if "error responses" not in text else "it answers with errors"
-    sentence = f"Cannot use the MLflow store at {mlflow.get_tracking_uri()}: {text.splitlines()[0]}"
-    return re.sub(r"://[^/@\s]*@", "://", sentence).rstrip(".") + "."
+    sentence = f"Cannot use the MLflow store at {store_address()}: {text.splitlines()[0]}"
+    return without_passwords(sentence).rstrip(".") + "."

@@ -1,6 +1,7 @@
 """The Keras callback that tracks a fit in MLflow."""
 
 import platform
+import re
 import sys
 import warnings
 import weakref
@@ -22,13 +23,14 @@ from keras_lbd.training.evaluation.plots.rates import rate_histograms, rates_ove
 from keras_lbd.training.tasks import task_of
 from keras_lbd.training.tracking import artifacts, store
 from keras_lbd.training.tracking.delivery import briefly
+from keras_lbd.training.tracking.overview import overview
 from keras_lbd.training.tracking.writer import RunWriter, Writer, metric_name
 
 _PACKAGES = ("keras-lbd", "keras", "tensorflow", "mlflow", "numpy", "scikit-learn")
 
 
 class MlflowLogger(keras.callbacks.Callback):
-    """Logs losses, metrics, dropout rates and validation uncertainty, in one batch per epoch.
+    """Logs losses, metrics, dropout rates and validation uncertainty, after each epoch.
 
     It logs to the active MLflow run and leaves it open; with none, it starts and ends its own.
     At the end it adds plots and the `.keras` file. If the model is then calibrated, the run gets
@@ -87,16 +89,16 @@ class MlflowLogger(keras.callbacks.Callback):
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         if not self._history:
-            self._record_rates(epoch)
+            self._log_overview(self._record_rates(epoch), epoch)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        logs = {} if self._is_autologged else logs or {}
-        metrics = {name: value for name, value in logs.items() if np.ndim(value) == 0}
-        metrics |= self._record_rates(epoch + 1)
+        of_keras = {name: value for name, value in (logs or {}).items() if np.ndim(value) == 0}
+        metrics = self._record_rates(epoch + 1)
         if self._sample and _is_finite(self.model):
             metrics |= task_of(self.model).validate(self.model, *self._sample, self._samples)
-        named = {self._prefix + name: value for name, value in metrics.items()}
-        self._writer.metrics(named, step=epoch)
+        self._log_overview(of_keras | metrics, epoch + 1)
+        metrics = metrics if self._is_autologged else of_keras | metrics
+        self._writer.metrics({self._prefix + name: x for name, x in metrics.items()}, step=epoch)
 
     def on_train_end(self, logs: Any = None) -> None:
         if self._log_artifacts:
@@ -132,7 +134,8 @@ class MlflowLogger(keras.callbacks.Callback):
                 scales = task_of(model).fitted_scales(model).items()
                 writer.metrics({f"{self._prefix}calibration/{name}": x for name, x in scales})
                 if not self._prefix:
-                    artifacts.log_servable(writer, model, name="servable")
+                    name = re.sub(r"[^\w-]+", "_", f"{model.network.name}-servable")
+                    artifacts.log_servable(writer, model, name, {"model": model.network.name})
             status = "FINISHED"
         finally:
             writer.end(status)
@@ -155,6 +158,10 @@ class MlflowLogger(keras.callbacks.Callback):
                 client.update_run(writer.run_id, status="RUNNING")
         self._abandon = weakref.finalize(self, _end_unfinished, writer)
         return writer
+
+    def _log_overview(self, metrics: dict[str, float], epochs_done: int) -> None:
+        if not self._prefix and (chosen := overview(metrics)):
+            self._writer.metrics(chosen, step=epochs_done)
 
     def _params(self) -> dict[str, Any]:
         params = {"epochs": self.params["epochs"], "optimizer": self.model.optimizer.name}

@@ -16,10 +16,14 @@ from mlflow.exceptions import MlflowException
 
 from keras_lbd.training.files import replacing, writing_to
 from keras_lbd.training.tracking import database
+from keras_lbd.training.tracking.addresses import store_address
 from keras_lbd.training.tracking.delivery import Delivery, briefly, failure
 from keras_lbd.training.tracking.interrupts import uninterrupted
 
 FORMAT_VERSION = 1
+
+_MOST_FAILURES = 3
+_REFUSALS = ("INVALID_PARAMETER_VALUE", "INVALID_STATE", "BAD_REQUEST", "RESOURCE_ALREADY_EXISTS")
 
 log = logging.getLogger("keras_lbd")
 
@@ -42,12 +46,14 @@ class Outbox:
     Attributes:
         running: A file that exists while the holder owes the run its final status.
         checkpoints: A folder that outlasts the writes, until the run has finished.
+        refused: A folder with the files of the writes that were given up.
     """
 
     def __init__(self, folder: Path, wait: float = 0) -> None:
         """`folder` is named after the run. Raises `Timeout` if another holds it."""
         self.folder, self.run_id = folder, folder.stem
         self.running, self.checkpoints = folder / "running", folder / "checkpoints"
+        self.refused, self.is_deleted = folder / "refused", False
         self._lock = FileLock(folder / "lock", thread_local=False)
         self._lock.acquire(timeout=wait)
         self._last = max((int(entry.stem) for entry in self.waiting()), default=0)
@@ -78,30 +84,78 @@ class Outbox:
             raise
         self.post(kind, **arguments)
 
-    def deliver(self, client: MlflowClient) -> str | None:
-        """Sends the writes in order. Returns why, if one could not be sent."""
+    def deliver(self, client: MlflowClient, is_last_try: bool = False) -> str | None:
+        """Sends the writes in order. Returns why, if one is still waiting.
+
+        If the store is away, all wait. A write that fails by itself holds up no other. It is given
+        up at once if it is refused, and else after the last tries of a few commands.
+        """
+        problem = None
         for path in self.waiting():
-            files = path.with_suffix("")
             try:
                 entry = json.loads(path.read_bytes())
                 if entry["format_version"] > FORMAT_VERSION:
                     return "They were written by a newer keras-lbd."
-                getattr(Delivery(client, self.run_id, files), entry["kind"])(**entry["arguments"])
+                delivery = Delivery(client, self.run_id, path.with_suffix(""))
+                getattr(delivery, entry["kind"])(**entry["arguments"])
             except Exception as error:  # each kind of artifact store has errors of its own
-                is_refused = getattr(error, "error_code", "") == "INVALID_PARAMETER_VALUE"
-                if files.exists() or not is_refused:
+                state = _run_state(client, self.run_id, error)
+                if state == "unknown":
                     return failure(error)
-                log.warning(f"MLflow refused a write to run {self.run_id[:8]}: {error}")
+                if state == "deleted":
+                    self.give_up_all()
+                    return None
+                if not (
+                    _is_hopeless(error)
+                    or (is_last_try and self._count_failure(path) >= _MOST_FAILURES)
+                ):
+                    problem = failure(error)
+                    continue
+                kept = self._set_aside(path)
+                log.warning(
+                    f"MLflow refused a write to run {self.run_id[:8]}. {failure(error)}{kept}"
+                )
             path.unlink()
-            shutil.rmtree(files, ignore_errors=True)
-        return None
+            shutil.rmtree(path.with_suffix(""), ignore_errors=True)
+        return problem
+
+    def give_up_all(self) -> None:
+        """Empties the outbox of a run that was deleted. Its files are kept."""
+        for path in self.waiting():
+            self._set_aside(path)
+            path.unlink()
+        if not self.is_deleted:
+            log.warning(
+                f"Run {self.run_id[:8]} was deleted. What files it has go to {self.folder}."
+            )
+        self.is_deleted = True
+
+    def is_waiting(self, kind: str) -> bool:
+        """Says whether a write of that kind is waiting."""
+        return any(f'"kind": "{kind}"' in path.read_text() for path in self.waiting())
 
     def close(self) -> None:
         """Lets go of the folder, and removes it if nothing in it is needed."""
-        is_needed = self.waiting() or self.running.exists() or self.checkpoints.exists()
+        kept = (self.running, self.checkpoints, self.refused)
+        is_needed = self.waiting() or any(path.exists() for path in kept)
         self._lock.release()
         if not is_needed:
             shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _count_failure(self, path: Path) -> int:
+        entry = json.loads(path.read_bytes())
+        entry["failures"] = entry.get("failures", 0) + 1
+        with replacing(path) as draft:
+            draft.write_text(json.dumps(entry))
+        return entry["failures"]
+
+    def _set_aside(self, path: Path) -> str:
+        """Keeps the files of a write that is given up, and says where."""
+        if not (files := path.with_suffix("")).exists():
+            return ""
+        shutil.copytree(files, self.refused / files.name, dirs_exist_ok=True)
+        shutil.rmtree(files)
+        return f" Its files are kept in {self.refused / files.name}."
 
     def _next(self) -> Path:
         return self.folder / f"{self._last + 1:09}"
@@ -129,13 +183,17 @@ def _catch_up(client: MlflowClient, folder: Path) -> None:
     last_active = int(folder.stat().st_mtime * 1000)
     outbox = Outbox(folder)
     try:
-        with briefly():
-            client.get_run(outbox.run_id)
-        had_writes, run = bool(outbox.waiting()), outbox.run_id[:8]
-        if reason := outbox.deliver(client):
-            log.warning(f"Writes to run {run} are still waiting in {folder}. {reason}")
+        state = _run_state(client, outbox.run_id, is_ours=_was_for_this_store(folder))
+        if state == "unknown":
             return
-        if had_writes:
+        if state == "deleted":
+            outbox.give_up_all()
+            outbox.running.unlink(missing_ok=True)
+            return
+        had_writes, run = bool(outbox.waiting()), outbox.run_id[:8]
+        if reason := outbox.deliver(client, is_last_try=True):
+            log.warning(f"Writes to run {run} are still waiting in {folder}. {reason}")
+        elif had_writes and not outbox.refused.exists():
             log.info(f"Delivered what run {run} could not log at the time.")
         if outbox.running.exists() and client.get_run(outbox.run_id).info.status == "RUNNING":
             client.set_terminated(outbox.run_id, "KILLED", last_active)
@@ -143,6 +201,40 @@ def _catch_up(client: MlflowClient, folder: Path) -> None:
         outbox.running.unlink(missing_ok=True)
     finally:
         outbox.close()
+
+
+def mark_store(folder: Path) -> None:
+    """Notes which store a run's folder is for, since one folder may log to several."""
+    (folder / "store").write_text(_store_name(), encoding="utf-8")
+
+
+def _was_for_this_store(folder: Path) -> bool:
+    return (folder / "store").exists() and (folder / "store").read_text("utf-8") == _store_name()
+
+
+def _store_name() -> str:
+    file = database.current_file()
+    return file.name if file else store_address()  # a SQLite store may move with the folder
+
+
+def _run_state(
+    client: MlflowClient, run_id: str, error: Exception | None = None, is_ours: bool = True
+) -> str:
+    """Gives `active` or `deleted`, or `unknown` if the store is away or is another one."""
+    if "timeout" in str(error).lower() and isinstance(error, MlflowException):
+        return "unknown"  # asking again would only wait as long
+    try:
+        with briefly():
+            return client.get_run(run_id).info.lifecycle_stage
+    except Exception as failed:
+        is_gone = getattr(failed, "error_code", "") == "RESOURCE_DOES_NOT_EXIST"
+        return "deleted" if is_gone and is_ours else "unknown"
+
+
+def _is_hopeless(error: Exception) -> bool:
+    """Says whether the store refused the write itself, or its entry is damaged."""
+    is_damaged = isinstance(error, json.JSONDecodeError)
+    return is_damaged or getattr(error, "error_code", "") in _REFUSALS
 
 
 def _entries(folder: Path) -> list[Path]:

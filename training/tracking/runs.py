@@ -59,20 +59,22 @@ def _end(writer: RunWriter, status: str) -> None:
     try:
         writer.end(status)
     finally:
-        _deactivate(status, writer.is_delivered)
+        _deactivate(status, writer.has_ended)
 
 
 def _start(client: MlflowClient, config: RunConfig, tags: Mapping[str, str]) -> RunWriter:
+    experiment = store.experiment_id(client, config.experiment)
+    store.check_takes_files(client, experiment)
     active = mlflow.start_run(
-        experiment_id=store.experiment_id(client, config.experiment),
+        experiment_id=experiment,
         run_name=config.run_name or f"{PurePath(config.data).name}-{config.dropout}",
         nested=mlflow.active_run() is not None,
-        tags={"dropout": config.dropout, **tags},
+        tags={"dropout": config.dropout, "model": config.model, **tags},
     )
     try:
         return RunWriter(client, active.info.run_id)
     except BaseException:  # MLflow would end a run that is left active as finished
-        _deactivate("FAILED", is_delivered=True)
+        _deactivate("FAILED", has_ended=True)
         raise
 
 
@@ -80,7 +82,7 @@ def _reopen(client: MlflowClient, run: Run) -> RunWriter:
     writer = RunWriter(client, run.info.run_id)  # first, since it refuses a run that is alive
     try:
         run = client.get_run(writer.run_id)
-        if run.info.status == "FINISHED" or not writer.is_delivered:
+        if run.info.status == "FINISHED" or writer.is_waiting:
             raise UserError(f"Run {writer.run_id[:8]} has changed meanwhile. Try again.")
         for name in run.data.metrics:
             points = client.get_metric_history(writer.run_id, name)
@@ -92,7 +94,7 @@ def _reopen(client: MlflowClient, run: Run) -> RunWriter:
     return writer
 
 
-def _deactivate(status: str, is_delivered: bool) -> None:
-    """MLflow cannot drop an active run without a request. A status must not overtake the files."""
-    with suppress(MlflowException), briefly(REPLY_SECONDS if is_delivered else 1):
-        mlflow.end_run(status if is_delivered else "RUNNING")
+def _deactivate(status: str, has_ended: bool) -> None:
+    """MLflow cannot drop an active run without a request, which must not overtake the outbox."""
+    with suppress(MlflowException), briefly(REPLY_SECONDS if has_ended else 1):
+        mlflow.end_run(status if has_ended else "RUNNING")

@@ -12,13 +12,14 @@ from typing import Any
 import mlflow
 from filelock import FileLock
 from mlflow import MlflowClient
-from mlflow.entities import Run
+from mlflow.entities import Experiment, Run
 from mlflow.exceptions import MlflowException
 
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.settings.recipes import read_recipe_file
 from keras_lbd.training.tracking import database
-from keras_lbd.training.tracking.delivery import briefly, failure
+from keras_lbd.training.tracking.addresses import is_server, store_address, without_passwords
+from keras_lbd.training.tracking.delivery import REPLY_SECONDS, briefly, failure
 from keras_lbd.training.tracking.interrupts import uninterrupted
 from keras_lbd.training.tracking.outbox import catch_up
 
@@ -27,6 +28,8 @@ VARIANT_TAG = "variant"  # on the children of a comparison
 PARENT_TAG = "mlflow.parentRunId"
 MODEL_FILE = "model.keras"
 SAVED_MODEL_FOLDER = "saved_model"
+DESCRIPTION_TAG = "mlflow.note.content"
+CARD_FILE = "report.html"
 CONFIG_FILE = "config.json"
 CURVES_FILE = "curves.json"
 EXPLANATION_FILE = "explanation.json"
@@ -43,6 +46,7 @@ def connect() -> MlflowClient:
         with store_lock(), briefly():
             if file and not file.exists():
                 database.create(file)
+            database.check_answers(mlflow.get_tracking_uri(), REPLY_SECONDS)
             client = MlflowClient()
             client.search_experiments(max_results=1)
             if file:
@@ -67,15 +71,42 @@ def experiment_id(client: MlflowClient, name: str | None) -> str:
         return found.experiment_id if found else client.create_experiment(name)
 
 
+def check_takes_files(client: MlflowClient, experiment: str) -> None:
+    """Refuses an experiment whose files only a server could take, if there is none."""
+    found = client.get_experiment(experiment)
+    is_proxied = (found.artifact_location or "").startswith(database.PROXIED)
+    if is_proxied and not (is_server() or database.current_file()):
+        raise UserError(
+            f"The experiment {found.name!r} keeps its files on a tracking server, but this is a "
+            "direct connection to its database. Set MLFLOW_TRACKING_URI to that server, or name "
+            "another --experiment."
+        )
+
+
+def all_experiments(client: MlflowClient) -> Iterator[Experiment]:
+    """Gives every active experiment, where one search gives a thousand."""
+    token = None
+    while True:
+        yield from (page := client.search_experiments(page_token=token))
+        if not (token := page.token):
+            return
+
+
 def search_runs(
-    client: MlflowClient, query: str, experiments: list[str] | None = None
+    client: MlflowClient, query: str, experiments: list[str] | None = None, by: str = "start_time"
 ) -> Iterator[Run]:
     """The runs that match an MLflow filter, newest first; by default, of all experiments."""
-    experiments = experiments or [found.experiment_id for found in client.search_experiments()]
+    experiments = experiments or [found.experiment_id for found in all_experiments(client)]
     token = None
     while True:
         with uninterrupted():
-            page = client.search_runs(experiments, query, max_results=200, page_token=token)
+            page = client.search_runs(
+                experiments,
+                query,
+                max_results=200,
+                order_by=[f"attributes.{by} DESC"],
+                page_token=token,
+            )
         yield from page
         if not (token := page.token):
             return
@@ -88,15 +119,16 @@ def children_of(client: MlflowClient, parent: Run, status: str) -> list[Run]:
 
 
 def find_run(client: MlflowClient, name: str) -> Run:
-    """The run with that id or unique prefix of one.
+    """The run with that id or unique prefix of one, or that logged the model at a `models:/` URI.
 
-    `latest` is the newest that has a model and is no part of a comparison.
+    `latest` is the last to finish of those that have a model and are no part of a comparison.
     """
-    name = name.strip().lower()
-    where = f"in {mlflow.get_tracking_uri()}"
+    name, where = name.strip(), f"in {store_address()}"
+    name = _source_run(name, where) if name.startswith(("models:/", "runs:/")) else name.lower()
     if name == "latest":
         query = f"tags.`{MODEL_TAG}` = 'true' and attributes.status = 'FINISHED'"
-        own = (run for run in search_runs(client, query) if VARIANT_TAG not in run.data.tags)
+        finished = search_runs(client, query, by="end_time")
+        own = (run for run in finished if VARIANT_TAG not in run.data.tags)
         if run := next(own, None):
             return run
         raise UserError(f"There is no finished run {where}. Start one with `lbd train`.")
@@ -107,12 +139,24 @@ def find_run(client: MlflowClient, name: str) -> Run:
     if not runs:
         raise UserError(
             f"{name!r} is neither a run {where} nor an exported folder. Give a run's id, the "
-            "start of one, or `latest`."
+            "start of one, `latest`, or a models:/ URI."
         )
     if len(runs) > 1:
         ids = ", ".join(run.info.run_id[:12] for run in runs[:5])
         raise UserError(f"{len(runs)} runs begin with {name!r}: {ids}. Type more of the id.")
     return runs[0]
+
+
+def _source_run(uri: str, where: str) -> str:
+    try:
+        with briefly():
+            run_id = mlflow.models.get_model_info(uri).run_id
+    except (MlflowException, OSError) as error:
+        reason = without_passwords(str(error).splitlines()[0])
+        raise UserError(f"There is no model {uri!r} {where} ({reason}).") from error
+    if not run_id:
+        raise UserError(f"No run {where} logged the model {uri!r}. Give a run's id instead.")
+    return run_id
 
 
 def read_config(name: str) -> dict[str, Any]:
@@ -137,8 +181,8 @@ def downloaded(client: MlflowClient, run: Run, artifact: str) -> Iterator[Path]:
         except (MlflowException, OSError) as error:
             raise UserError(
                 f"Cannot get {artifact} of run {run.info.run_id[:8]} ({run.info.status.lower()}) "
-                f"from {run.info.artifact_uri}. Choose a run that finished, and check that the "
-                "files are there and that the disk is not full."
+                f"from {without_passwords(run.info.artifact_uri)}. Choose a run that finished, and "
+                "check that the files are there and that the disk is not full."
             ) from error
         yield Path(path)
 
@@ -146,7 +190,7 @@ def downloaded(client: MlflowClient, run: Run, artifact: str) -> Iterator[Path]:
 def _cannot_open(error: Exception, file: Path | None) -> str:
     if "migrate-filestore" in str(error):
         return (
-            f"{mlflow.get_tracking_uri()} is in MLflow's old file format, which MLflow no longer "
+            f"{store_address()} is in MLflow's old file format, which MLflow no longer "
             "opens. Set MLFLOW_TRACKING_URI=sqlite:///mlflow.db to use a database. To bring the "
             "old runs along, first run "
             "`mlflow migrate-filestore --source . --target sqlite:///mlflow.db`."

@@ -1,6 +1,7 @@
 """Writes to a run in a way that an outage of the store neither stops nor loses."""
 
 import json
+import os
 import re
 import shutil
 import tempfile
@@ -10,6 +11,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from urllib.request import url2pathname
 
 from filelock import Timeout
 from matplotlib.figure import Figure
@@ -20,8 +22,9 @@ from keras_lbd.training.errors import UserError
 from keras_lbd.training.files import writing_to
 from keras_lbd.training.tracking import store
 from keras_lbd.training.tracking.delivery import MODEL_URI_TAG, briefly
-from keras_lbd.training.tracking.outbox import Outbox, log, unfinished_folder
+from keras_lbd.training.tracking.outbox import Outbox, log, mark_store, unfinished_folder
 
+_LONGEST_TAG = 5000
 _LEAST_PAUSE_SECONDS = 5
 _PAUSE_PER_SECOND_LOST = 10  # so a server that hangs costs training a tenth of its time at most
 
@@ -51,17 +54,31 @@ class Writer:
         """Logs those that the run does not have yet."""
         self._post("params", values={name: str(value)[:6000] for name, value in params.items()})
 
+    def tags(self, tags: Mapping[str, str]) -> None:
+        """Sets tags on the run."""
+        self._post("tags", values={name: value[:_LONGEST_TAG] for name, value in tags.items()})
+
+    def inputs(self, datasets: Mapping[str, Mapping[str, str]]) -> None:
+        """Logs the fields of MLflow's `Dataset`, by what the rows were used for."""
+        self._post("inputs", datasets=datasets)
+
     def documents(self, documents: Mapping[str, Any]) -> None:
         """Logs JSON values, by file name."""
         with self.files("artifacts", folder=None, tags={}) as folder:
             for name, document in documents.items():
                 (folder / name).write_text(json.dumps(document, indent=2, default=str))
 
-    def figures(self, figures: Mapping[str, Figure], prefix: str = "") -> None:
-        """Logs each as `plots/NAME.png`."""
+    def figures(self, figures: Mapping[str, Figure], prefix: str = "") -> dict[str, bytes]:
+        """Logs each as `plots/NAME.png`, and gives the pictures."""
         with self.files("artifacts", folder=f"{prefix}plots", tags={}) as folder:
             for name, figure in figures.items():
                 figure.savefig(folder / f"{name}.png")
+            return {name: (folder / f"{name}.png").read_bytes() for name in figures}
+
+    def text(self, name: str, text: str) -> None:
+        """Logs one file."""
+        with self.files("artifacts", folder=None, tags={}) as folder:
+            (folder / name).write_text(text, encoding="utf-8")
 
     @contextmanager
     def files(self, kind: str, **arguments: Any) -> Iterator[Path]:
@@ -99,14 +116,25 @@ class RunWriter(Writer):
                 self._outbox = Outbox(folder, wait=1)
             except Timeout:
                 raise UserError(f"Run {run_id[:8]} is still training. Stop it first.") from None
+            mark_store(folder)
             if owns_run:
                 self._outbox.running.touch()
         self.checkpoints, self.model_file = self._outbox.checkpoints, folder / store.MODEL_FILE
 
     @property
     def is_delivered(self) -> bool:
-        """Whether the store has every write so far."""
-        return not self._outbox.waiting()
+        """Whether the store has all of the run's files, and every other write so far."""
+        return not (self.is_waiting or self._outbox.refused.exists())
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether any write is still to be tried."""
+        return bool(self._outbox.waiting())
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether the store has taken the status that `end` gave."""
+        return not self._outbox.is_waiting("status")
 
     @contextmanager
     def files(self, kind: str, **arguments: Any) -> Iterator[Path]:
@@ -123,6 +151,14 @@ class RunWriter(Writer):
             return self.client.get_run(self.run_id).data.tags.get(MODEL_URI_TAG)
         return None
 
+    def local_file(self, artifact: str) -> Path | None:
+        """Gives the path of one of the run's artifacts, if the store keeps it on this machine."""
+        with suppress(MlflowException, OSError), briefly():
+            root = self.client.get_run(self.run_id).info.artifact_uri
+            path = Path(url2pathname(root.removeprefix("file://")), artifact)
+            return Path(os.path.relpath(path)) if path.is_file() else None
+        return None
+
     def end(self, status: str | None) -> None:
         try:
             if self._owns_run and status:
@@ -131,7 +167,7 @@ class RunWriter(Writer):
                     self._outbox.running.unlink()
             if status == "FINISHED":
                 shutil.rmtree(self.checkpoints, ignore_errors=True)
-            if problem := self._outbox.deliver(self.client):
+            if problem := self._outbox.deliver(self.client, is_last_try=True):
                 model = f" The model is saved as {self.model_file}." * self.model_file.exists()
                 log.warning(
                     f"{problem} The rest of run {self.run_id[:8]} waits in {self._outbox.folder}. "

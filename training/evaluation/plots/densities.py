@@ -22,11 +22,15 @@ _MOST_COLUMNS = 6
 
 def image_grid(title: str, images: np.ndarray, span: tuple[float, float]) -> Figure:
     """`images` is `(rows, columns, height, width, channels)`, `span` from black to white."""
-    rows, columns, height, width, channels = images.shape
-    figure = Figure(figsize=(8, 0.5 + 8 * rows * height / (columns * width)), layout="constrained")
-    axes = figure.add_subplot(title=title)
-    show_image(axes, images.swapaxes(1, 2).reshape(rows * height, columns * width, channels), span)
-    axes.set_axis_off()
+    rows, columns, height, width, _ = images.shape
+    figure = Figure(figsize=(8, 0.5 + 8 * rows * height / (columns * width)))
+    figure.suptitle(title)
+    top = 1 - 0.45 / figure.get_figheight()
+    gaps = {"left": 0.01, "right": 0.99, "bottom": 0.01, "top": top, "wspace": 0.12, "hspace": 0.12}
+    tiles = figure.subplots(rows, columns, squeeze=False, gridspec_kw=gaps)
+    for axes, image in zip(tiles.flat, images.reshape(-1, *images.shape[2:]), strict=True):
+        show_image(axes, image, span)
+        axes.set_axis_off()
     return figure
 
 
@@ -49,14 +53,16 @@ def latent_space(z: np.ndarray, labels: np.ndarray | None) -> Figure:
 
 
 def anomalies(scores: Columns, threshold: float | None) -> Figure:
-    """A histogram for each set of rows. The highest 1% of scores are in the last bin."""
+    """A histogram for each set of rows. The legend counts the scores that are off the scale."""
     figure, axes = new_figure("Anomaly scores", "anomaly score, nats", "share of rows")
     every = np.concatenate(list(scores.values()), dtype="float64")
     low, high = np.quantile(every[np.isfinite(every)], [0, 0.99])
-    edges = np.linspace(low, max(high, low + 1e-3), 41)
+    high = max(high, low + 1e-3, low + 1.1 * ((threshold or low) - low))
+    edges = np.linspace(low, high, 41)
     for name, values in scores.items():
-        counts = np.histogram(np.fmin(values, high), edges)[0]
-        axes.stairs(counts / len(values), edges, fill=True, alpha=0.6, label=name)
+        beyond = np.mean(~(values <= high))
+        label = f"{name} ({beyond:.1%} further right)" if beyond else name
+        axes.stairs(np.histogram(values, edges)[0] / len(values), edges, linewidth=1.5, label=label)
     if threshold is not None:
         axes.axvline(threshold, color="black", linestyle=":", label="threshold")
     axes.legend(frameon=False)
@@ -81,7 +87,7 @@ def generated_columns(real: Columns, generated: Columns) -> Figure:
         edges = np.histogram_bin_edges(np.concatenate(both), 25)
         for values, label in zip(both, ("real", "generated"), strict=True):
             shares = np.histogram(values, edges)[0] / max(len(values), 1)
-            axes.stairs(shares, edges, fill=True, alpha=0.6, label=label)
+            axes.stairs(shares, edges, linewidth=1.5, label=label)
     handles, labels = figure.axes[0].get_legend_handles_labels()
     figure.legend(handles, labels, loc="outside lower center", ncols=2, frameon=False)
     return figure

@@ -28,13 +28,8 @@ def rate_histograms(rates: Mapping[str, np.ndarray]) -> Figure:
     shown = list(rates.items())[:_MOST_LAYERS]
     edges = np.linspace(0, 1.1 * max(rate.max() for _, rate in shown) + 1e-3, 61)
     for layer, rate in shown:
-        axes.stairs(
-            np.histogram(rate, edges)[0] / rate.size,
-            edges,
-            fill=True,
-            alpha=0.6,
-            label=plain(layer),
-        )
+        shares = np.histogram(rate, edges)[0] / rate.size
+        axes.stairs(shares, edges, linewidth=1.5, label=plain(layer))
     axes.legend(frameon=False)
     return figure
 

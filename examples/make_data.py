@@ -1,0 +1,49 @@
+"""Writes the made-up tables that the manual uses, into the current folder."""
+
+import numpy as np
+import pandas as pd
+
+random = np.random.default_rng(0)
+
+
+def customers(rows: int) -> pd.DataFrame:
+    """New customers on monthly contracts leave most often. `gender` has no effect."""
+    contract = random.choice(["Monthly", "One year", "Two years"], rows, p=[0.55, 0.25, 0.2])
+    tenure, bill = random.integers(1, 73, rows), random.uniform(20, 120, rows).round(2)
+    calls = random.poisson(1 + bill / 60)
+    odds = np.exp(-2.4 + 2.2 * (contract == "Monthly") - tenure / 20 + bill / 90 + calls / 4)
+    return pd.DataFrame(
+        {
+            "customer_id": random.permutation(rows) + 10_000,
+            "tenure": tenure,
+            "contract": contract,
+            "bill": bill,
+            "calls": calls,
+            "gender": random.choice(["F", "M"], rows),
+            "churn": np.where(random.random(rows) < odds / (1 + odds), "Yes", "No"),
+        }
+    )
+
+
+def houses(rows: int) -> pd.DataFrame:
+    """Larger houses cost more, vary more in price, and get fewer offers."""
+    area, town = random.uniform(30, 200, rows).round(), random.choice(["North", "South"], rows)
+    garden = random.random(rows) < 0.5
+    log_price = 11 + area / 100 + 0.5 * (town == "North") + 0.2 * garden
+    return pd.DataFrame(
+        {
+            "area": area,
+            "town": town,
+            "garden": np.where(garden, "yes", "no"),
+            "sold": np.datetime64("2020-01-01") + random.integers(0, 1000, rows),
+            "price": np.exp(log_price + random.normal(0, 0.1, rows)).round(-2),
+            "offers": random.poisson(random.gamma(3, np.exp(1.5 - area / 100 + 0.5 * garden) / 3)),
+        }
+    )
+
+
+customers(2000).to_csv("customers.csv", index=False)
+customers(500).drop(columns="churn").to_csv("new_customers.csv", index=False)
+customers(500).drop(columns="churn").eval("tenure = tenure * 30").to_csv("days.csv", index=False)
+houses(1500).to_csv("houses.csv", index=False)
+houses(500).to_csv("new_houses.csv", index=False)
