@@ -25,10 +25,27 @@ from keras_lbd.training.predict.trained import TrainedModel
 from keras_lbd.training.settings.config import RunConfig
 
 LIST = Path(__file__).with_name("fixtures") / "public_interface.json"
-PACKAGES = ("keras_lbd", "keras_lbd.layers", "keras_lbd.models", "keras_lbd.training")
+PACKAGES = (
+    "keras_lbd",
+    "keras_lbd.layers",
+    "keras_lbd.models",
+    "keras_lbd.sklearn",
+    "keras_lbd.training",
+)
 RETURNED = (TrainedModel, ClassPrediction, RegressionPrediction, VaePrediction, Vae, Recommender)
 # Of the public classes, whose other methods are for Keras or for each other.
-MEMBERS = ("rate", "compile", "fit", "predict_distribution", "export", "metadata")
+MEMBERS = (
+    "rate",
+    "compile",
+    "fit",
+    "predict_distribution",
+    "export",
+    "metadata",
+    "calibrate",
+    "log_model",
+    "log_prob",
+    "predict_proba",
+)
 
 
 def arguments(function):

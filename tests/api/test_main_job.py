@@ -4,16 +4,21 @@ import json
 import subprocess
 import sys
 
+import mlflow
 import numpy as np
 import pandas as pd
 import pytest
 from mlflow import MlflowClient
 from sklearn.datasets import load_digits
 
+import keras_lbd
+
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory, shell):
     folder = tmp_path_factory.mktemp("digits")
+    for name in ("pyproject.toml", "uv.lock"):  # of the user's own project
+        (folder / name).write_text("")
     done = shell(folder, "lbd", "train", "--json")
     return folder, json.loads(done.stdout), done.stderr
 
@@ -46,6 +51,26 @@ def test_the_run_keeps_everything(trained):
 
 
 @pytest.mark.slow
+def test_the_run_explains_itself(trained, monkeypatch):
+    folder, result, _ = trained
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{folder}/mlflow.db")
+    client = MlflowClient()
+    run = client.get_run(result["run_id"])
+    assert {x.tags[0].value for x in run.inputs.dataset_inputs} == {"training", "testing"}
+    assert f"lbd predict {result['run_id'][:8]}" in run.data.tags["mlflow.note.content"]
+    rates = client.get_metric_history(run.info.run_id, "1 Dropout rates/rate of dropout_1")
+    assert (rates[0].step, rates[0].value) == (0, pytest.approx(float(run.data.params["rate"])))
+    assert min(name for name in run.data.metrics if "/" in name).startswith("1 Dropout rates")
+
+    logged = client.get_logged_model(result["model_uri"].split("/")[-1])
+    assert (logged.name, logged.tags["model"]) == ("digits-mlp-lbd", "mlp")
+    outputs = mlflow.models.get_model_info(f"runs:/{run.info.run_id}/model").signature.outputs
+    assert outputs.input_names()[:2] == ["prediction", "confidence"]
+    assert keras_lbd.load(result["model_uri"]).run_id == run.info.run_id
+    assert not {"uv.lock", "pyproject.toml"} & {x.name for x in (folder / "mlruns").rglob("*")}
+
+
+@pytest.mark.slow
 def test_the_export_gives_the_numbers_of_lbd_predict(trained, shell):
     folder = trained[0]
     x, y = load_digits(return_X_y=True)
@@ -75,6 +100,12 @@ def test_the_ui_opens_on_the_run_and_shows_its_plots(trained, background, port, 
         page.get_by_text("digits-lbd").first.wait_for()
         page.goto(f"{link.split('?')[0]}/{result['run_id']}/artifacts/plots/rates_over_time.png")
         page.wait_for_function("[...document.images].some(image => image.naturalWidth == 660)")
+
+    page.set_viewport_size({"width": 375, "height": 700})
+    page.goto((folder / "mlruns/0" / result["run_id"] / "artifacts/report.html").as_uri())
+    assert f"{result['metrics']['accuracy']:.4f}" in page.locator(".verdict").inner_text()
+    assert page.evaluate("[...document.images].filter(image => image.naturalWidth).length") == 6
+    assert page.evaluate("document.documentElement.scrollWidth") <= 375
 
 
 @pytest.mark.parametrize(

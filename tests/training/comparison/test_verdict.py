@@ -68,3 +68,10 @@ def test_variants():
 def test_unreadable_variants(text):
     with pytest.raises(UserError):
         parse_variants(text)
+
+
+@pytest.mark.parametrize(("strategies", "seeds"), [(3, 5), (6, 5)])
+def test_equal_strategies_rarely_beat_any_other(strategies, seeds):
+    trials = np.random.default_rng(1).normal(size=(500, strategies, seeds))
+    claims = [len(verdict_on(losses).tied) < strategies - 1 for losses in trials]
+    assert np.mean(claims) <= 0.05 + 0.01  # which is the simulation's own standard error

@@ -1,0 +1,103 @@
+"""No write that can never succeed holds up the others, or is tried for ever."""
+
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from keras_lbd.training.errors import UserError
+from keras_lbd.training.tracking import store as stores
+from keras_lbd.training.tracking.addresses import without_passwords
+from keras_lbd.training.tracking.outbox import Outbox, mark_store, unfinished_folder
+from keras_lbd.training.tracking.writer import RunWriter
+
+
+def waiting():
+    return list(Path("mlruns/unfinished").glob("*/[0-9]*.json"))
+
+
+def test_an_experiment_that_was_made_in_the_ui_takes_files(store):
+    experiment = store.create_experiment("from the UI", "mlflow-artifacts:/1")
+    writer = RunWriter(store, store.create_run(experiment).info.run_id)
+    writer.text("note.txt", "kept")
+    writer.metrics({"loss": 2})
+    writer.end("FINISHED")
+    assert Path(store.download_artifacts(writer.run_id, "note.txt")).read_text() == "kept"
+    assert store.get_run(writer.run_id).data.metrics == {"loss": 2}
+
+
+def test_files_that_cannot_be_stored_hold_up_nothing_and_are_given_up(store, caplog):
+    Path("a file").write_text("in the place of a folder")
+    experiment = store.create_experiment("broken", str(Path("a file/files").absolute()))
+    writer = RunWriter(store, store.create_run(experiment).info.run_id)
+    writer.text("note.txt", "kept")
+    writer.metrics({"loss": 2})
+    writer.end("FINISHED")
+    run = store.get_run(writer.run_id)
+    assert (run.info.status, run.data.metrics) == ("FINISHED", {"loss": 2})
+    assert not writer.is_delivered
+    for is_waiting in (True, False):
+        stores.connect()
+        assert bool(waiting()) == is_waiting
+    (kept,) = Path("mlruns/unfinished").glob("*/refused/*/note.txt")
+    assert str(kept.parent) in caplog.text
+
+
+def test_a_run_that_is_deleted_meanwhile_is_mentioned_once(store, caplog):
+    writer = RunWriter(store, store.create_run("0").info.run_id)
+    store.delete_run(writer.run_id)
+    for step in range(3):
+        writer.metrics({"loss": 2}, step)
+    writer.end("FINISHED")
+    stores.connect()
+    assert len(caplog.records) == 1
+    assert "was deleted" in caplog.text
+    assert not waiting()
+
+
+@pytest.mark.parametrize("was_for_this_store", [True, False])
+def test_writes_to_a_run_that_is_gone_are_dropped_unless_another_store_may_have_it(
+    store, was_for_this_store
+):
+    outbox = Outbox(unfinished_folder() / ("0" * 32))
+    outbox.post("metrics", values={"loss": 2}, time=0, step=0)
+    if was_for_this_store:
+        mark_store(outbox.folder)
+    outbox.close()
+    stores.connect()
+    assert bool(waiting()) != was_for_this_store
+
+
+def test_a_run_is_found_past_the_first_thousand_experiments(store):
+    with closing(sqlite3.connect("mlflow.db")) as database, database:
+        database.executemany(
+            "INSERT INTO experiments (name, lifecycle_stage, creation_time) VALUES (?, ?, ?)",
+            [(f"newer {number}", "active", 2**42) for number in range(1001)],
+        )
+    run_id = store.create_run("0").info.run_id
+    assert stores.find_run(store, run_id[:8]).info.run_id == run_id
+
+
+def test_the_latest_run_is_the_last_to_finish(store):
+    tags = {stores.MODEL_TAG: "true"}
+    resumed, other = (store.create_run("0", start, tags).info.run_id for start in (1, 2))
+    store.set_terminated(other, end_time=3)
+    store.set_terminated(resumed, end_time=4)
+    assert stores.find_run(store, "latest").info.run_id == resumed
+    with pytest.raises(UserError, match="There is no model 'models:/none/1'"):
+        stores.find_run(store, "models:/none/1")
+
+
+@pytest.mark.parametrize(
+    "uri",
+    [
+        "postgresql://me:se/cr@et@host/db",
+        "https://me:secret@host",
+        "mysql://host/db?password=secret",
+    ],
+)
+def test_no_password_is_shown(uri):
+    shown = without_passwords(f"Cannot use {uri} now.")
+    assert "host" in shown
+    assert "cr" not in shown
