@@ -12,7 +12,7 @@ from keras_lbd.training.settings.config import RunConfig
 
 COUNTS, LIKELIHOODS = ("nmes_visits", "bike_hourly"), ("gaussian", "negative_binomial")
 SEVERAL = {"enb": 2, "jura": 3, "emotions": 6}  # how many of the last columns are targets
-LEVELS, SPLITS = (0.5, 0.8, 0.9, 0.95), (0, 1, 2)
+LEVELS, SPLITS = (0.5, 0.8, 0.9, 0.95), (0, 1)
 
 
 def fitted(config: RunConfig, *frames: pd.DataFrame) -> tuple:

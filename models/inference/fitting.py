@@ -173,4 +173,6 @@ def _ensemble_scale(held: HeldOut, calibration: Calibration, members: int) -> fl
     squared = (first.average(together) / max(first.average(alone), 1e-12)) ** 2  # for K = 2
     share = np.clip(2 * (1 - squared) / (1 + squared), 0, _MOST_OWN_SHARE)
     removed = share * (1 - 1 / members)
-    return math.sqrt((1 - removed) / (1 + removed))
+    scale = math.sqrt((1 - removed) / (1 + removed))
+    # Counts get half of the step, so that their whole bounds err towards covering more.
+    return math.sqrt(scale) if held.family.step else scale

@@ -142,7 +142,7 @@ def test_costs_and_weights_through_the_command_line(store):
 def test_several_targets_each_get_their_own_answers(store):
     table = trips(1500).rename(columns={"tip": "Tip ($)"})
     table.loc[0, "stops"] = np.nan
-    settings = QUICK | {"gates": True, "folds": 3, "baselines": False}
+    settings = QUICK | {"gates": True, "folds": 3, "entropy_weight": 8, "baselines": False}
     run = keras_lbd.train(table, ["Tip ($)", "stops", "late"], verbose=False, **settings)
     new = trips(1500, seed=1).rename(columns={"tip": "Tip ($)"})
     answers, scores = keras_lbd.load("latest").predict(new, reasons=1), run.evaluate(new)

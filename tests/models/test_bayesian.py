@@ -140,7 +140,7 @@ def test_a_stream_of_unknown_length_is_asked_for_its_size():
         (X, Y / 4, "whole numbers"),
         (X, Y.astype(str), "must hold numbers"),
         (np.where(X > 2, np.nan, X), Y, "NaN"),
-        (X, None, "needs targets"),
+        (X, None, "targets are missing"),
     ],
 )
 def test_bad_data_is_refused_before_training(x, y, message):

@@ -12,6 +12,7 @@ from keras_lbd.models.novelty.clouds import Cloud
 from keras_lbd.models.novelty.detector import Novelty, verdict
 from keras_lbd.models.novelty.thresholds import exceeded_by, fit_thresholds
 
+SCALES = Calibration().scales()
 EXCESS = np.float32([0, 0.1, 1, 10, 1e6])
 
 
@@ -58,7 +59,9 @@ def test_humbled_classes_are_a_mixture_with_sure_networks():
     one = {"mean": mean, "entropy": stats.entropy(mean)}
     one["mutual_information"] = one["entropy"] - each
     summary = {name: np.float32([value] * 5) for name, value in one.items()}
-    humbled = {name: np.asarray(x) for name, x in likelihood.humbled(summary, EXCESS).items()}
+    humbled = {
+        name: np.asarray(x) for name, x in likelihood.humbled(summary, EXCESS, SCALES).items()
+    }
     assert all((humbled[name][0] == summary[name][0]).all() for name in summary)
     assert (humbled["mean"].argmax(1) == 0).all()
     assert (np.diff(humbled["mean"].max(1)) < 0).all()
@@ -70,7 +73,7 @@ def test_humbled_classes_are_a_mixture_with_sure_networks():
     assert humbled["mutual_information"][2] == pytest.approx(information, rel=1e-5)
 
     sets = Calibration(set_thresholds=(0.7,) * 3).prediction_sets(humbled["mean"], EXCESS > 0)
-    assert sets.sum(axis=1).tolist() == [1, 3, 3, 3, 3]
+    assert np.sum(sets, axis=1).tolist() == [1, 3, 3, 3, 3]
 
 
 @pytest.mark.parametrize("log", [False, True])
@@ -78,8 +81,10 @@ def test_humbled_intervals_widen_until_they_hold_the_usual_targets(log):
     likelihood = Gaussian(TargetScale(1.0, 0.3, log))
     means, stds = np.float32([[3.9, 4.1]] * 5), np.full((5, 2), 0.1, "float32")
     summary = Mixture(means.T, stds.T, likelihood.target).moments()
-    summary |= {"_means": means, "_stds": stds}
-    arrays = {name: np.asarray(x) for name, x in likelihood.humbled(summary, EXCESS).items()}
+    summary |= {"_locations": means, "_scales": stds}
+    arrays = {
+        name: np.asarray(x) for name, x in likelihood.humbled(summary, EXCESS, SCALES).items()
+    }
     lower, upper = likelihood.result(arrays, Calibration()).interval(0.9)
     assert all((arrays[name][0] == np.asarray(summary[name])[0]).all() for name in summary)
     assert np.ptp(arrays["mean"]) == 0

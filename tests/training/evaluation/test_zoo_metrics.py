@@ -85,7 +85,7 @@ def test_ease_is_a_ridge_regression_of_each_item_on_the_others(shape):
         np.testing.assert_allclose(scores[unseen, item], expected[unseen], atol=1e-8)
 
 
-def test_scores_that_overflow_are_drawn_in_the_last_bin():
+def test_scores_that_overflow_are_counted_in_the_legend():
     scores = {"usual": np.arange(4.0), "other": np.array([np.inf, np.nan])}
-    _, other = densities.anomalies(scores, None).axes[0].patches
-    assert other.get_data().values[-1] == 1
+    _, other = densities.anomalies(scores, None).axes[0].get_legend().texts
+    assert other.get_text() == "other (100.0% further right)"

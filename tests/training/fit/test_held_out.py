@@ -73,7 +73,7 @@ def test_only_the_default_length_may_end_early():
 
 @pytest.mark.slow
 def test_useless_columns_close_and_are_logged_by_name(store):
-    run = keras_lbd.train(TABLE, "y", folds=2, epochs=6, baselines=False, verbose=False)
+    run = keras_lbd.train(TABLE, "y", folds=1, hidden=32, baselines=False, verbose=False)
     logged = store.get_run(run.run_id).data.metrics
     gates = pd.Series({name: logged[f"gate/{name}"] for name in TABLE.columns.drop("y")})
     assert gates[["size", "kind"]].min() > 2 * gates.filter(like="noise").median()

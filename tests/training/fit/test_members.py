@@ -5,7 +5,7 @@ import pytest
 
 from keras_lbd.training.data.sources import load_dataset
 from keras_lbd.training.errors import UserError
-from keras_lbd.training.evaluation.baselines import score_baselines
+from keras_lbd.training.evaluation.baselines import predict_baselines
 from keras_lbd.training.fit.members import fit_model
 from keras_lbd.training.fit.plan import make_plan
 from keras_lbd.training.settings.config import RunConfig
@@ -69,6 +69,5 @@ def test_the_boosting_baseline_is_scikit_learns_default(make_houses):
     plan = plan_for(make_houses(300)[["Area (m²)", "seed", "price"]])
     train, test = plan.dataset.train, plan.dataset.test
     model = HistGradientBoostingRegressor().fit(np.column_stack(list(train.x.values())), train.y)
-    errors = model.predict(np.column_stack(list(test.x.values()))) - test.y
-    found = score_baselines(train, test, 0, plan.rows.encoder)["boosting"]["rmse"]
-    assert found == pytest.approx(np.sqrt(np.mean(errors**2)))
+    found = predict_baselines(train, test.x, 0, plan.rows.encoder)["boosting"]
+    np.testing.assert_allclose(found, model.predict(np.column_stack(list(test.x.values()))))

@@ -127,4 +127,4 @@ def test_a_plain_models_crashed_fit_is_marked_failed(store):
         model.fit(X, Y, callbacks=[MlflowLogger(), crash], verbose=0)
     gc.collect()
     (run,) = store.search_runs(["0"])
-    assert (run.info.status, list(run.data.metrics)) == ("FAILED", ["loss"])
+    assert (run.info.status, set(run.data.metrics)) == ("FAILED", {"loss", "2 Loss/training loss"})
