@@ -125,14 +125,15 @@ def _results(result: RunResult) -> dict[str, Mapping[str, float]]:
 def _headline(plan: Plan, result: RunResult) -> str:
     config, name = plan.config, result.closing[0]
     targets = [config.target] if isinstance(config.target, str) else config.target or ()
-    job = f"predicts {', '.join(targets)}" if targets and config.model == "mlp" else "was trained"
+    has_targets = targets and config.model == "mlp"
+    job = f"model predicts {', '.join(targets)}" if has_targets else f"{config.model} was trained"
     rivals = [
         f"{figure(x[name])} for {k}" for k, x in list(_results(result).items())[1:] if name in x
     ]
     meaning = explained(name)
     beside = f", against {' and '.join(rivals)}" if rivals else ""
     return (
-        f"This {config.model} {job} on {PurePath(config.data).name}. On test rows its {name} is "
+        f"This {job} on {PurePath(config.data).name}. On test rows its {name} is "
         f"{figure(result.metrics[name])}{beside}. That is {meaning[0].lower()}{meaning[1:]}"
     )
 

@@ -3,6 +3,7 @@
 import json
 import signal
 import subprocess
+from collections import Counter
 from functools import partial
 
 import pandas as pd
@@ -32,11 +33,13 @@ def compared(tmp_path_factory, shell, background, make_houses):
     folder = tmp_path_factory.mktemp("compare")
     make_houses(500).to_csv(folder / NAME, index=False)
     make_houses(50).assign(seed=30).to_csv(folder / "other.csv", index=False)
-    with background(folder, *COMMAND, stderr=subprocess.PIPE) as first:
+    client = MlflowClient(f"sqlite:///{folder}/mlflow.db")
+    # A scheduler may name a run for the whole job. The children must not write into it.
+    environment = shell.environment() | {"MLFLOW_RUN_ID": client.create_run("0").info.run_id}
+    with background(folder, *COMMAND, stderr=subprocess.PIPE, env=environment) as first:
         assert any("finished." in line for line in first.stderr)
         first.send_signal(signal.SIGKILL)
         first.stderr.read()  # ends when the workers, which share it, have gone too
-    client = MlflowClient(f"sqlite:///{folder}/mlflow.db")
     before = {run.info.run_id for run in choose_runs(client, [], "towns")}
     return folder, client, before, json.loads(shell(folder, *COMMAND).stdout)
 
@@ -51,6 +54,10 @@ def test_running_it_again_does_only_what_is_missing(compared):
     assert {run.info.status for run in runs} <= {"FINISHED", "KILLED"}
     assert {run.data.tags["mlflow.parentRunId"] for run in children} == {result["run_id"]}
     assert len({run.data.tags["data.test"] for run in children}) == 1
+    assert [run.data.metrics for run in client.search_runs(["0"])] == [{}]
+    groups = Counter(run.data.tags["compared_as"] for run in finished.values())
+    assert list(groups.values()) == [2, 2, 2]
+    assert "mlflow.note.content" in client.get_run(result["run_id"]).data.tags
 
 
 def test_the_fixed_rate_is_chosen_on_validation_rows(compared):
@@ -78,6 +85,8 @@ def test_the_page_stands_alone_and_names_stay_text(compared, page, width):
     assert page.inner_text(".verdict") == result["verdict"]
     assert page.evaluate("[...document.images].map(image => image.naturalWidth)") == [900] * 8
     assert page.evaluate("document.documentElement.scrollWidth") <= width
+    page.evaluate("document.querySelector('.scroll').scrollLeft = 1000")
+    assert page.locator("tbody td").first.bounding_box()["x"] >= 0
     assert len([url for url in requested if not url.startswith("data:")]) == 1
 
 

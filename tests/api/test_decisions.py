@@ -58,6 +58,7 @@ def tips():
 def test_an_amount_that_crowds_zero_gets_nothing_negative_at_any_level(tips):
     (plan, model), new = tips, trips(4000, seed=1)
     assert "never negative and crowds zero" in plan.notes[0]
+    assert "--target-transform log1p" in plan.notes[0]
     for level in (0.5, 0.8, 0.95):
         answers = model.predict(new, level=level, quantile=[0.01, 0.9], samples=20)
         assert answers[["prediction", "lower", "quantile_0.01"]].min().min() == 0

@@ -60,6 +60,12 @@ def test_a_folder_of_images_trains_the_convnet(store, tmp_path):
     assert trained.predict(from_0_to_1)["unfamiliar"].all()
     assert trained.drift(from_0_to_1)["columns"] == ["brightness", "contrast"]
 
+    lbd("train", "stripes", "--model", "mlp", "--hidden", "4", "--epochs", 1)
+    lbd("report", "--experiment", "Default", "--output", "both")
+    variants = sorted(pd.read_csv("both/runs.csv")["variant"])
+    assert ["model=convnet" in each for each in variants].count(True) == 1
+    assert len(variants) == 2
+
 
 @pytest.mark.slow
 def test_masks_train_the_segmenter(store):

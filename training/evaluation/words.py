@@ -26,16 +26,20 @@ _WORDS = {
     ),
     "set_coverage": ("share inside their sets", "The share whose set holds their class.", _LEVEL),
     "set_size": ("classes in a set", "The mean number of classes in a prediction set.", _LOWER),
-    "cost": ("per row, of the decision", "The mean cost of following `decision`.", _LOWER),
+    "cost": ("per row, of the decision", "The mean cost of following the decision.", _LOWER),
     "cost_of_prediction": (
         "per row, of the prediction",
-        "The mean cost of following `prediction` instead.",
+        "The mean cost of following the likeliest class instead.",
         _LOWER,
     ),
     "rmse": ("typical error", "The typical error: the root of the mean squared error.", _LOWER),
     "mae": ("mean size of the error", "The mean size of the error.", _LOWER),
     "crps": ("error of the distribution", "The error of the whole distribution.", _LOWER),
-    "coverage": ("share inside their intervals", "The share that their intervals hold.", _LEVEL),
+    "coverage": (
+        "share inside their intervals",
+        "The share whose interval or set holds the truth.",
+        _LEVEL,
+    ),
     "interval_width": ("mean width of an interval", "The mean width of an interval.", _LOWER),
     "unfamiliar": (
         "share unlike the training rows",

@@ -67,8 +67,10 @@ def floor_notes(config: RunConfig, dataset: Dataset) -> list[str]:
     if not floored:
         return []
     what = "The target" if "" in floored else f"Each of {', '.join(map(repr, floored))}"
-    are_whole = not any((y % 1).any() for y in floored.values())
-    hint = f"--likelihood {COUNTS} for counts" if are_whole else "--target-transform log1p"
+    # Prices are often whole too, but they do not come down to 0 or 1.
+    are_counts = all(y.min() <= 1 and not (y % 1).any() for y in floored.values())
+    logarithm = "log" if all(y.min() > 0 for y in floored.values()) else "log1p"
+    hint = f"--likelihood {COUNTS}" if are_counts else f"--target-transform {logarithm}"
     return [
         f"{what} is never negative and crowds zero, so no prediction or bound will be below 0 "
         f"(--no-floor-at-zero). For skewed intervals, try {hint}."

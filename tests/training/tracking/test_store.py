@@ -85,6 +85,17 @@ def test_a_server_that_is_down_at_the_start_is_named_without_its_password(monkey
     assert "MLFLOW_HTTP_REQUEST_MAX_RETRIES" not in os.environ
 
 
+def test_a_database_server_that_is_down_is_tried_once(monkeypatch, caplog):
+    with socket.socket() as server:
+        server.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{server.getsockname()[1]}"
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"postgresql+psycopg2://me:secret@{address}/runs")
+        with pytest.raises(UserError, match=address) as refusal:
+            connect()
+    assert "secret" not in str(refusal.value)
+    assert "retried" not in caplog.text
+
+
 def test_a_refused_write_does_not_hold_up_the_next(store, caplog):
     writer = RunWriter(store, store.create_run("0").info.run_id)
     writer.params({"no/../name": 1})

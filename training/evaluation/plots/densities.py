@@ -65,7 +65,7 @@ def anomalies(scores: Columns, threshold: float | None) -> Figure:
         axes.stairs(np.histogram(values, edges)[0] / len(values), edges, linewidth=1.5, label=label)
     if threshold is not None:
         axes.axvline(threshold, color="black", linestyle=":", label="threshold")
-    axes.legend(frameon=False)
+    axes.legend(edgecolor="none", framealpha=1)
     return figure
 
 
