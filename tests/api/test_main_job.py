@@ -61,6 +61,8 @@ def test_the_run_explains_itself(trained, monkeypatch):
     rates = client.get_metric_history(run.info.run_id, "1 Dropout rates/rate of dropout_1")
     assert (rates[0].step, rates[0].value) == (0, pytest.approx(float(run.data.params["rate"])))
     assert min(name for name in run.data.metrics if "/" in name).startswith("1 Dropout rates")
+    first = {name for name in run.data.metrics if name.startswith("2 Loss/")}
+    assert first == {"2 Loss/training log loss", "2 Loss/validation log loss"}
 
     logged = client.get_logged_model(result["model_uri"].split("/")[-1])
     assert (logged.name, logged.tags["model"]) == ("digits-mlp-lbd", "mlp")

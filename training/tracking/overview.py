@@ -8,7 +8,12 @@ from collections.abc import Mapping
 
 _RATES = "1 Dropout rates"
 _CURVES = {
-    "2 Loss": {"loss": "training loss", "val_loss": "validation loss"},
+    "2 Loss": {
+        "nll": "training log loss",
+        "val_nll": "validation log loss",
+        "loss": "training loss",
+        "val_loss": "validation loss",
+    },
     "3 Uncertainty on validation rows": {
         "val_entropy": "total entropy",
         "val_mutual_information": "mutual information",
@@ -22,6 +27,8 @@ _CURVES = {
 
 def overview(metrics: Mapping[str, float]) -> dict[str, float]:
     """Picks and renames them from an epoch's metrics."""
+    if "nll" in metrics:  # the whole loss also moves with the entropy weight, which would mislead
+        metrics = {name: x for name, x in metrics.items() if name not in ("loss", "val_loss")}
     chosen = {}
     for name, value in metrics.items():
         if name.startswith("rate/") and name.endswith("/mean"):
