@@ -174,7 +174,8 @@ class BayesianModel(Trainer):
         weights = for_each_output(sample_weight, runner.endings)
         predictions = runner.by_ending(y_pred)
         for index, part in enumerate(self.likelihood.parts()):
-            if (kept := kept_of(predictions[index])) is not None:
+            kept = kept_of(predictions[index])
+            if kept is not None:
                 targets[index] = blanked(targets[index], kept)
                 weights[index] = objective.weighted(ops.cast(kept, "float32"), weights[index])
             if part.ignore_label is not None:

@@ -27,6 +27,7 @@ def test_classifier(figures, tmp_path):
     assert (tmp_path / "saved_model/saved_model.pb").exists()
 
 
+@pytest.mark.exhaustive  # the tutorial on a Keras model does the same
 def test_regressor(figures):
     printed = figures("regressor.py")
     assert 0.86 < printed["coverage"] < 0.97
@@ -39,6 +40,7 @@ def test_fine_tune(figures):
     assert printed["mutual information when wrong"] > 2 * printed["mutual information when right"]
 
 
+@pytest.mark.exhaustive  # the tutorial on a table does the same
 def test_table(figures):
     assert figures("table.py")["accuracy"] >= 0.9
 
