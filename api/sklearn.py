@@ -73,6 +73,8 @@ class _Estimator(BaseEstimator):
 
     @quiet_libraries()
     def _fit(self, x: Any, y: np.ndarray, class_names: tuple[str, ...]) -> Self:
+        if len(y) == 1:  # in the words that scikit-learn's own estimators use
+            raise ValueError("There is only one sample, which is too few to learn from.")
         given = {name: getattr(self, name) for name in _SETTINGS}
         seed = self.seed if self.random_state is None else self.random_state
         if not isinstance(seed, Integral):

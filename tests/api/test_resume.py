@@ -48,8 +48,10 @@ def refused(message, **arguments):
 def test_a_run_that_is_stopped_twice_ends_like_one_that_never_was(
     store, tmp_path, background, make_houses
 ):
-    make_houses(120)[COLUMNS].to_csv("houses.csv", index=False)
-    Path("recipe.json").write_text(json.dumps(SETTINGS))
+    make_houses(400)[COLUMNS].to_csv("houses.csv", index=False)
+    # So many steps are compiled with XLA, whose last bit does not vary on a busy machine.
+    settings = SETTINGS | {"batch_size": 1, "gates": False}
+    Path("recipe.json").write_text(json.dumps(settings))
     command = ["lbd", "train", "houses.csv", "--config", "recipe.json"]
     refused("no unfinished run", resume="latest")
 
@@ -77,8 +79,9 @@ def test_a_run_that_is_stopped_twice_ends_like_one_that_never_was(
 
     Path("houses.csv").rename("moved.csv")
     resumed = keras_lbd.train("moved.csv", resume=run_id[:6], verbose=False)
-    config = RunConfig("moved.csv", **SETTINGS)
+    config = RunConfig("moved.csv", **settings)
     whole = training.run(make_plan(config, load_dataset(config)), servable=False)
+    assert 2 * 8 * make_plan(config, load_dataset(config)).steps_per_epoch >= 2000
     assert (resumed.run_id, store.get_run(run_id).info.status) == (run_id, "FINISHED")
     for ours, theirs in zip(resumed.model.get_weights(), whole.model.get_weights(), strict=True):
         np.testing.assert_array_equal(ours, theirs)

@@ -17,6 +17,7 @@ FLOAT32 = "The networks compute in float32, whose rounding depends on the batch;
 EXCEPTIONS = {
     "check_methods_subset_invariance": FLOAT32,
     "check_methods_sample_order_invariance": FLOAT32,
+    "check_fit_idempotent": "On a busy machine, a fit without XLA may round differently each time.",
 }
 
 

@@ -53,12 +53,13 @@ class CalibratedScore(HeldOutCallback):
     def __init__(self, model: BayesianModel) -> None:
         super().__init__()
         self._outputs = len(_TEMPERATURES) * sum(part.width for part in model.likelihood.parts())
-        self._score = tf.function(
-            lambda x, y: calibrated_nll(model, x, y), autograph=False, reduce_retracing=True
-        )
+        self._score = tf.function(lambda x, y: calibrated_nll(model, x, y), autograph=False)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        logs[self.monitor[0]] = float(self._score(self._x, self._y))
+        # One graph for any number of rows, so that every member's score is rounded alike.
+        rows = [tf.constant(self._x), tf.constant(self._y)]
+        specs = [tf.TensorSpec((None, *each.shape[1:]), each.dtype) for each in rows]
+        logs[self.monitor[0]] = float(self._score.get_concrete_function(*specs)(*rows))
 
     def _choose(self, fold: Fold, row_values: int) -> np.ndarray:
         values = len(fold.validation) * (row_values + self._outputs)

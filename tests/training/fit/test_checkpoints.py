@@ -4,7 +4,6 @@ import keras
 import numpy as np
 import pytest
 
-from keras_lbd.models.engine import speed
 from keras_lbd.training.data.sources import load_dataset
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.fit import checkpoints
@@ -26,11 +25,11 @@ class CopyAfter(keras.callbacks.TerminateOnNaN):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("exact_fits")
 def test_a_streamed_vae_goes_on_from_the_middle_of_an_epoch(tmp_path, make_houses, monkeypatch):
     monkeypatch.setattr(checkpoints, "_SECONDS_WITHIN_AN_EPOCH", 0)
     monkeypatch.setattr(checkpoints, "_SECONDS_BETWEEN_SAVES", 0)
     monkeypatch.setattr(checkpoints, "_PAUSE_PER_SECOND_SPENT", 0)
-    monkeypatch.setattr(speed, "should_use_xla", lambda *_: False)  # quicker for so few steps
     make_houses(1000)[["Area (m²)", "town"]].to_parquet(path := tmp_path / "houses.parquet")
     config = RunConfig(
         str(path), model="vae", stream=True, hidden=(4,), epochs=3, batch_size=8, keep_best=True

@@ -83,6 +83,7 @@ def test_useless_columns_close_and_are_logged_by_name(store):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("exact_fits")
 def test_gates_and_a_steered_weight_resume_exactly(tmp_path):
     plan = plan_for(entropy_weight=" Auto", folds=1, epochs=2, hidden=8, unfamiliar_share=0)
 
