@@ -96,7 +96,7 @@ def test_flags_and_links_exist(page):
     for line in re.findall(r"(?m)^(?:\$ |uv run )?lbd (.*)", scripts.replace("\\\n", "")):
         name, *arguments = shlex.split(line, comments=True)
         commands[name].make_context(name, arguments)
-    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", BLOCK.sub("", text)):
         target = page.parent / file if file else page
         assert target.exists(), file
         if anchor:

@@ -21,6 +21,7 @@ def test_mirrored_strategy(tmp_path, shell):
     shell(tmp_path, sys.executable, HERE / "on_two_devices.py")
 
 
+@pytest.mark.exhaustive
 def test_data_parallel_on_jax(tmp_path, shell, store):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
