@@ -15,9 +15,9 @@ from keras_lbd.layers.noise import Tensor
 from keras_lbd.models.engine import fit_data
 from keras_lbd.models.engine.runner import pooled
 from keras_lbd.models.engine.tracing import ON_TENSORFLOW, trace_once
-from keras_lbd.models.inference.background import as_text, from_text
 from keras_lbd.models.inference.batches import batches, conform, to_array
 from keras_lbd.models.inference.calibration import Calibration
+from keras_lbd.models.inference.packing import as_text, from_text
 from keras_lbd.models.inference.results import Predictions
 from keras_lbd.models.inference.sampling import Sampler
 from keras_lbd.models.likelihoods.base import BaseLikelihood, Tensors
@@ -183,7 +183,7 @@ class Predictor(keras.Model):
         background = config.pop("background", None)
         model = cls(**config)
         model.novelty = Novelty.from_text(novelty) if novelty else None
-        model._plain.background = from_text(background) if background else None
+        model._plain.background = from_text(background)["arr_0"] if background else None
         model.calibration = Calibration.from_json(calibration)
         model.metadata.update(metadata)
         return model

@@ -1,7 +1,6 @@
 """A run in words: its model card, and what MLflow's UI says of it."""
 
 import json
-import re
 from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import PurePath
@@ -36,9 +35,9 @@ _MOST_LISTED_COLUMNS = 100
 
 
 def model_name(plan: Plan) -> str:
-    """Names the logged model, with only the characters that MLflow allows."""
+    """Names the logged model."""
     stem = PurePath(plan.config.data).name.split(".")[0]
-    return re.sub(r"[^\w-]+", "_", f"{stem[:60]}-{plan.config.model}-{plan.config.dropout}")
+    return f"{stem[:60]}-{plan.config.model}-{plan.config.dropout}"
 
 
 def data_inputs(plan: Plan, tags: Mapping[str, str]) -> dict[str, dict[str, str]]:
@@ -118,18 +117,15 @@ def model_card(plan: Plan, result: RunResult, pictures: Mapping[str, bytes]) -> 
 
 
 def _results(result: RunResult) -> dict[str, Mapping[str, float]]:
-    rivals = {name: own for name, own in result.others.items() if name != "uncalibrated"}
-    return {"this model": result.metrics, **rivals}
+    return {"this model": result.metrics, **result.baselines}
 
 
 def _headline(plan: Plan, result: RunResult) -> str:
     config, name = plan.config, result.closing[0]
-    targets = [config.target] if isinstance(config.target, str) else config.target or ()
+    targets = config.table_options().targets
     has_targets = targets and config.model == "mlp"
     job = f"model predicts {', '.join(targets)}" if has_targets else f"{config.model} was trained"
-    rivals = [
-        f"{figure(x[name])} for {k}" for k, x in list(_results(result).items())[1:] if name in x
-    ]
+    rivals = [f"{figure(x[name])} for {k}" for k, x in result.baselines.items() if name in x]
     meaning = explained(name)
     beside = f", against {' and '.join(rivals)}" if rivals else ""
     return (

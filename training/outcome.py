@@ -46,6 +46,11 @@ class RunResult:
     local_model: Path | None = None  # its `.keras` file, if the store could not take the run
     card: Path | None = None  # its model card, if the store keeps that on this machine
 
+    @property
+    def baselines(self) -> dict[str, dict[str, float]]:
+        """The test metrics of the other models, without this one's before calibration."""
+        return {name: own for name, own in self.others.items() if name != "uncalibrated"}
+
     def next_commands(self, run: str) -> list[str]:
         """Gives what a user may want to type next, with `run` for this one."""
         about = self.model.metadata

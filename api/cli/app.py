@@ -67,7 +67,7 @@ for command in (asking.predict, asking.evaluate, asking.explain, asking.drift):
 
 
 @app.command()
-@with_settings(without=("dropout", "baselines", "explain"))
+@with_settings(without=("dropout", *_NOT_COMPARED))
 def compare(
     data: DataName = None,
     dropout: Annotated[

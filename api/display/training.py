@@ -28,8 +28,7 @@ def train_and_show(
             console.say([f"Stopped. To carry on: {command}"])
         raise
     if not quiet:
-        rivals = {name: own for name, own in result.others.items() if name != "uncalibrated"}
-        models = {result.strategy: result.metrics, **rivals}
+        models = {result.strategy: result.metrics, **result.baselines}
         results_to.print(tables.metrics_table(models, result.closing))
         if result.explanation:
             names = ", ".join(list(result.explanation["importance"])[:3])

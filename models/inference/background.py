@@ -1,8 +1,5 @@
 """Made-up rows that stand for the training data, to explain an answer against."""
 
-import base64
-import io
-
 import numpy as np
 
 _ROWS, _ROWS_IF_WIDE, _WIDE_COLUMNS = 32, 8, 128
@@ -31,15 +28,3 @@ def make_background(features: np.ndarray, owners: np.ndarray) -> np.ndarray:
 def features_by_column(owners: np.ndarray) -> list[np.ndarray]:
     """Lists the positions of each column's features."""
     return np.split(np.argsort(owners, kind="stable"), np.cumsum(np.bincount(owners))[:-1])
-
-
-def as_text(array: np.ndarray) -> str:
-    """Packs an array for a model's config."""
-    packed = io.BytesIO()
-    np.savez_compressed(packed, array)
-    return base64.b64encode(packed.getvalue()).decode()
-
-
-def from_text(text: str) -> np.ndarray:
-    """Unpacks what `as_text` gave."""
-    return np.load(io.BytesIO(base64.b64decode(text)), allow_pickle=False)["arr_0"]

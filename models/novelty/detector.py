@@ -1,7 +1,5 @@
 """How far a row is from the training rows, on a scale where 1 is the threshold."""
 
-import base64
-import io
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import NamedTuple, Self
@@ -10,6 +8,7 @@ import numpy as np
 from keras import ops
 
 from keras_lbd.layers.noise import Tensor
+from keras_lbd.models.inference import packing
 from keras_lbd.models.novelty.clouds import Cloud, lengths
 from keras_lbd.models.novelty.limits import ColumnLimits
 
@@ -85,14 +84,12 @@ class Novelty:
         arrays["reference"] = np.frombuffer(self.reference.encode(), "uint8")
         for number, cloud in enumerate(self.clouds):
             arrays |= {f"{name}_{number}": array for name, array in vars(cloud).items()}
-        packed = io.BytesIO()
-        np.savez_compressed(packed, **arrays, **vars(self.columns) if self.columns else {})
-        return base64.b64encode(packed.getvalue()).decode()
+        return packing.as_text(**arrays, **vars(self.columns) if self.columns else {})
 
     @classmethod
     def from_text(cls, text: str) -> Self:
         """Unpacks what `to_text` gave."""
-        arrays = dict(np.load(io.BytesIO(base64.b64decode(text)), allow_pickle=False))
+        arrays = packing.from_text(text)
         numbers = range(sum(name.startswith("centres_") for name in arrays))
         clouds = [Cloud(arrays[f"whitening_{n}"], arrays[f"centres_{n}"]) for n in numbers]
         columns = {f.name: arrays[f.name] for f in fields(ColumnLimits) if f.name in arrays}

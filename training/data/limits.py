@@ -6,6 +6,7 @@ MIN_ROWS = 10
 MAX_COLUMNS = 5_000
 MAX_CATEGORIES = 50_000
 MAX_CLASSES = 1_000
+MAX_TARGETS = 100
 MAX_LINE_CHARACTERS = 2**22
 # The rest apply to what is read whole. Prediction streams text and Parquet files of any length.
 MAX_CELLS = 200_000_000
@@ -24,4 +25,6 @@ def check_size(name: str, cells: int = 0, unpacked_bytes: int = 0) -> None:
     check_limit(unpacked_bytes, MAX_UNPACKED_BYTES, f"unpacked bytes in {name}", fix)
 
 
-MAX_TARGETS = 100
+def check_target_count(count: int) -> None:
+    """Refuses too many targets for one run."""
+    check_limit(count, MAX_TARGETS, "targets", "Train on fewer at a time.")

@@ -137,7 +137,6 @@ class Supervised(Task):
         return self._scores(answered, rows.weights)
 
     def explain(self, model: Predictor, rows: Rows) -> dict[str, Any]:
-        Columns(model)  # refuses a model that has none
         answered = self._answered(model, rows.y, model.predict_distribution(rows.x))
         return _explained(model, rows, answered, _EFFORT_IF_ASKED)
 

@@ -1,5 +1,6 @@
 """Stores a trained model: the `.keras` file, the SavedModel, and an MLflow model that serves it."""
 
+import re
 import shutil
 import tempfile
 from collections.abc import Mapping
@@ -39,6 +40,7 @@ def log_servable(
 
     The first few of `inputs` become the model's example.
     """
+    name = re.sub(r"[^\w-]+", "_", name)  # MLflow allows few other characters
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, store.SAVED_MODEL_FOLDER)
         write_export(model, folder, writer.model_file)

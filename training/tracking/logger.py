@@ -1,7 +1,6 @@
 """The Keras callback that tracks a fit in MLflow."""
 
 import platform
-import re
 import sys
 import warnings
 import weakref
@@ -134,7 +133,7 @@ class MlflowLogger(keras.callbacks.Callback):
                 scales = task_of(model).fitted_scales(model).items()
                 writer.metrics({f"{self._prefix}calibration/{name}": x for name, x in scales})
                 if not self._prefix:
-                    name = re.sub(r"[^\w-]+", "_", f"{model.network.name}-servable")
+                    name = f"{model.network.name}-servable"
                     artifacts.log_servable(writer, model, name, {"model": model.network.name})
             status = "FINISHED"
         finally:

@@ -8,7 +8,7 @@ from keras_lbd.training.data import limits
 from keras_lbd.training.data.arrays import labelled
 from keras_lbd.training.data.arrays.labelled import Arrays
 from keras_lbd.training.dataset import Dataset, Rows
-from keras_lbd.training.errors import UserError, check_limit
+from keras_lbd.training.errors import UserError
 from keras_lbd.training.settings.config import RunConfig
 
 
@@ -21,7 +21,7 @@ def has_several(y: np.ndarray | None) -> bool:
 def to_dataset(train: Arrays, test: Arrays | None, config: RunConfig) -> Dataset:
     """Names each target by the number of its column."""
     columns = np.asarray(train[1]).T
-    check_limit(len(columns), limits.MAX_TARGETS, "targets", "Train on fewer at a time.")
+    limits.check_target_count(len(columns))
     labelled.check_enough(columns.shape[1])
     each = (labelled.checked_targets(y, columns.shape[1], "training") for y in columns)
     targets = {str(i): labelled.find_classes(y, config.task, False) for i, y in enumerate(each)}

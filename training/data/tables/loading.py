@@ -21,7 +21,6 @@ from keras_lbd.training.data.tables.target import describe_target
 from keras_lbd.training.data.tables.unlabelled import describe_labels
 from keras_lbd.training.data.tables.weights import describe_weights
 from keras_lbd.training.dataset import Dataset, Rows
-from keras_lbd.training.errors import check_limit
 from keras_lbd.training.settings.table_options import TableOptions
 
 Columns = dict[str, np.ndarray]
@@ -86,7 +85,7 @@ def _describe(
         check_enough(len(table))
         schema = describe_labels(table, roles, options)
         return schema, [unlabelled.task_note(schema.class_names)]
-    check_limit(len(roles.targets), limits.MAX_TARGETS, "targets", "Train on fewer at a time.")
+    limits.check_target_count(len(roles.targets))
     described = [
         describe_target(Cells(table, position, options), roles.forced_kinds.get(position))
         for position in roles.targets
