@@ -62,7 +62,7 @@ def fit_and_score(config: RunConfig, dataset: Dataset) -> dict[str, Any]:
 
     plan = make_plan(config, dataset)
     model, _ = fit_model(plan)
-    found = plan.task.evaluate(model, ScoredRows(dataset.test), plan.rows, plan.config)
+    found = plan.task.evaluate(model, ScoredRows(plan.test_rows), plan.rows, plan.config)
     return {"model": found.scores.metrics, **found.others}
 
 

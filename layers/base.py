@@ -79,8 +79,7 @@ class BayesianDropout(keras.layers.Layer):
     def call(self, inputs: Tensor, training: bool = False) -> Tensor:
         if (active := current_pass()) is None:
             return self._call_alone(inputs) if training else inputs
-        noise = active.noise(self, inputs)
-        return inputs if noise is None else self._apply(inputs, noise, self.keep_probability())
+        return active.masked(self, inputs)
 
     @property
     def rate(self) -> np.ndarray:

@@ -4,6 +4,7 @@
 to hand another flag down through nested layers. So a pass is a context: `with Sampling(...):`.
 """
 
+from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
@@ -29,6 +30,11 @@ class Pass:
     def noise(self, layer: "BayesianDropout", inputs: Tensor) -> Tensor | None:
         """The uniform noise from which `layer` makes its mask, or None to leave `inputs` whole."""
         return None
+
+    def masked(self, layer: "BayesianDropout", inputs: Tensor) -> Tensor:
+        """Gives the layer's output in this pass."""
+        noise = self.noise(layer, inputs)
+        return inputs if noise is None else layer._apply(inputs, noise, layer.keep_probability())
 
     def __enter__(self) -> Self:
         self._token = _current.set(self)
@@ -79,6 +85,9 @@ class Sampling(Pass):
     def noise(self, layer: "BayesianDropout", inputs: Tensor) -> Tensor | None:
         if not layer.samples_at_prediction:
             return None
+        return self.next_noise((1, *layer.mask_shape(inputs)[1:]))
+
+    def next_noise(self, shape: Sequence[Tensor]) -> Tensor:
+        """Draws the noise of this network's next mask."""
         self._counter += 1
-        seed = ops.stack([self._seed, self._counter])
-        return uniform((1, *layer.mask_shape(inputs)[1:]), seed, per_replica=False)
+        return uniform(shape, ops.stack([self._seed, self._counter]), per_replica=False)

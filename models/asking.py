@@ -38,6 +38,8 @@ class Inspection(NamedTuple):
 def input_shape_of(model: Predictor) -> tuple[int, ...]:
     """Gives the shape of one row, or `()` unless the model takes a single array."""
     specs = model._input_specs()
+    if trained_on := model.metadata.get("image_shape"):  # by a model that takes any size
+        return tuple(trained_on)
     return () if tree.is_nested(specs) else tuple(specs.shape[1:])
 
 
@@ -48,9 +50,19 @@ def predict_in_stages(model: Predictor, x: Any) -> Stages:
     return Stages(*map(model._result, summaries, (fitted, fitted, fitted.unscaled())))
 
 
-def sample_outputs(model: Predictor, x: Any, samples: int, seed: int) -> list[np.ndarray]:
+def sample_outputs(
+    model: Predictor, x: Any, samples: int, seed: int, one_pass: bool = False
+) -> list[np.ndarray]:
     """Gives a single network's uncalibrated raw outputs, each as `(rows, samples, ...)`."""
-    return model._over_batches(model._raw_samples, x, samples, seed, None)
+    method = model._raw_in_one_pass if one_pass else model._raw_samples
+    return model._over_batches(method, x, samples, seed, None)
+
+
+def sketch(model: Predictor, x: Any) -> tuple[Any, np.ndarray]:
+    """Gives a quick prediction that novelty has not humbled, and the last hidden features."""
+    calibration = model.calibration.suited(one_pass=True)
+    summary, hidden = model._over_batches(model._sketched, x, DEFAULT_SAMPLES, 0, None, calibration)
+    return model._result(summary, calibration), hidden
 
 
 def kept_positions(model: Predictor, x: Any) -> list[np.ndarray | None]:

@@ -20,14 +20,15 @@ from keras_lbd.models.arguments import require
 from keras_lbd.models.calibrating import calibrate_network
 from keras_lbd.models.engine import fit_data, objective, replicas
 from keras_lbd.models.engine.advice import warn_of_unsampled_dropout
+from keras_lbd.models.engine.constant_masks import stack_with_constant_masks
 from keras_lbd.models.engine.outputs import attach_likelihood, for_each_output
 from keras_lbd.models.engine.padding import blanked, kept_of, with_padding
-from keras_lbd.models.engine.runner import NetworkRunner
+from keras_lbd.models.engine.runner import NetworkRunner, is_sampled
 from keras_lbd.models.engine.tracing import array_spec, batch_spec, trace_once
 from keras_lbd.models.inference.batches import conform
 from keras_lbd.models.inference.sampling import Sampler
 from keras_lbd.models.likelihoods import Likelihoods, make_likelihood
-from keras_lbd.models.steering import AUTO, SteeredWeight, steering_losses
+from keras_lbd.models.steering import AUTO, SteeredWeight, copy_course, steering_losses
 from keras_lbd.models.trainer import Trainer
 
 
@@ -248,15 +249,29 @@ class BayesianModel(Trainer):
 
     def _samplers(self, features: Any) -> list[Sampler]:
         with Pass():
-            finish = self._runner.prepare(
-                features, False, lambda layer: layer.samples_at_prediction
-            )
+            finish = self._runner.prepare(features, False, is_sampled)
 
         def sample(seed: Tensor, index: Tensor) -> Tensor:
             with Sampling(seed, index):
                 return finish()
 
-        return [Sampler(self.likelihood, sample, finish.unmasked, finish.kept)]
+        ways = finish.moments, partial(stack_with_constant_masks, finish)
+        return [Sampler(self.likelihood, sample, finish.unmasked, finish.kept, *ways)]
+
+    def _one_pass_obstacle(self) -> str | None:
+        return self._runner.one_pass_obstacle()
+
+    def _values_per_sample(self) -> int:
+        shapes = (ending.output.shape[1:] for ending in self._runner.endings)
+        sizes = (math.prod(size or 1 for size in shape) for shape in shapes)
+        return self.likelihood.keeps_samples * sum(sizes)
 
     def _build_likelihood(self) -> None:
         attach_likelihood(self._runner, self.likelihood)
+
+
+def like(model: BayesianModel, network: keras.Layer, likelihood: Any = None) -> BayesianModel:
+    """Gives a model of another network, with this one's settings and likelihood."""
+    names = ("estimator", "prior_std", "entropy_weight", "num_examples")
+    settings = {name: getattr(model, name) for name in names}
+    return copy_course(model, BayesianModel(network, likelihood or model.likelihood, **settings))

@@ -2,8 +2,10 @@
 
 import math
 import operator
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,7 @@ from keras_lbd.models.engine import fit_data
 from keras_lbd.models.inference.background import make_background
 from keras_lbd.models.inference.batches import is_arrays, is_endless, read_stream, rows_per_batch
 from keras_lbd.models.inference.calibration import Calibration, conformal_rank
-from keras_lbd.models.inference.fitting import calibrate
+from keras_lbd.models.inference.fitting import calibrate, with_one_pass
 from keras_lbd.models.inference.held_out import HeldOut
 from keras_lbd.models.inference.results import check_level
 from keras_lbd.models.novelty.clouds import Cloud
@@ -52,12 +54,17 @@ class _Pool:
 def calibrate_network(model: Predictor, x: Any, y: Any, level: float) -> None:
     """Changes the model only once all has been fitted."""
     check_level("level", level)
-    pools, signs = [_Pool() for _ in model.likelihood.parts()], _Pool()
+    pools: dict[bool, list[_Pool]] = defaultdict(
+        lambda: [_Pool() for _ in model.likelihood.parts()]
+    )
+    signs = _Pool()
     rows, flat_rows, span = 0, _Pool(), (math.inf, -math.inf)
     with unhumbled(model):
         for inputs, targets in _labelled_batches(model, x, y):
-            for pool, held in zip(pools, _answers(model, inputs, targets, rows), strict=True):
-                pool.add(held, len(held.y), _MOST_VALUES // math.prod(held.outputs.shape[1:]))
+            for one_pass in [False] if model._one_pass_obstacle() else [False, True]:
+                answers = _answers(model, inputs, targets, rows, one_pass)
+                for pool, held in zip(pools[one_pass], answers, strict=True):
+                    pool.add(held, len(held.y), _MOST_VALUES // math.prod(held.outputs.shape[1:]))
             first = tree.flatten(inputs)[0]
             signs.add(signs_of(model, inputs)[0], len(first), _MOST_SIGNS)
             rows += len(first)
@@ -72,7 +79,10 @@ def calibrate_network(model: Predictor, x: Any, y: Any, level: float) -> None:
 
     # By row, since the positions of one row are not independent.
     places = np.random.default_rng(0).permutation(rows) / rows
-    parts = [_fitted(HeldOut.join(pool.pieces), places, level) for pool in pools]
+    fit, parts = partial(_fitted, places=places, level=level), []
+    for index in range(len(model.likelihood.parts())):
+        joined = {way: HeldOut.join(own[index].pieces) for way, own in pools.items()}
+        parts.append(with_one_pass(fit, joined[False], joined.get(True)))
     model.novelty = _novelty(_joined(signs.pieces))
     model.calibration = Calibration.joined(parts)
     if flat_rows.pieces and model._input_specs().shape[1] is not None:
@@ -106,11 +116,13 @@ def _labelled_batches(model: Predictor, x: Any, y: Any) -> Iterator[tuple[Any, l
             yield _taken((inputs, targets), slice(start, start + size))
 
 
-def _answers(model: Predictor, x: Any, targets: list[np.ndarray], start: int) -> Iterator[HeldOut]:
+def _answers(
+    model: Predictor, x: Any, targets: list[np.ndarray], start: int, one_pass: bool
+) -> Iterator[HeldOut]:
     """Gives each output's answers, numbered by their rows from `start`."""
     likelihood, kept = model.likelihood, kept_positions(model, x)
     fit_data.check_targets(likelihood.pack(targets), likelihood, kept)
-    sampled = sample_outputs(model, x, DEFAULT_SAMPLES, seed=0)
+    sampled = sample_outputs(model, x, DEFAULT_SAMPLES, seed=0, one_pass=one_pass)
     for part, y, outputs, counts in zip(likelihood.parts(), targets, sampled, kept, strict=True):
         held = part.held_out(y, outputs)
         if not np.isfinite(held.outputs).all():

@@ -9,7 +9,7 @@ from keras_lbd.layers.noise import Tensor
 from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.inference.sampling import Sampler
 from keras_lbd.models.predictor import Predictor
-from keras_lbd.models.serving.encoders import Encoder, encoder_config, with_encoder
+from keras_lbd.models.serving.encoders import Encoder, ImageEncoder, encoder_config, with_encoder
 
 
 @keras.saving.register_keras_serializable("keras_lbd")
@@ -25,6 +25,8 @@ class Ensemble(Predictor):
         super().__init__(**kwargs)
         self.members = list(members)
         self.encoder = encoder
+        if isinstance(encoder, ImageEncoder):
+            self.backbone = encoder.backbone  # so that Keras stores its weights
         self.built = True
 
     @property
@@ -53,3 +55,17 @@ class Ensemble(Predictor):
 
     def _samplers(self, features: Any) -> list[Sampler]:
         return [sampler for member in self.members for sampler in member._samplers(features)]
+
+    def _one_pass_obstacle(self) -> str | None:
+        return self.members[0]._one_pass_obstacle()
+
+    def _values_per_sample(self) -> int:
+        return sum(member._values_per_sample() for member in self.members)
+
+
+def behind_backbone(model: Predictor, backbone: keras.Model) -> Ensemble:
+    """Gives the same answers for images as `model` does for the backbone's features of them."""
+    whole = Ensemble(getattr(model, "members", [model]), ImageEncoder(backbone))
+    whole.calibration, whole.novelty = model.calibration, model.novelty
+    whole.metadata.update(model.metadata)
+    return whole

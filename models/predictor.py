@@ -19,22 +19,19 @@ from keras_lbd.models.inference.batches import batches, conform, to_array
 from keras_lbd.models.inference.calibration import Calibration
 from keras_lbd.models.inference.packing import as_text, from_text
 from keras_lbd.models.inference.results import Predictions
-from keras_lbd.models.inference.sampling import Sampler
+from keras_lbd.models.inference.sampling import ONE_PASS_DRAWS, Sampler
 from keras_lbd.models.likelihoods.base import BaseLikelihood, Tensors
 from keras_lbd.models.novelty.detector import Novelty, Signs, contrast_of
 from keras_lbd.models.novelty.judging import TableBatch, judge
 from keras_lbd.models.serving.encoders import Encoder
-from keras_lbd.models.serving.export import (
-    DEFAULT_SAMPLES,
-    Endpoints,
-    Serving,
-    check_export,
-    write_saved_model,
-)
+from keras_lbd.models.serving.export import DEFAULT_SAMPLES, Endpoints, Serving, write_saved_model
+from keras_lbd.models.serving.formats import SAVED_MODEL, format_of
+from keras_lbd.models.serving.portable import write_portable
 from keras_lbd.models.serving.table_encoder import TableEncoder
 
 FORMAT_VERSION = 2
 _MOST_SAMPLES = 100_000
+_ROWS_OF_ANY_SIZE = 32
 
 
 class _Plain:
@@ -85,7 +82,13 @@ class Predictor(keras.Model):
             self._plain.traced.clear()
 
     def predict_distribution(
-        self, x: Any, samples: int = DEFAULT_SAMPLES, seed: int = 0, batch_size: int | None = None
+        self,
+        x: Any,
+        samples: int = DEFAULT_SAMPLES,
+        seed: int = 0,
+        batch_size: int | None = None,
+        *,
+        one_pass: bool = False,
     ) -> Predictions:
         """Averages the prediction over sampled networks, and measures its uncertainty.
 
@@ -97,6 +100,8 @@ class Predictor(keras.Model):
             samples: How many networks to sample; in an ensemble, from each member.
             seed: The same seed gives the same networks.
             batch_size: Rows at a time, for arrays. It affects only speed and memory.
+            one_pass: Whether to carry means and variances through the network, which is several
+                times faster than sampling it. `samples` and `seed` then have no effect.
 
         Returns:
             A `ClassPrediction`, a `RegressionPrediction` or a `VaePrediction`. For several outputs,
@@ -106,8 +111,10 @@ class Predictor(keras.Model):
             >>> result = model.predict_distribution(x, samples=100)
             >>> doubtful = x[result.entropy > 0.5]
         """
-        summary = self._over_batches(self._answer, x, samples, seed, batch_size)
-        return self._result(summary, self.calibration)
+        method = self._answer_in_one_pass if one_pass else self._answer
+        calibration = self.calibration.suited(one_pass)
+        summary = self._over_batches(method, x, samples, seed, batch_size, calibration)
+        return self._result(summary, calibration)
 
     def save(self, filepath: str | Path, *args: Any, **kwargs: Any) -> None:
         """Saves as Keras does, in a file whose name ends in `.keras`."""
@@ -120,26 +127,34 @@ class Predictor(keras.Model):
         format: str = "tf_saved_model",
         verbose: bool | None = None,
         input_signature: Any = None,
+        *,
+        one_pass: bool = False,
         **kwargs: Any,
     ) -> None:
-        """Writes a SavedModel that needs only TensorFlow.
+        """Writes a SavedModel that needs only TensorFlow, or an ONNX or LiteRT file.
 
         `serving_default` takes raw inputs and returns `mean` and the uncertainty outputs, from 50
         samples and seed 0. `sample` also takes `samples` (int32) and `seed` (int64). For a
-        calibrated model, `at_level` takes those and `level` (float32).
+        calibrated model, `at_level` takes those and `level` (float32). `one_pass` samples nothing.
+        An ONNX or LiteRT file answers as `serving_default` does.
 
         Args:
-            filepath: A new or empty folder, or an earlier export.
-            format: Only `"tf_saved_model"`.
+            filepath: A new file, a new or empty folder, or an earlier export.
+            format: `"tf_saved_model"`, `"onnx"` or `"litert"`. The endings `.onnx` and `.tflite`
+                choose theirs.
             verbose: Whether to say where the model went.
             input_signature: As in Keras: specs that name the inputs, or fix more of their shape.
+            one_pass: Whether the default answer is that of one pass.
 
         Example:
             >>> model.export("saved_model")
             >>> saved = tf.saved_model.load("saved_model")
             >>> saved.serve(x)["mean"]
         """
-        check_export(Path(filepath), format, kwargs)
+        path = Path(filepath)
+        format = format_of(path, format)
+        if kwargs:
+            raise ValueError(f"`export` has no use for {', '.join(kwargs)}. Leave it out.")
         if not ON_TENSORFLOW:
             raise ValueError(
                 "Exporting needs the TensorFlow backend. Call `model.save('model.keras')`, then "
@@ -147,15 +162,24 @@ class Predictor(keras.Model):
             )
         if not self.built:
             raise ValueError("Train the model, or call it once, before exporting it.")
+        if one_pass:
+            self._check_one_pass()
         serving = Serving(
             answer=self._served,
+            fixed_answer=self._served_with_constant_masks,
             finish=self._served_at,
             level=self.calibration.level,
             has_every_level=self.calibration.has_every_level,
+            has_one_pass=not self._one_pass_obstacle(),
+            prefers_one_pass=one_pass,
+            values_per_sample=self._values_per_sample(),
             specs=self._input_specs(),
             others=self._other_endpoints(),
         )
-        write_saved_model(self, serving, input_signature, self._manifest(), Path(filepath))
+        if format == SAVED_MODEL:
+            write_saved_model(self, serving, input_signature, self._manifest(), path)
+        else:
+            write_portable(serving, input_signature, self._manifest(), path, format)
         if verbose:
             print(f"Saved the model in {filepath}.")
 
@@ -196,6 +220,14 @@ class Predictor(keras.Model):
         """Gives each member network, with everything before its first mask computed."""
         raise NotImplementedError
 
+    def _one_pass_obstacle(self) -> str | None:
+        """Names what keeps the model from predicting in one pass, if anything does."""
+        raise NotImplementedError
+
+    def _values_per_sample(self) -> int:
+        """Counts the numbers that a summary holds for each row and sample."""
+        raise NotImplementedError
+
     def _features(self, x: Any) -> Any:
         return self.encoder.encode(x) if self.encoder else x
 
@@ -226,6 +258,34 @@ class Predictor(keras.Model):
     def _answer(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> Tensors:
         batch = self._batch(x)
         return self._judged(batch, self._summary(batch, samples, seed, scales), scales)
+
+    def _answer_in_one_pass(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> Tensors:
+        batch = self._batch(x)
+        summary = self._summary(self._in_one_pass(batch, scales), ONE_PASS_DRAWS, seed, scales)
+        return self._judged(batch, summary, scales)
+
+    def _sketched(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> Any:
+        batch = self._batch(x)
+        if self._one_pass_obstacle():
+            summary = self._summary(batch, samples, seed, scales)
+        else:
+            summary = self._summary(self._in_one_pass(batch, scales), ONE_PASS_DRAWS, seed, scales)
+        signs = self._signs(batch, summary)[0]
+        verdict = judge(self.novelty, signs, batch.table, None)[1] if self.novelty else {}
+        return summary | verdict, signs.hidden[-1]
+
+    def _in_one_pass(self, batch: Batch, scales: Any) -> Batch:
+        self._check_one_pass()
+        widenings = [each.widening for each in self.likelihood.split(scales)]
+        samplers = [x.in_one_pass(member, widenings) for member, x in enumerate(batch.samplers)]
+        return replace(batch, samplers=samplers)
+
+    def _check_one_pass(self) -> None:
+        if obstacle := self._one_pass_obstacle():
+            raise ValueError(
+                f"One pass cannot carry a variance through {obstacle}. Behind a mask it takes "
+                "dense, convolutional, normalisation, pooling and ReLU layers. Sample this model."
+            )
 
     def _judged(self, batch: Batch, summary: Tensors, scales: Tensor) -> Tensors:
         """Adds each row's novelty to its summary, and makes unfamiliar rows' answers humbler."""
@@ -277,16 +337,43 @@ class Predictor(keras.Model):
     def _result(self, summary: dict[str, Any], calibration: Calibration) -> Predictions:
         return self.likelihood.result(summary, calibration)
 
-    def _served(self, x: Any, samples: Tensor, seed: Tensor) -> Tensors:
-        """Gives what an export computes before it knows the level."""
-        return self._answer(x, samples, seed, self.likelihood.scales(self.calibration))
+    def _served(self, x: Any, samples: Tensor, seed: Tensor, one_pass: Tensor) -> Tensors:
+        """Gives what a SavedModel computes before it knows the level."""
+        batch = self._batch(x)
 
-    def _served_at(self, summary: Tensors, level: Tensor) -> Tensors:
-        outputs = self.likelihood.served(summary, self.calibration, level)
+        def summary(in_one_pass: bool) -> tuple[Tensors, Any]:
+            scales = self.likelihood.scales(self.calibration.suited(in_one_pass))
+            of = self._in_one_pass(batch, scales) if in_one_pass else batch
+            return self._summary(
+                of, ONE_PASS_DRAWS if in_one_pass else samples, seed, scales
+            ), scales
+
+        if self._one_pass_obstacle():
+            return self._judged(batch, *summary(False))
+        # One graph for both, so that reading the cells and judging the rows are traced only once.
+        chosen = ops.cond(one_pass, lambda: summary(True), lambda: summary(False))
+        return self._judged(batch, *chosen)
+
+    def _served_with_constant_masks(self, x: Any, one_pass: bool) -> Tensors:
+        """Gives the same for the default samples, with no loop and nothing random."""
+        scales = self.likelihood.scales(self.calibration.suited(one_pass))
+        if one_pass:
+            return self._answer_in_one_pass(x, DEFAULT_SAMPLES, 0, scales)
+        batch = self._batch(x)
+        fixed = [x.with_constant_masks(DEFAULT_SAMPLES, i) for i, x in enumerate(batch.samplers)]
+        summary = self._summary(replace(batch, samplers=fixed), DEFAULT_SAMPLES, 0, scales)
+        return self._judged(batch, summary, scales)
+
+    def _served_at(self, summary: Tensors, level: Tensor, one_pass: bool) -> Tensors:
+        outputs = self.likelihood.served(summary, self.calibration.suited(one_pass), level)
         return {name: values for name, values in outputs.items() if not name.startswith("_")}
 
     def _raw_samples(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> list[Tensor]:
         drawn = self._batch(x).samplers[0].stack(samples, seed)
+        return [ops.moveaxis(outputs, 0, 1) for outputs in tree.flatten(drawn)]
+
+    def _raw_in_one_pass(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> Any:
+        drawn = self._in_one_pass(self._batch(x), scales).samplers[0].stack(ONE_PASS_DRAWS, seed)
         return [ops.moveaxis(outputs, 0, 1) for outputs in tree.flatten(drawn)]
 
     def _kept(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> Tensors:
@@ -299,8 +386,20 @@ class Predictor(keras.Model):
             return ops.ones((rows,), "bool")
         return ops.any(ops.concatenate([ops.reshape(k, (rows, -1)) for k in kept.values()], 1), 1)
 
+    def _most_batch_rows(self) -> int | None:
+        """A network for images of any size may enlarge them, so small ones are no small work."""
+        specs = tree.flatten(self._input_specs()) if self.built else []
+        takes_any_size = any(len(x.shape) == 4 and x.shape[1] is None for x in specs)
+        return _ROWS_OF_ANY_SIZE if takes_any_size else None
+
     def _over_batches(
-        self, method: Callable[..., Any], x: Any, samples: int, seed: int, batch_size: int | None
+        self,
+        method: Callable[..., Any],
+        x: Any,
+        samples: int,
+        seed: int,
+        batch_size: int | None,
+        calibration: Calibration | None = None,
     ) -> Any:
         if not isinstance(samples, Integral) or not 1 <= samples <= _MOST_SAMPLES:
             raise ValueError(
@@ -308,8 +407,8 @@ class Predictor(keras.Model):
             )
         if not isinstance(seed, Integral):
             raise ValueError(f"`seed` must be a whole number. Received: {seed!r}")
-        parts, scales = [], self.likelihood.scales(self.calibration)
-        for batch in batches(x, batch_size):
+        parts, scales = [], self.likelihood.scales(calibration or self.calibration)
+        for batch in batches(x, batch_size, self._most_batch_rows()):
             if not self.built:
                 self.build(fit_data.input_shape(batch))
             specs = self._input_specs()

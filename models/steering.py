@@ -70,6 +70,15 @@ def set_course(model: Any, course: Course) -> Any:
     return model
 
 
+def copy_course(source: Any, model: Any) -> Any:
+    """Gives a model the course of one with the same entropy weight, and returns it."""
+    if (steered := source._steered) is None:
+        return model
+    return set_course(
+        model, Course(float(steered.value()), steered.aim, steered.least, steered.most)
+    )
+
+
 def steering_losses(
     sampler: Sampler, seed: Tensor, targets: Sequence[Tensor], aim: float
 ) -> Tensor:

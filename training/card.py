@@ -24,13 +24,14 @@ _CAPTIONS = {
     "rate_histograms": "How the final rates differ among each layer's units.",
     "rate_by_popularity": "Each dot is an item.",
     "gates": "How much of each column the networks let in. It is no measure of importance.",
+    "units_left": "How the first network shed units. The smaller network then trained on.",
     "segmentations": "Test images, their masks, and the model's answer and doubt.",
     "latent_space": "Each dot is a test row. Rows that are alike lie close.",
     "reconstructions": "What the model rebuilds from its summary of each row.",
     "samples": "What the model makes up.",
     "anomalies": "A higher score is more unusual.",
 }
-_IN_THEIR_OWN_SECTIONS = ("reliability", "risk_", "importance", "rate", "gates")
+_IN_THEIR_OWN_SECTIONS = ("reliability", "risk_", "importance", "rate", "gates", "units")
 _MOST_LISTED_COLUMNS = 100
 
 
@@ -107,6 +108,7 @@ def model_card(plan: Plan, result: RunResult, pictures: Mapping[str, bytes]) -> 
         notes=[*dataset.notes, *plan.notes],
         columns=_columns(plan),
         rates=", ".join(f"{x.mean():.3f} in {layer}" for layer, x in result.rates.items()),
+        pruning=result.pruning,
         figures={name: (html.data_uri(png), _caption(name)) for name, png in pictures.items()},
         own_figures=tuple(name for name in pictures if not name.startswith(_IN_THEIR_OWN_SECTIONS)),
         commands=_commands(plan, result),

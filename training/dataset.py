@@ -72,6 +72,15 @@ class Stream(Protocol):
 
 
 @dataclass(frozen=True)
+class Backbone:
+    """A pretrained network's `.keras` file, and if it stays frozen the features of the rows."""
+
+    content: bytes
+    train: np.ndarray | None = None
+    test: np.ndarray | None = None
+
+
+@dataclass(frozen=True)
 class Dataset:
     """Training and test rows. Validation rows are later taken out of `train`.
 
@@ -96,6 +105,7 @@ class Dataset:
     metadata: dict[str, Any] = field(default_factory=dict)
     stream: Stream | None = None
     targets: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    backbone: Backbone | None = None
 
     @property
     def classes_by_target(self) -> dict[str, tuple[str, ...]]:

@@ -23,17 +23,26 @@ def import_tensorflow() -> None:
     """Imports it in silence. Its oneDNN banner ignores the log level, and comes from C++."""
     if "tensorflow" in sys.modules:
         return
+    gc.disable()  # an import makes no garbage, only a great deal for the collector to search
+    try:
+        with library_output_hidden():
+            import keras  # noqa: F401
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@contextmanager
+def library_output_hidden() -> Iterator[None]:
+    """Discards the process's stderr, to which C++ libraries write whatever their log level."""
     stderr = os.dup(2)
     with tempfile.TemporaryFile() as sink:
         os.dup2(sink.fileno(), 2)
-        gc.disable()  # an import makes no garbage, only a great deal for the collector to search
         try:
-            import keras  # noqa: F401
+            yield
         finally:
             os.dup2(stderr, 2)
             os.close(stderr)
-            gc.freeze()
-            gc.enable()
 
 
 @contextmanager

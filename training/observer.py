@@ -1,6 +1,7 @@
 """How a run tells whoever started it what is going on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 from keras_lbd.training.dataset import Dataset
 
@@ -28,3 +29,8 @@ class Observer:
 
     def epoch(self, member: int, epoch: int, logs: Mapping[str, float]) -> None:
         """An epoch has ended; both counted from 0."""
+
+    @contextmanager
+    def counting(self, text: str, total: int) -> Iterator[Callable[[int], None]]:
+        """A long step before training has begun. It says how much more is done as it goes."""
+        yield lambda done: None

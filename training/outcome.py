@@ -42,6 +42,7 @@ class RunResult:
     confusion_matrix: dict[str, dict[str, int]] = field(default_factory=dict)
     explanation: dict[str, Any] | None = None
     closing: list[str] = field(default_factory=list)  # the names of the metrics that matter most
+    pruning: str = ""  # its size and speed before and after, in words
     model_uri: str | None = None
     local_model: Path | None = None  # its `.keras` file, if the store could not take the run
     card: Path | None = None  # its model card, if the store keeps that on this machine

@@ -17,6 +17,7 @@ from keras_lbd.training.fit.members import fit_model, make_checkpoints
 from keras_lbd.training.fit.plan import Plan
 from keras_lbd.training.observer import Observer
 from keras_lbd.training.outcome import RunResult, explained, log_result, result_of
+from keras_lbd.training.pruning_report import SearchLogger, report_pruning
 from keras_lbd.training.tasks.base import ScoredRows
 from keras_lbd.training.tracking import artifacts, store
 from keras_lbd.training.tracking.logger import MemberLogger
@@ -49,13 +50,18 @@ def run(
         writer.inputs(card.data_inputs(plan, tags))
         # A comparison trains an unfinished child anew, and would leave its checkpoints behind.
         checkpoints = None if store.VARIANT_TAG in tags else writer.checkpoints
-        model, logger = _fit(plan, writer, observer, checkpoints)
+        fitted, logger, search = _fit(plan, writer, observer, checkpoints)
+        model = plan.for_raw_rows(fitted)
         artifacts.log_model_file(writer, model)
 
         observer.stage("Scoring the test rows")
-        test = ScoredRows(plan.dataset.test, other_inputs)
-        found = plan.task.evaluate(model, test, plan.rows, plan.config)
+        test = ScoredRows(plan.test_rows, other_inputs)
+        found = plan.task.evaluate(fitted, test, plan.rows, plan.config)
         result = result_of(writer.run_id, plan.config, model, found)
+        if plan.config.prune:
+            result.pruning, found.figures["units_left"] = report_pruning(
+                writer, plan, model, search
+            )
         pictures = log_result(writer, plan, result, found, logger)
         if servable:
             observer.stage("Exporting")
@@ -76,22 +82,28 @@ def run(
 
 def _fit(
     plan: Plan, writer: RunWriter, observer: Observer, folder: Path | None
-) -> tuple[Predictor, MemberLogger]:
-    """Returns the calibrated model, and the logger of its first network."""
+) -> tuple[Predictor, MemberLogger, SearchLogger]:
+    """Returns the calibrated model, and the loggers of its first network."""
     # A single network, or the first member, logs under the plain names.
     prefixes = ["", *(f"member_{number + 2}/" for number in range(len(plan.rows.folds) - 1))]
     loggers = [MemberLogger(writer, plan.task.logged_rows, prefix) for prefix in prefixes]
+    searches = [SearchLogger(writer, prefix) for prefix in prefixes]
+
+    def progress(member: int) -> keras.callbacks.Callback:
+        return keras.callbacks.LambdaCallback(on_epoch_end=partial(observer.epoch, member))
 
     def callbacks(member: int) -> list[keras.callbacks.Callback]:
-        report = partial(observer.epoch, member)
-        return [loggers[member], keras.callbacks.LambdaCallback(on_epoch_end=report)]
+        return [loggers[member], progress(member)]
+
+    def search_callbacks(member: int) -> list[keras.callbacks.Callback]:
+        return [searches[member], progress(member)]
 
     checkpoints, started = make_checkpoints(plan, folder), time.perf_counter()
     try:
-        model, held_out = fit_model(plan, callbacks, checkpoints)
+        model, held_out = fit_model(plan, callbacks, checkpoints, search_callbacks)
     except DivergedError as error:
         raise explained(error, plan, writer) from None
     seconds = time.perf_counter() - started + sum(each.earlier_seconds for each in checkpoints)
     metrics = {f"held_out_{name}": value for name, value in held_out.items()}
     writer.metrics(metrics | {"train_seconds": seconds})
-    return model, loggers[0]
+    return model, loggers[0], searches[0]

@@ -6,12 +6,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from keras_lbd.training.backbones.locating import locate
 from keras_lbd.training.data.sources import data_lacks, load_dataset, load_other_inputs
 from keras_lbd.training.dataset import Dataset, Inputs
 from keras_lbd.training.libraries import import_tensorflow
 from keras_lbd.training.observer import Observer
 from keras_lbd.training.settings.config import RunConfig
 from keras_lbd.training.settings.recipes import follow_recipe, read_recipe_file
+from keras_lbd.training.settings.zoo import backbone, model_of
 
 if TYPE_CHECKING:
     from keras_lbd.training.outcome import RunResult
@@ -57,11 +59,22 @@ class Request:
         return [f"{unused[name]} It is ignored." for name in given]
 
     def load(self, config: RunConfig, observer: Observer) -> tuple[Dataset, Inputs | None]:
-        """Reads the data, and any out-of-distribution rows."""
+        """Reads the data, any out-of-distribution rows, and any backbone."""
+        takes_backbone = config.backbone and model_of(config) is backbone.MODEL
+        source = locate(str(config.backbone)) if takes_backbone else None
         dataset = load_dataset(config, self.frame, self.test_frame)
         observer.loaded(dataset)
         observer.warn(dataset.warnings)
-        return dataset, load_other_inputs(config, dataset)
+        other_inputs = load_other_inputs(config, dataset)
+        if source is None:
+            return dataset, other_inputs
+        backbone.check_data(config, dataset)
+        import_tensorflow()
+        from keras_lbd.training.backbones.embedding import with_backbone
+        from keras_lbd.training.fit.defaults import with_defaults
+
+        with_defaults(config, dataset)  # so that a mistake shows before the images are embedded
+        return with_backbone(source, config, dataset, other_inputs, observer)
 
 
 def train(request: Request, observer: Observer) -> "RunResult":

@@ -4,24 +4,30 @@ import shlex
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
 from keras_lbd.cli import asking
 from keras_lbd.cli.comparing import compare_and_show, report_and_show
-from keras_lbd.cli.options import DataName, Json, Recipe, ReportFolder, Run, with_settings
+from keras_lbd.cli.options import DataName, Json, OnePass, Recipe, ReportFolder, Run, with_settings
 from keras_lbd.display import console, tables
 from keras_lbd.display.training import train_and_show
 from keras_lbd.training.comparison.report_folder import check_report_folder
 from keras_lbd.training.comparison.variants import parse_variants
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.files import NO_ROOM
+from keras_lbd.training.libraries import library_output_hidden
 from keras_lbd.training.settings.needs import STRATEGIES
 from keras_lbd.training.settings.zoo import MODELS
 from keras_lbd.training.start import Request
 
 _NOT_COMPARED = {"baselines": False, "explain": False}
+_LOADERS = {
+    "tf_saved_model": "tf.saved_model.load",
+    "onnx": "onnxruntime.InferenceSession",
+    "litert": "ai_edge_litert.interpreter.Interpreter",
+}
 
 app = typer.Typer(
     help="Train networks that learn their own dropout rates and say how sure they are.",
@@ -62,7 +68,7 @@ def train(
     console.say([f"\nRun {result.run_id}. Next:", *(f"  {each}" for each in commands)])
 
 
-for command in (asking.predict, asking.evaluate, asking.explain, asking.drift):
+for command in (asking.predict, asking.evaluate, asking.explain, asking.drift, asking.select):
     app.command()(command)
 
 
@@ -113,11 +119,24 @@ def report(
 
 @app.command()
 def export(
-    run: Run, folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new folder.")]
+    run: Run,
+    folder: Annotated[
+        Path, typer.Argument(metavar="PATH", help="A new folder, or a .onnx or .tflite file.")
+    ],
+    format: Annotated[
+        Literal["tf_saved_model", "onnx", "litert"],
+        typer.Option(case_sensitive=False, help="By default, what PATH ends in."),
+    ] = "tf_saved_model",
+    one_pass: OnePass = False,
 ) -> None:
-    """Write a run's model as a SavedModel, which needs only TensorFlow."""
-    asking.load_model(run).export(folder)
-    console.say([f"Exported to {folder}. Load it with tf.saved_model.load({str(folder)!r})."])
+    """Write a run's model for TensorFlow alone, for onnxruntime or for LiteRT."""
+    trained = asking.load_model(run)
+    from keras_lbd.models.serving.formats import format_of
+
+    with library_output_hidden():
+        trained.export(folder, format, one_pass=one_pass)
+    loader = _LOADERS[format_of(folder, format)]
+    console.say([f"Exported to {folder}. Load it with {loader}({str(folder)!r})."])
 
 
 @app.command()

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from keras_lbd.cli.options import Json, Run, with_settings
+from keras_lbd.cli.options import Json, OnePass, Run, with_settings
 from keras_lbd.display import console, tables
 from keras_lbd.display.explanation import show_explanation
 from keras_lbd.display.unfamiliar import show_drift, show_tally
@@ -47,11 +47,13 @@ def predict(
     top: Annotated[
         int | None, typer.Option(help="A recommender's items for each user: 10.")
     ] = None,
+    one_pass: OnePass = False,
     *,
     settings: Any,
 ) -> None:
     """Write every row of a file with a prediction and its uncertainty."""
-    options, question = TableOptions(**settings), Question(level, quantile, samples, reasons, top)
+    options = TableOptions(**settings)
+    question = Question(level, quantile, samples, reasons, top, one_pass)
     check_file(file)
     from keras_lbd.training.data.tables.writing import check_output, write_table
 
@@ -186,6 +188,37 @@ def explain(
         console.say([f"Drew the columns' importance in {plot}."])
     elif file is None:
         console.say(["The run has it as plots/importance.png, and --plot FILE draws it here."])
+
+
+@with_settings(*settings_with(Role.READING))
+def select(
+    run: Run,
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A table, an .npz file or images.")],
+    count: Annotated[int, typer.Option(metavar="N", help="How many rows to choose.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="A .csv, .tsv or .parquet file.")],
+    wrong_labels: Annotated[
+        bool,
+        typer.Option("--wrong-labels", help="List the labels most likely to be wrong instead."),
+    ] = False,
+    *,
+    settings: Any,
+) -> None:
+    """Choose the unlabelled rows or images that would teach the model most."""
+    options, path = TableOptions(**settings), output.expanduser()
+    check_file(file)
+    from keras_lbd.training.data.tables.writing import check_place, write_table
+    from keras_lbd.training.selection.files import check_count, check_replaceable
+
+    check_count(count)
+    check_place(path, source=Path(file))
+    model = load_model(run).model
+    from keras_lbd.training.predict.answers import select as select_rows
+
+    check_replaceable(path, model.metadata)
+    chosen = select_rows(model, file, options, count, wrong_labels)
+    check_replaceable(path, model.metadata, chosen.columns)
+    what = "whose labels to check" if wrong_labels else "to label"
+    console.say([f"Wrote {write_table([chosen], path):,} rows {what} to {output}."])
 
 
 def load_model(run: str) -> "TrainedModel":

@@ -33,6 +33,9 @@ Recipe = Annotated[
     typer.Option("--config", metavar="RUN_OR_FILE", help="Repeat a recipe. Flags overrule it."),
 ]
 ReportFolder = Annotated[Path, typer.Option(metavar="DIR", help="For report.html and runs.csv.")]
+OnePass = Annotated[
+    bool, typer.Option("--one-pass", help="Carry means and variances, in place of 50 samples.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 
 

@@ -1,6 +1,8 @@
 """Shows a run's progress."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
@@ -48,6 +50,11 @@ class ProgressShown(Observer):
         self._members, self._epochs, self._metrics = members, epochs, metrics
         self._task = self._bar.add_task("Compiling", total=members * epochs, note="")
         self._bar.start()
+
+    @contextmanager
+    def counting(self, text: str, total: int) -> Iterator[Callable[[int], None]]:
+        with progress_bar(self._bar.disable) as bar:
+            yield partial(bar.advance, bar.add_task(text, total=total, note=""))
 
     def close(self) -> None:
         """Ends the bar, if it began."""

@@ -35,5 +35,6 @@ def train_and_show(
             console.say([f"The columns that matter most: {names}."])
         rates = ", ".join(f"{layer} {rate.mean():.3f}" for layer, rate in result.rates.items())
         console.say([f"Mean dropout rates: {rates}."] if rates else [])
+        console.say([result.pruning] if result.pruning else [])
     console.warn(result.warnings)
     return result

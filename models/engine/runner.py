@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
@@ -13,6 +13,7 @@ from keras_lbd.layers.base import BayesianDropout
 from keras_lbd.layers.graph import Graph, Step, Values, nested_layers
 from keras_lbd.layers.noise import Tensor
 from keras_lbd.layers.passes import Pass
+from keras_lbd.models.engine import one_pass
 from keras_lbd.models.engine.endings import endings_of, without_activation
 from keras_lbd.models.engine.padding import aligned, blanked, kept_of
 
@@ -40,9 +41,7 @@ class NetworkRunner:
         """
         fixed, random = self.graph.split(is_random)
         values = self.run(fixed, self.graph.feed(x), training)
-        if copies > 1:
-            values = {key: ops.concatenate([value] * copies) for key, value in values.items()}
-        return HalfRun(self, lambda: self.run(random, dict(values), training))
+        return HalfRun(self, random, values, training).copied(copies)
 
     def run(self, steps: Sequence[Step], values: Values, training: bool) -> Values:
         """Runs the steps, and adds what they make to `values`."""
@@ -67,6 +66,11 @@ class NetworkRunner:
         parts = nested_layers([step.operation for step in self.graph.steps])
         return any(isinstance(x, keras.layers.Masking) or getattr(x, "mask_zero", 0) for x in parts)
 
+    def one_pass_obstacle(self) -> str | None:
+        """Names a layer behind a mask that means and variances cannot pass, if there is one."""
+        _, random = self.graph.split(is_sampled)
+        return one_pass.obstacle(random, self.endings, self.may_pad)
+
     def as_the_network_gives(self, parts: Sequence[Any]) -> Any:
         """Puts one value for each ending in the structure of the network's own outputs."""
         by_output = {id(x.output): part for x, part in zip(self.endings, parts, strict=True)}
@@ -89,10 +93,30 @@ class NetworkRunner:
 
 @dataclass(frozen=True)
 class HalfRun:
-    """A batch that has been through the steps before the first mask."""
+    """A batch's `values` before the first mask, and the `steps` that are left."""
 
     runner: NetworkRunner
-    finish: Callable[[], Values]
+    steps: Sequence[Step]
+    values: Values
+    training: bool
+
+    def finish(self) -> Values:
+        """Runs the other steps."""
+        return self.runner.run(self.steps, dict(self.values), self.training)
+
+    def copied(self, copies: int) -> "HalfRun":
+        """Gives the same for several copies of the batch, one after another."""
+        if copies == 1:
+            return self
+        endings = self.runner.endings
+        read = [x for step in (*self.steps, *(x.last for x in endings)) for x in step.inputs]
+        needed = set(map(id, [*read, *(x.output for x in endings)])) & set(self.values)
+        values = {key: _repeated(x, copies) for key, x in self.values.items() if key in needed}
+        return replace(self, values=values)
+
+    def moments(self) -> list[tuple[Tensor, Tensor]]:
+        """Gives each raw output's mean and spread over all masks, in one pass."""
+        return one_pass.output_moments(self.steps, self.values, self.runner.endings)
 
     def __call__(self) -> Any:
         """Runs the other steps, and gives the raw outputs."""
@@ -113,6 +137,15 @@ class HalfRun:
         with Pass():
             values = self.finish()
         return self.runner.raw_outputs(values), self.runner._hidden_features(values)
+
+
+def is_sampled(layer: BayesianDropout) -> bool:
+    """Says whether the layer's mask is random at prediction."""
+    return layer.samples_at_prediction
+
+
+def _repeated(x: Tensor, copies: int) -> Tensor:
+    return ops.concatenate([x] * copies)
 
 
 def pooled(x: Tensor, kept: Tensor | None = None) -> Tensor:

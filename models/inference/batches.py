@@ -21,8 +21,8 @@ def read_stream(stream: Any) -> Iterator[tuple[Any, Any, Any]]:
     return map(keras.utils.unpack_x_y_sample_weight, stream)
 
 
-def batches(x: Any, batch_size: int | None) -> Iterator[Any]:
-    """Batches of inputs from arrays or a stream."""
+def batches(x: Any, batch_size: int | None, most_rows: int | None = None) -> Iterator[Any]:
+    """Batches of inputs from arrays or a stream. `most_rows` bounds the default size."""
     if isinstance(x, list) and all(np.ndim(row) <= 1 and not hasattr(row, "shape") for row in x):
         x = np.asarray(x)  # rows typed by hand, not several inputs
     if not is_arrays(x):
@@ -33,7 +33,7 @@ def batches(x: Any, batch_size: int | None) -> Iterator[Any]:
     x = x.tocsr() if issparse(x) else tree.map_structure(np.asarray, x)
     leaves = tree.flatten(x)
     row_values = sum(np.prod(leaf.shape[1:], dtype=int) for leaf in leaves)
-    size = batch_size or rows_per_batch(row_values)
+    size = batch_size or min(rows_per_batch(row_values), most_rows or _MOST_BATCH_ROWS)
     for start in range(0, max(leaves[0].shape[0], 1), size):
         batch = tree.map_structure(operator.itemgetter(slice(start, start + size)), x)
         yield batch.toarray() if issparse(batch) else batch

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, NamedTuple, Self
 
@@ -24,6 +24,7 @@ class Scales(NamedTuple):
     overall: Tensor
     target_mean: Tensor
     target_std: Tensor
+    widening: Tensor
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class Calibration:
         costs: What it costs to miss each class, if the model makes decisions.
         target_mean, target_std: Of the held-out targets, on the scale that the network models.
         parts: For a model with several outputs, the calibration of each.
+        one_pass: The same, fitted to the answers of one pass.
+        widening: Multiplies the spread of one pass, which lacks what hidden units vary together.
     """
 
     temperature: float = 1.0
@@ -62,21 +65,33 @@ class Calibration:
     target_mean: float = 0.0
     target_std: float = 1.0
     parts: tuple["Calibration", ...] = ()
+    one_pass: "Calibration | None" = None
+    widening: float = 1.0
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
         """Reads what `dataclasses.asdict` gave."""
         parts: Any = tuple(map(cls.from_json, stored.get("parts", ())))
-        return cls(**stored | {"parts": parts})
+        one_pass: Any = stored.get("one_pass") and cls.from_json(stored["one_pass"])
+        return cls(**stored | {"parts": parts, "one_pass": one_pass})
 
     @classmethod
     def joined(cls, parts: Sequence["Calibration"]) -> "Calibration":
         """Makes a model's calibration from those of its outputs."""
-        return cls(level=parts[0].level, parts=tuple(parts)) if parts[1:] else parts[0]
+        if not parts[1:]:
+            return parts[0]
+        of_one_pass = [part.one_pass for part in parts if part.one_pass]
+        one_pass = cls.joined(of_one_pass) if of_one_pass else None
+        own = tuple(replace(part, one_pass=None) for part in parts)
+        return cls(level=parts[0].level, parts=own, one_pass=one_pass)
 
     def of(self, output: int) -> "Calibration":
         """Gives the calibration of one of the model's outputs."""
         return self.parts[output] if self.parts else self
+
+    def suited(self, one_pass: bool) -> "Calibration":
+        """Gives the calibration for that way of predicting, or else the one that there is."""
+        return self.one_pass if one_pass and self.one_pass else self
 
     @property
     def has_every_level(self) -> bool:
@@ -86,7 +101,7 @@ class Calibration:
     def scales(self) -> Scales:
         """The scales, in float32."""
         scales = self.temperature, self.spread_scale, self.noise_scale, self.overall_scale
-        return Scales(*map(np.float32, (*scales, self.target_mean, self.target_std)))
+        return Scales(*map(np.float32, (*scales, self.target_mean, self.target_std, self.widening)))
 
     def half_width(self, level: float) -> float:
         """Gives the conformal half-width for at least `level`."""
@@ -132,11 +147,16 @@ class Calibration:
 
     def decisions(self, probabilities: Tensor) -> Tensor:
         """Gives the class whose expected cost is least: the one that would cost most to miss."""
-        return ops.argmax(probabilities * np.array(self.costs, "float32"), axis=-1)
+        return place_of_largest(probabilities * np.array(self.costs, "float32"))
 
     def unscaled(self) -> "Calibration":
         """Gives a calibration that corrects nothing, at the same level."""
         return Calibration(level=self.level)
+
+
+def place_of_largest(values: Tensor) -> Tensor:
+    """Is `argmax` over the last axis. Keras's own has operations that ONNX and LiteRT lack."""
+    return ops.top_k(values, 1)[1][..., 0]
 
 
 def conformal_rank(rows: int, level: float) -> int:

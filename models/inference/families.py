@@ -14,6 +14,7 @@ from keras import ops
 from scipy import special
 
 from keras_lbd.layers.noise import Tensor
+from keras_lbd.models.inference.normal import erf
 
 _ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
 _BISECTIONS = 22  # as many as float32 can use
@@ -86,7 +87,7 @@ class Normal:
 
     def _balance(self, standard: Tensor) -> Tensor:
         """Gives the probability below a standard value, less that above it."""
-        return ops.erf(standard / math.sqrt(2))
+        return erf(standard / math.sqrt(2))
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Fits a `Calibration` to what the networks say of rows they were not trained on."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +14,7 @@ from keras_lbd.models.inference.mixture import mixture_nlls
 
 _MOST_FITTING_ROWS = 10_000  # two or three numbers need no more
 _LOG_SCALE_BOUNDS = (-3.0, 3.0)
+_WIDENING_BOUNDS = (0.5, 5.0)
 _MOST_OWN_SHARE, _MOST_SHARPENING = 0.75, 0.75
 
 
@@ -37,6 +39,30 @@ def calibrate(
     calibration = replace(_fit_scales(fitting), level=level)
     overall_scale = _ensemble_scale(for_scales, calibration, members)
     return replace(_with_intervals(calibration, once), overall_scale=overall_scale)
+
+
+def with_one_pass(
+    fit: Callable[[HeldOut], Calibration], sampled: HeldOut, in_one_pass: HeldOut | None
+) -> Calibration:
+    """Calibrates the sampled answers, and those of one pass once they disagree as much."""
+    calibration = fit(sampled)
+    if in_one_pass is None:
+        return calibration
+    ours, theirs = (_disagreement(each) + 1e-12 for each in (in_one_pass, sampled))
+    widening = float(np.clip(math.sqrt(theirs / ours), *_WIDENING_BOUNDS))
+    centre = in_one_pass.outputs.mean(axis=1, keepdims=True)
+    widened = replace(in_one_pass, outputs=centre + widening * (in_one_pass.outputs - centre))
+    return replace(calibration, one_pass=replace(fit(widened), widening=widening))
+
+
+def _disagreement(held: HeldOut) -> float:
+    """Gives the locations' variance, or for classes twice the mutual information to first order."""
+    outputs = held.outputs[:: math.ceil(len(held.y) / _MOST_FITTING_ROWS)]
+    if held.noise is not None:
+        return float(outputs.var(axis=1).mean())
+    weights = softmax(outputs.mean(axis=1), axis=-1)
+    relative = outputs - (outputs * weights[:, None]).sum(axis=-1, keepdims=True)
+    return float((weights * relative.var(axis=1)).sum(axis=-1).mean())
 
 
 def held_out_nll(held: HeldOut, calibration: Calibration) -> float:

@@ -25,6 +25,7 @@ class BaseLikelihood(keras.layers.Layer):
     kind: str  # the name that users give
     squash: str | None = None  # the final activation that `mean` applies, so the network need not
     ignore_label: int | None = None
+    keeps_samples = False  # whether `summarise` holds all samples of a batch at once
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs | {"dtype": "float32"})

@@ -26,6 +26,7 @@ class Joint(BaseLikelihood):
     """
 
     kind = "several"
+    keeps_samples = True
 
     def __init__(
         self,

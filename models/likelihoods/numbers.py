@@ -26,6 +26,7 @@ class NumberLikelihood(BaseLikelihood):
 
     family = Normal()
     target = TargetScale()
+    keeps_samples = True
     outputs_per_target = 1
     output_initializer = "glorot_uniform"
 

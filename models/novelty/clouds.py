@@ -7,6 +7,7 @@ import numpy as np
 from keras import ops
 
 from keras_lbd.layers.noise import Tensor
+from keras_lbd.models.inference.calibration import place_of_largest
 
 _ROWS_PER_CENTRE, _MOST_CENTRES = 100, 32
 _LEAST_ROWS = 5  # in a cluster, so that no centre gives a training row away
@@ -43,7 +44,7 @@ class Cloud:
         """Gives each row's Mahalanobis distance to the nearest centre, per unit."""
         rows = ops.matmul(_directions(features), self.whitening)
         closeness = 2 * ops.matmul(rows, self.centres.T) - np.square(self.centres).sum(axis=1)
-        offsets = rows - ops.take(self.centres, ops.argmax(closeness, axis=1), axis=0)
+        offsets = rows - ops.take(self.centres, place_of_largest(closeness), axis=0)
         return ops.sqrt(ops.mean(ops.square(offsets), axis=1))
 
 

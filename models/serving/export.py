@@ -7,7 +7,7 @@ import os
 import re
 import tempfile
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +18,7 @@ import tensorflow as tf
 from keras import tree
 
 from keras_lbd.layers.graph import nested_layers
+from keras_lbd.models.serving.chunks import in_chunks, rows_at_once
 
 DEFAULT_SAMPLES = 50
 _MANIFEST = Path("assets.extra/keras_lbd.json")
@@ -25,7 +26,6 @@ _MANIFEST = Path("assets.extra/keras_lbd.json")
 _KERAS_FILE = _MANIFEST.with_name("model.keras")
 _GRAPH = Path("saved_model.pb")
 _SCRATCH = ".export-"
-_OTHER_FORMATS = (".tflite", ".litert", ".onnx", ".xml", ".keras", ".h5")
 
 Endpoints = dict[str, tuple[Callable[..., Any], tf.TensorSpec]]  # functions of one input, by name
 
@@ -35,30 +35,44 @@ class Serving:
     """What a model offers to an export.
 
     Attributes:
-        answer: From raw inputs, a sample count and a seed, gives a summary.
-        finish: From that and a level, gives the outputs.
+        answer: From raw inputs, a sample count, a seed and whether to take one pass, gives a
+            summary.
+        fixed_answer: Gives the default summary from raw inputs and the last of those alone.
+        finish: From a summary, a level and whether it is of one pass, gives the outputs.
         has_every_level: Whether the level may be an input.
+        prefers_one_pass: Whether the default answer is that of one pass.
+        values_per_sample: How many numbers a summary holds for each row and sample.
         specs: Of the raw inputs.
     """
 
     answer: Callable[..., Any]
+    fixed_answer: Callable[..., Any]
     finish: Callable[..., Any]
     level: float
     has_every_level: bool
+    has_one_pass: bool
+    prefers_one_pass: bool
+    values_per_sample: int
     specs: Any
     others: Endpoints
 
+    def inputs(self, signature: Any) -> list[tf.TensorSpec]:
+        """Gives an export's own inputs, flat and named, or as a user's `input_signature` asks."""
+        each = zip(tree.flatten(self.specs), input_names(self.specs).values(), strict=True)
+        inputs = [tf.TensorSpec(spec.shape, spec.dtype, name) for spec, name in each]
+        return inputs if signature is None else _as_asked(inputs, signature)
 
-def check_export(path: Path, format: str, options: dict[str, Any]) -> None:
-    """Refuses what would otherwise be accepted and then ignored."""
-    if format != "tf_saved_model" or path.suffix.lower() in _OTHER_FORMATS:
-        asked = format if format != "tf_saved_model" else path.name
-        raise ValueError(
-            "`export` writes a SavedModel folder, since only that keeps the masks random and "
-            f"seeded. Name a folder, with format='tf_saved_model'. Received: {asked!r}"
-        )
-    if options:
-        raise ValueError(f"`export` has no use for {', '.join(options)}. Leave it out.")
+    def packed(self, tensors: Sequence[tf.Tensor]) -> Any:
+        """Gives those inputs' values in the structure and types that the model takes."""
+        each = zip(tensors, tree.flatten(self.specs), strict=True)
+        return tree.pack_sequence_as(self.specs, [tf.cast(x, spec.dtype) for x, spec in each])
+
+    def described(self, inputs: Sequence[tf.TensorSpec]) -> dict[str, Any]:
+        """Gives a manifest the input of each column."""
+        if not isinstance(self.specs, dict):
+            return {}
+        names = tree.pack_sequence_as(self.specs, [spec.name for spec in inputs])
+        return {"inputs": {column: names[column] for column in self.specs}}
 
 
 def write_saved_model(
@@ -69,35 +83,41 @@ def write_saved_model(
     folder: Path,
 ) -> None:
     """Exports to a new or empty folder, or over an earlier export."""
-    specs, flat = serving.specs, tree.flatten(serving.specs)
-    arguments = list(input_names(specs).values())
-    inputs = [
-        tf.TensorSpec(s.shape, s.dtype, name) for s, name in zip(flat, arguments, strict=True)
-    ]
-    inputs = inputs if input_signature is None else _as_asked(inputs, input_signature)
-    if isinstance(specs, dict):
-        names = tree.pack_sequence_as(specs, [spec.name for spec in inputs])
-        manifest = manifest | {"inputs": {column: names[column] for column in specs}}
+    inputs = serving.inputs(input_signature)
+    manifest = manifest | serving.described(inputs)
     sampling = [tf.TensorSpec((), "int32", "samples"), tf.TensorSpec((), "int64", "seed")]
+    any_rows = [tf.TensorSpec((None, *x.shape[1:]), x.dtype) for x in inputs]
 
-    @tf.function(input_signature=inputs + sampling, autograph=False)
-    def answer(*tensors: tf.Tensor) -> Any:
-        *x, samples, seed = tensors
+    @tf.function(input_signature=[any_rows, *sampling, tf.TensorSpec((), "bool")], autograph=False)
+    def answer(x: list[tf.Tensor], samples: tf.Tensor, *how: tf.Tensor) -> Any:
         tf.debugging.assert_positive(samples, "`samples` must be at least 1")
-        x = [tf.cast(each, spec.dtype) for each, spec in zip(x, flat, strict=True)]
-        return serving.answer(tree.pack_sequence_as(specs, x), samples, seed)
+        return serving.answer(serving.packed(x), samples, *how)
+
+    def sampled(x: list[tf.Tensor], samples: tf.Tensor, seed: tf.Tensor, level: Any) -> Any:
+        def of(rows: list[tf.Tensor]) -> Any:
+            return serving.finish(answer(rows, samples, seed, False), level, False)
+
+        if not serving.values_per_sample:
+            return of(x)
+        return in_chunks(of, x, rows_at_once(tf.cast(samples, "int64") * serving.values_per_sample))
 
     @tf.function(input_signature=inputs + sampling, autograph=False)
     def sample(*tensors: tf.Tensor) -> Any:
-        return serving.finish(answer(*tensors), serving.level)
+        *x, samples, seed = tensors
+        return sampled(x, samples, seed, serving.level)
 
     def serve(*x: tf.Tensor) -> Any:
+        if serving.prefers_one_pass:
+            return one_pass(*x)
         return sample(*x, tf.constant(DEFAULT_SAMPLES), tf.constant(0, "int64"))
 
     def at_level(*tensors: tf.Tensor) -> Any:
-        *others, level = tensors
+        *x, samples, seed, level = tensors
         tf.debugging.Assert((level > 0) & (level < 0.9991), ["`level` must be from 0 to 0.999"])
-        return serving.finish(answer(*others), level)
+        return sampled(x, samples, seed, level)
+
+    def one_pass(*x: tf.Tensor) -> Any:
+        return serving.finish(answer(list(x), 1, 0, True), serving.level, True)
 
     with drafted(folder) as draft:
         archive = keras.export.ExportArchive()
@@ -106,8 +126,11 @@ def write_saved_model(
                 archive.track(layer)
         archive.add_endpoint("serve", serve, inputs)  # the first one is also `serving_default`
         archive.add_endpoint("sample", sample)
+        if serving.has_one_pass:
+            archive.add_endpoint("one_pass", one_pass, inputs)
         if serving.has_every_level:
-            name = "interval_level" if "level" in arguments else "level"  # a column may have it
+            is_taken = any(spec.name == "level" for spec in inputs)  # by a column
+            name = "interval_level" if is_taken else "level"
             level, manifest = tf.TensorSpec((), "float32", name), manifest | {"level_input": name}
             archive.add_endpoint("at_level", at_level, [*inputs, *sampling, level])
         for name, (function, spec) in serving.others.items():

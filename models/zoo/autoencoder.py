@@ -116,6 +116,9 @@ class Autoencoder(BayesianModel):
         if not self.likelihood.built:
             self.likelihood.build(self.decoder.output_shape)
 
+    def _one_pass_obstacle(self) -> str | None:
+        return "an autoencoder's latent units"
+
     def _check_arrays(self, x: Any, y: Any, kept: Sequence[Any]) -> None:
         values = x.tocsr().data if issparse(x) else np.asarray(x)
         fit_data.check_finite("x", values)

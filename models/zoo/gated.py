@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import keras
 
 from keras_lbd.layers.gates import ColumnGates
-from keras_lbd.models.bayesian import BayesianModel
+from keras_lbd.models.bayesian import BayesianModel, like
 
 
 def gated(model: BayesianModel, owners: Sequence[int]) -> BayesianModel:
@@ -15,7 +15,4 @@ def gated(model: BayesianModel, owners: Sequence[int]) -> BayesianModel:
         network = keras.Sequential([inputs, gates, *model.network.layers], name="mlp")
     else:
         network = keras.Model(inputs, model.network(gates(inputs)), name="gated_mlp")
-    names = ("estimator", "prior_std", "entropy_weight", "num_examples")
-    return BayesianModel(
-        network, model.likelihood, **{name: getattr(model, name) for name in names}
-    )
+    return like(model, network)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -96,7 +97,7 @@ class Recommender(Autoencoder):
         def draw(seed: Tensor, index: Tensor) -> Tensor:
             return self._decode(Posterior.of(encoder.draw(seed, index)).means)
 
-        return [Sampler(self.likelihood, draw, encoder.unmasked)]
+        return [replace(encoder, draw=draw)]
 
     def _summary(self, batch: Batch, samples: Tensor, seed: Tensor, scales: Tensor) -> Tensors:
         return super()._summary(batch, samples if self._is_mixture else 1, seed, scales)
@@ -104,8 +105,8 @@ class Recommender(Autoencoder):
     def _top_unseen(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> dict[str, Any]:
         return top_unseen(self._answer(x, samples, seed, scales)["mean"], x)
 
-    def _served(self, x: Any, samples: Tensor, seed: Tensor) -> Tensors:
-        outputs = super()._served(x, samples, seed)
+    def _served(self, x: Any, samples: Tensor, seed: Tensor, one_pass: Tensor) -> Tensors:
+        outputs = super()._served(x, samples, seed, one_pass)
         outputs |= top_unseen(outputs["mean"], x)
         if ids := self.metadata.get("items"):
             outputs["top_item_ids"] = tf.gather(["", *ids], outputs["top_items"] + 1)

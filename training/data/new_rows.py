@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import pandas as pd
 from keras_lbd.training.data.arrays import labelled, npz, several
 from keras_lbd.training.data.arrays.labelled import Arrays
 from keras_lbd.training.data.images import finding
+from keras_lbd.training.data.images.decoding import decode
 from keras_lbd.training.data.sources import check_file
 from keras_lbd.training.data.tables import rereading
 from keras_lbd.training.data.tables.formats.suffixes import is_table
@@ -74,15 +76,32 @@ class NewRows:
         if not (is_table(self.data) if self.is_path else isinstance(self.data, pd.DataFrame)):
             raise UserError(f"This model was trained on a table. Give it {wanted}.")
 
-    def chunks(self) -> Iterator[tuple[pd.DataFrame, Inputs]]:
+    def chunks(self, most_rows: int = _CHUNK_ROWS) -> Iterator[tuple[pd.DataFrame, Inputs]]:
         """Gives a few thousand rows at a time: the cells to repeat, and the model's inputs."""
+        most_rows = min(most_rows, _CHUNK_ROWS)
         if schema := self.schema():
-            yield from rereading.read_chunks(self.data, schema, self.options, _CHUNK_ROWS)
+            yield from rereading.read_chunks(self.data, schema, self.options, most_rows)
+            return
+        if self.are_images:
+            yield from self._decoded(*finding.list_images(self.data), most_rows)
             return
         cells, x = self.arrays()
-        size = int(np.clip(_CHUNK_VALUES // x[0].size, 1, _CHUNK_ROWS))
-        for start in range(0, len(x), size):
-            yield cells.iloc[start : start + size], x[start : start + size]
+        for rows in _slices(len(x), x[0].size, most_rows):
+            yield cells.iloc[rows], x[rows]
+
+    def labelled_chunks(self) -> Iterator[tuple[pd.DataFrame, np.ndarray, Rows]]:
+        """Gives the rows that have a target: their cells, their places from 0, and the rows."""
+        if schema := self.schema():
+            yield from rereading.read_labelled_chunks(self.data, schema, self.options)
+        elif self.are_images and self.about["class_names"]:
+            names, files, y = finding.list_labelled(self.data, self.about["class_names"])
+            for cells, x in self._decoded(names, files, _CHUNK_ROWS):
+                yield cells, cells.index.to_numpy(), Rows(x, y[cells.index])
+        else:
+            whole, _ = self.labelled()
+            for rows in _slices(len(whole), np.asarray(whole.x)[0].size, _CHUNK_ROWS):
+                places = np.arange(len(whole))[rows]
+                yield pd.DataFrame(index=places), places, whole[rows]
 
     def arrays(self) -> tuple[pd.DataFrame, np.ndarray]:
         """Reads an array, an `.npz` or images, and for images also gives a column of names."""
@@ -117,7 +136,19 @@ class NewRows:
             names = [str(index) for index in range(len(names))]  # as TFDS numbers them
         return Rows(x, labelled.encode_targets(y, names)), ()
 
+    def _decoded(
+        self, names: list[str], files: list[Path], most_rows: int
+    ) -> Iterator[tuple[pd.DataFrame, np.ndarray]]:
+        cells = pd.DataFrame({"file": names})
+        for rows in _slices(len(files), prod(size or 1 for size in self.shape), most_rows):
+            yield cells.iloc[rows], self._scaled(decode(files[rows], self.shape))
+
     def _scaled(self, pixels: np.ndarray) -> np.ndarray:
         """Puts an image file's pixels in the range that a user's own model takes."""
         low, high = self.about.get("pixel_range", (0, 255))
         return pixels if (low, high) == (0, 255) else pixels * np.float32((high - low) / 255) + low
+
+
+def _slices(rows: int, row_values: int, most_rows: int) -> Iterator[slice]:
+    size = int(np.clip(_CHUNK_VALUES // row_values, 1, most_rows))
+    return (slice(start, start + size) for start in range(0, rows, size))

@@ -5,6 +5,7 @@ from itertools import chain
 
 import keras
 
+from keras_lbd.training.backbones.locating import EXAMPLE
 from keras_lbd.training.data.sources import data_lacks
 from keras_lbd.training.dataset import Dataset
 from keras_lbd.training.errors import UserError, suggest
@@ -16,6 +17,8 @@ from keras_lbd.training.settings.zoo import model_of
 from keras_lbd.training.settings.zoo.common import unsuited
 from keras_lbd.training.target_values import COUNTS, check_values, crowds_zero
 from keras_lbd.training.tasks import TASKS
+
+_FEW_IMAGES = 10_000
 
 
 def run_lacks(config: RunConfig, dataset: Dataset) -> set[Need]:
@@ -47,6 +50,8 @@ def with_defaults(config: RunConfig, dataset: Dataset) -> tuple[RunConfig, dict[
         what = "A streamed run" if dataset.stream else f"The {config.model}"
         raise UserError(f"{what} trains a single network. Use --folds 1.")
     defaults = {"folds": 1} | defaults
+    if Job.IMAGES not in lacking:
+        defaults.setdefault("augment", dataset.metadata.get("source") == "images")
     keeps_best = defaults.get("keep_best") if config.keep_best is None else config.keep_best
     if config.patience and not keeps_best:
         raise UserError("--patience waits for a new best epoch, so it needs --keep-best.")
@@ -75,6 +80,20 @@ def floor_notes(config: RunConfig, dataset: Dataset) -> list[str]:
         f"{what} is never negative and crowds zero, so no prediction or bound will be below 0 "
         f"(--no-floor-at-zero). For skewed intervals, try {hint}."
     ]
+
+
+def image_notes(config: RunConfig, dataset: Dataset) -> list[str]:
+    """Tells of augmentation, and advises a backbone for a small folder."""
+    notes = []
+    if config.augment:
+        notes.append("Training images are flipped, shifted and cropped at random (--no-augment).")
+    is_folder = dataset.metadata.get("source") == "images" and dataset.task == "classification"
+    if is_folder and not config.backbone and dataset.training_rows < _FEW_IMAGES:
+        notes.append(
+            f"{dataset.training_rows:,} images are few to learn from nothing. For photographs, "
+            f"try --backbone {EXAMPLE}."
+        )
+    return notes
 
 
 def _check_activation(name: str | None) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 from scipy.sparse import issparse
 
+from keras_lbd.training.fit.augmenting import augmented
 from keras_lbd.training.fit.plan import STEP_MULTIPLE, Plan
 from keras_lbd.training.tasks.base import Fold
 
@@ -16,7 +17,7 @@ _MOST_VALIDATION_ROWS = 4096  # at a time
 _BLOCK_VALUES = 2**22
 
 
-def training_batches(plan: Plan, member: int) -> tf.data.Dataset:
+def training_batches(plan: Plan, member: int, first_step: int = 0) -> tf.data.Dataset:
     """Endless full batches, from one shuffled pass over the member's rows after another."""
     rows, size = plan.rows.folds[member].fit, plan.config.batch_size or 1
     seed = int(np.random.SeedSequence((plan.config.seed, member)).generate_state(1)[0])
@@ -27,7 +28,9 @@ def training_batches(plan: Plan, member: int) -> tf.data.Dataset:
         together = np.clip(_BLOCK_VALUES // (size * _row_values(plan)), 1, STEP_MULTIPLE)
         positions = _shuffled(len(rows), seed).rebatch(size * together, True)
         blocks = positions.map(_fetch(plan, rows, plan.dataset.train.weights))
-    return _untuned(blocks.rebatch(size, drop_remainder=True))
+    batches = blocks.rebatch(size, drop_remainder=True)
+    batches = batches.skip(first_step) if first_step else batches
+    return _untuned(augmented(batches, seed, first_step) if plan.config.augment else batches)
 
 
 def validation_batches(plan: Plan, fold: Fold) -> tf.data.Dataset:

@@ -1,18 +1,21 @@
 """Everything that is decided before the first training step, so that mistakes show early."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from keras_lbd.models.bayesian import BayesianModel
+from keras_lbd.models.ensemble import behind_backbone
+from keras_lbd.models.predictor import Predictor
 from keras_lbd.models.serving.table_encoder import TableEncoder
 from keras_lbd.models.steering import AS_MEMBER, set_course
 from keras_lbd.models.zoo.gated import gated
-from keras_lbd.training.dataset import Dataset
-from keras_lbd.training.fit.defaults import floor_notes, with_defaults
+from keras_lbd.models.zoo.pretrained import unpacked
+from keras_lbd.training.dataset import Backbone, Dataset, Rows
+from keras_lbd.training.fit.defaults import floor_notes, image_notes, with_defaults
 from keras_lbd.training.fit.encoding import encode_rows, fit_encoder
 from keras_lbd.training.fit.folds import make_folds
 from keras_lbd.training.settings.applying import unusable
@@ -40,9 +43,30 @@ class Plan:
     steps_per_epoch: int
 
     @property
+    def steps(self) -> int:
+        """How many a network takes, unless it stops early."""
+        return self.steps_per_epoch * (self.config.epochs or 1)
+
+    @property
     def notes(self) -> list[str]:
         """What was decided beyond how the data is read."""
-        return [] if "floor_at_zero" in self.unused else floor_notes(self.config, self.dataset)
+        floors = [] if "floor_at_zero" in self.unused else floor_notes(self.config, self.dataset)
+        return floors + image_notes(self.config, self.dataset)
+
+    @property
+    def test_rows(self) -> Rows:
+        """The test rows, as the fitted model takes them."""
+        frozen = self._frozen_backbone
+        return replace(self.dataset.test, x=frozen.test) if frozen else self.dataset.test  # type: ignore[arg-type]
+
+    def for_raw_rows(self, model: Predictor) -> Predictor:
+        """Puts a frozen backbone before the model that was fitted to its features."""
+        frozen = self._frozen_backbone
+        return behind_backbone(model, unpacked(frozen.content)) if frozen else model
+
+    @property
+    def _frozen_backbone(self) -> Backbone | None:
+        return None if self.config.fine_tune else self.dataset.backbone
 
     @property
     def judges_rows(self) -> bool:
@@ -63,6 +87,8 @@ def make_plan(config: RunConfig, dataset: Dataset) -> Plan:
     model, task = model_of(config), TASKS[dataset.task]
     encoder = fit_encoder(dataset, config.bins or 0)
     x: Any = encode_rows(encoder, dataset.train) if encoder else dataset.train.x
+    if dataset.backbone:
+        x = np.reshape(x, (*x.shape[:3], -1)) if config.fine_tune else dataset.backbone.train
     folds = make_folds(dataset.train, task, config)
     examples = round(np.mean([len(fold.fit) for fold in folds]))
     examples += dataset.training_rows - len(dataset.train)

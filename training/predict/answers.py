@@ -71,6 +71,17 @@ def explain(model: Predictor, data: Any, options: TableOptions) -> tuple[dict[st
         return task_of(model).explain(model, rows), notes
 
 
+def select(
+    model: Predictor, data: Any, options: TableOptions, count: int, wrong_labels: bool
+) -> pd.DataFrame:
+    """Gives the rows of `lbd select`."""
+    # Its clustering is slow to import, and prediction has no use for it.
+    from keras_lbd.training.selection.selecting import labels_to_check, rows_to_label
+
+    choose = labels_to_check if wrong_labels else rows_to_label
+    return choose(model, new_rows_for(model, data, options), count)
+
+
 def new_rows_for(model: Predictor, data: Any, options: TableOptions) -> NewRows:
     """Pairs the user's data with what the model knows of how to read it."""
     return NewRows(data, options, model.metadata, input_shape_of(model))

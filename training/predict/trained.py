@@ -12,16 +12,18 @@ import pandas as pd
 from mlflow.entities import Run
 
 from keras_lbd.models.predictor import Predictor
-from keras_lbd.training.errors import UserError
+from keras_lbd.models.serving.formats import SAVED_MODEL
+from keras_lbd.training.errors import UserError, as_user_error
 from keras_lbd.training.evaluation.unfamiliar import Tally
+from keras_lbd.training.exporting import write_export
 from keras_lbd.training.libraries import quiet_libraries
 from keras_lbd.training.picture_file import check_plot
 from keras_lbd.training.predict import answers, explaining
 from keras_lbd.training.predict.drifting import measure_drift
+from keras_lbd.training.selection.files import check_count
 from keras_lbd.training.settings.question import Question
 from keras_lbd.training.settings.table_options import TableOptions
 from keras_lbd.training.tracking import store
-from keras_lbd.training.tracking.artifacts import write_export
 
 UserData: TypeAlias = str | Path | pd.DataFrame | np.ndarray | tuple[Any, Any]
 Records: TypeAlias = Mapping[str, Any] | pd.Series | list[Mapping[str, Any]]
@@ -54,6 +56,7 @@ class TrainedModel:
         samples: int | None = None,
         reasons: int | None = None,
         top: int | None = None,
+        one_pass: bool = False,
         encoding: str | None = None,
         decimal: str | None = None,
         date_order: str | None = None,
@@ -69,6 +72,7 @@ class TrainedModel:
             samples: How many networks to sample from each member; 50 by default.
             reasons: How many columns to name for each row, of those that moved its answer most.
             top: How many items a recommender returns for each user.
+            one_pass: Whether to carry means and variances through the networks, which is faster.
             encoding, decimal, date_order: These settle a file whose spelling is ambiguous.
             missing: Markers of a missing value, beside those of the training file.
 
@@ -76,7 +80,8 @@ class TrainedModel:
             >>> keras_lbd.load("latest").predict(houses)[["prediction", "lower", "upper"]]
         """
         options, data = _reading(encoding, decimal, date_order, missing), self._as_rows(data)
-        question, tally = Question(level, quantile, samples, reasons, top), Tally(self.model)
+        question = Question(level, quantile, samples, reasons, top, bool(one_pass))
+        tally = Tally(self.model)
         chunks = list(answers.predicted_chunks(self.model, data, options, question, tally))
         _warn_of(tally)
         keeps_index = isinstance(data, pd.DataFrame) and bool(self.model.metadata.get("schema"))
@@ -172,10 +177,47 @@ class TrainedModel:
             found.log(self.run_id, data)
         return found.to_json()
 
+    def select(
+        self,
+        data: UserData | Records,
+        count: int,
+        *,
+        wrong_labels: bool = False,
+        encoding: str | None = None,
+        decimal: str | None = None,
+        date_order: str | None = None,
+        missing: Sequence[str] = (),
+    ) -> pd.DataFrame:
+        """Returns the rows that would teach the model most if they were labelled.
+
+        Each has its own cells, its `row` among the data, counted from 0, and `selected_because`.
+
+        Args:
+            data, encoding, decimal, date_order, missing: These are as in `predict`.
+            count: How many rows to choose.
+            wrong_labels: Whether to take labelled rows, and list the labels most likely to be
+                wrong instead.
+
+        Example:
+            >>> keras_lbd.load("latest").select(unlabelled, count=50)
+        """
+        check_count(count)
+        options = _reading(encoding, decimal, date_order, missing)
+        return answers.select(self.model, self._as_rows(data), options, count, wrong_labels)
+
     @quiet_libraries()
-    def export(self, folder: str | Path) -> None:
-        """Writes a SavedModel, which `load` and `lbd predict` open too."""
-        write_export(self.model, Path(folder).expanduser())
+    def export(
+        self, folder: str | Path, format: str = SAVED_MODEL, *, one_pass: bool = False
+    ) -> None:
+        """Writes a SavedModel, which `load` and `lbd predict` open too, or an ONNX or LiteRT file.
+
+        Args:
+            folder: A new folder, or for the other formats a new file.
+            format: `"tf_saved_model"`, `"onnx"` or `"litert"`; by default, what `folder` ends in.
+            one_pass: Whether the export's default answer is that of one pass.
+        """
+        with as_user_error():
+            write_export(self.model, Path(folder).expanduser(), format, one_pass)
 
     def _as_rows(self, data: Any) -> Any:
         """Makes a DataFrame of one row, of a list of rows, or of a dict of columns."""

@@ -129,6 +129,24 @@ class RunConfig:
         applies_to=[Job.TARGET_VALUES], in_version_1=False,
     )
 
+    prune: float | None = setting(
+        "Model", None, "Learn which units to remove, and remove this share of the weights.",
+        Role.BY_MODEL, [Model.CHAIN], least=0, most=0.999,
+    )
+    backbone: str | None = setting(
+        "Images", None,
+        "A pretrained network: a keras-hub preset such as hf://timm/resnet18.a1_in1k, or a .keras "
+        "file.",
+        Role.BY_MODEL, [Data.ARRAYS, Model.BACKBONE],
+    )
+    fine_tune: bool | None = setting(
+        "Images", None, "Train the backbone too, as one network.", Role.BY_MODEL, [Model.BACKBONE]
+    )
+    augment: bool | None = setting(
+        "Images", None, "Flip, shift and crop the images in training. By default, for a folder.",
+        Role.BY_MODEL, applies_to=[Job.IMAGES], in_version_1=False,
+    )
+
     latent: int | None = _of_latents("Latent units." + _BY_DATA, least=1, most=4096)
     masks: int | None = _of_latents(
         "Masks for each training row.", applies_to=[Strategy.SAMPLES], least=1, most=64

@@ -28,6 +28,8 @@ class Model(Enum):
     LATENT = "The {model} has no use for {flag}, as it has no latent units."
     DENSITY = "{flag} is for the vae."
     INPUT_DROPOUT = "The {model} has no use for {flag}."
+    CHAIN = "{flag} is for the mlp and the convnet."
+    BACKBONE = "{flag} is for a pretrained network from --backbone, not for --model {model}."
 
 
 class Job(Enum):
@@ -41,6 +43,7 @@ class Job(Enum):
     MASKS = "{flag} is for a segmenter's masks, which this run does not use."
     COLUMNS = "{flag} is for a table's columns, which this {model} does not take."
     GATES = "{flag} is for the columns of a table with a target."
+    IMAGES = "{flag} is for images that each have a class or a value."
     BASELINES = "{flag} is for a table with a target, and for the recommender."
 
 

@@ -15,6 +15,7 @@ _FOR_WHOM = {
     "level": "a classifier or regressor",
     "quantile": "a regressor",
     "reasons": "a classifier or regressor",
+    "one_pass": "a classifier or regressor",
 }
 
 
@@ -28,6 +29,7 @@ class Question:
         samples: How many networks to sample from each member.
         reasons: How many columns to name for each row.
         top: How many items a recommender gives.
+        one_pass: Whether to carry means and variances through the networks, and sample none.
     """
 
     level: float | None = None
@@ -35,6 +37,7 @@ class Question:
     samples: int | None = None
     reasons: int | None = None
     top: int | None = None
+    one_pass: bool = False
 
     def __post_init__(self) -> None:
         quantiles = () if self.quantile is None else tuple(np.ravel(self.quantile).tolist())
@@ -50,9 +53,11 @@ class Question:
             value = getattr(self, name)
             if value is not None and not (isinstance(value, Integral) and 1 <= int(value) <= most):
                 raise UserError(f"--{name} must be from 1 to {most:,}; got {value!r}.")
+        if self.one_pass and self.samples:
+            raise UserError("--one-pass samples no networks. Leave out --samples.")
 
     def refuse_all_but(self, *taken: str) -> None:
         """Refuses each flag that was given, and that this model has no use for."""
         for name, whom in _FOR_WHOM.items():
-            if name not in taken and getattr(self, name) not in (None, ()):
+            if name not in taken and getattr(self, name) is not getattr(Question, name):
                 raise UserError(f"{flag(name)} is for {whom}. Leave it out.")

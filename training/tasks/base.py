@@ -13,7 +13,9 @@ from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.ensemble import Ensemble
 from keras_lbd.models.inference.results import Familiarity
 from keras_lbd.models.predictor import Predictor
+from keras_lbd.models.serving.chunks import rows_at_once
 from keras_lbd.models.serving.encoders import Encoder
+from keras_lbd.models.serving.export import DEFAULT_SAMPLES
 from keras_lbd.training.data.new_rows import NewRows, Notes
 from keras_lbd.training.data.tables.writing import join_outputs
 from keras_lbd.training.dataset import Dataset, Inputs, Rows
@@ -201,7 +203,8 @@ class Task:
         self, model: Predictor, new: NewRows, question: Question, tally: Tally
     ) -> Iterator[pd.DataFrame]:
         """Gives the rows that `lbd predict` writes, a few thousand at a time."""
-        for cells, x in new.chunks():
+        kept = model._values_per_sample() * (question.samples or DEFAULT_SAMPLES)
+        for cells, x in new.chunks(int(rows_at_once(kept))):
             with as_user_error():
                 outputs, judged = self.outputs(model, x, question)
             tally.add(judged)

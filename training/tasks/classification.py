@@ -32,7 +32,7 @@ class Classification(Supervised):
     has = (Job.CALIBRATION, Job.COVERAGE, Job.CLASS_SETS)
     stratifies = True
     scales = ("temperature",)
-    takes = ("level", "reasons")
+    takes = ("level", "reasons", "one_pass")
     compared_metrics = ("nll", "accuracy", "ece", "brier", "pavpu", *OOD_METRICS)
     closing_metrics = (
         "accuracy", "roc_auc", "nll", "ece", "set_coverage", "set_size", "cost",

@@ -35,7 +35,7 @@ class Regression(Supervised):
     scales = ("spread", "noise", "overall")
     compared_metrics = ("nll", "rmse", "crps", "coverage", "interval_width", *OOD_METRICS)
     closing_metrics = ("rmse", "mae", "crps", "nll", "coverage", "interval_width")
-    takes = ("level", "quantile", "reasons")
+    takes = ("level", "quantile", "reasons", "one_pass")
     progress_metrics = ("val_nll", "val_rmse")
     curve_axes = CurveAxes("interval level", "coverage", "RMSE")
 

@@ -27,7 +27,7 @@ class SeveralTargets(Supervised):
     """Each target's metrics and columns end in its name."""
 
     has = (Job.CALIBRATION, Job.COVERAGE)
-    takes = ("level", "quantile", "reasons")
+    takes = ("level", "quantile", "reasons", "one_pass")
     compared_metrics = ("nll", "accuracy", "roc_auc", "coverage", *OOD_METRICS)
     progress_metrics = ("val_nll",)
 

@@ -79,7 +79,9 @@ class Supervised(Task):
 
     def offers(self, dataset: Dataset) -> set[Job]:
         on_tables = {Job.BASELINES, Job.GATES} if dataset.schema else set()
-        return super().offers(dataset) | on_tables
+        x = dataset.train.x
+        on_images = {Job.IMAGES} if isinstance(x, np.ndarray) and x.ndim in (3, 4) else set()
+        return super().offers(dataset) | on_tables | on_images
 
     def fitted_scales(self, model: Predictor) -> dict[str, float]:
         return {
@@ -125,7 +127,7 @@ class Supervised(Task):
             self._set_beside_baselines(found, model, final, rows, labelled)
         for each, before in zip(final, raw, strict=True):
             _draw(found, each, before.prediction if config.calibrate else None)
-        if config.explain and has_columns(model):
+        if config.explain and has_columns(model) and not config.backbone:
             found.explanation = _explained(model, labelled, final, _EFFORT_IN_A_RUN)
             found.figures["importance"] = importance_figure(found.explanation)
             # Where all rows are short, so is every slice.
@@ -141,7 +143,8 @@ class Supervised(Task):
         return _explained(model, rows, answered, _EFFORT_IF_ASKED)
 
     def outputs(self, model: Predictor, x: Inputs, question: Question) -> Outputs:
-        prediction = model.predict_distribution(x, question.samples or DEFAULT_SAMPLES)
+        samples = question.samples or DEFAULT_SAMPLES
+        prediction = model.predict_distribution(x, samples, one_pass=question.one_pass)
         parts, columns = model.likelihood.split(prediction), dict[str, np.ndarray]()
         for head, part in zip(heads_of(model), parts, strict=True):
             columns |= self.kind_of(head).columns(head, part, question)

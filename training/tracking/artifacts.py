@@ -11,9 +11,10 @@ import keras
 import mlflow
 
 from keras_lbd.models.predictor import Predictor
-from keras_lbd.models.serving.export import drafted, read_manifest
+from keras_lbd.models.serving.export import read_manifest
 from keras_lbd.training.dataset import Inputs
-from keras_lbd.training.files import EXPORTED_MODEL, writing_to
+from keras_lbd.training.exporting import write_export
+from keras_lbd.training.files import EXPORTED_MODEL
 from keras_lbd.training.libraries import environment
 from keras_lbd.training.tracking import serving, store
 from keras_lbd.training.tracking.writer import RunWriter, Writer
@@ -43,7 +44,7 @@ def log_servable(
     name = re.sub(r"[^\w-]+", "_", name)  # MLflow allows few other characters
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, store.SAVED_MODEL_FOLDER)
-        write_export(model, folder, writer.model_file)
+        write_export(model, folder, saved=writer.model_file)
         with writer.files("artifacts", folder=store.SAVED_MODEL_FOLDER, tags={}) as files:
             shutil.copytree(folder, files, dirs_exist_ok=True)
         (folder / EXPORTED_MODEL).unlink()  # serving has no use for it
@@ -62,13 +63,3 @@ def log_servable(
                 input_example=None if inputs is None else serving.example_of(model, inputs),
                 pip_requirements=[f"{each}=={version(each)}" for each in ("tensorflow", "pandas")],
             )
-
-
-def write_export(model: Predictor, folder: Path, saved: Path | None = None) -> None:
-    """The SavedModel, and within it the `.keras` file; a copy of `saved`, if that is given."""
-    with writing_to(folder), drafted(folder) as draft:
-        model.export(draft)
-        if saved:
-            shutil.copyfile(saved, draft / EXPORTED_MODEL)
-        else:
-            model.save(draft / EXPORTED_MODEL)

@@ -14,6 +14,7 @@ from keras_lbd.training.data.arrays.labelled import MAX_ARRAY_BYTES
 from keras_lbd.training.errors import UserError, check_limit
 
 COMMON_SIDE, _LARGEST_OWN_SIDE = 64, 128
+_BACKBONE_SIDES = 224, 256  # the same, for a pretrained network
 # Named, because some of Pillow's other formats are read by running another program.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
 _MODES = {1: "L", 3: "RGB"}
@@ -22,7 +23,9 @@ _WHITE_16_BIT = 2**16 - 1
 _log = logging.getLogger(__name__)
 
 
-def common_shape(files: Sequence[Path], side: int | None) -> tuple[int, int, int]:
+def common_shape(
+    files: Sequence[Path], side: int | None, for_backbone: bool = False
+) -> tuple[int, int, int]:
     """The images' own size if they agree and are small, and one channel if all are grey."""
     sizes: set[tuple[int, int]] = set()
     channels = 1
@@ -41,8 +44,9 @@ def common_shape(files: Sequence[Path], side: int | None) -> tuple[int, int, int
             turned = matters and image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
             sizes.add(image.size if turned else image.size[::-1])
     height, width = sizes.pop()
-    if side or sizes or max(height, width) > _LARGEST_OWN_SIDE:
-        height = width = side or COMMON_SIDE
+    common, largest = _BACKBONE_SIDES if for_backbone else (COMMON_SIDE, _LARGEST_OWN_SIDE)
+    if side or sizes or max(height, width) > largest:
+        height = width = side or common
     return height, width, channels
 
 

@@ -32,9 +32,28 @@ def names_images(path: str | Path) -> bool:
 
 def read_images(path: str | Path, shape: Sequence[int]) -> tuple[list[str], np.ndarray]:
     """One image, or all at any depth of a folder: their names within it, and their pixels."""
+    names, files = list_images(path)
+    return names, decode(files, shape)
+
+
+def list_images(path: str | Path) -> tuple[list[str], list[Path]]:
+    """Gives the same names, and the files."""
     path = Path(path).expanduser()
     files, root = (_some_images(path), path) if path.is_dir() else ([path], path.parent)
-    return [_text(file.relative_to(root).as_posix()) for file in files], decode(files, shape)
+    return _names_within(root, files), files
+
+
+def list_labelled(
+    folder: str | Path, class_names: Sequence[str]
+) -> tuple[list[str], list[Path], np.ndarray]:
+    """Gives the images of every split, and their classes' indices."""
+    folder = Path(folder).expanduser()
+    parts = map(labelled_files, find_splits(folder).values()) if folder.is_dir() else ()
+    pairs = [pair for part in parts for pair in zip(*part, strict=True)] or [(folder, "")]
+    files, labels = [file for file, _ in pairs], [label for _, label in pairs]
+    check_labelled(files, labels)
+    y = encode_targets(np.asarray(as_targets(labels, class_names)), class_names)
+    return _names_within(folder, files), files, y
 
 
 def read_labelled(folder: str | Path, shape: Sequence[int], class_names: Sequence[str]) -> Rows:
@@ -170,6 +189,10 @@ def _entries(folder: Path) -> list[os.DirEntry[str]]:
     except OSError as error:
         raise UserError(f"Cannot list {folder} ({error.strerror}). Check its access.") from error
     return [x for x in entries if not x.name.startswith(".") and x.name not in _SYSTEM_FOLDERS]
+
+
+def _names_within(folder: Path, files: list[Path]) -> list[str]:
+    return [_text(file.relative_to(folder).as_posix()) for file in files]
 
 
 def _text(name: str) -> str:

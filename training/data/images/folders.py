@@ -36,7 +36,7 @@ def load(config: RunConfig) -> Dataset:
             _check_no_new_class(val, more_labels, classes)
     notes += _notes_on_other_folders(list(parts.values()))
 
-    shape = common_shape(files, config.image_size)
+    shape = common_shape(files, config.image_size, for_backbone=bool(config.backbone))
     x = decode(files, shape)
     test = test_folder and finding.read_test(test_folder, shape, classes, needs_labels)
     train = x, finding.as_targets(labels, classes)

@@ -71,6 +71,21 @@ def read_labelled(
     return Rows(x, labelled.y, weights=labelled.weights), notes
 
 
+def read_labelled_chunks(
+    source: Source, schema: Schema, options: TableOptions
+) -> Iterator[tuple[pd.DataFrame, np.ndarray, Rows]]:
+    """The same a part at a time, with the rows' own cells and their places among all rows."""
+    options, start = _with_markers(options, schema), 0
+    typed = [column.name for column in schema.features if column.kind != "category"]
+    for table in stream_table(source, _names(schema), options.encoding, typed):
+        check_has_rows(table)
+        own, y, *_ = labelled_part(table, replace(schema, weight=None), options)
+        if len(y):
+            places = start + np.searchsorted(table.lines, own.lines)
+            yield own.cells, places, Rows(read_features(own, schema, options), y)
+        start += len(table)
+
+
 def labelled_part(table: Table, schema: Schema, options: TableOptions) -> Labelled:
     """Keeps the rows that have every target, or need none, and whose weight is not 0."""
     if not schema.is_supervised:

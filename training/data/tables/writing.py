@@ -44,7 +44,13 @@ def join_outputs(cells: pd.DataFrame, outputs: dict[str, np.ndarray]) -> pd.Data
 
 def check_output(path: Path, source: Path) -> None:
     """Refuses to write predictions over any file but earlier predictions."""
-    path = path.expanduser()
+    check_place(path := path.expanduser(), source)
+    if path.exists() and path.stat().st_size and not _holds_predictions(path):
+        raise UserError(f"{str(path)!r} exists and holds something else. Choose another --output.")
+
+
+def check_place(path: Path, source: Path) -> None:
+    """Refuses a file that cannot be written, or that is the input or a part of it."""
     _check_writable(path)
     if path.exists() and path.samefile(source.expanduser()):
         raise UserError(f"--output {str(path)!r} is the input file. Choose another name.")
@@ -52,8 +58,6 @@ def check_output(path: Path, source: Path) -> None:
         raise UserError(
             f"--output {str(path)!r} would become a part of the input. Put it elsewhere."
         )
-    if path.exists() and path.stat().st_size and not _holds_predictions(path):
-        raise UserError(f"{str(path)!r} exists and holds something else. Choose another --output.")
 
 
 def write_table(chunks: Iterable[pd.DataFrame], path: str | PathLike[str]) -> int:

@@ -34,6 +34,18 @@ def rate_histograms(rates: Mapping[str, np.ndarray]) -> Figure:
     return figure
 
 
+def units_over_time(history: Mapping[str, Mapping[int, float]]) -> Figure:
+    """`history` has, for each layer, its units left after each count of epochs."""
+    figure, axes = new_figure("Units left during the search", "epoch", "share of the layer's units")
+    for layer, units in list(history.items())[:_MOST_LAYERS]:
+        epochs, counts = np.transpose(sorted(units.items()))
+        label = f"{plain(layer)}: {counts[0]:,.0f} to {counts[-1]:,.0f}"
+        axes.plot(epochs, counts / counts[0], marker=".", label=label)
+    axes.set_ylim(0, 1.05)
+    axes.legend(frameon=False)
+    return figure
+
+
 def item_rates(users: np.ndarray, rates: np.ndarray) -> Figure:
     """Each item's dropout rate against its number of users."""
     figure, axes = new_figure("Dropout rates by popularity", "users of the item", "rate")

@@ -6,14 +6,17 @@ It loads no TensorFlow: each entry imports its network only when it builds one.
 from keras_lbd.training.dataset import Dataset
 from keras_lbd.training.errors import UserError, suggest
 from keras_lbd.training.settings.config import RunConfig
-from keras_lbd.training.settings.zoo import convnet, mlp, recommender, segmenter, vae
+from keras_lbd.training.settings.zoo import backbone, convnet, mlp, recommender, segmenter, vae
 from keras_lbd.training.settings.zoo.entry import ZooModel
 
-MODELS = {file.MODEL.name: file.MODEL for file in (mlp, convnet, segmenter, vae, recommender)}
+_FILES = (mlp, convnet, backbone, segmenter, vae, recommender)
+MODELS = {file.MODEL.name: file.MODEL for file in _FILES}
 
 
 def model_of(config: RunConfig, dataset: Dataset | None = None) -> ZooModel:
     """Finds the model that `--model` names, or else the usual one for the data."""
+    if config.model is None and config.backbone:
+        return backbone.MODEL
     if config.model is None:
         usual = (model for model in MODELS.values() if dataset and model.is_usual_for(dataset))
         return next(usual, mlp.MODEL)

@@ -4,6 +4,7 @@ import numpy as np
 
 from keras_lbd.training.dataset import Dataset
 from keras_lbd.training.settings.config import RunConfig
+from keras_lbd.training.settings.needs import Model
 from keras_lbd.training.settings.zoo.common import (
     array_scaling,
     check_images,
@@ -46,5 +47,6 @@ MODEL = ZooModel(
     "images, each with a class",
     defaults,
     builder,
+    has=(Model.CHAIN,),
     is_usual_for=lambda dataset: dataset.metadata.get("source") == "images",
 )

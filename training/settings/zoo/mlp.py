@@ -51,7 +51,7 @@ def defaults(config: RunConfig, dataset: Dataset) -> Settings:
         "folds": 5 if is_small and not dataset.stream else 1,
     }
     if dataset.numeric_targets(dataset.train):
-        _check_likelihood(config)
+        check_likelihood(config)
         chosen["likelihood"] = "gaussian"
     if isinstance(x, dict):
         room = min(_MOST_BIN_FEATURES, _MOST_BIN_CELLS // len(dataset.train)) // len(x)
@@ -106,7 +106,8 @@ def _likelihood(config: RunConfig, y: np.ndarray) -> Any:
     return family(TargetScale.of(y, config.target_transform, has_floor))
 
 
-def _check_likelihood(config: RunConfig) -> None:
+def check_likelihood(config: RunConfig) -> None:
+    """Refuses one that is no regressor's, or that takes no transform."""
     if config.likelihood == "bernoulli":
         raise UserError(
             f"For regression, --likelihood is gaussian, heteroscedastic, student_t or {COUNTS}."
@@ -129,6 +130,6 @@ MODEL = ZooModel(
     "classes or values for each row",
     defaults,
     builder,
-    has=(Model.INPUT_DROPOUT,),
+    has=(Model.INPUT_DROPOUT, Model.CHAIN),
     is_light=True,
 )

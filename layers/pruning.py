@@ -1,0 +1,52 @@
+"""A mask that learns which units to drop for good."""
+
+from typing import Any
+
+from keras import ops
+
+from keras_lbd.layers.base import BayesianDropout, Shape
+from keras_lbd.layers.noise import Tensor
+from keras_lbd.layers.passes import current_pass
+
+_START, _BOUND = 2.0, 8.0  # of the logits
+
+
+class PruningMask(BayesianDropout):
+    """Returns `x * z` in training, with no `1 / p`, and otherwise `x * p`.
+
+    Each unit has a logit of its own, as in L0-ARM (Li and Ji, 2019). It lasts only for the search,
+    and so is never stored.
+
+    Args:
+        gain: By how much a logit's steps exceed the optimizer's. Large steps tell units apart.
+    """
+
+    samples_at_prediction = False
+
+    def __init__(self, gain: float, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.gain = gain
+
+    def build(self, input_shape: Shape) -> None:
+        super().build(input_shape)
+        self.offsets = self.add_weight(self.rate_shape, "zeros", "float32", autocast=False)
+
+    def call(self, inputs: Tensor, training: bool = False) -> Tensor:
+        active = current_pass()
+        if training and active:
+            return active.masked(self, inputs)
+        return inputs * self.keep_probability()
+
+    @property
+    def needs_estimator(self) -> bool:
+        return True
+
+    def logits(self) -> Tensor:
+        """The log-odds of keeping each unit."""
+        return _BOUND * ops.tanh((_START + self.gain * self.offsets) / _BOUND)
+
+    def keep_probability(self) -> Tensor:
+        return ops.sigmoid(self.logits())
+
+    def mask(self, noise: Tensor, keep: Tensor) -> Tensor:
+        return ops.cast(noise < keep, "float32")

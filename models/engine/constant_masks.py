@@ -1,0 +1,59 @@
+"""The default samples as a graph with no loop and nothing random, which any runtime can run."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from keras import ops, tree
+
+from keras_lbd.layers.base import BayesianDropout
+from keras_lbd.layers.noise import Tensor
+from keras_lbd.layers.passes import Pass, Sampling
+from keras_lbd.models.engine.runner import HalfRun
+
+# For each row. Larger blocks need more memory, and smaller ones make a larger graph.
+_BLOCK_VALUES, _LEAST_BLOCK = 2**14, 5
+
+
+class ConstantMasks(Pass):
+    """Runs the networks that seed 0 gives these indices, on as many copies of the batch."""
+
+    def __init__(self, indices: Sequence[int]) -> None:
+        with tf.init_scope():
+            self._networks = [Sampling(0, index) for index in indices]
+
+    def masked(self, layer: BayesianDropout, inputs: Tensor) -> Tensor:
+        if not layer.samples_at_prediction:
+            return inputs
+        shape = (1, *layer.mask_shape(inputs)[1:])
+        with tf.init_scope():  # computed now, and not by the graph
+            noise = np.stack([network.next_noise(shape) for network in self._networks])
+            masks = np.asarray(layer.mask(tf.constant(noise), layer.keep_probability()))
+        by_network = _by_network(inputs, len(masks)) * ops.cast(masks, inputs.dtype)
+        return ops.reshape(by_network, (-1, *inputs.shape[1:]))
+
+
+def stack_with_constant_masks(finish: HalfRun, indices: range) -> Any:
+    """Gives the raw outputs of those samples; `(samples, rows, ...)`."""
+    made = [x for step in finish.steps for x in tree.flatten(step.outputs)]
+    if any(None in x.shape[1:] for x in made):
+        raise ValueError(
+            "Masks can be constants only if the inputs have a fixed size. Give the network one, "
+            "or use the SavedModel."
+        )
+    widest = max((math.prod(x.shape[1:]) for x in made), default=1)
+    size = max(_BLOCK_VALUES // widest, _LEAST_BLOCK)
+    blocks = []
+    for start in range(0, len(indices), size):
+        block = indices[start : start + size]
+        with ConstantMasks(block):
+            outputs = tree.flatten(finish.copied(len(block))())
+        blocks.append([_by_network(x, len(block)) for x in outputs])
+    stacks = tuple(map(ops.concatenate, map(list, zip(*blocks, strict=True))))
+    return stacks if stacks[1:] else stacks[0]
+
+
+def _by_network(x: Tensor, networks: int) -> Tensor:
+    return ops.reshape(x, (networks, -1, *x.shape[1:]))

@@ -1,0 +1,88 @@
+"""Converts a traced function for another runtime, and runs the result there."""
+
+import re
+import tempfile
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_lbd.models.serving.formats import LITERT, ONNX
+
+MANIFEST_KEY = "keras_lbd.json"  # in the file's metadata
+
+Arrays = dict[str, np.ndarray]
+
+
+class Runtime:
+    """One format. Its packages are extras, so each method imports what it needs."""
+
+    def convert(self, function: Any, manifest: str) -> bytes:
+        """Gives the file's content. Inputs and outputs keep the function's names."""
+        raise NotImplementedError
+
+    def run(self, content: bytes, inputs: Arrays) -> Arrays:
+        """Gives the outputs."""
+        raise NotImplementedError
+
+    def reason(self, error: Exception) -> str:
+        """Shortens the error of a conversion or a run."""
+        lacked = re.search(r"(?:TF Select ops|Custom ops): (.+)", str(error))
+        return f"it lacks {lacked[1]}" if lacked else str(error).strip().partition("\n")[0][:200]
+
+
+class Onnx(Runtime):
+    """ONNX, run by onnxruntime."""
+
+    _OPSET = 18
+
+    def convert(self, function: Any, manifest: str) -> bytes:
+        import tf2onnx
+
+        model, _ = tf2onnx.convert.from_function(function, function.input_signature, self._OPSET)
+        for value in (*model.graph.input, *model.graph.output):
+            for rows in value.type.tensor_type.shape.dim[:1]:
+                if not rows.dim_value:
+                    rows.dim_param = "rows"
+        model.metadata_props.add(key=MANIFEST_KEY, value=manifest)
+        return model.SerializeToString()
+
+    def run(self, content: bytes, inputs: Arrays) -> Arrays:
+        import onnxruntime
+
+        session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+        names = [each.name for each in session.get_outputs()]
+        return dict(zip(names, session.run(names, inputs), strict=True))
+
+
+class LiteRt(Runtime):
+    """LiteRT, with its built-in operations alone."""
+
+    def convert(self, function: Any, manifest: str) -> bytes:
+        import flatbuffers
+        from ai_edge_litert import schema_py_generated as schema
+
+        traced, holder = function.get_concrete_function(), tf.Module()
+        holder.weights = list(traced.variables)
+        with tempfile.TemporaryDirectory() as folder:  # only a SavedModel gives it a signature
+            tf.saved_model.save(holder, folder, signatures=traced)
+            content = tf.lite.TFLiteConverter.from_saved_model(folder).convert()
+        model, buffer, entry = (
+            schema.ModelT.InitFromPackedBuf(content),
+            schema.BufferT(),
+            schema.MetadataT(),
+        )
+        buffer.data = np.frombuffer(manifest.encode(), "uint8")
+        entry.name, entry.buffer = MANIFEST_KEY, len(model.buffers)
+        model.buffers, model.metadata = [*model.buffers, buffer], [*model.metadata, entry]
+        builder = flatbuffers.Builder(len(content) + len(manifest))
+        builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
+        return bytes(builder.Output())
+
+    def run(self, content: bytes, inputs: Arrays) -> Arrays:
+        from ai_edge_litert.interpreter import Interpreter
+
+        return Interpreter(model_content=content).get_signature_runner()(**inputs)
+
+
+RUNTIMES = {ONNX: Onnx(), LITERT: LiteRt()}

@@ -1,0 +1,63 @@
+"""Pretrained networks that turn raw photographs into features."""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import keras
+from keras import layers, tree
+
+from keras_lbd.models.bayesian import BayesianModel, like
+
+_PREFERRED_OUTPUTS = ("pooled_output", "sequence_output")
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """What a backbone expects: images of that size, as `pixels * scale + offset`."""
+
+    size: tuple[int, int]
+    scale: float | Sequence[float] = 1.0
+    offset: float | Sequence[float] = 0.0
+
+
+def feature_extractor(backbone: keras.Model, wanted: Preparation, channels: int) -> keras.Model:
+    """Makes a model from pixels of 0 to 255, in images of any size, to a vector for each."""
+    if len(backbone.inputs) != 1 or len(backbone.inputs[0].shape) != 4:
+        shapes = [x.shape for x in backbone.inputs]
+        raise ValueError(f"It must take one batch of images, but it takes {shapes}")
+    outputs = backbone.output
+    if isinstance(outputs, dict):
+        outputs = next((outputs[x] for x in _PREFERRED_OUTPUTS if x in outputs), outputs)
+    # As a plain model, one of stock layers opens without keras-hub.
+    core = keras.Model(backbone.inputs[0], tree.flatten(outputs)[-1], name="pretrained")
+    x = images = keras.Input((None, None, channels))
+    x = layers.Resizing(*wanted.size)(x)  # stretched and bilinear, as image files are
+    if channels == 1 and core.input_shape[-1] == 3:
+        x = layers.Concatenate()([x] * 3)
+    x = core(layers.Rescaling(wanted.scale, wanted.offset)(x))
+    pooling = {3: layers.GlobalAveragePooling1D, 4: layers.GlobalAveragePooling2D}.get(x.ndim)
+    return keras.Model(images, pooling()(x) if pooling else x, name="backbone")
+
+
+def fine_tunable(extractor: keras.Model, head: BayesianModel) -> BayesianModel:
+    """Gives one network of the extractor and the head's layers, all of which train."""
+    extractor.trainable = True
+    images = keras.Input(extractor.input_shape[1:])
+    network = keras.Sequential([images, extractor, *head.network.layers], name="fine_tuned")
+    return like(head, network)
+
+
+def packed(extractor: keras.Model) -> bytes:
+    """Gives its `.keras` file, in which it can go to other processes and machines."""
+    with tempfile.TemporaryDirectory() as folder:
+        extractor.save(file := Path(folder, "backbone.keras"))
+        return file.read_bytes()
+
+
+def unpacked(content: bytes) -> keras.Model:
+    """Opens a fresh copy of what `packed` gave."""
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, "backbone.keras")).write_bytes(content)
+        return keras.saving.load_model(file, safe_mode=True)

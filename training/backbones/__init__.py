@@ -1,0 +1,1 @@
+"""Finds a pretrained network, and embeds a data set's images with it."""

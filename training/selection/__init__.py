@@ -1,0 +1,1 @@
+"""`lbd select`: which rows to label next, and which labels to check."""

@@ -1,0 +1,61 @@
+"""A file of selected rows, into which someone may have typed labels since."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from keras_lbd.training.data.tables import schema as words
+from keras_lbd.training.data.tables.formats.opening import read_table
+from keras_lbd.training.data.tables.schema import Schema
+from keras_lbd.training.data.tables.table import name_key
+from keras_lbd.training.errors import UserError
+
+REASON = "selected_because"
+MOST_ROWS = 10_000
+
+
+def check_count(count: Any) -> None:
+    """Refuses a count of rows that is none, or more than anyone labels at once."""
+    if (
+        isinstance(count, bool)
+        or not isinstance(count, int | np.integer)
+        or not 1 <= count <= MOST_ROWS
+    ):
+        raise UserError(f"--count must be from 1 to {MOST_ROWS:,}; got {count!r}.")
+
+
+def has_label(cells: pd.DataFrame, about: dict[str, Any]) -> np.ndarray:
+    """Says of each row whether all its targets are filled in."""
+    if not about.get("schema"):
+        return np.zeros(len(cells), bool)
+    schema = Schema.from_json(about["schema"])
+    gaps = ["", *words.MISSING_WORDS, *words.PLACEHOLDER_WORDS, *map(str.lower, schema.missing)]
+    columns = {name_key(name): column for name, column in cells.items()}
+    is_filled = np.ones(len(cells), bool)
+    for part in schema.targets:
+        column = columns.get(name_key(part.target), pd.Series(None, cells.index))
+        is_filled &= (
+            column.notna() & ~column.astype(str).str.strip().str.lower().isin(gaps)
+        ).to_numpy()
+    return is_filled
+
+
+def check_replaceable(path: Path, about: dict[str, Any], columns: Any = None) -> None:
+    """Refuses to write over anything but an earlier selection that has gained no label.
+
+    `columns` are those of the new selection, once they are known.
+    """
+    if not (path.exists() and path.stat().st_size):
+        return
+    try:
+        old = read_table(path, [REASON], None).cells
+    except UserError:
+        old = pd.DataFrame()
+    is_ours = any(str(name).endswith(REASON) for name in old.columns)
+    is_widened = columns is not None and list(old.columns) != list(map(str, columns))
+    if not is_ours or is_widened or has_label(old, about).any():
+        raise UserError(
+            f"{str(path)!r} exists, and may hold labels or something else. Choose another --output."
+        )
