@@ -1,6 +1,7 @@
 """`lbd train` and `lbd predict` for Python."""
 
 import os
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from keras_lbd.display.training import train_and_show
 from keras_lbd.training.data.sources import ARRAYS_IN_MEMORY, TABLE_IN_MEMORY
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.libraries import own_random_state, quiet_libraries
-from keras_lbd.training.predict.locate import model_file
+from keras_lbd.training.predict.locate import locate_model
 from keras_lbd.training.predict.trained import TrainedModel, UserData, open_trained
 from keras_lbd.training.start import Request
 
@@ -77,8 +78,8 @@ def load(run: str | Path | TrainedModel) -> TrainedModel:
     """
     if isinstance(run, TrainedModel):
         return run
-    with model_file(run) as (path, found):
-        return open_trained(path, found)
+    with tempfile.TemporaryDirectory() as folder:
+        return open_trained(locate_model(run, Path(folder)))
 
 
 def _target_names(x: pd.DataFrame, y: Any) -> list[str]:

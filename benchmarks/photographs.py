@@ -14,9 +14,9 @@ from keras_lbd.training.start import Request
 
 BACKBONE = {"backbone": "hf://timm/resnet18.a1_in1k"}
 WAYS: dict[str, dict[str, Any]] = {
+    "fine-tuned": BACKBONE | {"fine_tune": True},
     "frozen": BACKBONE,
     "convnet": {},
-    "fine-tuned": BACKBONE | {"fine_tune": True},
 }
 FEW, NEW_CLASS = 100, "metal"
 

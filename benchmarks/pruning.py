@@ -15,12 +15,15 @@ WAYS = ("whole", "learned rates", "magnitude", "trained small")
 
 
 def fitted(way: str, seed: int) -> tuple[Any, Any]:
-    """Gives the model and its test rows. All ways have the same epochs and calibration."""
+    """Gives the model and its test rows. All ways have the same recipe and calibration."""
+    from keras_lbd.training.fit.defaults import with_defaults
     from keras_lbd.training.fit.members import fit_model
     from keras_lbd.training.fit.plan import make_plan
 
     config = images_config("mnist", hidden=(300, 100), seed=seed)
-    dataset, pruned = load_dataset(config), replace(config, prune=SHARE)
+    dataset = load_dataset(config)
+    pruned, _ = with_defaults(replace(config, prune=SHARE), dataset)
+    config = replace(pruned, prune=None)
     if way in ("whole", "learned rates"):
         return kept_model(f"mnist {way} {seed}", config if way == "whole" else pruned), dataset.test
     from keras_lbd.models.pruning.chain import Chain

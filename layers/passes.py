@@ -4,10 +4,10 @@
 to hand another flag down through nested layers. So a pass is a context: `with Sampling(...):`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from keras import ops
 
@@ -34,7 +34,10 @@ class Pass:
     def masked(self, layer: "BayesianDropout", inputs: Tensor) -> Tensor:
         """Gives the layer's output in this pass."""
         noise = self.noise(layer, inputs)
-        return inputs if noise is None else layer._apply(inputs, noise, layer.keep_probability())
+        return inputs if noise is None else layer._apply(inputs, noise, self._keep(layer))
+
+    def _keep(self, layer: "BayesianDropout") -> Tensor:
+        return layer.keep_probability()
 
     def __enter__(self) -> Self:
         self._token = _current.set(self)
@@ -74,11 +77,17 @@ class Twin(Pass):
 
 
 class Sampling(Pass):
-    """The `index`-th network sampled from `seed`. All rows share its masks."""
+    """The `index`-th network sampled from `seed`. All rows share its masks.
+
+    `keeps` may hold layers' keep probabilities, so that a loop need not compute them each time.
+    """
 
     _MOST_MASKS = 4096  # per pass; keeps the noise of different samples apart
 
-    def __init__(self, seed: Tensor, index: Tensor) -> None:
+    def __init__(
+        self, seed: Tensor, index: Tensor, keeps: Mapping[Any, Tensor] | None = None
+    ) -> None:
+        self._keeps = keeps or {}
         self._seed = ops.cast(seed, SEED_DTYPE)
         self._counter = ops.cast(index, SEED_DTYPE) * self._MOST_MASKS
 
@@ -91,3 +100,6 @@ class Sampling(Pass):
         """Draws the noise of this network's next mask."""
         self._counter += 1
         return uniform(shape, ops.stack([self._seed, self._counter]), per_replica=False)
+
+    def _keep(self, layer: "BayesianDropout") -> Tensor:
+        return self._keeps[layer] if layer in self._keeps else layer.keep_probability()

@@ -250,13 +250,16 @@ class BayesianModel(Trainer):
     def _samplers(self, features: Any) -> list[Sampler]:
         with Pass():
             finish = self._runner.prepare(features, False, is_sampled)
+        keeps = {layer: layer.keep_probability() for layer in self._runner.graph.training_masks()}
 
         def sample(seed: Tensor, index: Tensor) -> Tensor:
-            with Sampling(seed, index):
+            with Sampling(seed, index, keeps):
                 return finish()
 
         ways = finish.moments, partial(stack_with_constant_masks, finish)
-        return [Sampler(self.likelihood, sample, finish.unmasked, finish.kept, *ways)]
+        return [
+            Sampler(self.likelihood, sample, finish.unmasked, finish.kept, *ways, finish.widest)
+        ]
 
     def _one_pass_obstacle(self) -> str | None:
         return self._runner.one_pass_obstacle()

@@ -14,7 +14,8 @@ from keras import ops, tree
 from keras_lbd.layers.noise import Tensor
 from keras_lbd.models.engine import fit_data
 from keras_lbd.models.engine.runner import pooled
-from keras_lbd.models.engine.tracing import ON_TENSORFLOW, trace_once
+from keras_lbd.models.engine.tracing import trace_once
+from keras_lbd.models.exporting import export_model
 from keras_lbd.models.inference.batches import batches, conform, to_array
 from keras_lbd.models.inference.calibration import Calibration
 from keras_lbd.models.inference.packing import as_text, from_text
@@ -24,9 +25,7 @@ from keras_lbd.models.likelihoods.base import BaseLikelihood, Tensors
 from keras_lbd.models.novelty.detector import Novelty, Signs, contrast_of
 from keras_lbd.models.novelty.judging import TableBatch, judge
 from keras_lbd.models.serving.encoders import Encoder
-from keras_lbd.models.serving.export import DEFAULT_SAMPLES, Endpoints, Serving, write_saved_model
-from keras_lbd.models.serving.formats import SAVED_MODEL, format_of
-from keras_lbd.models.serving.portable import write_portable
+from keras_lbd.models.serving.export import DEFAULT_SAMPLES, Endpoints
 from keras_lbd.models.serving.table_encoder import TableEncoder
 
 FORMAT_VERSION = 2
@@ -151,35 +150,9 @@ class Predictor(keras.Model):
             >>> saved = tf.saved_model.load("saved_model")
             >>> saved.serve(x)["mean"]
         """
-        path = Path(filepath)
-        format = format_of(path, format)
         if kwargs:
             raise ValueError(f"`export` has no use for {', '.join(kwargs)}. Leave it out.")
-        if not ON_TENSORFLOW:
-            raise ValueError(
-                "Exporting needs the TensorFlow backend. Call `model.save('model.keras')`, then "
-                "load that file with KERAS_BACKEND=tensorflow and export it there."
-            )
-        if not self.built:
-            raise ValueError("Train the model, or call it once, before exporting it.")
-        if one_pass:
-            self._check_one_pass()
-        serving = Serving(
-            answer=self._served,
-            fixed_answer=self._served_with_constant_masks,
-            finish=self._served_at,
-            level=self.calibration.level,
-            has_every_level=self.calibration.has_every_level,
-            has_one_pass=not self._one_pass_obstacle(),
-            prefers_one_pass=one_pass,
-            values_per_sample=self._values_per_sample(),
-            specs=self._input_specs(),
-            others=self._other_endpoints(),
-        )
-        if format == SAVED_MODEL:
-            write_saved_model(self, serving, input_signature, self._manifest(), path)
-        else:
-            write_portable(serving, input_signature, self._manifest(), path, format)
+        export_model(self, Path(filepath), format, input_signature, one_pass)
         if verbose:
             print(f"Saved the model in {filepath}.")
 
@@ -337,36 +310,9 @@ class Predictor(keras.Model):
     def _result(self, summary: dict[str, Any], calibration: Calibration) -> Predictions:
         return self.likelihood.result(summary, calibration)
 
-    def _served(self, x: Any, samples: Tensor, seed: Tensor, one_pass: Tensor) -> Tensors:
-        """Gives what a SavedModel computes before it knows the level."""
-        batch = self._batch(x)
-
-        def summary(in_one_pass: bool) -> tuple[Tensors, Any]:
-            scales = self.likelihood.scales(self.calibration.suited(in_one_pass))
-            of = self._in_one_pass(batch, scales) if in_one_pass else batch
-            return self._summary(
-                of, ONE_PASS_DRAWS if in_one_pass else samples, seed, scales
-            ), scales
-
-        if self._one_pass_obstacle():
-            return self._judged(batch, *summary(False))
-        # One graph for both, so that reading the cells and judging the rows are traced only once.
-        chosen = ops.cond(one_pass, lambda: summary(True), lambda: summary(False))
-        return self._judged(batch, *chosen)
-
-    def _served_with_constant_masks(self, x: Any, one_pass: bool) -> Tensors:
-        """Gives the same for the default samples, with no loop and nothing random."""
-        scales = self.likelihood.scales(self.calibration.suited(one_pass))
-        if one_pass:
-            return self._answer_in_one_pass(x, DEFAULT_SAMPLES, 0, scales)
-        batch = self._batch(x)
-        fixed = [x.with_constant_masks(DEFAULT_SAMPLES, i) for i, x in enumerate(batch.samplers)]
-        summary = self._summary(replace(batch, samplers=fixed), DEFAULT_SAMPLES, 0, scales)
+    def _served(self, batch: Batch, summary: Tensors, scales: Any) -> Tensors:
+        """Gives what an export computes before it knows the level."""
         return self._judged(batch, summary, scales)
-
-    def _served_at(self, summary: Tensors, level: Tensor, one_pass: bool) -> Tensors:
-        outputs = self.likelihood.served(summary, self.calibration.suited(one_pass), level)
-        return {name: values for name, values in outputs.items() if not name.startswith("_")}
 
     def _raw_samples(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> list[Tensor]:
         drawn = self._batch(x).samplers[0].stack(samples, seed)

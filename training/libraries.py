@@ -6,8 +6,9 @@ import os
 import random
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
@@ -19,15 +20,22 @@ _QUIET_SETTINGS = {
 _NOISY_LOGGERS = ("absl", "tensorflow", "urllib3.connectionpool", "mlflow")
 
 
-def import_tensorflow() -> None:
-    """Imports it in silence. Its oneDNN banner ignores the log level, and comes from C++."""
+def import_tensorflow(without: Collection[str] = ()) -> None:
+    """Imports it in silence. Its oneDNN banner ignores the log level, and comes from C++.
+
+    Keras loads some packages merely because they are installed. It will not find those `without`.
+    """
     if "tensorflow" in sys.modules:
         return
+    hidden: dict[str, Any] = {name: None for name in without if name not in sys.modules}
+    sys.modules.update(hidden)
     gc.disable()  # an import makes no garbage, only a great deal for the collector to search
     try:
         with library_output_hidden():
             import keras  # noqa: F401
     finally:
+        for name in hidden:
+            del sys.modules[name]
         gc.freeze()
         gc.enable()
 

@@ -1,5 +1,6 @@
 """The commands. Each imports what is slow only after its arguments have been checked."""
 
+import gc
 import shlex
 import signal
 import sys
@@ -10,6 +11,7 @@ import typer
 
 from keras_lbd.cli import asking
 from keras_lbd.cli.comparing import compare_and_show, report_and_show
+from keras_lbd.cli.loading import load_model
 from keras_lbd.cli.options import DataName, Json, OnePass, Recipe, ReportFolder, Run, with_settings
 from keras_lbd.display import console, tables
 from keras_lbd.display.training import train_and_show
@@ -130,7 +132,7 @@ def export(
     one_pass: OnePass = False,
 ) -> None:
     """Write a run's model for TensorFlow alone, for onnxruntime or for LiteRT."""
-    trained = asking.load_model(run)
+    trained = load_model(run)
     from keras_lbd.models.serving.formats import format_of
 
     with library_output_hidden():
@@ -172,6 +174,8 @@ def main() -> None:
             raise
         console.say([message], "Error: ", "bold red")
         sys.exit(2)
+    finally:
+        gc.freeze()  # or Python would search all of TensorFlow's objects on its way out
 
 
 def _explanation(error: Exception) -> str | None:

@@ -1,23 +1,20 @@
 """The commands that ask a stored model about new rows."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
+from keras_lbd.cli.loading import load_model
 from keras_lbd.cli.options import Json, OnePass, Run, with_settings
 from keras_lbd.display import console, tables
 from keras_lbd.display.explanation import show_explanation
 from keras_lbd.display.unfamiliar import show_drift, show_tally
 from keras_lbd.training.data.sources import check_file
-from keras_lbd.training.libraries import import_tensorflow
 from keras_lbd.training.settings.config import settings_with
 from keras_lbd.training.settings.fields import Role
 from keras_lbd.training.settings.question import Question
 from keras_lbd.training.settings.table_options import TableOptions
-
-if TYPE_CHECKING:
-    from keras_lbd.training.predict.trained import TrainedModel
 
 _DRIFTED = 3  # the exit status; a crash has 1, and a user's mistake 2
 
@@ -219,16 +216,3 @@ def select(
     check_replaceable(path, model.metadata, chosen.columns)
     what = "whose labels to check" if wrong_labels else "to label"
     console.say([f"Wrote {write_table([chosen], path):,} rows {what} to {output}."])
-
-
-def load_model(run: str) -> "TrainedModel":
-    """Opens the model that `RUN` names, and says which run that is."""
-    from keras_lbd.training.predict.locate import model_file
-
-    with model_file(run) as (path, found):
-        if found:
-            console.say([f"Using run {found.info.run_id[:8]} ({found.info.run_name})."])
-        import_tensorflow()
-        from keras_lbd.training.predict.trained import open_trained
-
-        return open_trained(path, found)

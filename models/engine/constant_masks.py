@@ -37,14 +37,12 @@ class ConstantMasks(Pass):
 
 def stack_with_constant_masks(finish: HalfRun, indices: range) -> Any:
     """Gives the raw outputs of those samples; `(samples, rows, ...)`."""
-    made = [x for step in finish.steps for x in tree.flatten(step.outputs)]
-    if any(None in x.shape[1:] for x in made):
+    if math.isinf(finish.widest):
         raise ValueError(
             "Masks can be constants only if the inputs have a fixed size. Give the network one, "
             "or use the SavedModel."
         )
-    widest = max((math.prod(x.shape[1:]) for x in made), default=1)
-    size = max(_BLOCK_VALUES // widest, _LEAST_BLOCK)
+    size = max(_BLOCK_VALUES // int(finish.widest), _LEAST_BLOCK)
     blocks = []
     for start in range(0, len(indices), size):
         block = indices[start : start + size]

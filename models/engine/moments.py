@@ -123,7 +123,7 @@ def _scaled(layer: keras.Layer, x: Moments) -> Moments:
 
 def _layer_normalised(layer: layers.LayerNormalization, x: Moments) -> Moments:
     """Takes the layer's statistics to be their expected values."""
-    axes = tuple(layer.axis)
+    axes = tuple(axis % len(x.mean.shape) for axis in layer.axis)
     centred = x.mean - ops.mean(x.mean, axes, keepdims=True)
     square = ops.mean(ops.square(centred) + x.variance, axes, keepdims=True)
     shape = [size if axis in axes else 1 for axis, size in enumerate(x.mean.shape)]

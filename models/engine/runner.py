@@ -100,6 +100,12 @@ class HalfRun:
     values: Values
     training: bool
 
+    @property
+    def widest(self) -> float:
+        """The most values that one of those steps makes for a row; infinite if that varies."""
+        made = (x for step in self.steps for x in tree.flatten(step.outputs) if x is not None)
+        return max((math.prod(size or math.inf for size in x.shape[1:]) for x in made), default=1)
+
     def finish(self) -> Values:
         """Runs the other steps."""
         return self.runner.run(self.steps, dict(self.values), self.training)

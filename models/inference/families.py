@@ -14,7 +14,7 @@ from keras import ops
 from scipy import special
 
 from keras_lbd.layers.noise import Tensor
-from keras_lbd.models.inference.normal import erf
+from keras_lbd.models.inference.arithmetic import erf
 
 _ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
 _BISECTIONS = 22  # as many as float32 can use
@@ -141,7 +141,7 @@ class Counts(Normal):
     def value_at(self, score: Tensor, mean: Tensor, std: Tensor) -> Tensor:
         spread = std / (3 * (mean + 0.5))
         root = 1 - ops.minimum(ops.square(spread), _MOST_SKEW) + score * spread
-        return ops.floor((mean + 0.5) * ops.relu(root) ** 3)
+        return ops.floor((mean + 0.5) * ops.square(root) * ops.relu(root))
 
     def score_of(self, y: np.ndarray, mean: np.ndarray, std: np.ndarray) -> np.ndarray:
         spread = std / (3 * (mean + 0.5))

@@ -1,42 +1,13 @@
-"""The standard normal distribution, in operations that every export has."""
+"""The standard normal distribution: through a ReLU, and as a few points."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 
 import numpy as np
 from keras import ops
 from scipy.special import ndtri
 
 from keras_lbd.layers.noise import Tensor
-
-# Formula 7.1.26 of Abramowitz and Stegun (1964), which is off by at most 1.5e-7.
-_SHRINK = 0.3275911
-_COEFFICIENTS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
-
-_has_erf = ContextVar("keras_lbd_has_erf", default=True)
-
-
-def erf(x: Tensor) -> Tensor:
-    """Gives the error function."""
-    if _has_erf.get():
-        return ops.erf(x)
-    t, series = 1 / (1 + _SHRINK * ops.abs(x)), 0.0
-    for coefficient in _COEFFICIENTS:
-        series = (series + coefficient) * t
-    size = 1 - series * ops.exp(-ops.square(x))
-    return ops.where(x < 0, -size, size)
-
-
-@contextmanager
-def without_erf() -> Iterator[None]:
-    """Has `erf` use plain arithmetic, for a runtime that lacks the operation."""
-    token = _has_erf.set(False)
-    try:
-        yield
-    finally:
-        _has_erf.reset(token)
+from keras_lbd.models.inference.arithmetic import erf
 
 
 def rectified(mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 from keras import ops, tree
 
 from keras_lbd.layers.noise import Tensor
+from keras_lbd.models.inference.loops import stacked
 from keras_lbd.models.inference.normal import spread_points
 
 ONE_PASS_DRAWS = 32  # of each member's outputs
@@ -25,6 +26,7 @@ class Sampler(Generic[Family]):
         moments: Gives each raw output's mean and spread, in one pass. The spread is a standard
             deviation for each value, or for each row a square root of its covariance.
         constant: From the samples' indices, gives their outputs for seed 0 with constant masks.
+        widest: The most values that a layer behind a mask makes for one row.
         drawn: The outputs of all samples, if they have been drawn already.
     """
 
@@ -34,15 +36,15 @@ class Sampler(Generic[Family]):
     padding: Callable[[], Sequence[Tensor | None]]
     moments: Callable[[], Sequence[tuple[Tensor, Tensor]]]
     constant: Callable[[range], Tensor]
+    widest: float
     drawn: Tensor | None = None
 
     def stack(self, samples: Tensor, seed: Tensor, member: int = 0) -> Tensor:
         """The outputs of all samples; `(samples, rows, ...)`."""
         if self.drawn is not None:
             return self.drawn
-        return ops.map(
-            lambda i: self.draw(seed, member * samples + i), ops.arange(samples, dtype="int32")
-        )
+        outputs = len(self.likelihood.parts())  # type: ignore[attr-defined]
+        return stacked(lambda i: self.draw(seed, member * samples + i), samples, outputs)
 
     def replayed(self, samples: Tensor, seed: Tensor, member: int) -> "Sampler[Family]":
         """The same samples, drawn once and kept, for summarising more than once."""

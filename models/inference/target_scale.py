@@ -8,6 +8,7 @@ import numpy as np
 from keras import ops
 
 from keras_lbd.layers.noise import Tensor
+from keras_lbd.models.inference.arithmetic import expm1
 
 _MOST_OFFSET = 4096  # in standard deviations; up to here float32 keeps about four digits of each
 
@@ -77,7 +78,7 @@ class TargetScale:
         """Turns the network's value back into a deviation."""
         y = standardised * self.scale
         if self.origin:
-            return self.origin * ops.expm1(y) if self.log else y
+            return self.origin * expm1(y) if self.log else y
         return ops.exp(y + self.shift) if self.log else y + self.shift
 
     def restore_array(self, standardised: np.ndarray) -> np.ndarray:
@@ -100,4 +101,4 @@ class TargetScale:
         if not self.log:
             return self.restore(mean), variance
         mean = self.restore(mean + variance / (2 * self.scale))
-        return mean, ops.square(mean + self.origin) * ops.expm1(variance)
+        return mean, ops.square(mean + self.origin) * expm1(variance)

@@ -7,6 +7,7 @@ from keras import ops
 
 from keras_lbd.layers.noise import Tensor
 from keras_lbd.models.inference.calibration import Calibration, Scales
+from keras_lbd.models.inference.loops import summed
 from keras_lbd.models.inference.results import ClassPrediction, both_answers
 from keras_lbd.models.inference.sampling import Sampler
 from keras_lbd.models.likelihoods.base import BaseLikelihood, Tensors, doubt_at
@@ -34,11 +35,7 @@ class ClassLikelihood(BaseLikelihood):
                 each = self.mean(drawn / scales.temperature)
                 return ops.sum(each, axis=0), ops.sum(self.entropy(each), axis=0)
 
-            def add(index: Tensor, sums: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-                probabilities, entropy = one(index)
-                return sums[0] + probabilities, sums[1] + entropy
-
-            return ops.fori_loop(1, samples, add, one(0))
+            return summed(one, samples)
 
         count = ops.cast(samples, "float32") * len(samplers)
         sums = [member_sums(member) for member in range(len(samplers))]

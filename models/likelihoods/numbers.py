@@ -88,7 +88,7 @@ class NumberLikelihood(BaseLikelihood):
         """Widens each component, until far rows' intervals take in the training targets too."""
         mixture = self._mixture(summary)
         excess = ops.reshape(excess, (-1, *[1] * (len(mixture.scales.shape) - 2)))
-        weight = ops.sqrt(doubt_at(excess) * ops.log1p(ops.square(excess)))
+        weight = ops.sqrt(doubt_at(excess) * ops.log(1 + ops.square(excess)))
         offset = mixture.standardised_moments()[0] - scales.target_mean
         extra = weight * (ops.square(scales.target_std) + ops.square(offset))
         if self.target.log:

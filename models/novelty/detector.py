@@ -35,7 +35,8 @@ class Signs(NamedTuple):
         each = [cloud.distances(h) for cloud, h in zip(clouds, self.hidden, strict=True)]
         faintness = -ops.log(ops.maximum(self.contrast, 1e-30))
         scores = ops.stack([lengths(self.hidden[0]), faintness, sum(each) / len(each)], axis=1)
-        return ops.concatenate([scores, self.anomaly], axis=1)
+        # LiteRT cannot join a tensor that has no columns.
+        return ops.concatenate([scores, self.anomaly], axis=1) if self.anomaly.shape[1] else scores
 
 
 @dataclass(frozen=True)

@@ -88,14 +88,18 @@ def write_saved_model(
     sampling = [tf.TensorSpec((), "int32", "samples"), tf.TensorSpec((), "int64", "seed")]
     any_rows = [tf.TensorSpec((None, *x.shape[1:]), x.dtype) for x in inputs]
 
-    @tf.function(input_signature=[any_rows, *sampling, tf.TensorSpec((), "bool")], autograph=False)
-    def answer(x: list[tf.Tensor], samples: tf.Tensor, *how: tf.Tensor) -> Any:
+    def summary(x: list[tf.Tensor], samples: tf.Tensor, *how: tf.Tensor) -> Any:
         tf.debugging.assert_positive(samples, "`samples` must be at least 1")
         return serving.answer(serving.packed(x), samples, *how)
 
+    # As a concrete function it is traced once, and not again while the archive is written.
+    answer = tf.function(summary, autograph=False).get_concrete_function(
+        any_rows, *sampling, tf.TensorSpec((), "bool")
+    )
+
     def sampled(x: list[tf.Tensor], samples: tf.Tensor, seed: tf.Tensor, level: Any) -> Any:
         def of(rows: list[tf.Tensor]) -> Any:
-            return serving.finish(answer(rows, samples, seed, False), level, False)
+            return serving.finish(answer(rows, samples, seed, tf.constant(False)), level, False)
 
         if not serving.values_per_sample:
             return of(x)
@@ -117,7 +121,8 @@ def write_saved_model(
         return sampled(x, samples, seed, level)
 
     def one_pass(*x: tf.Tensor) -> Any:
-        return serving.finish(answer(list(x), 1, 0, True), serving.level, True)
+        unused = tf.constant(1), tf.constant(0, "int64")
+        return serving.finish(answer(list(x), *unused, tf.constant(True)), serving.level, True)
 
     with drafted(folder) as draft:
         archive = keras.export.ExportArchive()

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_lbd.models.inference.normal import without_erf
+from keras_lbd.models.inference.arithmetic import plain_arithmetic
 from keras_lbd.models.serving.export import Serving
 from keras_lbd.models.serving.formats import ONNX, TITLES
 from keras_lbd.models.serving.runtimes import MANIFEST_KEY, RUNTIMES
@@ -33,7 +33,7 @@ def write_portable(
         outputs = serving.finish(summary, serving.level, serving.prefers_one_pass)
         return {name: x for name, x in sorted(outputs.items()) if x.dtype != tf.string}
 
-    with without_erf():
+    with plain_arithmetic():
         serve.get_concrete_function()
     runtime, rows = RUNTIMES[format], _trial_rows(inputs)
     try:

@@ -39,7 +39,11 @@ class Onnx(Runtime):
     def convert(self, function: Any, manifest: str) -> bytes:
         import tf2onnx
 
-        model, _ = tf2onnx.convert.from_function(function, function.input_signature, self._OPSET)
+        # Left to itself it would choose by multiplying, which lets a NaN through.
+        as_where = {"SelectV2": (lambda *_: None, ["Where"])}
+        model, _ = tf2onnx.convert.from_function(
+            function, function.input_signature, self._OPSET, custom_op_handlers=as_where
+        )
         for value in (*model.graph.input, *model.graph.output):
             for rows in value.type.tensor_type.shape.dim[:1]:
                 if not rows.dim_value:

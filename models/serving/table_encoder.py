@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from keras_lbd.models.inference.arithmetic import asinh
 from keras_lbd.models.serving import cell_text
 from keras_lbd.models.serving.columns import ColumnEncoding
 from keras_lbd.models.serving.export import Endpoints
@@ -128,7 +129,7 @@ def _number_features(numbers: tf.Tensor, columns: list[ColumnEncoding]) -> list[
     missing = tf.math.is_nan(numbers)
     values = tf.where(missing, of_each("fill"), numbers)
     # Linear within a few standard deviations, so that an outlier cannot swamp the network.
-    standard = 3 * tf.asinh((values - of_each("centre")) / (3 * of_each("scale")))
+    standard = 3 * asinh((values - of_each("centre")) / (3 * of_each("scale")))
     flags = _repeated(missing, columns, [column.flags_missing for column in columns])
 
     edges = [np.array(column.edges, "float64") for column in columns]

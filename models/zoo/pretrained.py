@@ -11,6 +11,7 @@ from keras import layers, tree
 from keras_lbd.models.bayesian import BayesianModel, like
 
 _PREFERRED_OUTPUTS = ("pooled_output", "sequence_output")
+_MOST_STAGES = 3
 
 
 @dataclass(frozen=True)
@@ -27,18 +28,31 @@ def feature_extractor(backbone: keras.Model, wanted: Preparation, channels: int)
     if len(backbone.inputs) != 1 or len(backbone.inputs[0].shape) != 4:
         shapes = [x.shape for x in backbone.inputs]
         raise ValueError(f"It must take one batch of images, but it takes {shapes}")
-    outputs = backbone.output
-    if isinstance(outputs, dict):
-        outputs = next((outputs[x] for x in _PREFERRED_OUTPUTS if x in outputs), outputs)
+    pooled = list(map(_pooled, _feature_maps(backbone)))
+    features = layers.Concatenate()(pooled) if pooled[1:] else pooled[0]
     # As a plain model, one of stock layers opens without keras-hub.
-    core = keras.Model(backbone.inputs[0], tree.flatten(outputs)[-1], name="pretrained")
+    core = keras.Model(backbone.inputs[0], features, name="pretrained")
     x = images = keras.Input((None, None, channels))
     x = layers.Resizing(*wanted.size)(x)  # stretched and bilinear, as image files are
     if channels == 1 and core.input_shape[-1] == 3:
         x = layers.Concatenate()([x] * 3)
-    x = core(layers.Rescaling(wanted.scale, wanted.offset)(x))
+    x = layers.Rescaling(wanted.scale, wanted.offset)(x)
+    return keras.Model(images, core(x), name="backbone")
+
+
+def _feature_maps(backbone: keras.Model) -> list[keras.KerasTensor]:
+    """Earlier stages know more of texture, and are less bound to the classes it was trained on."""
+    if stages := getattr(backbone, "pyramid_outputs", None):
+        return [stages[level] for level in sorted(stages)][-_MOST_STAGES:]
+    outputs = backbone.outputs[-1] if isinstance(backbone, keras.Sequential) else backbone.output
+    if isinstance(outputs, dict):
+        outputs = next((outputs[x] for x in _PREFERRED_OUTPUTS if x in outputs), outputs)
+    return tree.flatten(outputs)[-1:]
+
+
+def _pooled(x: keras.KerasTensor) -> keras.KerasTensor:
     pooling = {3: layers.GlobalAveragePooling1D, 4: layers.GlobalAveragePooling2D}.get(x.ndim)
-    return keras.Model(images, pooling()(x) if pooling else x, name="backbone")
+    return pooling()(x) if pooling else x
 
 
 def fine_tunable(extractor: keras.Model, head: BayesianModel) -> BayesianModel:

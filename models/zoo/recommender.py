@@ -105,9 +105,9 @@ class Recommender(Autoencoder):
     def _top_unseen(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> dict[str, Any]:
         return top_unseen(self._answer(x, samples, seed, scales)["mean"], x)
 
-    def _served(self, x: Any, samples: Tensor, seed: Tensor, one_pass: Tensor) -> Tensors:
-        outputs = super()._served(x, samples, seed, one_pass)
-        outputs |= top_unseen(outputs["mean"], x)
+    def _served(self, batch: Batch, summary: Tensors, scales: Any) -> Tensors:
+        outputs = super()._served(batch, summary, scales)
+        outputs |= top_unseen(outputs["mean"], batch.features)
         if ids := self.metadata.get("items"):
             outputs["top_item_ids"] = tf.gather(["", *ids], outputs["top_items"] + 1)
         return outputs

@@ -178,7 +178,7 @@ REFUSED = {
     r"old \.h5 format": lambda model, folder: model.fit(
         X, Y, callbacks=[callbacks.ModelCheckpoint(str(folder / "model.h5"))]
     ),
-    "Name a folder": lambda model, folder: model.export(folder / "model.tflite"),
+    "Name a folder": lambda model, folder: model.export(folder / "model.xml"),
     "no use for opset": lambda model, folder: model.export(folder / "saved", opset=13),
     "must fit the inputs": lambda model, folder: model.export(
         folder / "saved", input_signature=[tf.TensorSpec((None, 9))]

@@ -41,9 +41,13 @@ def _downloaded(repository: str) -> Path:
     """A copy in Hugging Face's cache needs no network."""
     import huggingface_hub as hub
 
-    config = (
-        hub.try_to_load_from_cache(repository, "config.json") if _is_valid(repository) else None
+    unknown = UserError(
+        f"Hugging Face has no open model {repository!r}. Check the name, which is like {EXAMPLE}, "
+        "or for a private model set HF_TOKEN."
     )
+    if not re.fullmatch(r"\w+([.-]\w+)*/\w+([.-]\w+)*", repository):
+        raise unknown
+    config = hub.try_to_load_from_cache(repository, "config.json")
     if isinstance(config, str) and _has_weights(Path(config).parent):
         return Path(config).parent
     try:
@@ -53,19 +57,12 @@ def _downloaded(repository: str) -> Path:
         return Path(hub.snapshot_download(repository, allow_patterns=_PRESET_FILES))
     except Exception as error:  # its HTTP client's errors are not its own
         status = getattr(getattr(error, "response", None), "status_code", None)
-        if status in (401, 403, 404) or not _is_valid(repository):
-            raise UserError(
-                f"Hugging Face has no open model {repository!r}. Check the name, which is like "
-                f"{EXAMPLE}, or for a private model set HF_TOKEN."
-            ) from error
+        if status in (401, 403, 404):
+            raise unknown from error
         raise UserError(
             f"Cannot download {_HUB}{repository} ({type(error).__name__}). Check the network, or "
             "fetch it elsewhere and give --backbone its folder."
         ) from error
-
-
-def _is_valid(repository: str) -> bool:
-    return re.fullmatch(r"\w+([.-]\w+)*/\w+([.-]\w+)*", repository) is not None
 
 
 def _has_weights(folder: Path) -> bool:

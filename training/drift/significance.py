@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.stats import hypergeom, norm
+import scipy  # which loads `stats` only when it is used
 
 from keras_lbd.training.drift.histograms import Histogram
 
@@ -30,13 +30,15 @@ def p_value(training: Histogram, batch: Histogram) -> float:
 def exact_p_value(old: np.ndarray, old_rows: int, new: np.ndarray, new_rows: int) -> float:
     """Runs Fisher's test on each count, both ways, with Bonferroni's correction."""
     drawn = old_rows + new_rows, old + new, old_rows
-    tails = np.minimum(hypergeom.cdf(old, *drawn), hypergeom.sf(old - 1, *drawn))
+    tails = np.minimum(
+        scipy.stats.hypergeom.cdf(old, *drawn), scipy.stats.hypergeom.sf(old - 1, *drawn)
+    )
     return float(np.minimum(2 * len(old) * np.nan_to_num(tails, nan=1).min(), 1))
 
 
 def more_often_p_value(old: int, old_rows: int, new: int, new_rows: int) -> float:
     """Runs Fisher's test of whether a thing has become commoner."""
-    return float(hypergeom.cdf(old, old_rows + new_rows, old + new, old_rows))
+    return float(scipy.stats.hypergeom.cdf(old, old_rows + new_rows, old + new, old_rows))
 
 
 def holm(p_values: Sequence[float]) -> np.ndarray:
@@ -61,4 +63,4 @@ def _rank_p_value(old: np.ndarray, new: np.ndarray, scores: np.ndarray) -> float
     if variance < 1e-12 or abs(third) / variance**1.5 > _MOST_SKEW * math.sqrt(fewer):
         return 1.0
     error = math.sqrt(variance * old.sum() * new.sum() / (rows - 1))
-    return float(2 * norm.sf(abs(new @ scores) / error))
+    return float(2 * scipy.stats.norm.sf(abs(new @ scores) / error))

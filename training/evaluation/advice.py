@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 import numpy as np
-from scipy.stats import binom, ttest_rel
+import scipy  # which loads `stats` only when it is used
 
 from keras_lbd.models.engine.advice import have_collapsed
 from keras_lbd.training.evaluation.scores import Scores
@@ -49,7 +49,10 @@ def baseline_warnings(
     best = min(errors, key=errors.__getitem__)
     if errors[best] >= _CLEARLY_BETTER * errors[""]:
         return []
-    if not ttest_rel(losses[best], losses[""], alternative="less").pvalue < _SIGNIFICANCE:
+    if (
+        not scipy.stats.ttest_rel(losses[best], losses[""], alternative="less").pvalue
+        < _SIGNIFICANCE
+    ):
         return []
     fix = "Use it for predictions, or try more --epochs or wider --hidden layers."
     if is_ordered and best == "linear":
@@ -89,5 +92,5 @@ def coverage_warnings(scores: Scores, rows: int, level: float) -> list[str]:
 
 def falls_short(coverage: float, rows: int, level: float, tests: int = 1) -> bool:
     """Says whether coverage is below the level by more than chance explains in that many tests."""
-    by_chance = binom.cdf(round(coverage * rows), rows, level)
+    by_chance = scipy.stats.binom.cdf(round(coverage * rows), rows, level)
     return coverage < level - _LEAST_SHORTFALL and by_chance < _SIGNIFICANCE / tests

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
-from sklearn.metrics import average_precision_score, roc_auc_score
 
 from keras_lbd.models.inference.calibration import Calibration
 from keras_lbd.training.evaluation.scores import Weights, average
@@ -43,6 +42,8 @@ def confusion_matrix(
 
 def _ranking(y: np.ndarray, probabilities: np.ndarray, weights: Weights) -> dict[str, float]:
     """Of two classes the second is the positive one. More are each set against the rest."""
+    from sklearn.metrics import average_precision_score, roc_auc_score  # slow to import
+
     if len(present := np.unique(y)) < 2:
         return {}
     positives = [1] if probabilities.shape[1] == 2 else present

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 
 import numpy as np
-from sklearn.metrics import roc_auc_score
 
 Curve = dict[str, list[float]]  # "x" and "y"
 Weights = np.ndarray | None  # of the rows
@@ -43,6 +42,8 @@ def auroc(usual: np.ndarray, unusual: np.ndarray, floor: float = -np.inf) -> flo
 
     Scores below `floor` are rounding error, and scores that overflowed count as the highest.
     """
+    from sklearn.metrics import roc_auc_score  # slow to import, and prediction has no use for it
+
     scores = np.nan_to_num(np.maximum(np.concatenate([usual, unusual]), floor), nan=np.inf)
     is_unusual = np.repeat([0, 1], [len(usual), len(unusual)])
     return float(roc_auc_score(is_unusual, scores.clip(max=1e38)))

@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Any
 
 import numpy as np
-from scipy.stats import binom
+from scipy.special import bdtrc
 
 from keras_lbd.models.inference.results import Familiarity
 from keras_lbd.models.predictor import Predictor
@@ -41,7 +41,7 @@ class Tally:
     def is_alarming(self) -> bool:
         """Whether far more rows were flagged than ordinary data would have."""
         tolerated = min(_TOLERATED * self.usual_share, (1 + self.usual_share) / 2)
-        return bool(binom.sf(self.flagged - 1, self.rows, tolerated) < _SIGNIFICANCE)
+        return bool(bdtrc(self.flagged - 1, self.rows, tolerated) < _SIGNIFICANCE)
 
     def summary(self) -> list[str]:
         """Says it in a sentence or two, or not at all for a model with no threshold."""

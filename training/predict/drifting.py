@@ -17,7 +17,6 @@ from keras_lbd.training.picture_file import write_plot
 from keras_lbd.training.predict.answers import new_rows_for
 from keras_lbd.training.settings.table_options import TableOptions
 from keras_lbd.training.tasks import task_of
-from keras_lbd.training.tracking.drift_log import log_drift
 
 
 @dataclass(frozen=True)
@@ -39,6 +38,8 @@ class Drift:
 
     def log(self, run_id: str | None, data: Any) -> tuple[str, int]:
         """Adds the batch to the model's drift run in MLflow, and gives its id and the step."""
+        from keras_lbd.training.tracking.drift_log import log_drift  # MLflow is slow to import
+
         # A model has the same reference in its run and in all its exports.
         key = hashlib.sha256(self.reference.to_text().encode()).hexdigest()
         source = {"file": Path(data).name} if isinstance(data, str | Path) else {}

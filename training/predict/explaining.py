@@ -7,7 +7,6 @@ from typing import Any
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.evaluation.plots.importance import importance_figure
 from keras_lbd.training.picture_file import write_plot
-from keras_lbd.training.tracking import store
 
 _GIVE_ROWS = "Give it a file of labelled rows that it was not trained on."
 
@@ -16,6 +15,8 @@ def kept_explanation(run: str | None) -> dict[str, Any]:
     """Reads what the run measured on its test rows."""
     if run is None or (run != "latest" and Path(run).expanduser().exists()):
         raise UserError(f"A model outside MLflow keeps no test rows to explain it on. {_GIVE_ROWS}")
+    from keras_lbd.training.tracking import store  # MLflow is slow to import
+
     client = store.connect()
     found = store.find_run(client, run)
     if all(x.path != store.EXPLANATION_FILE for x in client.list_artifacts(found.info.run_id)):

@@ -9,7 +9,6 @@ from typing import Any, TypeAlias
 import keras
 import numpy as np
 import pandas as pd
-from mlflow.entities import Run
 
 from keras_lbd.models.predictor import Predictor
 from keras_lbd.models.serving.formats import SAVED_MODEL
@@ -20,10 +19,10 @@ from keras_lbd.training.libraries import quiet_libraries
 from keras_lbd.training.picture_file import check_plot
 from keras_lbd.training.predict import answers, explaining
 from keras_lbd.training.predict.drifting import measure_drift
+from keras_lbd.training.predict.locate import Located
 from keras_lbd.training.selection.files import check_count
 from keras_lbd.training.settings.question import Question
 from keras_lbd.training.settings.table_options import TableOptions
-from keras_lbd.training.tracking import store
 
 UserData: TypeAlias = str | Path | pd.DataFrame | np.ndarray | tuple[Any, Any]
 Records: TypeAlias = Mapping[str, Any] | pd.Series | list[Mapping[str, Any]]
@@ -230,11 +229,9 @@ class TrainedModel:
         return pd.DataFrame(data) if isinstance(data, list) else data
 
 
-def open_trained(path: Path, run: Run | None) -> TrainedModel:
-    """Opens what `model_file` found."""
-    if run is None:
-        return TrainedModel(_open(path))
-    return TrainedModel(_open(path), run.info.run_id, store.test_metrics(run))
+def open_trained(found: Located) -> TrainedModel:
+    """Opens what `locate_model` found."""
+    return TrainedModel(_open(found.path), found.run_id, found.metrics)
 
 
 def _warn_of(tally: Tally) -> None:

@@ -19,7 +19,6 @@ from keras_lbd.models.serving.table_encoder import TableEncoder
 from keras_lbd.training.dataset import Dataset, Inputs, Rows, take
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.evaluation import advice
-from keras_lbd.training.evaluation.baselines import predict_baselines
 from keras_lbd.training.evaluation.heads import Head, heads_of, targets_of
 from keras_lbd.training.evaluation.plots.calibration import calibration_figures, reliability_diagram
 from keras_lbd.training.evaluation.plots.confusion import confusion_figure
@@ -199,6 +198,8 @@ class Supervised(Task):
     def _set_beside_baselines(
         self, found: Evaluation, model: Any, final: list[Answered], rows: TrainingRows, test: Rows
     ) -> None:
+        from keras_lbd.training.evaluation.baselines import predict_baselines  # slow to import
+
         by_rival: dict[str, dict[Head, dict[str, float]]] = {}
         for (head, kind, y, ours), train_y in zip(
             final, targets_of(model, rows.raw.y), strict=True

@@ -25,7 +25,7 @@ _FROZEN = {
 _FINE_TUNED = {
     "hidden": (),
     "input_rate": 0.1,
-    "learning_rate": 1e-3,
+    "learning_rate": 7e-4,
     "batch_size": 32,
     "keep_best": False,
 }

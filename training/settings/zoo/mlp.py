@@ -37,6 +37,8 @@ _IMAGE = {
     "epochs": 20,
     "keep_best": False,
 }
+# A small network takes larger steps, and the search takes as long as the fit after it.
+_PRUNED_IMAGE = {"learning_rate": 6e-3, "weight_decay": 0.05, "epochs": 40}
 
 
 def defaults(config: RunConfig, dataset: Dataset) -> Settings:
@@ -58,7 +60,7 @@ def defaults(config: RunConfig, dataset: Dataset) -> Settings:
         chosen |= _TABLE | {"bins": min(16 if rows < 2_000 else 32, room)}
         chosen["gates"] = rows >= _LEAST_GATED_ROWS
     elif _are_images(x):
-        chosen |= _IMAGE
+        chosen |= (_IMAGE | _PRUNED_IMAGE) if config.prune else _IMAGE
     elif dataset.class_names:
         chosen |= _FEW_SMALL_IMAGES if rows < 2_000 else _SMALL_IMAGE
     else:
