@@ -29,7 +29,7 @@ _SCALES_SHARE = 0.3  # of the rows; two numbers need fewer than the conformal sc
 _CLOUD_SHARE = 0.5
 _LEAST_ROWS = 20
 _MOST_VALUES, _MOST_SIGNS = 20_000_000, 20_000  # sampled outputs, and rows for novelty
-_MOST_BACKGROUND_FEATURES = 256
+_MOST_BACKGROUND_FEATURES = 255  # an array with more is taken for an image
 
 
 class _Pool:

@@ -237,16 +237,6 @@ class Predictor(keras.Model):
         summary = self._summary(self._in_one_pass(batch, scales), ONE_PASS_DRAWS, seed, scales)
         return self._judged(batch, summary, scales)
 
-    def _sketched(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> Any:
-        batch = self._batch(x)
-        if self._one_pass_obstacle():
-            summary = self._summary(batch, samples, seed, scales)
-        else:
-            summary = self._summary(self._in_one_pass(batch, scales), ONE_PASS_DRAWS, seed, scales)
-        signs = self._signs(batch, summary)[0]
-        verdict = judge(self.novelty, signs, batch.table, None)[1] if self.novelty else {}
-        return summary | verdict, signs.hidden[-1]
-
     def _in_one_pass(self, batch: Batch, scales: Any) -> Batch:
         self._check_one_pass()
         widenings = [each.widening for each in self.likelihood.split(scales)]
@@ -289,48 +279,12 @@ class Predictor(keras.Model):
         """Says how badly each feature is rebuilt, for a model that rebuilds them."""
         return None
 
-    def _inspected(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> Any:
-        batch = self._batch(x)
-        summary = self._summary(batch, samples, seed, scales) if self._SCORES_ANOMALIES else {}
-        signs, gist = self._signs(batch, summary)
-        if self.novelty is None:
-            return signs, gist
-        values = tuple(batch.table.values) if batch.table else ()
-        return judge(self.novelty, signs, batch.table, self._misfits(batch))[1], gist, values
-
-    def _three_answers(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> Any:
-        batch = self._batch(x)
-        kept = [each.replayed(samples, seed, i) for i, each in enumerate(batch.samplers)]
-        calibrated, raw = (
-            self._summary(replace(batch, samplers=kept), samples, seed, each)
-            for each in (scales, self.likelihood.scales(Calibration()))
-        )
-        return self._judged(batch, calibrated, scales), calibrated, raw
-
     def _result(self, summary: dict[str, Any], calibration: Calibration) -> Predictions:
         return self.likelihood.result(summary, calibration)
 
     def _served(self, batch: Batch, summary: Tensors, scales: Any) -> Tensors:
         """Gives what an export computes before it knows the level."""
         return self._judged(batch, summary, scales)
-
-    def _raw_samples(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> list[Tensor]:
-        drawn = self._batch(x).samplers[0].stack(samples, seed)
-        return [ops.moveaxis(outputs, 0, 1) for outputs in tree.flatten(drawn)]
-
-    def _raw_in_one_pass(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> Any:
-        drawn = self._in_one_pass(self._batch(x), scales).samplers[0].stack(ONE_PASS_DRAWS, seed)
-        return [ops.moveaxis(outputs, 0, 1) for outputs in tree.flatten(drawn)]
-
-    def _kept(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> Tensors:
-        kept = enumerate(self._batch(x).samplers[0].padding())
-        return {str(index): ops.cast(each, "bool") for index, each in kept if each is not None}
-
-    def _has_steps(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> Tensor:
-        kept, rows = self._kept(x, samples, seed, scales), ops.shape(tree.flatten(x)[0])[0]
-        if len(kept) < len(self.likelihood.parts()):
-            return ops.ones((rows,), "bool")
-        return ops.any(ops.concatenate([ops.reshape(k, (rows, -1)) for k in kept.values()], 1), 1)
 
     def _most_batch_rows(self) -> int | None:
         """A network for images of any size may enlarge them, so small ones are no small work."""

@@ -65,6 +65,16 @@ def test_a_checkpoint_fits_the_network_that_its_config_builds(stored, monkeypatc
     assert int(network.optimizer.iterations) == plan.config.epochs * plan.steps_per_epoch
 
 
+@folders_with("both_ways.keras")
+def test_a_pruned_model_or_a_backbone_predicts_as_it_did(stored):
+    expected = json.loads((stored / "expected.json").read_text())
+    model, x = keras.saving.load_model(stored / "both_ways.keras"), np.float32(expected["x"])
+    for way in ("sampled", "one_pass"):
+        result = model.predict_distribution(x, one_pass=way == "one_pass")
+        for name, values in expected[way].items():
+            np.testing.assert_allclose(getattr(result, name), values, atol=1e-5)
+
+
 @folders_with("export.tar.xz")
 def test_an_export_predicts_as_it_did(stored, tmp_path):
     with tarfile.open(stored / "export.tar.xz") as archive:

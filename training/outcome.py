@@ -116,7 +116,7 @@ def explained(error: DivergedError, plan: Plan, writer: RunWriter) -> DivergedEr
     rate, kept = plan.config.learning_rate or 0, ""
     if error.last_good is not None:
         model = described(plan.task.assemble([error.last_good], plan.rows.encoder), plan.dataset)
-        artifacts.log_model_file(writer, model, _LAST_GOOD_FOLDER)
+        artifacts.log_model_file(writer, plan.for_raw_rows(model), _LAST_GOOD_FOLDER)
         kept = f" The last good checkpoint is the run's {_LAST_GOOD_FOLDER}/{store.MODEL_FILE}."
     adam = "" if plan.config.optimizer == "adam" else ", or --optimizer adam"
     return DivergedError(

@@ -5,7 +5,7 @@ import shlex
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 
@@ -126,8 +126,7 @@ def export(
         Path, typer.Argument(metavar="PATH", help="A new folder, or a .onnx or .tflite file.")
     ],
     format: Annotated[
-        Literal["tf_saved_model", "onnx", "litert"],
-        typer.Option(case_sensitive=False, help="By default, what PATH ends in."),
+        str, typer.Option(help="Or onnx or litert, which PATH's ending chooses too.")
     ] = "tf_saved_model",
     one_pass: OnePass = False,
 ) -> None:

@@ -63,7 +63,7 @@ def test_a_frozen_backbone_takes_raw_images_through_every_door(store, photos, pr
 
     saved = tf.saved_model.load(store.download_artifacts(trained.run_id, "saved_model"))
     answer = loaded.predict(photos / "blue/0.png").iloc[0]
-    assert saved.serve(image)["mean"][0, 0] == pytest.approx(answer.probability_blue, abs=1e-5)
+    np.testing.assert_allclose(saved.serve(image)["mean"][0, 0], answer.probability_blue, 1e-5)
     assert np.argmax(saved.serve(np.repeat(image, 3, axis=1))["mean"]) == 0  # at another size
     assert saved.serve(np.full_like(image, 255))["unfamiliar"]
 

@@ -36,9 +36,9 @@ def has_label(cells: pd.DataFrame, about: dict[str, Any]) -> np.ndarray:
     is_filled = np.ones(len(cells), bool)
     for part in schema.targets:
         column = columns.get(name_key(part.target), pd.Series(None, cells.index))
-        is_filled &= (
-            column.notna() & ~column.astype(str).str.strip().str.lower().isin(gaps)
-        ).to_numpy()
+        text = column.astype(str).str.strip().str.lower()
+        is_class = text.isin([name.lower() for name in part.class_names])  # one may be "unknown"
+        is_filled &= (column.notna() & (is_class | ~text.isin(gaps))).to_numpy()
     return is_filled
 
 

@@ -9,13 +9,14 @@ import numpy as np
 import pandas as pd
 
 from keras_lbd.models.asking import sketch
+from keras_lbd.models.inference.results import Familiarity
 from keras_lbd.models.predictor import Predictor
 from keras_lbd.models.serving.table_encoder import TableEncoder
 from keras_lbd.training.data.new_rows import NewRows
 from keras_lbd.training.data.tables.writing import join_outputs
 from keras_lbd.training.dataset import Inputs, take
 from keras_lbd.training.errors import UserError, as_user_error
-from keras_lbd.training.evaluation.heads import heads_of, targets_of
+from keras_lbd.training.evaluation.heads import Head, heads_of, targets_of
 from keras_lbd.training.selection.doubts import Doubt, over_targets, suspicion, unsureness
 from keras_lbd.training.selection.files import REASON, has_label
 from keras_lbd.training.selection.shortlist import Shortlist
@@ -36,13 +37,16 @@ def rows_to_label(model: Predictor, new: NewRows, count: int) -> pd.DataFrame:
         parts, features = _sketched(model, x)
         doubt = over_targets(heads, list(map(unsureness, heads, parts)), np.mean)
         is_labelled = has_label(cells, model.metadata)
-        places, start = start + np.arange(len(cells)), start + len(cells)
-
-        def describe(rows: np.ndarray) -> dict[str, object]:
-            own = {"key": _keys(model, take(x, rows)), "is_labelled": is_labelled[rows]}  # noqa: B023
-            return own | _notes(doubt, parts[0], places, rows)  # noqa: B023
-
-        shortlist.add(cells, doubt.scores - _LABELLED * is_labelled, features, describe)
+        scores = doubt.scores - _LABELLED * is_labelled
+        if len(rows := shortlist.contenders(scores)):
+            notes = _notes(doubt, parts[0], rows).assign(
+                score=scores[rows],
+                row=start + rows,
+                key=_keys(model, take(x, rows)),
+                is_labelled=is_labelled[rows],
+            )
+            shortlist.add(cells.iloc[rows], notes, features[rows])
+        start += len(cells)
 
     # A pool that is labelled throughout is one for trying the method out.
     candidates = int((~shortlist.notes["is_labelled"]).sum()) or len(shortlist.notes)
@@ -58,27 +62,22 @@ def labels_to_check(model: Predictor, new: NewRows, count: int) -> pd.DataFrame:
     """Lists the `count` rows whose labels the model believes least, worst first."""
     heads, shortlist = _checked_heads(model), Shortlist(count)
     names = [str(name) for name in heads[0].class_names]  # a user's own model may have none
-    for cells, places, rows in replace(
-        new, about={"class_names": names} | new.about
-    ).labelled_chunks():
-        parts, features = _sketched(model, rows.x)
-        doubt = over_targets(
-            heads, list(map(suspicion, heads, parts, targets_of(model, rows.y))), np.max
-        )
-
-        def describe(chosen: np.ndarray) -> dict[str, object]:
-            return {"key": places[chosen]} | _notes(doubt, parts[0], places, chosen)  # noqa: B023
-
-        shortlist.add(cells, doubt.scores, features[:, :0], describe)
+    new = replace(new, about={"class_names": names} | new.about)
+    for cells, places, labelled in new.labelled_chunks():
+        parts, features = _sketched(model, labelled.x)
+        suspicions = list(map(suspicion, heads, parts, targets_of(model, labelled.y)))
+        doubt = over_targets(heads, suspicions, np.max)
+        if len(rows := shortlist.contenders(doubt.scores)):
+            notes = _notes(doubt, parts[0], rows)
+            notes = notes.assign(score=doubt.scores[rows], row=places[rows], key=places[rows])
+            shortlist.add(cells.iloc[rows], notes, features[rows, :0])
     if not len(shortlist.notes):
         raise UserError("--wrong-labels needs rows with labels, and none of these has one.")
     return _written(shortlist.cells, shortlist.notes)
 
 
-def _checked_heads(model: Predictor) -> Any:
-    if not all(part.has_one_answer for part in model.likelihood.parts()) or hasattr(
-        model, "decoder"
-    ):
+def _checked_heads(model: Predictor) -> list[Head]:
+    if not all(part.has_one_answer for part in model.likelihood.parts()):
         raise UserError(
             "`lbd select` is for a classifier or regressor with one answer for each row and "
             "target, which this model is not."
@@ -92,10 +91,11 @@ def _sketched(model: Predictor, x: Inputs) -> tuple[list[Any], np.ndarray]:
     return model.likelihood.split(prediction), features
 
 
-def _notes(doubt: Doubt, judged: Any, places: np.ndarray, rows: np.ndarray) -> dict[str, object]:
-    is_odd = np.zeros(len(places), bool) if judged.unfamiliar is None else judged.unfamiliar
-    reasons = [doubt.words(row) + "; unlike the training rows" * int(is_odd[row]) for row in rows]
-    return {"row": places[rows], "reason": reasons}
+def _notes(doubt: Doubt, judged: Familiarity, rows: np.ndarray) -> pd.DataFrame:
+    reasons = pd.Series(map(doubt.words, rows), dtype=str)
+    if judged.unfamiliar is not None:
+        reasons += np.where(judged.unfamiliar[rows], "; unlike the training rows", "")
+    return pd.DataFrame({"reason": reasons})
 
 
 def _keys(model: Predictor, x: Any) -> list[bytes]:

@@ -1,7 +1,5 @@
 """The best rows of a stream, in memory that does not grow with it."""
 
-from collections.abc import Callable
-
 import numpy as np
 import pandas as pd
 
@@ -20,30 +18,18 @@ class Shortlist:
         self.cells = self.notes = pd.DataFrame()
         self.features = np.empty((0, 0), "float32")
 
-    def add(
-        self,
-        cells: pd.DataFrame,
-        scores: np.ndarray,
-        features: np.ndarray,
-        describe: Callable[[np.ndarray], dict[str, object]],
-    ) -> None:
-        """Takes more rows. `describe` gives the notes for those that might stay."""
-        is_full = len(self.notes) == self._size
-        rows = (
-            np.flatnonzero(scores > self.notes["score"].iloc[-1])
-            if is_full
-            else np.arange(len(scores))
-        )
-        if not len(rows):
-            return
-        cells, features = cells.iloc[rows], features[rows]
-        notes = pd.DataFrame({"score": scores[rows], **describe(rows)})
+    def contenders(self, scores: np.ndarray) -> np.ndarray:
+        """Gives the positions of the rows that might stay, so that only they are described."""
+        if len(self.notes) < self._size:
+            return np.arange(len(scores))
+        return np.flatnonzero(scores > self.notes["score"].iloc[-1])
+
+    def add(self, cells: pd.DataFrame, notes: pd.DataFrame, features: np.ndarray) -> None:
+        """Takes more rows."""
         if len(self.notes):
-            cells, features = (
-                pd.concat([self.cells, cells]),
-                np.concatenate([self.features, features]),
-            )
+            cells = pd.concat([self.cells, cells])
             notes = pd.concat([self.notes, notes], ignore_index=True)
+            features = np.concatenate([self.features, features])
         distinct = notes.drop_duplicates("key")
         best = distinct.sort_values("score", ascending=False, kind="stable").index[: self._size]
         self.cells, self.features = cells.iloc[best], features[best]

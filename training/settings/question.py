@@ -59,5 +59,5 @@ class Question:
     def refuse_all_but(self, *taken: str) -> None:
         """Refuses each flag that was given, and that this model has no use for."""
         for name, whom in _FOR_WHOM.items():
-            if name not in taken and getattr(self, name) is not getattr(Question, name):
+            if name not in taken and getattr(self, name) != getattr(Question, name):
                 raise UserError(f"{flag(name)} is for {whom}. Leave it out.")

@@ -19,6 +19,8 @@ def follow_recipe(
 ) -> RunConfig:
     """Lets `settings` overrule `stored`, and leaves behind what suited only its data or model."""
     forgotten = ["run_name"]
+    if settings.get("backbone") and stored.get("model"):
+        settings = {"model": "backbone"} | settings
     given = RunConfig.from_settings(stored | settings)
     if "data" in settings:
         forgotten += settings_with(Role.PLACE)

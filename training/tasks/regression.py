@@ -9,17 +9,14 @@ from keras_lbd.models.inference.calibration import LEVEL_STEPS
 from keras_lbd.models.inference.results import RegressionPrediction
 from keras_lbd.models.likelihoods.numbers import NumberLikelihood
 from keras_lbd.models.predictor import Predictor
-from keras_lbd.training.data.new_rows import NewRows, Notes
-from keras_lbd.training.dataset import Rows
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.evaluation import regression_metrics
-from keras_lbd.training.evaluation.heads import Head, heads_of, targets_of
+from keras_lbd.training.evaluation.heads import Head
 from keras_lbd.training.evaluation.plots.calibration import CurveAxes
 from keras_lbd.training.evaluation.scores import Weights
 from keras_lbd.training.settings.config import RunConfig
 from keras_lbd.training.settings.needs import Job
 from keras_lbd.training.settings.question import Question
-from keras_lbd.training.target_values import check_values
 from keras_lbd.training.tasks.base import OOD_METRICS, ServedColumn
 from keras_lbd.training.tasks.supervised import Supervised, single_output
 
@@ -47,11 +44,6 @@ class Regression(Supervised):
 
     def compiled_metrics(self) -> list[Any]:
         return [keras.metrics.RootMeanSquaredError("rmse", dtype="float64")]
-
-    def read_scored(self, model: Predictor, new: NewRows) -> tuple[Rows, Notes]:
-        rows, notes = new.labelled()
-        check_numbers(model, rows)
-        return rows, notes
 
     def flattened(self, head: Head, y: np.ndarray, prediction: Any) -> tuple[np.ndarray, Any]:
         return y.reshape(prediction.mean.shape), prediction
@@ -90,13 +82,6 @@ class Regression(Supervised):
         self, head: Head, y: np.ndarray, answers: np.ndarray, weights: Weights
     ) -> dict[str, float]:
         return regression_metrics.error_metrics(y, answers, weights)
-
-
-def check_numbers(model: Predictor, rows: Rows) -> None:
-    """Refuses targets to which the model can give no likelihood."""
-    for head, y in zip(heads_of(model), targets_of(model, rows.y), strict=True):
-        if isinstance(head.likelihood, NumberLikelihood):
-            check_values(y, head.likelihood.kind, head.likelihood.target.transform, head.name)
 
 
 def _check_vouched_for(head: Head, question: Question) -> None:

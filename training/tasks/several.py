@@ -6,8 +6,7 @@ import numpy as np
 
 from keras_lbd.models.likelihoods.classes import ClassLikelihood
 from keras_lbd.models.predictor import Predictor
-from keras_lbd.training.data.new_rows import NewRows, Notes
-from keras_lbd.training.dataset import Dataset, Rows
+from keras_lbd.training.dataset import Dataset
 from keras_lbd.training.evaluation import advice
 from keras_lbd.training.evaluation.heads import Head, heads_of
 from keras_lbd.training.evaluation.scores import Scores, Weights
@@ -15,7 +14,7 @@ from keras_lbd.training.settings.config import RunConfig
 from keras_lbd.training.settings.needs import Job
 from keras_lbd.training.tasks.base import OOD_METRICS
 from keras_lbd.training.tasks.classification import Classification
-from keras_lbd.training.tasks.regression import Regression, check_numbers
+from keras_lbd.training.tasks.regression import Regression
 from keras_lbd.training.tasks.supervised import Answered, Supervised
 
 _CLASSES, _NUMBERS = Classification(), Regression()
@@ -43,11 +42,6 @@ class SeveralTargets(Supervised):
 
     def shrinks_ensembles(self, config: RunConfig) -> bool:
         return config.sharpen_ensemble
-
-    def read_scored(self, model: Predictor, new: NewRows) -> tuple[Rows, Notes]:
-        rows, notes = new.labelled()
-        check_numbers(model, rows)
-        return rows, notes
 
     def closing(self, model: Predictor, metrics: Mapping[str, float]) -> list[str]:
         """Shows each target's own error, and then what holds for them all."""

@@ -13,9 +13,11 @@ from keras_lbd.models.asking import kept_positions, predict_in_stages
 from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.inference.background import make_background
 from keras_lbd.models.inference.results import selected
+from keras_lbd.models.likelihoods.numbers import NumberLikelihood
 from keras_lbd.models.predictor import Predictor
 from keras_lbd.models.serving.export import DEFAULT_SAMPLES
 from keras_lbd.models.serving.table_encoder import TableEncoder
+from keras_lbd.training.data.new_rows import NewRows, Notes
 from keras_lbd.training.dataset import Dataset, Inputs, Rows, take
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.evaluation import advice
@@ -33,6 +35,7 @@ from keras_lbd.training.explain.reasons import reason_columns
 from keras_lbd.training.settings.config import RunConfig
 from keras_lbd.training.settings.needs import Job
 from keras_lbd.training.settings.question import Question
+from keras_lbd.training.target_values import check_values
 from keras_lbd.training.tasks.base import (
     Evaluation,
     Finished,
@@ -132,6 +135,14 @@ class Supervised(Task):
             # Where all rows are short, so is every slice.
             found.warnings += [] if short else found.explanation["warnings"]
         return found
+
+    def read_scored(self, model: Predictor, new: NewRows) -> tuple[Rows, Notes]:
+        """Refuses targets to which the model can give no likelihood."""
+        rows, notes = new.labelled()
+        for head, y in zip(heads_of(model), targets_of(model, rows.y), strict=True):
+            if isinstance(head.likelihood, NumberLikelihood):
+                check_values(y, head.likelihood.kind, head.likelihood.target.transform, head.name)
+        return rows, notes
 
     def score(self, model: Predictor, rows: Rows) -> Scores:
         answered = self._answered(model, rows.y, model.predict_distribution(rows.x))

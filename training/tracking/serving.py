@@ -13,6 +13,7 @@ from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema, TensorSpec
 from mlflow.types.schema import AnyType, Array, DataType
 
+from keras_lbd.models.inference.batches import conform
 from keras_lbd.models.predictor import Predictor
 from keras_lbd.models.serving.export import DEFAULT_SAMPLES, input_names
 from keras_lbd.models.serving.table_encoder import TableEncoder
@@ -60,7 +61,7 @@ def example_of(model: Predictor, inputs: Inputs) -> Any:
     if isinstance(rows, dict):
         return pd.DataFrame(rows)
     dense = rows.toarray() if hasattr(rows, "toarray") else rows
-    return dense.astype(model._input_specs().dtype.name)
+    return conform(dense, model._input_specs())
 
 
 def signature_of(

@@ -17,14 +17,13 @@ _SHARED = {"activation": "relu", "prior_std": 1.0, "entropy_weight": "auto"}
 _FROZEN = {
     "hidden": (256,),
     "rate": 0.2,
-    "input_rate": 0.1,
     "learning_rate": 2e-3,
     "batch_size": 64,
     "keep_best": False,
 }
 _FINE_TUNED = {
     "hidden": (),
-    "input_rate": 0.1,
+    "rate": 0.1,
     "learning_rate": 7e-4,
     "batch_size": 32,
     "keep_best": False,
@@ -62,6 +61,7 @@ def defaults(config: RunConfig, dataset: Dataset) -> Settings:
     if not config.fine_tune:
         folds = 5 if dataset.training_rows <= _MOST_ENSEMBLE_ROWS else 1
         epochs = epochs_for(60_000, dataset, least=10, most=40)
+        chosen["input_rate"] = max((config.rate or 0.2) / 2, 1e-4)
         return chosen | _FROZEN | {"folds": folds, "epochs": epochs, "augment": False}
     epochs = epochs_for(_FINE_TUNING_IMAGES, dataset, least=2, most=15)
     return chosen | _FINE_TUNED | {"epochs": epochs, "input_rate": config.rate or 0.1}
