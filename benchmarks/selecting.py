@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from harness import print_table, results_of, with_error
 from kept_models import images_config
-from suite import TARGETS, rows_of, task_of
+from suite import rows_of
 
 from keras_lbd.training.data.sources import load_dataset
 from keras_lbd.training.dataset import Dataset, Rows
@@ -21,6 +21,13 @@ COUNTS = {
     "MNIST x 3": (100, 200, 300, 450, 600),
     "satellite": (300, 500, 700, 900),
     "bike_hourly": (300, 500, 700, 900),
+    "ames": (300, 500, 700, 900),
+}
+# A house's neighbourhood is one of 28 classes, which no target of the suite comes near.
+TABLES = {
+    "satellite": ("Class", "classification"),
+    "bike_hourly": ("cnt", "regression"),
+    "ames": ("Neighborhood", "classification"),
 }
 # Smaller than the defaults, since there are 150 fits.
 RECIPE = {"epochs": 3, "folds": 3, "unfamiliar_share": 0}
@@ -55,17 +62,18 @@ def images(name: str, seed: int) -> tuple[Any, Any]:
 
 def table(name: str, seed: int) -> tuple[Any, Any]:
     """Gives the same for a table."""
-    pool, test = rows_of(name, seed)
-    config = RunConfig("DataFrame", target=TARGETS[name], task=task_of(name), seed=seed, **RECIPE)
+    (pool, test), (target, task) = rows_of(name, seed), TABLES[name]
+    config = RunConfig("DataFrame", target=target, task=task, seed=seed, **RECIPE)
 
     def train(chosen: np.ndarray) -> tuple[Any, float]:
-        trained = fitted(config, load_dataset(config, pool.iloc[chosen], test))
+        labelled = pool.iloc[chosen]
+        trained = fitted(config, load_dataset(config, labelled, labelled))
         predicted = trained.predict(test, one_pass=True)["prediction"]
-        if task_of(name) == "classification":
-            return trained, float((predicted == test[TARGETS[name]]).mean())
-        return trained, float(np.sqrt(np.mean((predicted - test[TARGETS[name]]) ** 2)))
+        if task == "classification":
+            return trained, float((predicted == test[target]).mean())
+        return trained, float(np.sqrt(np.mean((predicted - test[target]) ** 2)))
 
-    return pool.drop(columns=TARGETS[name]), train
+    return pool.drop(columns=target), train
 
 
 def picked(way: str, trained: Any, pool: Any, free: np.ndarray, count: int) -> np.ndarray:
