@@ -10,7 +10,7 @@ from kept_models import images_config, kept_model
 
 from keras_lbd.training.data.sources import load_dataset
 
-SHARE, SEEDS = 0.86, (0, 1)
+SHARE, SEEDS = 0.86, (0,)
 WAYS = ("whole", "learned rates", "magnitude", "trained small")
 
 

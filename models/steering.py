@@ -33,7 +33,7 @@ class Course(NamedTuple):
     most: float = 1e5
 
 
-# A table's members want less dropout, since gates, weight decay and averaging do part of its work.
+# An ensemble's members want less dropout, since averaging does part of its work.
 AS_MEMBER = Course(start=1.0, aim=1.4, least=0.25, most=4.0)
 # Near a rate of 0 the sampled networks no longer disagree, so there the aim is lower by a margin.
 _NEAR_ZERO, _MARGIN = 0.05, 0.2

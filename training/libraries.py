@@ -8,6 +8,7 @@ import sys
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,11 +24,15 @@ _NOISY_LOGGERS = ("absl", "tensorflow", "urllib3.connectionpool", "mlflow")
 def import_tensorflow(without: Collection[str] = ()) -> None:
     """Imports it in silence. Its oneDNN banner ignores the log level, and comes from C++.
 
-    Keras loads some packages merely because they are installed. It will not find those `without`.
+    Keras loads some packages merely because they are installed. It will not find those `without`,
+    nor JAX unless that is its backend.
     """
     if "tensorflow" in sys.modules:
         return
-    hidden: dict[str, Any] = {name: None for name in without if name not in sys.modules}
+    settings = Path(os.environ.get("KERAS_HOME", "~/.keras"), "keras.json").expanduser()
+    backend = os.environ.get("KERAS_BACKEND") or (settings.read_text() if settings.exists() else "")
+    unused = without if "jax" in backend else [*without, "jax"]
+    hidden: dict[str, Any] = {name: None for name in unused if name not in sys.modules}
     sys.modules.update(hidden)
     gc.disable()  # an import makes no garbage, only a great deal for the collector to search
     try:

@@ -1,7 +1,6 @@
 """Opens the model that `RUN` names, as soon as a cold start allows."""
 
 import multiprocessing
-import os
 import sys
 import tempfile
 from pathlib import Path
@@ -14,6 +13,8 @@ from keras_lbd.training.predict.locate import Located, is_likely_in_store, locat
 if TYPE_CHECKING:
     from keras_lbd.training.predict.trained import TrainedModel
 
+_ONLY_FOR_TRAINING = ["sklearn"]
+
 
 def load_model(run: str) -> "TrainedModel":
     """Also says which run that is."""
@@ -23,7 +24,7 @@ def load_model(run: str) -> "TrainedModel":
         found = locate(run, Path(folder))
         if found.run_id:
             console.say([f"Using run {found.run_id[:8]} ({found.run_name})."])
-        _import_tensorflow()
+        import_tensorflow(without=_ONLY_FOR_TRAINING)
         from keras_lbd.training.predict.trained import open_trained
 
         return open_trained(found)
@@ -36,15 +37,8 @@ def _locate_aside(run: str, folder: Path) -> Located:
     pool = ProcessPool(1, initializer=console.quieten, context=multiprocessing.get_context("spawn"))
     try:
         pending = pool.schedule(locate_model, [run, folder])
-        _import_tensorflow()
+        import_tensorflow(without=_ONLY_FOR_TRAINING)
         return pending.result()
     finally:
         pool.stop()
         pool.join()
-
-
-def _import_tensorflow() -> None:
-    """Leaves out what only training needs, which saves a second or two."""
-    settings = Path(os.environ.get("KERAS_HOME", "~/.keras"), "keras.json").expanduser()
-    backend = os.environ.get("KERAS_BACKEND") or (settings.read_text() if settings.exists() else "")
-    import_tensorflow(without=["sklearn"] if "jax" in backend else ["sklearn", "jax"])

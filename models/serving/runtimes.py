@@ -38,12 +38,18 @@ class Onnx(Runtime):
 
     def convert(self, function: Any, manifest: str) -> bytes:
         import tf2onnx
+        from onnx.numpy_helper import from_array
 
         # Left to itself it would choose by multiplying, which lets a NaN through.
         as_where = {"SelectV2": (lambda *_: None, ["Where"])}
         model, _ = tf2onnx.convert.from_function(
             function, function.input_signature, self._OPSET, custom_op_handlers=as_where
         )
+        # It leaves large constants, such as a `Normalization` layer's, as inputs.
+        captured = {x.name: value for value, x in function.get_concrete_function().graph.captures}
+        for given in [each for each in model.graph.input if each.name in captured]:
+            model.graph.initializer.append(from_array(captured[given.name].numpy(), given.name))
+            model.graph.input.remove(given)
         for value in (*model.graph.input, *model.graph.output):
             for rows in value.type.tensor_type.shape.dim[:1]:
                 if not rows.dim_value:

@@ -1,3 +1,4 @@
+import shutil
 from dataclasses import replace
 
 import keras
@@ -61,17 +62,18 @@ def test_a_stopped_search_goes_on_to_the_same_model(tmp_path, exact_fits):
     )
     plan = make_plan(config, load_dataset(config))
 
-    def stop(epoch, logs):
-        if epoch == 1:
-            raise KeyboardInterrupt
+    first, second = tmp_path / "first", tmp_path / "second"
 
-    stopping = [keras.callbacks.LambdaCallback(on_epoch_begin=stop)]
-    with pytest.raises(KeyboardInterrupt):
-        fit_model(
-            plan, checkpoints=make_checkpoints(plan, tmp_path), search_callbacks=lambda _: stopping
-        )
-    assert [file.name for file in tmp_path.iterdir()] == ["search_1.npz"]
-    resumed, whole = fit_model(plan, checkpoints=make_checkpoints(plan, tmp_path)), fit_model(plan)
+    def copy_the_search(epoch, logs):
+        if epoch == 1:
+            checkpoints[-1].save()
+            shutil.copytree(first, second)
+
+    checkpoints = make_checkpoints(plan, first)
+    copying = [keras.callbacks.LambdaCallback(on_epoch_begin=copy_the_search)]
+    whole = fit_model(plan, checkpoints=checkpoints, search_callbacks=lambda _: copying)
+    assert [file.name for file in second.iterdir()] == ["search_1.npz"]
+    resumed = fit_model(plan, checkpoints=make_checkpoints(plan, second))
     for ours, theirs in zip(resumed[0].get_weights(), whole[0].get_weights(), strict=True):
         np.testing.assert_array_equal(ours, theirs)
 

@@ -39,8 +39,9 @@ def calibrated(model, shape, y):
 
 
 def classifier_of_images():
-    model = convnet((8, 8, 1), 3, hidden=(4, 4))
-    return model, calibrated(model, (8, 8, 1), np.arange(150) % 3)
+    shape = (8, 8, 3)
+    model = convnet(shape, 3, hidden=(4, 4), standardise=(np.full(shape, 0.1), np.full(shape, 2)))
+    return model, calibrated(model, shape, np.arange(150) % 3)
 
 
 def ensemble_of_regressors():
