@@ -69,13 +69,12 @@ def defaults(config: RunConfig, dataset: Dataset) -> Settings:
 
 def builder(config: RunConfig, dataset: Dataset, setup: Setup) -> Builder:
     """An MLP of the features, or of the backbone itself if that trains too."""
-    from keras_lbd.models.steering import AS_MEMBER, set_course
+    from keras_lbd.models.steering import ON_FEATURES, set_course
     from keras_lbd.models.zoo.pretrained import fine_tunable, unpacked
 
     if not config.fine_tune:
         head = mlp.builder(config, dataset, setup)
-        # Steered as a lone network, an ensemble would be too unsure for any temperature to mend.
-        return head if config.folds == 1 else lambda: set_course(head(), AS_MEMBER)
+        return lambda: set_course(head(), ON_FEATURES)
 
     def build() -> Any:
         assert dataset.backbone is not None
