@@ -65,10 +65,8 @@ def one_pass() -> None:
     table = []
     for name, scored, timed in (("mlp", 10_000, 4000), ("convnet", 1000, 256)):
         model, (x, y) = fashion(name), test_rows(scored)
-        sampled, quick = (
-            model.predict_distribution(x, 500),
-            model.predict_distribution(x, one_pass=True),
-        )
+        sampled = model.predict_distribution(x, 500)
+        quick = model.predict_distribution(x, one_pass=True)
         nlls = [-np.log(each.mean[np.arange(len(y)), y]).mean() for each in (quick, sampled)]
         doubts = quick.mutual_information, sampled.mutual_information
         covered = (
@@ -90,10 +88,8 @@ def one_pass() -> None:
 
 
 def pruned() -> None:
-    models, (x, y) = (
-        {name: fashion(name) for name in ("convnet", "convnet_pruned")},
-        test_rows(10_000),
-    )
+    models = {name: fashion(name) for name in ("convnet", "convnet_pruned")}
+    x, y = test_rows(10_000)
     times, _ = race(
         {k: partial(model.predict_distribution, x[:256]) for k, model in models.items()}
     )
@@ -138,20 +134,8 @@ def table_model() -> None:
         folder, run = Path(name), partial(subprocess.run, check=True, capture_output=True)
         run(["git", "clone", Path(__file__).parents[1], folder / "source"])
         run(["git", "checkout", EARLIER], cwd=folder / "source")
-        run(
-            [
-                "uv",
-                "pip",
-                "install",
-                "--no-deps",
-                "--compile-bytecode",
-                "--python",
-                sys.executable,
-                "--target",
-                folder / "site",
-                folder / "source",
-            ]
-        )
+        install = ["uv", "pip", "install", "--no-deps", "--compile-bytecode"]
+        run([*install, "--python", sys.executable, "--target", folder / "site", folder / "source"])
         train, new = rows_of("abalone", 0)
         train[:1000].to_csv(folder / "train.csv", index=False)
         new[:100].to_csv(folder / "new.csv", index=False)

@@ -69,22 +69,25 @@ class LiteRt(Runtime):
     """LiteRT, with its built-in operations alone."""
 
     def convert(self, function: Any, manifest: str) -> bytes:
-        import flatbuffers
-        from ai_edge_litert import schema_py_generated as schema
-
         traced, holder = function.get_concrete_function(), tf.Module()
         holder.weights = list(traced.variables)
         with tempfile.TemporaryDirectory() as folder:  # only a SavedModel gives it a signature
             tf.saved_model.save(holder, folder, signatures=traced)
             content = tf.lite.TFLiteConverter.from_saved_model(folder).convert()
-        model, buffer, entry = (
-            schema.ModelT.InitFromPackedBuf(content),
-            schema.BufferT(),
-            schema.MetadataT(),
-        )
+        return self._with_manifest(content, manifest)
+
+    def _with_manifest(self, content: bytes, manifest: str) -> bytes:
+        import flatbuffers
+        from ai_edge_litert import schema_py_generated as schema
+
+        model = schema.ModelT.InitFromPackedBuf(content)
+        buffer = schema.BufferT()
         buffer.data = np.frombuffer(manifest.encode(), "uint8")
-        entry.name, entry.buffer = MANIFEST_KEY, len(model.buffers)
-        model.buffers, model.metadata = [*model.buffers, buffer], [*model.metadata, entry]
+        entry = schema.MetadataT()
+        entry.name = MANIFEST_KEY
+        entry.buffer = len(model.buffers)
+        model.buffers = [*model.buffers, buffer]
+        model.metadata = [*model.metadata, entry]
         builder = flatbuffers.Builder(len(content) + len(manifest))
         builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
         return bytes(builder.Output())

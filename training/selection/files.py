@@ -18,11 +18,8 @@ MOST_ROWS = 10_000
 
 def check_count(count: Any) -> None:
     """Refuses a count of rows that is none, or more than anyone labels at once."""
-    if (
-        isinstance(count, bool)
-        or not isinstance(count, int | np.integer)
-        or not 1 <= count <= MOST_ROWS
-    ):
+    is_whole = isinstance(count, int | np.integer) and not isinstance(count, bool)
+    if not (is_whole and 1 <= count <= MOST_ROWS):
         raise UserError(f"--count must be from 1 to {MOST_ROWS:,}; got {count!r}.")
 
 

@@ -99,11 +99,10 @@ def _notes(doubt: Doubt, judged: Familiarity, rows: np.ndarray) -> pd.DataFrame:
 
 
 def _keys(model: Predictor, x: Any) -> list[bytes]:
-    """A table's rows are compared as they are encoded, so that spelling makes no difference."""
+    """Gives equal rows equal keys. A table's are encoded first, so spelling makes no difference."""
     inputs = np.asarray(model.encoder.encode(x) if isinstance(model.encoder, TableEncoder) else x)
-    return [
-        hashlib.sha256(row + 0).digest() for row in np.ascontiguousarray(inputs)
-    ]  # -0.0 + 0 is 0.0
+    # Adding 0 turns -0.0 into 0.0, whose bytes differ.
+    return [hashlib.sha256(row + 0).digest() for row in np.ascontiguousarray(inputs)]
 
 
 def _written(cells: pd.DataFrame, notes: pd.DataFrame) -> pd.DataFrame:
