@@ -12,6 +12,7 @@ from keras_lbd.models.bayesian import BayesianModel, like
 
 _PREFERRED_OUTPUTS = ("pooled_output", "sequence_output")
 _MOST_STAGES = 3
+_MOMENTUM = 0.85  # low, since a small folder gives only a few dozen steps
 
 
 @dataclass(frozen=True)
@@ -59,8 +60,10 @@ def fine_tunable(extractor: keras.Model, head: BayesianModel) -> BayesianModel:
     """Gives one network of the extractor and the head's layers, all of which train."""
     extractor.trainable = True
     images = keras.Input(extractor.input_shape[1:])
-    network = keras.Sequential([images, extractor, *head.network.layers], name="fine_tuned")
-    return like(head, network)
+    # Raw features are small and uneven, so a new head would learn slowly from them.
+    standardised = layers.BatchNormalization(momentum=_MOMENTUM)
+    stack = [images, extractor, standardised, *head.network.layers]
+    return like(head, keras.Sequential(stack, name="fine_tuned"))
 
 
 def packed(extractor: keras.Model) -> bytes:

@@ -90,6 +90,7 @@ def test_a_folder_is_augmented_unless_that_is_turned_off_and_gets_a_hint(photos)
     plan = planned(data=photos)
     assert plan.config.augment
     assert "try --backbone hf://" in plan.notes[-1]
+    assert float(plan.build()._steered.value()) == 1
     assert not planned(data=photos, augment=False).config.augment
     assert not planned(data=photos, format_version=1).config.augment
 
@@ -105,6 +106,7 @@ def test_a_folder_is_augmented_unless_that_is_turned_off_and_gets_a_hint(photos)
         ({"backbone": "resnet_19", "prune": 0.5}, "--prune is for the mlp"),
         ({"backbone": "resnet_19", "model": "convnet"}, "not for --model convnet"),
         ({"backbone": "resnet_19", "data": "diabetes"}, "needs grey or RGB images"),
+        ({"backbone": "resnet_19", "fine_tune": True, "batch_size": 1}, "at least 4; got 1"),
         ({"fine_tune": True}, "--fine-tune is for a pretrained network from --backbone"),
     ],
 )

@@ -6,7 +6,7 @@ and no stored model holds it. What an image gets follows from the seed and the s
 
 import tensorflow as tf
 
-_LEAST_SIDE = 0.8  # of a crop, as a share of the image's
+_LEAST_CROP, _MOST_SHIFT = 0.85, 0.08  # as shares of a side
 
 
 def augmented(batches: tf.data.Dataset, seed: int, first_step: int) -> tf.data.Dataset:
@@ -20,14 +20,24 @@ def augmented(batches: tf.data.Dataset, seed: int, first_step: int) -> tf.data.D
 
 
 def varied(images: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
-    """Stretches a random part of each image to its full size, and mirrors half of them."""
-    rows = tf.shape(images)[0]
-    draws = tf.unstack(tf.random.stateless_uniform((5, rows), seed), 5)
-    height, width = (_LEAST_SIDE + (1 - _LEAST_SIDE) * each for each in draws[:2])
-    top, left = (1 - height) * draws[2], (1 - width) * draws[3]
-    sides = tf.where(draws[4] < 0.5, [left, left + width], [left + width, left])
-    # Rounding must not put an edge outside the image, where it would be black.
-    boxes = tf.minimum(tf.stack([top, sides[0], top + height, sides[1]], axis=1), 1 - 1e-6)
-    with_channels = images if images.shape.rank == 4 else images[..., None]
-    crops = tf.image.crop_and_resize(with_channels, boxes, tf.range(rows), images.shape[1:3])
-    return tf.reshape(crops, (-1, *images.shape[1:]))
+    """Shifts every image, and mirrors a random half of them and crops another.
+
+    Pixels are moved and never blended, since a network that trains on blurred images does worse on
+    sharp ones.
+    """
+    draws = tf.random.stateless_uniform((5, tf.shape(images)[0], 1), seed)
+    for_crop, crop_size, for_mirror, down, across = tf.unstack(draws, 5)
+    crop = tf.where(for_crop < 0.5, _LEAST_CROP + (1 - _LEAST_CROP) * crop_size, 1.0)
+    images = _moved(images, 1, crop, down)
+    return _moved(images, 2, tf.where(for_mirror < 0.5, -crop, crop), across)
+
+
+def _moved(images: tf.Tensor, axis: int, stride: tf.Tensor, place: tf.Tensor) -> tf.Tensor:
+    """Reads each image along one axis at its own stride, shifted by a `place` from 0 to 1."""
+    side = images.shape[axis]
+    last = side - 1
+    shift = tf.round((2 * place - 1) * _MOST_SHIFT * side)
+    from_middle = tf.range(side, dtype="float32") - last / 2
+    sources = tf.round(last / 2 + stride * from_middle + shift)
+    reflected = last - tf.abs(last - tf.abs(sources))  # at both edges
+    return tf.gather(images, tf.cast(reflected, "int32"), axis=axis, batch_dims=1)

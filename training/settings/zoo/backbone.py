@@ -29,6 +29,7 @@ _FINE_TUNED = {
     "keep_best": False,
 }
 _MOST_ENSEMBLE_ROWS = 50_000
+_LEAST_BATCH = 4
 _FINE_TUNING_IMAGES = 12_000  # which take a ResNet-18 a quarter of an hour on two cores
 
 
@@ -47,6 +48,11 @@ def check_data(config: RunConfig, dataset: Dataset) -> None:
         raise UserError(
             "A frozen backbone sees each image once, so --augment needs --fine-tune. Add that, or "
             "leave it out."
+        )
+    if config.fine_tune and (config.batch_size or _LEAST_BATCH) < _LEAST_BATCH:
+        raise UserError(
+            f"--fine-tune standardises the features over each batch, so it needs a --batch-size of "
+            f"at least {_LEAST_BATCH}; got {config.batch_size}."
         )
 
 

@@ -1,5 +1,7 @@
 """`--model convnet`."""
 
+from functools import partial
+
 import numpy as np
 
 from keras_lbd.training.dataset import Dataset
@@ -13,6 +15,8 @@ from keras_lbd.training.settings.zoo.common import (
 )
 from keras_lbd.training.settings.zoo.entry import Builder, Settings, Setup, ZooModel
 
+_FEW_IMAGES = 10_000
+
 
 def defaults(config: RunConfig, dataset: Dataset) -> Settings:
     """Sized so that CIFAR-10 trains in a quarter of an hour on two cores."""
@@ -24,7 +28,7 @@ def defaults(config: RunConfig, dataset: Dataset) -> Settings:
         "prior_std": 1.0,
         "entropy_weight": "auto",
         "epochs": epochs_for(400_000, dataset, least=5, most=30),
-        "batch_size": 32 if dataset.training_rows < 10_000 else 64,
+        "batch_size": 32 if dataset.training_rows < _FEW_IMAGES else 64,
         "learning_rate": 2e-3,
         "keep_best": False,
         "folds": 1,
@@ -34,10 +38,14 @@ def defaults(config: RunConfig, dataset: Dataset) -> Settings:
 def builder(config: RunConfig, dataset: Dataset, setup: Setup) -> Builder:
     """It standardises pixels itself."""
     from keras_lbd.models import convnet
+    from keras_lbd.models.steering import ON_FEW_IMAGES, set_course
 
     check_weights(np.repeat(config.hidden or (), 2).tolist(), per_pair=9)
     options: Settings = setup.options | {"standardise": array_scaling(setup.features)}
-    return lambda: convnet(setup.shape, len(dataset.class_names), **options)
+    build = partial(convnet, setup.shape, len(dataset.class_names), **options)
+    if dataset.training_rows < _FEW_IMAGES:
+        return lambda: set_course(build(), ON_FEW_IMAGES)
+    return build
 
 
 MODEL = ZooModel(
