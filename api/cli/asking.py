@@ -214,5 +214,5 @@ def select(
     check_replaceable(path, model.metadata)
     chosen = select_rows(model, file, options, count, wrong_labels)
     check_replaceable(path, model.metadata, chosen.columns)
-    what = "whose labels to check" if wrong_labels else "to label"
+    what = "with the most doubtful labels" if wrong_labels else "to label"
     console.say([f"Wrote {write_table([chosen], path):,} rows {what} to {output}."])

@@ -38,24 +38,30 @@ class Onnx(Runtime):
 
     def convert(self, function: Any, manifest: str) -> bytes:
         import tf2onnx
-        from onnx.numpy_helper import from_array
 
         # Left to itself it would choose by multiplying, which lets a NaN through.
         as_where = {"SelectV2": (lambda *_: None, ["Where"])}
         model, _ = tf2onnx.convert.from_function(
             function, function.input_signature, self._OPSET, custom_op_handlers=as_where
         )
-        # It leaves large constants, such as a `Normalization` layer's, as inputs.
-        captured = {x.name: value for value, x in function.get_concrete_function().graph.captures}
-        for given in [each for each in model.graph.input if each.name in captured]:
-            model.graph.initializer.append(from_array(captured[given.name].numpy(), given.name))
-            model.graph.input.remove(given)
+        self._keep_constants_inside(model.graph, function)
         for value in (*model.graph.input, *model.graph.output):
             for rows in value.type.tensor_type.shape.dim[:1]:
                 if not rows.dim_value:
                     rows.dim_param = "rows"
         model.metadata_props.add(key=MANIFEST_KEY, value=manifest)
         return model.SerializeToString()
+
+    def _keep_constants_inside(self, graph: Any, function: Any) -> None:
+        """The converter leaves large ones, such as a `Normalization` layer's, as inputs."""
+        from onnx.numpy_helper import from_array
+
+        captured = {x.name: value for value, x in function.get_concrete_function().graph.captures}
+        nodes = b"".join(node.SerializeToString() for node in graph.node)  # with loops' bodies
+        for given in [each for each in graph.input if each.name in captured]:
+            graph.input.remove(given)
+            if given.name.encode() in nodes:  # onnxruntime warns of one that nothing reads
+                graph.initializer.append(from_array(captured[given.name].numpy(), given.name))
 
     def run(self, content: bytes, inputs: Arrays) -> Arrays:
         import onnxruntime

@@ -12,7 +12,7 @@ from keras_lbd.models.bayesian import BayesianModel, like
 
 _PREFERRED_OUTPUTS = ("pooled_output", "sequence_output")
 _MOST_STAGES = 3
-_MOMENTUM = 0.85  # low, since a small folder gives only a few dozen steps
+_MOMENTUM = 0.85  # low, since a short run has only a few dozen steps
 
 
 @dataclass(frozen=True)

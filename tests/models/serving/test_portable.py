@@ -68,7 +68,9 @@ def test_each_runtime_alone_gives_the_saved_models_answers(make, tmp_path):
     model.export(tmp_path / "model.onnx")
     model.export(tmp_path / "model.tflite", format="litert")
     np.save(tmp_path / "x.npy", x)
-    subprocess.run([sys.executable, "-c", ALONE], cwd=tmp_path, check=True)
+    alone = subprocess.run([sys.executable, "-c", ALONE], cwd=tmp_path, capture_output=True)
+    assert alone.returncode == 0, alone.stderr
+    assert b"not used" not in alone.stderr
 
     saved = tf.saved_model.load(tmp_path / "saved")
     expected = saved.serve(x)
