@@ -3,6 +3,7 @@
 Run it on an idle Linux machine, in a clone. Name sections to run only those.
 """
 
+import compileall
 import os
 import subprocess
 import sys
@@ -19,6 +20,7 @@ from scipy.stats import spearmanr
 from speed import peak_megabytes, race
 from suite import TARGETS, rows_of
 
+import keras_lbd
 from keras_lbd.models.asking import unhumbled
 from keras_lbd.training.data.sources import load_dataset
 
@@ -136,6 +138,7 @@ def table_model() -> None:
         run(["git", "checkout", EARLIER], cwd=folder / "source")
         install = ["uv", "pip", "install", "--no-deps", "--compile-bytecode"]
         run([*install, "--python", sys.executable, "--target", folder / "site", folder / "source"])
+        compileall.compile_dir(keras_lbd.__path__[0], quiet=1)  # as an install does
         train, new = rows_of("abalone", 0)
         train[:1000].to_csv(folder / "train.csv", index=False)
         new[:100].to_csv(folder / "new.csv", index=False)

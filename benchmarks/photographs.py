@@ -17,6 +17,7 @@ WAYS: dict[str, dict[str, Any]] = {
     "fine-tuned": BACKBONE | {"fine_tune": True},
     "frozen": BACKBONE,
     "convnet": {},
+    "convnet, not augmented": {"augment": False},
 }
 FEW, NEW_CLASS = 100, "metal"
 

@@ -37,8 +37,8 @@ class Course(NamedTuple):
 AS_MEMBER = Course(start=1.0, aim=1.4, least=0.25, most=4.0)
 # On pretrained features that aim drives the rates near 0.5, which leaves an ensemble too unsure.
 ON_FEATURES = Course(start=0.25, aim=2.0, least=0.25, most=4.0)
-# A convnet on few images is overconfident at any rate, and high ones only leave it underfitted.
-ON_FEW_IMAGES = Course(start=1.0, aim=2.0, least=1.0, most=4.0)
+# A convnet on few photographs is overconfident at any rate, and high ones leave it underfitted.
+ON_FEW_PHOTOGRAPHS = Course(start=1.0, aim=2.0, least=1.0, most=4.0)
 # Near a rate of 0 the sampled networks no longer disagree, so there the aim is lower by a margin.
 _NEAR_ZERO, _MARGIN = 0.05, 0.2
 _HIGHEST_RATE = 0.45  # the weight pulls towards 0.5, so past this a larger one does nothing

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
-from scipy.optimize import minimize, minimize_scalar
+import scipy  # which loads `optimize` only when it is used
 from scipy.special import softmax
 
 from keras_lbd.models.inference.calibration import LEVEL_STEPS, Calibration, conformal_rank
@@ -81,7 +81,8 @@ def fit_temperature(held: HeldOut) -> float:
         prior = log_temperature**2 / len(held.y)
         return held_out_nll(held, Calibration(temperature=math.exp(log_temperature))) + prior
 
-    return math.exp(minimize_scalar(loss, bounds=_LOG_SCALE_BOUNDS, options={"xatol": 1e-3}).x)
+    best = scipy.optimize.minimize_scalar(loss, bounds=_LOG_SCALE_BOUNDS, options={"xatol": 1e-3})
+    return math.exp(best.x)
 
 
 def _ensemble_sharpening(held: HeldOut, members: int) -> float:
@@ -163,7 +164,8 @@ def _fit_scales(held: HeldOut) -> Calibration:
     def loss(logs: np.ndarray) -> float:
         return held_out_nll(held, scaled(logs)) + float(logs @ logs) / (2 * len(held.y))
 
-    return scaled(minimize(loss, [0, 0], bounds=[_LOG_SCALE_BOUNDS] * 2, tol=1e-6).x)
+    best = scipy.optimize.minimize(loss, [0, 0], bounds=[_LOG_SCALE_BOUNDS] * 2, tol=1e-6)
+    return scaled(best.x)
 
 
 def _components(held: HeldOut, calibration: Calibration) -> tuple[np.ndarray, np.ndarray]:

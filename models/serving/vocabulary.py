@@ -1,7 +1,6 @@
 """Looks cells up among their columns' categories and missing markers, all columns at once."""
 
 import re
-import sys
 import unicodedata
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -107,6 +106,6 @@ def _decomposed(texts: tf.Tensor, letters: set[str]) -> tf.Tensor:
 
 @cache
 def _decompositions() -> dict[int, str]:
-    chars = map(chr, range(sys.maxunicode + 1))
+    chars = map(chr, range(0x30000))  # no character on a later plane decomposes
     composed = (char for char in chars if not unicodedata.is_normalized("NFD", char))
     return {ord(char): unicodedata.normalize("NFD", char) for char in composed}

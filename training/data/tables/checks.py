@@ -4,8 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 import pandas as pd
-from scipy import stats
-from sklearn.tree import DecisionTreeClassifier
+import scipy  # which loads `stats` only when it is used
 
 from keras_lbd.training.data.splits import repeats_by_nature
 from keras_lbd.training.data.tables.groups import row_patterns
@@ -128,14 +127,15 @@ def _gives_away(values: np.ndarray, y: np.ndarray, schema: Schema) -> bool:
 
 def _correlation(values: np.ndarray, y: np.ndarray) -> float:
     """The stronger of the linear and the rank correlation, so that a logarithm is caught too."""
-    ranks = stats.rankdata([values, y], axis=1)
+    ranks = scipy.stats.rankdata([values, y], axis=1)
     return max(abs(np.corrcoef(pair)[0, 1]) for pair in ([values, y], ranks))
 
 
 def _best_ranges(values: np.ndarray, y: np.ndarray) -> np.ndarray:
     """Cuts the numbers into as many ranges as there are classes, and gives each row's range."""
+    from sklearn.tree import DecisionTreeClassifier  # slow to import, and only for training
+
     column = values.reshape(-1, 1)
     ranges = max(2, min(len(np.unique(y)), len(y) // _ROWS_PER_LEVEL))
-    return (
-        DecisionTreeClassifier(max_leaf_nodes=ranges, random_state=0).fit(column, y).apply(column)
-    )
+    tree = DecisionTreeClassifier(max_leaf_nodes=ranges, random_state=0)
+    return tree.fit(column, y).apply(column)

@@ -38,14 +38,18 @@ def defaults(config: RunConfig, dataset: Dataset) -> Settings:
 def builder(config: RunConfig, dataset: Dataset, setup: Setup) -> Builder:
     """It standardises pixels itself."""
     from keras_lbd.models import convnet
-    from keras_lbd.models.steering import ON_FEW_IMAGES, set_course
+    from keras_lbd.models.steering import ON_FEW_PHOTOGRAPHS, set_course
 
     check_weights(np.repeat(config.hidden or (), 2).tolist(), per_pair=9)
     options: Settings = setup.options | {"standardise": array_scaling(setup.features)}
     build = partial(convnet, setup.shape, len(dataset.class_names), **options)
-    if dataset.training_rows < _FEW_IMAGES:
-        return lambda: set_course(build(), ON_FEW_IMAGES)
+    if _is_folder(dataset) and dataset.training_rows < _FEW_IMAGES:
+        return lambda: set_course(build(), ON_FEW_PHOTOGRAPHS)
     return build
+
+
+def _is_folder(dataset: Dataset) -> bool:
+    return dataset.metadata.get("source") == "images"
 
 
 MODEL = ZooModel(
@@ -56,5 +60,5 @@ MODEL = ZooModel(
     defaults,
     builder,
     has=(Model.CHAIN,),
-    is_usual_for=lambda dataset: dataset.metadata.get("source") == "images",
+    is_usual_for=_is_folder,
 )
