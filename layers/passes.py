@@ -89,17 +89,18 @@ class Sampling(Pass):
     ) -> None:
         self._keeps = keeps or {}
         self._seed = ops.cast(seed, SEED_DTYPE)
-        self._counter = ops.cast(index, SEED_DTYPE) * self._MOST_MASKS
+        self._first = ops.cast(index, SEED_DTYPE) * self._MOST_MASKS
+        self._masks_drawn = 0
 
     def noise(self, layer: "BayesianDropout", inputs: Tensor) -> Tensor | None:
         if not layer.samples_at_prediction:
             return None
-        return self.next_noise((1, *layer.mask_shape(inputs)[1:]))
+        self._masks_drawn += 1
+        return self.noise_of(self._masks_drawn, (1, *layer.mask_shape(inputs)[1:]))
 
-    def next_noise(self, shape: Sequence[Tensor]) -> Tensor:
-        """Draws the noise of this network's next mask."""
-        self._counter += 1
-        return uniform(shape, ops.stack([self._seed, self._counter]), per_replica=False)
+    def noise_of(self, number: Tensor, shape: Sequence[Tensor]) -> Tensor:
+        """Draws the noise of one of this network's masks, which are numbered from 1."""
+        return uniform(shape, ops.stack([self._seed, self._first + number]), per_replica=False)
 
     def _keep(self, layer: "BayesianDropout") -> Tensor:
         return self._keeps[layer] if layer in self._keeps else layer.keep_probability()

@@ -21,16 +21,16 @@ class ConstantMasks(Pass):
     """Runs the networks that seed 0 gives these indices, on as many copies of the batch."""
 
     def __init__(self, indices: Sequence[int]) -> None:
-        with tf.init_scope():
-            self._networks = [Sampling(0, index) for index in indices]
+        self._indices, self._masks_drawn = list(indices), 0
 
     def masked(self, layer: BayesianDropout, inputs: Tensor) -> Tensor:
         if not layer.samples_at_prediction:
             return inputs
-        shape = (1, *layer.mask_shape(inputs)[1:])
+        shape = [1, *layer.mask_shape(inputs)[1:]]
+        self._masks_drawn += 1
         with tf.init_scope():  # computed now, and not by the graph
-            noise = np.stack([network.next_noise(shape) for network in self._networks])
-            masks = np.asarray(layer.mask(tf.constant(noise), layer.keep_probability()))
+            noise = _noise(self._indices, self._masks_drawn, shape)
+            masks = np.asarray(layer.mask(noise, layer.keep_probability()))
         by_network = _by_network(inputs, len(masks)) * ops.cast(masks, inputs.dtype)
         return ops.reshape(by_network, (-1, *inputs.shape[1:]))
 
@@ -51,6 +51,19 @@ def stack_with_constant_masks(finish: HalfRun, indices: range) -> Any:
         blocks.append([_by_network(x, len(block)) for x in outputs])
     stacks = tuple(map(ops.concatenate, map(list, zip(*blocks, strict=True))))
     return stacks if stacks[1:] else stacks[0]
+
+
+@tf.function(
+    input_signature=[tf.TensorSpec(shape, "int64") for shape in ([None], [], [None])],
+    autograph=False,
+)
+def _noise(indices: Tensor, number: Tensor, shape: Tensor) -> Tensor:
+    """One graph draws for all the networks, since a call for each would slow an export."""
+    return tf.map_fn(
+        lambda index: Sampling(0, index).noise_of(number, shape),
+        indices,
+        fn_output_signature=tf.float32,
+    )
 
 
 def _by_network(x: Tensor, networks: int) -> Tensor:
