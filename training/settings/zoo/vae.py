@@ -38,8 +38,10 @@ def defaults(config: RunConfig, dataset: Dataset) -> Settings:
         "likelihood": "bernoulli" if _is_on_or_off(x) else "gaussian",
     }
     width = len(x) if isinstance(x, dict) else x[0].size
+    if width >= 256:
+        return chosen | _WIDE | {"epochs": epochs_for(3_600_000, dataset, least=10, most=60)}
     if width >= 64:
-        return chosen | (_WIDE if width >= 256 else {"latent": 16})
+        return chosen | {"latent": 16}
     # Fewer latent units than columns make a table's VAE learn how the columns go together.
     latent = max(math.ceil(width / 2), min(width, 2)) if isinstance(x, dict) else width
     return chosen | {"hidden": (64, 64), "latent": min(latent, 8)}
