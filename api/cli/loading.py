@@ -3,6 +3,7 @@
 import multiprocessing
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,7 +14,7 @@ from keras_lbd.training.predict.locate import Located, is_likely_in_store, locat
 if TYPE_CHECKING:
     from keras_lbd.training.predict.trained import TrainedModel
 
-_ONLY_FOR_TRAINING = ["sklearn"]
+_UNUSED_BY_KERAS = ["sklearn", "matplotlib"]
 
 
 def load_model(run: str) -> "TrainedModel":
@@ -24,10 +25,14 @@ def load_model(run: str) -> "TrainedModel":
         found = locate(run, Path(folder))
         if found.run_id:
             console.say([f"Using run {found.run_id[:8]} ({found.run_name})."])
-        import_tensorflow(without=_ONLY_FOR_TRAINING)
-        from keras_lbd.training.predict.trained import open_trained
+        return _import_opener()(found)
 
-        return open_trained(found)
+
+def _import_opener() -> Callable[[Located], "TrainedModel"]:
+    import_tensorflow(without=_UNUSED_BY_KERAS)
+    from keras_lbd.training.predict.trained import open_trained
+
+    return open_trained
 
 
 def _locate_aside(run: str, folder: Path) -> Located:
@@ -37,7 +42,7 @@ def _locate_aside(run: str, folder: Path) -> Located:
     pool = ProcessPool(1, initializer=console.quieten, context=multiprocessing.get_context("spawn"))
     try:
         pending = pool.schedule(locate_model, [run, folder])
-        import_tensorflow(without=_ONLY_FOR_TRAINING)
+        _import_opener()
         return pending.result()
     finally:
         pool.stop()

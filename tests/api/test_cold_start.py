@@ -10,7 +10,8 @@ SCRIPT = """
 import sys
 from keras_lbd.cli.app import app
 app(sys.argv[1:], standalone_mode=False)
-print(*{"mlflow", "sklearn", "scipy.stats", "scipy.optimize", "jax"} & sys.modules.keys())
+slow = {"mlflow", "sklearn", "scipy.stats", "scipy.optimize", "jax", "matplotlib"}
+print(*slow & sys.modules.keys())
 """
 
 

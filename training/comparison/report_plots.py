@@ -13,7 +13,7 @@ from keras_lbd.training.comparison.records import LEARNING_CURVE, Record
 from keras_lbd.training.comparison.summary import Summary
 from keras_lbd.training.evaluation.class_metrics import confidence_bins, merged_bins
 from keras_lbd.training.evaluation.plots.calibration import KEPT_AXIS
-from keras_lbd.training.evaluation.plots.style import COLOURS, new_figure, plain
+from keras_lbd.training.evaluation.plots.style import colours, new_figure, plain
 
 Line = tuple[Any, Any]  # x and y
 Captioned = tuple[Figure, str]
@@ -78,7 +78,7 @@ def _lines(
     summary: Summary, title: str, labels: tuple[str, str], line: Callable[[list[Record]], Line]
 ) -> tuple[Figure, Axes]:
     figure, axes = new_figure(title, *labels)
-    for colour, (name, runs) in zip(cycle(COLOURS), summary.ranked.items()):
+    for colour, (name, runs) in zip(cycle(colours()), summary.ranked.items()):
         x, y = line(runs)
         if len(x):  # another model may lack this layer
             marker = "o" if len(x) < 16 else None
@@ -90,6 +90,7 @@ def _lines(
 def _bars(summary: Summary, title: str, label: str, metrics: dict[str, str]) -> Figure:
     figure, axes = new_figure(title, "", label)
     width, places = 0.8 / len(summary.ranked), np.arange(len(metrics))
+    palette = cycle(colours())
     for index, (name, runs) in enumerate(summary.ranked.items()):
         values = [
             [x.run.data.metrics.get(metric, np.nan) for metric in metrics.values()] for x in runs
@@ -99,7 +100,7 @@ def _bars(summary: Summary, title: str, label: str, metrics: dict[str, str]) -> 
             np.mean(values, axis=0),
             width,
             label=_short(name),
-            color=COLOURS[index % len(COLOURS)],
+            color=next(palette),
         )
     axes.set_xticks(places, list(map(plain, metrics)))
     axes.margins(y=0.25)  # room for the legend

@@ -4,12 +4,9 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
 
 from keras_lbd.training.drift.findings import Finding
-from keras_lbd.training.evaluation.plots.style import plain
+from keras_lbd.training.evaluation.plots.style import Axes, Figure, blank_figure, plain
 
 _MOST_PANELS, _PANELS_ACROSS = 6, 3
 _MOST_BARS = 9
@@ -19,7 +16,7 @@ def worst_columns(findings: Sequence[Finding]) -> Figure:
     """Sets the batch beside the training rows, for the first few findings."""
     shown = sorted(findings, key=lambda each: (not each.drifted, not each.is_column))[:_MOST_PANELS]
     down, across = math.ceil(len(shown) / _PANELS_ACROSS), min(len(shown), _PANELS_ACROSS)
-    figure = Figure(figsize=(4.2 * across, 3.2 * down + 0.5), dpi=110, layout="constrained")
+    figure = blank_figure(figsize=(4.2 * across, 3.2 * down + 0.5), dpi=110, layout="constrained")
     for number, finding in enumerate(shown, start=1):
         _draw(figure.add_subplot(down, across, number), finding)
     handles, labels = figure.axes[0].get_legend_handles_labels()
@@ -28,6 +25,8 @@ def worst_columns(findings: Sequence[Finding]) -> Figure:
 
 
 def _draw(axes: Axes, finding: Finding) -> None:
+    from matplotlib.ticker import PercentFormatter
+
     labels, old, new = _bars(finding)
     places = np.arange(len(labels))
     axes.barh(places - 0.2, old, 0.4, color="darkgrey", label="training rows")

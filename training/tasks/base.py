@@ -7,7 +7,6 @@ from typing import Any
 import keras
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
 
 from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.ensemble import Ensemble
@@ -22,6 +21,7 @@ from keras_lbd.training.dataset import Dataset, Inputs, Rows
 from keras_lbd.training.errors import UserError, as_user_error
 from keras_lbd.training.evaluation import advice
 from keras_lbd.training.evaluation.plots.calibration import CLASS_AXES
+from keras_lbd.training.evaluation.plots.style import Figure
 from keras_lbd.training.evaluation.scores import NLL, Scores
 from keras_lbd.training.evaluation.unfamiliar import Tally, novelty_columns
 from keras_lbd.training.settings.config import RunConfig

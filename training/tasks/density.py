@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
-from matplotlib.figure import Figure
 
 from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.inference.results import VaePrediction
@@ -20,6 +19,7 @@ from keras_lbd.training.data.new_rows import NewRows, Notes
 from keras_lbd.training.data.tables import rereading
 from keras_lbd.training.dataset import Inputs, Rows, count_rows, take
 from keras_lbd.training.evaluation.plots import densities
+from keras_lbd.training.evaluation.plots.style import Figure
 from keras_lbd.training.evaluation.scores import Scores, auroc
 from keras_lbd.training.evaluation.unfamiliar import flagged_share, novelty_detection
 from keras_lbd.training.settings.config import RunConfig

@@ -7,7 +7,6 @@ from typing import Any, cast
 import keras
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
 from scipy.sparse import csr_array
 
 from keras_lbd.layers.graph import dropout_layers
@@ -23,6 +22,7 @@ from keras_lbd.training.data.tables.writing import join_outputs
 from keras_lbd.training.dataset import Rows
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.evaluation.plots.rates import item_rates
+from keras_lbd.training.evaluation.plots.style import Figure
 from keras_lbd.training.evaluation.ranking_baselines import baseline_scorers
 from keras_lbd.training.evaluation.ranking_metrics import HEADLINE, hide_items, means, user_metrics
 from keras_lbd.training.evaluation.scores import Headline, Scores

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 from keras import tree
-from matplotlib.figure import Figure
 
 from keras_lbd.models.asking import inspect, sample_outputs, unhumbled
 from keras_lbd.models.bayesian import BayesianModel
@@ -33,6 +32,7 @@ from keras_lbd.training.evaluation.plots.calibration import (
     reliability_diagram,
 )
 from keras_lbd.training.evaluation.plots.segmentations import segmentations
+from keras_lbd.training.evaluation.plots.style import Figure
 from keras_lbd.training.evaluation.scores import Scores
 from keras_lbd.training.evaluation.unfamiliar import (
     Tally,

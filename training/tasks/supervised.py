@@ -7,7 +7,6 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
-from matplotlib.figure import Figure
 
 from keras_lbd.models.asking import kept_positions, predict_in_stages
 from keras_lbd.models.bayesian import BayesianModel
@@ -25,7 +24,7 @@ from keras_lbd.training.evaluation.heads import Head, heads_of, targets_of
 from keras_lbd.training.evaluation.plots.calibration import calibration_figures, reliability_diagram
 from keras_lbd.training.evaluation.plots.confusion import confusion_figure
 from keras_lbd.training.evaluation.plots.importance import importance_figure
-from keras_lbd.training.evaluation.plots.style import plain
+from keras_lbd.training.evaluation.plots.style import Figure, plain
 from keras_lbd.training.evaluation.scores import Scores, Weights, average
 from keras_lbd.training.evaluation.unfamiliar import flagged_share, novelty_detection
 from keras_lbd.training.explain.columns import Columns, has_columns

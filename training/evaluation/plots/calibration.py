@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-from matplotlib.figure import Figure
 
-from keras_lbd.training.evaluation.plots.style import new_figure
+from keras_lbd.training.evaluation.plots.style import Figure, new_figure
 from keras_lbd.training.evaluation.scores import Curve
 
 

@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 
 import numpy as np
-from matplotlib.figure import Figure
 
-from keras_lbd.training.evaluation.plots.style import MOST_NAMED_CLASSES, new_figure, plain
+from keras_lbd.training.evaluation.plots.style import MOST_NAMED_CLASSES, Figure, new_figure, plain
 
 
 def confusion_figure(matrix: Mapping[str, Mapping[str, int]]) -> Figure:

@@ -4,12 +4,13 @@ import math
 from collections.abc import Iterator, Mapping
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
 from keras_lbd.training.evaluation.plots.style import (
-    COLOURS,
     MOST_NAMED_CLASSES,
+    Axes,
+    Figure,
+    blank_figure,
+    colours,
     new_figure,
     plain,
     show_image,
@@ -23,7 +24,7 @@ _MOST_COLUMNS = 6
 def image_grid(title: str, images: np.ndarray, span: tuple[float, float]) -> Figure:
     """`images` is `(rows, columns, height, width, channels)`, `span` from black to white."""
     rows, columns, height, width, _ = images.shape
-    figure = Figure(figsize=(8, 0.5 + 8 * rows * height / (columns * width)))
+    figure = blank_figure(figsize=(8, 0.5 + 8 * rows * height / (columns * width)))
     figure.suptitle(title)
     top = 1 - 0.45 / figure.get_figheight()
     gaps = {"left": 0.01, "right": 0.99, "bottom": 0.01, "top": top, "wspace": 0.12, "hspace": 0.12}
@@ -43,7 +44,7 @@ def latent_space(z: np.ndarray, labels: np.ndarray | None) -> Figure:
     if labels is None or len(kinds := np.unique(labels)) not in range(2, MOST_NAMED_CLASSES + 1):
         axes.scatter(points[:, 0], points[:, 1], s=8, alpha=0.6, linewidths=0)
         return figure
-    for kind, colour in zip(kinds, COLOURS, strict=False):
+    for kind, colour in zip(kinds, colours(), strict=False):
         name = plain(str(kind))[:14]
         first, second = points[labels == kind].T
         axes.scatter(first, second, s=8, color=colour, linewidths=0, label=name)
@@ -71,7 +72,7 @@ def anomalies(scores: Columns, threshold: float | None) -> Figure:
 
 def reconstructed_columns(real: Columns, rebuilt: Columns) -> Figure:
     """The first few columns' reconstructions against their true values."""
-    figure = Figure(figsize=(9, 5.5), layout="constrained")
+    figure = blank_figure(figsize=(9, 5.5), layout="constrained")
     for name, axes in _panels(figure, "Reconstructed values (up) against true ones", real):
         axes.scatter(real[name], rebuilt[name], s=6, alpha=0.5, linewidths=0)
         centre = float(np.mean(rebuilt[name]))
@@ -81,7 +82,7 @@ def reconstructed_columns(real: Columns, rebuilt: Columns) -> Figure:
 
 def generated_columns(real: Columns, generated: Columns) -> Figure:
     """The first few columns' histograms."""
-    figure = Figure(figsize=(9, 5.5), layout="constrained")
+    figure = blank_figure(figsize=(9, 5.5), layout="constrained")
     for name, axes in _panels(figure, "Real rows, and rows decoded from the prior", real):
         both = [real[name][np.isfinite(real[name])], generated[name]]
         edges = np.histogram_bin_edges(np.concatenate(both), 25)

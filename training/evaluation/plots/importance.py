@@ -3,9 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from matplotlib.figure import Figure
-
-from keras_lbd.training.evaluation.plots.style import new_figure, plain
+from keras_lbd.training.evaluation.plots.style import Figure, new_figure, plain
 
 _MOST_COLUMNS = 25
 

@@ -3,9 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from matplotlib.figure import Figure
 
-from keras_lbd.training.evaluation.plots.style import new_figure, plain
+from keras_lbd.training.evaluation.plots.style import Figure, new_figure, plain
 
 _MOST_LAYERS, _MOST_GATES = 12, 40
 

@@ -1,23 +1,31 @@
 """The segmenter's figure."""
 
 from collections.abc import Sequence
+from itertools import cycle, islice
 
 import numpy as np
-from matplotlib.colors import ListedColormap
-from matplotlib.figure import Figure
-from matplotlib.patches import Patch
 
 from keras_lbd.training.evaluation.pixel_metrics import PixelMaps
-from keras_lbd.training.evaluation.plots.style import COLOURS, MOST_NAMED_CLASSES, plain, show_image
+from keras_lbd.training.evaluation.plots.style import (
+    MOST_NAMED_CLASSES,
+    Figure,
+    blank_figure,
+    colours,
+    plain,
+    show_image,
+)
 
 
 def segmentations(x: np.ndarray, y: np.ndarray, maps: PixelMaps, names: Sequence[str]) -> Figure:
     """A row for each image. Unlabelled pixels are black."""
+    from matplotlib.colors import ListedColormap
+    from matplotlib.patches import Patch
+
     titles = "image", "truth", "prediction", "entropy", "mutual information"
     height = 2.2 * np.clip(x.shape[1] / x.shape[2], 0.3, 2)
-    figure = Figure(figsize=(11.5, height * len(x) + 1.1), dpi=100, layout="constrained")
+    figure = blank_figure(figsize=(11.5, height * len(x) + 1.1), dpi=100, layout="constrained")
     grid = figure.subplots(len(x), len(titles), squeeze=False)
-    palette = [COLOURS[index % len(COLOURS)] for index in range(len(names))]
+    palette = list(islice(cycle(colours()), len(names)))
     classes = {"cmap": ListedColormap(["black", *palette]), "vmin": -1.5, "vmax": len(names) - 0.5}
     for row, axes in enumerate(grid):
         show_image(axes[0], x[row].reshape(*x.shape[1:3], -1), (x.min(), x.max()))
