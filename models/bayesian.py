@@ -168,7 +168,7 @@ class BayesianModel(Trainer):
             tracker.update_state(losses, sample_weight=terms.counts)
         nll = ops.sum(terms.losses) / ops.maximum(rows, 1)  # a replica may get none
         loss = nll + kl + objective.total_penalty(self) + terms.surrogate
-        return replicas.replica_share(loss, rows)
+        return replicas.replica_share(objective.after_the_twin(loss, terms.surrogate), rows)
 
     def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
         runner, targets = self._runner, self.likelihood.split(y)

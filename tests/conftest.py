@@ -38,12 +38,6 @@ def shell():
     return run
 
 
-@pytest.fixture
-def exact_fits(monkeypatch):
-    """Compiles even short fits with XLA. Without it, the last bit varies on a busy machine."""
-    monkeypatch.setattr("keras_lbd.training.fit.optimizers._LEAST_XLA_STEPS", 0)
-
-
 @pytest.fixture(scope="session")
 def empty_store(tmp_path_factory):
     """A store's schema takes seconds to create, so tests copy this one."""

@@ -109,6 +109,14 @@ def data_terms(
     return DataTerms(by_output, losses, counts, surrogate)
 
 
+def after_the_twin(loss: Tensor, surrogate: Tensor) -> Tensor:
+    """Gives the same loss, whose gradients all wait for the twin pass.
+
+    TensorFlow's graph optimiser may otherwise let a weight be updated before the twin reads it.
+    """
+    return loss * (1 + ops.stop_gradient(surrogate))
+
+
 def weighted(terms: Tensor, sample_weight: Tensor | None) -> Tensor:
     """`terms` times the weight of their example, or of their position."""
     if sample_weight is None:

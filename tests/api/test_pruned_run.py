@@ -56,7 +56,7 @@ def test_a_pruned_table_model_is_small_calibrated_and_runs_in_onnx(store, tmp_pa
 
 
 @pytest.mark.slow
-def test_a_stopped_search_goes_on_to_the_same_model(tmp_path, exact_fits):
+def test_a_stopped_search_goes_on_to_the_same_model(tmp_path):
     config = RunConfig(
         epochs=4, folds=1, hidden=(8,), prune=0.5, unfamiliar_share=0, calibrate=False
     )

@@ -98,3 +98,31 @@ def test_what_lies_before_the_first_mask_runs_once():
     assert (len(before.calls), len(after.calls)) == (1, 2)
     model.predict_distribution(X, samples=7)
     assert (len(before.calls), len(after.calls)) == (2, 9)
+
+
+def needed_by(operation):
+    """Finds the operations whose values it is computed from."""
+    found, waiting = set(), list(operation.inputs)
+    while waiting:
+        tensor = waiting.pop()
+        if tensor.op.type == "IdentityN":  # it only bundles the gradients, and is optimised away
+            waiting.append(tensor.op.inputs[tensor.value_index])
+        elif tensor.op not in found and tensor.op.type != "Shape":
+            found.add(tensor.op)
+            waiting += tensor.op.inputs
+    return found
+
+
+@pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="It reads a TF graph")
+def test_no_weight_can_be_updated_before_the_twin_has_read_it():
+    """The graph optimiser may drop any order that is not one of values."""
+    head = keras.layers.Dense(2, name="head")
+    network = keras.Sequential([keras.Input((3,)), LearnableBernoulliDropout(), head])
+    model = BayesianModel(network, num_examples=16)
+    model.compile(keras.optimizers.SGD())
+    graph = tf.function(model.train_step).get_concrete_function((X, Y)).graph
+    products = {x for x in graph.get_operations() if x.type == "MatMul" and "grad" not in x.name}
+    updates = [x for x in graph.get_operations() if x.type == "AssignSubVariableOp"]
+    assert (len(products), len(updates)) == (2, len(model.trainable_weights))
+    for update in updates:
+        assert products <= needed_by(update), update.name

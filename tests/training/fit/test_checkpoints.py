@@ -25,7 +25,6 @@ class CopyAfter(keras.callbacks.TerminateOnNaN):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("exact_fits")
 def test_a_streamed_vae_goes_on_from_the_middle_of_an_epoch(tmp_path, make_houses, monkeypatch):
     monkeypatch.setattr(checkpoints, "_SECONDS_WITHIN_AN_EPOCH", 0)
     monkeypatch.setattr(checkpoints, "_SECONDS_BETWEEN_SAVES", 0)
