@@ -135,7 +135,7 @@ def test_a_recipe_trains_a_classifier_from_a_data_frame(store, make_houses, tmp_
     assert (params["epochs"], params["level"]) == ("4", "0.8")
     assert run.metrics["accuracy"] > 0.85
     assert run.metrics["ood_auroc_novelty"] > 0.99
-    assert len(set(run.model.calibration.set_thresholds)) == 2
+    assert len(run.model.calibration.set_scores) == 2  # each class has its own
     predictions = keras_lbd.load("latest").predict(houses)
     pd.testing.assert_frame_equal(predictions[houses.columns], houses)
     assert (predictions.prediction == houses.kind).mean() == run.evaluate(houses)["accuracy"]

@@ -15,9 +15,16 @@ from keras_lbd.training.fit.plan import make_plan
 from keras_lbd.training.settings.config import RunConfig
 
 RANDOM = np.random.default_rng(0)
-TABLE = pd.DataFrame(RANDOM.normal(size=(600, 8))).add_prefix("noise ")
-TABLE = TABLE.assign(kind=RANDOM.choice(["a", "b"], 600), size=RANDOM.normal(size=600))
-TABLE["y"] = np.abs(TABLE["size"]) + (TABLE["kind"] == "a") + RANDOM.normal(0, 0.3, 600)
+
+
+def make_table(rows):
+    random = np.random.default_rng(0)
+    table = pd.DataFrame(random.normal(size=(rows, 8))).add_prefix("noise ")
+    table = table.assign(kind=random.choice(["a", "b"], rows), size=random.normal(size=rows))
+    return table.assign(y=table["size"].abs() + (table.kind == "a") + random.normal(0, 0.3, rows))
+
+
+TABLE = make_table(600)
 
 
 def plan_for(**settings):
@@ -73,7 +80,8 @@ def test_only_the_default_length_may_end_early():
 
 @pytest.mark.slow
 def test_useless_columns_close_and_are_logged_by_name(store):
-    run = keras_lbd.train(TABLE, "y", folds=1, hidden=32, baselines=False, verbose=False)
+    # A single network's gates learn from so few rows that chance moves them as much.
+    run = keras_lbd.train(make_table(2000), "y", baselines=False, verbose=False)
     logged = store.get_run(run.run_id).data.metrics
     gates = pd.Series({name: logged[f"gate/{name}"] for name in TABLE.columns.drop("y")})
     assert gates[["size", "kind"]].min() > 2 * gates.filter(like="noise").median()
@@ -83,7 +91,6 @@ def test_useless_columns_close_and_are_logged_by_name(store):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("exact_fits")
 def test_gates_and_a_steered_weight_resume_exactly(tmp_path):
     plan = plan_for(entropy_weight=" Auto", folds=1, epochs=2, hidden=8, unfamiliar_share=0)
 
