@@ -41,14 +41,14 @@ def catboost_error(name: str, train: pd.DataFrame, test: pd.DataFrame) -> float:
 
 
 def measure(name: str, split: int, noise: int, variant: str) -> dict[str, Any]:
-    """Gives the log loss or RMSE on the test rows, and the CPU time to fit and score."""
+    """Gives the log loss or RMSE on the test rows, and the wall time to fit and score."""
     from keras_lbd.training.fit.members import fit_model
     from keras_lbd.training.fit.plan import make_plan
 
     train, test = rows_of(name, split, noise)
-    started = time.process_time()
+    started = time.perf_counter()
     if variant == "catboost":
-        return {"error": catboost_error(name, train, test), "time": time.process_time() - started}
+        return {"error": catboost_error(name, train, test), "time": time.perf_counter() - started}
     settings = {"target": TARGETS[name], "task": task_of(name), **VARIANTS[variant]}
     config = RunConfig(TABLE_IN_MEMORY, **settings)
     plan = make_plan(config, load_dataset(config, train, test))
@@ -58,7 +58,7 @@ def measure(name: str, split: int, noise: int, variant: str) -> dict[str, Any]:
         "error": metrics["rmse" if name in REGRESSIONS else "nll"],
         "coverage": metrics.get("coverage") or metrics["set_coverage"],
         "held_out_nll": held_out["nll"],
-        "time": time.process_time() - started,
+        "time": time.perf_counter() - started,
     }
     if variant != "lbd" or noise:
         return found
@@ -80,7 +80,7 @@ def print_suite(runs: dict[Any, Any]) -> None:
     rows.append(["Geometric mean", "", "", f"{gmean(ratios):.3f}", ""])
     print_table(["Table", "`lbd`", "CatBoost", "Ratio", "90% coverage"], rows)
     ours, theirs = (sum(mean("time", t, each) for t in TARGETS) for each in ("lbd", "catboost"))
-    print(f"CPU time over CatBoost's: {ours / theirs:.1f}\n")
+    print(f"Wall time over CatBoost's, which counts only with --jobs 1: {ours / theirs:.1f}\n")
 
 
 def print_ratios(title: str, names: tuple[str, ...], ratios: dict[str, list[float]]) -> None:

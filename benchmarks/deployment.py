@@ -5,6 +5,7 @@ Run it on an idle Linux machine, in a clone. Name sections to run only those.
 
 import compileall
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -149,11 +150,18 @@ def table_model() -> None:
             command = [Path(sys.executable).with_name("lbd"), *arguments]
             run(command, cwd=folder / release, env=os.environ | path)
 
+        def train_in_new_store(release: str, *data: str) -> None:
+            shutil.rmtree(folder / release, ignore_errors=True)
+            lbd(release, "train", *data)
+
         releases, predict = ("now", "earlier"), ("../new.csv", "--output", "out.csv")
-        for release in releases:
-            lbd(release, "train", "../train.csv", "--target", TARGETS["abalone"])
-            lbd(release, "export", "latest", "saved")
+        sets = {"digits": ["digits"], "the table": ["../train.csv", "--target", TARGETS["abalone"]]}
         table = []
+        for what, data in sets.items():
+            times, _ = race({x: partial(train_in_new_store, x, *data) for x in releases}, 3)
+            table.append([f"`lbd train` on {what}, s", *times.values()])
+        for release in releases:
+            lbd(release, "export", "latest", "saved")
         for model in ("latest", "saved"):
             times, _ = race({x: partial(lbd, x, "predict", model, *predict) for x in releases}, 3)
             table.append([f"`lbd predict {model}`, cold, s", *times.values()])
@@ -173,7 +181,7 @@ def table_model() -> None:
             peaks = (peak_megabytes(partial(saved[x]["sample"], **many, **how)) for x in releases)
             table.append([f"10,000 served rows at {samples} samples, peak MB", *peaks])
     rows = [[what, f"{now:.1f}", f"{then:.1f}", f"{now / then:.2f}"] for what, now, then in table]
-    print_table(["Five networks on a table", "Now", "0.2.0", "Ratio"], rows)
+    print_table(["From a cold start", "Now", "0.2.0", "Ratio"], rows)
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ from keras_lbd.training.settings.zoo import MODELS
 from keras_lbd.training.start import Request
 
 _NOT_COMPARED = {"baselines": False, "explain": False}
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000  # tracing makes many objects, and little garbage
 _LOADERS = {
     "tf_saved_model": "tf.saved_model.load",
     "onnx": "onnxruntime.InferenceSession",
@@ -165,6 +166,7 @@ def ui(
 def main() -> None:
     """The entry point of `lbd`."""
     console.quieten()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # to stop as after Ctrl-C
     try:
         app()
