@@ -15,6 +15,24 @@ for name in ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME", "MLFLOW_EXPERIMENT
     os.environ.pop(name, None)
 
 
+def _seed_everything():
+    import keras
+
+    keras.utils.set_random_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _seeded_module():
+    """Gives a file's shared models the same first weights, whichever file ran before it."""
+    _seed_everything()
+
+
+@pytest.fixture(autouse=True)
+def _seeded_test():
+    """Gives a test's models the same first weights and masks in every run."""
+    _seed_everything()
+
+
 def _environment():
     """As a user's shell has it: `lbd` on the path, and nothing set that quietens the libraries."""
     unset = ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_ID", "TF_CPP_MIN_LOG_LEVEL")

@@ -116,7 +116,9 @@ def test_a_likelihood_of_ones_own_trains_calibrates_and_is_saved(tmp_path):
     model.compile("adam", run_eagerly=True)
     model.fit(x, y, batch_size=600, verbose=0)
     mean, spread = np.asarray(model.network(x)).T
-    expected = stats.laplace.logpdf(y, mean, (np.logaddexp(0, spread) + 1e-3) / 2**0.5)
+    scale = (np.logaddexp(0, spread) + 1e-3) / 2**0.5
+    # Half an exponential on each side, since SciPy's own Laplace underflows far from its mean.
+    expected = stats.expon.logpdf(np.abs(y - mean), scale=scale) - np.log(2)
     nll = model.evaluate(x, y, batch_size=600, verbose=0, return_dict=True)["nll"]
     assert nll == pytest.approx(-expected.mean(), rel=1e-4)
     model.calibrate(x[:700], y[:700])
