@@ -6,8 +6,9 @@ import pytest
 from keras_lbd.training.data.sources import load_dataset
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.evaluation.baselines import predict_baselines
-from keras_lbd.training.fit.members import fit_model
+from keras_lbd.training.fit.members import fit_model, make_checkpoints
 from keras_lbd.training.fit.plan import make_plan
+from keras_lbd.training.fit.worker import Worker
 from keras_lbd.training.settings.config import RunConfig
 
 
@@ -44,6 +45,16 @@ def test_a_seed_gives_one_model_whatever_the_test_rows(make_houses):
         np.testing.assert_array_equal(ours, theirs)
     # With no dropout, this is a deep ensemble: its members' disagreement is all the spread.
     assert np.median(first.predict_distribution(plan.dataset.test.x).epistemic_std) > 100
+
+
+def test_all_members_share_one_trace_of_the_training_step(make_houses):
+    plan = plan_for(make_houses(100), epochs=1, folds=2, hidden=8, dropout="none")
+    worker, traces = Worker(plan, plan.build()), []
+    step = worker.network.train_step
+    worker.network.train_step = lambda batch: traces.append(batch) or step(batch)
+    for number, checkpoint in enumerate(make_checkpoints(plan)):
+        worker.train(plan.build(), number, [], checkpoint)
+    assert len(traces) == 1
 
 
 def test_divergence_stops_the_fit(make_houses):
