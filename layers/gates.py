@@ -45,6 +45,12 @@ class ColumnGates(keras.layers.Layer):
         return super().get_config() | {"owners": self.owners.tolist()}
 
 
+def inherit_gates(model: Any, earlier: Sequence[Any]) -> None:
+    """Starts a network's gates, if it has any, at the mean of those that earlier ones learned."""
+    if earlier and (gates := gates_of(model)):
+        gates.offsets.assign(np.mean([x.offsets for x in map(gates_of, earlier) if x], axis=0))
+
+
 def gates_of(model: Any) -> ColumnGates | None:
     """Finds the gates of one network."""
     layers = getattr(model.network, "layers", ())

@@ -39,6 +39,7 @@ class Checkpoint(keras.callbacks.TerminateOnNaN):
         file: An `.npz` file, or None to write nothing.
         monitor: A metric, and `"min"` or `"max"`. The fit then ends with its best epoch's weights.
         patience: After so many epochs with no new best, the fit ends. 0 lets it run on.
+        tie: A later epoch whose metric is within this of the best is kept in its place.
 
     Attributes:
         earlier_seconds: What the loaded state took to train.
@@ -47,11 +48,11 @@ class Checkpoint(keras.callbacks.TerminateOnNaN):
     runs_last = True  # behind the logger, since an epoch that is saved is never logged later
 
     def __init__(
-        self, file: Path | None, monitor: tuple[str, str] | None, patience: int = 0
+        self, file: Path | None, monitor: tuple[str, str] | None, patience: int = 0, tie: float = 0
     ) -> None:
         super().__init__()
         self.earlier_seconds = 0.0
-        self._file, self._monitor, self._patience = file, monitor, patience
+        self._file, self._monitor, self._patience, self._tie = file, monitor, patience, tie
         self._state: dict[str, Any] = {}
         self._is_saved, self._next_save = True, 0.0
 
@@ -124,16 +125,21 @@ class Checkpoint(keras.callbacks.TerminateOnNaN):
         weights = [state[f"weight_{index}"] for index in range(len(self.model.weights))]
         if not all(np.isfinite(weight).all() for weight in weights):
             raise self._diverged("some weights became nan")
-        if score is not None and ("best" not in self._state or score < self._state["best"]):
-            state |= {"best": score} | {f"best_{i}": weight for i, weight in enumerate(weights)}
-            state["epochs_since_best"] = 0
-        elif score is not None:
-            state["epochs_since_best"] = self._state.get("epochs_since_best", 0) + 1
+        if score is not None:
+            state |= self._judged(score, weights)
         self._remembered = time.monotonic()
         state["seconds"] = self.earlier_seconds + self._remembered - self._began
         self._state, self._is_saved = self._state | state, False
         if self._remembered >= self._next_save:
             self.save()
+
+    def _judged(self, score: float, weights: list[np.ndarray]) -> dict[str, Any]:
+        """Gives what an epoch's score changes in the state."""
+        kept = {f"best_{index}": weight for index, weight in enumerate(weights)}
+        if "best" not in self._state or score < self._state["best"]:
+            return kept | {"best": score, "epochs_since_best": 0}
+        waited = {"epochs_since_best": self._state.get("epochs_since_best", 0) + 1}
+        return kept | waited if score < self._state["best"] + self._tie else waited
 
     def _diverged(self, what: str) -> DivergedError:
         error = DivergedError(f"Training diverged: {what} in epoch {self._epoch + 1}.")

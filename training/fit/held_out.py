@@ -21,6 +21,7 @@ from keras_lbd.training.tasks.base import Fold, TrainingRows
 
 _TEMPERATURES = np.exp(np.arange(-0.5, 2.6, 0.1), dtype="float32")
 _MOST_SCORED_VALUES = 2**24
+_TIE = 0.2  # in nats, for a single validation row
 
 _STEPS_PER_ROUND, _UPDATES_PER_ROUND = 32, 4
 _ROWS, _STEP_SIZE = 256, 0.1
@@ -46,9 +47,14 @@ class HeldOutCallback(keras.callbacks.Callback):
 
 
 class CalibratedScore(HeldOutCallback):
-    """Adds the validation rows' NLL at the best temperature to each epoch's logs."""
+    """Adds to each epoch's logs the best temperature's NLL on the validation and gating rows."""
 
     monitor = ("val_calibrated_nll", "min")
+
+    @staticmethod
+    def tie(fold: Fold) -> float:
+        """Says how far two epochs' scores may differ by chance alone."""
+        return _TIE / math.sqrt(len(fold.validation))
 
     def __init__(self, model: BayesianModel) -> None:
         super().__init__()
@@ -62,8 +68,9 @@ class CalibratedScore(HeldOutCallback):
         logs[self.monitor[0]] = float(self._score.get_concrete_function(*specs)(*rows))
 
     def _choose(self, fold: Fold, row_values: int) -> np.ndarray:
-        values = len(fold.validation) * (row_values + self._outputs)
-        return fold.validation[:: math.ceil(values / _MOST_SCORED_VALUES)]
+        rows = np.concatenate([fold.validation, fold.gating])
+        values = len(rows) * (row_values + self._outputs)
+        return rows[:: math.ceil(values / _MOST_SCORED_VALUES)]
 
 
 class GateTraining(HeldOutCallback):

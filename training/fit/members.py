@@ -9,6 +9,7 @@ import keras
 import numpy as np
 from mlflow.utils.autologging_utils import disable_autologging
 
+from keras_lbd.layers.gates import inherit_gates
 from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.predictor import Predictor
 from keras_lbd.training.dataset import Dataset
@@ -28,9 +29,11 @@ def make_checkpoints(plan: Plan, folder: Path | None = None) -> list[Checkpoint]
     """One for each member, and then for each one's search. Without a folder, they write nothing."""
     monitor = CalibratedScore.monitor if plan.scores_calibrated else plan.task.monitor
     best = (monitor if plan.config.keep_best else None, plan.config.patience or 0)
-    numbers = range(1, len(plan.rows.folds) + 1)
-    members = [Checkpoint(folder and folder / f"member_{n}.npz", *best) for n in numbers]
-    searches = [Checkpoint(folder and folder / f"search_{n}.npz", None) for n in numbers]
+    members, searches = [], []
+    for number, fold in enumerate(plan.rows.folds, start=1):
+        tie = CalibratedScore.tie(fold) if plan.scores_calibrated else 0
+        members.append(Checkpoint(folder and folder / f"member_{number}.npz", *best, tie))
+        searches.append(Checkpoint(folder and folder / f"search_{number}.npz", None))
     return members + searches if plan.config.prune else members
 
 
@@ -77,6 +80,7 @@ def _fit_whole(plan: Plan, callbacks: Callbacks, checkpoints: Sequence[Checkpoin
     # All before training, during which other libraries may draw from the same random numbers.
     members = [plan.build() for _ in plan.rows.folds] if plan.rows.folds[1:] else [worker.network]
     for number, member in enumerate(members):
+        inherit_gates(member, members[:number])
         worker.train(member, number, callbacks(number), checkpoints[number])
     return members, worker.network
 
@@ -85,8 +89,9 @@ def _fit_pruned(
     plan: Plan, callbacks: Callbacks, search_callbacks: Callbacks, checkpoints: Sequence[Checkpoint]
 ) -> Fitted:
     pruner, wholes = Pruner(plan), [plan.build() for _ in plan.rows.folds]
-    members, worker = [], None
+    members, worker = list[BayesianModel](), None
     for number, whole in enumerate(wholes):
+        inherit_gates(whole, members)
         of_search = checkpoints[len(wholes) + number]
         member, copy = pruner.pruned(whole, number, search_callbacks(number), of_search)
         worker = worker or Worker(pruner.rest, copy, first_epoch=pruner.epochs)

@@ -42,7 +42,7 @@ class Fold:
         fit: To train on.
         validation: To choose the epoch and fit the calibration scales.
         conformal: To fit intervals and sets. For a single network, apart from `validation`.
-        gating: To train the column gates. They are apart from all the others.
+        gating: To train the column gates, and help choose the epoch. They are in no other part.
     """
 
     fit: np.ndarray

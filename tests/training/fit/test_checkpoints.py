@@ -50,3 +50,20 @@ def test_a_streamed_vae_goes_on_from_the_middle_of_an_epoch(tmp_path, make_house
     (folder / "member_1.npz").write_bytes((folder / "member_1.npz").read_bytes()[:999])
     with pytest.raises(UserError, match="Cannot use the checkpoint"):
         fit_model(plan, checkpoints=make_checkpoints(plan, folder))
+
+
+@pytest.mark.parametrize(("tie", "kept"), [(0, 1), (0.1, 3), (0.5, 4)])
+def test_the_last_epoch_that_ties_with_the_best_is_kept(tie, kept):
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, use_bias=False)])
+    model.compile("sgd")
+    checkpoint = checkpoints.Checkpoint(None, ("score", "min"), patience=3, tie=tie)
+    checkpoint.load(model)
+    checkpoint.on_train_begin()
+    # The last is within 0.1 of the one before it, but not of the best.
+    for epoch, score in enumerate([2.0, 1.0, 1.3, 1.08, 1.16]):
+        assert not checkpoint.has_stalled
+        model.set_weights([np.full((1, 1), epoch)])
+        checkpoint.on_epoch_end(epoch, {"score": score})
+    checkpoint.on_train_end()
+    assert checkpoint.has_stalled
+    assert model.get_weights()[0].item() == kept

@@ -7,6 +7,7 @@ from scipy.special import softmax
 from sklearn.metrics import log_loss
 
 import keras_lbd
+from keras_lbd.layers.gates import gates_of
 from keras_lbd.models import mlp_classifier, mlp_regressor
 from keras_lbd.training.data.sources import load_dataset
 from keras_lbd.training.fit.held_out import calibrated_nll
@@ -91,8 +92,22 @@ def test_useless_columns_close_and_are_logged_by_name(store):
 
 
 @pytest.mark.slow
+def test_a_members_gates_start_at_the_mean_of_the_earlier_members():
+    plan, starts = plan_for(folds=3, epochs=1, hidden=8, dropout="none", unfamiliar_share=0), []
+
+    class NoteStart(keras.callbacks.Callback):
+        def on_train_begin(self, logs=None):
+            starts.append(gates_of(self.model).offsets.numpy())
+
+    model, _ = fit_model(plan, lambda _: [NoteStart()])
+    first, second, _ = (gates_of(member).offsets.numpy() for member in model.members)
+    assert np.abs(first).max() > 0.01 < np.abs(second - first).max()
+    np.testing.assert_allclose(starts, [0 * first, first, (first + second) / 2], atol=1e-6)
+
+
+@pytest.mark.slow
 def test_gates_and_a_steered_weight_resume_exactly(tmp_path):
-    plan = plan_for(entropy_weight=" Auto", folds=1, epochs=2, hidden=8, unfamiliar_share=0)
+    plan = plan_for(entropy_weight=" Auto", folds=2, epochs=2, hidden=8, unfamiliar_share=0)
 
     def stop(epoch, logs):
         if epoch == 1:
@@ -102,6 +117,6 @@ def test_gates_and_a_steered_weight_resume_exactly(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         fit_model(plan, lambda _: stopping, make_checkpoints(plan, tmp_path))
     resumed, whole = fit_model(plan, checkpoints=make_checkpoints(plan, tmp_path)), fit_model(plan)
-    assert float(whole[0].members[0]._steered.value()) != pytest.approx(4)
+    assert float(whole[0].members[0]._steered.value()) != pytest.approx(1)
     for ours, theirs in zip(resumed[0].get_weights(), whole[0].get_weights(), strict=True):
         np.testing.assert_array_equal(ours, theirs)
