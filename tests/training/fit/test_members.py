@@ -48,7 +48,8 @@ def test_a_seed_gives_one_model_whatever_the_test_rows(make_houses):
 
 
 def test_all_members_share_one_trace_of_the_training_step(make_houses):
-    plan = plan_for(make_houses(100), epochs=1, folds=2, hidden=8, dropout="none")
+    config = RunConfig("houses", target="town", epochs=1, folds=2, hidden=8, dropout="none")
+    plan = make_plan(config, load_dataset(config, make_houses(100)))
     worker, traces = Worker(plan, plan.build()), []
     step = worker.network.train_step
     worker.network.train_step = lambda batch: traces.append(batch) or step(batch)
