@@ -13,7 +13,11 @@ from typer.testing import CliRunner
 import keras_lbd
 from keras_lbd.cli.app import app
 from keras_lbd.models.asking import predict_in_stages
+from keras_lbd.training.data.sources import load_dataset
 from keras_lbd.training.errors import UserError
+from keras_lbd.training.fit.members import fit_model
+from keras_lbd.training.fit.plan import make_plan
+from keras_lbd.training.settings.config import RunConfig
 
 pytestmark = pytest.mark.slow
 
@@ -38,6 +42,17 @@ def customers(rows, seed, since):
     )
 
 
+def test_about_one_ordinary_row_in_a_hundred_is_flagged_on_average():
+    # A dozen held-out rows set one model's threshold, so its own share varies widely.
+    rows, later, shares = customers(1500, 0, "2020-01-01"), customers(2000, 1, "2024-01-01"), []
+    for seed in range(4):
+        config = RunConfig("customers", target="churn", epochs=3, folds=2, seed=seed)
+        plan = make_plan(config, load_dataset(config, rows, later))
+        model, _ = fit_model(plan)
+        shares.append(model.predict_distribution(plan.dataset.test.x).unfamiliar.mean())
+    assert 0.003 < np.mean(shares) < 0.025
+
+
 def test_from_training_to_drift(store):
     later = customers(2000, 1, "2024-01-01")
     days = later.assign(tenure=later["tenure"] * 30)
@@ -48,7 +63,7 @@ def test_from_training_to_drift(store):
     assert run.metrics["ood_auroc_novelty"] > 0.97 > 0.5 > run.metrics["ood_auroc"]
 
     usual = run.predict(later)
-    assert 0.003 < usual["unfamiliar"].mean() < 0.025
+    assert usual["unfamiliar"].mean() < 0.025
     assert ((usual["unfamiliar_because"] != "") == usual["unfamiliar"]).all()
     x = {
         name: later[name].to_numpy(float if name in ("tenure", "fee") else object) for name in later
