@@ -3,6 +3,8 @@
 from pathlib import Path
 
 import numpy as np
+import odf.opendocument
+import odf.table
 import openpyxl
 import pandas as pd
 import pyarrow as pa
@@ -87,6 +89,43 @@ def test_workbooks_with_footers_and_merged_cells():
         book.active.merge_cells(cells)
     book.save("t.xlsx")
     assert "footnote: t.xlsx, row 34" in assert_is_the_table("t.xlsx")
+
+
+@pytest.mark.filterwarnings("error::DeprecationWarning:keras_lbd")
+@pytest.mark.parametrize("name", ["t.xlsx", "t.ods"])
+def test_cells_merged_down_hold_their_value(name):
+    with pd.ExcelWriter(name) as book:  # pandas merges the repeated cells of an index
+        other = pd.DataFrame({"p": 1, "q": 2, "r": range(9), "s": 4}).set_index(["p", "q", "r"])
+        other.to_excel(book, sheet_name="Other")
+        TABLE.set_index(["kind", "a"]).to_excel(book, sheet_name="Data", startrow=2, startcol=1)
+    assert_is_the_table(name)
+
+
+def test_merged_cells_of_an_ods_file_are_found_past_repeated_rows_and_cells():
+    def number(value, **spans):
+        return odf.table.TableCell(valuetype="float", value=value, **spans)
+
+    covered = odf.table.CoveredTableCell
+    names = [odf.table.TableCell(valuetype="string", stringvalue=name) for name in "abcy"]
+    sheet = odf.table.Table(name="Data")
+    for repeats, cells in [
+        (1, names),
+        (2, [number(1, numbercolumnsrepeated=2), number(2, numbercolumnsspanned=2), covered()]),
+        (
+            1,
+            [number(3, numbercolumnsspanned=2, numberrowsspanned=2), covered(), *map(number, "45")],
+        ),
+        (1, [covered(numbercolumnsrepeated=2), number(6), number(7)]),
+        (10**6, [odf.table.TableCell(numbercolumnsspanned=2), covered()]),
+    ]:
+        sheet.addElement(row := odf.table.TableRow(numberrowsrepeated=repeats))
+        for cell in cells:
+            row.addElement(cell)
+    book = odf.opendocument.OpenDocumentSpreadsheet()
+    book.spreadsheet.addElement(sheet)
+    book.save("t.ods")
+    rows = opening.read_table("t.ods", ["y"], None).cells.to_numpy().tolist()
+    assert rows == [[1, 1, 2, 2], [1, 1, 2, 2], [3, 3, 4, 5], [3, 3, 6, 7]]
 
 
 def test_parquet_parts_and_views():

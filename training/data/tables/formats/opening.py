@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from xml.etree.ElementTree import ParseError
 
 import numpy as np
 import pandas as pd
@@ -27,7 +28,15 @@ from keras_lbd.training.data.tables.table import Origin, Source, Table
 from keras_lbd.training.errors import UserError
 
 _CHUNK_CELLS = 1_000_000
-_FILE_ERRORS = (OSError, EOFError, zlib.error, zipfile.BadZipFile, CalamineError, pa.ArrowException)
+_FILE_ERRORS = (
+    OSError,
+    EOFError,
+    zlib.error,
+    zipfile.BadZipFile,
+    ParseError,
+    CalamineError,
+    pa.ArrowException,
+)
 
 
 def stream_table(
