@@ -199,6 +199,107 @@ def test_encoding_flag(save):
             read(path, encoding=encoding)
 
 
+@pytest.mark.parametrize("rows", [2, 300])
+@pytest.mark.parametrize(
+    ("marks", "encoding"),
+    [
+        *((marks, "utf-8") for marks in ("✓✗", "✔✘", "☑☐", "↑↓", "○×")),  # noqa: RUF001
+        ("✓✗", "utf-8-sig"),
+        ("✓✗", "utf-16"),
+        ("€£", "cp1252"),
+        ("±½", "cp1252"),
+    ],
+)
+def test_symbols_are_decoded_as_they_were_saved(save, marks, encoding, rows):
+    text = "m,city\n" + "".join(f"{n},{marks[n % 2]}\n" for n in range(rows))
+    table = opening.read_table(save(text.encode(encoding)), (), None)
+    assert "".join(table.cells["city"]) == marks * (rows // 2)
+    assert any("--encoding" in note for note in table.origin.notes) == (encoding == "cp1252")
+
+
+def test_the_encoding_holds_past_the_start_of_a_long_file(save):
+    text = "city,m\n" + f"{'x' * 1000},1\n" * 1100 + "Zürich,2\n"
+    assert read(save(text))["city"][-1] == "Zürich"
+    for content in (text.encode("cp1252"), CLEAN.replace("ü", "u").encode("utf-16-le")):
+        with pytest.raises(UserError, match="--encoding"):
+            read(save(content))
+
+
+def with_quotes(separator, changes, rows=60):
+    """Gives a table's text, with the cells at some rows and columns replaced."""
+    cells = [[f"town{n % 3}", f"{n}.5", f"note{n}"] for n in range(rows)]
+    for (row, column), text in changes.items():
+        cells[row][column] = text
+    return "".join(separator.join(row) + "\n" for row in [["city", "m", "remark"], *cells])
+
+
+@pytest.mark.parametrize("separator", ",;\t| ")
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {(5, 0): '"', (50, 0): '"'},
+        {(5, 1): '"', (6, 1): '"'},
+        {(5, 2): '"', (6, 2): '"'},
+        {(5, 2): '"', (59, 0): '"'},
+        {(5, 0): '"', (7, 2): '12"'},
+        {(5, 2): '"big', (6, 2): 'pipe"'},
+        {(5, 0): '"', (5, 1): '"'},
+        {(5, 0): '"', (5, 2): '"'},
+        {(5, 2): '"unclosed'},
+    ],
+    ids=str,
+)
+def test_stray_quotes_are_refused_with_their_line(save, separator, changes):
+    path = save(with_quotes(separator, changes), "table.txt")
+    with pytest.raises(UserError, match=r"line 7: .*quote"):
+        read(path)
+    with pytest.raises(UserError, match=r"line 7: .*quote"):
+        list(read_chunks(path, HOUSES, TableOptions()))
+
+
+@pytest.mark.parametrize("separator", ",;\t|")
+def test_inch_marks_and_quoted_ditto_marks_are_text(save, separator):
+    changes = {(0, 0): '5"', (9, 0): '12" pipe', (20, 0): '""""', (30, 0): '""""'}
+    cities = read(save(with_quotes(separator, changes)))["city"]
+    assert (len(cities), [cities[row] for row, _ in changes]) == (60, ['5"', '12" pipe', '"', '"'])
+
+
+@pytest.mark.parametrize(
+    "names", [["text"], ["text", "m"], ["city", "text"], ["m", "text", "city"]]
+)
+@pytest.mark.parametrize(
+    "text",
+    [
+        "12 Main St, Apt 4\nSpringfield",
+        "Hello\nthanks, Bob",
+        "Dear Ann,\n\nyes, it came, at last.\nRegards,",
+        "\nHello, there\n",
+        '{\n  "a": 1,\n  "b": 2\n}',
+    ],
+)
+def test_real_line_breaks_stay_in_their_cell(save, names, text):
+    if len(names) == 1 and text.startswith("\n"):
+        text = text.lstrip()  # alone on their lines, its quotes would be two ditto marks
+    frame = pd.DataFrame({"text": [text, "plain"] * 9, "m": range(18), "city": "Lyon"})[names]
+    table = opening.read_table(save(frame.to_csv(index=False)), names, None)
+    assert table.cells["text"].tolist() == frame["text"].tolist()
+
+
+@pytest.mark.parametrize(
+    ("text", "separator"),
+    [
+        ("a;b\n1,5;2,5\n3,5;4,5\n", ";"),
+        ("Sales, net\na;b;c\n1,5;2;x\n3,5;4\n5,5;6\n", ";"),
+        ("a,b\nx|y|z,1\nu|v|w,2\n", ","),
+        ("Sales; net\na,b,c\n1,2,3\n4,5,6\n", ","),
+        ("weight, kg\tname\n5\tLi, Ann\n6\tBo, Cy\n", "\t"),
+        ('size"|b\n5"|x,y\n6"|z\n', "|"),
+    ],
+)
+def test_the_separator_is_found_without_any_known_name(save, text, separator):
+    assert opening.read_table(save(text), (), None).origin.separator == separator
+
+
 @pytest.mark.parametrize("limit", ["MAX_COLUMNS", "MAX_CELLS", "MAX_UNPACKED_BYTES"])
 def test_limits(save, monkeypatch, limit):
     monkeypatch.setattr(limits, limit, 1)

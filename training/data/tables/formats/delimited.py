@@ -1,16 +1,13 @@
 """The records of a CSV, TSV or similar text file."""
 
-import csv
 import re
-import tempfile
+from collections import Counter
 from collections.abc import Collection, Iterator
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
-
-import duckdb
 
 from keras_lbd.training.data import limits
+from keras_lbd.training.data.tables.formats.quotes import checked_records
 from keras_lbd.training.data.tables.formats.records import Record, count_names
 from keras_lbd.training.data.tables.formats.suffixes import SPACED_SUFFIXES, ends_in
 from keras_lbd.training.data.tables.formats.text import read_lines
@@ -18,6 +15,8 @@ from keras_lbd.training.data.tables.table import Origin
 from keras_lbd.training.errors import UserError
 
 _SAMPLE_LINES = 100
+_QUOTED_CELL = re.compile(r'(?<![^,;|\s])"((?:[^"]|"")*+)"')
+_SEPARATORS = "\t;|,"  # the comma loses a tie, since cells hold it most often
 
 
 def read_records(
@@ -27,27 +26,22 @@ def read_records(
     lines = read_lines(path, encoding, origin)
     head = list(islice(lines, _SAMPLE_LINES))
     lines = chain(head, lines)
+    if "\0" in "".join(head[:1]):
+        raise UserError(
+            f"{origin.place(1)} has zero bytes, which text does not. Save it as CSV in UTF-8, or "
+            "name its encoding, as in --encoding utf-16-le."
+        )
     origin.is_quoted = "".join(head[:1]).startswith('"')
     if ends_in(path, SPACED_SUFFIXES) and _is_spaced(head, expected):
         if _header_is_a_comment(head):
             lines = chain([next(lines).removeprefix("# ")], lines)
         separator, lines = " ", (line.replace("\t", " ").strip() + "\n" for line in lines)
     else:
-        separator = _sniff_separator(_from_header(head, expected), origin)
+        separator = _find_separator(_from_header(head, expected), expected, origin)
     origin.separator = separator
     # Spaces belong to the cell, except where they would hide its opening quote.
     spaced_quotes = separator == " " or any(f'{separator} "' in line for line in head)
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=spaced_quotes, strict=True)
-    line = 1
-    try:
-        for fields in reader:
-            yield line, fields
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise UserError(
-            f"{origin.place(line)}: a cell is too long, or its quotes do not match ({error}). "
-            'Put the whole cell in quotes, and write each quote inside it as "".'
-        ) from error
+    yield from checked_records(lines, separator, spaced_quotes, origin)
 
 
 def _is_spaced(head: list[str], expected: Collection[str]) -> bool:
@@ -74,7 +68,7 @@ def _split_anyhow(line: str) -> list[str]:
 
 
 def _from_header(head: list[str], expected: Collection[str]) -> list[str]:
-    """The lines to sniff. Below a title or a lone name, decimal commas pass for separators."""
+    """Gives the lines from the header on, or none if the header is a lone name."""
     rows = [_split_anyhow(line) for line in head]
     scores = [(count_names(row, expected), len(row) > 1) for row in rows]
     names, has_separator = best = max(scores, default=(0, False))
@@ -83,23 +77,26 @@ def _from_header(head: list[str], expected: Collection[str]) -> list[str]:
     return head[scores.index(best) :] if has_separator else []
 
 
-def _sniff_separator(head: list[str], origin: Origin) -> str:
-    # Only separators matter here, so quoted text, blank lines and line ends are evened out.
-    unquoted = re.sub(r'"[^"]*"', "x", "".join(head)).replace('"', "")
-    lines = [line for line in re.split(r"[\r\n]+", unquoted) if line.strip()]
-    if not lines:
+def _find_separator(head: list[str], expected: Collection[str], origin: Origin) -> str:
+    """Picks the separator that shows the expected names, and else splits the most lines evenly."""
+    if not head:
         return "\t"  # one column, whose cells may hold commas
-    widest = max(line.count(separator) for line in lines for separator in ",;\t|")
+    # Separators inside a quoted cell do not count.
+    unquoted = _QUOTED_CELL.sub(lambda cell: re.sub(r"[,;|\s]", " ", cell[1]), "".join(head))
+    lines = [line for line in re.split(r"[\r\n]+", unquoted) if line.strip()]
+    present = [each for each in _SEPARATORS if any(each in line for line in lines)]
+    if not present:
+        return ","
+    widest = max(line.count(separator) for line in lines for separator in present)
     limits.check_width(widest + 1, origin.name)
-    settings: dict[str, Any] = {
-        "autoinstall_known_extensions": False,
-        "autoload_known_extensions": False,
-    }
-    with tempfile.TemporaryDirectory() as folder, duckdb.connect(config=settings) as database:
-        sample = Path(folder, "sample.csv")
-        sample.write_text("\n".join(lines) + "\n", encoding="utf-8")
-        query = (
-            "SELECT Delimiter FROM sniff_csv(?, all_varchar=true, ignore_errors=true, "
-            "quote='', comment='')"
-        )
-        return database.execute(query, [str(sample)]).fetchall()[0][0]
+    # A comma between digits may be a decimal mark, so it is weaker evidence.
+    without_decimals = [re.sub(r"(?<=\d),(?=\d)", "", line) for line in lines]
+
+    def score(separator: str) -> tuple[int, int, int, int]:
+        names = count_names(lines[0].split(separator), expected)
+        split_lines = sum(separator in line for line in without_decimals)
+        counts = Counter(line.count(separator) for line in lines if separator in line)
+        [(_, even_lines)] = counts.most_common(1)
+        return names, split_lines, even_lines, lines[0].count(separator)
+
+    return max(present, key=score)
