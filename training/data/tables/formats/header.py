@@ -1,6 +1,7 @@
-"""Finds a table's header, below any titles."""
+"""Finds a table's header, below any titles, and refuses one that takes two rows."""
 
 import re
+from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
@@ -17,8 +18,10 @@ from keras_lbd.training.data.tables.formats.records import (
     is_number,
     text_of,
 )
-from keras_lbd.training.data.tables.table import Origin
+from keras_lbd.training.data.tables.table import Origin, name_key
 from keras_lbd.training.errors import UserError
+
+_MIN_ROWS_TO_COMPARE = 10
 
 
 def header_index(rows: list[list[Any]], expected: Collection[str]) -> int:
@@ -33,6 +36,92 @@ def header_index(rows: list[list[Any]], expected: Collection[str]) -> int:
         return matches, len(filled[index]) if matches else 0
 
     return max(candidates, key=score)
+
+
+def check_row_above(
+    above: Record, header: Record, body: list[Record], origin: Origin, expected: Collection[str]
+) -> None:
+    """Refuses a header that needs the row above it to name its columns."""
+    upper, lower = _texts(above[1], len(header[1])), _texts(header[1], len(header[1]))
+    if not any(upper[1:]):  # a title
+        return
+    has_other_names = count_names(upper + lower, expected) > count_names(lower, expected)
+    unclear = _unclear_columns(lower, body)
+    if not lower[0] and not all(map(str.isdecimal, filter(None, column_of(body, 0)))):
+        unclear.append(0)  # it is no mere row number
+    if has_other_names or any(upper[at] for at in unclear):
+        raise _two_rows_error(above, header, origin)
+
+
+def check_row_below(header: Record, body: list[Record], origin: Origin, is_data: bool) -> None:
+    """Refuses a header that goes on in the next row.
+
+    Args:
+        is_data: Whether that row would otherwise be trained on, and not skipped as one of units.
+    """
+    if len(body) < 2:
+        return
+    upper, lower = _texts(header[1], len(header[1])), _texts(body[0][1], len(header[1]))
+    # Some exports have a third row of labels, which must not count as data either.
+    data = body[2:] if len(body) > _MIN_ROWS_TO_COMPARE else body[1:]
+    named = [at for at, name in enumerate(upper) if name]
+    columns = {at: column_of(data, at) for at in named}
+    labels = [at for at in named if _is_label(lower[at], upper[at], data, at)]
+    gaps = [at for at in named if not lower[at] and all(columns[at])]
+    common = [at for at in named if is_number(lower[at]) or lower[at] in columns[at]]
+    completes_names = any(lower[at] for at in _unclear_columns(upper, data))
+    if completes_names and (labels or len(gaps) >= len(named) / 2):
+        raise _two_rows_error(header, body[0], origin)
+    if is_data and len(data) >= _MIN_ROWS_TO_COMPARE and len(labels) > 1 and not common:
+        raise _two_rows_error(header, body[0], origin)
+
+
+def index_names(header: list[Any], row: list[Any]) -> list[Any]:
+    """Gives the names in a row that is filled only under the header's first, unnamed columns.
+
+    pandas writes the names of its index in such a row, below a header of several levels.
+    """
+    names = filled_cells(row)
+    is_unnamed = not filled_cells(header[: len(names)])
+    is_leading = not filled_cells(row[len(names) :])
+    return names if is_unnamed and is_leading and not any(map(is_number, names)) else []
+
+
+def _texts(row: list[Any], width: int) -> list[str]:
+    return [text_of(cell) for cell in row[:width]] + [""] * (width - len(row))
+
+
+def _unclear_columns(names: list[str], body: list[Record]) -> list[int]:
+    """Finds the columns that share a name or have none, other than an index at the start."""
+    counts = Counter(names)
+    first = next(at for at, name in enumerate(names) if name)
+    return [
+        at
+        for at, name in enumerate(names)
+        if at > first and (counts[name] > 1 if name else any(column_of(body, at)))
+    ]
+
+
+def _is_label(text: str, name: str, data: list[Record], at: int) -> bool:
+    """Says whether a cell describes its column, as a survey's question does, and is no value."""
+    values = column_of(data, at)
+    if is_blank(text) or text in values:
+        return False
+    if name_key(text) == name_key(name):  # as when a name is merged down over both rows
+        return True
+    if holds_numbers(data, at):
+        return not is_number(text)
+    is_category = 0 < len(set(values)) <= len(values) / 2
+    return is_category and len(text) > max(map(len, values))
+
+
+def _two_rows_error(upper: Record, lower: Record, origin: Origin) -> UserError:
+    examples = (", ".join(map(repr, filled_cells(row)[:3])) for _, row in (upper, lower))
+    return UserError(
+        f"{origin.name} has two header rows: {origin.row_word} {upper[0]} ({next(examples)}) and "
+        f"{origin.row_word} {lower[0]} ({next(examples)}). Keep one header row, which gives each "
+        "column a name of its own."
+    )
 
 
 def _width(header: list[Any], body: list[Record]) -> int:

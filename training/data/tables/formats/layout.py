@@ -8,7 +8,13 @@ import numpy as np
 import pandas as pd
 
 from keras_lbd.training.data import limits
-from keras_lbd.training.data.tables.formats.header import column_names, header_index
+from keras_lbd.training.data.tables.formats.header import (
+    check_row_above,
+    check_row_below,
+    column_names,
+    header_index,
+    index_names,
+)
 from keras_lbd.training.data.tables.formats.margins import without_footer, without_units
 from keras_lbd.training.data.tables.formats.records import (
     EDGE_ROWS,
@@ -49,13 +55,23 @@ def find_table(
     limits.check_width(len(filled_cells(header_row)), origin.name)
     words = {name_key(text) for text in filled_cells(header_row) if not is_number(text)}
     body = [record for record in body if not _repeats(record[1], header_row, words)]
+    if start:
+        check_row_above(head[start - 1], head[start], body, origin, expected)
     header = column_names(header_row, body, origin, expected)
     keys = set(map(name_key, typed or ()))
     places = None if typed is None else {at for at, x in enumerate(header) if name_key(x) in keys}
 
     units = {line for line, _ in body} - {line for line, _ in without_units(body, origin, places)}
+    if len(header) <= len(header_row):  # R's row names shift the cells under the header
+        is_data = typed is None and not units
+        check_row_below(head[start], body, origin, is_data)
+    skipped, body = units, body[len(units) :]
+    has_levels = units or (start and filled_cells(head[start - 1][1][1:]))
+    if has_levels and body and (names := index_names(header, body[0][1])):
+        header = names + header[len(names) :]
+        skipped = units | {body[0][0]}
     data: Iterator[Record] = (
-        each for each in chain(top, records) if each[0] > header_line and each[0] not in units
+        each for each in chain(top, records) if each[0] > header_line and each[0] not in skipped
     )
     data = _without_repeats(data, header_row, words, origin)
     data = (
