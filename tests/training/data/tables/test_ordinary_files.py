@@ -163,6 +163,85 @@ def test_files_that_would_be_misread(name, text, target, message):
         load(saved(text, name), target=target)
 
 
+@pytest.mark.parametrize("target", ["y", None])
+@pytest.mark.parametrize(
+    "header",
+    [
+        "Which?,,y\nAnimal,Age,Answer\n",
+        "kind,Size,\n,a,y\n",
+        "kind,y,\n,2019,2020\n",
+        "kind,y,y\n,min,max\n",
+        "Animal,Before,\nkind,y,y\n",
+        'kind,a,y\nWhich animal?,Age (1 to 99),Score of 100\n{"id":1},{"id":2},{"id":3}\n',
+    ],
+)
+def test_two_header_rows_are_refused(header, target):
+    with pytest.raises(UserError, match=r"two header rows: line 1 .* and line 2"):
+        opening.read_table(saved(header + "".join(LINES)), [target] if target else [], None)
+
+
+def test_a_sparse_first_header_row_is_not_taken_for_a_title():
+    text = "age,Which fruit?,,,,,y\nAnswer,Apple,Pear,Plum,Fig,Lime,Answer2\n"
+    with pytest.raises(UserError, match="two header rows"):
+        load(saved(text + "".join(f"{n},Apple,,Plum,,Lime,{n * n}\n" for n in range(30))))
+
+
+@pytest.mark.parametrize("name", ["t.csv", "t.xlsx", "t.ods"])
+def test_a_header_of_two_levels_is_read_only_if_the_lower_names_each_column(name):
+    def save(*columns):
+        frame = TABLE.set_index("kind").set_axis(pd.MultiIndex.from_tuples(columns), axis=1)
+        (frame.to_csv if name == "t.csv" else frame.to_excel)(name)
+        return name
+
+    assert_is_the_table(save(("Size", "a"), ("Size", "y")))
+    for columns in ([("y", "min"), ("y", "max")], [("Before", "y"), ("After", "y")]):
+        with pytest.raises(UserError, match="two header rows"):
+            load(save(*columns))
+
+
+def test_group_headers_above_merged_names():
+    book = openpyxl.Workbook()
+    for row in (["kind", "Size"], [None, "a", "y"], *TABLE.to_numpy().tolist()):
+        book.active.append(row)
+    book.active.merge_cells("A1:A2")
+    book.active.merge_cells("B1:C1")
+    book.save("t.xlsx")
+    assert_is_the_table("t.xlsx")
+
+
+@pytest.mark.parametrize(
+    ("log", "name"),
+    [
+        ("_delta_log/00000000000000000000.json", "Delta Lake"),
+        ("metadata/v1.metadata.json", "Iceberg"),
+        (".hoodie/hoodie.properties", "Hudi"),
+    ],
+)
+@pytest.mark.parametrize("stream", [None, True])
+def test_a_table_whose_log_says_which_files_count_is_refused(log, name, stream):
+    parts = Path("lake/data" if name == "Iceberg" else "lake")
+    Path("lake", log).parent.mkdir(parents=True)
+    Path("lake", log).touch()
+    TABLE.to_parquet(parts, partition_cols=["kind"])
+    for folder in ("lake", parts, parts / "kind=dog"):
+        with pytest.raises(UserError, match=f"{name}.*deleted or replaced"):
+            load_dataset(RunConfig(str(folder), target="y", stream=stream))
+
+
+def test_a_categorical_in_parquet_stays_one_across_chunks(monkeypatch):
+    monkeypatch.setattr(opening, "_CHUNK_CELLS", 12)
+    frame = pd.DataFrame(
+        {"kind": TABLE.kind.replace("owl", "NA"), "code": np.repeat([7, 3, 5], 10)}
+    ).astype("category")
+    frame.iloc[4] = None
+    frame.to_parquet("t.parquet", row_group_size=7)
+    cells = opening.read_table("t.parquet", (), None).cells
+    pd.testing.assert_frame_equal(cells.reset_index(drop=True), frame)
+    frame[:0].to_parquet("t.parquet")
+    with pytest.raises(UserError, match="no rows"):
+        opening.read_table("t.parquet", (), None)
+
+
 def test_years_may_be_names():
     assert len(load(saved(CSV.replace("a,y", "2019,2020")), target="2020").train) == 30
 

@@ -9,6 +9,14 @@ JSON_SUFFIXES = (".jsonl", ".ndjson")
 TEXT_SUFFIXES = (".csv", ".tsv", *SPACED_SUFFIXES, *JSON_SUFFIXES)  # each may also end in .gz
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
 TABLE_SUFFIXES = (*TEXT_SUFFIXES, ".parquet", *WORKBOOK_SUFFIXES)
+# Formats that keep replaced and deleted rows in their Parquet files, by the pattern of their log.
+_TABLE_FORMATS = {
+    "_delta_log": "Delta Lake",
+    "metadata/*.metadata.json*": "Apache Iceberg",
+    ".hoodie": "Apache Hudi",
+    "snapshot/snapshot-*": "Apache Paimon",
+    "_spark_metadata": "Spark Structured Streaming",
+}
 
 
 def ends_in(path: str | PathLike[str], suffixes: tuple[str, ...]) -> bool:
@@ -30,6 +38,13 @@ def is_parquet(path: str | PathLike[str]) -> bool:
         return True
     if not (str(path) and folder.is_dir() and os.access(folder, os.R_OK)):
         return False
+    if table_format(folder):  # so that the reader can say why it refuses the folder
+        return True
     parts = (part for part in folder.iterdir() if not part.name.startswith(("_", ".")))
     fits = ((part.suffix == ".parquet" or "=" in part.name) and is_parquet(part) for part in parts)
     return next(fits, False) and all(fits)
+
+
+def table_format(folder: Path) -> str | None:
+    """Names the table format, such as Delta Lake, whose log is in this folder."""
+    return next((name for log, name in _TABLE_FORMATS.items() if any(folder.glob(log))), None)
