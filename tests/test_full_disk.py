@@ -1,6 +1,5 @@
 """A write that fails part of the way says why, and leaves what was there before."""
 
-import resource
 from contextlib import contextmanager
 
 import pandas as pd
@@ -10,6 +9,8 @@ from keras_lbd.models import mlp_classifier
 from keras_lbd.training.data.tables.writing import write_table
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.predict.trained import TrainedModel
+
+resource = pytest.importorskip("resource", reason="Windows cannot limit the size of files")
 
 
 @contextmanager

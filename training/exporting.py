@@ -4,9 +4,15 @@ import shutil
 from pathlib import Path
 
 from keras_lbd.models.predictor import Predictor
-from keras_lbd.models.serving.export import drafted
+from keras_lbd.models.serving.drafts import drafted
 from keras_lbd.models.serving.formats import SAVED_MODEL, format_of
-from keras_lbd.training.files import EXPORTED_MODEL, writing_to
+from keras_lbd.training.files import (
+    EXPORTED_MODEL,
+    check_replaceable,
+    checksum_file,
+    record_checksums,
+    writing_to,
+)
 
 
 def write_export(
@@ -19,7 +25,11 @@ def write_export(
     """Exports the model. A SavedModel also gets the `.keras` file, or a copy of `saved`."""
     with writing_to(path):
         if format_of(path, format) != SAVED_MODEL:
+            # `model.export` knows an earlier export by its manifest, which editing leaves in place.
+            if checksum_file(path).exists():
+                check_replaceable(path, "export", "PATH")
             model.export(path, format, one_pass=one_pass)
+            record_checksums(path, "export", [path])
             return
         with drafted(path) as draft:
             model.export(draft, one_pass=one_pass)

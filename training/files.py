@@ -1,10 +1,12 @@
-"""Writes files that appear whole or not at all."""
+"""Writes files that appear whole or not at all, and never over a user's own work."""
 
 import errno
+import hashlib
 import os
+import stat
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from keras_lbd.training.errors import UserError
@@ -12,21 +14,93 @@ from keras_lbd.training.errors import UserError
 EXPORTED_MODEL = Path("assets.extra/model.keras")  # beside the SavedModel, for `lbd predict`
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
+_MAX_NAME_BYTES = 240  # file systems allow 255, and a checksum file's name is a little longer
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A draft to write to, which takes the place of `path` if the block ends without an error."""
+    """Yields a draft, which takes the place of `path` if the block ends without an error.
+
+    A file that is replaced keeps its permissions, and only the owner can read its draft.
+    """
     target = path.resolve()  # a link stays a link
     draft = target.with_name(f".part-{uuid.uuid4().hex}{target.suffix}")
     with writing_to(path):
         try:
-            draft.touch()
+            draft.touch(0o600 if target.exists() else 0o666)
             yield draft
             with draft.open("r+b") as file:
                 os.fsync(file.fileno())
+            if target.exists():
+                _copy_permissions(target, draft)
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def replacing_output(path: Path, kind: str, flag: str = "--output") -> Iterator[Path]:
+    """Works as `replacing`, for a file that the user named and may edit afterwards.
+
+    The file's checksum is kept beside it, so that the next command can tell whether it was edited.
+
+    Args:
+        path: The file to write.
+        kind: What it holds, such as `predictions`. One kind of output never replaces another.
+        flag: The flag that named the file, for the error message.
+    """
+    with replacing(path) as draft:
+        yield draft
+        check_replaceable(path, kind, flag)  # the user may have saved it while the block ran
+        # The old content is listed too, in case this process dies before the draft is renamed.
+        record_checksums(path, kind, [file for file in (draft, path) if file.exists()])
+
+
+def check_replaceable(path: Path, kind: str, flag: str = "--output") -> None:
+    """Refuses a file, unless it is empty or is an output of that kind with no byte changed."""
+    if not path.exists():
+        return
+    with suppress(OSError):
+        if path.is_file() and (
+            path.stat().st_size == 0
+            or _checksum_line(path, kind) in checksum_file(path).read_bytes()
+        ):
+            return
+    raise UserError(
+        f"{str(path)!r} holds something else, or was changed after lbd wrote it, so it may hold "
+        f"labels or other work of yours. Choose another {flag}, or delete the file."
+    )
+
+
+def record_checksums(path: Path, kind: str, contents: list[Path]) -> None:
+    """Records that `path` may be replaced while it equals one of the files in `contents`."""
+    with replacing(checksum_file(path)) as draft:
+        draft.write_bytes(b"".join(_checksum_line(file, kind) for file in contents))
+
+
+def checksum_file(path: Path) -> Path:
+    """Returns the hidden file beside an output that holds its checksum."""
+    target = path.resolve()
+    name = os.fsencode(target.name)
+    stem = target.name if len(name) <= _MAX_NAME_BYTES else hashlib.sha256(name).hexdigest()
+    return target.with_name(f".{stem}.lbd")
+
+
+def _checksum_line(path: Path, kind: str) -> bytes:
+    with path.open("rb") as file:
+        return f"{hashlib.file_digest(file, 'sha256').hexdigest()} {kind}\n".encode()
+
+
+def _copy_permissions(source: Path, draft: Path) -> None:
+    old = source.stat()
+    mode = stat.S_IMODE(old.st_mode)
+    if old.st_gid != draft.stat().st_gid:
+        try:
+            os.chown(draft, -1, old.st_gid)
+        except PermissionError:
+            mode &= ~stat.S_IRWXG  # the old group's rights must not pass to another group
+    with suppress(PermissionError):  # some mounted drives have no modes
+        draft.chmod(mode)
 
 
 @contextmanager

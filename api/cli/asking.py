@@ -203,16 +203,15 @@ def select(
     """Choose the unlabelled rows or images that would teach the model most."""
     options, path = TableOptions(**settings), output.expanduser()
     check_file(file)
-    from keras_lbd.training.data.tables.writing import check_place, write_table
-    from keras_lbd.training.selection.files import check_count, check_replaceable
+    from keras_lbd.training.data.tables.writing import check_output, write_table
+    from keras_lbd.training.selection.files import check_count
 
     check_count(count)
-    check_place(path, source=Path(file))
+    check_output(path, source=Path(file), kind="selection")
     model = load_model(run).model
     from keras_lbd.training.predict.answers import select as select_rows
 
-    check_replaceable(path, model.metadata)
     chosen = select_rows(model, file, options, count, wrong_labels)
-    check_replaceable(path, model.metadata, chosen.columns)
+    rows = write_table([chosen], path, kind="selection")
     what = "with the most doubtful labels" if wrong_labels else "to label"
-    console.say([f"Wrote {write_table([chosen], path):,} rows {what} to {output}."])
+    console.say([f"Wrote {rows:,} rows {what} to {output}."])

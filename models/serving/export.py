@@ -5,10 +5,8 @@ import json
 import keyword
 import os
 import re
-import tempfile
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,13 +17,9 @@ from keras import tree
 
 from keras_lbd.layers.graph import nested_layers
 from keras_lbd.models.serving.chunks import in_chunks, rows_at_once
+from keras_lbd.models.serving.drafts import MANIFEST, drafted
 
 DEFAULT_SAMPLES = 50
-_MANIFEST = Path("assets.extra/keras_lbd.json")
-
-_KERAS_FILE = _MANIFEST.with_name("model.keras")
-_GRAPH = Path("saved_model.pb")
-_SCRATCH = ".export-"
 
 Endpoints = dict[str, tuple[Callable[..., Any], tf.TensorSpec]]  # functions of one input, by name
 
@@ -146,8 +140,8 @@ def write_saved_model(
             raise _as_os_error(error) from error
         returned = sample.get_concrete_function().structured_outputs.items()
         manifest = manifest | {"returns": {k: [x.dtype.name, list(x.shape)] for k, x in returned}}
-        (draft / _MANIFEST).parent.mkdir()
-        (draft / _MANIFEST).write_text(json.dumps(manifest, indent=2), encoding="utf-8")
+        (draft / MANIFEST).parent.mkdir()
+        (draft / MANIFEST).write_text(json.dumps(manifest, indent=2), encoding="utf-8")
 
 
 def input_names(specs: Any) -> dict[str, str]:
@@ -179,39 +173,7 @@ def _as_asked(inputs: list[tf.TensorSpec], signature: Any) -> list[tf.TensorSpec
 
 def read_manifest(folder: Path) -> dict[str, Any]:
     """Reads what an export says of itself."""
-    return json.loads((folder / _MANIFEST).read_bytes())
-
-
-@contextmanager
-def drafted(folder: Path) -> Iterator[Path]:
-    """Where to write an export that goes to `folder` only once it is complete."""
-    is_free = folder.is_dir() and all(x.name.startswith(_SCRATCH) for x in folder.iterdir())
-    if folder.exists() and not is_free and not (folder / _MANIFEST).exists():
-        raise FileExistsError(f"{folder} already holds something else. Export to a new folder.")
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    nearest = folder if folder.exists() else folder.parent  # on the same disk, even as a mount
-    with tempfile.TemporaryDirectory(dir=nearest, prefix=_SCRATCH) as scratch:
-        draft = Path(scratch, "new")
-        yield draft
-        if folder.exists():
-            _move_in(draft, folder, Path(scratch))
-        else:
-            draft.rename(folder)
-
-
-def _move_in(draft: Path, folder: Path, discarded: Path) -> None:
-    """By renames alone, and leaving whatever the user has put beside an earlier export.
-
-    What a loader looks for first leaves first and arrives last, so a mixture never loads.
-    """
-    for old in (_GRAPH, _KERAS_FILE):
-        if (folder / old).exists():
-            (folder / old).rename(discarded / old.name)
-    paths = [path.relative_to(draft) for path in draft.rglob("*")]
-    for path in sorted(paths, key=lambda path: (path == _GRAPH, path != _MANIFEST)):
-        if (draft / path).is_file():
-            (folder / path).parent.mkdir(parents=True, exist_ok=True)
-            (draft / path).replace(folder / path)
+    return json.loads((folder / MANIFEST).read_bytes())
 
 
 def _as_os_error(error: tf.errors.OpError) -> Exception:

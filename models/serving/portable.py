@@ -1,7 +1,6 @@
 """Writes an ONNX or LiteRT file, whose masks are constants."""
 
 import json
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_lbd.models.inference.arithmetic import plain_arithmetic
+from keras_lbd.models.serving.drafts import DRAFT, move_over, scratch_folder
 from keras_lbd.models.serving.export import Serving
 from keras_lbd.models.serving.formats import ONNX, TITLES
 from keras_lbd.models.serving.runtimes import MANIFEST_KEY, RUNTIMES
@@ -44,11 +44,10 @@ def write_portable(
             f"{TITLES[format]} cannot run this network ({runtime.reason(error)}). {_INSTEAD}"
         ) from error
     _check_agreement(answers, serve(*rows.values()), format)
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=file.parent, prefix=".export-") as scratch:
-        draft = Path(scratch, file.name)
+    with scratch_folder(file.resolve().parent) as scratch:
+        draft = scratch / DRAFT
         draft.write_bytes(content)
-        draft.replace(file)
+        move_over(draft, file.resolve())
 
 
 def _check_portable(

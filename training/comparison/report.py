@@ -6,11 +6,11 @@ from pathlib import Path
 import pandas as pd
 from matplotlib.figure import Figure
 
-from keras_lbd.training.comparison.report_folder import PAGE, RUNS_FILE, check_report_folder
+from keras_lbd.training.comparison.report_folder import PAGE, REPORT, RUNS_FILE, check_report_folder
 from keras_lbd.training.comparison.report_plots import report_figures
 from keras_lbd.training.comparison.summary import Summary
 from keras_lbd.training.data.tables.writing import write_table
-from keras_lbd.training.files import replacing, writing_to
+from keras_lbd.training.files import replacing_output, writing_to
 from keras_lbd.training.pages import html
 
 
@@ -38,9 +38,9 @@ def write_report(summary: Summary, folder: Path) -> list[Path]:
     check_report_folder(folder)  # again, since hours of training may have passed
     with writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
-    with replacing(folder / PAGE) as draft:
+    with replacing_output(folder / PAGE, REPORT) as draft:
         draft.write_text(page, encoding="utf-8")
-        write_table([_all_runs(summary)], folder / RUNS_FILE)
+        write_table([_all_runs(summary)], folder / RUNS_FILE, REPORT)
     return [folder / PAGE, folder / RUNS_FILE]
 
 

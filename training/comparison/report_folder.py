@@ -4,9 +4,10 @@ import os
 from pathlib import Path
 
 from keras_lbd.training.errors import UserError
+from keras_lbd.training.files import check_replaceable
 
 PAGE, RUNS_FILE = "report.html", "runs.csv"
-_OUR_MARKS = {PAGE: b'<meta name="generator" content="keras-lbd">', RUNS_FILE: b"run_id,variant,"}
+REPORT = "report"  # the kind of output that both files are
 
 
 def check_report_folder(folder: Path) -> None:
@@ -14,13 +15,5 @@ def check_report_folder(folder: Path) -> None:
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise UserError(f"--output must be a folder that you can write to; {nearest} is not.")
-    for name, mark in _OUR_MARKS.items():
-        if (path := folder / name).exists() and mark not in _start_of(path):
-            raise UserError(f"{path} exists and holds something else. Choose another --output.")
-
-
-def _start_of(path: Path) -> bytes:
-    if not path.is_file():
-        return b""
-    with path.open("rb") as file:
-        return file.read(512)
+    for name in (PAGE, RUNS_FILE):
+        check_replaceable(folder / name, REPORT)

@@ -1,8 +1,6 @@
 """A stored model's answers for new rows, as `lbd predict` and `lbd evaluate` give them."""
 
-import zipfile
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,7 +18,7 @@ from keras_lbd.training.evaluation.heads import heads_of
 from keras_lbd.training.evaluation.scores import Scores
 from keras_lbd.training.evaluation.unfamiliar import Tally, flagged_share
 from keras_lbd.training.explain.columns import Columns
-from keras_lbd.training.files import replacing
+from keras_lbd.training.files import check_replaceable, replacing_output
 from keras_lbd.training.settings.question import Question
 from keras_lbd.training.settings.table_options import TableOptions
 from keras_lbd.training.tasks import task_of
@@ -37,15 +35,13 @@ def predicted_chunks(
 
 def write_maps(model: Predictor, data: Any, path: Path, question: Question, tally: Tally) -> int:
     """Writes a segmenter's answer for every pixel as an `.npz`. Returns the number of images."""
-    if not path.parent.is_dir() or (path.exists() and not _holds_maps(path)):
-        raise UserError(
-            f"{str(path)!r} holds something else, or its folder does not exist. Choose another "
-            "--output."
-        )
+    if not path.parent.is_dir():
+        raise UserError(f"Cannot write {str(path)!r}. Name a file in a folder that exists.")
+    check_replaceable(path, "maps")
     question.refuse_all_but()
     new, samples = new_rows_for(model, data, TableOptions()), question.samples or DEFAULT_SAMPLES
     maps = task_of(model).maps(model, new, samples, tally)
-    with replacing(path) as draft, draft.open("wb") as file:
+    with replacing_output(path, "maps") as draft, draft.open("wb") as file:
         np.savez(file, allow_pickle=False, **maps)
     return len(maps["prediction"])
 
@@ -95,9 +91,3 @@ def _labelled(model: Predictor, data: Any, options: TableOptions) -> tuple[Rows,
         names = list(map(str, heads_of(model)[0].class_names))
         new = replace(new, about=new.about | {"class_names": names})
     return task_of(model).read_scored(model, new)
-
-
-def _holds_maps(path: Path) -> bool:
-    with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-        return {"prediction.npy", "mutual_information.npy"} <= set(archive.namelist())
-    return False

@@ -1,13 +1,11 @@
-"""A file of selected rows, into which someone may have typed labels since."""
+"""How many rows may be selected for labelling, and which rows have a label already."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from keras_lbd.training.data.tables import schema as words
-from keras_lbd.training.data.tables.formats.opening import read_table
 from keras_lbd.training.data.tables.schema import Schema
 from keras_lbd.training.data.tables.table import name_key
 from keras_lbd.training.errors import UserError
@@ -37,22 +35,3 @@ def has_label(cells: pd.DataFrame, about: dict[str, Any]) -> np.ndarray:
         is_class = text.isin([name.lower() for name in part.class_names])  # one may be "unknown"
         is_filled &= (column.notna() & (is_class | ~text.isin(gaps))).to_numpy()
     return is_filled
-
-
-def check_replaceable(path: Path, about: dict[str, Any], columns: Any = None) -> None:
-    """Refuses to write over anything but an earlier selection that has gained no label.
-
-    `columns` are those of the new selection, once they are known.
-    """
-    if not (path.exists() and path.stat().st_size):
-        return
-    try:
-        old = read_table(path, [REASON], None).cells
-    except UserError:
-        old = pd.DataFrame()
-    is_ours = any(str(name).endswith(REASON) for name in old.columns)
-    is_widened = columns is not None and list(old.columns) != list(map(str, columns))
-    if not is_ours or is_widened or has_label(old, about).any():
-        raise UserError(
-            f"{str(path)!r} exists, and may hold labels or something else. Choose another --output."
-        )

@@ -15,20 +15,13 @@ from pandas.api.types import is_numeric_dtype
 from keras_lbd.training.data.tables.formats.suffixes import is_parquet
 from keras_lbd.training.data.tables.table import name_key
 from keras_lbd.training.errors import UserError
-from keras_lbd.training.files import replacing
+from keras_lbd.training.files import check_replaceable, replacing_output
 
 _log = logging.getLogger(__name__)
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
 _SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".parquet")
 _FORMULA_START = r"\s*[-+=@]"
 _SIGNED_NUMBER = r"\s*[-+][$€£]?[\d.,' \xa0]*([eE][-+]?\d+)?[%$€£]?\s*"
-
-_OUR_COLUMNS = (
-    {"prediction", "mutual_information"},
-    {"prediction", "epistemic_std"},
-    {"anomaly_score", "latent_1"},
-    {"rank", "probability", "mutual_information"},
-)
 
 
 def join_outputs(cells: pd.DataFrame, outputs: dict[str, np.ndarray]) -> pd.DataFrame:
@@ -42,15 +35,9 @@ def join_outputs(cells: pd.DataFrame, outputs: dict[str, np.ndarray]) -> pd.Data
     return pd.concat([cells, pd.DataFrame(added, index=cells.index)], axis=1)
 
 
-def check_output(path: Path, source: Path) -> None:
-    """Refuses to write predictions over any file but earlier predictions."""
-    check_place(path := path.expanduser(), source)
-    if path.exists() and path.stat().st_size and not _holds_predictions(path):
-        raise UserError(f"{str(path)!r} exists and holds something else. Choose another --output.")
-
-
-def check_place(path: Path, source: Path) -> None:
-    """Refuses a file that cannot be written, or that is the input or a part of it."""
+def check_output(path: Path, source: Path, kind: str = "predictions") -> None:
+    """Refuses a file that cannot be written, is part of the input, or holds the user's work."""
+    path = path.expanduser()
     _check_writable(path)
     if path.exists() and path.samefile(source.expanduser()):
         raise UserError(f"--output {str(path)!r} is the input file. Choose another name.")
@@ -58,14 +45,17 @@ def check_place(path: Path, source: Path) -> None:
         raise UserError(
             f"--output {str(path)!r} would become a part of the input. Put it elsewhere."
         )
+    check_replaceable(path, kind)
 
 
-def write_table(chunks: Iterable[pd.DataFrame], path: str | PathLike[str]) -> int:
+def write_table(
+    chunks: Iterable[pd.DataFrame], path: str | PathLike[str], kind: str = "predictions"
+) -> int:
     """Writes the chunks as one file, which appears only when complete. Returns the rows written."""
     path = Path(path).expanduser()
     _check_writable(path)
     name = path.name.lower()
-    with replacing(path) as draft:
+    with replacing_output(path, kind) as draft:
         if name.endswith(".parquet"):
             return _write_parquet(iter(chunks), draft)
         separator = _SEPARATORS[name.removesuffix(".gz")[-4:]]
@@ -77,23 +67,6 @@ def _check_writable(path: Path) -> None:
         raise UserError(f"Cannot write {path.name!r}. End its name in {', '.join(_SUFFIXES)}.")
     if (path.exists() and not path.is_file()) or not path.parent.is_dir():
         raise UserError(f"Cannot write {str(path)!r}. Name a file in a folder that exists.")
-
-
-def _holds_predictions(path: Path) -> bool:
-    try:
-        header = (
-            pq.read_schema(path).names
-            if is_parquet(path)
-            else pd.read_csv(path, sep="[,\t]", engine="python", nrows=0)
-        )
-    except (OSError, ValueError, EOFError):
-        return False
-    names = {name.replace("lbd_", "") for name in header}
-    # With several targets, each of our names ends in a target's.
-    stems = {
-        stem for ours in _OUR_COLUMNS for stem in ours for x in names if x.startswith(f"{stem}_")
-    }
-    return any(names | stems >= ours for ours in _OUR_COLUMNS)
 
 
 def _write_text(chunks: Iterable[pd.DataFrame], path: Path, separator: str, compress: bool) -> int:
