@@ -1,0 +1,29 @@
+"""The bounds on dependencies, and the guard against their deprecations."""
+
+import tomllib
+import warnings
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+from packaging.version import Version
+
+PROJECT = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text(encoding="utf-8"))
+GROUPS = [
+    PROJECT["project"]["dependencies"],
+    *PROJECT["project"]["optional-dependencies"].values(),
+    *PROJECT["dependency-groups"].values(),
+]
+
+
+@pytest.mark.parametrize("text", [x for group in GROUPS for x in group if "keras-lbd" not in x])
+def test_a_dependency_is_bounded_below_a_release_that_may_break_it(text):
+    bounds = {each.operator: Version(each.version) for each in Requirement(text).specifier}
+    assert bounds[">="].major > 0 or bounds["<"].major == 0  # a 0.x breaks at any minor version
+    assert "<" in bounds
+
+
+@pytest.mark.parametrize("category", [DeprecationWarning, PendingDeprecationWarning, FutureWarning])
+def test_a_deprecation_that_our_own_call_causes_is_an_error(category):
+    with pytest.raises(category):
+        warnings.warn_explicit("going", category, "run.py", 1, module="keras_lbd.training.run")
