@@ -7,13 +7,15 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from scipy.sparse import issparse
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from keras_lbd.training.data.limits import check_size, check_width
 from keras_lbd.training.data.sources import TABLE_IN_MEMORY
-from keras_lbd.training.data.tables.in_memory import dataset_of, new_inputs
+from keras_lbd.training.data.tables.in_memory import dataset_of, new_inputs, with_weight_column
 from keras_lbd.training.libraries import import_tensorflow, quiet_libraries
 from keras_lbd.training.settings.config import RunConfig
 
@@ -28,6 +30,15 @@ _SETTINGS = {
     if each.metadata["group"] in _GROUPS and each.name not in _LEFT_OUT
 }
 _DEFAULTS = _SETTINGS | {"seed": 0, "random_state": None, "track": False}
+
+
+def _dense(x: Any) -> Any:
+    """Converts a sparse matrix, once its size is known to be within the limits on a table."""
+    if not issparse(x):
+        return x
+    check_width(x.shape[-1], "X")
+    check_size("X", cells=x.shape[0] * x.shape[-1])
+    return x.toarray()
 
 
 class _Estimator(BaseEstimator):
@@ -56,12 +67,12 @@ class _Estimator(BaseEstimator):
     def predict_distribution(self, X: Any, samples: int = 50) -> Any:  # noqa: N803
         """Returns the model's whole answer: its uncertainty, `sets` or `interval`, and novelty."""
         check_is_fitted(self)
-        x = self._checked(X, reset=False)
+        x = self._checked(with_weight_column(_dense(X), self.model_.metadata), reset=False)
         return self.model_.predict_distribution(new_inputs(x, self.model_.metadata), samples)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
+        tags.input_tags.allow_nan = tags.input_tags.sparse = True
         return tags
 
     def _checked(self, x: Any, reset: bool) -> Any:
@@ -117,7 +128,7 @@ class LBDClassifier(ClassifierMixin, _Estimator):
 
     def fit(self, X: Any, y: Any) -> Self:  # noqa: N803
         """Trains and calibrates on the rows."""
-        y, x = validate_data(self, y=y), self._checked(X, reset=True)
+        y, x = validate_data(self, y=y), self._checked(_dense(X), reset=True)
         check_classification_targets(y)
         self.classes_, indices = np.unique(y, return_inverse=True)
         if len(self.classes_) < 2:
@@ -147,7 +158,7 @@ class LBDRegressor(RegressorMixin, _Estimator):
 
     def fit(self, X: Any, y: Any) -> Self:  # noqa: N803
         """Trains and calibrates on the rows."""
-        y, x = validate_data(self, y=y, y_numeric=True), self._checked(X, reset=True)
+        y, x = validate_data(self, y=y, y_numeric=True), self._checked(_dense(X), reset=True)
         return self._fit(x, y.astype("float64"), ())
 
     def predict(self, X: Any, return_std: bool = False) -> Any:  # noqa: N803

@@ -5,13 +5,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import tensorflow as tf
 from keras import ops, tree
 
 from keras_lbd.layers.noise import Tensor
 from keras_lbd.models.engine.tracing import ON_TENSORFLOW
 from keras_lbd.models.inference.sampling import ONE_PASS_DRAWS
 from keras_lbd.models.likelihoods.base import Tensors
-from keras_lbd.models.serving.export import DEFAULT_SAMPLES, Serving, write_saved_model
+from keras_lbd.models.serving.export import DEFAULT_SAMPLES, Endpoints, Serving, write_saved_model
 from keras_lbd.models.serving.formats import SAVED_MODEL, format_of
 from keras_lbd.models.serving.portable import write_portable
 
@@ -41,7 +42,8 @@ def export_model(model: Any, path: Path, format: str, input_signature: Any, one_
         prefers_one_pass=one_pass,
         values_per_sample=model._values_per_sample(),
         specs=model._input_specs(),
-        others=model._other_endpoints(),
+        others=model._other_endpoints() | _explaining_endpoints(model),
+        background=model._plain.background,
     )
     if format == SAVED_MODEL:
         write_saved_model(model, serving, input_signature, model._manifest(), path)
@@ -64,8 +66,41 @@ def _answer(model: Any, x: Any, samples: Tensor, seed: Tensor, one_pass: Tensor)
         return ops.cond(is_usual & are_few, partial(_with_constant_masks, model, batch), in_a_loop)
 
     if model._one_pass_obstacle():  # then it may have layers that mind how rows are batched, too
-        return model._served(batch, *in_a_loop())
-    return model._served(batch, *ops.cond(one_pass, partial(_in_one_pass, model, batch), sampled))
+        summary = in_a_loop()
+    else:
+        summary = ops.cond(one_pass, partial(_in_one_pass, model, batch), sampled)
+    return model._served(batch, *summary) | _encoded(model, x, batch)
+
+
+def _encoded(model: Any, x: Any, batch: Any) -> Tensors:
+    """Returns the rows' features and the values that were read, if the model can give reasons."""
+    if model._plain.background is None:
+        return {}
+    values = batch.table.values if batch.table else [x]
+    values = ops.concatenate([ops.cast(each, "float64") for each in values], axis=1)
+    return {"_features": batch.features, "_values": values}
+
+
+def _explaining_endpoints(model: Any) -> Endpoints:
+    """Returns `without_dropout`, the members' mean answer for encoded rows, which reasons need."""
+    if (background := model._plain.background) is None:
+        return {}
+
+    def without_dropout(features: Tensor) -> Tensors:
+        members = []
+        for sampler in model._samplers(features):
+            outputs = zip(
+                sampler.likelihood.parts(), tree.flatten(sampler.unmasked()[0]), strict=True
+            )
+            means = [
+                ops.cast(part.mean(output / model.calibration.of(index).temperature), "float64")
+                for index, (part, output) in enumerate(outputs)
+            ]
+            members.append(ops.concatenate(means, axis=1))
+        return {"mean": sum(members) / len(members)}
+
+    spec = tf.TensorSpec((None, background.shape[1]), "float32", "features")
+    return {"without_dropout": (without_dropout, spec)}
 
 
 def _fixed_answer(model: Any, x: Any, one_pass: bool) -> Tensors:

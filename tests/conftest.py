@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from contextlib import chdir, closing, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -66,24 +67,36 @@ def empty_store(tmp_path_factory):
     return path
 
 
-@pytest.fixture
-def store(tmp_path, monkeypatch, empty_store):
-    """A real, empty MLflow store in the test's own folder, and a client of it."""
+@contextmanager
+def _store_in(folder, empty_store):
     import shutil
     import sqlite3
-    from contextlib import closing
 
     import mlflow
 
-    path = shutil.copy(empty_store, tmp_path)
+    path = shutil.copy(empty_store, folder)
     with closing(sqlite3.connect(path)) as database, database:
-        database.execute("UPDATE experiments SET artifact_location = ?", [str(tmp_path / "mlruns")])
-    monkeypatch.chdir(tmp_path)
-    mlflow.set_tracking_uri(f"sqlite:///{path}")
-    yield mlflow.MlflowClient()
-    while mlflow.active_run():
-        mlflow.end_run()
-    mlflow.set_tracking_uri(None)
+        database.execute("UPDATE experiments SET artifact_location = ?", [str(folder / "mlruns")])
+    with chdir(folder):
+        mlflow.set_tracking_uri(f"sqlite:///{path}")
+        yield mlflow.MlflowClient()
+        while mlflow.active_run():
+            mlflow.end_run()
+        mlflow.set_tracking_uri(None)
+
+
+@pytest.fixture
+def store(tmp_path, empty_store):
+    """A real, empty MLflow store in the test's own folder, and a client of it."""
+    with _store_in(tmp_path, empty_store) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def module_store(tmp_path_factory, empty_store):
+    """The same for a whole file, whose tests share a run. They must not use `store` too."""
+    with _store_in(tmp_path_factory.mktemp("runs"), empty_store) as client:
+        yield client
 
 
 @pytest.fixture(scope="session")

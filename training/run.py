@@ -67,7 +67,7 @@ def run(
             observer.stage("Exporting")
             about = {name: str(vars(plan.config)[name]) for name in ("model", "dropout")}
             name = card.model_name(plan)
-            artifacts.log_servable(writer, model, name, about, plan.dataset.train.x)
+            artifacts.log_servable(writer, model, name, about)
             result.model_uri = writer.model_uri() if writer.is_delivered else None
             writer.text(store.CARD_FILE, card.model_card(plan, result, pictures))
         writer.tags({store.DESCRIPTION_TAG: card.run_description(plan, result)})

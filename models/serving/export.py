@@ -37,6 +37,7 @@ class Serving:
         prefers_one_pass: Whether the default answer is that of one pass.
         values_per_sample: How many numbers a summary holds for each row and sample.
         specs: Of the raw inputs.
+        background: Encoded rows to explain answers against, if the model has any.
     """
 
     answer: Callable[..., Any]
@@ -49,6 +50,7 @@ class Serving:
     values_per_sample: int
     specs: Any
     others: Endpoints
+    background: Any = None
 
     def inputs(self, signature: Any) -> list[tf.TensorSpec]:
         """Gives an export's own inputs, flat and named, or as a user's `input_signature` asks."""
@@ -118,6 +120,11 @@ def write_saved_model(
         unused = tf.constant(1), tf.constant(0, "int64")
         return serving.finish(answer(list(x), *unused, tf.constant(True)), serving.level, True)
 
+    def encode(*x: tf.Tensor) -> Any:
+        read = answer(list(x), tf.constant(1), tf.constant(0, "int64"), tf.constant(False))
+        background = tf.constant(serving.background)
+        return {"features": read["_features"], "values": read["_values"], "background": background}
+
     with drafted(folder) as draft:
         archive = keras.export.ExportArchive()
         for layer in nested_layers(model):
@@ -132,6 +139,8 @@ def write_saved_model(
             name = "interval_level" if is_taken else "level"
             level, manifest = tf.TensorSpec((), "float32", name), manifest | {"level_input": name}
             archive.add_endpoint("at_level", at_level, [*inputs, *sampling, level])
+        if serving.background is not None:
+            archive.add_endpoint("encode", encode, inputs)
         for name, (function, spec) in serving.others.items():
             archive.add_endpoint(name, function, [spec])
         try:

@@ -141,7 +141,7 @@ def test_a_recipe_trains_a_classifier_from_a_data_frame(store, make_houses, tmp_
     assert (predictions.prediction == houses.kind).mean() == run.evaluate(houses)["accuracy"]
 
     logged = mlflow.pyfunc.load_model(store.get_run(run.run_id).data.tags["keras_lbd.model_uri"])
-    assert len(logged.input_example) == 3
+    assert len(logged.input_example) == 1
     served = logged.predict(houses[list(logged.input_example)])
     expected = predictions.drop(columns=houses.columns).reset_index(drop=True)
     pd.testing.assert_frame_equal(served, expected, check_dtype=False, atol=1e-5)

@@ -1,5 +1,6 @@
 """A model's outputs, one at a time."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,6 +54,24 @@ def heads_of(model: Predictor) -> list[Head]:
         Head(name, served_name, part, model.calibration.of(index), _class_names(part, classes))
         for index, ((name, classes), served_name, part) in enumerate(each)
     ]
+
+
+def merged(by_head: Mapping[Head, Mapping[str, Any]]) -> dict[str, Any]:
+    """Joins the outputs' named columns or metrics, in order, so that none replaces another.
+
+    Targets `risk` and `risk_fire` may both want `probability_risk_fire`. The shorter target keeps
+    the name. The other's gets its class if it is a probability, and otherwise `_2`.
+    """
+    wanted, taken = {name for own in by_head.values() for name in own}, set()
+    names: dict[tuple[Head, str], str] = {}
+    for head in sorted(by_head, key=lambda head: len(head.name)):
+        for name in by_head[head]:
+            free = name
+            while free in taken or (free != name and free in wanted):
+                free += f"_{head.class_names[-1]}" if free == head.named("probability") else "_2"
+            taken.add(free)
+            names[head, name] = free
+    return {names[head, name]: x for head, own in by_head.items() for name, x in own.items()}
 
 
 def targets_of(model: Predictor, y: np.ndarray) -> list[np.ndarray]:

@@ -1,6 +1,7 @@
 """A model's inputs as named columns."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -9,8 +10,10 @@ from keras_lbd.models.by_column import ByColumn
 from keras_lbd.models.inference.background import features_by_column
 from keras_lbd.models.predictor import Predictor
 from keras_lbd.models.serving.table_encoder import TableEncoder
+from keras_lbd.models.serving.vocabulary import gap_code
 from keras_lbd.training.dataset import Inputs
 from keras_lbd.training.errors import UserError
+from keras_lbd.training.explain.shapley import number_text
 
 MOST_ARRAY_FEATURES = 255  # an array with more is taken for an image
 
@@ -32,7 +35,7 @@ class Cells:
         cell = self.shown[row]
         if isinstance(cell, str):
             return cell or "missing"
-        return "missing" if np.isnan(cell) else f"{cell:.0f}" if abs(cell) >= 1e5 else f"{cell:.5g}"
+        return "missing" if np.isnan(cell) else number_text(cell)
 
 
 def has_columns(model: Predictor) -> bool:
@@ -76,6 +79,20 @@ class Columns:
         """Encodes the rows as the networks take them."""
         encoder = self._model.encoder
         return np.asarray(encoder.encode(x) if encoder else x, "float32")
+
+    def described(self) -> list[dict[str, Any]]:
+        """Describes each column as `shapley.cell_text` takes it, in JSON values."""
+        if self._table is None:
+            return [{"name": name, "kind": "number"} for name in self.names]
+        measured = [{"name": x.name, "kind": x.kind} for x in self._table.measured]
+        coded = [
+            {"name": x.name, "kind": x.kind, "gap_code": gap_code(x)} for x in self._table.coded
+        ]
+        return measured + coded
+
+    def values(self, x: Inputs) -> np.ndarray:
+        """Returns `(rows, columns)` of what the model reads: numbers, and the codes of levels."""
+        return np.hstack(self._table.read(x)) if self._table else np.asarray(x, "float64")  # type: ignore[arg-type]
 
     def cells(self, x: Inputs) -> dict[str, Cells]:
         """Gives each column's cells."""

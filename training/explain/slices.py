@@ -14,6 +14,7 @@ from keras_lbd.training.explain.columns import Cells
 from keras_lbd.training.explain.importance import Scored
 
 _MOST_LEVELS, _QUANTILES, _MOST_NAMED = 12, 4, 3
+_MIN_NAMED_ROWS = 3  # a rarer category may identify a person, and slices go on the card
 
 
 @dataclass(frozen=True)
@@ -82,10 +83,12 @@ def _groups(cells: Cells) -> Iterator[tuple[str, np.ndarray]]:
     """Names each slice of a column, and says which rows are in it."""
     if cells.order is None:
         codes = pd.Series(cells.shown).str.lower().factorize()[0]
-        commonest = np.argsort(-np.bincount(codes), kind="stable")
-        for code in commonest[:_MOST_LEVELS]:
+        counts = np.bincount(codes)
+        commonest = np.argsort(-counts, kind="stable")[:_MOST_LEVELS]
+        named = commonest[counts[commonest] >= _MIN_NAMED_ROWS]
+        for code in named:
             yield cells.text(int(np.argmax(codes == code))), codes == code
-        yield "any other", np.isin(codes, commonest[_MOST_LEVELS:])
+        yield "any other", ~np.isin(codes, named)
         return
     order, is_known = cells.order, ~np.isnan(cells.order)
     ends = np.unique(order[is_known])

@@ -20,7 +20,7 @@ from keras_lbd.training.data.new_rows import NewRows, Notes
 from keras_lbd.training.dataset import Dataset, Inputs, Rows, take
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.evaluation import advice
-from keras_lbd.training.evaluation.heads import Head, heads_of, targets_of
+from keras_lbd.training.evaluation.heads import Head, heads_of, merged, targets_of
 from keras_lbd.training.evaluation.plots.calibration import calibration_figures, reliability_diagram
 from keras_lbd.training.evaluation.plots.confusion import confusion_figure
 from keras_lbd.training.evaluation.plots.importance import importance_figure
@@ -154,14 +154,18 @@ class Supervised(Task):
     def outputs(self, model: Predictor, x: Inputs, question: Question) -> Outputs:
         samples = question.samples or DEFAULT_SAMPLES
         prediction = model.predict_distribution(x, samples, one_pass=question.one_pass)
-        parts, columns = model.likelihood.split(prediction), dict[str, np.ndarray]()
-        for head, part in zip(heads_of(model), parts, strict=True):
-            columns |= self.kind_of(head).columns(head, part, question)
+        parts = model.likelihood.split(prediction)
+        each = zip(heads_of(model), parts, strict=True)
+        columns = merged({head: self.kind_of(head).columns(head, x, question) for head, x in each})
         reasons = reason_columns(model, x, parts, question.reasons) if question.reasons else {}
         return columns | reasons, parts[0]
 
     def served_columns(self, model: Predictor) -> list[ServedColumn]:
-        return [column for head in heads_of(model) for column in self.kind_of(head).served(head)]
+        by_head = {
+            head: {column.name: column for column in self.kind_of(head).served(head)}
+            for head in heads_of(model)
+        }
+        return [replace(column, name=name) for name, column in merged(by_head).items()]
 
     def watched(self, model: Predictor, gist: np.ndarray) -> dict[str, np.ndarray]:
         watched: dict[str, np.ndarray] = {}
@@ -203,7 +207,7 @@ class Supervised(Task):
 
     def _joined(self, metrics: Mapping[Head, Mapping[str, float]]) -> dict[str, float]:
         """Puts the outputs' metrics under one model's names."""
-        return {head.named(k): value for head, own in metrics.items() for k, value in own.items()}
+        return merged({head: head.with_names(dict(own)) for head, own in metrics.items()})
 
     def _set_beside_baselines(
         self, found: Evaluation, model: Any, final: list[Answered], rows: TrainingRows, test: Rows

@@ -12,7 +12,6 @@ import mlflow
 
 from keras_lbd.models.predictor import Predictor
 from keras_lbd.models.serving.export import read_manifest
-from keras_lbd.training.dataset import Inputs
 from keras_lbd.training.exporting import write_export
 from keras_lbd.training.files import EXPORTED_MODEL
 from keras_lbd.training.libraries import environment
@@ -30,17 +29,8 @@ def log_model_file(writer: Writer, model: keras.Model, folder: str = "") -> None
         writer.keep_model(files / store.MODEL_FILE)
 
 
-def log_servable(
-    writer: RunWriter,
-    model: Predictor,
-    name: str,
-    tags: Mapping[str, str],
-    inputs: Inputs | None = None,
-) -> None:
-    """Logs the export and an MLflow model that serves it, after `log_model_file`.
-
-    The first few of `inputs` become the model's example.
-    """
+def log_servable(writer: RunWriter, model: Predictor, name: str, tags: Mapping[str, str]) -> None:
+    """Logs the export and an MLflow model that serves it, after `log_model_file`."""
     name = re.sub(r"[^\w-]+", "_", name)  # MLflow allows few other characters
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, store.SAVED_MODEL_FOLDER)
@@ -60,6 +50,6 @@ def log_servable(
                 artifacts={"saved_model": str(folder)},
                 model_config=config,
                 signature=signature,
-                input_example=None if inputs is None else serving.example_of(model, inputs),
+                input_example=serving.example_of(model),
                 pip_requirements=[f"{each}=={version(each)}" for each in ("tensorflow", "pandas")],
             )

@@ -1,7 +1,7 @@
 """An MLflow model around a SavedModel.
 
 Each logged model gets a copy of this file, and must not need keras-lbd. In that copy, the text of
-`forms.py` takes the place of the one import from it.
+`forms.py` and `shapley.py` takes the place of the imports from them.
 """
 
 import json
@@ -17,6 +17,16 @@ import tensorflow as tf
 from mlflow.pyfunc import PythonModel
 
 from keras_lbd.training.evaluation.forms import made
+from keras_lbd.training.explain.shapley import (
+    MAX_REASONS,
+    cell_text,
+    likeliest_class,
+    reason_sentences,
+    shapley_values,
+)
+
+_MAX_SAMPLES = 100_000
+_NOVELTY = ("novelty", "unfamiliar", "unfamiliar_because")
 
 
 class ServedModel(PythonModel):
@@ -30,22 +40,76 @@ class ServedModel(PythonModel):
 
     # Arrays arrive here too, but MLflow warns of any annotation that would say so, and of none.
     def predict(self, context: Any, model_input: pd.DataFrame, params: Any = None) -> pd.DataFrame:
-        params = params or {}
+        params = self._checked(params or {})
         sampling = {
-            "samples": tf.constant(params.get("samples", 50), "int32"),
-            "seed": tf.constant(params.get("seed", 0), "int64"),
+            "samples": tf.constant(params["samples"], "int32"),
+            "seed": tf.constant(params["seed"], "int64"),
         }
         signature = "sample"
-        if params.get("level", self.manifest["level"]) != self.manifest["level"]:
+        if params["level"] != self.manifest["level"]:
             signature = "at_level"
             sampling[self.manifest["level_input"]] = tf.constant(params["level"], "float32")
         try:
-            outputs = self.saved.signatures[signature](**self._tensors(model_input), **sampling)
-        except tf.errors.InvalidArgumentError as error:  # so that a server answers 400, not 500
-            raise mlflow.MlflowException.invalid_parameter_value(_reason(error)) from None
-        outputs = {name: values.numpy() for name, values in outputs.items()}
+            inputs = self._tensors(model_input)
+            outputs = self._call(signature, **inputs, **sampling)
+        except tf.errors.InvalidArgumentError as error:
+            raise _bad_request(_reason(error)) from None
         columns = {each["name"]: made(each, outputs) for each in self.config["columns"]}
+        _check_finite(columns)
+        if params["reasons"]:
+            # `lbd predict` puts the reasons before the columns on novelty.
+            novelty = {name: columns.pop(name) for name in _NOVELTY if name in columns}
+            columns |= self._reasons(inputs, outputs, params["reasons"]) | novelty
         return pd.DataFrame({k: v.tolist() if v.ndim > 1 else v for k, v in columns.items()})
+
+    def _call(self, signature: str, **inputs: tf.Tensor) -> dict[str, np.ndarray]:
+        outputs = self.saved.signatures[signature](**inputs)
+        return {name: values.numpy() for name, values in outputs.items()}
+
+    def _checked(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Returns all params, and refuses one that is out of range. MLflow checks their types."""
+        defaults = {"samples": 50, "seed": 0, "level": self.manifest["level"], "reasons": 0}
+        params = defaults | {name: value for name, value in given.items() if value is not None}
+        if params["reasons"] and not self.config["reasons"]:
+            raise _bad_request("This model has no columns to give `reasons` by. Leave it out.")
+        ranges = {
+            "samples": (1, _MAX_SAMPLES, ""),
+            "seed": (-(2**63), 2**63 - 1, ""),
+            "level": (*self.config["levels"], ", which is what its calibration vouches for"),
+            "reasons": (0, MAX_REASONS, ""),
+        }
+        for name, (low, high, why) in ranges.items():
+            if not low <= params[name] <= high:
+                raise _bad_request(
+                    f"The param `{name}` must be from {low} to {high}{why}. "
+                    f"Received: {params[name]}"
+                )
+        return params
+
+    def _reasons(
+        self, inputs: dict[str, tf.Tensor], outputs: dict[str, np.ndarray], count: int
+    ) -> dict[str, np.ndarray]:
+        about, encoded = self.config["reasons"], self._call("encode", **inputs)
+        classes = [
+            likeliest_class(outputs[each["mean"]]) if each["class_names"] else None
+            for each in about["outputs"]
+        ]
+        network = _ExportedNetwork(self.saved, about["owners"], about["outputs"])
+        values = shapley_values([network], encoded["features"], encoded["background"], classes)
+        texts = {
+            column: inputs[name].numpy() for column, name in self.manifest.get("inputs", {}).items()
+        }
+
+        def describe_cell(row: int, column: int) -> str:
+            described = about["columns"][column]
+            text = texts[described["name"]][row].decode() if described["kind"] == "category" else ""
+            return cell_text(described, encoded["values"][row, column], text)
+
+        reasons = {}
+        for output, own, explained in zip(about["outputs"], values, classes, strict=True):
+            found = reason_sentences(own, count, describe_cell, output["class_names"], explained)
+            reasons |= {name + output["suffix"]: sentences for name, sentences in found.items()}
+        return reasons
 
     def _tensors(self, rows: Any) -> dict[str, tf.Tensor]:
         specs = self.saved.signatures["sample"].structured_input_signature[1]
@@ -57,9 +121,19 @@ class ServedModel(PythonModel):
             }
         rows = rows.rename(columns=self.config["headers"])
         if absent := [column for column in self.manifest["inputs"] if column not in rows]:
-            raise mlflow.MlflowException.invalid_parameter_value(
+            raise _bad_request(
                 f"The column {absent[0]!r} is missing. Send null for a value that is unknown."
             )
+        if rows.columns.has_duplicates:
+            twice = rows.columns[rows.columns.duplicated()][0]
+            raise _bad_request(f"The column {twice!r} is there under two spellings. Send one.")
+        for column, level in self.config["lost_in_csv"].items():
+            # A CSV's gaps arrive as NaN among objects, and JSON's as None or in a column of text.
+            if rows[column].dtype == object and any(x != x for x in rows[column]):
+                raise _bad_request(
+                    f"In a CSV request, MLflow reads {level!r} as an empty cell, but {column!r} "
+                    "has that category. Send these rows as JSON."
+                )
         cells = {name: rows[column] for column, name in self.manifest["inputs"].items()}
         numbers = {name: cells.pop(name) for name in list(cells) if specs[name].dtype != tf.string}
         texts = {name: tf.constant(_texts(column), tf.string) for name, column in cells.items()}
@@ -76,14 +150,49 @@ class ServedModel(PythonModel):
         return dict(zip(columns, map(tf.constant, numbers.T), strict=True))
 
 
+class _ExportedNetwork:
+    """The export without dropout, as `shapley_values` takes it. A term is a column's features."""
+
+    def __init__(self, saved: Any, owners: list[int], outputs: list[dict[str, Any]]) -> None:
+        self.width, self._answer = len(owners), saved.signatures["without_dropout"]
+        self._is_own = np.arange(max(owners) + 1)[:, None] == owners
+        self._ends = np.cumsum([output["width"] for output in outputs])[:-1]
+
+    def terms(self, features: np.ndarray) -> np.ndarray:
+        return features[:, None] * self._is_own
+
+    def answers(self, sums: np.ndarray) -> list[np.ndarray]:
+        means = self._answer(features=tf.constant(sums.reshape(-1, self.width)))["mean"].numpy()
+        return np.split(means.reshape(*sums.shape[:-1], -1), self._ends, axis=-1)
+
+
+def _bad_request(message: str) -> Exception:
+    """Makes the error that a server answers with a 400, where any other would lose its message."""
+    return mlflow.MlflowException.invalid_parameter_value(message)
+
+
+def _check_finite(columns: dict[str, np.ndarray]) -> None:
+    """Refuses an answer that JSON cannot hold."""
+    for name, values in columns.items():
+        if values.dtype.kind == "f" and not np.isfinite(values).all():
+            row = np.argwhere(~np.isfinite(values))[0, 0]
+            raise _bad_request(
+                f"Row {row + 1} has no finite `{name}`. Check it for missing or extreme values."
+            )
+
+
 def _reason(error: tf.errors.OpError) -> str:
     """TensorFlow puts each part of an assertion's message in brackets, with its bytes escaped."""
+    if "assertion failed: " not in error.message:
+        return error.message
     parts = error.message.rpartition("assertion failed: ")[2].splitlines()[0]
     escaped = parts.removeprefix("[").removesuffix("]").replace("] [", " ")
     return escaped.encode().decode("unicode_escape").encode("latin-1").decode(errors="replace")
 
 
 def _texts(cells: pd.Series) -> np.ndarray:
+    if any(isinstance(cell, list | dict | np.ndarray) for cell in cells):
+        raise _bad_request(f"A cell of {cells.name!r} holds several values. Send one in each cell.")
     texts = (cell.decode(errors="replace") if isinstance(cell, bytes) else cell for cell in cells)
     texts = (cell.start_time if isinstance(cell, pd.Period) else cell for cell in texts)
     return np.array(["" if pd.isna(cell) else str(cell) for cell in texts], object)

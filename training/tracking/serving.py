@@ -1,30 +1,39 @@
 """Describes the MLflow model around an export: its code, schemas, example and words."""
 
+import csv
 import inspect
+import io
 import json
+import re
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import tensorflow as tf
 from keras import tree
 from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema, TensorSpec
 from mlflow.types.schema import AnyType, Array, DataType
 
-from keras_lbd.models.inference.batches import conform
+from keras_lbd.models.asking import input_shape_of
+from keras_lbd.models.inference.calibration import LEVEL_STEPS
 from keras_lbd.models.predictor import Predictor
+from keras_lbd.models.serving.columns import ColumnEncoding
 from keras_lbd.models.serving.export import DEFAULT_SAMPLES, input_names
 from keras_lbd.models.serving.table_encoder import TableEncoder
-from keras_lbd.training.dataset import Inputs, take
+from keras_lbd.models.serving.vocabulary import Vocabulary
 from keras_lbd.training.evaluation import forms
+from keras_lbd.training.evaluation.heads import heads_of
 from keras_lbd.training.evaluation.unfamiliar import novelty_names
+from keras_lbd.training.explain import shapley
+from keras_lbd.training.explain.columns import Columns, has_columns
 from keras_lbd.training.pages import markdown
 from keras_lbd.training.tasks import task_of
 from keras_lbd.training.tasks.base import ServedColumn
 
-_EXAMPLE_ROWS, _MOST_DESCRIBED_COLUMNS = 3, 40
+_MOST_DESCRIBED_COLUMNS = 40
 _TYPES = {
     "bool": "boolean",
     "int32": "integer",
@@ -42,43 +51,56 @@ def config_of(model: Predictor) -> dict[str, Any]:
     ]
     columns = list(map(asdict, task_of(model).served_columns(model) + novelty))
     arrays = {} if isinstance(model.encoder, TableEncoder) else input_names(model._input_specs())
-    return json.loads(
-        json.dumps({"columns": columns, "headers": _headers(model), "arrays": arrays})
-    )
+    config = {
+        "columns": columns,
+        "headers": _headers(model),
+        "arrays": arrays,
+        "levels": _level_range(model),
+        "reasons": _for_reasons(model),
+        "lost_in_csv": _levels_lost_in_csv(model),
+    }
+    return json.loads(json.dumps(config))
 
 
 def write_code(folder: Path) -> Path:
-    """Writes `served_model.py` with `forms.py` inside it."""
-    path, shared = folder / "served_model.py", inspect.getsource(forms)
+    """Writes `served_model.py` with the text of each module that it imports from us."""
+    path = folder / "served_model.py"
     code = Path(__file__).with_name(path.name).read_text(encoding="utf-8")
-    path.write_text(code.replace(f"from {forms.__name__} import made", shared), encoding="utf-8")
+    for module in (forms, shapley):
+        statement = re.search(rf"from {module.__name__} import (\([^)]*\)|.*)", code)
+        assert statement is not None
+        code = code.replace(statement[0], inspect.getsource(module))
+    path.write_text(code, encoding="utf-8")
     return path
 
 
-def example_of(model: Predictor, inputs: Inputs) -> Any:
-    """Gives the first few rows, as the model takes them."""
-    rows = take(inputs, slice(_EXAMPLE_ROWS))
-    if isinstance(rows, dict):
-        return pd.DataFrame(rows)
-    dense = rows.toarray() if hasattr(rows, "toarray") else rows
-    return conform(dense, model._input_specs())
+def example_of(model: Predictor) -> Any:
+    """Makes up one row, since a real one would go to everyone who gets the model.
+
+    A table's row has each column's rounded mean or commonest level. An array is all zeros.
+    """
+    if isinstance(model.encoder, TableEncoder):
+        row = model.encoder.decode(np.zeros((1, len(model.encoder.indicators))))
+        row = {k: x if isinstance(x, str) else float(f"{x:.3g}") for k, (x,) in row.items()}
+        return pd.DataFrame([row], dtype=object)  # MLflow takes a number for a string only so
+    shape = input_shape_of(model)
+    if not shape or None in shape or not model._input_specs().dtype.is_floating:
+        return None
+    return np.zeros((1, *shape), model._input_specs().dtype.name)
 
 
 def signature_of(
     model: Predictor, config: dict[str, Any], returns: dict[str, Any]
 ) -> ModelSignature:
     """`returns` has the type and shape of each of the export's outputs."""
-    specs, headers = model._input_specs(), config["headers"]
+    specs = model._input_specs()
     if config["arrays"]:
         each = zip(config["arrays"], tree.flatten(specs), strict=True)
         inputs: list[Any] = [
             _tensor(x, name if tree.is_nested(specs) else None) for name, x in each
         ]
     else:
-        # Any type: MLflow would refuse a whole number for a double, and the model reads text too.
-        # Only a column that has two spellings may go by either.
-        either = {*headers, *headers.values()}
-        inputs = [ColSpec(AnyType(), name, name not in either) for name in (*specs, *headers)]
+        inputs = _table_inputs(model, config)
     one_row = {
         name: np.full(
             [size or 1 for size in shape],
@@ -91,8 +113,11 @@ def signature_of(
         _column(each["name"], forms.made(each, one_row)) for each in config["columns"]
     ]
     params = [ParamSpec("samples", "integer", DEFAULT_SAMPLES), ParamSpec("seed", "long", 0)]
-    if model.calibration.has_every_level:
+    # MLflow drops a param that is not declared, so one that this model must refuse is declared too.
+    if "level" in task_of(model).takes:
         params.append(ParamSpec("level", "double", model.calibration.level))
+    if "reasons" in task_of(model).takes:
+        params.append(ParamSpec("reasons", "integer", 0))
     return ModelSignature(Schema(inputs), Schema(outputs), ParamSchema(params))
 
 
@@ -113,6 +138,88 @@ def description_of(model: Predictor, run_id: str, signature: ModelSignature) -> 
     params = ", ".join(f"`{each.name}`" for each in signature.params)
     gives = f"It gives each row's prediction and uncertainty, and its params are {params}."
     return f"{takes} {gives}\n\n{markdown.code(usage)}"
+
+
+def _table_inputs(model: Predictor, config: dict[str, Any]) -> list[ColSpec]:
+    """Declares a table's columns so that a CSV request is read as a JSON request is.
+
+    Most have any type, since MLflow would refuse a DataFrame's whole numbers for a double or a
+    string. But the server lets pandas type such a column of a CSV, which turns `0117` into 117.
+    So a column in which that would change the answer is declared as a string.
+    """
+    assert isinstance(model.encoder, TableEncoder)
+    stored = (model.metadata.get("schema") or {}).get("columns", ())
+    as_text = {x["name"] for x in stored if x.get("decimal") == "," and x.get("marks_thousands")}
+    as_text |= {x.name for x in model.encoder.coded if _has_levels_that_pandas_changes(x)}
+    as_text |= set(config["lost_in_csv"])
+    headers = config["headers"]
+    either = {*headers, *headers.values()}  # a column that has two spellings may go by either
+    return [
+        ColSpec(
+            "string" if headers.get(name, name) in as_text else AnyType(), name, name not in either
+        )
+        for name in (*model.encoder.specs, *headers)
+    ]
+
+
+def _has_levels_that_pandas_changes(column: ColumnEncoding) -> bool:
+    typed = {text: x for text, x in _as_pandas_reads(column).items() if not isinstance(x, str)}
+    # Beside a gap or a fraction, a whole number becomes a float.
+    rows = [
+        [text, str(x), str(x if isinstance(x, bool) else float(x))] for text, x in typed.items()
+    ]
+    if not rows:
+        return False
+    codes = Vocabulary([column]).codes(tf.reshape(rows, (-1, 1))).numpy().reshape(-1, 3)
+    return bool((codes != codes[:, :1]).any())
+
+
+def _levels_lost_in_csv(model: Predictor) -> dict[str, str]:
+    """Returns, for each column that has one, a level such as `None` that pandas reads as a gap."""
+    columns = model.encoder.coded if isinstance(model.encoder, TableEncoder) else []
+    return {
+        column.name: text
+        for column in columns
+        for text, value in _as_pandas_reads(column).items()
+        if pd.isna(value)
+    }
+
+
+def _as_pandas_reads(column: ColumnEncoding) -> dict[str, Any]:
+    """Returns what `read_csv` makes of each level. It knows `None` and `NA`, but not `none`."""
+    levels = [text for level in column.levels for text in level if text]
+    texts = [case(text) for text in levels for case in (str.upper, str.title, str)]
+    if not texts:
+        return {}
+    csv.writer(line := io.StringIO()).writerow(texts)
+    row = pd.read_csv(io.StringIO(line.getvalue()), header=None).astype(object).iloc[0]
+    return dict(zip(texts, row, strict=True))
+
+
+def _level_range(model: Predictor) -> list[float]:
+    """Returns the lowest and highest level at which the export gives finite bounds."""
+    calibration = model.calibration
+    if not calibration.has_every_level:
+        return [calibration.level] * 2
+    steps = [len(x.half_widths) for x in calibration.parts or [calibration] if x.half_widths]
+    return [1 / LEVEL_STEPS, min([LEVEL_STEPS - 1, *steps]) / LEVEL_STEPS]
+
+
+def _for_reasons(model: Predictor) -> dict[str, Any] | None:
+    """Describes the columns and outputs that reasons speak of, if the model can give any."""
+    if not has_columns(model) or model._plain.background is None:
+        return None
+    columns = Columns(model)
+    outputs = [
+        {
+            "suffix": head.named(""),
+            "mean": head.served("mean"),
+            "width": head.likelihood.predicted_width(),
+            "class_names": head.class_names,
+        }
+        for head in heads_of(model)
+    ]
+    return {"columns": columns.described(), "owners": columns.owners.tolist(), "outputs": outputs}
 
 
 def _tensor(spec: Any, name: str | None) -> TensorSpec:

@@ -14,7 +14,8 @@ from keras_lbd.training.evaluation import regression_metrics
 from keras_lbd.training.explain.alike import alike_warnings
 from keras_lbd.training.explain.columns import Cells, Columns
 from keras_lbd.training.explain.importance import Scored, permutation_importance
-from keras_lbd.training.explain.reasons import reason_columns, shapley_values
+from keras_lbd.training.explain.reasons import reason_columns
+from keras_lbd.training.explain.shapley import shapley_values
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(2000, 5)).astype("float32")
@@ -56,7 +57,7 @@ def behind_other_layers():
 def test_values_are_close_to_the_exact_ones_and_add_up(make):
     keras.utils.set_random_seed(0)
     model, rows, classes = with_background(make()), X[:3], np.array([2, 0, 1])
-    (ours,) = shapley_values(model, Columns(model), rows, [classes])
+    (ours,) = shapley_values(Columns(model).networks(), rows, model._plain.background, [classes])
     for row, values, own in zip(rows, ours, classes, strict=True):
         answer = lambda x, own=own: np.asarray(model(x))[:, own]  # noqa: E731
         exact = exact_shapley(answer, row, model._plain.background)

@@ -48,5 +48,19 @@ def new_inputs(x: np.ndarray | pd.DataFrame, about: dict[str, Any]) -> Inputs:
     return read_inputs(frame, schema, TableOptions())
 
 
+def with_weight_column(x: Any, about: dict[str, Any]) -> Any:
+    """Puts back the column of row weights if new rows lack it, since a prediction needs none."""
+    schema = Schema.from_json(about["schema"])
+    names = [column.name for column in schema.columns]
+    if schema.weight is None or np.shape(x)[1:] != (len(names) - 1,):
+        return x
+    place, name = names.index(schema.weight.name), schema.weight.header or schema.weight.name
+    if not isinstance(x, pd.DataFrame):
+        return np.insert(x, place, 1, axis=1)
+    if name_key(name) not in map(name_key, x.columns):
+        (x := x.copy(deep=False)).insert(place, name, 1.0)
+    return x
+
+
 def _as_frame(x: np.ndarray | pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(x).add_prefix("x") if isinstance(x, np.ndarray) else x
