@@ -1,6 +1,7 @@
 """Reads numbers, dates and times from text, in TensorFlow operations that can be exported.
 
 Cells are `(rows, columns)`, and results float64 with NaN for a cell that cannot be read.
+A cell's value never depends on other rows. They can only make it unclear, and so have it refused.
 """
 
 import math
@@ -8,6 +9,7 @@ import re
 import tomllib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -17,6 +19,13 @@ SPELLINGS = tomllib.loads(Path(__file__).with_name("spellings.toml").read_text(e
 _MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
 _DATE_FIELDS = {"Y": r"\d{4}", "y": r"\d\d", "m": r"\d\d?", "b": "[a-z]{3}", "d": r"\d\d?"}
 _FULL_WIDTH_SHIFT = 0xFEE0
+
+
+class Reading(NamedTuple):
+    """The cells' values, and which cells could be read in another way and must be refused."""
+
+    values: tf.Tensor
+    is_unclear: tf.Tensor | bool = False
 
 
 def rewritten(cells: tf.Tensor, rules: Sequence[Sequence[str]]) -> tf.Tensor:
@@ -47,21 +56,22 @@ def unless(missing: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
     return tf.where(missing, tf.constant(math.nan, "float64"), values)
 
 
-def read_numbers(cells: tf.Tensor, unit: str | None, decimal: str | None) -> tf.Tensor:
-    """Reads each column under the decimal mark that its cells show, or else under `decimal`."""
+def read_numbers(cells: tf.Tensor, unit: str | None, decimal: str | None) -> Reading:
+    """Reads numbers. One such as 1,500 is read under `decimal`, the training file's mark."""
     bare = unpadded(tf.strings.regex_replace(cells, re.escape(unit), "", False)) if unit else cells
     bare = rewritten(bare, SPELLINGS["number"]["signs"])
     point, comma = _under_mark(bare, ".", ","), _under_mark(bare, ",", ".")
-    lead = _count_read(point) - _count_read(comma)
-    numbers = tf.where((lead < 0) | ((lead == 0) & (decimal == ",")), comma, point)
-    if decimal is None:
+    is_usual = np.array([decimal != ",", decimal == ","])
+    numbers, is_unclear = _choose_reading(tf.stack([point, comma], axis=-1), is_usual)
+    if decimal is None:  # then 1,500 needs another cell to confirm that the mark is a point
+        is_confirmed = tf.reduce_any(tf.math.is_nan(comma) & ~tf.math.is_nan(point), axis=0)
         has_comma = tf.strings.regex_full_match(bare, ".*,.*")
-        numbers = unless((lead == 0) & has_comma & (point != comma), numbers)
+        is_unclear |= has_comma & (tf.abs(point - comma) > 0) & ~is_confirmed
     if unit:  # among 1.2k and 3k, a bare 900 is on another scale
         has_unit = tf.strings.regex_full_match(cells, f".*{re.escape(unit)}.*")
         needs_unit = tf.reduce_any(has_unit, axis=0) | (unit == "%")
         numbers = unless(needs_unit & ~has_unit & (numbers != 0), numbers)
-    return numbers
+    return Reading(numbers, is_unclear)
 
 
 def read_durations(cells: tf.Tensor) -> tf.Tensor:
@@ -83,8 +93,8 @@ def read_times(cells: tf.Tensor) -> tf.Tensor:
     return unless(wrong, hour + minute / 60 + second / 3600)
 
 
-def read_dates(cells: tf.Tensor, usual_orders: Sequence[str | None]) -> tf.Tensor:
-    """Reads dates as days since 1970, each column in the order that its cells show or its own."""
+def read_dates(cells: tf.Tensor, usual_orders: Sequence[str | None]) -> Reading:
+    """Reads dates as days since 1970. One such as 01/02/2024 is read in its column's order."""
     rules, text = SPELLINGS["date"], tf.strings.lower(cells)
     has_time = tf.strings.regex_full_match(text, rules["with_time"])
     times = tf.where(has_time, tf.strings.regex_replace(text, rules["with_time"], r"\2"), "0:00")
@@ -95,11 +105,28 @@ def read_dates(cells: tf.Tensor, usual_orders: Sequence[str | None]) -> tf.Tenso
     in_each_order = [rewritten(text, [*map(_as_year_month_day, each)]) for each in orders.values()]
     days = _days(tf.stack(in_each_order, axis=-1))
     is_usual = np.array([[order == usual for order in orders] for usual in usual_orders])
-    votes = 2 * _count_read(days) + is_usual.astype("int32")
-    counts = (votes == tf.reduce_max(votes, axis=-1, keepdims=True)) & ~tf.math.is_nan(days)
-    earliest = tf.reduce_min(tf.where(counts, days, np.float64(math.inf)), axis=-1)
-    latest = tf.reduce_max(tf.where(counts, days, np.float64(-math.inf)), axis=-1)
-    return unless(earliest != latest, earliest) + read_times(times) / 24
+    days, is_unclear = _choose_reading(days, is_usual)
+    return Reading(days + read_times(times) / 24, is_unclear)
+
+
+def _choose_reading(readings: tf.Tensor, is_usual: np.ndarray) -> Reading:
+    """Reads each cell in its column's usual spelling, or else in the only one that fits it.
+
+    `readings` are `(rows, columns, spellings)`, with NaN where a cell does not fit a spelling.
+    """
+    fits = ~tf.math.is_nan(readings)
+    is_read = tf.reduce_any(fits, axis=-1, keepdims=True)
+    counts = fits & (is_usual | ~tf.reduce_any(fits & is_usual, axis=-1, keepdims=True))
+    lowest = tf.reduce_min(tf.where(counts, readings, np.float64(math.inf)), axis=-1)
+    highest = tf.reduce_max(tf.where(counts, readings, np.float64(-math.inf)), axis=-1)
+    values = unless(lowest != highest, lowest)
+
+    fits_all = tf.reduce_all(fits | ~is_read, axis=0)
+    is_contradicted = ~tf.reduce_any(fits_all & is_usual, axis=-1)
+    differs = tf.reduce_any(fits_all & (readings != values[..., None]), axis=-1)
+    is_mixed = ~tf.reduce_any(fits_all, axis=-1) & ~tf.reduce_all(fits, axis=-1)
+    is_unclear = tf.math.is_nan(values) | (is_contradicted & differs) | is_mixed
+    return Reading(values, is_unclear & is_read[..., 0])
 
 
 def _under_mark(cells: tf.Tensor, mark: str, other: str) -> tf.Tensor:
@@ -108,10 +135,6 @@ def _under_mark(cells: tf.Tensor, mark: str, other: str) -> tf.Tensor:
     digits = rewritten(cells, [(group, ""), (f"[{mark}]", ".")])
     fits = tf.strings.regex_full_match(cells, pattern)
     return tf.strings.to_number(tf.where(fits, digits, "nan"), "float64")
-
-
-def _count_read(values: tf.Tensor) -> tf.Tensor:
-    return tf.reduce_sum(tf.cast(~tf.math.is_nan(values), "int32"), axis=0)
 
 
 def _groups(cells: tf.Tensor, pattern: str, groups: Iterable[int]) -> list[tf.Tensor]:

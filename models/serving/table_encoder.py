@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from keras_lbd.models.inference.arithmetic import asinh
 from keras_lbd.models.serving import cell_text
+from keras_lbd.models.serving.cell_text import Reading
 from keras_lbd.models.serving.columns import ColumnEncoding
 from keras_lbd.models.serving.export import Endpoints
 from keras_lbd.models.serving.vocabulary import MISSING, UNSEEN, Vocabulary
@@ -24,6 +25,12 @@ _EXPECTED = {
     "boolean": "true or false",
     "date": "dates such as 2024-01-31",
     "time": "times such as 18:30",
+}
+_UNAMBIGUOUS = {
+    "number": "numbers with the decimal mark of the training file, unless they are sent as "
+    "numbers or read by lbd predict with --decimal",
+    "date": "dates in the order of the training file, unless they are written like 2024-01-31 or "
+    "read by lbd predict with --date-order",
 }
 
 
@@ -82,7 +89,7 @@ class TableEncoder:
             read = partial(cell_text.read_dates, usual_orders=[c.date_order for c in columns])
             numbers.append(_parsed(_stacked(x, columns), columns, read))
         if columns := self._kinds["time"]:
-            numbers.append(_parsed(_stacked(x, columns), columns, cell_text.read_times))
+            numbers.append(_parsed(_stacked(x, columns), columns, _read_times))
         if self.coded:
             cells = cell_text.unpadded(_stacked(x, self.coded))
             codes = Vocabulary(self.coded).codes(cells)
@@ -176,29 +183,39 @@ def _without_markers(numbers: tf.Tensor, columns: list[ColumnEncoding]) -> tf.Te
 
 
 def _parsed(
-    cells: tf.Tensor, columns: list[ColumnEncoding], read: Callable[[tf.Tensor], tf.Tensor]
+    cells: tf.Tensor, columns: list[ColumnEncoding], read: Callable[[tf.Tensor], Reading]
 ) -> tf.Tensor:
     cells = cell_text.unpadded(cells)
     missing = Vocabulary(columns).codes(cells) == MISSING
-    values = read(tf.where(missing, "", cell_text.narrowed(cells)))
+    values, is_unclear = read(tf.where(missing, "", cell_text.narrowed(cells)))
+    values = _checked(values, ~missing & is_unclear, cells, columns, _UNAMBIGUOUS)
     return _checked(values, tf.math.is_nan(values) & ~missing, cells, columns)
+
+
+def _read_times(cells: tf.Tensor) -> Reading:
+    return Reading(cell_text.read_times(cells))
 
 
 def _read_quantities(
     cells: tf.Tensor, unit: str | None, decimal: str | None, is_duration: bool
-) -> tf.Tensor:
+) -> Reading:
     if not is_duration:
         return cell_text.read_numbers(cells, unit, decimal)
     seconds = cell_text.read_durations(cells)
-    return tf.where(tf.math.is_nan(seconds), cell_text.read_numbers(cells, unit, decimal), seconds)
+    numbers, is_unclear = cell_text.read_numbers(cells, unit, decimal)
+    return Reading(tf.where(tf.math.is_nan(seconds), numbers, seconds), is_unclear)
 
 
 def _checked(
-    values: tf.Tensor, wrong: tf.Tensor, cells: tf.Tensor, columns: list[ColumnEncoding]
+    values: tf.Tensor,
+    wrong: tf.Tensor,
+    cells: tf.Tensor,
+    columns: list[ColumnEncoding],
+    expected: Mapping[str, str] = _EXPECTED,
 ) -> tf.Tensor:
     """Passes `values` on, unless a cell is `wrong`: then it names the first such cell."""
     first = tf.where(wrong)[:1]
-    sentences = [f"{c.name!r} must hold {_EXPECTED.get(c.kind)}. It has" for c in columns]
+    sentences = [f"{c.name!r} must hold {expected.get(c.kind)}. It has" for c in columns]
     message = [tf.gather(sentences, first[:, 1]), tf.gather_nd(cells, first)]
     with tf.control_dependencies([tf.debugging.Assert(tf.size(first) == 0, message)]):
         return tf.identity(values)

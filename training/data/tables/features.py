@@ -6,8 +6,7 @@ import numpy as np
 
 from keras_lbd.training.data.tables import kinds
 from keras_lbd.training.data.tables.parsing.cells import Cells
-from keras_lbd.training.data.tables.parsing.numbers import with_spelling
-from keras_lbd.training.data.tables.parsing.values import read_values
+from keras_lbd.training.data.tables.parsing.values import read_values, with_spelling
 from keras_lbd.training.data.tables.schema import Column
 from keras_lbd.training.data.tables.table import Table
 from keras_lbd.training.errors import UserError
@@ -116,14 +115,10 @@ def _read_candidate(cells: Cells, rows: np.ndarray, roles: Roles) -> Feature:
     # An id needs no parsing, so a stray "A17" among its numbers is no mistake.
     if not forced and kinds.is_id_column(cells):
         return unread.dropped("an id")
-    column = kinds.infer_kind(cells, forced)
+    column = with_spelling(cells, kinds.infer_kind(cells, forced))
     values = read_values(cells, column)
     if not forced and (reason := _reason_to_drop(cells, column, values, rows, roles)):
         return unread.dropped(reason)
-    if column.kind == "date":
-        column = replace(column, date_order=cells.table.origin.spellings.get(cells.name))
-    elif column.kind == "number":
-        column = with_spelling(cells, column)
     if (header := str(cells.table.cells.columns[cells.position])) != cells.name:
         column = replace(column, header=header)
     return Feature(cells.position, column, values)

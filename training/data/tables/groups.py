@@ -10,7 +10,12 @@ from scipy.sparse.csgraph import connected_components
 from keras_lbd.training.data.splits import repeats_by_nature
 from keras_lbd.training.data.tables.kinds import infer_kind, is_named_as_id
 from keras_lbd.training.data.tables.parsing.cells import Cells
-from keras_lbd.training.data.tables.parsing.values import is_missing, read_values, value_codes
+from keras_lbd.training.data.tables.parsing.values import (
+    is_missing,
+    read_values,
+    value_codes,
+    with_spelling,
+)
 from keras_lbd.training.errors import UserError
 
 
@@ -35,7 +40,7 @@ def column_groups(cells: Cells, forced_kind: str | None) -> Groups:
     """The groups of a --split-by column: ordered for dates and numbers, except numbered ids."""
     is_id = is_named_as_id(cells.name)
     column = infer_kind(cells, forced_kind or ("category" if is_id else None))
-    values = read_values(cells, column)
+    values = read_values(cells, with_spelling(cells, column))
     ordered = column.kind in ("date", "time", "number")
     if ordered and (gaps := np.flatnonzero(is_missing(values))).size:
         raise UserError(

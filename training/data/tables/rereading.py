@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from keras_lbd.training.data.tables.formats.opening import check_has_rows, read_table, stream_table
-from keras_lbd.training.data.tables.parsing.cells import Cells
+from keras_lbd.training.data.tables.parsing.cells import Cells, Evidence
 from keras_lbd.training.data.tables.parsing.values import read_features
 from keras_lbd.training.data.tables.schema import Schema
 from keras_lbd.training.data.tables.table import Source, Table
@@ -37,12 +37,11 @@ def read_chunks(
     source: Source, schema: Schema, options: TableOptions, chunk_rows: int = 20_000
 ) -> Iterator[tuple[pd.DataFrame, dict[str, np.ndarray]]]:
     """Every row in order, up to `chunk_rows` at a time: its own cells, and the model's inputs."""
-    options = _with_markers(options, schema)
+    options, evidence = _with_markers(options, schema), Evidence()
     typed = [column.name for column in schema.features if column.kind != "category"]
     for table in stream_table(source, _names(schema), options.encoding, typed):
         check_has_rows(table)
-        # Parsing more rows than are asked for gives more evidence on how they are spelled.
-        x = read_features(table, schema, options)
+        x = read_features(table, schema, options, evidence)
         for start in range(0, len(table), chunk_rows):
             rows = slice(start, start + chunk_rows)
             yield table.cells.iloc[rows], {name: values[rows] for name, values in x.items()}
@@ -75,24 +74,27 @@ def read_labelled_chunks(
     source: Source, schema: Schema, options: TableOptions
 ) -> Iterator[tuple[pd.DataFrame, np.ndarray, Rows]]:
     """The same a part at a time, with the rows' own cells and their places among all rows."""
-    options, start = _with_markers(options, schema), 0
+    options, start, evidence = _with_markers(options, schema), 0, Evidence()
     typed = [column.name for column in schema.features if column.kind != "category"]
     for table in stream_table(source, _names(schema), options.encoding, typed):
         check_has_rows(table)
-        own, y, *_ = labelled_part(table, replace(schema, weight=None), options)
+        own, y, *_ = labelled_part(table, replace(schema, weight=None), options, evidence)
         if len(y):
             places = start + np.searchsorted(table.lines, own.lines)
-            yield own.cells, places, Rows(read_features(own, schema, options), y)
+            yield own.cells, places, Rows(read_features(own, schema, options, evidence), y)
         start += len(table)
 
 
-def labelled_part(table: Table, schema: Schema, options: TableOptions) -> Labelled:
+def labelled_part(
+    table: Table, schema: Schema, options: TableOptions, evidence: Evidence | None = None
+) -> Labelled:
     """Keeps the rows that have every target, or need none, and whose weight is not 0."""
     if not schema.is_supervised:
         return Labelled(table, read_labels(table, schema, options), None, [])
     found, notes = [], []
     for part in schema.targets:
-        cells = Cells(table, table.find(part.target, "to score against"), options)
+        position = table.find(part.target, "to score against")
+        cells = Cells(table, position, options, evidence=evidence or Evidence())
         as_if_alone = replace(part, separator=schema.separator, columns=schema.columns)
         found.append(read_target(cells, as_if_alone))
         notes += unlabelled_notes(cells, found[-1][0], bool(schema.parts))

@@ -13,8 +13,8 @@ from keras_lbd.training.data.class_codes import (
 )
 from keras_lbd.training.data.tables.kinds import infer_kind
 from keras_lbd.training.data.tables.parsing.cells import Cells
-from keras_lbd.training.data.tables.parsing.numbers import read_numbers, with_spelling
-from keras_lbd.training.data.tables.parsing.values import is_missing, read_values
+from keras_lbd.training.data.tables.parsing.numbers import read_numbers
+from keras_lbd.training.data.tables.parsing.values import is_missing, read_values, with_spelling
 from keras_lbd.training.data.tables.schema import Column, Schema
 from keras_lbd.training.dataset import TaskName
 from keras_lbd.training.errors import UserError, check_limit
@@ -33,6 +33,7 @@ def describe_target(cells: Cells, forced_kind: str | None) -> tuple[Schema, str]
         )
     if column.kind != "number" or (asked == "classification" and not cells.is_numeric):
         column = Column(cells.name, "category")
+    column = with_spelling(cells, column)
     values = read_values(cells, column)
     present = values[~is_missing(values)]
     _check_enough_rows(len(present), cells)
@@ -46,7 +47,7 @@ def describe_target(cells: Cells, forced_kind: str | None) -> tuple[Schema, str]
         )
     schema = Schema(cells.name, task, class_names, cells.options.missing, target_unit=column.unit)
     if column.kind == "number":
-        spelt = vars(with_spelling(cells, column))
+        spelt = vars(column)
         names = ("decimal", "marks_thousands", "is_duration")
         schema = replace(
             schema, target_spelling={name: spelt[name] for name in names if spelt[name]} or None

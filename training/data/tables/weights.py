@@ -4,7 +4,7 @@ import numpy as np
 
 from keras_lbd.training.data.tables.kinds import infer_kind
 from keras_lbd.training.data.tables.parsing.cells import Cells
-from keras_lbd.training.data.tables.parsing.numbers import read_numbers, with_spelling
+from keras_lbd.training.data.tables.parsing.numbers import read_numbers, with_decimal_mark
 from keras_lbd.training.data.tables.schema import Column, Schema
 from keras_lbd.training.data.tables.table import Table
 from keras_lbd.training.errors import UserError
@@ -13,7 +13,7 @@ from keras_lbd.training.settings.table_options import TableOptions
 
 def describe_weights(cells: Cells) -> Column:
     """Says how the weights are spelt."""
-    return with_spelling(cells, infer_kind(cells, "number"))
+    return with_decimal_mark(cells, infer_kind(cells, "number"))
 
 
 def read_weights(

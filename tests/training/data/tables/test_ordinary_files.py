@@ -348,7 +348,8 @@ def test_the_model_remembers_how_its_file_was_spelt():
         pd.DataFrame({"a": ["45.000"], "b": 4}),
     ):
         assert predicted(new, german)[0] == 45_000
-    assert predicted("a,b\n45.000,4.5\n", german)[0] == 45  # saved anew, as `b` shows
+    with pytest.raises(UserError, match="--decimal"):
+        predicted("a,b\n45.000,4.5\n", german)  # saved anew, as `b` shows
     with pytest.raises(UserError, match="--decimal"):
         predicted("kind;a\ndog;1,234\n", saved(CSV))
 

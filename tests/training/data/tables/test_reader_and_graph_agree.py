@@ -4,6 +4,7 @@ import datetime as dt
 import unicodedata
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -13,8 +14,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from keras_lbd.models.serving.table_encoder import TableEncoder
+from keras_lbd.training.data.tables.formats import opening
 from keras_lbd.training.data.tables.loading import load_table
-from keras_lbd.training.data.tables.rereading import read_inputs
+from keras_lbd.training.data.tables.rereading import read_chunks, read_inputs
 from keras_lbd.training.data.tables.schema import Schema
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.fit.encoding import fit_encoder
@@ -111,3 +113,89 @@ def test_every_spelling_of_a_category_finds_its_level(model):
     others = ["1.5", "2.5", "7", "xl", "ZÜRICH", "Vie\u0302\u0323t", "1", "Zurich"]
     codes = encoder.read({"category": spelt + others}).codes[:, 0]
     assert codes.numpy().tolist() == [*range(len(LEVELS)), *range(6), -1, -1]
+
+
+def fitted(cells, **options):
+    frame = pd.DataFrame({"v": np.resize(cells, 36), "y": np.arange(36) * 1.5})
+    dataset = load_table(frame, frame, TableOptions("y", **options), seed=0)
+    return Schema.from_json(dataset.schema), fit_encoder(dataset, bins=0)
+
+
+def readers(schema, encoder):
+    """Gives functions from cells to values or "refused", in Python and in the graph."""
+
+    @tf.function(input_signature=[tf.TensorSpec((None,), "string")], autograph=False)
+    def graph(cells):
+        if encoder.endpoints():
+            return encoder.read_numbers(cells[:, None])["numbers"][:, 0]
+        return encoder.read({"v": cells}).numbers[:, 0]
+
+    def python(cells):
+        values = read_inputs(pd.DataFrame({"v": cells}), schema, TableOptions())["v"]
+        return graph(values) if values.dtype == object else tf.constant(values)
+
+    return [lambda cells, read=read: outcome(lambda: read(cells)) for read in (python, graph)]
+
+
+NUMBERS = ["1,500", "1.500", "1200,5", "1200.5", "1.200,5", "7"]
+DATES = ["01/12/2023", "13/01/2023", "01/13/2023", "01/02/03", "31/01/24", "05/05/24", "2023-04-05"]
+
+
+@pytest.mark.parametrize(
+    ("training", "cells"),
+    [
+        (["1.5", "2.25"], NUMBERS),
+        (["1,5", "2,25"], NUMBERS),
+        ([3, 40], NUMBERS),
+        (["31/01/2024", "01/02/2024"], DATES),
+        (["01/31/24", "01/02/24"], DATES),
+        (["99/01/31", "98/02/01"], DATES),
+        (["2024-01-31", "2024-02-01"], DATES),
+    ],
+)
+def test_a_cell_has_one_value_in_any_batch_or_is_refused(training, cells):
+    in_python, in_graph = readers(*fitted(training))
+    answers, refusals = {cell: set() for cell in cells}, 0
+    for batch in map(list, product(cells, cells)):
+        values = in_python(batch)
+        np.testing.assert_equal(in_graph(batch), values, err_msg=str(batch))
+        if isinstance(values, str):
+            refusals += 1
+        else:
+            answers[batch[0]].add(values[0])
+    assert max(map(len, answers.values())) == 1
+    assert 0 < refusals < len(cells) ** 2
+
+
+@pytest.mark.parametrize(
+    ("training", "unclear", "value", "contrary", "flag"),
+    [
+        (["01/31/2024", "01/02/2024"], "01/12/2023", "2023-01-12", "13/01/2023", "--date-order"),
+        (["1.5", "2.25"], "1.500", 1.5, "1200,5", "--decimal"),
+        (["1,5", "2,25"], "1.500", 1500, "1200.5", "--decimal"),
+    ],
+)
+def test_a_contradiction_is_found_in_any_chunk(
+    tmp_path, monkeypatch, training, unclear, value, contrary, flag
+):
+    monkeypatch.setattr(opening, "_CHUNK_CELLS", 4)
+    schema, encoder = fitted(training)
+
+    def read(cells):
+        pd.DataFrame({"v": cells, "n": 1}).to_parquet(tmp_path / "new.parquet")
+        return [x["v"] for _, x in read_chunks(tmp_path / "new.parquet", schema, TableOptions())]
+
+    assert np.concatenate(read([unclear] * 5)).tolist() == [value] * 5
+    for cells in ([unclear, *[""] * 5, contrary], [contrary, *[""] * 5, unclear]):
+        with pytest.raises(UserError, match=f"row {cells.index(unclear) + 1},.*{unclear}.*{flag}"):
+            read(cells)
+    cells = tf.constant([unclear, contrary])
+    in_graph = partial(encoder.read_numbers, cells[:, None])
+    with pytest.raises(tf.errors.InvalidArgumentError, match=flag):
+        in_graph() if encoder.endpoints() else encoder.read({"v": cells})
+
+
+def test_true_is_not_read_as_the_1_beside_it():
+    schema, _ = fitted(["1", "True", "a"])
+    frame = pd.DataFrame({"v": [1, True, None]})
+    assert read_inputs(frame, schema, TableOptions())["v"].tolist() == ["1", "True", ""]

@@ -92,11 +92,11 @@ def test_formats_give_the_same_values(save, tmp_path):
     ("cells", "expected"),
     [
         (["1,234.5", "1,000", "12,34,567"], [1234.5, 1000, 1234567]),
-        (["1.234,5", "1.000", "1'000"], [1234.5, 1000, 1000]),
+        (["1.234,5", "1.000.000", "1'000"], [1234.5, 1e6, 1000]),
         (["(3.5)", "2-", "\u22121", "+1e3", ".5", "\uff11\uff12"], [-3.5, -2, -1, 1000, 0.5, 12]),
         (["NA", "?", " ", "#DIV/0!", "-", "None", None, "1"], [np.nan] * 7 + [1]),
         ([1.125, "2,5"], [1.125, 2.5]),
-        (["-200", "-200,0", "-200,000", "1,5"], [np.nan] * 3 + [1.5]),
+        (["-200", "-200,0", "-200,00", "1,5"], [np.nan] * 3 + [1.5]),
     ],
 )
 def test_numbers(cells, expected):
@@ -106,8 +106,8 @@ def test_numbers(cells, expected):
 @pytest.mark.parametrize(
     ("cells", "expected"),
     [
-        (["31/01/2024", "01/02/2024", "n/a"], ["2024-01-31", "2024-02-01", ""]),
-        (["1/31/24", "1/2/24"], ["2024-01-31", "2024-01-02"]),
+        (["31/01/2024", "02/02/2024", "n/a"], ["2024-01-31", "2024-02-02", ""]),
+        (["1/31/24", "2/13/24"], ["2024-01-31", "2024-02-13"]),
         (
             ["31 Jan 2024", "March 1st, 2024", "20240102"],
             ["2024-01-31", "2024-03-01", "2024-01-02"],
@@ -135,12 +135,14 @@ def test_an_unclear_date_follows_the_flag_and_then_the_training_file():
     column = Column("v", "date", date_order="dmy")
     assert read_column(["01/02/2024"], column) == ["2024-02-01"]
     assert read_column(["01/02/2024"], column, date_order="mdy") == ["2024-01-02"]
-    assert read_column(["01/02/2024", "01/31/2024"], column) == ["2024-01-02", "2024-01-31"]
+    with pytest.raises(UserError, match=r"row 1.*'01/02/2024'.*--date-order"):
+        read_column(["01/02/2024", "01/31/2024"], column)
 
 
-def test_an_unclear_number_follows_the_flag_and_then_the_other_columns(save):
+def test_an_unclear_number_follows_the_flag_and_is_refused_if_other_columns_disagree(save):
     assert read(save("city;m\nLyon;1.234\n"), decimal=",")["m"] == [1234]
-    assert read(save("city;m;other\nLyon;1.234;0,5\n"))["m"] == [1234]
+    with pytest.raises(UserError, match="--decimal"):
+        read(save("city;m;other\nLyon;1.234;0,5\n"))
     assert read(save("city;m;other\nLyon;1.234;0.5\n"))["m"] == [1.234]
     assert read(save("city,m\nLyon,1.234\n"))["m"] == [1.234]
 
@@ -315,10 +317,10 @@ def test_a_stray_far_cell_is_refused_before_the_sheet_is_loaded(tmp_path):
         read(tmp_path / "t.xlsx")
 
 
-def test_chunks_keep_their_own_cells_and_what_earlier_chunks_settled(save, monkeypatch):
+def test_chunks_keep_their_own_cells(save, monkeypatch):
     monkeypatch.setattr(opening, "_CHUNK_CELLS", 6)
     path = save("M;City;zip\n1,50; Lyon ;007\nNA;;\n1.234;Bern;=1\n")
-    cells, x = zip(*read_chunks(path, HOUSES, TableOptions(), chunk_rows=1), strict=True)
+    cells, x = zip(*read_chunks(path, HOUSES, TableOptions(decimal=","), chunk_rows=1), strict=True)
     assert pd.concat(cells).to_dict("list") == {
         "M": ["1,50", "NA", "1.234"],
         "City": [" Lyon ", "", "Bern"],

@@ -2,14 +2,14 @@
 
 import unicodedata
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from functools import cached_property
 from numbers import Real
 
 import numpy as np
 import pandas as pd
-from pandas.api.types import is_bool_dtype, is_float_dtype, is_integer_dtype
+from pandas.api.types import infer_dtype, is_bool_dtype, is_float_dtype, is_integer_dtype
 
 from keras_lbd.training.data.tables.parsing.spellings import SPELLINGS, rewritten
 from keras_lbd.training.data.tables.schema import MISSING_WORDS, PLACEHOLDER_WORDS
@@ -21,6 +21,19 @@ _FULL_WIDTH_TO_ASCII = {code + 0xFEE0: code for code in range(ord("!"), ord("~")
 _SAMPLE_ROWS = 2_000
 
 
+@dataclass
+class Evidence:
+    """What the chunks of a file have shown so far, for each column name and spelling.
+
+    Attributes:
+        ruled_out: The decimal marks and date orders that some cell does not fit.
+        conflicts: The error for the first cell that would have another value in that spelling.
+    """
+
+    ruled_out: set[tuple[str, str]] = field(default_factory=set)
+    conflicts: dict[tuple[str, str], str] = field(default_factory=dict)
+
+
 @dataclass(frozen=True)
 class Cells:
     """A column of a table. Its properties have one entry for each distinct value."""
@@ -29,6 +42,7 @@ class Cells:
     position: int
     options: TableOptions
     rows: np.ndarray | None = None  # a subset of the table's rows
+    evidence: Evidence = field(default_factory=Evidence)
 
     @property
     def name(self) -> str:
@@ -103,10 +117,13 @@ class Cells:
     def refuse(self, wrong: pd.Series | np.ndarray, problem: str) -> None:
         """Raises an error that names the first row whose value is `wrong`, if there is one."""
         if wrong.any():
-            row = self.by_row(wrong).argmax()
-            place = self.table.origin.place(self.table.lines[self._rows[row]])
-            value = self.words[self._codes[row]][:80]
-            raise UserError(f"{place}, column {self.name!r}: {value!r} {problem}")
+            raise UserError(self.describe(wrong, problem))
+
+    def describe(self, wrong: pd.Series | np.ndarray, problem: str) -> str:
+        """Gives a message with the line, the column and the value of the first `wrong` row."""
+        row = self.by_row(wrong).argmax()
+        place = self.table.origin.place(self.table.lines[self._rows[row]])
+        return f"{place}, column {self.name!r}: {self.words[self._codes[row]][:80]!r} {problem}"
 
     @property
     def _rows(self) -> np.ndarray:
@@ -117,6 +134,10 @@ class Cells:
         series = self.table.cells.iloc[:, self.position]
         if isinstance(series.dtype, pd.CategoricalDtype) and series.cat.categories.dtype == "f4":
             series = series.astype("float32")
+        if series.dtype == object and infer_dtype(series).startswith(("mixed", "datetime")):
+            # True equals 1, and 12:00 UTC equals 13:00+01:00, so the first would stand for both.
+            kept = [v if _is_number(v) else _to_text(v) for v in series]
+            series = pd.Series(kept, series.index, object).mask(series.isna().to_numpy())
         return series if self.rows is None else series.iloc[self.rows]
 
     @cached_property

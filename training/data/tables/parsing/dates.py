@@ -5,33 +5,55 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from keras_lbd.training.data.tables.parsing.ambiguity import choose_reading
 from keras_lbd.training.data.tables.parsing.cells import Cells
 from keras_lbd.training.data.tables.parsing.spellings import SPELLINGS, rewritten
 
 _DATE, _TIME, _DURATION = SPELLINGS["date"], SPELLINGS["time"], SPELLINGS["duration"]
+_OTHER_ORDER = (
+    "is not a date in the order {}. Write the whole column in one order, and name it with "
+    "--date-order."
+)
 
 
 def read_dates(cells: Cells, usual_order: str | None = None) -> pd.Series:
     """Each distinct value as `YYYY-MM-DD`, with ` HH:MM:SS` unless at midnight; "" if missing.
 
-    `usual_order` settles what the cells themselves leave open.
+    `usual_order` is the training file's, and settles a date such as 01/02/2024.
     """
     readings = _readings(cells.texts)
-    order = cells.options.date_order or _date_order(cells, readings, usual_order)
-    dates = readings[order]
     cells.refuse(
         (cells.texts != "") & readings.isna().all(axis=1),
         "is not a date. Write it like 2024-01-31 or empty the cell. When training, you can also "
         f"pass it to --missing, or use --type '{cells.name}=category' or --drop '{cells.name}'.",
     )
-    cells.refuse(
-        (cells.texts != "") & dates.isna(),
-        f"is not a date in the order {order}. Write the whole column in one order, and name it "
-        "with --date-order.",
-    )
-    if not readings.eq(dates, axis=0)[dates.notna()].all(axis=None):
-        cells.table.origin.spellings[cells.name] = order
+    if order := cells.options.date_order or cells.table.origin.spellings.get(cells.name):
+        dates = readings[order]
+        cells.refuse((cells.texts != "") & dates.isna(), _OTHER_ORDER.format(order))
+    else:
+        fix = "Pass --date-order dmy or mdy or ymd, or write the dates like 2024-01-31."
+        dates = choose_reading(cells, readings, usual_order, _OTHER_ORDER, fix)
     return _iso(dates).str.removesuffix(" 00:00:00")
+
+
+def find_date_order(cells: Cells) -> str | None:
+    """Gives the order in which most of a training column's values are dates, if they need one.
+
+    A tie that changes a date is refused.
+    """
+    if cells.options.date_order:
+        return cells.options.date_order
+    readings = _readings(cells.texts)
+    dates_read = readings.count()
+    best = list(dates_read.index[dates_read == dates_read.max()])
+    cells.refuse(
+        readings[best].min(axis=1) < readings[best].max(axis=1),
+        f"could be more than one date. Pass --date-order {' or '.join(best)}.",
+    )
+    # A column that holds only 05/05/2024 fits two orders, and so shows neither.
+    if len(best) > 1:
+        return None
+    return cells.table.origin.spellings.setdefault(cells.name, best[0])
 
 
 def read_times(cells: Cells) -> pd.Series:
@@ -59,21 +81,6 @@ def looks_like_date(cells: Cells) -> np.ndarray:
 def looks_like_time(cells: Cells) -> np.ndarray:
     """Whether each distinct value is a time of day."""
     return _parse_clock(cells.texts).notna().to_numpy()
-
-
-def _date_order(cells: Cells, readings: pd.DataFrame, usual_order: str | None) -> str:
-    """The order in which most values are dates. A tie that changes a date is refused."""
-    if settled := cells.table.origin.spellings.get(cells.name):
-        return settled
-    dates_read = readings.count()
-    best = list(dates_read.index[dates_read == dates_read.max()])
-    if usual_order in best:
-        return str(usual_order)
-    cells.refuse(
-        readings[best].min(axis=1) < readings[best].max(axis=1),
-        f"could be more than one date. Pass --date-order {' or '.join(best)}.",
-    )
-    return best[0]
 
 
 def _readings(texts: pd.Series) -> pd.DataFrame:

@@ -9,6 +9,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from keras_lbd.training.data.tables.parsing.ambiguity import choose_reading
 from keras_lbd.training.data.tables.parsing.cells import Cells, as_labels
 from keras_lbd.training.data.tables.parsing.dates import durations
 from keras_lbd.training.data.tables.parsing.spellings import SPELLINGS, rewritten
@@ -20,6 +21,12 @@ MOSTLY = 0.9  # a column is of a kind when this share of its values is
 _FEW_UNITS = 3
 _GROUP_MARKS = SPELLINGS["number"]["group_marks"]
 _OTHER_MARK = {".": ",", ",": "."}
+_PASS_A_MARK = "Pass --decimal . or --decimal ,"
+_UNCLEAR_MARK = f"could have a decimal mark or a thousands mark. {_PASS_A_MARK}"
+_WRONG_MARK = (
+    "is not a number with the decimal mark {!r}. Write the whole column with one mark, and name "
+    "it with --decimal."
+)
 _SIMPLE_NUMBER = r"^(-?\d+(\.\d+)?([eE][-+]?\d+)?)?$"
 _CLEAR_POINT = r"^-?0\.|\.(\d\d?|\d{4,})$"  # one that cannot mark thousands
 _INFINITY = r"(?i)[-+]?(inf|infinity|∞)"
@@ -29,7 +36,7 @@ _UNIT_AFTER = rf"^[-+(]?\d[\d.,{_GROUP_MARKS}]*([%$€£¥₹°µA-Za-z][^\s\d]{
 
 def read_numbers(cells: Cells, column: Column) -> np.ndarray:
     """Gives each distinct value as a number, or NaN if it is missing. Anything else is refused."""
-    numbers = simple_numbers(cells)
+    numbers = simple_numbers(cells, column.decimal)
     if numbers is None:
         numbers = cells.stored_numbers
         if column.is_duration:
@@ -60,31 +67,36 @@ def marked_numbers(markers: tuple[str, ...]) -> list[float]:
     return np.union1d(numbers, narrow).tolist()
 
 
-def with_spelling(cells: Cells, column: Column) -> Column:
-    """Remembers the decimal mark of a column that has been read, and whether it marks thousands."""
-    origin = cells.table.origin
-    mark = cells.options.decimal or origin.spellings.get(cells.name)
-    if not mark and origin.separator:
+def with_decimal_mark(cells: Cells, column: Column) -> Column:
+    """Adds the decimal mark of a training column, and whether it marks thousands."""
+    origin, marks_thousands = cells.table.origin, False
+    if simple_numbers(cells) is not None:
+        mark = cells.options.decimal or _own_mark(cells)
+    else:
+        texts = _written(cells, column.unit)
+        if column.is_duration:
+            texts = texts.where(np.isnan(durations(cells)), "")
+        mark = cells.options.decimal or _training_mark(cells, _readings(texts))
+        marks_thousands = bool(mark and texts.str.contains(_OTHER_MARK[mark], regex=False).any())
+    if mark:
+        origin.spellings[cells.name] = mark
+    elif origin.separator:
         mark = _mark_of_file(cells, {})
-    if not mark or simple_numbers(cells) is not None:
-        return replace(column, decimal=mark)
-    marks_thousands = _written(cells, column.unit).str.contains(_OTHER_MARK[mark], regex=False)
-    return replace(column, decimal=mark, marks_thousands=bool(marks_thousands.any()) or None)
+    return replace(column, decimal=mark, marks_thousands=marks_thousands or None)
 
 
-def simple_numbers(cells: Cells) -> np.ndarray | None:
+def simple_numbers(cells: Cells, usual_mark: str | None = None) -> np.ndarray | None:
     """Reads most columns quickly: those whose values are all numbers as a program writes them."""
     if cells.is_numeric:
         return cells.stored_numbers
     if (texts := _simple_texts(cells)) is None:
         return None
     if _has_match(texts, r"\."):
-        if not _has_match(texts, _CLEAR_POINT):
+        is_point = (_settled_mark(cells) or usual_mark or ".") == "."
+        is_point &= (cells.name, ".") not in cells.evidence.ruled_out
+        if not (is_point and _has_match(texts, _CLEAR_POINT)):
             return None
-        if (
-            cells.options.decimal or cells.table.origin.spellings.setdefault(cells.name, ".")
-        ) != ".":
-            return None
+        cells.evidence.ruled_out.add((cells.name, ","))
     return np.array(pc.if_else(pc.equal(texts, ""), None, texts).cast(pa.float64()))
 
 
@@ -117,20 +129,19 @@ def shared_unit(cells: Cells) -> str | None:
 def _parse_column(cells: Cells, column: Column, wanted: np.ndarray) -> np.ndarray:
     unit = column.unit
     texts = _written(cells, unit).where(wanted, "")
-    readings = {mark: _parse(texts, mark) for mark in DECIMAL_MARKS}
-    mark = cells.options.decimal or _decimal_mark(cells, column, readings)
-    numbers = readings[mark]
-    unread = np.isnan(numbers) & (texts != "")
+    readings = _readings(texts)
     cells.refuse(
-        unread & np.isnan(readings[_OTHER_MARK[mark]]),
+        (texts != "") & readings.isna().all(axis=1),
         "is not a number. Correct it or empty the cell. When training, you can also pass it to "
         f"--missing, or use --type '{cells.name}=category' or --drop '{cells.name}'.",
     )
-    cells.refuse(
-        unread,
-        f"is not a number with the decimal mark {mark!r}. Write the whole column with one mark, "
-        "and name it with --decimal.",
-    )
+    if mark := _settled_mark(cells):
+        numbers = readings[mark].to_numpy()
+        cells.refuse(np.isnan(numbers) & (texts != ""), _WRONG_MARK.format(mark))
+    else:
+        usual = column.decimal or "."
+        numbers = choose_reading(cells, readings, usual, _WRONG_MARK, _PASS_A_MARK).to_numpy()
+        _check_usual_mark(cells, column, readings)
     if unit and (has_unit := cells.texts.str.contains(unit, regex=False)).any():
         # Among 1.2k and 3k, a bare 900 is on another scale.
         cells.refuse(
@@ -166,28 +177,50 @@ def _parse(texts: pd.Series, mark: str) -> np.ndarray:
     )
 
 
-def _decimal_mark(cells: Cells, column: Column, readings: dict[str, np.ndarray]) -> str:
-    """Goes by the column's cells, then by its training file, then by the rest of its own file."""
-    origin = cells.table.origin
-    mark = origin.spellings.get(cells.name) or _mark_shown(readings)
-    ambiguous = np.abs(readings["."]) != np.abs(readings[","])
-    ambiguous &= ~np.isnan(readings["."])
-    if not mark and not ambiguous.any():
-        return "."
-    mark = mark or _remembered_mark(cells, column, ambiguous)
+def _readings(texts: pd.Series) -> pd.DataFrame:
+    """Gives the values as numbers, or NaN, with a column for each decimal mark."""
+    return pd.DataFrame({mark: _parse(texts, mark) for mark in DECIMAL_MARKS})
+
+
+def _settled_mark(cells: Cells) -> str | None:
+    """Gives the mark that the user named, or that this training file has shown."""
+    return cells.options.decimal or cells.table.origin.spellings.get(cells.name)
+
+
+def _is_ambiguous(readings: pd.DataFrame) -> np.ndarray:
+    return (readings.min(axis=1) < readings.max(axis=1)).to_numpy()
+
+
+def _training_mark(cells: Cells, readings: pd.DataFrame) -> str | None:
+    """Goes by the column's cells, and then by the rest of its file."""
+    ambiguous = _is_ambiguous(readings)
+    if (mark := _mark_shown(readings)) or not ambiguous.any():
+        return mark
+    mark = _mark_of_file(cells, {})
+    if mark == "," and _commas_start_at_a_thousand(readings["."], ambiguous, cells.texts):
+        mark = None
     if not mark:
-        mark = _mark_of_file(cells, {})
-        if mark == "," and _commas_start_at_a_thousand(readings["."], ambiguous, cells.texts):
-            mark = None
-    if not mark:
-        # Points between thousands come with semicolons or tabs between the cells.
-        if origin.separator in (",", " ", None):
-            ambiguous &= cells.texts.str.contains(",").to_numpy()
-        cells.refuse(
-            ambiguous,
-            "could have a decimal mark or a thousands mark. Pass --decimal . or --decimal ,",
-        )
-    return origin.spellings.setdefault(cells.name, mark or ".")
+        _refuse_without_a_mark(cells, ambiguous)
+    return mark or "."
+
+
+def _check_usual_mark(cells: Cells, column: Column, readings: pd.DataFrame) -> None:
+    """Refuses an ambiguous value in new rows, if the rest of the file puts its mark in doubt."""
+    usual, ambiguous = column.decimal or ".", _is_ambiguous(readings)
+    if not ambiguous.any() or (cells.name, _OTHER_MARK[usual]) in cells.evidence.ruled_out:
+        return
+    if _remembered_mark(cells, column, ambiguous) or (shown := _mark_of_file(cells, {})) == usual:
+        return
+    if shown or column.decimal:
+        cells.refuse(ambiguous, _UNCLEAR_MARK)
+    _refuse_without_a_mark(cells, ambiguous)
+
+
+def _refuse_without_a_mark(cells: Cells, ambiguous: np.ndarray) -> None:
+    # Points between thousands come with semicolons or tabs between the cells.
+    if cells.table.origin.separator in (",", " ", None):
+        ambiguous = ambiguous & cells.texts.str.contains(",").to_numpy()
+    cells.refuse(ambiguous, _UNCLEAR_MARK)
 
 
 def _remembered_mark(cells: Cells, column: Column, ambiguous: np.ndarray) -> str | None:
@@ -208,12 +241,12 @@ def _remembered_mark(cells: Cells, column: Column, ambiguous: np.ndarray) -> str
     return column.decimal if is_as_before else None
 
 
-def _commas_start_at_a_thousand(numbers: np.ndarray, marked: np.ndarray, texts: pd.Series) -> bool:
+def _commas_start_at_a_thousand(numbers: pd.Series, marked: np.ndarray, texts: pd.Series) -> bool:
     """Whether the column is like 955 and 1,046, which is in doubt even among decimal commas."""
     return bool(texts[marked].str.contains(",").all() and (np.abs(numbers[~marked]) >= 100).any())
 
 
-def _mark_shown(readings: dict[str, np.ndarray]) -> str | None:
+def _mark_shown(readings: pd.DataFrame) -> str | None:
     """The mark under which more of the values are numbers."""
     point, comma = (np.isfinite(readings[mark]).sum() for mark in ".,")
     return None if point == comma else "." if point > comma else ","
@@ -236,7 +269,7 @@ def _own_mark(cells: Cells) -> str | None:
         return "." if _has_match(simple, _CLEAR_POINT) else None
     if not looks_like_number(cells)[cells.texts != ""].all():
         return None
-    return _mark_shown({mark: _parse(_written(cells), mark) for mark in DECIMAL_MARKS})
+    return _mark_shown(_readings(_written(cells)))
 
 
 def _simple_texts(cells: Cells) -> pa.Array | None:

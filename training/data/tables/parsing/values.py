@@ -5,15 +5,24 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from keras_lbd.training.data.tables.parsing.cells import Cells
-from keras_lbd.training.data.tables.parsing.dates import read_dates, read_times
-from keras_lbd.training.data.tables.parsing.numbers import read_numbers
+from keras_lbd.training.data.tables.parsing.cells import Cells, Evidence
+from keras_lbd.training.data.tables.parsing.dates import find_date_order, read_dates, read_times
+from keras_lbd.training.data.tables.parsing.numbers import read_numbers, with_decimal_mark
 from keras_lbd.training.data.tables.schema import FALSE_WORDS, TRUE_WORDS, Column, Schema
 from keras_lbd.training.data.tables.table import Table
 from keras_lbd.training.errors import UserError, suggest
 from keras_lbd.training.settings.table_options import TableOptions
 
 _BOOLEANS = {"": ""} | dict.fromkeys(TRUE_WORDS, "true") | dict.fromkeys(FALSE_WORDS, "false")
+
+
+def with_spelling(cells: Cells, column: Column) -> Column:
+    """Adds how a training column is written, so that new rows are read in the same way."""
+    if column.kind == "number":
+        return with_decimal_mark(cells, column)
+    if column.kind == "date":
+        return replace(column, date_order=find_date_order(cells))
+    return column
 
 
 def read_values(cells: Cells, column: Column) -> np.ndarray:
@@ -31,15 +40,23 @@ def read_values(cells: Cells, column: Column) -> np.ndarray:
             return cells.by_row(cells.labels)
 
 
-def read_features(table: Table, schema: Schema, options: TableOptions) -> dict[str, np.ndarray]:
-    """The values of each column that the model reads, under its name in training."""
-    positions = _feature_positions(table, schema)
+def read_features(
+    table: Table, schema: Schema, options: TableOptions, evidence: Evidence | None = None
+) -> dict[str, np.ndarray]:
+    """The values of each column that the model reads, under its name in training.
+
+    The chunks of one file share their `evidence`.
+    """
+    positions, evidence = _feature_positions(table, schema), evidence or Evidence()
     table.origin.schema = schema
-    options = replace(options, missing=(*options.missing, *table.origin.stray_words))
-    return {
-        column.name: read_values(Cells(table, positions[column.name], options), column)
-        for column in schema.features
-    }
+    # A stray word among the first row's numbers may well be another row's category.
+    with_strays = replace(options, missing=(*options.missing, *table.origin.stray_words))
+    x = {}
+    for column in schema.features:
+        own = options if column.kind == "category" else with_strays
+        cells = Cells(table, positions[column.name], own, evidence=evidence)
+        x[column.name] = read_values(cells, column)
+    return x
 
 
 def is_missing(values: np.ndarray) -> np.ndarray:
