@@ -56,6 +56,10 @@ def convert(
     copy = converter.copy(model)
     for original, copied in converter.copied:
         _copy_state(original, copied)
+        _copy_trainable(original, copied)
+    for original, copied in converter.copied_models:
+        if not original.trainable and not copied.trainable_weights:
+            copied.trainable = False
     if verbose:
         print(converter.summary(), file=sys.stderr)
     return copy
@@ -123,6 +127,19 @@ def _copy_state(original: keras.Layer, copy: keras.Layer) -> None:
             layer.finalize_state()  # it caches its statistics
 
 
+def _copy_trainable(original: keras.Layer, copy: keras.Layer) -> None:
+    """Gives each sublayer and each variable its original's flag.
+
+    A config has only the layer's own flag, which does not reach sublayers that `build` makes.
+    """
+    # Outer layers come first, because setting a layer's flag overwrites those inside it.
+    with_weights = ([x for x in nested_layers(root) if x.weights] for root in (original, copy))
+    for theirs, ours in zip(*with_weights, strict=True):
+        ours.trainable = theirs.trainable
+    for theirs, ours in zip(original.weights, copy.weights, strict=True):
+        ours.trainable = theirs.trainable
+
+
 def _lookups(layer: keras.Layer) -> list[keras.Layer]:
     kinds = layers.StringLookup | layers.IntegerLookup
     return [inner for inner in nested_layers(layer) if isinstance(inner, kinds)]
@@ -139,6 +156,7 @@ class _Converter:
         self._inserted: dict[int, BayesianDropout] = {}
         self._changed: list[str] = []
         self.copied: list[tuple[keras.Layer, keras.Layer]] = []
+        self.copied_models: list[tuple[keras.Model, keras.Model]] = []  # inner ones first
 
     def summary(self) -> str:
         count, names = len(self._changed), ", ".join(self._changed[:_MOST_NAMED])
@@ -154,8 +172,7 @@ class _Converter:
     def _make_copy(self, original: Any) -> Any:
         if is_transparent(original):
             copy = self._copy_model(original)
-            if not original.trainable and not copy.trainable_weights:
-                copy.trainable = False
+            self.copied_models.append((original, copy))
             return copy
         if id(original) in self._open and _has_reachable_dropout(original):
             return self._converted(original)

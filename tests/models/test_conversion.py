@@ -182,3 +182,27 @@ def test_dropout_that_is_not_sampled_is_named(layer):
     outputs = layers.Dense(2)(LearnableBernoulliDropout()(layer()(inputs)))
     with pytest.warns(UserWarning, match="dropout in 'this' neither learns nor is sampled"):
         BayesianModel(keras.Model(inputs, outputs))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda x: layers.LSTM(4, return_sequences=True)(x),
+        lambda x: layers.Bidirectional(layers.GRU(2, return_sequences=True))(x),
+        lambda x: layers.MultiHeadAttention(2, 2)(x, x),
+        lambda x: layers.TimeDistributed(layers.Dense(4))(x),
+    ],
+)
+@pytest.mark.parametrize("frozen", ["the base", "one variable", "all but one variable"])
+def test_every_variable_keeps_its_own_trainable_flag(body, frozen):
+    x = keras.Input((3, 4))
+    base = keras.Model(x, layers.Flatten()(layers.BatchNormalization()(body(x))), name="base")
+    base.trainable = frozen == "one variable"
+    base.weights[1].trainable = frozen == "all but one variable"
+    model = keras.Sequential([keras.Input((3, 4)), base, layers.Dropout(0.1), layers.Dense(2)])
+    copy = convert(model, verbose=False)
+    ours = copy.get_layer("base")
+    assert [w.trainable for w in ours.weights] == [w.trainable for w in base.weights]
+    assert [x.trainable for x in ours.layers[1:]] == [x.trainable for x in base.layers[1:]]
+    rates = dropout_layers(copy)[0].weights
+    assert len(copy.trainable_weights) == len(model.trainable_weights) + len(rates)
