@@ -94,7 +94,10 @@ def _masked(layer: BayesianDropout, x: Moments) -> Moments:
 def _linear(layer: keras.Layer, x: Moments) -> Moments:
     """Variances pass through the same layer, with its kernels squared and no bias."""
     squared = [
-        (weight, ops.square(weight) if weight.name.endswith("kernel") else ops.zeros_like(weight))
+        (
+            weight,
+            ops.square(weight) if weight.name.endswith("kernel") else ops.zeros_like(weight.value),
+        )
         for weight in layer.weights
     ]
     is_flattened = bool(x.channels) and isinstance(layer, layers.Dense)
