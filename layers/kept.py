@@ -15,8 +15,10 @@ class KeptFeatures(keras.layers.Layer):
     def __init__(self, count: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.count = count
+        # TensorFlow keeps an int32 variable on the CPU, where XLA on a GPU cannot read it.
+        dtype = "int64" if keras.backend.backend() == "tensorflow" else "int32"
         self.positions = self.add_weight(
-            (count,), "zeros", "int32", trainable=False, name="positions"
+            (count,), "zeros", dtype, trainable=False, name="positions"
         )
         self.built = True
 
