@@ -10,6 +10,7 @@ import numpy as np
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression, RidgeCV
+from threadpoolctl import threadpool_limits
 
 from keras_lbd.models.serving.table_encoder import TableEncoder
 from keras_lbd.training.dataset import Inputs, Rows, count_rows
@@ -41,6 +42,8 @@ def predict_baselines(
     return predictions
 
 
+# OpenMP's threads wait for each other by spinning, which on a busy machine takes many minutes.
+@threadpool_limits.wrap(limits=1, user_api="openmp")
 def _predict(
     model: Any, train: Rows, x: Inputs, classes: int, features: Callable[[Any], np.ndarray]
 ) -> np.ndarray:

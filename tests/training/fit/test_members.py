@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from keras_lbd.training.data.sources import load_dataset
 from keras_lbd.training.errors import UserError
@@ -83,3 +84,18 @@ def test_the_boosting_baseline_is_scikit_learns_default(make_houses):
     model = HistGradientBoostingRegressor().fit(np.column_stack(list(train.x.values())), train.y)
     found = predict_baselines(train, test.x, 0, plan.rows.encoder)["boosting"]
     np.testing.assert_allclose(found, model.predict(np.column_stack(list(test.x.values()))))
+
+
+def test_the_boosting_baseline_runs_on_one_thread(make_houses):
+    from sklearn.ensemble import HistGradientBoostingRegressor as Boosting
+
+    def openmp_threads():
+        return {x["num_threads"] for x in threadpool_info() if x["user_api"] == "openmp"}
+
+    plan, seen, fit = plan_for(make_houses(60)), [], Boosting.fit
+    with pytest.MonkeyPatch.context() as patch, threadpool_limits(4, "openmp"):
+        patch.setattr(
+            Boosting, "fit", lambda *a, **k: seen.append(openmp_threads()) or fit(*a, **k)
+        )
+        predict_baselines(plan.dataset.train, plan.dataset.test.x, 0, plan.rows.encoder)
+        assert [*seen, openmp_threads()] == [{1}, {4}]
