@@ -1,11 +1,12 @@
 """The stock `compile` and `fit`, with the checks and speed settings that our models add."""
 
 from collections.abc import Sequence
+from itertools import chain, repeat
 from typing import Any
 
 import keras
 import numpy as np
-from keras import tree
+from keras import ops, tree
 from keras.callbacks import History
 from scipy.sparse import issparse
 
@@ -28,6 +29,7 @@ class _Scratch:
     last_pass: Any = None  # from `call` to `compute_loss`
     validation_data: Any = None  # for callbacks, which Keras does not show it to
     loss_weights: Any = None
+    has_unbuilt_metrics = False
     listeners: Sequence[Any] = ()  # the last fit's callbacks that want to hear of `calibrate`
 
 
@@ -92,6 +94,7 @@ class Trainer(Predictor):
         if self.built:
             for_each_output(loss_weights, self._runner.endings)  # to refuse a wrong name now
         self._scratch.loss_weights = loss_weights
+        self._scratch.has_unbuilt_metrics = bool(metrics or weighted_metrics)
         self._auto_steps, self._auto_xla = steps_per_execution == "auto", jit_compile == "auto"
         super().compile(
             optimizer,
@@ -121,6 +124,9 @@ class Trainer(Predictor):
         for callback in callbacks:
             fit_data.check_file_name(getattr(callback, "filepath", ""))
         self._check_and_count(x, y, split)
+        # Keras does this itself on other backends, and under a distribution strategy.
+        if self.built and ON_TENSORFLOW and not replicas.has_strategy(self):
+            self._build_training_state(fit_data.zero_targets(x, y))
         if self.built and not self._xla_is_chosen:
             # XLA would compile a sparse batch afresh for each number of entries.
             use_xla = not issparse(x) and speed.should_use_xla(self, self._runner.graph)
@@ -202,6 +208,27 @@ class Trainer(Predictor):
             name: for_two_classes(own) if kinds.get(name) == "categorical" else own
             for name, own in metrics.items()
         }
+
+    def _build_training_state(self, y: Any) -> None:
+        """Creates the optimizer's and the metrics' variables, without running the network.
+
+        TensorFlow traces a step twice if it has to create variables.
+
+        Args:
+            y: One row of targets, or None if their shape is not known yet.
+        """
+        if not self.optimizer.built and self.trainable_weights:
+            self.optimizer.build(self.trainable_weights)
+        if y is None or not self._scratch.has_unbuilt_metrics:
+            return
+        split, predictions = self.likelihood.split, []
+        for shape, target in zip(split(self.output_shape), split(y), strict=True):
+            # An axis of any length, such as time, is as long as in the targets.
+            sizes = zip(shape, chain(target.shape, repeat(1)), strict=False)
+            predictions.append(ops.zeros([own or of_target for own, of_target in sizes]))
+        self.compute_metrics(None, y, self._runner.as_the_network_gives(predictions))
+        self.reset_metrics()
+        self._scratch.has_unbuilt_metrics = False
 
     def _check_and_count(self, x: Any, y: Any, split: float) -> None:
         """Rows that are all padding are no examples."""

@@ -34,6 +34,25 @@ def input_shape(x: Any) -> Any:
     return tree.map_structure(lambda leaf: (None, *leaf.shape[1:]), x) if is_arrays(x) else None
 
 
+def zero_targets(x: Any, y: Any) -> Any:
+    """One row of zeros in the form of the targets, or None if only reading a batch would tell."""
+    if isinstance(x, tf.data.Dataset):
+        y = keras.utils.unpack_x_y_sample_weight(x.element_spec)[1]
+
+    def spec_of(leaf: Any) -> Any:
+        if not isinstance(leaf, np.ndarray):
+            return leaf
+        # Keras casts arrays of floats in the same way.
+        dtype = keras.config.floatx() if leaf.dtype.kind == "f" else leaf.dtype
+        return tf.TensorSpec(leaf.shape, dtype)
+
+    specs = tree.map_structure(spec_of, y)
+    for spec in tree.flatten(specs):
+        if not (isinstance(spec, tf.TensorSpec) and spec.shape[1:].is_fully_defined()):
+            return None
+    return tree.map_structure(lambda spec: tf.zeros((1, *spec.shape[1:]), spec.dtype), specs)
+
+
 def count_examples(x: Any, validation_split: float) -> int:
     """The number of examples that `fit` will train on."""
     if is_arrays(x):

@@ -15,7 +15,7 @@ import pytest
 import tensorflow as tf
 from keras import callbacks, layers
 
-from keras_lbd.layers import make_dropout
+from keras_lbd.layers import LearnableBernoulliDropout, make_dropout
 from keras_lbd.models import BayesianModel
 
 RANDOM = np.random.default_rng(0)
@@ -213,3 +213,17 @@ def test_metrics_written_for_two_probabilities_still_get_both():
     assert found["sparse_categorical_accuracy"] == found["binary_accuracy"]
     assert found["second"] == pytest.approx(of_yes(model).mean())
     assert model.predict(X, verbose=0).shape == (48, 2)
+
+
+@pytest.mark.parametrize("as_dataset", [False, True])
+def test_a_fit_with_metrics_traces_its_step_once(as_dataset):
+    x, y, traces = np.eye(4, dtype="float32")[np.arange(32) % 4], np.arange(32) % 4, []
+    stack = [keras.Input((4,)), LearnableBernoulliDropout(), keras.layers.Dense(4)]
+    model = BayesianModel(keras.Sequential(stack))
+    model.compile(keras.optimizers.SGD(0.0), metrics=["accuracy"], jit_compile=False)
+    step = model.train_step
+    model.train_step = lambda batch: traces.append(batch) or step(batch)
+    data = [tf.data.Dataset.from_tensor_slices((x, y)).batch(8)] if as_dataset else [x, y]
+    history = model.fit(*data, validation_data=(x, y), shuffle=False, verbose=0).history
+    assert len(traces) == 1
+    assert history["val_accuracy"] == [np.mean(np.argmax(model(x), axis=1) == y)]

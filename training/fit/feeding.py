@@ -41,11 +41,6 @@ def validation_batches(plan: Plan, fold: Fold) -> tf.data.Dataset:
     return _untuned(positions.map(_fetch(plan, rows)))
 
 
-def first_row(plan: Plan) -> tuple[tf.Tensor, ...]:
-    """Gives `(x, y)` as a batch of one row."""
-    return _fetch(plan, np.arange(1))(tf.range(1))
-
-
 def _row_values(plan: Plan) -> int:
     return math.prod(plan.rows.features.shape[1:])
 

@@ -9,7 +9,7 @@ from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.engine.advice import CollapsedRatesWarning
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.fit.checkpoints import Checkpoint
-from keras_lbd.training.fit.feeding import first_row, training_batches, validation_batches
+from keras_lbd.training.fit.feeding import training_batches, validation_batches
 from keras_lbd.training.fit.held_out import CalibratedScore, GateTraining, HeldOutCallback
 from keras_lbd.training.fit.optimizers import compile_network
 from keras_lbd.training.fit.plan import Plan
@@ -26,9 +26,6 @@ class Worker:
         self.network, self._plan, self._first_epoch = network, plan, first_epoch
         members, metrics = len(plan.rows.folds), plan.task.compiled_metrics()
         compile_network(network, plan.config, plan.steps, members, metrics)
-        if metrics:  # a step that has to create their variables is traced twice
-            x, y = first_row(plan)
-            network.compute_metrics(x, y, network(x))
         self._fresh_optimizer = [variable.numpy() for variable in network.optimizer.variables]
         self._watchers: list[HeldOutCallback] = []
         if gates_of(network):
