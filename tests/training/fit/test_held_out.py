@@ -106,8 +106,24 @@ def test_a_members_gates_start_at_the_mean_of_the_earlier_members():
 
 
 @pytest.mark.slow
-def test_gates_and_a_steered_weight_resume_exactly(tmp_path):
-    plan = plan_for(entropy_weight=" Auto", folds=2, epochs=2, hidden=8, unfamiliar_share=0)
+def test_a_pruned_members_search_starts_at_the_mean_of_the_earlier_members_gates():
+    quick = {"epochs": 2, "hidden": 8, "dropout": "none", "unfamiliar_share": 0}
+    plan, starts = plan_for(folds=3, prune=0.5, gates=True, **quick), []
+
+    class NoteStart(keras.callbacks.Callback):
+        def on_train_begin(self, logs=None):
+            starts.append(gates_of(self.model).offsets.numpy())
+
+    model, _ = fit_model(plan, search_callbacks=lambda _: [NoteStart()])
+    first, second, _ = (gates_of(member).offsets.numpy() for member in model.members)
+    assert np.abs(first).max() > 0.01 < np.abs(second - first).max()
+    np.testing.assert_allclose(starts, [0 * first, first, (first + second) / 2], atol=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("folds", [1, 2])
+def test_gates_and_a_steered_weight_resume_exactly(folds, tmp_path):
+    plan = plan_for(entropy_weight=" Auto", folds=folds, epochs=2, hidden=8, unfamiliar_share=0)
 
     def stop(epoch, logs):
         if epoch == 1:
@@ -117,6 +133,8 @@ def test_gates_and_a_steered_weight_resume_exactly(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         fit_model(plan, lambda _: stopping, make_checkpoints(plan, tmp_path))
     resumed, whole = fit_model(plan, checkpoints=make_checkpoints(plan, tmp_path)), fit_model(plan)
-    assert float(whole[0].members[0]._steered.value()) != pytest.approx(1)
+    first = getattr(whole[0], "members", [whole[0]])[0]
+    assert np.abs(gates_of(first).offsets.numpy()).max() > 0.01
+    assert float(first._steered.value()) != pytest.approx(1)
     for ours, theirs in zip(resumed[0].get_weights(), whole[0].get_weights(), strict=True):
         np.testing.assert_array_equal(ours, theirs)
