@@ -20,6 +20,7 @@ from keras_lbd.models.inference.fitting import calibrate, with_one_pass
 from keras_lbd.models.inference.held_out import HeldOut
 from keras_lbd.models.inference.results import check_level
 from keras_lbd.models.novelty.clouds import Cloud
+from keras_lbd.models.novelty.copies import raised_limit, repeated_rows, row_keys, separate_copies
 from keras_lbd.models.novelty.detector import Novelty, Signs
 from keras_lbd.models.novelty.thresholds import USUAL_SHARE, fit_thresholds
 from keras_lbd.models.predictor import Predictor
@@ -66,7 +67,7 @@ def calibrate_network(model: Predictor, x: Any, y: Any, level: float) -> None:
                 for pool, held in zip(pools[one_pass], answers, strict=True):
                     pool.add(held, len(held.y), _MOST_VALUES // math.prod(held.outputs.shape[1:]))
             first = tree.flatten(inputs)[0]
-            signs.add(signs_of(model, inputs)[0], len(first), _MOST_SIGNS)
+            signs.add((signs_of(model, inputs)[0], row_keys(inputs)), len(first), _MOST_SIGNS)
             rows += len(first)
             if isinstance(inputs, np.ndarray) and first.dtype.kind in "iuf":
                 span = min(span[0], first.min()), max(span[1], first.max())
@@ -83,7 +84,7 @@ def calibrate_network(model: Predictor, x: Any, y: Any, level: float) -> None:
     for index in range(len(model.likelihood.parts())):
         joined = {way: HeldOut.join(own[index].pieces) for way, own in pools.items()}
         parts.append(with_one_pass(fit, joined[False], joined.get(True)))
-    model.novelty = _novelty(_joined(signs.pieces))
+    model.novelty = _novelty(*_joined(signs.pieces))
     model.calibration = Calibration.joined(parts)
     if flat_rows.pieces and model._input_specs().shape[1] is not None:
         features = np.concatenate(flat_rows.pieces)
@@ -146,14 +147,19 @@ def _fitted(held: HeldOut, places: np.ndarray, level: float) -> Calibration:
     return calibrate(held[for_scales], held[~for_scales], 1, level, per_class=False)
 
 
-def _novelty(signs: Signs) -> Novelty:
+def _novelty(signs: Signs, keys: np.ndarray) -> Novelty:
     """Some rows stand in for the training rows, and the others set the threshold."""
     count = len(signs.contrast)
     in_cloud = np.random.default_rng(0).permutation(count) < _CLOUD_SHARE * count
-    own, others = _taken(signs, in_cloud), _taken(signs, ~in_cloud)
-    clouds = [Cloud.around(layer) for layer in own.hidden]
-    scores = np.asarray(others.scores(clouds))
+    held = np.flatnonzero(~in_cloud)
+    own, is_distinct = separate_copies(keys, np.flatnonzero(in_cloud), held)
+    clouds = [Cloud.around(layer) for layer in _taken(signs, own).hidden]
+    scores = np.asarray(_taken(signs, held[is_distinct]).scores(clouds))
     usual, limit = fit_thresholds([scores], np.zeros(len(scores), bool), USUAL_SHARE)
+    repeated, familiar_share = repeated_rows(keys, USUAL_SHARE)
+    if len(repeated):
+        scores = np.asarray(_taken(signs, repeated).scores(clouds))
+        limit = raised_limit(usual, limit, scores, familiar_share)
     return Novelty(clouds, usual, limit, USUAL_SHARE, np.empty(0, "float32"))
 
 

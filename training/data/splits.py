@@ -10,19 +10,25 @@ from keras_lbd.training.errors import UserError
 Split = tuple[np.ndarray, np.ndarray]
 
 _FEW_PATTERNS = 20
+_OUTSIZED_SHARE, _OUTSIZED_RATIO = 0.25, 10  # of the rows to hold out, and to the median group
 
 
 def hold_out(rows: Rows, fraction: float, seed: int, stratify: bool) -> Split:
     """The indices of the rows kept, and of about `fraction` held out. Neither is empty.
 
     Ordered rows give up their latest groups. With `stratify`, each class gives up its share, and
-    a class with a single group is kept.
+    a class with a single group is kept. A group far larger than the others, such as a row with
+    a thousand copies, is the last to be held out, because it would leave room for little else.
     """
     group_of_row, sizes, strata = _describe_groups(rows, stratify)
     if rows.ordered:
         order = np.arange(len(sizes))[::-1]
     else:
-        order = np.lexsort((np.random.default_rng(seed).permutation(len(sizes)), strata))
+        is_outsized = sizes > max(
+            _OUTSIZED_SHARE * fraction * len(rows), _OUTSIZED_RATIO * np.median(sizes)
+        )
+        shuffled = np.random.default_rng(seed).permutation(len(sizes))
+        order = np.lexsort((shuffled, is_outsized, strata))
 
     held = np.zeros(len(sizes), bool)
     by_stratum = np.split(order, np.flatnonzero(np.diff(strata[order])) + 1)

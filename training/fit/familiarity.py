@@ -9,6 +9,7 @@ import numpy as np
 from keras_lbd.models.asking import signs_of
 from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.novelty.clouds import Cloud
+from keras_lbd.models.novelty.copies import raised_limit, repeated_rows, row_keys, separate_copies
 from keras_lbd.models.novelty.detector import Novelty, Signs, verdict
 from keras_lbd.models.novelty.fitting_limits import FittedLimits, fit_limits
 from keras_lbd.models.novelty.thresholds import fit_thresholds
@@ -71,25 +72,36 @@ def survey(members: list[BayesianModel], worker: BayesianModel, plan: Plan) -> S
             signs = signs._replace(anomaly=whole.anomaly)
         return signs, gist
 
-    clouds, scores, gists, held = [], [], [], []
+    keys = row_keys(rows.features)
+    clouds, scores, gists, distinct_scores, distinct_rows = [], [], [], [], []
     for member, fold in zip(members, rows.folds, strict=True):
         worker.set_weights(member.get_weights())  # so that it is traced only once
-        fitted = signs_for(rows.features[_thinned(fold.fit, _MOST_ROWS)], samples=1)[0]
-        clouds.append([Cloud.around(layer) for layer in fitted.hidden])
         # The gates' rows count too: their targets were used, but a distance takes no target.
         unfitted = np.union1d(np.union1d(fold.validation, fold.conformal), fold.gating)
-        held.append(_thinned(unfitted, _MOST_ROWS // len(members)))
-        signs, gist = signs_for(as_new(held[-1]))
+        held = _thinned(unfitted, _MOST_ROWS // len(members))
+        in_cloud, is_distinct = separate_copies(keys, fold.fit, held)
+        fitted = signs_for(rows.features[_thinned(in_cloud, _MOST_ROWS)], samples=1)[0]
+        clouds.append([Cloud.around(layer) for layer in fitted.hidden])
+        signs, gist = signs_for(as_new(held))
         scores.append(np.asarray(signs.scores(clouds[-1])))
         gists.append(gist)
+        distinct_scores.append(scores[-1][is_distinct])
+        distinct_rows.append(held[is_distinct])
 
-    judged = np.concatenate(held)
-    flagged = table.surprising[judged] if table else np.zeros(len(judged), bool)
-    usual, limit = fit_thresholds(scores, flagged, share)
-    if len(judged) < _FEW_ROWS:  # then no more than the share of its own rows may be flagged
+    def first_members_scores(chosen: np.ndarray) -> np.ndarray:
         worker.set_weights(members[0].get_weights())
-        signs, _ = signs_for(rows.features[_thinned(rows.folds[0].fit, _MOST_ROWS)])
-        limit = np.fmax(limit, np.quantile(signs.scores(clouds[0]), 1 - share, 0), dtype="float32")
+        signs, _ = signs_for(rows.features[_thinned(chosen, _MOST_ROWS)])
+        return np.asarray(signs.scores(clouds[0]))
+
+    judged = np.concatenate(distinct_rows)
+    flagged = table.surprising[judged] if table else np.zeros(len(judged), bool)
+    usual, limit = fit_thresholds(distinct_scores, flagged, share)
+    if len(judged) < _FEW_ROWS:  # then no more than the share of its own rows may be flagged
+        own_scores = first_members_scores(rows.folds[0].fit)
+        limit = np.fmax(limit, np.quantile(own_scores, 1 - share, 0), dtype="float32")
+    repeated, familiar_share = repeated_rows(keys, share)
+    if len(repeated):
+        limit = raised_limit(usual, limit, first_members_scores(repeated), familiar_share)
     novelty = Novelty(clouds[0], usual, limit, share, counted, table.limits if table else None)
     held_out_novelty = np.asarray(verdict(novelty.distance(scores[0], None))["novelty"])
     return Survey(novelty, (gists[0], held_out_novelty), len(judged), values, timelines)

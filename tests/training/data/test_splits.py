@@ -66,3 +66,11 @@ def test_few_groups_give_few_folds():
 def test_one_group_cannot_be_split():
     with pytest.raises(UserError, match="too few separate rows"):
         folds(rows([0, 1], [4, 4]), 5, seed=0, stratify=False)
+
+
+@pytest.mark.parametrize("stratify", [False, True])
+def test_a_row_with_many_copies_does_not_crowd_out_the_other_held_out_rows(stratify):
+    data = rows(np.r_[[0] * 300, np.arange(700) % 2], np.r_[[0] * 300, 1:701])
+    for seed in range(50):
+        held = hold_out(data, 0.2, seed, stratify)[1]
+        assert len(set(data.groups[held])) == len(held) == 200

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 
 def trained(data, **settings):
     name = ARRAYS_IN_MEMORY if isinstance(data, tuple) else TABLE_IN_MEMORY
-    config = RunConfig(name, epochs=2, folds=1, **settings)
+    config = RunConfig(name, epochs=2, **{"folds": 1} | settings)
     return TrainedModel(fit_model(make_plan(config, load_dataset(config, data)))[0])
 
 
@@ -48,3 +48,17 @@ def test_a_handful_of_held_out_rows_does_not_make_the_training_rows_unfamiliar()
     rows = pd.read_csv(Path(__file__).parents[2] / "fixtures/0.3.0/vae/data.csv")
     model = trained(rows, model="vae", hidden=(4,), latent=2)
     assert model.predict(rows)["unfamiliar"].mean() < 0.2
+
+
+@pytest.mark.parametrize(
+    "settings", [{"target": "y"}, {"target": "y", "folds": 3}, {"model": "vae"}]
+)
+def test_a_row_with_many_copies_leaves_the_share_of_flagged_rows_alone(settings):
+    random = np.random.default_rng(0)
+    table = pd.DataFrame(random.normal(size=(7000, 5)), columns=list("abcdy"))
+    is_copy = random.random(7000) < 0.4
+    table[is_copy] = [-1.5, 1.5, -1.5, 1.5, 0]
+    model = trained(table[:3000], hidden=(32,), unfamiliar_share=0.05, **settings)
+    flagged = model.predict(table[3000:])["unfamiliar"].to_numpy()
+    assert not flagged[is_copy[3000:]].any()
+    assert 0.01 < flagged.mean() < 0.06
