@@ -98,6 +98,24 @@ class Calibration:
         """Whether it keeps the conformal scores, so that the level can be chosen later."""
         return all(part.half_widths or part.set_scores for part in self.parts or [self])
 
+    def conformal_rows(self, class_index: int | None = None) -> int | None:
+        """Counts the rows behind the conformal scores, or gives None if there are no scores.
+
+        It is a lower bound where the model keeps fewer scores than it had rows.
+
+        Args:
+            class_index: Counts that class's rows alone, if each class has scores of its own.
+        """
+        if len(self.set_scores) > 1 and class_index is not None:
+            return len(self.set_scores[class_index])
+        if self.set_scores or self.signed_scores:
+            return sum(map(len, self.set_scores)) + len(self.signed_scores)
+        if not (self.half_widths or self.set_thresholds):
+            return None
+        # A model of format 1 keeps no scores, but n rows vouch for no level above n / (n + 1).
+        highest = len(self.half_widths) / LEVEL_STEPS or self.level
+        return math.ceil(round(highest / (1 - highest), 6))
+
     def scales(self) -> Scales:
         """The scales, in float32."""
         scales = self.temperature, self.spread_scale, self.noise_scale, self.overall_scale

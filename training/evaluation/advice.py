@@ -1,16 +1,20 @@
 """Warnings about a finished run, each with its fix."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import scipy  # which loads `stats` only when it is used
 
 from keras_lbd.models.engine.advice import have_collapsed
+from keras_lbd.models.inference.calibration import Calibration, conformal_rank
 from keras_lbd.training.evaluation.scores import Scores
 from keras_lbd.training.settings.config import RunConfig
 
 _SATURATED_ABOVE, _STILL_WITHIN = 0.95, 0.002
 _SIGNIFICANCE = 0.05
+# The warnings about coverage overall, by class and by slice share the 5% of sound runs.
+OVERALL_SIGNIFICANCE, SUBSET_SIGNIFICANCE = _SIGNIFICANCE / 2, _SIGNIFICANCE / 4
 _LEAST_SHORTFALL = 0.02
 _CLEARLY_BETTER = 0.85  # of the network's error
 
@@ -66,21 +70,37 @@ def baseline_warnings(
     ]
 
 
-def coverage_warnings(scores: Scores, rows: int, level: float) -> list[str]:
-    """For coverage that is below `level` by more than chance explains."""
+def coverage_warnings(
+    scores: Scores, rows: float, calibration: Calibration, class_names: Sequence[Any] = ()
+) -> list[str]:
+    """For coverage that is below the level by more than chance explains.
+
+    Args:
+        rows: How many equal rows the scored rows are worth.
+        class_names: All of the model's classes, in its order.
+    """
+    level = calibration.level
     coverage = scores.metrics.get("coverage", scores.metrics.get("set_coverage"))
-    if coverage is not None and falls_short(coverage, rows, level):
+    if coverage is not None and falls_short(coverage, rows, calibration, OVERALL_SIGNIFICANCE):
         what = "prediction sets" if scores.class_coverage else "intervals"
         return [
             f"The {level * 100:g}% {what} cover only {coverage:.0%} of these rows, which may "
             "differ from those the model was calibrated on. Train on rows like the ones you will "
             "predict, with --split-by if they come in time or groups, or raise --level."
         ]
-    tests = len(scores.class_coverage)
+    significance = SUBSET_SIGNIFICANCE / max(len(scores.class_coverage), 1)
+    row_worth = rows / max(sum(scores.class_rows.values()), 1)
+    indices = {str(name): index for index, name in enumerate(class_names)}
     short = [
         f"{share:.0%} of {name!r}"
         for name, share in scores.class_coverage.items()
-        if falls_short(share, scores.class_rows[name], level, tests)
+        if falls_short(
+            share,
+            row_worth * scores.class_rows[name],
+            calibration,
+            significance,
+            indices.get(str(name)),
+        )
     ]
     if short:
         return [
@@ -90,7 +110,25 @@ def coverage_warnings(scores: Scores, rows: int, level: float) -> list[str]:
     return []
 
 
-def falls_short(coverage: float, rows: int, level: float, tests: int = 1) -> bool:
-    """Says whether coverage is below the level by more than chance explains in that many tests."""
-    by_chance = scipy.stats.binom.cdf(round(coverage * rows), rows, level)
-    return coverage < level - _LEAST_SHORTFALL and by_chance < _SIGNIFICANCE / tests
+def falls_short(
+    coverage: float,
+    rows: float,
+    calibration: Calibration,
+    significance: float,
+    class_index: int | None = None,
+) -> bool:
+    """Says whether coverage is below the level by more than chance explains.
+
+    Chance chose the calibration rows as well as the scored rows. The true coverage of the k-th of n
+    conformal scores is Beta(k, n + 1 - k), so the count of covered rows is beta-binomial.
+    """
+    level, count = calibration.level, max(round(rows), 1)
+    if not coverage < level - _LEAST_SHORTFALL:
+        return False
+    covered, scores = round(coverage * count), calibration.conformal_rows(class_index)
+    if scores is None:  # the model is not conformal, so its level is a plain claim
+        return bool(scipy.stats.binom.cdf(covered, count, level) < significance)
+    rank = conformal_rank(scores, level)
+    if rank > scores:  # with so few scores, the class is in every set
+        return False
+    return bool(scipy.stats.betabinom.cdf(covered, count, rank, scores + 1 - rank) < significance)

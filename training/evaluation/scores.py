@@ -30,6 +30,11 @@ def average(values: np.ndarray, weights: Weights) -> float:
     return float(np.average(values, weights=weights))
 
 
+def effective_rows(rows: int, weights: Weights) -> float:
+    """Says how many equal rows would give as precise a mean: Kish's effective sample size."""
+    return rows if weights is None else float(weights.sum() ** 2 / np.square(weights).sum())
+
+
 def deferral_curve(outcomes: np.ndarray, doubt: np.ndarray) -> Curve:
     """Averages the outcomes of the rows that are kept when the most doubtful are deferred."""
     kept = np.unique(np.ceil(_KEPT_SHARES * len(doubt)).astype(int))

@@ -42,5 +42,5 @@ def explain(
         "rows": used,
         "slices": list(map(asdict, slices)),
         "alike": alike_warnings(cells, important),
-        "warnings": slice_warnings(slices, heads),
+        "warnings": slice_warnings(slices, heads, rows.weights),
     }

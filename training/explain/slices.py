@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from keras_lbd.training.evaluation.advice import falls_short
+from keras_lbd.training.evaluation.advice import SUBSET_SIGNIFICANCE, falls_short
 from keras_lbd.training.evaluation.heads import Head
-from keras_lbd.training.evaluation.scores import Weights, average
+from keras_lbd.training.evaluation.scores import Weights, average, effective_rows
 from keras_lbd.training.explain.columns import Cells
 from keras_lbd.training.explain.importance import Scored
 
@@ -58,15 +58,18 @@ def slices_of(
     ]
 
 
-def slice_warnings(slices: Sequence[Slice], heads: Sequence[Head]) -> list[str]:
+def slice_warnings(slices: Sequence[Slice], heads: Sequence[Head], weights: Weights) -> list[str]:
     """Warns of the slices whose coverage is short by more than chance explains."""
-    warnings = []
+    warnings, significance = [], SUBSET_SIGNIFICANCE / max(len(slices) * len(heads), 1)
+    row_worth = 1 if weights is None else effective_rows(len(weights), weights) / len(weights)
     for head in heads:
         name, level = head.named("coverage"), head.calibration.level
         short = sorted(
             (each.metrics[name], each.column, each.value)
             for each in slices
-            if falls_short(each.metrics.get(name, 1), each.rows, level, len(slices) * len(heads))
+            if falls_short(
+                each.metrics.get(name, 1), row_worth * each.rows, head.calibration, significance
+            )
         )
         if not short:
             continue

@@ -56,7 +56,7 @@ def evaluate(
         if model.novelty:
             tally.add(familiarity := inspect(model, rows.x).familiarity)
             scores.metrics.update(flagged_share(familiarity))
-    return scores, notes, task_of(model).coverage_warnings(model, scores, len(rows))
+    return scores, notes, task_of(model).coverage_warnings(model, scores, rows)
 
 
 def explain(model: Predictor, data: Any, options: TableOptions) -> tuple[dict[str, Any], Notes]:

@@ -22,7 +22,7 @@ from keras_lbd.training.errors import UserError, as_user_error
 from keras_lbd.training.evaluation import advice
 from keras_lbd.training.evaluation.plots.calibration import CLASS_AXES
 from keras_lbd.training.evaluation.plots.style import Figure
-from keras_lbd.training.evaluation.scores import NLL, Scores
+from keras_lbd.training.evaluation.scores import NLL, Scores, effective_rows
 from keras_lbd.training.evaluation.unfamiliar import Tally, novelty_columns
 from keras_lbd.training.settings.config import RunConfig
 from keras_lbd.training.settings.needs import Job
@@ -187,9 +187,11 @@ class Task:
         """Reads the rows for `lbd evaluate`, with whatever labels the task needs, and notes."""
         return new.labelled()
 
-    def coverage_warnings(self, model: Predictor, scores: Scores, rows: int) -> list[str]:
+    def coverage_warnings(self, model: Predictor, scores: Scores, rows: Rows) -> list[str]:
         """Warns of intervals or sets that cover too few of the scored rows."""
-        return advice.coverage_warnings(scores, rows, model.calibration.level)
+        count, classes = effective_rows(len(rows), rows.weights), model.metadata.get("class_names")
+        names = classes or range(len(model.calibration.set_scores))
+        return advice.coverage_warnings(scores, count, model.calibration, names)
 
     def explain(self, model: Predictor, rows: Rows) -> dict[str, Any]:
         """Measures which columns matter on labelled rows, for `lbd explain`."""

@@ -6,10 +6,10 @@ import numpy as np
 
 from keras_lbd.models.likelihoods.classes import ClassLikelihood
 from keras_lbd.models.predictor import Predictor
-from keras_lbd.training.dataset import Dataset
+from keras_lbd.training.dataset import Dataset, Rows
 from keras_lbd.training.evaluation import advice
 from keras_lbd.training.evaluation.heads import Head, heads_of
-from keras_lbd.training.evaluation.scores import Scores, Weights
+from keras_lbd.training.evaluation.scores import Scores, Weights, effective_rows
 from keras_lbd.training.settings.config import RunConfig
 from keras_lbd.training.settings.needs import Job
 from keras_lbd.training.tasks.base import OOD_METRICS
@@ -51,18 +51,20 @@ class SeveralTargets(Supervised):
         own = [name for name in own if name in metrics]
         return own[: _MOST_CLOSING_ROWS - len(shared_rows)] + shared_rows
 
-    def coverage_warnings(self, model: Predictor, scores: Scores, rows: int) -> list[str]:
+    def coverage_warnings(self, model: Predictor, scores: Scores, rows: Rows) -> list[str]:
         heads, level = heads_of(model), model.calibration.level
         shares = {
-            head.name: scores.metrics.get(
+            head: scores.metrics.get(
                 head.named("set_coverage" if head.class_names else "coverage"), 1
             )
             for head in heads
         }
+        count = effective_rows(len(rows), rows.weights)
+        significance = advice.OVERALL_SIGNIFICANCE / len(heads)
         short = [
-            f"{share:.0%} of {name!r}"
-            for name, share in shares.items()
-            if advice.falls_short(share, rows, level, len(heads))
+            f"{share:.0%} of {head.name!r}"
+            for head, share in shares.items()
+            if advice.falls_short(share, count, head.calibration, significance)
         ]
         if not short:
             return []

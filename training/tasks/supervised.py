@@ -123,7 +123,7 @@ class Supervised(Task):
             unusual = model.likelihood.split(other.final)[0]
             found.scores.metrics.update(novelty_detection(final[0].prediction, unusual))
         found.scores.metrics.update(flagged_share(final[0].prediction))
-        found.warnings += (short := self.coverage_warnings(model, found.scores, len(labelled)))
+        found.warnings += (short := self.coverage_warnings(model, found.scores, labelled))
         if isinstance(rows.encoder, TableEncoder) and config.baselines:
             self._set_beside_baselines(found, model, final, rows, labelled)
         for each, before in zip(final, raw, strict=True):

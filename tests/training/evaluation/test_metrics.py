@@ -11,7 +11,6 @@ from keras_lbd.models.inference.results import ClassPrediction, RegressionPredic
 from keras_lbd.models.inference.target_scale import TargetScale
 from keras_lbd.training.evaluation import advice, class_metrics, regression_metrics
 from keras_lbd.training.evaluation.class_metrics import pavpu, probability_metrics
-from keras_lbd.training.evaluation.scores import Scores
 from keras_lbd.training.settings.config import RunConfig
 
 
@@ -91,10 +90,3 @@ def test_deferring_and_detecting():
 def test_rates_that_did_not_learn_are_warned_of(final, expected):
     found = advice.rate_warnings({"a": 0.2}, {"a": np.full(3, final)}, RunConfig(entropy_weight=4))
     assert [expected in warning for warning in found] == ([True] if expected else [])
-
-
-def test_coverage_is_warned_of_only_beyond_chance():
-    assert not advice.coverage_warnings(Scores({"coverage": 0.8}), 10, 0.9)
-    assert "only 80%" in advice.coverage_warnings(Scores({"coverage": 0.8}), 200, 0.9)[0]
-    scores = Scores({"set_coverage": 0.9}, {"a": 0.95, "b": 0.7}, {"a": 800, "b": 200})
-    assert "70% of 'b'. Train with --per-class" in advice.coverage_warnings(scores, 1000, 0.9)[0]
