@@ -2,7 +2,7 @@
 
 import keras  # noqa: F401  (first, because importing it sets off the hook in the package root)
 
-from keras_lbd.layers import gates, kept  # noqa: F401  (as the next line does)
+from keras_lbd.layers import gates, kept, resizing  # noqa: F401  (as the next line does)
 from keras_lbd.models import ensemble, optimizers  # noqa: F401  (register classes for `load_model`)
 from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.conversion import convert

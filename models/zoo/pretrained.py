@@ -8,6 +8,7 @@ from pathlib import Path
 import keras
 from keras import layers, tree
 
+from keras_lbd.layers.resizing import AntialiasedResizing
 from keras_lbd.models.bayesian import BayesianModel, like
 
 _PREFERRED_OUTPUTS = ("pooled_output", "sequence_output")
@@ -24,8 +25,15 @@ class Preparation:
     offset: float | Sequence[float] = 0.0
 
 
-def feature_extractor(backbone: keras.Model, wanted: Preparation, channels: int) -> keras.Model:
-    """Makes a model from pixels of 0 to 255, in images of any size, to a vector for each."""
+def feature_extractor(
+    backbone: keras.Model, wanted: Preparation, shape: Sequence[int]
+) -> keras.Model:
+    """Makes a model from pixels of 0 to 255, in images of any size, to a vector for each.
+
+    Args:
+        shape: The height, width and channels of the training images.
+    """
+    height, width, channels = shape
     if len(backbone.inputs) != 1 or len(backbone.inputs[0].shape) != 4:
         shapes = [x.shape for x in backbone.inputs]
         raise ValueError(f"It must take one batch of images, but it takes {shapes}")
@@ -34,7 +42,10 @@ def feature_extractor(backbone: keras.Model, wanted: Preparation, channels: int)
     # As a plain model, one of stock layers opens without keras-hub.
     core = keras.Model(backbone.inputs[0], features, name="pretrained")
     x = images = keras.Input((None, None, channels))
-    x = layers.Resizing(*wanted.size)(x)  # stretched and bilinear, as image files are
+    # An image file is read at the training images' size, so an array must pass through it too.
+    x = AntialiasedResizing(height, width, rounds=True)(x)
+    if (height, width) != wanted.size:
+        x = AntialiasedResizing(*wanted.size)(x)
     if channels == 1 and core.input_shape[-1] == 3:
         x = layers.Concatenate()([x] * 3)
     x = layers.Rescaling(wanted.scale, wanted.offset)(x)
@@ -44,7 +55,7 @@ def feature_extractor(backbone: keras.Model, wanted: Preparation, channels: int)
 def _feature_maps(backbone: keras.Model) -> list[keras.KerasTensor]:
     """Earlier stages know more of texture, and are less bound to the classes it was trained on."""
     if stages := getattr(backbone, "pyramid_outputs", None):
-        return [stages[level] for level in sorted(stages)][-_MOST_STAGES:]
+        return list(stages.values())[-_MOST_STAGES:]  # keras-hub lists them from first to last
     outputs = backbone.outputs[-1] if isinstance(backbone, keras.Sequential) else backbone.output
     if isinstance(outputs, dict):
         outputs = next((outputs[x] for x in _PREFERRED_OUTPUTS if x in outputs), outputs)

@@ -57,7 +57,7 @@ def test_a_frozen_backbone_takes_raw_images_through_every_door(store, photos, pr
     assert not loaded.drift(photos)["columns"]
 
     image = np.asarray(Image.open(photos / "blue/0.png"), "float32")[None]
-    prepared = tf.image.resize(image, (16, 16)) * SCALE + OFFSET
+    prepared = tf.image.resize(image, (16, 16), antialias=True) * SCALE + OFFSET
     last_stage = np.mean(preset[1](prepared), axis=(1, 2))
     np.testing.assert_allclose(loaded.model.backbone(image)[:, -8:], last_stage, atol=1e-5)
 

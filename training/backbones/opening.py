@@ -29,7 +29,7 @@ def open_backbone(
             backbone, wanted = _open_preset(str(source))
         own_size = tuple(backbone.inputs[0].shape[1:3])
         size = own_size if all(own_size) else (side, side) if side else wanted.size
-        extractor = feature_extractor(backbone, replace(wanted, size=size), (*shape, 1)[2])
+        extractor = feature_extractor(backbone, replace(wanted, size=size), (*shape, 1)[:3])
     except Exception as error:  # each format, and each kind of model, fails in its own way
         reason = next(iter(str(error).strip().splitlines()), type(error).__name__)[:200]
         raise UserError(
