@@ -172,6 +172,7 @@ def test_unclear_cells_are_refused(cells, column, message):
     [
         ("", "is empty"),
         ("city,m\n", "no rows"),
+        ("m\n", "no rows"),
         ("town,m\nLyon,1\n", "missing 1 of the columns.*'city'"),
         ("city,m,m\nLyon,1,2\n", "both named 'm'"),
         ("city,m\nBern,about 3\nLyon,1\n", "line 2, column 'm': 'about 3' is not a number"),
@@ -285,6 +286,22 @@ def test_real_line_breaks_stay_in_their_cell(save, names, text):
     frame = pd.DataFrame({"text": [text, "plain"] * 9, "m": range(18), "city": "Lyon"})[names]
     table = opening.read_table(save(frame.to_csv(index=False)), names, None)
     assert table.cells["text"].tolist() == frame["text"].tolist()
+
+
+def test_prose_whose_lines_have_the_width_of_the_table_by_chance(save):
+    review = "Soft, warm, light, cheap, red\n\nIt is long, wide, thin, loose, odd"
+    frame = pd.DataFrame(np.arange(90).reshape(10, 9)).add_prefix("c").assign(c4=review)
+    table = opening.read_table(save(frame.to_csv(index=False)), (), None)
+    assert table.cells["c4"].tolist() == [review] * 10
+    text = 'kind,text,y\nhat,Fine,0\nhat,"Soft, warm\n170, slim",1\n'
+    assert len(opening.read_table(save(text), (), None)) == 2
+
+
+@pytest.mark.parametrize(("separator", "rows"), [("\t", 2), (",", 8)])
+def test_stray_quotes_among_text_that_never_repeats(save, separator, rows):
+    lines = [f"city{separator}m", *(f"a{n}{separator}b{n}" for n in range(rows))]
+    with pytest.raises(UserError, match="look like separate rows"):
+        read(save("\n".join(lines).replace("a0", '"a0') + '"\n'))
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from keras_lbd.training.data.tables.table import Origin
 from keras_lbd.training.errors import UserError
 
 _LINE_BREAK = re.compile(r"\r\n?|\n")
-_MIN_ALIGNED_SEPARATORS = 8  # prose does not have so many, with the right count on every line
+_MIN_ALIGNED_LINES = 8
 _QUOTE_FIX = (
     'Remove the quote, or put its whole cell in quotes and double it: a ditto mark is """", and '
     '5 inches are "5""".'
@@ -75,12 +75,15 @@ def _holds_rows(cells: list[str], separator: str, known_rows: list[list[str]]) -
         return False
     if len(rows) == len(lines):
         has_ditto_marks = '"' in rows[0] and '"' in rows[-1]
-        if has_ditto_marks or sum(len(row) - 1 for row in rows) >= _MIN_ALIGNED_SEPARATORS:
+        # Prose has few tabs or bars, and its commas do not line up for long.
+        are_aligned = separator in "\t|" or len(rows) >= _MIN_ALIGNED_LINES
+        if has_ditto_marks or (are_aligned and min(widths) > 1):
             return True
     # A few commas may fall right by chance, so some column must also have values like a table's.
     for column in range(min(widths)):
         values = [row[column].strip('"') for row in rows]
         counts = Counter(values + [row[column].strip() for row in known_rows if column < len(row)])
-        if sum(is_number(value) or counts[value] > 1 for value in values if value) >= majority:
+        repeated = sum(counts[value] > 1 for value in values if value)
+        if max(repeated, sum(map(is_number, values))) >= majority:
             return True
     return False

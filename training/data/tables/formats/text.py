@@ -58,7 +58,7 @@ def _detect_encoding(path: Path, origin: Origin) -> str:
     # With a chunk size of 0, the library does not rank encodings by how odd their text looks.
     # That ranking prefers Windows-1252 to valid UTF-8 for a column of ticks or arrows.
     match = charset_normalizer.from_bytes(
-        sample, chunk_size=0, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+        sample, steps=1, chunk_size=0, cp_isolation=_ENCODINGS, preemptive_behaviour=False
     ).best()
     if match is None:
         raise _encoding_error(path)
