@@ -67,6 +67,11 @@ def test_a_frozen_backbone_takes_raw_images_through_every_door(store, photos, pr
     assert np.argmax(saved.serve(np.repeat(image, 3, axis=1))["mean"]) == 0  # at another size
     assert saved.serve(np.full_like(image, 255))["unfamiliar"]
 
+    large = Image.open(photos / "blue/0.png").resize((333, 251), Image.Resampling.NEAREST)
+    large.save(file := tmp_path / "large.jpg")
+    of_file, of_array = loaded.predict(file), loaded.predict(np.asarray(Image.open(file))[None])
+    np.testing.assert_allclose(of_array.novelty, of_file.novelty, atol=2e-4)
+
     mixed = shutil.copytree(photos, tmp_path / "mixed")
     (mixed / "red/0.png").rename(mixed / "blue/strayed.png")
     assert loaded.select(mixed, 1, wrong_labels=True).file.tolist() == ["blue/strayed.png"]

@@ -36,7 +36,7 @@ def with_backbone(
         with observer.counting("Embedding the images", sum(map(len, parts))) as advance:
             train, test, *other = _embedded(extractor, parts, advance)
         backbone, other_inputs = Backbone(backbone.content, train, test), next(iter(other), None)
-    about = dataset.metadata | {"image_shape": list(images.shape[1:])}
+    about = dataset.metadata | {"image_shape": list(images.shape[1:]), "exact_decoding": True}
     notes = (*dataset.notes, note)
     return replace(dataset, backbone=backbone, notes=notes, metadata=about), other_inputs
 

@@ -107,7 +107,7 @@ class NewRows:
         """Reads an array, an `.npz` or images, and for images also gives a column of names."""
         self.schema()
         if self.are_images:
-            files, x = finding.read_images(self.data, self.shape)
+            files, x = finding.read_images(self.data, self.shape, self._decodes_exactly)
             return pd.DataFrame({"file": files}), self._scaled(x)
         x = (
             npz.read_inputs(self.data)
@@ -129,19 +129,26 @@ class NewRows:
             return several.read(self.labelled_arrays(), targets, "new"), ()
         names = self.about["class_names"]
         if self.are_images and names:
-            rows = finding.read_labelled(self.data, self.shape, names)
+            rows = finding.read_labelled(self.data, self.shape, names, self._decodes_exactly)
             return replace(rows, x=self._scaled(np.asarray(rows.x))), ()
         x, y = labelled.checked(*self.labelled_arrays(), "new")
         if y.dtype.kind in "iu" and not any(name.lstrip("-").isdigit() for name in names):
             names = [str(index) for index in range(len(names))]  # as TFDS numbers them
         return Rows(x, labelled.encode_targets(y, names)), ()
 
+    @property
+    def _decodes_exactly(self) -> bool:
+        return self.about.get("exact_decoding", False)
+
     def _decoded(
         self, names: list[str], files: list[Path], most_rows: int
     ) -> Iterator[tuple[pd.DataFrame, np.ndarray]]:
         cells = pd.DataFrame({"file": names})
         for rows in _slices(len(files), prod(size or 1 for size in self.shape), most_rows):
-            yield cells.iloc[rows], self._scaled(decode(files[rows], self.shape))
+            yield (
+                cells.iloc[rows],
+                self._scaled(decode(files[rows], self.shape, self._decodes_exactly)),
+            )
 
     def _scaled(self, pixels: np.ndarray) -> np.ndarray:
         """Puts an image file's pixels in the range that a user's own model takes."""

@@ -124,7 +124,7 @@ def load_other_inputs(config: RunConfig, dataset: Dataset) -> Inputs | None:
         x: Inputs = read_array(config.ood)
     elif _source(config.ood) is _IMAGES:
         finding.check_like_images(dataset.test.x, "--ood")
-        x = finding.read_images(config.ood, dataset.test.x.shape[1:])[1]
+        x = finding.read_images(config.ood, dataset.test.x.shape[1:], bool(config.backbone))[1]
     else:
         side = config.image_size if _source(config.ood) is _TFDS else None
         model = None if model_of(config).needs_labels else config.model

@@ -32,10 +32,11 @@ def test_a_backbone_of_many_stages_gives_its_last_three():
 
 
 @pytest.mark.parametrize("shape", [(12, 12, 3), (8, 6, 3), (30, 40, 3)])
-def test_a_file_and_its_array_have_the_same_features(shape, tmp_path):
-    Image.fromarray(PHOTO).save(tmp_path / "photo.png")
-    extractor, read = pixel_extractor(shape), decode([tmp_path / "photo.png"], shape)
-    differences = np.abs(extractor(PHOTO[None]) - extractor(read))
+@pytest.mark.parametrize("name", ["photo.png", "photo.jpg"])
+def test_a_file_and_its_array_have_the_same_features(shape, name, tmp_path):
+    Image.fromarray(PHOTO).save(file := tmp_path / name)
+    extractor, read = pixel_extractor(shape), decode([file], shape, exact=True)
+    differences = np.abs(extractor(np.asarray(Image.open(file))[None]) - extractor(read))
     assert differences.mean() < 0.02  # of a level, since a tie may be rounded either way
 
 

@@ -43,7 +43,7 @@ def read_test(
         return None
     if finding.names_images(config.test):
         return finding.read_like(
-            config.test, train, names, needs_labels=model_of(config).needs_labels
+            config.test, train, names, model_of(config).needs_labels, exact=bool(config.backbone)
         )
     if model_of(config).needs_labels:
         return read_labelled(config.test)

@@ -50,8 +50,13 @@ def common_shape(
     return height, width, channels
 
 
-def decode(files: Sequence[Path], shape: Sequence[int]) -> np.ndarray:
-    """The images as uint8, each of `shape`: `(height, width)`, or that with 1 or 3 channels."""
+def decode(files: Sequence[Path], shape: Sequence[int], exact: bool = False) -> np.ndarray:
+    """The images as uint8, each of `shape`: `(height, width)`, or that with 1 or 3 channels.
+
+    Args:
+        exact: Whether to decode a large JPEG in full, which is slower. A model that also resizes
+            arrays needs this, so that a file and its array get the same answer.
+    """
     shape = tuple(shape)
     if len(shape) < 2 or shape[2:] not in ((), (1,), (3,)):
         raise UserError(f"Rows of the shape {shape} are not grey or RGB images. Use an .npz file.")
@@ -60,7 +65,7 @@ def decode(files: Sequence[Path], shape: Sequence[int]) -> np.ndarray:
     x = np.empty((len(files), *shape), "uint8")
 
     def fill(row: int) -> bool:
-        pixels, is_dim = _pixels(files[row], (shape[1], shape[0]), _MODES[prod(shape[2:])])
+        pixels, is_dim = _pixels(files[row], (shape[1], shape[0]), _MODES[prod(shape[2:])], exact)
         x[row] = pixels.reshape(shape)
         return is_dim
 
@@ -75,10 +80,11 @@ def decode(files: Sequence[Path], shape: Sequence[int]) -> np.ndarray:
     return x
 
 
-def _pixels(file: Path, size: tuple[int, int], mode: str) -> tuple[np.ndarray, bool]:
+def _pixels(file: Path, size: tuple[int, int], mode: str, exact: bool) -> tuple[np.ndarray, bool]:
     """Also says whether the file has 16 bits, of which it uses 14 at most."""
     with _opened(file) as stored:
-        stored.draft(None, (2 * max(size),) * 2)  # decodes a large JPEG at a fraction of the cost
+        if not exact:  # decodes a large JPEG at a fraction of its size and cost
+            stored.draft(None, (2 * max(size),) * 2)
         # Pillow keeps only the high bytes of 16-bit colour, and only its tiles tell of the others.
         is_narrowed = any(f";16{order}" in str(stored.tile) for order in "BLN")
         upright = ImageOps.exif_transpose(stored)

@@ -30,10 +30,12 @@ def names_images(path: str | Path) -> bool:
     return is_folder or _SUFFIX.search(str(path)) is not None
 
 
-def read_images(path: str | Path, shape: Sequence[int]) -> tuple[list[str], np.ndarray]:
+def read_images(
+    path: str | Path, shape: Sequence[int], exact: bool = False
+) -> tuple[list[str], np.ndarray]:
     """One image, or all at any depth of a folder: their names within it, and their pixels."""
     names, files = list_images(path)
-    return names, decode(files, shape)
+    return names, decode(files, shape, exact)
 
 
 def list_images(path: str | Path) -> tuple[list[str], list[Path]]:
@@ -56,14 +58,20 @@ def list_labelled(
     return _names_within(folder, files), files, y
 
 
-def read_labelled(folder: str | Path, shape: Sequence[int], class_names: Sequence[str]) -> Rows:
+def read_labelled(
+    folder: str | Path, shape: Sequence[int], class_names: Sequence[str], exact: bool = False
+) -> Rows:
     """The images in a subfolder for each class, or in those of `test/`."""
-    x, y = read_test(folder, shape, class_names, needs_labels=True)
+    x, y = read_test(folder, shape, class_names, needs_labels=True, exact=exact)
     return Rows(x, encode_targets(np.asarray(y), class_names))
 
 
 def read_test(
-    folder: str | Path, shape: Sequence[int], class_names: Sequence[str], needs_labels: bool
+    folder: str | Path,
+    shape: Sequence[int],
+    class_names: Sequence[str],
+    needs_labels: bool,
+    exact: bool = False,
 ) -> Arrays:
     """The images and their classes' names, spelled as in `class_names` if only the case differs."""
     folder = Path(folder).expanduser()
@@ -73,17 +81,17 @@ def read_test(
         files, labels = labelled_files(parts.get("test") or parts.get("val") or parts["train"])
     if needs_labels:
         check_labelled(files, labels)
-    return decode(files, shape), as_targets(labels, class_names)
+    return decode(files, shape, exact), as_targets(labels, class_names)
 
 
 def read_like(
-    folder: str, train: Arrays, names: Sequence[str] | None, needs_labels: bool
+    folder: str, train: Arrays, names: Sequence[str] | None, needs_labels: bool, exact: bool = False
 ) -> Arrays:
     """Test images in the form of training arrays, whose labels 0, 1, ... may have `names`."""
     check_like_images(x := np.asarray(train[0]), "--test")
     own = np.asarray(train[1])
     classes = names or (np.unique(own).tolist() if own.dtype.kind == "U" else ())
-    x, y = read_test(folder, x.shape[1:], classes, needs_labels)
+    x, y = read_test(folder, x.shape[1:], classes, needs_labels, exact)
     if not names:
         return x, y
     return x, encode_targets(np.asarray(y), names) if needs_labels else None

@@ -36,9 +36,12 @@ def load(config: RunConfig) -> Dataset:
             _check_no_new_class(val, more_labels, classes)
     notes += _notes_on_other_folders(list(parts.values()))
 
-    shape = common_shape(files, config.image_size, for_backbone=bool(config.backbone))
-    x = decode(files, shape)
-    test = test_folder and finding.read_test(test_folder, shape, classes, needs_labels)
+    for_backbone = bool(config.backbone)
+    shape = common_shape(files, config.image_size, for_backbone)
+    x = decode(files, shape, exact=for_backbone)
+    test = test_folder and finding.read_test(
+        test_folder, shape, classes, needs_labels, exact=for_backbone
+    )
     train = x, finding.as_targets(labels, classes)
     dataset = to_dataset(train, test or read_test(config, train), config)
     colour = "grey" if shape[2] == 1 else "RGB"
