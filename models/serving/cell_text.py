@@ -42,8 +42,10 @@ def unpadded(cells: tf.Tensor) -> tf.Tensor:
 
 
 def narrowed(cells: tf.Tensor) -> tf.Tensor:
-    """Turns full-width digits, letters and signs into ASCII."""
-    codes = tf.strings.unicode_decode(tf.reshape(cells, [-1]), "UTF-8")
+    """Turns full-width digits, letters and signs into ASCII, and so too no-break spaces."""
+    codes = tf.strings.unicode_decode(
+        rewritten(tf.reshape(cells, [-1]), SPELLINGS["spaces"]), "UTF-8"
+    )
     narrow = codes.values - _FULL_WIDTH_SHIFT
     narrow = tf.where((narrow >= ord("!")) & (narrow <= ord("~")), narrow, codes.values)
     return tf.reshape(
@@ -56,9 +58,16 @@ def unless(missing: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
     return tf.where(missing, tf.constant(math.nan, "float64"), values)
 
 
-def read_numbers(cells: tf.Tensor, unit: str | None, decimal: str | None) -> Reading:
-    """Reads numbers. One such as 1,500 is read under `decimal`, the training file's mark."""
+def read_numbers(
+    cells: tf.Tensor, unit: str | None, decimal: str | None, is_scaled: bool = False
+) -> Reading:
+    """Reads numbers. One such as 1,500 is read under `decimal`, the training file's mark.
+
+    With `is_scaled`, 1.2K is 1200.
+    """
     bare = unpadded(tf.strings.regex_replace(cells, re.escape(unit), "", False)) if unit else cells
+    if is_scaled:
+        bare = rewritten(tf.strings.lower(bare), SPELLINGS["notation"]["scaled"])
     bare = rewritten(bare, SPELLINGS["number"]["signs"])
     point, comma = _under_mark(bare, ".", ","), _under_mark(bare, ",", ".")
     is_usual = np.array([decimal != ",", decimal == ","])
@@ -69,9 +78,17 @@ def read_numbers(cells: tf.Tensor, unit: str | None, decimal: str | None) -> Rea
         is_unclear |= has_comma & (tf.abs(point - comma) > 0) & ~is_confirmed
     if unit:  # among 1.2k and 3k, a bare 900 is on another scale
         has_unit = tf.strings.regex_full_match(cells, f".*{re.escape(unit)}.*")
-        needs_unit = tf.reduce_any(has_unit, axis=0) | (unit == "%")
+        needs_unit = tf.reduce_any(has_unit, axis=0) | (unit in SPELLINGS["number"]["scale_units"])
         numbers = unless(needs_unit & ~has_unit & (numbers != 0), numbers)
     return Reading(numbers, is_unclear)
+
+
+def read_mixed_numbers(cells: tf.Tensor, notation: str) -> tf.Tensor:
+    """Reads `feet` such as 5'11", or a `fraction` such as 1 1/2."""
+    text = rewritten(tf.strings.lower(cells), SPELLINGS["notation"][notation])
+    whole, numerator, denominator = _groups(text, SPELLINGS["mixed_number"], (2, 3, 4))
+    size = whole + numerator / denominator
+    return tf.where(tf.strings.regex_full_match(text, "=-.*"), -size, size)
 
 
 def read_durations(cells: tf.Tensor) -> tf.Tensor:

@@ -22,7 +22,8 @@ class ColumnEncoding:
         edges: Of the bins in which the value is encoded piecewise-linearly.
         date_order: How to read a date that does not begin with its year.
         periods: Of the cycles that get a sine and a cosine, such as 7 days.
-        unit, decimal, is_duration: How to read a number that arrives as text.
+        unit, decimal, is_duration, notation: How to read a number that arrives as text.
+        keeps_case: Whether `levels` that differ only in letter case are different.
     """
 
     name: str
@@ -42,6 +43,8 @@ class ColumnEncoding:
     unit: str | None = None
     decimal: str | None = None
     is_duration: bool = False
+    notation: str | None = None
+    keeps_case: bool = False
 
     @property
     def spec(self) -> tf.TensorSpec:
@@ -63,7 +66,7 @@ class ColumnEncoding:
         return (after_flags >= 0) & (after_flags < len(self.edges) - 1)
 
     def decode(self, features: np.ndarray) -> np.ndarray:
-        """The likeliest cells for `(rows, features)`. Categories come back in lower case."""
+        """The likeliest cells for `(rows, features)`. Categories come back as in `levels`."""
         if self.levels:
             names = np.array([level[0] for level in self.levels], object)
             return names[features[:, : len(names)].argmax(axis=1)]

@@ -116,11 +116,11 @@ class TableEncoder:
         """Reads `(rows, number columns)` of text, spelt as the training file may have spelt it."""
         alike: dict[tuple[Any, ...], list[int]] = defaultdict(list)
         for index, column in enumerate(self._kinds["number"]):
-            alike[column.unit, column.decimal, column.is_duration].append(index)
+            alike[column.unit, column.decimal, column.is_duration, column.notation].append(index)
         parts = []
-        for (unit, decimal, is_duration), indices in alike.items():
-            read = partial(_read_quantities, unit=unit, decimal=decimal, is_duration=is_duration)
+        for indices in alike.values():
             columns = [self._kinds["number"][index] for index in indices]
+            read = partial(_read_quantities, like=columns[0])
             parts.append(_parsed(tf.gather(cells, indices, axis=1), columns, read))
         order = np.argsort(np.concatenate(list(alike.values())))
         return {"numbers": tf.gather(tf.concat(parts, axis=1), order, axis=1)}
@@ -196,14 +196,18 @@ def _read_times(cells: tf.Tensor) -> Reading:
     return Reading(cell_text.read_times(cells))
 
 
-def _read_quantities(
-    cells: tf.Tensor, unit: str | None, decimal: str | None, is_duration: bool
-) -> Reading:
-    if not is_duration:
-        return cell_text.read_numbers(cells, unit, decimal)
-    seconds = cell_text.read_durations(cells)
-    numbers, is_unclear = cell_text.read_numbers(cells, unit, decimal)
-    return Reading(tf.where(tf.math.is_nan(seconds), numbers, seconds), is_unclear)
+def _read_quantities(cells: tf.Tensor, like: ColumnEncoding) -> Reading:
+    """Reads columns whose numbers are all written as those of `like` are."""
+    if like.notation == "feet":  # a plain number could be in any unit
+        return Reading(cell_text.read_mixed_numbers(cells, "feet"))
+    plain = cell_text.read_numbers(cells, like.unit, like.decimal, like.notation == "scaled")
+    if like.is_duration:
+        compound = cell_text.read_durations(cells)
+    elif like.notation == "fraction":
+        compound = cell_text.read_mixed_numbers(cells, "fraction")
+    else:
+        return plain
+    return plain._replace(values=tf.where(tf.math.is_nan(compound), plain.values, compound))
 
 
 def _checked(

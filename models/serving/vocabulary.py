@@ -17,26 +17,36 @@ UNSEEN, MISSING = -1, -2  # the codes of cells that are none of a column's level
 
 
 class Vocabulary:
-    """Gives each cell its level's index, whatever its case, padding or Unicode form."""
+    """Gives each cell its level's index, whatever its padding or Unicode form.
+
+    Letter case counts only among the levels of a column that `keeps_case`.
+    """
 
     def __init__(self, columns: Sequence[ColumnEncoding]) -> None:
         self._prefixes = [f"{index}:" for index in range(len(columns))]
         self._exact: dict[str, int] = {}
+        self._cased: dict[str, int] = {}
         as_numbers: dict[str, set[int]] = defaultdict(set)
         for prefix, column in zip(self._prefixes, columns, strict=True):
+            markers = set(map(_key, ["", *column.missing_words]))
             for key, code in _codes_of(column).items():
-                self._exact[prefix + key] = code
+                is_cased = column.keeps_case and key not in markers
+                (self._cased if is_cased else self._exact)[prefix + key] = code
                 for spelling in _as_number(key):
                     as_numbers[prefix + spelling].add(code)
         self._as_numbers = {key: min(codes) for key, codes in as_numbers.items() if len(codes) == 1}
-        self._letters = {char for key in self._exact for char in key}
+        self._letters = {char for key in (*self._exact, *self._cased) for char in key}
 
     def codes(self, cells: tf.Tensor) -> tf.Tensor:
         """Looks up `(rows, columns)` cells that have lost their padding."""
         distinct, places = tf.unique(tf.reshape(cells, [-1]))
-        keys = tf.strings.lower(rewritten(distinct, SPELLINGS["label"]), encoding="utf-8")
+        labels = rewritten(distinct, [*SPELLINGS["spaces"], *SPELLINGS["label"]])
+        keys = tf.strings.lower(labels, encoding="utf-8")
         keys, places = _decomposed(keys, self._letters), tf.reshape(places, tf.shape(cells))
         codes = _look_up(self._exact, self._prefixes + tf.gather(keys, places))
+        if self._cased:
+            cased = self._prefixes + tf.gather(_decomposed(labels, self._letters), places)
+            codes = tf.where(codes == UNSEEN, _look_up(self._cased, cased), codes)
         if not self._as_numbers:
             return codes
         numbers = tf.gather(rewritten(keys, SPELLINGS["label_as_number"]), places)
@@ -52,13 +62,17 @@ def gap_code(column: ColumnEncoding) -> int:
 
 def _codes_of(column: ColumnEncoding) -> dict[str, int]:
     """A missing cell has a level of its own if training saw one."""
-    codes = {_key(text): code for code, level in enumerate(column.levels) for text in level}
+    codes: dict[str, int] = {}
+    for code, level in enumerate(column.levels):
+        for text in level:
+            codes.setdefault(_key(text), code)  # of two spellings, the commoner comes first
     return codes | dict.fromkeys(map(_key, ["", *column.missing_words]), codes.get("", MISSING))
 
 
 @cache
 def _key(text: str) -> str:
-    return unicodedata.normalize("NFD", _rewritten(text.strip(SPELLINGS["padding"]), "label"))
+    label = _rewritten(_rewritten(text.strip(SPELLINGS["padding"]), "spaces"), "label")
+    return unicodedata.normalize("NFD", label)
 
 
 def _rewritten(text: str, rules: str) -> str:

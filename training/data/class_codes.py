@@ -9,13 +9,15 @@ import numpy as np
 from keras_lbd.training.data.limits import MAX_CLASSES
 
 MOST_CLASS_CODES = 20
+_MAX_SCATTERED_CODES = 10
+_MIN_CODE_ROWS = 5
 
 
 def are_classes_in_a_table(y: np.ndarray) -> bool:
-    """Two values are classes, and so are a few that count up from 0 or 1."""
-    labels = np.unique(y)
+    """Two values are classes, and so are a few that count up from -1, 0 or 1, or skip numbers."""
+    labels, counts = np.unique(y, return_counts=True)
     are_few = len(labels) <= min(MOST_CLASS_CODES, len(y) / 2)
-    return len(labels) == 2 or (are_few and _count_up(labels))
+    return len(labels) == 2 or (are_few and (_count_up(labels) or _are_codes(labels, counts)))
 
 
 def are_classes_in_arrays(y: np.ndarray) -> bool:
@@ -24,7 +26,8 @@ def are_classes_in_arrays(y: np.ndarray) -> bool:
     if labels.dtype.kind not in "iuf" or len(labels) == 2:
         return True
     are_few_integers = labels.dtype.kind != "f" and len(labels) <= MOST_CLASS_CODES
-    return len(labels) <= min(MAX_CLASSES, len(y) // 3) and (_count_up(labels) or are_few_integers)
+    are_codes = _count_up(labels) or are_few_integers or are_classes_in_a_table(y)
+    return len(labels) <= min(MAX_CLASSES, len(y) // 3) and are_codes
 
 
 def unlike_note(y: np.ndarray, other_form: str) -> str:
@@ -38,11 +41,26 @@ def unlike_note(y: np.ndarray, other_form: str) -> str:
         return ""
     task = "classification" if (in_arrays if other_form == "arrays" else in_table) else "regression"
     return (
-        f" As {other_form}, the same targets would be {task}: a table's classes must count up from "
-        f"0 or 1 and be at most {MOST_CLASS_CODES}, while an array's must repeat, and count up or "
-        f"be at most {MOST_CLASS_CODES} integers. For that, pass --task {task}."
+        f" As {other_form}, the same targets would be {task}, because an array's type says whether "
+        f"they are integers and a table's does not. For that, pass --task {task}."
     )
 
 
 def _count_up(labels: np.ndarray) -> bool:
     return bool(labels[0] in (0, 1) and (np.diff(labels) == 1).all())
+
+
+def _are_codes(labels: np.ndarray, counts: np.ndarray) -> bool:
+    """Says whether they are like -1, 0, 1 or 1, 2, 3, 5, and unlike counts or scores of 3 to 9."""
+    if (labels % 1).any():
+        return False
+    gaps = np.flatnonzero(np.diff(labels) > 1)
+    if not len(gaps):
+        return bool(labels[0] == -1 or (labels[0] == -2 and labels[-1] == 2))
+    is_dense = labels[0] in (0, 1) and labels[-1] < 1.5 * len(labels)
+    if len(labels) > _MAX_SCATTERED_CODES and not is_dense:
+        return False
+    # A count skips a number only by chance, out in its tail, where the rows have thinned out.
+    before, after = counts[gaps[0]], np.median(counts[gaps[0] + 1 :])
+    is_abrupt = before >= max(2 * _MIN_CODE_ROWS, counts.sum() / 10) and is_dense
+    return bool(min(before, after) >= max(_MIN_CODE_ROWS, counts.sum() / 200) or is_abrupt)

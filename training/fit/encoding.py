@@ -53,19 +53,29 @@ def _described(column: Column, cells: np.ndarray, markers: tuple[str, ...]) -> C
     if column.kind == "boolean":
         levels = [list(words.TRUE_WORDS), list(words.FALSE_WORDS)]
     elif column.kind == "category":
-        counts = Counter(tf.strings.lower(cells, encoding="utf-8").numpy())
-        levels = [[text.decode()] for text, _ in counts.most_common(_MOST_LEVELS)]
+        levels = _levels(column, cells)
+    usual_markers = [w for w in words.MISSING_WORDS if w not in (column.literal_words or ())]
     return ColumnEncoding(
         column.name,
         column.kind,
         missing_numbers=marked_numbers(markers) if column.kind == "number" else [],
-        missing_words=[*words.MISSING_WORDS, *placeholders, *(word.lower() for word in markers)],
+        missing_words=[*usual_markers, *placeholders, *(word.lower() for word in markers)],
         levels=levels,
         date_order=column.date_order,
         unit=column.unit,
         decimal=column.decimal,
         is_duration=bool(column.is_duration),
+        notation=column.notation,
+        keeps_case=bool(column.keeps_case),
     )
+
+
+def _levels(column: Column, cells: np.ndarray) -> list[list[str]]:
+    """Gives the commonest categories. A rare one is not stored, and reads as an unseen one does."""
+    keys = tf.constant(cells) if column.keeps_case else tf.strings.lower(cells, encoding="utf-8")
+    counts = Counter(keys.numpy()).most_common(_MOST_LEVELS)
+    levels = [[key.decode()] for key, rows in counts if rows >= words.MIN_CATEGORY_ROWS or not key]
+    return levels or [[""]]  # a column needs one feature at least
 
 
 def _fit_numbers(encoding: ColumnEncoding, values: np.ndarray, bins: int) -> ColumnEncoding:

@@ -79,7 +79,7 @@ class RunConfig:
     )
     drop: tuple[str, ...] = _of_columns((), "A column to leave out. Repeatable.")
     type: tuple[str, ...] = _of_columns(
-        (), "COLUMN=number, category, boolean, date or time. Repeatable."
+        (), "COLUMN=number, category, exact, caseless, boolean, date or time. Repeatable."
     )
     missing: tuple[str, ...] = setting(
         "Tables", (), "A marker for 'missing'. Repeatable.", requires=[Data.TABLE]

@@ -19,7 +19,7 @@ def parse_costs(entries: Sequence[str]) -> dict[str, float]:
             raise UserError(
                 f"--cost takes CLASS=N with N above 0, such as fraud=20; got {entry!r}."
             )
-        if (key := name.strip().lower()) in costs:
+        if (key := name.strip()) in costs:
             raise UserError(f"--cost names the class {name!r} twice. Name it once.")
         costs[key] = cost
     return costs
@@ -27,15 +27,24 @@ def parse_costs(entries: Sequence[str]) -> dict[str, float]:
 
 def check_costs(entries: Sequence[str], class_names: Iterable[str]) -> None:
     """Refuses a cost for a class that no target has."""
-    known = {name.lower(): name for name in class_names}
+    known, named = list(class_names), set[str]()
     for name in parse_costs(entries):
-        if name not in known:
-            raise UserError(
-                f"There is no class {name!r} for --cost. {suggest(name, known.values())}"
-            )
+        if (found := _find_class(name, known)) is None:
+            raise UserError(f"There is no class {name!r} for --cost. {suggest(name, known)}")
+        if found in named:
+            raise UserError(f"--cost names the class {name!r} twice. Name it once.")
+        named.add(found)
 
 
 def costs_of(entries: Sequence[str], class_names: Sequence[str]) -> tuple[float, ...]:
     """Gives each class's cost, or nothing if none of these classes is named."""
-    costs, keys = parse_costs(entries), [name.lower() for name in class_names]
-    return tuple(costs.get(key, 1.0) for key in keys) if costs.keys() & set(keys) else ()
+    costs = {_find_class(name, class_names): cost for name, cost in parse_costs(entries).items()}
+    return tuple(costs.get(name, 1.0) for name in class_names) if costs.keys() - {None} else ()
+
+
+def _find_class(name: str, class_names: Sequence[str]) -> str | None:
+    """Letter case counts only to tell two classes apart."""
+    if name in class_names:
+        return name
+    alike = {each for each in class_names if each.lower() == name.lower()}
+    return alike.pop() if len(alike) == 1 else None

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from keras_lbd.training.dataset import TaskName
 from keras_lbd.training.errors import UserError
 
-_KINDS = ("number", "category", "boolean", "date", "time")
+# `exact` is a category whose every spelling counts, NA included. In `caseless`, case never does.
+CATEGORY_KINDS = ("category", "exact", "caseless")
+_KINDS = ("number", *CATEGORY_KINDS, "boolean", "date", "time")
 DECIMAL_MARKS = (".", ",")
 DATE_ORDERS = ("dmy", "mdy", "ymd")
 

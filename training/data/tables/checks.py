@@ -1,6 +1,7 @@
 """Warnings about data that would make a score misleading."""
 
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Container, Iterable, Mapping
 
 import numpy as np
 import pandas as pd
@@ -9,7 +10,7 @@ import scipy  # which loads `stats` only when it is used
 from keras_lbd.training.data.splits import repeats_by_nature
 from keras_lbd.training.data.tables.groups import row_patterns
 from keras_lbd.training.data.tables.parsing.values import is_missing, value_codes
-from keras_lbd.training.data.tables.schema import Schema
+from keras_lbd.training.data.tables.schema import MIN_CATEGORY_ROWS, Column, Schema
 from keras_lbd.training.data.tables.table import name_key
 from keras_lbd.training.dataset import Rows
 
@@ -19,20 +20,25 @@ _ALL_BUT = 0.98  # the share of the target's variation that a suspect column exp
 _ROWS_PER_LEVEL = 5  # with fewer, levels match any target by chance
 
 
-def leak_warnings(x: dict[str, np.ndarray], y: np.ndarray, schema: Schema) -> list[str]:
+def leak_warnings(
+    x: dict[str, np.ndarray], columns: Iterable[Column], y: np.ndarray, schema: Schema
+) -> list[str]:
     """A warning for each column that all but equals the target."""
     rows = np.random.default_rng(0).permutation(len(y))[:_SAMPLE_ROWS]
     return [
-        f"Column {name!r} all but equals the target {schema.target!r}. If it will not be known "
-        f"when you predict, leave it out with --drop '{name}'."
-        for name, values in x.items()
-        if _gives_away(values[rows], y[rows], schema)
+        f"Column {column.name!r} all but equals the target {schema.target!r}. If it will not be "
+        f"known when you predict, leave it out with --drop '{column.name}'."
+        for column in columns
+        if _gives_away(x[column.name][rows], column, y[rows], schema)
     ]
 
 
-def copy_warnings(train: dict[str, np.ndarray], test: dict[str, np.ndarray]) -> list[str]:
+def copy_warnings(
+    train: dict[str, np.ndarray], test: dict[str, np.ndarray], schema: Schema
+) -> list[str]:
     """A warning if test rows repeat training rows."""
-    patterns = row_patterns({name: np.concatenate([train[name], test[name]]) for name in train})
+    both = {name: np.concatenate([train[name], test[name]]) for name in train}
+    patterns = row_patterns(both, schema.features)
     in_train, in_test = np.split(patterns, [len(next(iter(train.values())))])
     copies = np.isin(in_test, in_train).sum()
     if not copies or repeats_by_nature(patterns):
@@ -45,8 +51,19 @@ def copy_warnings(train: dict[str, np.ndarray], test: dict[str, np.ndarray]) -> 
 
 def spelling_warnings(x: dict[str, np.ndarray], schema: Schema) -> list[str]:
     """A warning for each column in which two categories or classes look like one."""
-    levels = {c.name: pd.unique(x[c.name]) for c in schema.features if c.kind == "category"}
-    return twin_warnings({part.target: part.class_names for part in schema.targets} | levels)
+    warnings = twin_warnings({part.target: part.class_names for part in schema.targets})
+    for column in (each for each in schema.features if each.kind == "category"):
+        rows = Counter(x[column.name])
+        common = [level for level, count in rows.items() if count >= MIN_CATEGORY_ROWS]
+        if found := twin_warnings({column.name: common}):
+            warnings += found
+        elif twins := _near_twins([*common, *rows], among=set(common)):
+            # Warnings are stored with the run, so this one must not quote the rare spelling.
+            warnings.append(
+                f"Column {column.name!r} has {twins[0]!r} and a rare spelling of it with other "
+                "spacing or punctuation. If they mean the same, spell them alike."
+            )
+    return warnings
 
 
 def twin_warnings(columns: Mapping[str, Iterable[str]]) -> list[str]:
@@ -91,22 +108,27 @@ def total_warnings(y: np.ndarray, schema: Schema) -> list[str]:
     return [f"The last {schema.target!r} is the sum of those above. If it is a total, remove it."]
 
 
-def _near_twins(levels: Iterable[str]) -> tuple[str, str] | None:
-    """Two levels that differ only in spacing, a final full stop or the width of their letters."""
+def _near_twins(
+    levels: Iterable[str], among: Container[str] | None = None
+) -> tuple[str, str] | None:
+    """Two levels that differ only in spacing, a final full stop or the width of their letters.
+
+    The first of the two must be `among` those given.
+    """
     first_spellings: dict[str, str] = {}
     for level in filter(None, levels):
         first = first_spellings.setdefault(name_key(level).rstrip("."), level)
-        if first.lower() != level.lower():
+        if first.lower() != level.lower() and (among is None or first in among):
             return first, level
     return None
 
 
-def _gives_away(values: np.ndarray, y: np.ndarray, schema: Schema) -> bool:
+def _gives_away(values: np.ndarray, column: Column, y: np.ndarray, schema: Schema) -> bool:
     present = ~is_missing(values)
     if present.mean() < 0.5 or np.ptp(y[present]) == 0:
         return False
     values, y = values[present], y[present]
-    levels = value_codes(values)
+    levels = value_codes(values, column)
     has_few_levels = levels.max() < len(y) / _ROWS_PER_LEVEL
     is_number = values.dtype != object and levels.any()
     if not schema.predicts_classes:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from keras_lbd.training.data.tables import kinds
+from keras_lbd.training.data.tables.levels import with_levels
 from keras_lbd.training.data.tables.parsing.cells import Cells
 from keras_lbd.training.data.tables.parsing.values import read_values, with_spelling
 from keras_lbd.training.data.tables.schema import Column
@@ -101,6 +102,11 @@ def inputs(features: list[Feature]) -> dict[str, np.ndarray]:
     )
 
 
+def in_use(features: list[Feature]) -> list[Column]:
+    """The columns that are not left out."""
+    return [item.column for item in features if item.values is not None]
+
+
 def _read_candidate(cells: Cells, rows: np.ndarray, roles: Roles) -> Feature:
     unread = Feature(cells.position, Column(cells.name, "dropped"))
     if cells.position in roles.dropped:
@@ -116,6 +122,11 @@ def _read_candidate(cells: Cells, rows: np.ndarray, roles: Roles) -> Feature:
     if not forced and kinds.is_id_column(cells):
         return unread.dropped("an id")
     column = with_spelling(cells, kinds.infer_kind(cells, forced))
+    if column.kind == "category":
+        # Nobody is asked about the spellings in a column of names or sentences.
+        if not forced and (reason := kinds.reason_to_drop_text(column, read_values(cells, column))):
+            return unread.dropped(reason)
+        column = with_levels(cells, column, forced, is_target=False)
     values = read_values(cells, column)
     if not forced and (reason := _reason_to_drop(cells, column, values, rows, roles)):
         return unread.dropped(reason)

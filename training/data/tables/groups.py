@@ -1,5 +1,6 @@
 """Finds the rows that must stay on one side of every split."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +17,7 @@ from keras_lbd.training.data.tables.parsing.values import (
     value_codes,
     with_spelling,
 )
+from keras_lbd.training.data.tables.schema import Column
 from keras_lbd.training.errors import UserError
 
 
@@ -28,11 +30,11 @@ class Groups:
     notes: tuple[str, ...] = ()
 
 
-def row_patterns(x: dict[str, np.ndarray]) -> np.ndarray:
+def row_patterns(x: dict[str, np.ndarray], columns: Sequence[Column]) -> np.ndarray:
     """A number for each row, which only its duplicates share."""
     patterns = np.zeros(len(next(iter(x.values()))), np.int64)
-    for values in x.values():
-        patterns = pd.factorize(patterns * len(patterns) + value_codes(values))[0]
+    for column in columns:
+        patterns = pd.factorize(patterns * len(patterns) + value_codes(x[column.name], column))[0]
     return patterns
 
 
@@ -40,6 +42,7 @@ def column_groups(cells: Cells, forced_kind: str | None) -> Groups:
     """The groups of a --split-by column: ordered for dates and numbers, except numbered ids."""
     is_id = is_named_as_id(cells.name)
     column = infer_kind(cells, forced_kind or ("category" if is_id else None))
+    # Groups that differ only in letter case stay together, which can do a split no harm.
     values = read_values(cells, with_spelling(cells, column))
     ordered = column.kind in ("date", "time", "number")
     if ordered and (gaps := np.flatnonzero(is_missing(values))).size:
@@ -47,15 +50,17 @@ def column_groups(cells: Cells, forced_kind: str | None) -> Groups:
             f"{cells.table.origin.place(cells.table.lines[gaps[0]])} has no {cells.name!r}, which "
             f"--split-by needs. Fill in or remove such rows ({len(gaps):,} in all)."
         )
-    numbers = pd.factorize(values, sort=True)[0] if ordered else value_codes(values)
+    numbers = pd.factorize(values, sort=True)[0] if ordered else value_codes(values, column)
     if not numbers.any():
         raise UserError(f"{cells.name!r} has only one value. Give --split-by another column.")
     return Groups(numbers, ordered)
 
 
-def with_duplicates(groups: Groups | None, x: dict[str, np.ndarray]) -> Groups:
+def with_duplicates(
+    groups: Groups | None, x: dict[str, np.ndarray], columns: Sequence[Column]
+) -> Groups:
     """Joins duplicate rows, and the groups that they belong to."""
-    patterns = row_patterns(x)
+    patterns = row_patterns(x, columns)
     groups = groups or Groups(np.arange(len(patterns)))
     copies = len(patterns) - patterns.max() - 1
     # Rows alike at different times are separate events, and joining them would mix up time.

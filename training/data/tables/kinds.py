@@ -6,21 +6,24 @@ from dataclasses import replace
 import numpy as np
 
 from keras_lbd.training.data import limits
+from keras_lbd.training.data.tables.measurements import (
+    FEW_LEVELS,
+    MOSTLY,
+    in_known_notation,
+    looks_like_measurements,
+    nearly_all,
+    refuse_unknown_notation,
+    shared_unit,
+)
 from keras_lbd.training.data.tables.parsing.cells import Cells
 from keras_lbd.training.data.tables.parsing.dates import durations, looks_like_date, looks_like_time
-from keras_lbd.training.data.tables.parsing.numbers import (
-    MOSTLY,
-    looks_like_measurements,
-    looks_like_number,
-    shared_unit,
-    simple_numbers,
-)
+from keras_lbd.training.data.tables.parsing.numbers import looks_like_number, simple_numbers
 from keras_lbd.training.data.tables.parsing.values import is_missing, value_codes
-from keras_lbd.training.data.tables.schema import FALSE_WORDS, TRUE_WORDS, Column
+from keras_lbd.training.data.tables.schema import FALSE_WORDS, MIN_CATEGORY_ROWS, TRUE_WORDS, Column
 from keras_lbd.training.data.tables.table import Table
 from keras_lbd.training.errors import check_limit
+from keras_lbd.training.settings.table_options import CATEGORY_KINDS
 
-_FEW_LEVELS = 12
 _WORDS_IN_A_SENTENCE = 5
 _ID_NAME = re.compile(
     r"(?i:(^|[\W_])(id|uuid|key|idx|nr)\W*$|[\W_]no\W*$|^id[\W_])"
@@ -29,8 +32,17 @@ _ID_NAME = re.compile(
 )
 
 
-def infer_kind(cells: Cells, forced: str | None) -> Column:
-    """The kind that nearly all values have. Reading the column then names any that do not."""
+def infer_kind(cells: Cells, forced: str | None, may_refuse: bool = True) -> Column:
+    """The kind that nearly all values have. Reading the column then names any that do not.
+
+    With `may_refuse`, measurements and dates that cannot be read do not pass for a category.
+    """
+    if forced in CATEGORY_KINDS:
+        return Column(cells.name, "category")
+    if cells.is_categorical and not forced:
+        # Dates and booleans keep their meaning, but the numbers in a Categorical are codes.
+        kind = _kind_of(cells.sample(), None)
+        return Column(cells.name, "category" if kind == "number" else kind)
     if simple_numbers(cells) is not None:
         return Column(cells.name, forced or "number")
     sample = cells.sample()
@@ -38,8 +50,10 @@ def infer_kind(cells: Cells, forced: str | None) -> Column:
         sample = cells
     unit = shared_unit(sample) if forced in (None, "number") else None
     kind = forced or _kind_of(sample, unit)
-    if kind in ("number", "category") and forced != "category" and _are_durations(sample):
-        return Column(cells.name, "number", is_duration=True)
+    if kind in ("number", "category") and (column := in_known_notation(sample, unit)):
+        return column
+    if kind == "category" and may_refuse:
+        refuse_unknown_notation(sample)
     return Column(cells.name, kind, unit=unit if kind == "number" else None)
 
 
@@ -64,13 +78,24 @@ def reason_to_drop(column: Column, values: np.ndarray, supervised: bool) -> str 
         return "empty"
     if column.kind == "date" and not supervised:
         return "a date: every later row would be an anomaly"
-    counts = np.bincount(value_codes(present))
+    counts = np.bincount(value_codes(present, column))
     # One value and some gaps, as in a column of ticks, still tell rows apart. To a model of what
     # is usual, so does a fault flag that was always off.
     if supervised and len(counts) == 1 and len(present) == len(values):
         return "constant"
     if column.kind != "category":
         return None
+    if reason := reason_to_drop_text(column, values):
+        return reason
+    return f"no value is in {MIN_CATEGORY_ROWS} rows" if counts.max() < MIN_CATEGORY_ROWS else None
+
+
+def reason_to_drop_text(column: Column, values: np.ndarray) -> str | None:
+    """Why a column of text is no category, if it holds sentences, names or ids."""
+    present = values[~is_missing(values)]
+    if not len(present):
+        return None
+    counts = np.bincount(value_codes(present, column))
     if _is_free_text(present, counts, len(values)):
         return "free text"
     if _mostly_distinct(counts, len(values)):
@@ -101,41 +126,48 @@ def describe(column: Column, values: np.ndarray) -> Column:
     if not len(present):
         return Column(column.name, "dropped", "empty")
     if column.kind == "number":
-        unit = "seconds" if column.is_duration else column.unit or ""
-        reason = f"{present.min():.6g} to {present.max():.6g} {unit}".strip()
+        unit = "seconds" if column.is_duration else "feet" if column.notation == "feet" else None
+        reason = f"{present.min():.6g} to {present.max():.6g} {unit or column.unit or ''}".strip()
     elif column.kind == "boolean":
         reason = f"{(present == 'true').mean():.0%} true"
     elif column.kind == "category":
-        levels = value_codes(present).max() + 1
+        levels = value_codes(present, column).max() + 1
         what, fix = f"categories in {column.name!r}", f"Use --drop '{column.name}'."
         check_limit(levels, limits.MAX_CATEGORIES, what, fix)
         reason = f"{levels:,} level{'s' if levels > 1 else ''}"
     else:
-        reason = f"{present.min()} to {present.max()}"
+        reason = " to ".join(_shown(end, present, column) for end in (present.min(), present.max()))
     if share := missing.mean():
         reason += f", {share:.0%} missing" if share >= 0.01 else ", under 1% missing"
     return replace(column, reason=reason)
+
+
+def _shown(moment: str, present: np.ndarray, column: Column) -> str:
+    """Gives a date's year or a time's hour alone, unless several rows share the whole of it."""
+    if np.count_nonzero(present == moment) >= MIN_CATEGORY_ROWS:
+        return moment
+    return moment[:4] if column.kind == "date" else f"{moment[:2]} h"
 
 
 def _kind_of(cells: Cells, unit: str | None) -> str:
     filled = (cells.texts != "").to_numpy()
     if not filled.any():
         return "category"
-    is_number = looks_like_number(cells, unit)
+    is_number = looks_like_number(cells, Column(cells.name, "number", unit=unit))
     if is_number[filled].all():
         return "number"
     if _are_booleans(set(cells.labels[filled].str.lower())):
         return "boolean"
     counts = cells.counts[filled]
-    if _nearly_all(is_number[filled], counts):
+    if nearly_all(is_number[filled], counts):
         return "number"
-    if _nearly_all((looks_like_date(cells) & ~is_number)[filled], counts):
+    if nearly_all((looks_like_date(cells) & ~is_number)[filled], counts):
         return "date"
     is_time = looks_like_time(cells)
     # Among times, 25:30:00 is no slip: it shows that all are durations.
-    if _nearly_all(is_time[filled], counts) and np.isnan(durations(cells)[~is_time]).all():
+    if nearly_all(is_time[filled], counts) and np.isnan(durations(cells)[~is_time]).all():
         return "time"
-    return "number" if len(counts) > _FEW_LEVELS and looks_like_measurements(cells) else "category"
+    return "number" if len(counts) > FEW_LEVELS and looks_like_measurements(cells) else "category"
 
 
 def _are_booleans(words: set[str]) -> bool:
@@ -146,22 +178,8 @@ def _are_booleans(words: set[str]) -> bool:
     return words <= {*TRUE_WORDS, *FALSE_WORDS} and (is_one_family or not letters)
 
 
-def _are_durations(cells: Cells) -> bool:
-    filled = (cells.texts != "").to_numpy()
-    if not cells.texts.str.contains(r"(?i)\d:\d|\d day|^pt?-?\d+[dhms]").any():
-        return False
-    return _nearly_all(~np.isnan(durations(cells))[filled], cells.counts[filled])
-
-
-def _nearly_all(fits: np.ndarray, counts: np.ndarray) -> bool:
-    """Whether the values that do not fit are slips, unlike the "3+" among 0, 1, 2 and 3+."""
-    if len(counts) <= _FEW_LEVELS and (counts[~fits] > 1).any():
-        return False
-    return max(fits.mean(), np.average(fits, weights=counts)) >= MOSTLY
-
-
 def _mostly_distinct(counts: np.ndarray, rows: int) -> bool:
-    return len(counts) > counts.sum() / 2 and (len(counts) > _FEW_LEVELS or len(counts) == rows)
+    return len(counts) > counts.sum() / 2 and (len(counts) > FEW_LEVELS or len(counts) == rows)
 
 
 def _is_free_text(present: np.ndarray, counts: np.ndarray, rows: int) -> bool:
@@ -169,5 +187,5 @@ def _is_free_text(present: np.ndarray, counts: np.ndarray, rows: int) -> bool:
     words = np.mean([len(text.split()) for text in present[:1000]])
     once = np.count_nonzero(counts == 1)
     are_remarks = len(present) < rows / 2 and once >= len(counts) / 4
-    is_often_new = once >= len(present) / 4 and len(counts) > _FEW_LEVELS
+    is_often_new = once >= len(present) / 4 and len(counts) > FEW_LEVELS
     return bool(len(counts) > 3 and words >= _WORDS_IN_A_SENTENCE and (is_often_new or are_remarks))

@@ -10,7 +10,14 @@ from keras_lbd.training.data.arrays import unlabelled
 from keras_lbd.training.data.arrays.labelled import TEST_FRACTION, check_enough
 from keras_lbd.training.data.splits import hold_out
 from keras_lbd.training.data.tables import checks
-from keras_lbd.training.data.tables.features import Feature, Roles, inputs, read_candidates, settle
+from keras_lbd.training.data.tables.features import (
+    Feature,
+    Roles,
+    in_use,
+    inputs,
+    read_candidates,
+    settle,
+)
 from keras_lbd.training.data.tables.formats.opening import read_table
 from keras_lbd.training.data.tables.groups import Groups, column_groups, with_duplicates
 from keras_lbd.training.data.tables.parsing.cells import Cells
@@ -111,7 +118,7 @@ def _read_features_and_groups(
             else feature
             for feature in features
         ]
-    return features, with_duplicates(groups, inputs(features))
+    return features, with_duplicates(groups, inputs(features), in_use(features))
 
 
 def _split_note(held: int, rows: Rows, split_by: str | None) -> str:
@@ -129,9 +136,11 @@ def _warnings(rows: Rows, train: Rows, test: Rows, schema: Schema, given_test: b
     for index, part in enumerate(schema.targets if schema.is_supervised else ()):
         all_y, y = (each.y.reshape(len(each), -1)[:, index] for each in (rows, train))
         y = y.astype(int) if part.predicts_classes else y
-        warnings += checks.total_warnings(all_y, part) + checks.leak_warnings(x, y, part)
+        warnings += checks.total_warnings(all_y, part) + checks.leak_warnings(
+            x, schema.features, y, part
+        )
         warnings += checks.class_warnings(Rows(x, y), part)
     warnings += checks.spelling_warnings(x, schema) + checks.serial_date_warnings(x)
     if given_test:
-        warnings += checks.copy_warnings(x, cast(Columns, test.x))
+        warnings += checks.copy_warnings(x, cast(Columns, test.x), schema)
     return warnings

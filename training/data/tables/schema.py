@@ -12,6 +12,8 @@ MISSING_WORDS = ("", "?", "na", "n/a", "n.a.", "nan", "null", "<na>", "\\n", *_S
 PLACEHOLDER_WORDS = ("-", "--", "\N{EN DASH}", "\N{EM DASH}", ".", "none", "missing", "unknown")
 TRUE_WORDS = ("true", "t", "yes", "y", "1")
 FALSE_WORDS = ("false", "f", "no", "n", "0")
+# A model stores no category that fewer training rows have, since it could identify a person.
+MIN_CATEGORY_ROWS = 3
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,9 @@ class Column:
         marks_thousands: Whether the other mark stood between thousands.
         is_duration: Whether the numbers are durations, in seconds.
         header: The name as the file spelt it, if that was with padding or in another Unicode form.
+        notation: `scaled` for numbers such as 1.2K, `feet` for 5'11", or `fraction` for 1 1/2.
+        keeps_case: Whether categories that differ only in letter case are different.
+        literal_words: Those of `MISSING_WORDS` that are categories in this column.
     """
 
     name: str
@@ -38,6 +43,17 @@ class Column:
     marks_thousands: bool | None = None
     is_duration: bool | None = None
     header: str | None = None
+    notation: str | None = None
+    keeps_case: bool | None = None
+    literal_words: tuple[str, ...] | None = None
+
+    def __post_init__(self) -> None:
+        if self.literal_words is not None:  # JSON gives a list
+            object.__setattr__(self, "literal_words", tuple(self.literal_words))
+
+    def key(self, label: str) -> str:
+        """What all the spellings of one category have in common."""
+        return label if self.keeps_case else label.lower()
 
 
 @dataclass(frozen=True)
@@ -48,7 +64,7 @@ class Schema:
         target: "" if the model has none.
         missing: The user's own markers of a missing value.
         target_unit: What was written beside each number of the target.
-        target_spelling: The target's other fields of `Column`, if it is a number.
+        target_spelling: The target's other fields of `Column`.
         separator: The separator of a text file.
         parts: If there are several targets, a schema without columns for each.
         weight: The column of row weights, if there is one.
@@ -82,8 +98,9 @@ class Schema:
 
     @property
     def target_column(self) -> Column:
-        """The target, as a column of numbers."""
-        return Column(self.target, "number", unit=self.target_unit, **self.target_spelling or {})
+        """The target, as a column of numbers or of classes."""
+        kind = "category" if self.class_names else "number"
+        return Column(self.target, kind, unit=self.target_unit, **self.target_spelling or {})
 
     @property
     def features(self) -> tuple[Column, ...]:
@@ -117,4 +134,8 @@ class Schema:
 
 
 def _without_unset(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if value is not None}
+    return {
+        name: list(value) if isinstance(value, tuple) else value
+        for name, value in fields.items()
+        if value is not None
+    }

@@ -12,7 +12,8 @@ from keras_lbd.training.data.class_codes import (
     unlike_note,
 )
 from keras_lbd.training.data.tables.kinds import infer_kind
-from keras_lbd.training.data.tables.parsing.cells import Cells
+from keras_lbd.training.data.tables.levels import with_levels
+from keras_lbd.training.data.tables.parsing.cells import Cells, as_labels
 from keras_lbd.training.data.tables.parsing.numbers import read_numbers
 from keras_lbd.training.data.tables.parsing.values import is_missing, read_values, with_spelling
 from keras_lbd.training.data.tables.schema import Column, Schema
@@ -20,38 +21,42 @@ from keras_lbd.training.dataset import TaskName
 from keras_lbd.training.errors import UserError, check_limit
 
 _MOST_SHOWN = 8
+_SPELLING_FIELDS = (
+    "decimal",
+    "marks_thousands",
+    "is_duration",
+    "notation",
+    "keeps_case",
+    "literal_words",
+)
 
 
 def describe_target(cells: Cells, forced_kind: str | None) -> tuple[Schema, str]:
     """A schema that has no columns yet, and a note on how the task was chosen."""
     asked = cells.options.task
-    column = infer_kind(cells, "number" if asked == "regression" else forced_kind)
+    column = infer_kind(cells, "number" if asked == "regression" else forced_kind, not asked)
     if column.kind in ("date", "time") and not asked:
         raise UserError(
             f"The target {cells.name!r} holds {column.kind}s. Turn them into numbers, such as "
             "days since a start, or pass --task classification."
         )
     if column.kind != "number" or (asked == "classification" and not cells.is_numeric):
-        column = Column(cells.name, "category")
+        column = with_levels(cells, Column(cells.name, "category"), forced_kind, is_target=True)
     column = with_spelling(cells, column)
     values = read_values(cells, column)
     present = values[~is_missing(values)]
     _check_enough_rows(len(present), cells)
 
     task, why = (asked, "") if asked else _infer_task(present)
-    class_names = _class_names(cells) if task == "classification" else ()
+    class_names = _class_names(cells, column) if task == "classification" else ()
     if len(class_names) == 1 or (present == present[0]).all():
         raise UserError(
             f"The target {cells.name!r} has only one class or value, {str(present[0])!r}, so "
             "there is nothing to learn. Add rows with other values, or choose another --target."
         )
     schema = Schema(cells.name, task, class_names, cells.options.missing, target_unit=column.unit)
-    if column.kind == "number":
-        spelt = vars(column)
-        names = ("decimal", "marks_thousands", "is_duration")
-        schema = replace(
-            schema, target_spelling={name: spelt[name] for name in names if spelt[name]} or None
-        )
+    spelling = {name: value for name in _SPELLING_FIELDS if (value := getattr(column, name))}
+    schema = replace(schema, target_spelling=spelling or None)
     other = "regression" if task == "classification" else "classification"
     if asked:
         return schema, f"Task: {task}, as --task says."
@@ -69,9 +74,8 @@ def read_target(cells: Cells, schema: Schema) -> tuple[np.ndarray, np.ndarray]:
         y = cells.by_row(read_numbers(cells, schema.target_column))
         labelled = np.flatnonzero(~np.isnan(y))
         return labelled, y[labelled]
-    labels = _class_labels(cells, schema.class_names)
-    index_of = {name.lower(): index for index, name in enumerate(schema.class_names)}
-    indices = np.array([index_of.get(label.lower(), -1) for label in labels], np.int32)
+    labels = _class_labels(cells, schema.target_column, schema.class_names)
+    indices = class_indices(labels, schema, -1)
     cells.refuse(
         (indices < 0) & (labels != ""),
         f"is a label that training never saw. This file has {_some(labels[labels != ''])}, and "
@@ -80,6 +84,13 @@ def read_target(cells: Cells, schema: Schema) -> tuple[np.ndarray, np.ndarray]:
     )
     y = cells.by_row(indices)
     return np.flatnonzero(y >= 0), y[y >= 0]
+
+
+def class_indices(labels: pd.Series, schema: Schema, otherwise: int) -> np.ndarray:
+    """Gives each label's place among the classes."""
+    key = schema.target_column.key
+    index_of = {key(name): index for index, name in enumerate(as_labels(schema.class_names))}
+    return np.array([index_of.get(key(label), otherwise) for label in labels], np.int32)
 
 
 def unlabelled_notes(cells: Cells, labelled: np.ndarray, is_one_of_several: bool) -> list[str]:
@@ -116,27 +127,27 @@ def _infer_task(values: np.ndarray) -> tuple[TaskName, str]:
     return "regression", f"{len(distinct):,} different numbers, {span}"
 
 
-def _class_names(cells: Cells) -> tuple[str, ...]:
+def _class_names(cells: Cells, column: Column) -> tuple[str, ...]:
     """The classes in order, each in its commonest spelling."""
-    labels = _class_labels(cells, ())
+    labels = _class_labels(cells, column, ())
     commonest_first = labels.iloc[np.argsort(-cells.counts, kind="stable")]
     names = commonest_first[commonest_first != ""]
-    names = names[~names.map(str.lower).duplicated()]
+    names = names[~names.map(column.key).duplicated()]
     fix = "Merge rare classes, choose another --target, or pass --task regression for numbers."
     check_limit(len(names), limits.MAX_CLASSES, f"classes in {cells.name!r}", fix)
     if len(names) == cells.counts[labels != ""].sum():
         raise UserError(f"Every row has a class of its own in {cells.name!r}. {fix}")
     if _are_numbers(names):
         return tuple(sorted(names, key=float))
-    return tuple(sorted(names, key=str.lower))
+    return tuple(sorted(names, key=lambda name: (name.lower(), name)))
 
 
-def _class_labels(cells: Cells, class_names: tuple[str, ...]) -> pd.Series:
+def _class_labels(cells: Cells, column: Column, class_names: tuple[str, ...]) -> pd.Series:
     """Among numbered classes, "-" or "unknown" marks a gap; among named ones, it is a name."""
-    without_placeholders = cells.labels.where(cells.texts != "", "")
-    names = pd.Series(class_names) if class_names else without_placeholders[cells.texts != ""]
-    is_numbered = len(names) > 1 and _are_numbers(names)
-    return without_placeholders if is_numbered else cells.labels
+    labels = cells.levels(column)
+    is_named = (cells.texts != "") | labels.str.lower().isin(column.literal_words or ())
+    names = pd.Series(class_names) if class_names else labels[is_named]
+    return labels.where(is_named, "") if len(names) > 1 and _are_numbers(names) else labels
 
 
 def _are_numbers(names: pd.Series) -> bool:

@@ -8,7 +8,7 @@ from keras_lbd.training.data.tables.features import Roles
 from keras_lbd.training.data.tables.parsing.cells import Cells
 from keras_lbd.training.data.tables.schema import Schema
 from keras_lbd.training.data.tables.table import Table
-from keras_lbd.training.data.tables.target import describe_target
+from keras_lbd.training.data.tables.target import class_indices, describe_target
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.settings.table_options import TableOptions
 
@@ -22,10 +22,17 @@ def describe_labels(table: Table, roles: Roles, options: TableOptions) -> Schema
         return schema
     cells = Cells(table, roles.target, options)
     try:
-        names = describe_target(cells, roles.forced_kinds.get(roles.target))[0].class_names
+        described, _ = describe_target(cells, roles.forced_kinds.get(roles.target))
     except UserError:
-        names = ()
-    return replace(schema, target=cells.name, class_names=(*names, _NO_LABEL) if names else ())
+        described = schema
+    if not described.class_names:
+        return replace(schema, target=cells.name)
+    return replace(
+        schema,
+        target=cells.name,
+        class_names=(*described.class_names, _NO_LABEL),
+        target_spelling=described.target_spelling,
+    )
 
 
 def read_labels(table: Table, schema: Schema, options: TableOptions) -> np.ndarray:
@@ -35,5 +42,4 @@ def read_labels(table: Table, schema: Schema, options: TableOptions) -> np.ndarr
     if position is None:
         return np.full(len(table), last, "int32")
     cells = Cells(table, position, options)
-    index_of = {name.lower(): index for index, name in enumerate(schema.class_names)}
-    return cells.by_row(np.array([index_of.get(x.lower(), last) for x in cells.labels], "int32"))
+    return cells.by_row(class_indices(cells.levels(schema.target_column), schema, last))

@@ -9,10 +9,11 @@ from numbers import Real
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from pandas.api.types import infer_dtype, is_bool_dtype, is_float_dtype, is_integer_dtype
 
 from keras_lbd.training.data.tables.parsing.spellings import SPELLINGS, rewritten
-from keras_lbd.training.data.tables.schema import MISSING_WORDS, PLACEHOLDER_WORDS
+from keras_lbd.training.data.tables.schema import MISSING_WORDS, PLACEHOLDER_WORDS, Column
 from keras_lbd.training.data.tables.table import Table
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.settings.table_options import TableOptions
@@ -59,6 +60,20 @@ class Cells:
         """Whether the source itself stores the column as numbers."""
         return is_float_dtype(self._series) or is_integer_dtype(self._series)
 
+    @property
+    def is_categorical(self) -> bool:
+        """Whether the source itself stores the column as categories."""
+        dtype = self.table.cells.iloc[:, self.position].dtype
+        if isinstance(dtype, pd.ArrowDtype):
+            return bool(pa.types.is_dictionary(dtype.pyarrow_dtype))
+        return isinstance(dtype, pd.CategoricalDtype)
+
+    @property
+    def has_own_gaps(self) -> bool:
+        """Whether it is from a DataFrame or Parquet, which need no word for a missing value."""
+        is_parquet = isinstance(self._series.dtype, pd.ArrowDtype)
+        return is_parquet or self.table.origin.name == "the DataFrame"
+
     @cached_property
     def stored_numbers(self) -> np.ndarray:
         """The values that the source stores as numbers, and NaN for the others."""
@@ -85,16 +100,20 @@ class Cells:
 
     @cached_property
     def labels(self) -> pd.Series:
-        """Each value as the name of a category or a class; "" if it is missing."""
-        labels = as_labels(self.words)
-        markers = as_labels(self.options.missing).str.lower()
-        return labels.mask(labels.str.lower().isin([*MISSING_WORDS, *markers]), "")
+        """Each value as a name, before anything is decided about the column; "" if missing."""
+        return self._without(() if self.has_own_gaps else MISSING_WORDS)
+
+    def levels(self, column: Column) -> pd.Series:
+        """Each value as the name of one of the column's categories; "" if it is missing."""
+        return self._without(set(MISSING_WORDS).difference(column.literal_words or ()))
 
     @cached_property
     def texts(self) -> pd.Series:
         """Each value as text to parse; "" if it is missing or only holds the place of a value."""
-        texts = self.words.mask(self.labels.str.lower().isin(["", *PLACEHOLDER_WORDS]), "")
-        return texts if texts.str.isascii().all() else texts.str.translate(_FULL_WIDTH_TO_ASCII)
+        texts = self.words.mask(self._without((*MISSING_WORDS, *PLACEHOLDER_WORDS)) == "", "")
+        if texts.str.isascii().all():
+            return texts
+        return rewritten(texts, SPELLINGS["spaces"]).str.translate(_FULL_WIDTH_TO_ASCII)
 
     @cached_property
     def counts(self) -> np.ndarray:
@@ -125,6 +144,14 @@ class Cells:
         place = self.table.origin.place(self.table.lines[self._rows[row]])
         return f"{place}, column {self.name!r}: {self.words[self._codes[row]][:80]!r} {problem}"
 
+    def _without(self, missing_words: Iterable[str]) -> pd.Series:
+        markers = as_labels(self.options.missing).str.lower()
+        return self._names.mask(self._names.str.lower().isin([*missing_words, *markers]), "")
+
+    @cached_property
+    def _names(self) -> pd.Series:
+        return as_labels(self.words)
+
     @property
     def _rows(self) -> np.ndarray:
         return np.arange(len(self.table)) if self.rows is None else self.rows
@@ -154,8 +181,9 @@ class Cells:
 
 
 def as_labels(words: Iterable[str]) -> pd.Series:
-    """Gives 1, 1.0 and 1,0 one spelling, and likewise 1.5 and 1,5."""
-    return rewritten(pd.Series(words, dtype="str").str.strip(), SPELLINGS["label"])
+    """Gives 1, 1.0 and 1,0 one spelling, and likewise 1.5 and 1,5, and all kinds of space."""
+    rules = [*SPELLINGS["spaces"], *SPELLINGS["label"]]
+    return rewritten(pd.Series(words, dtype="str").str.strip(), rules)
 
 
 def _is_number(value: object) -> bool:

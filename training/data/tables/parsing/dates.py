@@ -41,6 +41,7 @@ def find_date_order(cells: Cells) -> str | None:
 
     A tie that changes a date is refused.
     """
+    _refuse_days_without_a_year(cells)
     if cells.options.date_order:
         return cells.options.date_order
     readings = _readings(cells.texts)
@@ -81,6 +82,17 @@ def looks_like_date(cells: Cells) -> np.ndarray:
 def looks_like_time(cells: Cells) -> np.ndarray:
     """Whether each distinct value is a time of day."""
     return _parse_clock(cells.texts).notna().to_numpy()
+
+
+def _refuse_days_without_a_year(cells: Cells) -> None:
+    """Jan-24 is read as a month, unless the column's numbers end where a month's days do."""
+    numbers = cells.texts.str.extract(r"^[A-Za-z]+[-./ ]+(\d\d?)$", expand=False).astype(float)
+    if numbers.min() >= 1 and 28 <= numbers.max() <= 31 and numbers.nunique() > 12:
+        cells.refuse(
+            numbers.notna(),
+            "could be a month and a year, or a month and a day. Write the column like 2024-01 or "
+            f"2024-01-31, or use --type '{cells.name}=category'.",
+        )
 
 
 def _readings(texts: pd.Series) -> pd.DataFrame:

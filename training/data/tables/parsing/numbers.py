@@ -16,9 +16,6 @@ from keras_lbd.training.data.tables.parsing.spellings import SPELLINGS, rewritte
 from keras_lbd.training.data.tables.schema import Column
 from keras_lbd.training.settings.table_options import DECIMAL_MARKS
 
-MOSTLY = 0.9  # a column is of a kind when this share of its values is
-
-_FEW_UNITS = 3
 _GROUP_MARKS = SPELLINGS["number"]["group_marks"]
 _OTHER_MARK = {".": ",", ",": "."}
 _PASS_A_MARK = "Pass --decimal . or --decimal ,"
@@ -30,8 +27,6 @@ _WRONG_MARK = (
 _SIMPLE_NUMBER = r"^(-?\d+(\.\d+)?([eE][-+]?\d+)?)?$"
 _CLEAR_POINT = r"^-?0\.|\.(\d\d?|\d{4,})$"  # one that cannot mark thousands
 _INFINITY = r"(?i)[-+]?(inf|infinity|∞)"
-_CURRENCY_BEFORE = r"^[-(]?([A-Z]{0,2}[$€£¥₹]|[A-Z]{3} ) ?[-.,\d]"
-_UNIT_AFTER = rf"^[-+(]?\d[\d.,{_GROUP_MARKS}]*([%$€£¥₹°µA-Za-z][^\s\d]{{0,11}}[23]?)$"
 
 
 def read_numbers(cells: Cells, column: Column) -> np.ndarray:
@@ -39,8 +34,7 @@ def read_numbers(cells: Cells, column: Column) -> np.ndarray:
     numbers = simple_numbers(cells, column.decimal)
     if numbers is None:
         numbers = cells.stored_numbers
-        if column.is_duration:
-            numbers = np.where(np.isnan(numbers), durations(cells), numbers)
+        numbers = np.where(np.isnan(numbers), _compound_numbers(cells, column), numbers)
         unread = np.isnan(numbers)
         numbers = np.where(unread, _parse_column(cells, column, unread), numbers)
     if cells.options.missing:
@@ -53,6 +47,16 @@ def read_numbers(cells: Cells, column: Column) -> np.ndarray:
         cells.refuse(
             (np.abs(numbers) > 0) & ~cells.words.str.contains("%"),
             "could be a percentage or a fraction. Write it with a %, like the training values.",
+        )
+    elif column.unit in SPELLINGS["number"]["scale_units"]:
+        cells.refuse(
+            (np.abs(numbers) > 0) & ~cells.words.str.contains(column.unit),
+            f"lacks the {column.unit!r} of the training values, so its scale is unclear. Add it.",
+        )
+    elif column.notation == "feet":
+        cells.refuse(
+            ~np.isnan(numbers) & np.isnan(_compound_numbers(cells, column)),
+            "could be feet, inches or centimetres. Write it like 5'11\".",
         )
     return numbers
 
@@ -73,9 +77,7 @@ def with_decimal_mark(cells: Cells, column: Column) -> Column:
     if simple_numbers(cells) is not None:
         mark = cells.options.decimal or _own_mark(cells)
     else:
-        texts = _written(cells, column.unit)
-        if column.is_duration:
-            texts = texts.where(np.isnan(durations(cells)), "")
+        texts = _written(cells, column).where(np.isnan(_compound_numbers(cells, column)), "")
         mark = cells.options.decimal or _training_mark(cells, _readings(texts))
         marks_thousands = bool(mark and texts.str.contains(_OTHER_MARK[mark], regex=False).any())
     if mark:
@@ -100,35 +102,27 @@ def simple_numbers(cells: Cells, usual_mark: str | None = None) -> np.ndarray | 
     return np.array(pc.if_else(pc.equal(texts, ""), None, texts).cast(pa.float64()))
 
 
-def looks_like_measurements(cells: Cells) -> bool:
-    """Whether many values have fractions or a unit, so that text among them is a mistake."""
-    texts = cells.texts[cells.texts != ""]
-    units = texts.str.extract(_UNIT_AFTER, expand=False).dropna()
-    with_unit = len(units) if units.nunique() <= _FEW_UNITS else 0
-    numbers = texts[looks_like_number(cells)[cells.texts != ""]]
-    with_fraction = numbers.str.contains(r"[.,]\d*[1-9]").sum()
-    return bool(with_unit + with_fraction > len(texts) / 2)
-
-
-def looks_like_number(cells: Cells, unit: str | None = None) -> np.ndarray:
+def looks_like_number(cells: Cells, column: Column | None = None) -> np.ndarray:
     """Whether each distinct value is a number under either decimal mark."""
-    texts = _plain(cells.texts, unit)
+    texts = _plain(cells.texts, column)
     return (_fits(texts, ".") | _fits(texts, ",") | texts.str.fullmatch(_INFINITY)).to_numpy()
 
 
-def shared_unit(cells: Cells) -> str | None:
-    """The unit or currency that is written beside nearly every value, if there is one."""
-    texts = cells.texts[cells.texts != ""]
-    for pattern in (_CURRENCY_BEFORE, _UNIT_AFTER):
-        units = texts.str.extract(pattern, expand=False).value_counts()
-        if len(units) and units.iloc[0] >= MOSTLY * len(texts):
-            return units.index[0].strip()
-    return None
+def _compound_numbers(cells: Cells, column: Column) -> np.ndarray:
+    """Reads the values that have several parts, as 2h 50m and 1 1/2 do. The others are NaN."""
+    if column.is_duration:
+        return durations(cells)
+    if column.notation not in ("feet", "fraction"):
+        return np.full(len(cells.distinct), np.nan)
+    texts = rewritten(cells.texts.str.lower(), SPELLINGS["notation"][column.notation])
+    parts = texts.str.extract(SPELLINGS["mixed_number"])
+    whole, numerator, denominator = parts.iloc[:, 1:].astype(float).to_numpy().T
+    return np.where(parts[0] == "-", -1, 1) * (whole + numerator / denominator)
 
 
 def _parse_column(cells: Cells, column: Column, wanted: np.ndarray) -> np.ndarray:
     unit = column.unit
-    texts = _written(cells, unit).where(wanted, "")
+    texts = _written(cells, column).where(wanted, "")
     readings = _readings(texts)
     cells.refuse(
         (texts != "") & readings.isna().all(axis=1),
@@ -150,16 +144,18 @@ def _parse_column(cells: Cells, column: Column, wanted: np.ndarray) -> np.ndarra
     return numbers
 
 
-def _written(cells: Cells, unit: str | None = None) -> pd.Series:
+def _written(cells: Cells, column: Column | None = None) -> pd.Series:
     """The values that are stored as text; a stored number says nothing about spelling."""
-    return _plain(cells.texts.where(np.isnan(cells.stored_numbers), ""), unit)
+    return _plain(cells.texts.where(np.isnan(cells.stored_numbers), ""), column)
 
 
-def _plain(texts: pd.Series, unit: str | None) -> pd.Series:
-    """Takes off the unit, and writes each kind of minus as a leading hyphen."""
-    if unit:
+def _plain(texts: pd.Series, column: Column | None) -> pd.Series:
+    """Takes off the unit, writes 1.2K as 1.2e3, and each kind of minus as a leading hyphen."""
+    if column and (unit := column.unit):
         bare = texts.str.replace(unit, "", n=1).str.strip(SPELLINGS["padding"])
         texts = bare.mask(texts == unit, unit)
+    if column and column.notation == "scaled":
+        texts = rewritten(texts.str.lower(), SPELLINGS["notation"]["scaled"])
     return rewritten(texts, SPELLINGS["number"]["signs"])
 
 

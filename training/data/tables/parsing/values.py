@@ -19,6 +19,11 @@ _BOOLEANS = {"": ""} | dict.fromkeys(TRUE_WORDS, "true") | dict.fromkeys(FALSE_W
 def with_spelling(cells: Cells, column: Column) -> Column:
     """Adds how a training column is written, so that new rows are read in the same way."""
     if column.kind == "number":
+        if column.is_duration and cells.texts.str.contains(r"(?i)^\d+ ?[hm]").any():
+            cells.refuse(
+                cells.texts.str.fullmatch(r"[\d.,]*[1-9][\d.,]*"),
+                "has no unit, unlike the other durations. Write it like 2h 50m.",
+            )
         return with_decimal_mark(cells, column)
     if column.kind == "date":
         return replace(column, date_order=find_date_order(cells))
@@ -37,7 +42,7 @@ def read_values(cells: Cells, column: Column) -> np.ndarray:
         case "boolean":
             return cells.by_row(_read_booleans(cells))
         case _:
-            return cells.by_row(cells.labels)
+            return cells.by_row(cells.levels(column))
 
 
 def read_features(
@@ -64,10 +69,10 @@ def is_missing(values: np.ndarray) -> np.ndarray:
     return values == "" if values.dtype == object else np.isnan(values)
 
 
-def value_codes(values: np.ndarray) -> np.ndarray:
-    """Numbers the values in order of appearance, ignoring letter case. Missing is a value too."""
+def value_codes(values: np.ndarray, column: Column) -> np.ndarray:
+    """Numbers the column's different values in order of appearance. Missing is a value too."""
     codes, distinct = pd.factorize(values, use_na_sentinel=False)
-    if values.dtype != object:
+    if values.dtype != object or column.keeps_case:
         return codes
     return pd.Series(distinct, dtype="str").str.lower().factorize()[0][codes]
 
