@@ -13,6 +13,7 @@ from keras_lbd.training.evaluation.words import explained, figure, in_words
 from keras_lbd.training.fit.plan import Plan
 from keras_lbd.training.outcome import RunResult
 from keras_lbd.training.pages import html, markdown
+from keras_lbd.training.settings.config import logged_path, with_logged_paths
 from keras_lbd.training.tracking import store
 
 _CAPTIONS = {
@@ -63,7 +64,7 @@ def data_inputs(plan: Plan, tags: Mapping[str, str]) -> dict[str, dict[str, str]
             "name": PurePath(source).name[:200] or source,
             "digest": digest,
             "source_type": "local",
-            "source": json.dumps({"uri": source}),
+            "source": json.dumps({"uri": logged_path(source)}),
             "profile": json.dumps({"num_rows": rows}),
         }
         | schema
@@ -91,7 +92,7 @@ def run_description(plan: Plan, result: RunResult) -> str:
 def model_card(plan: Plan, result: RunResult, pictures: Mapping[str, bytes]) -> str:
     """Gives the page. `pictures` are the run's own plots, so that none is drawn twice."""
     config, dataset = plan.config, plan.dataset
-    settings = config.to_json().items()
+    settings = with_logged_paths(config.to_json()).items()
     return html.render(
         "card",
         title=f"Model card: {PurePath(config.data).name}",

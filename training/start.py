@@ -1,7 +1,7 @@
 """From a user's settings to a finished run. Mistakes in the data show before TensorFlow loads."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,7 +11,7 @@ from keras_lbd.training.data.sources import data_lacks, load_dataset, load_other
 from keras_lbd.training.dataset import Dataset, Inputs
 from keras_lbd.training.libraries import import_tensorflow
 from keras_lbd.training.observer import Observer
-from keras_lbd.training.settings.config import RunConfig
+from keras_lbd.training.settings.config import RunConfig, logged_path, path_settings
 from keras_lbd.training.settings.recipes import follow_recipe, read_recipe_file
 from keras_lbd.training.settings.zoo import backbone, model_of
 
@@ -65,6 +65,7 @@ class Request:
         dataset = load_dataset(config, self.frame, self.test_frame)
         observer.loaded(dataset)
         observer.warn(dataset.warnings)
+        dataset = _without_paths(dataset, config)
         other_inputs = load_other_inputs(config, dataset)
         if source is None:
             return dataset, other_inputs
@@ -75,6 +76,20 @@ class Request:
 
         with_defaults(config, dataset)  # so that a mistake shows before the images are embedded
         return with_backbone(source, config, dataset, other_inputs, observer)
+
+
+def _without_paths(dataset: Dataset, config: RunConfig) -> Dataset:
+    """Shortens the paths in the notes and warnings, which go into the run and its model card."""
+    typed = [x for x in path_settings(vars(config)).values() if logged_path(x) != x]
+    names = {str(form): Path(x).name for x in typed for form in (x, Path(x).expanduser())}
+
+    def shortened(text: str) -> str:
+        for path in sorted(names, key=len, reverse=True):
+            text = text.replace(path, names[path]) if names[path] else text
+        return text
+
+    notes, warnings = (tuple(map(shortened, x)) for x in (dataset.notes, dataset.warnings))
+    return replace(dataset, notes=notes, warnings=warnings)
 
 
 def train(request: Request, observer: Observer) -> "RunResult":

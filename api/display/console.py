@@ -1,5 +1,6 @@
 """Where the command line writes, and how it keeps other libraries' noise out."""
 
+import io
 import json
 import logging
 import os
@@ -11,9 +12,22 @@ from rich.text import Text
 
 from keras_lbd.training.libraries import import_tensorflow
 
+
+class _EscapingConsole(Console):
+    """Writes a character that its stream cannot encode as an escape, as Python's stderr does.
+
+    On Windows, redirected output has a code page that lacks most scripts.
+    """
+
+    def print(self, *objects: Any, **options: Any) -> None:
+        if isinstance(stream := self.file, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+        super().print(*objects, **options)
+
+
 # No markup, so that a column called "[red]" or ":smile:" stays as it is.
-messages = Console(stderr=True, markup=False, emoji=False, highlight=False)
-results = Console(markup=False, emoji=False, highlight=False)
+messages = _EscapingConsole(stderr=True, markup=False, emoji=False, highlight=False)
+results = _EscapingConsole(markup=False, emoji=False, highlight=False)
 
 
 def printable(text: str) -> str:

@@ -3,9 +3,18 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 from contextlib import contextmanager, suppress
 
 import pytest
+
+
+def _stop(process):
+    if sys.platform == "win32":
+        subprocess.run(["taskkill", "/F", "/T", "/PID", str(process.pid)], capture_output=True)
+    else:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGTERM)
 
 
 @pytest.fixture(scope="session")
@@ -23,8 +32,7 @@ def background(shell):
             try:
                 yield process
             finally:
-                with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGTERM)
+                _stop(process)
 
     return start
 

@@ -30,7 +30,10 @@ from keras_lbd.training.run import run
 from keras_lbd.training.settings.config import RunConfig
 from keras_lbd.training.start import Request
 
-pytestmark = pytest.mark.slow
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform == "win32", reason="It sends POSIX signals"),
+]
 
 # Dask serves HTTP on all interfaces even without a dashboard, unless it is told where.
 LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]

@@ -1,7 +1,6 @@
 """`lbd compare` on a fresh store: killed on the way, finished, and reported on."""
 
 import json
-import signal
 import subprocess
 from collections import Counter
 from functools import partial
@@ -38,7 +37,7 @@ def compared(tmp_path_factory, shell, background, make_houses):
     environment = shell.environment() | {"MLFLOW_RUN_ID": client.create_run("0").info.run_id}
     with background(folder, *COMMAND, stderr=subprocess.PIPE, env=environment) as first:
         assert any("finished." in line for line in first.stderr)
-        first.send_signal(signal.SIGKILL)
+        first.kill()
         first.stderr.read()  # ends when the workers, which share it, have gone too
     before = {run.info.run_id for run in choose_runs(client, [], "towns")}
     return folder, client, before, json.loads(shell(folder, *COMMAND).stdout)

@@ -1,10 +1,11 @@
-"""A real tracking server hangs, and later dies, while models train."""
+"""A real tracking server that keeps the artifacts takes a whole run, and hangs and dies."""
 
 import os
 import shutil
 import signal
 import sqlite3
 import sys
+import tempfile
 import time
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
@@ -12,15 +13,21 @@ from pathlib import Path
 import keras
 import mlflow
 import numpy as np
+import pandas as pd
 import pytest
 import requests
 
+import keras_lbd
+from keras_lbd.cli.app import app
 from keras_lbd.models import mlp_classifier
 from keras_lbd.training import MlflowLogger
 from keras_lbd.training.tracking import writer
-from keras_lbd.training.tracking.store import connect
+from keras_lbd.training.tracking.store import connect, read_config
 
-pytestmark = pytest.mark.slow
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform == "win32", reason="It sends POSIX signals"),
+]
 
 X = np.random.default_rng(0).normal(size=(60, 3)).astype("float32")
 Y = X.argmax(axis=1)
@@ -62,6 +69,43 @@ def server(tmp_path, monkeypatch, background, port, empty_store):
 
 def steps(run_id, name):
     return [point.step for point in mlflow.MlflowClient().get_metric_history(run_id, name)]
+
+
+def test_a_whole_run_goes_through_the_server_and_holds_no_path(
+    server, tmp_path, monkeypatch, make_houses
+):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    (private := tmp_path / "secret_project").mkdir()
+    data, test = private / "houses.csv", private / "later.csv"
+    make_houses(150)[["Area (m²)", "town", "price"]].to_csv(data, index=False)
+    make_houses(30, seed=1)[["Area (m²)", "town", "price"]].to_csv(test, index=False)
+    quick = {"epochs": 1, "folds": 1, "hidden": "4", "baselines": False, "explain": False}
+    trained = keras_lbd.train(data, "price", test=test, verbose=False, **quick)
+    assert not any(Path("mlruns/unfinished").iterdir())
+
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path / "elsewhere")
+    client = mlflow.MlflowClient()
+    run = client.get_run(trained.run_id)
+    assert run.info.status == "FINISHED"
+    assert run.info.artifact_uri.startswith("mlflow-artifacts:/")
+    assert keras_lbd.load("latest").run_id == trained.run_id
+    assert [read_config("latest")[name] for name in ("data", "test")] == [str(data), str(test)]
+
+    expected = trained.predict(test)["prediction"]
+    app(["predict", "latest", str(test), "--output", "out.csv"], standalone_mode=False)
+    np.testing.assert_allclose(pd.read_csv("out.csv")["prediction"], expected, rtol=1e-4)
+    logged = client.get_logged_model(run.outputs.model_outputs[0].model_id)
+    for uri in (logged.model_uri, f"runs:/{trained.run_id}/model"):
+        served = mlflow.pyfunc.load_model(uri).predict(pd.read_csv(test).drop(columns="price"))
+        np.testing.assert_allclose(served["prediction"], expected, rtol=1e-4)
+
+    files = [x for x in (tmp_path / "server/mlartifacts").rglob("*") if x.is_file()]
+    assert {"MLmodel", "config.json", "report.html", "model.keras"} <= {x.name for x in files}
+    contents = {str(file): file.read_bytes() for file in files}
+    contents |= {"run": repr(run.to_dictionary()).encode(), "model": repr(logged).encode()}
+    folders = (private.name, f"{tempfile.gettempdir()}/", f"{sys.prefix}/", sys.argv[0])
+    assert not [(name, x) for name in contents for x in folders if x.encode() in contents[name]]
 
 
 def test_a_fit_goes_on_and_each_point_arrives_once(server, monkeypatch, caplog):

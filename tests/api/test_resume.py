@@ -4,6 +4,7 @@ import json
 import re
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -45,6 +46,7 @@ def refused(message, **arguments):
         keras_lbd.train(verbose=False, **arguments)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="It sends POSIX signals")
 def test_a_run_that_is_stopped_twice_ends_like_one_that_never_was(
     store, tmp_path, background, make_houses
 ):

@@ -22,7 +22,7 @@ from keras_lbd.training.settings.config import RunConfig, settings_with
 from keras_lbd.training.settings.fields import Role
 from keras_lbd.training.tracking import store
 from keras_lbd.training.tracking.interrupts import uninterrupted
-from keras_lbd.training.tracking.writer import RunWriter
+from keras_lbd.training.tracking.writer import RunWriter, shortened
 
 # Calls the work on each child, on this machine or on a cluster, as `workers.run_jobs` does.
 RunJobs = Callable[[Callable[[Any], None], Sequence[Any]], Generator[tuple[Any, str | None]]]
@@ -127,7 +127,7 @@ class Comparison:
         query = f"tags.`{_COMPARISON_TAG}` = '{key}'"
         if found := next(store.search_runs(self.client, query, [experiment]), None):
             return found
-        name = base.run_name or f"compare {PurePath(base.data).name}"
+        name = shortened(base.run_name or f"compare {PurePath(base.data).name}")
         return self.client.create_run(experiment, tags={_COMPARISON_TAG: key}, run_name=name)
 
 

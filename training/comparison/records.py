@@ -1,6 +1,7 @@
 """Reads finished runs back from the store, for a summary and a report."""
 
 import json
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
@@ -11,7 +12,7 @@ from mlflow.entities import Run
 from keras_lbd.training.comparison.variants import FIXED_RATE_STRATEGIES
 from keras_lbd.training.data.fingerprints import TRAINING_TAG
 from keras_lbd.training.errors import UserError, suggest
-from keras_lbd.training.settings.config import RunConfig, settings_with
+from keras_lbd.training.settings.config import RunConfig, settings_with, with_logged_paths
 from keras_lbd.training.settings.fields import Role
 from keras_lbd.training.tracking import store
 
@@ -71,13 +72,18 @@ def read_records(client: MlflowClient, runs: Sequence[Run]) -> list[Record]:
     shared = _differing(runs, [each.name for each in fields(RunConfig) if each.name not in unnamed])
     if len({run.data.tags[TRAINING_TAG] for run in runs}) > 1:  # by content; paths may vary
         shared += _differing(runs, ["data"])
+    rows = defaultdict(set)
+    for run in runs:
+        rows[_values(run, shared)].add(run.data.tags[TRAINING_TAG])
     records = []
     for run in runs:
-        params = run.data.params
+        params = with_logged_paths(run.data.params)
         alike = [other for other in runs if _variant(other) == _variant(run)]
         own = _differing(alike, settings_with(Role.VARIANT))
         own = [name for name in own if not (name == "input_rate" and "rate" in own)]
         rest = [f"{name}={params.get(name)}" for name in shared]
+        if len(rows[_values(run, shared)]) > 1:  # files in different folders may have one name
+            rest.append(f"rows={run.data.tags[TRAINING_TAG][:6]}")
         name = " ".join([_variant(run), *(f"{name}={params.get(name)}" for name in own), *rest])
         is_fixed = params["dropout"] in FIXED_RATE_STRATEGIES
         family = " ".join([params["dropout"], *rest]) if is_fixed else name
@@ -88,6 +94,10 @@ def read_records(client: MlflowClient, runs: Sequence[Run]) -> list[Record]:
             Record(run, name, family, int(params["seed"]), metrics, curves, _history(client, run))
         )
     return records
+
+
+def _values(run: Run, names: Sequence[str]) -> tuple[str | None, ...]:
+    return tuple(map(with_logged_paths(run.data.params).get, names))
 
 
 def _differing(runs: Sequence[Run], names: Sequence[str]) -> list[str]:

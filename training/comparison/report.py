@@ -12,12 +12,14 @@ from keras_lbd.training.comparison.summary import Summary
 from keras_lbd.training.data.tables.writing import write_table
 from keras_lbd.training.files import replacing_output, writing_to
 from keras_lbd.training.pages import html
+from keras_lbd.training.settings.config import logged_path, with_logged_paths
 
 
 def write_report(summary: Summary, folder: Path) -> list[Path]:
     """The page and the CSV. If either cannot be written, an earlier report stays as it was."""
     headers, rows = summary.table()
-    params = [record.run.data.params for record in summary.records]
+    # Runs of 0.3.0 and earlier hold their paths in full.
+    params = [with_logged_paths(record.run.data.params) for record in summary.records]
     page = html.render(
         "comparison",
         glossary=html.glossary(headers),
@@ -51,7 +53,7 @@ def _all_runs(summary: Summary) -> pd.DataFrame:
             "variant": record.name,
             "dropout": record.run.data.params["dropout"],
             "seed": record.seed,
-            "data": record.run.data.params["data"],
+            "data": logged_path(record.run.data.params["data"]),
             "held_out_nll": record.run.data.metrics["held_out_nll"],
             **dict(sorted(record.metrics.items())),
         }

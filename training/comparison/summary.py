@@ -16,6 +16,7 @@ from keras_lbd.training.evaluation.scores import Headline
 from keras_lbd.training.pages import markdown
 from keras_lbd.training.tasks import TASKS
 from keras_lbd.training.tasks.base import Task
+from keras_lbd.training.tracking.paths import without_folders
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ def summarise(records: Sequence[Record], failures: Sequence[str] = ()) -> Summar
     for record in sorted(records, key=lambda record: record.run.info.start_time):
         by_seed[record.name][record.seed] = record
     variants = {name: [runs[seed] for seed in sorted(runs)] for name, runs in by_seed.items()}
-    warnings = [*failures, *_mismatches(records, variants)]
+    warnings = [*map(without_folders, failures), *_mismatches(records, variants)]
     task = TASKS[records[0].run.data.tags["task"]]
     metric = task.headline
     chosen, notes = _tune(variants, metric)

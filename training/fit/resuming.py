@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from mlflow import MlflowClient
@@ -24,12 +25,14 @@ def find_unfinished(
     client = store.connect()
     run = _latest(client) if name.strip().lower() == "latest" else store.find_run(client, name)
     _check_stopped(run)
-    stored = store.read_config(run.info.run_id)
+    stored = store.read_config(run.info.run_id, same_files=True)
     given = {name: value for name, value in recipe.items() if value is not None}
     given.pop("run_name", None)
     was, now = (RunConfig.from_settings(each) for each in (stored, stored | given | settings))
     # Files may move, since their content is checked. A setting that had no effect was not stored.
     fixed = (stored.keys() & vars(was).keys()) - set(settings_with(Role.PLACE))
+    if was.backbone and now.backbone and _is_same_file(was.backbone, now.backbone):
+        fixed.discard("backbone")
     for setting, value in vars(was).items():
         if setting in fixed and getattr(now, setting) != value:
             raise UserError(
@@ -42,7 +45,8 @@ def find_unfinished(
             f"Run {run.info.run_id[:8]} was given its data in Python. Give it the same again: "
             f"keras_lbd.train(data, resume={run.info.run_id[:8]!r})."
         )
-    return run, replace(was, **{name: getattr(now, name) for name in settings_with(Role.PLACE)})
+    places = (*settings_with(Role.PLACE), *(["backbone"] if was.backbone else []))
+    return run, replace(was, **{name: getattr(now, name) for name in places})
 
 
 def check_same_data(run: Run, dataset: Dataset) -> None:
@@ -52,6 +56,12 @@ def check_same_data(run: Run, dataset: Dataset) -> None:
             f"The data has changed since run {run.info.run_id[:8]} began. Give it the same data, "
             f"or start a new run from its settings with --config {run.info.run_id[:8]}."
         )
+
+
+def _is_same_file(stored: str, given: str) -> bool:
+    """Says whether two paths name one file. Away from its machine, a run knows only the name."""
+    old, new = Path(stored).expanduser(), Path(given).expanduser()
+    return new.exists() and (old.samefile(new) if old.exists() else old.name == new.name)
 
 
 def _latest(client: MlflowClient) -> Run:

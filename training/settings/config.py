@@ -1,8 +1,10 @@
 """The one description of a run. The command line makes its flags from these fields."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from functools import partial
+from pathlib import PureWindowsPath
 from typing import Any, Self
 
 from keras_lbd.training.errors import UserError, suggest
@@ -293,3 +295,23 @@ class RunConfig:
 def settings_with(role: Role) -> list[str]:
     """Names the settings that have any of the roles."""
     return [each.name for each in fields(RunConfig) if each.metadata["role"] & role]
+
+
+def path_settings(settings: Mapping[str, Any]) -> dict[str, str]:
+    """Picks the settings that are given and may name a file or folder."""
+    names = (*settings_with(Role.PLACE), "backbone")
+    return {name: settings[name] for name in names if settings.get(name)}
+
+
+def with_logged_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the settings as a run may show them, with `logged_path` of each path."""
+    return {**settings, **{name: logged_path(x) for name, x in path_settings(settings).items()}}
+
+
+def logged_path(typed: str) -> str:
+    """Returns a path as a run shows it: only its last part, if it leaves the current folder."""
+    path = PureWindowsPath(typed)  # which reads the separators of every system
+    if not (path.anchor or typed.startswith("~") or ".." in path.parts):
+        return typed
+    # A folder's bare name could be taken for a bundled data set or a preset.
+    return path.name if path.suffix else f"./{path.name}"

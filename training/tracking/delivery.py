@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from mlflow import MlflowClient
 from mlflow.entities import (
@@ -16,7 +18,9 @@ from mlflow.entities import (
     RunTag,
 )
 from mlflow.models import Model
+from mlflow.store.artifact.artifact_repository_registry import get_registered_artifact_repositories
 
+from keras_lbd.training.errors import UserError
 from keras_lbd.training.libraries import environment
 from keras_lbd.training.tracking import database
 from keras_lbd.training.tracking.addresses import store_address, without_passwords
@@ -24,6 +28,19 @@ from keras_lbd.training.tracking.interrupts import uninterrupted
 
 MODEL_URI_TAG = "keras_lbd.model_uri"
 REPLY_SECONDS, _UPLOAD_SECONDS = 8, 60
+
+# MLflow installs none of these. By URI scheme: the modules that it imports, and their packages.
+_CLIENT_LIBRARIES = {
+    **{scheme: {"boto3": "boto3"} for scheme in ("s3", "r2", "b2")},
+    "gs": {"google.cloud.storage": "google-cloud-storage"},
+    "wasbs": {"azure.storage.blob": "azure-storage-blob"},
+    "abfss": {"azure.storage.filedatalake": "azure-storage-file-datalake"},
+    "sftp": {"paramiko": "paramiko", "pysftp": "pysftp"},
+}
+
+
+class MissingLibraryError(UserError):
+    """An artifact store cannot be used until a package is installed."""
 
 
 class Delivery:
@@ -66,7 +83,7 @@ class Delivery:
     def artifacts(self, folder: str | None, tags: dict[str, str]) -> None:
         """The tags follow the files, so that none promises a file that is not there."""
         with briefly():  # a server that hangs is found out before the long wait begins
-            self._client.get_run(self._run_id)
+            check_client_library(self._client.get_run(self._run_id).info.artifact_uri)
             database.keep_files_here(self._run_id)
         with briefly(_UPLOAD_SECONDS):
             self._client.log_artifacts(self._run_id, str(self._files), folder)
@@ -78,6 +95,7 @@ class Delivery:
         client, run_id = self._client, self._run_id
         with briefly():
             run = client.get_run(run_id)
+            check_client_library(run.info.artifact_uri)
             experiment = run.info.experiment_id
             query = f"source_run_id = '{run_id}' and name = '{name}'"
             model = next(iter(client.search_logged_models([experiment], query)), None)
@@ -94,7 +112,8 @@ class Delivery:
                 client.log_batch(run_id, self._scores(run.data.metrics, model), synchronous=True)
         description = Model.load(self._files)
         description.run_id, description.model_id = run_id, model.model_id
-        description.model_uuid, description.artifact_path = model.model_id, model.artifact_location
+        # MLflow would give the model's location here, which in a local store is an absolute path.
+        description.model_uuid, description.artifact_path = model.model_id, "model"
         description.save(self._files / "MLmodel")
         with briefly(_UPLOAD_SECONDS):
             client.log_model_artifacts(model.model_id, str(self._files))
@@ -112,6 +131,26 @@ class Delivery:
         ]
 
 
+def check_client_library(artifact_uri: str) -> None:
+    """Raises `MissingLibraryError` if MLflow lacks the code to reach an artifact store.
+
+    It makes no request.
+    """
+    scheme = urlsplit(artifact_uri).scheme
+    where = f"MLflow keeps these files in {without_passwords(artifact_uri)}"
+    if len(scheme) > 1 and scheme not in get_registered_artifact_repositories():  # C: is a drive
+        raise MissingLibraryError(f"{where}. Install the MLflow plugin for {scheme}:// stores.")
+    libraries = _CLIENT_LIBRARIES.get(scheme, {})
+    try:
+        for module in libraries:
+            import_module(module)
+    except ImportError as error:
+        raise MissingLibraryError(
+            f"{where}, whose client library is missing. Install it with "
+            f"`pip install {' '.join(libraries.values())}`."
+        ) from error
+
+
 @contextmanager
 def briefly(seconds: int = REPLY_SECONDS) -> Iterator[None]:
     """Makes MLflow try a request twice, and not for minutes, unless the user has set otherwise."""
@@ -122,7 +161,11 @@ def briefly(seconds: int = REPLY_SECONDS) -> Iterator[None]:
 
 def failure(error: Exception) -> str:
     """A sentence on why the current store could not be used, without any password in its URI."""
+    if isinstance(error, MissingLibraryError):
+        return str(error)
     text = str(error).strip() or type(error).__name__
+    if isinstance(error, ImportError):
+        text = f"{text.splitlines()[0].rstrip('.')}. Install the package that provides it"
     if "Max retries exceeded" in text and "SSL" not in text:
         text = "it does not answer" if "error responses" not in text else "it answers with errors"
     sentence = f"Cannot use the MLflow store at {store_address()}: {text.splitlines()[0]}"

@@ -21,7 +21,8 @@ from keras_lbd.models.trainer import validation_data_of
 from keras_lbd.training.evaluation.plots.rates import rate_histograms, rates_over_time
 from keras_lbd.training.tasks import task_of
 from keras_lbd.training.tracking import artifacts, store
-from keras_lbd.training.tracking.delivery import briefly
+from keras_lbd.training.tracking.delivery import MissingLibraryError, briefly, check_client_library
+from keras_lbd.training.tracking.outbox import log, unfinished_folder
 from keras_lbd.training.tracking.overview import overview
 from keras_lbd.training.tracking.writer import RunWriter, Writer, metric_name
 
@@ -144,18 +145,23 @@ class MlflowLogger(keras.callbacks.Callback):
             self._abandon()  # of an earlier fit that crashed
         if not _is_chief():
             return Writer()  # it must still compute what the chief does, or the chief would wait
-        if active := mlflow.active_run():
-            writer = RunWriter(mlflow.MlflowClient(), active.info.run_id, owns_run=False)
+        if run := mlflow.active_run():
+            writer = RunWriter(mlflow.MlflowClient(), run.info.run_id, owns_run=False)
         else:
             # Keras tells a callback nothing of a crash. A run left active would swallow the next
             # fit, so this one is not made active, and counts as failed unless the fit ends.
             client = store.connect()
             with briefly():
                 experiment = store.experiment_id(client, self._experiment)
-                with mlflow.start_run(experiment_id=experiment, run_name=self._run_name) as run:
+                with store.start_run(experiment_id=experiment, run_name=self._run_name) as run:
                     writer = RunWriter(client, run.info.run_id)
                 client.update_run(writer.run_id, status="RUNNING")
         self._abandon = weakref.finalize(self, _end_unfinished, writer)
+        if self._log_artifacts:
+            try:
+                check_client_library(run.info.artifact_uri)
+            except MissingLibraryError as error:  # the metrics need no library, so the fit goes on
+                log.warning(f"{error} Until then, this run's files wait in {unfinished_folder()}.")
         return writer
 
     def _log_overview(self, metrics: dict[str, float], epochs_done: int) -> None:

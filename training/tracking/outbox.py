@@ -17,7 +17,7 @@ from mlflow.exceptions import MlflowException
 from keras_lbd.training.files import replacing, writing_to
 from keras_lbd.training.tracking import database
 from keras_lbd.training.tracking.addresses import store_address
-from keras_lbd.training.tracking.delivery import Delivery, briefly, failure
+from keras_lbd.training.tracking.delivery import Delivery, MissingLibraryError, briefly, failure
 from keras_lbd.training.tracking.interrupts import uninterrupted
 
 FORMAT_VERSION = 1
@@ -89,6 +89,7 @@ class Outbox:
 
         If the store is away, all wait. A write that fails by itself holds up no other. It is given
         up at once if it is refused, and else after the last tries of a few commands.
+        One that needs a missing library waits until that is installed.
         """
         problem = None
         for path in self.waiting():
@@ -105,7 +106,7 @@ class Outbox:
                 if state == "deleted":
                     self.give_up_all()
                     return None
-                if not (
+                if isinstance(error, MissingLibraryError | ImportError) or not (
                     _is_hopeless(error)
                     or (is_last_try and self._count_failure(path) >= _MOST_FAILURES)
                 ):

@@ -10,11 +10,17 @@ from mlflow.entities import Run
 from mlflow.exceptions import MlflowException
 
 from keras_lbd.training.errors import UserError
-from keras_lbd.training.settings.config import RunConfig
+from keras_lbd.training.settings.config import RunConfig, with_logged_paths
 from keras_lbd.training.tracking import store
-from keras_lbd.training.tracking.delivery import REPLY_SECONDS, briefly, failure
+from keras_lbd.training.tracking.delivery import (
+    REPLY_SECONDS,
+    briefly,
+    check_client_library,
+    failure,
+)
 from keras_lbd.training.tracking.interrupts import uninterrupted
-from keras_lbd.training.tracking.writer import RunWriter
+from keras_lbd.training.tracking.paths import remember_paths
+from keras_lbd.training.tracking.writer import RunWriter, shortened
 
 
 @contextmanager
@@ -31,10 +37,10 @@ def tracked(
             writer = _open(client, config, tags, resumed)
         writer.unused_params = unused
         stored = {name: value for name, value in config.to_json().items() if name not in unused}
-        writer.documents({store.CONFIG_FILE: stored})
-        writer.params(
-            {name: v for name in stored if (v := vars(config).get(name)) not in (None, ())}
-        )
+        remember_paths(writer.run_id, stored)
+        writer.documents({store.CONFIG_FILE: with_logged_paths(stored)})
+        values = with_logged_paths(vars(config))
+        writer.params({name: v for name in stored if (v := values.get(name)) not in (None, ())})
         yield writer
         status = "FINISHED"
     except KeyboardInterrupt:
@@ -65,9 +71,9 @@ def _end(writer: RunWriter, status: str) -> None:
 def _start(client: MlflowClient, config: RunConfig, tags: Mapping[str, str]) -> RunWriter:
     experiment = store.experiment_id(client, config.experiment)
     store.check_takes_files(client, experiment)
-    active = mlflow.start_run(
+    active = store.start_run(
         experiment_id=experiment,
-        run_name=config.run_name or f"{PurePath(config.data).name}-{config.dropout}",
+        run_name=shortened(config.run_name or f"{PurePath(config.data).name}-{config.dropout}"),
         nested=mlflow.active_run() is not None,
         tags={"dropout": config.dropout, "model": config.model, **tags},
     )
@@ -79,6 +85,7 @@ def _start(client: MlflowClient, config: RunConfig, tags: Mapping[str, str]) -> 
 
 
 def _reopen(client: MlflowClient, run: Run) -> RunWriter:
+    check_client_library(run.info.artifact_uri)
     writer = RunWriter(client, run.info.run_id)  # first, since it refuses a run that is alive
     try:
         run = client.get_run(writer.run_id)

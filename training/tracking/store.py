@@ -3,9 +3,10 @@
 import hashlib
 import os
 import re
+import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,19 @@ from mlflow.entities import Experiment, Run
 from mlflow.exceptions import MlflowException
 
 from keras_lbd.training.errors import UserError
+from keras_lbd.training.settings.config import logged_path
 from keras_lbd.training.settings.recipes import read_recipe_file
 from keras_lbd.training.tracking import database
 from keras_lbd.training.tracking.addresses import is_server, store_address, without_passwords
-from keras_lbd.training.tracking.delivery import REPLY_SECONDS, briefly, failure
+from keras_lbd.training.tracking.delivery import (
+    REPLY_SECONDS,
+    briefly,
+    check_client_library,
+    failure,
+)
 from keras_lbd.training.tracking.interrupts import uninterrupted
 from keras_lbd.training.tracking.outbox import catch_up
+from keras_lbd.training.tracking.paths import recall_paths
 
 MODEL_TAG = "keras_lbd.has_model"
 VARIANT_TAG = "variant"  # on the children of a comparison
@@ -34,6 +42,8 @@ CONFIG_FILE = "config.json"
 CURVES_FILE = "curves.json"
 EXPLANATION_FILE = "explanation.json"
 CONFUSION_FILE = "confusion_matrix.json"
+
+_SOURCE_TAG, _GIT_REMOTE_TAG = "mlflow.source.name", "mlflow.source.git.repoURL"
 
 
 def connect() -> MlflowClient:
@@ -72,8 +82,9 @@ def experiment_id(client: MlflowClient, name: str | None) -> str:
 
 
 def check_takes_files(client: MlflowClient, experiment: str) -> None:
-    """Refuses an experiment whose files only a server could take, if there is none."""
+    """Refuses an experiment to whose artifact store this process could send no file."""
     found = client.get_experiment(experiment)
+    check_client_library(found.artifact_location or "")
     is_proxied = (found.artifact_location or "").startswith(database.PROXIED)
     if is_proxied and not (is_server() or database.current_file()):
         raise UserError(
@@ -81,6 +92,17 @@ def check_takes_files(client: MlflowClient, experiment: str) -> None:
             "direct connection to its database. Set MLFLOW_TRACKING_URI to that server, or name "
             "another --experiment."
         )
+
+
+def start_run(**arguments: Any) -> mlflow.ActiveRun:
+    """Calls `mlflow.start_run`, and keeps this machine's paths out of the tags that it adds."""
+    program = {_SOURCE_TAG: Path(sys.argv[0]).name} if sys.argv and sys.argv[0] else {}
+    run = mlflow.start_run(**arguments | {"tags": program | arguments.get("tags", {})})
+    remote = run.data.tags.get(_GIT_REMOTE_TAG, "")
+    if remote.startswith("file:") or logged_path(remote) != remote:  # a clone of a local folder
+        with suppress(MlflowException):
+            mlflow.set_tag(_GIT_REMOTE_TAG, Path(remote).name)
+    return run
 
 
 def all_experiments(client: MlflowClient) -> Iterator[Experiment]:
@@ -151,7 +173,7 @@ def _source_run(uri: str, where: str) -> str:
     try:
         with briefly():
             run_id = mlflow.models.get_model_info(uri).run_id
-    except (MlflowException, OSError) as error:
+    except (MlflowException, OSError, ImportError) as error:
         reason = without_passwords(str(error).splitlines()[0])
         raise UserError(f"There is no model {uri!r} {where} ({reason}).") from error
     if not run_id:
@@ -159,11 +181,12 @@ def _source_run(uri: str, where: str) -> str:
     return run_id
 
 
-def read_config(name: str) -> dict[str, Any]:
-    """Reads the settings that a run was trained with."""
+def read_config(name: str, same_files: bool = False) -> dict[str, Any]:
+    """Reads the settings that a run was trained with. `recall_paths` explains `same_files`."""
     client = connect()
-    with downloaded(client, find_run(client, name), CONFIG_FILE) as copy:
-        return read_recipe_file(copy)
+    run = find_run(client, name)
+    with downloaded(client, run, CONFIG_FILE) as copy:
+        return recall_paths(run.info.run_id, read_recipe_file(copy), same_files)
 
 
 def test_metrics(run: Run) -> dict[str, float]:
@@ -175,6 +198,7 @@ def test_metrics(run: Run) -> dict[str, float]:
 @contextmanager
 def downloaded(client: MlflowClient, run: Run, artifact: str) -> Iterator[Path]:
     """A temporary copy of one of a run's artifacts."""
+    check_client_library(run.info.artifact_uri)
     with tempfile.TemporaryDirectory() as folder:
         try:
             path = client.download_artifacts(run.info.run_id, artifact, folder)

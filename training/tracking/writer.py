@@ -1,5 +1,6 @@
 """Writes to a run in a way that an outage of the store neither stops nor loses."""
 
+import hashlib
 import json
 import os
 import re
@@ -24,7 +25,8 @@ from keras_lbd.training.tracking import store
 from keras_lbd.training.tracking.delivery import MODEL_URI_TAG, briefly
 from keras_lbd.training.tracking.outbox import Outbox, log, mark_store, unfinished_folder
 
-_LONGEST_TAG = 5000
+_MAX_NAME, _MAX_PARAM_VALUE, _MAX_TAG_VALUE = 250, 6000, 5000
+_MAX_FILE_NAME = 60  # of up to four bytes each
 _LEAST_PAUSE_SECONDS = 5
 _PAUSE_PER_SECOND_LOST = 10  # so a server that hangs costs training a tenth of its time at most
 
@@ -38,25 +40,24 @@ class Writer:
 
     def __init__(self) -> None:
         self.logged: dict[str, dict[int, float]] = {}  # by name and step, before a resume
+        self._keys: dict[tuple[str, str], str] = {}  # the name that took each key, by kind and key
 
     def metrics(self, metrics: Mapping[str, float], step: int = 0) -> None:
-        """Logs in one batch. A name that MLflow refuses would lose it, so names are cleaned."""
-        values = {}
-        for name, value in metrics.items():
-            name = metric_name(name)
-            while name in values:  # two classes, such as + and ?, may be cleaned alike
-                name += "_"
-            values[name] = float(value)
+        """Logs in one batch."""
+        values = {self._key("metric", name): float(value) for name, value in metrics.items()}
         values = {name: v for name, v in values.items() if step not in self.logged.get(name, ())}
         self._post("metrics", values=values, time=_now(), step=step)
 
     def params(self, params: Mapping[str, Any]) -> None:
         """Logs those that the run does not have yet."""
-        self._post("params", values={name: str(value)[:6000] for name, value in params.items()})
+        texts = {name: _storable(str(value))[:_MAX_PARAM_VALUE] for name, value in params.items()}
+        self._post("params", values={self._key("param", name): x for name, x in texts.items()})
 
     def tags(self, tags: Mapping[str, str]) -> None:
         """Sets tags on the run."""
-        self._post("tags", values={name: value[:_LONGEST_TAG] for name, value in tags.items()})
+        self._post(
+            "tags", values={self._key("tag", name): tag_value(x) for name, x in tags.items()}
+        )
 
     def inputs(self, datasets: Mapping[str, Mapping[str, str]]) -> None:
         """Logs the fields of MLflow's `Dataset`, by what the rows were used for."""
@@ -71,9 +72,10 @@ class Writer:
     def figures(self, figures: Mapping[str, Figure], prefix: str = "") -> dict[str, bytes]:
         """Logs each as `plots/NAME.png`, and gives the pictures."""
         with self.files("artifacts", folder=f"{prefix}plots", tags={}) as folder:
+            files = {name: folder / f"{_file_name(name)}.png" for name in figures}
             for name, figure in figures.items():
-                figure.savefig(folder / f"{name}.png")
-            return {name: (folder / f"{name}.png").read_bytes() for name in figures}
+                figure.savefig(files[name], format="png")
+            return {name: file.read_bytes() for name, file in files.items()}
 
     def text(self, name: str, text: str) -> None:
         """Logs one file."""
@@ -91,6 +93,13 @@ class Writer:
 
     def end(self, status: str | None) -> None:
         """Lets go of the run, and gives it any final status, unless it is someone else's."""
+
+    def _key(self, kind: str, name: str) -> str:
+        """Returns a valid key that no other name has. One invalid key would lose its batch."""
+        candidate = name
+        while self._keys.setdefault((kind, key := metric_name(candidate)), name) != name:
+            candidate += "_"  # two classes, such as + and ?, may be cleaned alike
+        return key
 
     def _post(self, kind: str, **arguments: Any) -> None:
         pass
@@ -156,7 +165,7 @@ class RunWriter(Writer):
         with suppress(MlflowException, OSError), briefly():
             root = self.client.get_run(self.run_id).info.artifact_uri
             path = Path(url2pathname(root.removeprefix("file://")), artifact)
-            return Path(os.path.relpath(path)) if path.is_file() else None
+            return _relative_if_possible(path) if path.is_file() else None
         return None
 
     def end(self, status: str | None) -> None:
@@ -195,9 +204,46 @@ class RunWriter(Writer):
 
 
 def metric_name(name: str) -> str:
-    """`name` with only the characters that MLflow allows on every system."""
+    """Returns `name` as MLflow allows it on every system, for a metric, a param or a tag."""
     parts = (re.sub(r"[^\w\- .]", "_", part).strip(". ") or "_" for part in name.split("/"))
-    return "/".join(parts)[:250]
+    cleaned = "/".join(parts)
+    return cleaned if len(cleaned) <= _MAX_NAME else _with_digest(cleaned, name, _MAX_NAME)
+
+
+def shortened(name: str) -> str:
+    """Cuts the name of a run or a model to a length that every store takes."""
+    name = _storable(name)
+    return name if len(name) <= _MAX_NAME else _with_digest(name, name, _MAX_NAME)
+
+
+def tag_value(value: str) -> str:
+    """Returns as much of a tag's value as every store takes."""
+    return _storable(value)[:_MAX_TAG_VALUE]
+
+
+def _file_name(name: str) -> str:
+    """A plot may be named after a column, which can be long and hold any character."""
+    cleaned = re.sub(r'[\x00-\x1f/\\:*?"<>|]', "_", _storable(name))
+    is_fit = cleaned == name and len(name) <= _MAX_FILE_NAME
+    return name if is_fit else _with_digest(cleaned, name, _MAX_FILE_NAME)
+
+
+def _with_digest(cleaned: str, original: str, length: int) -> str:
+    """Cuts a name, and ends it with a digest so that names with the same start stay apart."""
+    digest = hashlib.sha256(original.encode(errors="backslashreplace")).hexdigest()[:10]
+    return f"{cleaned[: length - len(digest) - 1]}-{digest}"
+
+
+def _storable(text: str) -> str:
+    """Databases refuse NUL, and the surrogates that stand for a file name's invalid bytes."""
+    return re.sub(r"[\x00\ud800-\udfff]", "\N{REPLACEMENT CHARACTER}", text)
+
+
+def _relative_if_possible(path: Path) -> Path:
+    try:
+        return Path(os.path.relpath(path))
+    except ValueError:  # on Windows, no relative path leads to another drive
+        return path
 
 
 def _now() -> int:

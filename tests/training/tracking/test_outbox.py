@@ -1,15 +1,19 @@
 """No write that can never succeed holds up the others, or is tried for ever."""
 
 import sqlite3
+import sys
 from contextlib import closing
 from pathlib import Path
 
 import pytest
+from matplotlib.figure import Figure
 
 from keras_lbd.training.errors import UserError
+from keras_lbd.training.settings.config import RunConfig
 from keras_lbd.training.tracking import store as stores
 from keras_lbd.training.tracking.addresses import without_passwords
 from keras_lbd.training.tracking.outbox import Outbox, mark_store, unfinished_folder
+from keras_lbd.training.tracking.runs import tracked
 from keras_lbd.training.tracking.writer import RunWriter
 
 
@@ -42,6 +46,65 @@ def test_files_that_cannot_be_stored_hold_up_nothing_and_are_given_up(store, cap
         assert bool(waiting()) == is_waiting
     (kept,) = Path("mlruns/unfinished").glob("*/refused/*/note.txt")
     assert str(kept.parent) in caplog.text
+
+
+def test_no_name_or_value_loses_its_batch_or_takes_the_place_of_another(store):
+    names = ["loss", "+", "?", "a/../b", "", "\udcff", *("長" * 300 + end for end in "ab+?")]
+    writer = RunWriter(store, store.create_run("0").info.run_id)
+    writer.metrics({name: number for number, name in enumerate(names)})
+    writer.metrics({"?": 2}, step=1)
+    writer.params({name: f"{number}\0\udcff" * 9000 for number, name in enumerate(names)})
+    writer.tags({name: f"{number}\0\udcff" * 9000 for number, name in enumerate(names)})
+    writer.figures({name: Figure((1, 1)) for name in names})
+    writer.end("FINISHED")
+    data = store.get_run(writer.run_id).data
+    assert sorted(data.metrics.values()) == list(range(len(names)))
+    for values in (data.params, data.tags):
+        firsts = sorted(x[0] for name, x in values.items() if not name.startswith("mlflow."))
+        assert "".join(firsts) == "0123456789"
+    assert len(store.list_artifacts(writer.run_id, "plots")) == len(names)
+
+
+@pytest.mark.parametrize(
+    ("location", "fix"),
+    [
+        ("s3://bucket/runs", "pip install boto3"),
+        ("gs://bucket/runs", "pip install google-cloud-storage"),
+        ("unheard-of://bucket/runs", "MLflow plugin"),
+    ],
+)
+def test_a_missing_client_library_is_named_and_its_files_wait(store, monkeypatch, location, fix):
+    for module in ("boto3", "google.cloud.storage"):
+        monkeypatch.setitem(sys.modules, module, None)  # so that no request can be made
+    experiment = store.create_experiment("remote", location)
+    with pytest.raises(UserError, match=fix), tracked(RunConfig(experiment="remote"), (), {}, None):
+        pass
+    assert not store.search_runs([experiment])
+
+    writer = RunWriter(store, store.create_run(experiment).info.run_id)
+    writer.text("note.txt", "kept")
+    writer.end("FINISHED")
+    for _ in range(4):
+        stores.connect()
+    assert len(waiting()) == 1
+    with closing(sqlite3.connect("mlflow.db")) as database, database:
+        database.execute("UPDATE runs SET artifact_uri = ?", [str(Path("reachable").absolute())])
+    stores.connect()
+    assert Path("reachable/note.txt").read_text() == "kept"
+
+
+def test_a_file_on_another_drive_is_given_by_its_whole_path(store, monkeypatch):
+    def across_drives(path):
+        raise ValueError("path is on mount 'D:', start on mount 'C:'")
+
+    writer = RunWriter(store, store.create_run("0").info.run_id)
+    writer.text("note.txt", "kept")
+    writer.end("FINISHED")
+    with monkeypatch.context() as patch:
+        patch.setattr("os.path.relpath", across_drives)
+        found = writer.local_file("note.txt")
+    assert found.is_absolute()
+    assert found.read_text() == "kept"
 
 
 def test_a_run_that_is_deleted_meanwhile_is_mentioned_once(store, caplog):
