@@ -1,13 +1,14 @@
 """Opens the model that `RUN` names, as soon as a cold start allows."""
 
-import multiprocessing
 import sys
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from keras_lbd.display import console
+from keras_lbd.training.comparison.workers import Worker
 from keras_lbd.training.libraries import import_tensorflow
 from keras_lbd.training.predict.locate import Located, is_likely_in_store, locate_model
 
@@ -37,13 +38,10 @@ def _import_opener() -> Callable[[Located], "TrainedModel"]:
 
 def _locate_aside(run: str, folder: Path) -> Located:
     """MLflow and TensorFlow each take seconds to import, so each gets a process."""
-    from pebble import ProcessPool
-
-    pool = ProcessPool(1, initializer=console.quieten, context=multiprocessing.get_context("spawn"))
+    worker = Worker(partial(locate_model, folder=folder), setup=console.quieten)
     try:
-        pending = pool.schedule(locate_model, [run, folder])
+        worker.submit(run)
         _import_opener()
-        return pending.result()
+        return worker.result()
     finally:
-        pool.stop()
-        pool.join()
+        worker.stop()

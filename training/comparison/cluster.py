@@ -6,7 +6,6 @@ which nothing can stop. So a task only watches over a process that does the job.
 
 import multiprocessing
 import pickle
-import threading
 import time
 import uuid
 import warnings
@@ -16,12 +15,12 @@ from concurrent.futures import CancelledError
 from contextlib import suppress
 from functools import partial
 from importlib.metadata import version
+from multiprocessing.connection import wait
 from typing import Any
 from urllib.parse import urlsplit
 
 import distributed
 import requests
-from pebble import ProcessPool
 
 from keras_lbd.training.comparison import workers
 from keras_lbd.training.errors import UserError
@@ -139,8 +138,7 @@ class _Pool:
 
     def __init__(self, work: bytes, setup: Callable[[], None]) -> None:
         self._work, self._setup = work, setup
-        self._processes: ProcessPool | None = None
-        self._lock = threading.Lock()
+        self._idle: list[workers.Worker] = []
 
     def __sizeof__(self) -> int:
         return len(self._work)  # for Dask's accounts of memory and transfers
@@ -152,21 +150,21 @@ class _Pool:
         """Raises if the process dies, for Dask to try again: its machine may be shutting down."""
         host = distributed.get_worker()
         task = host.state.tasks[host.get_current_task()]
-        with self._lock:
-            if self._processes is None or not self._processes.active:
-                multiprocessing.current_process().daemon = False  # a daemon may start no process
-                work = partial(_call, self._work)
-                self._processes = workers.start_pool(work, self._setup, host.state.nthreads)
-                weakref.finalize(self, self._processes.stop)
-            future = self._processes.schedule(workers.do_job, [job])
-        while not future.done():
+        multiprocessing.current_process().daemon = False  # a daemon may start no process
+        try:
+            worker = self._idle.pop()  # atomic, so no two of Dask's threads get the same one
+        except IndexError:
+            work = partial(_call, self._work)
+            worker = workers.training_worker(work, self._setup, host.state.nthreads)
+            weakref.finalize(self, worker.stop)
+        worker.submit(job)
+        while not wait([worker.connection], _POLL_SECONDS):
             if task.state == "cancelled" or host.status == distributed.Status.closing:
-                future.cancel()  # which kills its process
+                worker.stop()
                 raise ChildProcessError("It was stopped.")
-            time.sleep(_POLL_SECONDS)
-        if future.exception():
-            raise ChildProcessError(workers.outcome(future))
-        return future.result()
+        error = worker.result()
+        self._idle.append(worker)
+        return error
 
 
 def _call(work: bytes, job: bytes) -> None:

@@ -2,54 +2,117 @@
 
 import multiprocessing
 import os
+import pickle
+import signal
 import threading
+from collections import deque
 from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import Future, as_completed
+from contextlib import suppress
+from functools import partial
+from multiprocessing.connection import wait
 from typing import Any
 
-from pebble import ProcessExpired, ProcessPool
+# A process is used again, since starting TensorFlow is slow, but its old graphs pile up.
+_JOBS_PER_PROCESS = 6
+_STOP_SECONDS = 3  # how long a process may take to end, before it is killed
 
-# A worker is used again, since starting TensorFlow is slow, but its old graphs pile up.
-_JOBS_PER_WORKER = 6
 
+class Worker:
+    """Calls `work` on one job at a time, in a process that it replaces when that dies.
 
-_work: list[Callable[[Any], None]] = []  # in a worker, which gets it and its data only once
+    The standard library's pools cannot stop a running job, and lose all jobs when a process dies.
+
+    Args:
+        work: Takes a job. It is sent, with its data, only once to each process.
+        setup: Is called in each new process, before `work` is loaded there.
+    """
+
+    def __init__(self, work: Callable[[Any], Any], setup: Callable[[], Any]) -> None:
+        self._work, self._setup = work, setup
+        self._process: Any = None
+        self._jobs_done = 0
+        self.connection: Any = None  # readable once the job has ended, or the process has
+
+    def submit(self, job: Any) -> None:
+        """Starts a job. Its `result` must be taken before the next is submitted."""
+        messages = [job]
+        if not (self._process and self._process.is_alive()):
+            self._start()
+            messages = [self._setup, self._work, job]
+        with suppress(ConnectionError):  # the process has died, which `result` will report
+            for message in messages:
+                self.connection.send(message)
+
+    def result(self) -> Any:
+        """Waits for the job, and returns or raises what `work` did.
+
+        Raises:
+            ChildProcessError: If the process died, or could not start.
+        """
+        try:
+            value, error = self.connection.recv()
+        except (EOFError, ConnectionError):
+            self._process.join(_STOP_SECONDS)
+            code = self._process.exitcode
+            self.stop()
+            raise ChildProcessError(
+                f"Its process ended with code {code}. Was memory short?"
+            ) from None
+        self._jobs_done += 1
+        if error or self._jobs_done == _JOBS_PER_PROCESS:
+            self.stop()
+        if error:
+            raise error
+        return value
+
+    def stop(self) -> None:
+        """Ends the process, and any job that it is running."""
+        if process := self._process:
+            process.terminate()
+            process.join(_STOP_SECONDS)
+            process.kill()
+            process.join()
+            self.connection.close()
+            self._process = None
+
+    def _start(self) -> None:
+        self.stop()
+        context = multiprocessing.get_context("spawn")  # TensorFlow does not survive a fork
+        self.connection, theirs = context.Pipe()
+        process = context.Process(target=_serve, args=(theirs,), daemon=True)
+        with theirs:  # once only the process holds this end, its death ends the connection
+            process.start()
+        self._process, self._jobs_done = process, 0
 
 
 def run_jobs(
     work: Callable[[Any], None], jobs: Sequence[Any], processes: int, setup: Callable[[], None]
 ) -> Generator[tuple[Any, str | None]]:
     """Gives each job as it ends, with its error's text or None. Closing this stops them all."""
-    pool = start_pool(work, setup, max(min(processes, len(jobs)), 1))
+    size = min(processes, len(jobs))
+    workers = [training_worker(work, setup, size) for _ in range(size)]
+    waiting, running = deque(jobs), dict[Worker, Any]()
     try:
-        pending: dict[Any, Any] = {pool.schedule(do_job, [job]): job for job in jobs}
-        for future in as_completed(pending):
-            yield pending[future], outcome(future)
+        while waiting or running:
+            for worker in workers:
+                if waiting and worker not in running:
+                    running[worker] = waiting.popleft()
+                    worker.submit(running[worker])
+            ready = wait([worker.connection for worker in running])
+            for worker in [each for each in running if each.connection in ready]:
+                try:
+                    error = worker.result()
+                except ChildProcessError as crash:
+                    error = str(crash)
+                yield running.pop(worker), error
     finally:
-        pool.stop()
-        pool.join()
+        for worker in workers:
+            worker.stop()
 
 
-def start_pool(work: Callable[[Any], None], setup: Callable[[], None], size: int) -> ProcessPool:
-    """Makes a pool whose `do_job` calls `work`. It replaces a worker that dies."""
-    context = multiprocessing.get_context("spawn")  # TensorFlow does not survive a fork
-    return ProcessPool(size, _JOBS_PER_WORKER, _prepare, (work, setup, size), context)
-
-
-def do_job(job: Any) -> str | None:
-    """Runs in a worker, and returns an error as text, since not every error can be pickled."""
-    try:
-        _work[0](job)
-    except Exception as error:
-        return f"{type(error).__name__}: {error}"
-    return None
-
-
-def outcome(future: Future[str | None]) -> str | None:
-    """Says why a finished job failed, or gives None."""
-    if isinstance(error := future.exception(), ProcessExpired):
-        return f"Its process ended with code {error.exitcode}. Was memory short?"
-    return f"Its process could not start: {error}" if error else future.result()
+def training_worker(work: Callable[[Any], None], setup: Callable[[], None], count: int) -> Worker:
+    """Makes one of `count` workers that share a machine. A job's result is its error or None."""
+    return Worker(partial(_error_of, work), partial(_prepare, setup, count))
 
 
 def share_gpus() -> None:
@@ -58,15 +121,45 @@ def share_gpus() -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
-def _prepare(work: Callable[[Any], None], setup: Callable[[], None], processes: int) -> None:
+def _serve(connection: Any) -> None:
+    """Runs in a worker's process, until that is stopped."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # after Ctrl-C, the parent stops its workers
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    with suppress(EOFError, ConnectionError):  # the parent has gone
+        # All is read first, so that the parent does not wait for the slow imports of the setup.
+        setup, work, job = (connection.recv_bytes() for _ in range(3))
+        try:
+            pickle.loads(setup)()
+            call = pickle.loads(work)
+        except Exception as error:
+            connection.send((None, ChildProcessError(f"Its process could not start: {error}")))
+            return
+        del work  # a second copy of the data
+        while True:
+            try:
+                reply: tuple[Any, Exception | None] = call(pickle.loads(job)), None
+            except Exception as error:
+                reply = None, error
+            connection.send(reply)
+            job = connection.recv_bytes()
+
+
+def _error_of(work: Callable[[Any], None], job: Any) -> str | None:
+    """Returns a job's error as text, since not every error can be pickled."""
+    try:
+        work(job)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return None
+
+
+def _prepare(setup: Callable[[], None], processes: int) -> None:
     if processes > 1:
         threads = max((os.cpu_count() or 1) // processes, 1)
         for name in ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "OMP_NUM_THREADS"):
             os.environ.setdefault(name, str(threads))
     share_gpus()
     setup()
-    _work.append(work)
 
 
 def _exit_with_parent() -> None:

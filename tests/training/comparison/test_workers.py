@@ -1,6 +1,10 @@
+import multiprocessing
 import os
+from functools import partial
 
-from keras_lbd.training.comparison.workers import run_jobs
+import pytest
+
+from keras_lbd.training.comparison.workers import Worker, run_jobs
 
 
 def test_an_error_or_a_crash_costs_one_job():
@@ -9,3 +13,32 @@ def test_an_error_or_a_crash_costs_one_job():
     assert outcomes.pop(jobs[0]) == "ZeroDivisionError: division by zero"
     assert "ended with code 3" in outcomes.pop(jobs[2])
     assert outcomes == {"1": None, "2": None, "3": None}
+
+
+def test_closing_stops_the_running_jobs_and_starts_no_other(tmp_path):
+    endless, later = "__import__('time').sleep(600)", f"open({str(tmp_path / 'late')!r}, 'w')"
+    before = set(multiprocessing.active_children())
+    outcomes = run_jobs(eval, [endless, "1", later], 2, os.getpid)
+    assert next(outcomes) == ("1", None)
+    outcomes.close()
+    assert set(multiprocessing.active_children()) <= before
+    assert not (tmp_path / "late").exists()
+
+
+def test_a_setup_that_fails_is_reported_for_each_job():
+    outcomes = dict(run_jobs(eval, ["1", "2"], 1, partial(int, "x")))
+    assert ["could not start: invalid literal" in x for x in outcomes.values()] == [True, True]
+
+
+def test_a_worker_returns_values_raises_errors_and_renews_its_process():
+    worker, ids = Worker(eval, os.getpid), []
+    try:
+        for _ in range(7):
+            worker.submit("__import__('os').getpid()")
+            ids.append(worker.result())
+        worker.submit("1 / 0")
+        with pytest.raises(ZeroDivisionError):
+            worker.result()
+    finally:
+        worker.stop()
+    assert [each == ids[0] for each in ids] == [True] * 6 + [False]
