@@ -11,6 +11,7 @@ from mlflow import MlflowClient
 
 from keras_lbd.training.comparison.compare import Comparison
 from keras_lbd.training.comparison.records import choose_runs, read_records
+from keras_lbd.training.comparison.report import write_report
 from keras_lbd.training.comparison.summary import summarise
 from keras_lbd.training.comparison.variants import parse_variants
 from keras_lbd.training.comparison.workers import run_jobs
@@ -99,6 +100,18 @@ def test_a_report_from_stored_runs(compared, shell):
     runs = choose_runs(client, [], "towns")
     runs[0].data.tags["data.test"] = "another split"
     assert "differ in their test rows" in summarise(read_records(client, runs)).warnings[0]
+
+
+def test_other_rows_under_one_file_name_stay_apart_and_old_paths_are_not_shown(compared, tmp_path):
+    client = compared[1]
+    runs = choose_runs(client, [], "towns")
+    for run in runs:
+        run.data.params["data"] = "/home/ada/rows.csv"  # as 0.3.0 logged it
+    runs[0].data.tags["data.train"] = "abcdef0123456789"
+    records = read_records(client, runs)
+    assert [x.name.endswith(" rows=abcdef") for x in records] == [True] + [False] * 5
+    for file in write_report(summarise(records, ["Cannot read '/home/ada/x'."]), tmp_path):
+        assert "/home/ada" not in file.read_text(encoding="utf-8")
 
 
 def comparison(houses, dropout="lbd,mc", **settings):

@@ -95,6 +95,9 @@ def test_masks_train_the_segmenter(store):
     np.testing.assert_array_equal(one["prediction"][0], rows["prediction"][0])
     with pytest.raises(UserError, match="holds something else"):
         lbd("predict", "latest", "masks.npz", "--output", "masks.npz")
+    np.savez("maps.npz", **dict(one), checked=[True])
+    with pytest.raises(UserError, match="was changed"):
+        lbd("predict", "latest", "street.png", "--output", "maps.npz")
 
 
 @pytest.mark.slow

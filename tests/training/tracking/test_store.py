@@ -98,7 +98,8 @@ def test_a_database_server_that_is_down_is_tried_once(monkeypatch, caplog):
 
 def test_a_refused_write_does_not_hold_up_the_next(store, caplog):
     writer = RunWriter(store, store.create_run("0").info.run_id)
-    writer.params({"no/../name": 1})
+    too_long = {"name": "rows", "digest": "0" * 99, "source_type": "local", "source": "{}"}
+    writer.inputs({"training": too_long})
     writer.metrics({"loss": 2})
     writer.end("FINISHED")
     run = store.get_run(writer.run_id)
