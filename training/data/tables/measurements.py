@@ -24,7 +24,7 @@ _CURRENCY = r"[A-Z]{0,2}[$€£¥₹]|[A-Z]{3} "
 _CURRENCY_BEFORE = rf"^[-(]?({_CURRENCY}) ?[-.,\d]"
 _NUMBER_FIRST = rf"^[-+(]?\d[\d.,{SPELLINGS['number']['group_marks']}]*"
 _UNIT_AFTER = rf"{_NUMBER_FIRST}([%$€£¥₹°µA-Za-z][^\s\d]{{0,11}}[23]?)$"
-_SCALE = r"\d ?([kK]|[mM]|MM|[mM]n|B|[bB]n)\b"
+_SCALE = r"\d ?([kK]|[mM]|MM|[mM]n|B|[bB]n|[tT]housand|[mMbB]illion)\b"
 _UNITS = (
     "(?i:[kmµnc]?m[23²³]?|[kmµn]g|mcg|lbs?|oz|st|tons?|tonnes?|grams?|kilos?|pounds?|[mcd]l|cc|gal"
     "|lit(?:er|re)s?|met(?:er|re)s?|in|inch(?:es)?|ft|feet|foot|yds?|mi|miles?|sq|sqft|sqm|acres?"
@@ -38,14 +38,16 @@ _MONTHS = (
     "|sep(?:t|tember)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)"
 )
 _N = r"(?:\d+(?:[.,]\d+)*|[.,]\d+)"
-_AMOUNT = rf"[-+]?[$€£¥₹]? ?{_N}(?: \d+/\d+|/\d+| ?[¼½¾])?"
+_MONEY = r"(?:[A-Z]{0,2}[$€£¥₹]|USD|EUR|GBP|CHF|INR|JPY|CAD|AUD|Rs\.?)"
+_AMOUNT = rf"[-+]?{_MONEY}? ?{_N}(?: \d+/\d+|/\d+| ?[¼½¾])?"
 _UNIT = rf" ?(?:(?:{_UNITS})\.?(?:[ /](?:{_UNITS}))?|[%$€£¥₹'\"\u2032\u2033\u2019\u201d]+[NSEW]?)"
-_WITH_UNIT = rf"(?:{_AMOUNT}{_UNIT},? ?){{1,4}}(?:{_N})?|[-+]?[$€£¥₹] ?{_N}"
+_WITH_UNIT = rf"(?:{_AMOUNT}{_UNIT},? ?(?:and )?){{1,4}}(?:{_N})?|[-+]?{_MONEY} ?{_N}"
 _QUANTITY = re.compile(
     rf"{_WITH_UNIT}"  # 3 kg, 2 lb 4 oz
     rf"|(?:[<>]=?|[≤≥~≈]|(?i:about|approx\.?|ca?\.)) ?{_AMOUNT}(?:{_UNIT})?"  # <0.5
     rf"|{_AMOUNT} ?(?:±|\+/-) ?{_N}(?:{_UNIT})?"
     rf"|\d{{1,3}}(?: \d+)? ?/ ?\d{{1,3}}(?:{_UNIT})?"  # 120/80
+    rf"|{_AMOUNT}(?:{_UNIT})?(?:\+| ?\({_AMOUNT}(?:{_UNIT})?\))"  # 10,000+ and 18 (70%)
     r"|\d+:\d\d[.,]\d+"  # 1:23.456
 )
 _RANGE = re.compile(rf"(?:{_WITH_UNIT}|{_AMOUNT}) ?(?:[-\u2013x\u00d7]|to) ?(?:{_WITH_UNIT})")
@@ -56,6 +58,8 @@ _DATE = re.compile(
     rf"|\d{{4}}[-./ ]?{_MONTHS}|{_MONTHS}\d{{4}}"
     r"|\d{4}[- ]?(?:W\d\d(?:-\d)?|H[12])|(?:H[12]|W(?:eek)? ?\d\d?)[-/, ]+\d{4}"
     r"|(?:Q[1-4]|[1-4]Q)[-/ ']*(?:FY ?)?\d\d(?:\d\d)?|FY ?\d\d(?:\d\d)?[-/ ]?Q[1-4]"
+    r"|\d\d?\.? (?:de )?[^\W\d]{3,10}\.? (?:de )?(?:19|20)\d\d"  # a month in another language
+    r"|(?:0[1-9]|1[0-2])/\d\d"
     r"|\d{4}年\d\d?月(?:\d\d?日)?"
     r"|(?:\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-./]\d\d?[-./]\d{2,4})[ ,T_]+(?:at )?\d\d?[:h ].*"
     r"|(?:\d+|an?) (?:minute|hour|day|week|month|year)s? ago"
@@ -106,10 +110,9 @@ def in_known_notation(cells: Cells, unit: str | None) -> Column | None:
 def looks_like_measurements(cells: Cells) -> bool:
     """Whether many values have fractions or a unit, so that text among them is a mistake."""
     texts = cells.texts[cells.texts != ""]
-    units = _units_after(texts).dropna()
-    units = units[
-        units.map(lambda unit: re.fullmatch(rf"{_UNITS}|[a-z]{{2,}}|.*\W.*", unit)).notna()
-    ]
+    units = _units_after(texts[~texts.str.fullmatch(r"\d+[A-Z]")]).dropna()
+    is_word = texts[units.index].str.contains(r" [a-z]{2,}$").to_numpy()
+    units = units[is_word | _matches(re.compile(rf"{_UNITS}|.*\W.*"), units)]
     with_unit = len(units) if units.nunique() <= _FEW_UNITS else 0
     numbers = texts[looks_like_number(cells)[cells.texts != ""]]
     with_fraction = numbers.str.contains(r"[.,]\d*[1-9]").sum()
@@ -128,12 +131,14 @@ def refuse_unknown_notation(cells: Cells) -> None:
     if filled.sum() > cells.counts[filled].sum() / 2:
         quantities |= _matches(_RANGE, texts)
     for fits, what, example in (
-        (quantities, "a measurement", "as plain numbers in one unit"),
         (_matches(_DATE, texts), "a date", "like 2024-01-31"),
+        (quantities, "a measurement", "as plain numbers in one unit"),
     ):
         if (fits | is_number)[filled].mean() >= MOSTLY:
             cells.refuse(
-                fits & ~is_number,
+                fits
+                & ~is_number
+                & ~texts.str.fullmatch(r"\d+[A-Z]"),  # which may be a seat or a flat
                 f"looks like {what}, in a spelling that cannot be read. Write the column "
                 f"{example}, or use --type '{cells.name}=category' or --drop '{cells.name}'.",
             )
@@ -156,7 +161,7 @@ def _may_be_durations(texts: pd.Series, unit: str | None) -> bool:
     """Says whether some value is clearly a duration. 5m may be metres, and 2D or 3H a code."""
     if texts.str.contains(r"(?i)\d:\d|\d day|^pt?-?\d+[dhms]").any():
         return True
-    if texts.str.contains(r"(?i)\d ?[dhm][a-z]*,? ?\d+ ?[hms]|^\d+h ?\d\d$").any():
+    if texts.str.contains(r"(?i)\d ?[dhm][a-z]*,? ?(?:and )?\d+ ?[hms]|^\d+h ?\d\d$").any():
         return True
     if unit:  # the numbers then stay in that unit
         return False

@@ -51,13 +51,15 @@ CELLS = {
     ),
     "boolean": st.sampled_from(["Y", "false", "1.0", "0", "maybe", "2", "-"]),
     "date": st.builds(format, MOMENTS, st.sampled_from(WITH_TIME))
-    | st.sampled_from(["2023-02-31", "29/02/2023", "2024-02-29", "2024Q3", "today", "1.5"]),
+    | st.sampled_from(
+        ["2023-02-31", "29/02/2023", "2024-02-29", "2024Q3", "Jan-24", "today", "1.5"]
+    ),
     "time": st.builds(format, MOMENTS, st.sampled_from(TIME_FORMATS))
-    | st.sampled_from(["25:00", "13:00 pm", "12:60", "\uff11\uff12:30"]),
+    | st.sampled_from(["25:00", "13:00 pm", "6pm", "12:60", "\uff11\uff12:30"]),
     "km": AMOUNTS | st.sampled_from(["45.000", "lots", "inf", "\u22123", "\uff11\uff12", "1e39"]),
     "weight": st.builds("{}{}".format, AMOUNTS, st.sampled_from([" kg", "kg", "", " lb"])),
     "wait": st.builds(str, st.timedeltas(dt.timedelta(-9), dt.timedelta(9)))
-    | st.sampled_from(["P1DT2H0M5S", "PT5M", "125:30", "-1:30:00", "90", "soon"]),
+    | st.sampled_from(["P1DT2H0M5S", "PT5M", "2h 5m", "5x", "125:30", "-1:30:00", "90", "soon"]),
 }
 RESPELLINGS = st.sampled_from(
     [str, str.upper, "\xa0{} ".format, "{}\u200b".format, partial(unicodedata.normalize, "NFD")]
