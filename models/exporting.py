@@ -96,7 +96,9 @@ def _explaining_endpoints(model: Any) -> Endpoints:
                 ops.cast(part.mean(output / model.calibration.of(index).temperature), "float64")
                 for index, (part, output) in enumerate(outputs)
             ]
-            members.append(ops.concatenate(means, axis=1))
+            # An output may have an answer at each position.
+            flat = [ops.reshape(mean, (ops.shape(features)[0], -1)) for mean in means]
+            members.append(ops.concatenate(flat, axis=1))
         return {"mean": sum(members) / len(members)}
 
     spec = tf.TensorSpec((None, background.shape[1]), "float32", "features")
