@@ -30,7 +30,10 @@ def check_costs(entries: Sequence[str], class_names: Iterable[str]) -> None:
     known, named = list(class_names), set[str]()
     for name in parse_costs(entries):
         if (found := _find_class(name, known)) is None:
-            raise UserError(f"There is no class {name!r} for --cost. {suggest(name, known)}")
+            key = name.lower()
+            if alike := [repr(each) for each in known if each.lower() == key]:
+                raise UserError(f"--cost {name} could mean {' or '.join(alike)}. Match the case.")
+            raise UserError(f"There is no class {key!r} for --cost. {suggest(key, known)}")
         if found in named:
             raise UserError(f"--cost names the class {name!r} twice. Name it once.")
         named.add(found)

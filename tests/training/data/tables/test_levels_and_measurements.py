@@ -91,7 +91,7 @@ def test_letter_case_is_asked_about_where_the_file_cannot_say(saved, name, value
 
 def test_a_cost_names_one_of_two_classes_that_differ_in_case():
     assert costs_of(["aa=5", "AA=2", "NORTH=3"], ["AA", "Aa", "aa", "North"]) == (2, 1, 5, 3)
-    with pytest.raises(UserError, match="no class 'aA'"):
+    with pytest.raises(UserError, match="aA could mean 'AA' or 'Aa' or 'aa'"):
         check_costs(["aA=5"], ["AA", "Aa", "aa"])
     with pytest.raises(UserError, match="twice"):
         check_costs(["north=5", "North=2"], ["North", "South"])
