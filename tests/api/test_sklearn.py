@@ -3,6 +3,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import sparse
 from sklearn.base import clone
 from sklearn.inspection import permutation_importance
 from sklearn.model_selection import GridSearchCV
@@ -11,6 +12,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from keras_lbd.sklearn import LBDClassifier, LBDRegressor
+from keras_lbd.training.errors import UserError
 
 QUICK = {"epochs": 1, "folds": 1, "hidden": (16,), "gates": False, "unfamiliar_share": 0}
 FLOAT32 = "The networks compute in float32, whose rounding depends on the batch; it wants 1e-7."
@@ -58,3 +60,27 @@ def test_a_regressor_is_searched_in_a_pipeline():
     search = GridSearchCV(pipeline, grid, cv=split, refit=False, error_score="raise")
     scores = search.fit(x, 3 * x[:, 0]).cv_results_["mean_test_score"]
     assert scores[0] < 0.5 < 0.9 < scores[1]
+
+
+@pytest.mark.slow
+def test_a_marker_of_missing_inputs_leaves_the_classes_alone_and_new_rows_need_no_weight():
+    random = np.random.default_rng(0)
+    x = pd.DataFrame({"w": random.uniform(1, 2, 300), "size": random.uniform(1, 4, 300)})
+    y = np.array(["cat", "dog", "horse"])[x["size"].astype(int) - 1]
+    model = LBDClassifier(missing=["0"], weight="w", **QUICK | {"epochs": 2}).fit(x, y)
+    assert model.score(x, y) > 0.9
+    np.testing.assert_array_equal(model.predict_proba(x[["size"]]), model.predict_proba(x))
+
+
+@pytest.mark.slow
+def test_a_sparse_matrix_is_read_as_its_array_and_a_target_of_zero_is_no_gap():
+    x = np.random.default_rng(0).integers(1, 5, (200, 2)).astype(float)
+    y = 10.0 * (x[:, 0] - 1)
+    model = LBDRegressor(missing=["0"], **QUICK | {"epochs": 2}).fit(sparse.csr_array(x), y)
+    np.testing.assert_array_equal(model.predict(sparse.coo_matrix(x)), model.predict(x))
+    assert np.abs(model.predict(x)[y == 0]).max() < 2
+
+
+def test_a_sparse_matrix_past_the_limits_is_refused_before_it_is_made_dense():
+    with pytest.raises(UserError, match="cells in X"):
+        LBDRegressor().fit(sparse.coo_array((10**6, 4000)), np.zeros(10**6))

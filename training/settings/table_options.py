@@ -1,6 +1,6 @@
 """What the user can say about a table. Imports nothing slow, as the command line loads it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from keras_lbd.training.dataset import TaskName
 from keras_lbd.training.errors import UserError
@@ -26,6 +26,7 @@ class TableOptions:
         encoding: A text file's encoding, by its Python name.
         decimal: The decimal mark, `.` or `,`.
         date_order: How to read 01/02/2024: `dmy`, `mdy` or `ymd`.
+        missing_in_targets: Whether `missing` applies to the targets too, as it does in a file.
     """
 
     target: str | tuple[str, ...] | None = None
@@ -38,6 +39,7 @@ class TableOptions:
     decimal: str | None = None
     date_order: str | None = None
     weight: str | None = None
+    missing_in_targets: bool = True
 
     def __post_init__(self) -> None:
         _check_choice("--task", self.task, ("classification", "regression"))
@@ -54,6 +56,10 @@ class TableOptions:
     def targets(self) -> tuple[str, ...]:
         """The columns to predict."""
         return (self.target,) if isinstance(self.target, str) else self.target or ()
+
+    def for_targets(self) -> "TableOptions":
+        """Returns the options by which a target's cells are read."""
+        return self if self.missing_in_targets else replace(self, missing=())
 
     def forced_kinds(self) -> dict[str, str]:
         """`types` as a mapping from column to kind."""

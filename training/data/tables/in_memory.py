@@ -32,7 +32,7 @@ def dataset_of(
     while target in map(name_key, frame.columns):
         target += "s"
     config = replace(config, target=target)
-    options = config.table_options()
+    options = replace(config.table_options(), missing_in_targets=False)
     if isinstance(x, np.ndarray):  # no column of an array is an id
         options = replace(options, types=(*(f"{name}=number" for name in frame), *options.types))
     share = TEST_FRACTION if holds_out_test else 0

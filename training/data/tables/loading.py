@@ -94,11 +94,14 @@ def _describe(
         return schema, [unlabelled.task_note(schema.class_names)]
     limits.check_target_count(len(roles.targets))
     described = [
-        describe_target(Cells(table, position, options), roles.forced_kinds.get(position))
+        describe_target(
+            Cells(table, position, options.for_targets()), roles.forced_kinds.get(position)
+        )
         for position in roles.targets
     ]
     parts, notes = zip(*described, strict=True)
-    schema = Schema("", "several", missing=options.missing, parts=parts) if parts[1:] else parts[0]
+    schema = Schema("", "several", parts=parts) if len(parts) > 1 else parts[0]
+    schema = replace(schema, missing=options.missing)
     if roles.weight is not None:
         schema = replace(schema, weight=describe_weights(Cells(table, roles.weight, options)))
     return schema, list(notes)

@@ -94,7 +94,7 @@ def labelled_part(
     found, notes = [], []
     for part in schema.targets:
         position = table.find(part.target, "to score against")
-        cells = Cells(table, position, options, evidence=evidence or Evidence())
+        cells = Cells(table, position, options.for_targets(), evidence=evidence or Evidence())
         as_if_alone = replace(part, separator=schema.separator, columns=schema.columns)
         found.append(read_target(cells, as_if_alone))
         notes += unlabelled_notes(cells, found[-1][0], bool(schema.parts))
