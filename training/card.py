@@ -159,8 +159,8 @@ def _unfamiliar(plan: Plan, result: RunResult) -> str:
     causes = "if the network finds it unlike the training rows"
     if novelty.columns:
         causes = (
-            "if a number is far outside its range below, a category was never seen, a cell is "
-            f"missing that never was, or {causes}"
+            "if a number is far outside its range below, a category was rare or never seen, "
+            f"a cell is missing that never was, or {causes}"
         )
     share = result.metrics.get("unfamiliar", np.nan)
     return (

@@ -7,6 +7,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from keras_lbd.training.data.tables.schema import MIN_CATEGORY_ROWS
+
 GAP, OTHER = "(missing)", "(other)"
 
 _BINS = 20
@@ -60,6 +62,8 @@ class Histogram:
         """
         gaps, unseen, *counts = np.bincount(cells.codes, minlength=len(cells.names)).tolist()
         least = 1 + (sorted(counts)[-_MOST_LEVELS] if len(counts) >= _MOST_LEVELS else 0)
+        if unseen:  # the encoder has merged the categories that are too rare to store
+            least = max(least, MIN_CATEGORY_ROWS)
         by_name = dict(zip(cells.names[2:], counts, strict=True))
         common = {name: count for name, count in by_name.items() if count > least}
         rare = unseen + sum(counts) - sum(common.values())

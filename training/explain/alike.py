@@ -35,7 +35,7 @@ def _explained(cells: Mapping[str, Cells]) -> tuple[list[str], np.ndarray]:
     ranks = pd.DataFrame({k: x.order[:_MOST_ROWS] for k, x in cells.items() if x.order is not None})
     ranks = ranks.rank(pct=True).fillna(0.5)
     levels = {
-        name: pd.get_dummies(pd.Series(x.shown[:_MOST_ROWS]).str.lower()).to_numpy("float32")
+        name: pd.get_dummies(x.levels()[:_MOST_ROWS]).to_numpy("float32")
         for name, x in [item for item in cells.items() if item[1].order is None][:_MOST_CATEGORIES]
     }
     levels = {k: x for k, x in levels.items() if x.shape[1] * _ROWS_PER_LEVEL <= len(x)}

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from keras_lbd.models.asking import input_shape_of
 from keras_lbd.models.by_column import ByColumn
@@ -29,6 +30,11 @@ class Cells:
 
     shown: np.ndarray
     order: np.ndarray | None
+    keeps_case: bool = False
+
+    def levels(self) -> pd.Series:
+        """Returns a category's cells in one spelling for each level."""
+        return pd.Series(self.shown) if self.keeps_case else pd.Series(self.shown).str.lower()
 
     def text(self, row: int) -> str:
         """Writes one cell for a reader."""
@@ -101,4 +107,7 @@ class Columns:
             return {name: Cells(cells, cells) for name, cells in each}
         names = (column.name for column in self._table.measured)
         orders = dict(zip(names, np.asarray(self._table.read(x).numbers).T, strict=True))  # type: ignore[arg-type]
-        return {name: Cells(x[name], orders.get(name)) for name in self.names}
+        return {
+            c.name: Cells(x[c.name], orders.get(c.name), c.keeps_case)
+            for c in self._table.read_order
+        }

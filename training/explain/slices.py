@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from keras_lbd.training.evaluation.advice import SUBSET_SIGNIFICANCE, falls_short
 from keras_lbd.training.evaluation.heads import Head
@@ -85,7 +84,7 @@ def slice_warnings(slices: Sequence[Slice], heads: Sequence[Head], weights: Weig
 def _groups(cells: Cells) -> Iterator[tuple[str, np.ndarray]]:
     """Names each slice of a column, and says which rows are in it."""
     if cells.order is None:
-        codes = pd.Series(cells.shown).str.lower().factorize()[0]
+        codes = cells.levels().factorize()[0]
         counts = np.bincount(codes)
         commonest = np.argsort(-counts, kind="stable")[:_MOST_LEVELS]
         named = commonest[counts[commonest] >= _MIN_NAMED_ROWS]
