@@ -105,7 +105,7 @@ class ServedModel(PythonModel):
             text = texts[described["name"]][row].decode() if described["kind"] == "category" else ""
             return cell_text(described, encoded["values"][row, column], text)
 
-        reasons = {}
+        reasons: dict[str, np.ndarray] = {}
         for output, own, explained in zip(about["outputs"], values, classes, strict=True):
             found = reason_sentences(own, count, describe_cell, output["class_names"], explained)
             reasons |= {name + output["suffix"]: sentences for name, sentences in found.items()}

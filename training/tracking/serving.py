@@ -81,8 +81,8 @@ def example_of(model: Predictor) -> Any:
     """
     if isinstance(model.encoder, TableEncoder):
         row = model.encoder.decode(np.zeros((1, len(model.encoder.indicators))))
-        row = {k: x if isinstance(x, str) else float(f"{x:.3g}") for k, (x,) in row.items()}
-        return pd.DataFrame([row], dtype=object)  # MLflow takes a number for a string only so
+        cells = {k: x if isinstance(x, str) else float(f"{x:.3g}") for k, (x,) in row.items()}
+        return pd.DataFrame([cells], dtype=object)  # MLflow takes a number for a string only so
     shape = input_shape_of(model)
     if not shape or None in shape or not model._input_specs().dtype.is_floating:
         return None
