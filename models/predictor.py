@@ -28,7 +28,7 @@ from keras_lbd.models.serving.encoders import Encoder
 from keras_lbd.models.serving.export import DEFAULT_SAMPLES, Endpoints
 from keras_lbd.models.serving.table_encoder import TableEncoder
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _MOST_SAMPLES = 100_000
 _ROWS_OF_ANY_SIZE = 32
 

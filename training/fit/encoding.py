@@ -23,19 +23,20 @@ _BIN_WEIGHT = 0.5  # below 1, so that the network prefers the smooth feature whe
 _PERIODS = {"number": [], "time": [24.0, 12.0], "date": [1.0, 0.5, 7.0, 3.5, 365.2425]}
 
 
-def fit_encoder(dataset: Dataset, bins: int) -> Encoder | None:
+def fit_encoder(dataset: Dataset, bins: int, pad_rare: bool = False) -> Encoder | None:
     """Learns how to encode the raw rows, or gives None if a network can take them as they are."""
     x = dataset.train.x
     if isinstance(x, dict):
-        return _fit_table(Schema.from_json(dataset.schema or {}), x, bins)
+        return _fit_table(Schema.from_json(dataset.schema or {}), x, bins, pad_rare)
     if isinstance(x, np.ndarray) and (offsets := large_offsets(x)).any():
         return ArrayEncoder(x.shape[1:], offsets)
     return None
 
 
-def _fit_table(schema: Schema, x: dict[str, np.ndarray], bins: int) -> TableEncoder:
+def _fit_table(schema: Schema, x: dict[str, np.ndarray], bins: int, pad_rare: bool) -> TableEncoder:
     columns = {
-        each.name: _described(each, x[each.name], schema.missing) for each in schema.features
+        each.name: _described(each, x[each.name], schema.missing, pad_rare)
+        for each in schema.features
     }
     if measured := TableEncoder(list(columns.values())).measured:
         numbers = TableEncoder(measured).read(x).numbers.numpy()
@@ -46,14 +47,16 @@ def _fit_table(schema: Schema, x: dict[str, np.ndarray], bins: int) -> TableEnco
     return TableEncoder([replace(column, **flags) for column in columns.values()])  # type: ignore[arg-type]
 
 
-def _described(column: Column, cells: np.ndarray, markers: tuple[str, ...]) -> ColumnEncoding:
+def _described(
+    column: Column, cells: np.ndarray, markers: tuple[str, ...], pad_rare: bool
+) -> ColumnEncoding:
     """Gives all that is needed to read the column's cells."""
     placeholders = () if column.kind == "category" else words.PLACEHOLDER_WORDS
     levels = []
     if column.kind == "boolean":
         levels = [list(words.TRUE_WORDS), list(words.FALSE_WORDS)]
     elif column.kind == "category":
-        levels = _levels(column, cells)
+        levels = _levels(column, cells, pad_rare)
     usual_markers = [w for w in words.MISSING_WORDS if w not in (column.literal_words or ())]
     return ColumnEncoding(
         column.name,
@@ -70,11 +73,16 @@ def _described(column: Column, cells: np.ndarray, markers: tuple[str, ...]) -> C
     )
 
 
-def _levels(column: Column, cells: np.ndarray) -> list[list[str]]:
+def _levels(column: Column, cells: np.ndarray, pad_rare: bool) -> list[list[str]]:
     """Gives the commonest categories. A rare one is not stored, and reads as an unseen one does."""
     keys = tf.constant(cells) if column.keeps_case else tf.strings.lower(cells, encoding="utf-8")
     counts = Counter(keys.numpy()).most_common(_MOST_LEVELS)
-    levels = [[key.decode()] for key, rows in counts if rows >= words.MIN_CATEGORY_ROWS or not key]
+    levels = []
+    for key, rows in counts:
+        if rows >= words.MIN_CATEGORY_ROWS or not key:
+            levels.append([key.decode()])
+        elif pad_rare:  # checkpoints of formats 1 and 2 have a weight for each rare category
+            levels.append([f"(rare category {len(levels)})"])
     return levels or [[""]]  # a column needs one feature at least
 
 

@@ -85,7 +85,7 @@ def make_plan(config: RunConfig, dataset: Dataset) -> Plan:
     """Encodes the training rows, splits them, and settles the network."""
     config, unused = with_defaults(config, dataset)
     model, task = model_of(config), TASKS[dataset.task]
-    encoder = fit_encoder(dataset, config.bins or 0)
+    encoder = fit_encoder(dataset, config.bins or 0, config.pad_rare_categories)
     x: Any = encode_rows(encoder, dataset.train) if encoder else dataset.train.x
     if dataset.backbone:
         x = np.reshape(x, (*x.shape[:3], -1)) if config.fine_tune else dataset.backbone.train

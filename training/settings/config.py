@@ -13,7 +13,7 @@ from keras_lbd.training.settings.fields import Role, normalised, setting
 from keras_lbd.training.settings.needs import STRATEGIES, Data, Job, Model, Strategy
 from keras_lbd.training.settings.table_options import TableOptions
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 # These are listed here as well as where they are built, to catch a typo before TensorFlow loads.
 ESTIMATORS = ("disarm", "arm", "reinforce")
@@ -96,6 +96,10 @@ class RunConfig:
     bins: int | None = setting(
         "Tables", None, "Quantile bins for each number; 0 for none." + _BY_DATA,
         Role.BY_MODEL, applies_to=[Job.COLUMNS], least=0, most=256,
+    )
+    pad_rare_categories: bool = setting(
+        "", False, "Keep an idle input for each rare category, so that older checkpoints fit.",
+        applies_to=[Job.COLUMNS],
     )
     gates: bool | None = setting(
         "Tables", None, "Learn how much of each column to keep, from held-out rows.",
@@ -267,7 +271,7 @@ class RunConfig:
 
     def table_options(self) -> TableOptions:
         """The settings that the table reader takes."""
-        names = (option.name for option in fields(TableOptions) if option.name != "types")
+        names = (option.name for option in fields(TableOptions) if hasattr(self, option.name))
         return TableOptions(types=self.type, **{name: getattr(self, name) for name in names})
 
     def to_json(self) -> dict[str, Any]:
@@ -285,6 +289,8 @@ class RunConfig:
         for each in fields(cls):
             if version < 2 and "in_version_1" in each.metadata:
                 settings.setdefault(each.name, each.metadata["in_version_1"])
+        if version < 3 and settings.get("bins") is not None:  # it is a table's run
+            settings.setdefault("pad_rare_categories", True)
         known = [each.name for each in fields(cls)]
         for name in settings:
             if name not in known:
