@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from keras_lbd.display.training import train_and_show
+from keras_lbd.display.progress import train_and_show
 from keras_lbd.training.data.sources import ARRAYS_IN_MEMORY, TABLE_IN_MEMORY
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.libraries import own_random_state, quiet_libraries
-from keras_lbd.training.predict.locate import locate_model
-from keras_lbd.training.predict.trained import TrainedModel, UserData, open_trained
+from keras_lbd.training.locate import locate_model
 from keras_lbd.training.start import Request
+from keras_lbd.training.trained import TrainedModel, UserData, open_trained
 
 
 @quiet_libraries()

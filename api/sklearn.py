@@ -13,11 +13,11 @@ from sklearn.utils import Tags, check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.limits import check_size, check_width
 from keras_lbd.training.data.sources import TABLE_IN_MEMORY
-from keras_lbd.training.data.tables.in_memory import dataset_of, new_inputs, with_weight_column
+from keras_lbd.training.data.tables.loading import dataset_of, new_inputs, with_weight_column
 from keras_lbd.training.libraries import import_tensorflow, quiet_libraries
-from keras_lbd.training.settings.config import RunConfig
 
 __all__ = ["LBDClassifier", "LBDRegressor"]
 

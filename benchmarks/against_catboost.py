@@ -11,8 +11,8 @@ from scipy.stats import gmean
 from sklearn.metrics import log_loss, root_mean_squared_error
 from suite import REGRESSIONS, TARGETS, rows_of, task_of
 
+from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.sources import TABLE_IN_MEMORY, load_dataset
-from keras_lbd.training.settings.config import RunConfig
 
 SPLITS = (0, 1)
 NOISY, NOISE_COLUMNS = ("hpc_jobs", "bike_hourly", "abalone"), 30

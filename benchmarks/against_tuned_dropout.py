@@ -5,7 +5,7 @@ from dataclasses import replace
 from harness import print_table, results_of
 from novelty_images import published
 
-from keras_lbd.training.settings.config import RunConfig
+from keras_lbd.training.config.run_config import RunConfig
 
 SIZES = (3_000, 15_000, 60_000)
 FIXED_RATES = (0.05, 0.1, 0.2, 0.5)  # those of `mc:tuned`

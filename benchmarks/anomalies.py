@@ -10,8 +10,8 @@ from sklearn.metrics import roc_auc_score
 from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import StandardScaler
 
+from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.sources import TABLE_IN_MEMORY, load_dataset
-from keras_lbd.training.settings.config import RunConfig
 
 SETS = ("annthyroid", "cardio", "mammography", "pendigits")
 SEEDS = range(3)

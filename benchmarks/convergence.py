@@ -14,7 +14,7 @@ def measure(start: float) -> dict[str, Any]:
 
     from keras_lbd.layers import LearnableBernoulliDropout
     from keras_lbd.models import BayesianModel
-    from keras_lbd.training.evaluation.class_metrics import uncertainty_metrics
+    from keras_lbd.training.evaluation.classification import uncertainty_metrics
 
     keras.utils.set_random_seed(0)
     x, y, x_test, y_test = fashion_mnist()

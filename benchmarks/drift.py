@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 from harness import print_table, results_of
 
+from keras_lbd.training.config.options import TableOptions
+from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.sources import TABLE_IN_MEMORY, load_dataset
-from keras_lbd.training.settings.config import RunConfig
-from keras_lbd.training.settings.table_options import TableOptions
 
 TRAINING_ROWS, MODELS = (500, 2000), range(4)
 FRESH = {50: 50, 1000: 50, 20_000: 10}  # rows in a batch, and batches for each model
@@ -31,9 +31,9 @@ def made_up(rows: int, random: np.random.Generator) -> pd.DataFrame:
 
 def measure(rows: int, seed: int) -> dict[str, float]:
     """Trains one model, and gives the share of batches of each kind that raise an alarm."""
+    from keras_lbd.training.analysis.drift_report import measure_drift
     from keras_lbd.training.fit.members import fit_model
     from keras_lbd.training.fit.plan import make_plan
-    from keras_lbd.training.predict.drifting import measure_drift
 
     random = np.random.default_rng((rows, seed))
     config = RunConfig(TABLE_IN_MEMORY, target="y", epochs=10, seed=seed)

@@ -4,8 +4,8 @@ from typing import Any
 
 from harness import RESULTS, data_folder
 
+from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.sources import load_dataset
-from keras_lbd.training.settings.config import RunConfig
 
 
 def images_config(data: str, **settings: Any) -> RunConfig:

@@ -9,11 +9,11 @@ from novelty_images import published
 from speed import race
 from suite import config_of
 
+from keras_lbd.training.config.run_config import RunConfig
+from keras_lbd.training.data.dataset import Dataset
 from keras_lbd.training.data.sources import load_dataset
-from keras_lbd.training.dataset import Dataset
 from keras_lbd.training.fit.members import fit_model
 from keras_lbd.training.fit.plan import make_plan
-from keras_lbd.training.settings.config import RunConfig
 
 _TRAINING_IMAGES, _TEST_IMAGES = 3000, 1000
 

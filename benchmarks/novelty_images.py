@@ -7,9 +7,9 @@ import numpy as np
 from harness import data_folder, print_table, results_of
 from scipy.ndimage import rotate
 
+from keras_lbd.training.config.run_config import RunConfig
+from keras_lbd.training.data.dataset import Dataset
 from keras_lbd.training.data.sources import load_dataset
-from keras_lbd.training.dataset import Dataset
-from keras_lbd.training.settings.config import RunConfig
 
 JOBS = [("fashion_mnist", "mlp"), ("fashion_mnist", "convnet"), ("cifar10", "convnet")]
 _HELD_OUT_CLASS = 9  # the last one, trucks, so that the others keep their numbers
@@ -42,7 +42,7 @@ def with_others(name: str) -> tuple[Dataset, dict[str, Any]]:
 def measure(name: str, network: str) -> dict[str, Any]:
     """Trains with the default settings. Entropy is taken before unfamiliar rows are humbled."""
     from keras_lbd.models.asking import predict_in_stages
-    from keras_lbd.training.evaluation.scores import auroc
+    from keras_lbd.training.evaluation.metrics import auroc
     from keras_lbd.training.fit.members import fit_model
     from keras_lbd.training.fit.plan import make_plan
 

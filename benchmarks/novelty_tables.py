@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from harness import print_table
 
-from keras_lbd.training.dataset import take
+from keras_lbd.training.data.dataset import take
 
 FACTORS = (0.001, 12, 30, 1000)
 _CHANGED_ROWS = 200

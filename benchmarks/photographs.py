@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from harness import RESULTS, data_folder, fit_and_score, print_table, results_of
 
-from keras_lbd.training.dataset import Dataset
+from keras_lbd.training.data.dataset import Dataset
 from keras_lbd.training.observer import Observer
 from keras_lbd.training.start import Request
 

@@ -26,9 +26,7 @@ def fitted(way: str, seed: int) -> tuple[Any, Any]:
     config = replace(pruned, prune=None)
     if way in ("whole", "learned rates"):
         return kept_model(f"mnist {way} {seed}", config if way == "whole" else pruned), dataset.test
-    from keras_lbd.models.pruning.chain import Chain
-    from keras_lbd.models.pruning.cutting import cut
-    from keras_lbd.models.pruning.search import Search
+    from keras_lbd.models.pruning import Chain, Search, cut
 
     learned = kept_model(f"mnist learned rates {seed}", pruned)
     widths = [site.units for site in Chain.of(learned).sites]
@@ -59,7 +57,7 @@ def fitted(way: str, seed: int) -> tuple[Any, Any]:
 
 
 def measure(way: str, seed: int) -> dict[str, Any]:
-    from keras_lbd.models.pruning.chain import Chain
+    from keras_lbd.models.pruning import Chain
     from keras_lbd.training.tasks import task_of
 
     model, test = fitted(way, seed)

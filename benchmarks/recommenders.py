@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from harness import data_folder, print_table, results_of, with_error
 
+from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.sources import load_dataset
-from keras_lbd.training.evaluation.ranking_metrics import HEADLINE, user_metrics
-from keras_lbd.training.settings.config import RunConfig
+from keras_lbd.training.evaluation.ranking import HEADLINE, user_metrics
 
 FILES = {"Last.fm": "lastfm_user_artists.tsv.gz", "CiteULike-a": "citeulike_a.csv.gz"}
 OTHER_WEIGHTS = {"Last.fm": (0.0, 0.03), "CiteULike-a": ()}
@@ -22,7 +22,7 @@ _MODELS = {"lbd": "`lbd`", "mc": "`mc`", "standard": _RIVAL}
 def measure(name: str, strategy: str, entropy_weight: float | None, seed: int) -> dict[str, Any]:
     """Each test user's metrics, for the model and, once, for the baselines."""
     from keras_lbd.layers.graph import dropout_layers
-    from keras_lbd.training.evaluation.ranking_baselines import baseline_scorers
+    from keras_lbd.training.evaluation.ranking import baseline_scorers
     from keras_lbd.training.fit.members import fit_model
     from keras_lbd.training.fit.plan import make_plan
     from keras_lbd.training.tasks.ranking import by_user, hidden_items

@@ -9,9 +9,9 @@ from harness import print_table, results_of, with_error
 from kept_models import images_config
 from suite import rows_of
 
+from keras_lbd.training.config.run_config import RunConfig
+from keras_lbd.training.data.dataset import Dataset, Rows
 from keras_lbd.training.data.sources import load_dataset
-from keras_lbd.training.dataset import Dataset, Rows
-from keras_lbd.training.settings.config import RunConfig
 
 SEEDS, WAYS = (0, 1, 2), ("select", "information", "random")
 POOL_ROWS, TEST_ROWS = 20_000, 5000
@@ -38,7 +38,7 @@ FLIPPED_SHARE, LISTED_SHARE = 0.05, 0.1
 def fitted(config: RunConfig, dataset: Dataset) -> Any:
     from keras_lbd.training.fit.members import fit_model
     from keras_lbd.training.fit.plan import make_plan
-    from keras_lbd.training.predict.trained import TrainedModel
+    from keras_lbd.training.trained import TrainedModel
 
     return TrainedModel(fit_model(make_plan(config, dataset))[0])
 

@@ -4,9 +4,9 @@ import numpy as np
 import pandas as pd
 from harness import data_folder
 
-from keras_lbd.training.settings.config import RunConfig
+from keras_lbd.training.config.run_config import RunConfig
 
-_MOST_TRAINING_ROWS = 8000
+_MAX_TRAINING_ROWS = 8000
 
 TARGETS = {
     "german_credit": "default",
@@ -44,4 +44,4 @@ def rows_of(name: str, split: int, noise: int = 0) -> tuple[pd.DataFrame, pd.Dat
     useless = np.random.default_rng(split).normal(size=(len(rows), noise))
     rows = rows.join(pd.DataFrame(useless, rows.index).add_prefix("noise_"))
     end = round(0.7 * len(rows))
-    return rows[: min(end, _MOST_TRAINING_ROWS)], rows[end:]
+    return rows[: min(end, _MAX_TRAINING_ROWS)], rows[end:]

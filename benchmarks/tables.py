@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from harness import data_folder, fit_and_score, print_table, results_of
 
+from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.sources import load_dataset
-from keras_lbd.training.settings.config import RunConfig
 
 # File, target, metric and number of splits.
 TABLES = {

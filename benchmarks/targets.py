@@ -7,8 +7,8 @@ import pandas as pd
 from harness import data_folder, print_table, results_of
 from suite import TARGETS, rows_of
 
+from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.sources import TABLE_IN_MEMORY, load_dataset
-from keras_lbd.training.settings.config import RunConfig
 
 COUNTS, LIKELIHOODS = ("nmes_visits", "bike_hourly"), ("gaussian", "negative_binomial")
 SEVERAL = {"enb": 2, "jura": 3, "emotions": 6}  # how many of the last columns are targets

@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 from harness import data_folder, fit_and_score, print_table, results_of, with_error
 
+from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.sources import load_dataset
-from keras_lbd.training.settings.config import RunConfig
 
 SETS = ("concrete", "energy", "wine-quality-red", "yacht", "kin8nm", "power-plant")
 SPLITS = range(5)

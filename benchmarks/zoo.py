@@ -6,8 +6,8 @@ from typing import Any
 import mlflow
 from harness import RESULTS, data_folder, print_table, results_of
 
+from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.sources import load_dataset
-from keras_lbd.training.settings.config import RunConfig
 
 # The strategies to train, and the metrics to show.
 SETS = {

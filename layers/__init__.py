@@ -2,7 +2,7 @@
 
 import keras  # noqa: F401  (first, because importing it sets off the hook in the package root)
 
-from keras_lbd.layers.bernoulli import LearnableBernoulliDropout
+from keras_lbd.layers.dropout import LearnableBernoulliDropout
 from keras_lbd.layers.kl import kl_divergence
 from keras_lbd.layers.strategies import make_dropout
 

@@ -13,8 +13,7 @@ from dataclasses import dataclass
 
 from keras import ops
 
-from keras_lbd.layers.noise import Tensor
-from keras_lbd.layers.passes import Draw
+from keras_lbd.layers.noise import Draw, Tensor
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,7 @@ import keras
 from keras import KerasTensor, tree
 
 from keras_lbd.layers.base import BayesianDropout
-from keras_lbd.layers.noise import Tensor
-from keras_lbd.layers.passes import Pass
+from keras_lbd.layers.noise import Pass, Tensor
 
 Values = dict[int, Tensor]  # by the id of the symbolic tensor
 

@@ -1,10 +1,20 @@
-"""Uniform noise that is a pure function of a seed tensor. The only backend-specific layer code."""
+"""How dropout layers get their noise during one forward pass.
 
-from collections.abc import Sequence
-from typing import Any
+`training=True` cannot be the switch, because it also flips BatchNorm, and Keras has no public way
+to hand another flag down through nested layers. So a pass is a context: `with Sampling(...):`.
+"""
+
+from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
 
 import keras
 from keras import ops
+
+if TYPE_CHECKING:
+    from keras_lbd.layers.base import BayesianDropout
+
 
 Tensor = Any  # of whichever backend Keras runs on
 
@@ -39,3 +49,93 @@ def uniform(shape: Sequence[Any], seed: Tensor, *, per_replica: bool = True) -> 
         dtype="int32",
     )
     return tf.cast(bits & (2**24 - 1), "float32") * 2**-24
+
+
+_current: ContextVar["Pass | None"] = ContextVar("keras_lbd_pass", default=None)
+
+
+def current_pass() -> "Pass | None":
+    """The pass under way, or None outside a `BayesianModel`."""
+    return _current.get()
+
+
+class Pass:
+    """A pass with no masks at all, and the base of the others."""
+
+    def noise(self, layer: "BayesianDropout", inputs: Tensor) -> Tensor | None:
+        """The uniform noise from which `layer` makes its mask, or None to leave `inputs` whole."""
+        return None
+
+    def masked(self, layer: "BayesianDropout", inputs: Tensor) -> Tensor:
+        """Gives the layer's output in this pass."""
+        noise = self.noise(layer, inputs)
+        return inputs if noise is None else layer._apply(inputs, noise, self._keep(layer))
+
+    def _keep(self, layer: "BayesianDropout") -> Tensor:
+        return layer.keep_probability()
+
+    def __enter__(self) -> Self:
+        self._token = _current.set(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _current.reset(self._token)
+
+
+@dataclass(frozen=True)
+class Draw:
+    """The noise behind one call of a layer whose rates need a gradient estimator."""
+
+    layer: "BayesianDropout"
+    noise: Tensor
+
+
+class Training(Pass):
+    """Fresh noise for every example. `draws` collects what the gradient estimator needs."""
+
+    def __init__(self) -> None:
+        self.draws: list[Draw] = []
+
+    def noise(self, layer: "BayesianDropout", inputs: Tensor) -> Tensor:
+        noise = layer.draw_noise(inputs)
+        if layer.needs_estimator:
+            self.draws.append(Draw(layer, noise))
+        return noise
+
+
+class Twin(Pass):
+    """The antithetic twin of a `Training` pass that starts from the same seed state."""
+
+    def noise(self, layer: "BayesianDropout", inputs: Tensor) -> Tensor:
+        noise = layer.draw_noise(inputs)
+        return 1 - noise if layer.needs_estimator else noise
+
+
+class Sampling(Pass):
+    """The `index`-th network sampled from `seed`. All rows share its masks.
+
+    `keeps` may hold layers' keep probabilities, so that a loop need not compute them each time.
+    """
+
+    _MAX_MASKS = 4096  # per pass; keeps the noise of different samples apart
+
+    def __init__(
+        self, seed: Tensor, index: Tensor, keeps: Mapping[Any, Tensor] | None = None
+    ) -> None:
+        self._keeps = keeps or {}
+        self._seed = ops.cast(seed, SEED_DTYPE)
+        self._first = ops.cast(index, SEED_DTYPE) * self._MAX_MASKS
+        self._masks_drawn = 0
+
+    def noise(self, layer: "BayesianDropout", inputs: Tensor) -> Tensor | None:
+        if not layer.samples_at_prediction:
+            return None
+        self._masks_drawn += 1
+        return self.noise_of(self._masks_drawn, (1, *layer.mask_shape(inputs)[1:]))
+
+    def noise_of(self, number: Tensor, shape: Sequence[Tensor]) -> Tensor:
+        """Draws the noise of one of this network's masks, which are numbered from 1."""
+        return uniform(shape, ops.stack([self._seed, self._first + number]), per_replica=False)
+
+    def _keep(self, layer: "BayesianDropout") -> Tensor:
+        return self._keeps[layer] if layer in self._keeps else layer.keep_probability()

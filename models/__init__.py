@@ -2,11 +2,15 @@
 
 import keras  # noqa: F401  (first, because importing it sets off the hook in the package root)
 
-from keras_lbd.layers import gates, kept, resizing  # noqa: F401  (as the next line does)
+from keras_lbd.layers import (
+    gates,  # noqa: F401  (as the next line does)
+    pruning,  # noqa: F401  (as the next line does)
+    resizing,  # noqa: F401  (as the next line does)
+)
 from keras_lbd.models import ensemble, optimizers  # noqa: F401  (register classes for `load_model`)
 from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.conversion import convert
-from keras_lbd.models.likelihoods.own import Likelihood
+from keras_lbd.models.likelihoods.custom import Likelihood
 from keras_lbd.models.zoo.convnet import convnet
 from keras_lbd.models.zoo.mlp import mlp_classifier, mlp_regressor
 from keras_lbd.models.zoo.recommender import recommender

@@ -10,15 +10,14 @@ import numpy as np
 from keras import ops, tree
 
 from keras_lbd.layers.noise import Tensor
-from keras_lbd.models.inference.calibration import Calibration
-from keras_lbd.models.inference.results import Familiarity
-from keras_lbd.models.inference.sampling import ONE_PASS_DRAWS
+from keras_lbd.models.engine.sampling import ONE_PASS_DRAWS
+from keras_lbd.models.export.saved_model import DEFAULT_SAMPLES
 from keras_lbd.models.likelihoods.base import Tensors
-from keras_lbd.models.novelty.detector import Signs
-from keras_lbd.models.novelty.judging import judge
+from keras_lbd.models.posthoc.calibration import Calibration
+from keras_lbd.models.posthoc.novelty import OodFeatures, judge
+from keras_lbd.models.predictions import Familiarity
 from keras_lbd.models.predictor import Predictor
-from keras_lbd.models.serving.export import DEFAULT_SAMPLES
-from keras_lbd.models.serving.table_encoder import TableValues
+from keras_lbd.models.tabular.encoder import TableValues
 
 
 class Stages(NamedTuple):
@@ -83,7 +82,7 @@ def rows_with_steps(model: Predictor, x: Any) -> np.ndarray:
     return _ask(model, _has_steps, x, 1, 0, None)
 
 
-def signs_of(network: Predictor, x: Any, samples: int = DEFAULT_SAMPLES) -> tuple[Signs, Any]:
+def signs_of(network: Predictor, x: Any, samples: int = DEFAULT_SAMPLES) -> tuple[OodFeatures, Any]:
     """Gives the signs and the gist of a network that has no novelty threshold yet."""
     return _ask(network, _inspected, x, samples, 0, None)
 

@@ -14,21 +14,25 @@ from keras_lbd.layers.consumers import warn_of_lost_masks
 from keras_lbd.layers.estimators import ESTIMATORS
 from keras_lbd.layers.graph import inputs_of, is_transparent
 from keras_lbd.layers.kl import DEFAULT_ENTROPY_WEIGHT, DEFAULT_PRIOR_STD, graph_kl
-from keras_lbd.layers.noise import Tensor
-from keras_lbd.layers.passes import Pass, Sampling
+from keras_lbd.layers.noise import Pass, Sampling, Tensor
 from keras_lbd.models.arguments import require
 from keras_lbd.models.calibrating import calibrate_network
 from keras_lbd.models.engine import fit_data, objective, replicas
 from keras_lbd.models.engine.advice import warn_of_unsampled_dropout
-from keras_lbd.models.engine.constant_masks import stack_with_constant_masks
+from keras_lbd.models.engine.batches import conform
+from keras_lbd.models.engine.entropy_control import (
+    AUTO,
+    SteeredWeight,
+    copy_course,
+    steering_losses,
+)
 from keras_lbd.models.engine.outputs import attach_likelihood, for_each_output
-from keras_lbd.models.engine.padding import blanked, kept_of, with_padding
+from keras_lbd.models.engine.padding import apply_mask, kept_of, with_padding
 from keras_lbd.models.engine.runner import NetworkRunner, is_sampled
+from keras_lbd.models.engine.sampling import Sampler
 from keras_lbd.models.engine.tracing import array_spec, batch_spec, trace_once
-from keras_lbd.models.inference.batches import conform
-from keras_lbd.models.inference.sampling import Sampler
+from keras_lbd.models.export.constant_masks import stack_with_constant_masks
 from keras_lbd.models.likelihoods import Likelihoods, make_likelihood
-from keras_lbd.models.steering import AUTO, SteeredWeight, copy_course, steering_losses
 from keras_lbd.models.trainer import Trainer
 
 
@@ -177,7 +181,7 @@ class BayesianModel(Trainer):
         for index, part in enumerate(self.likelihood.parts()):
             kept = kept_of(predictions[index])
             if kept is not None:
-                targets[index] = blanked(targets[index], kept)
+                targets[index] = apply_mask(targets[index], kept)
                 weights[index] = objective.weighted(ops.cast(kept, "float32"), weights[index])
             if part.ignore_label is not None:
                 targets[index], labelled = part.labelled(targets[index], predictions[index])
@@ -224,7 +228,9 @@ class BayesianModel(Trainer):
 
     def _nll_of(self, y: Any, forward: objective.Forward, training: bool) -> Callable[[Any], Any]:
         """The batch's losses as a function of the network's outputs, which both passes use."""
-        targets = map(blanked, map(ops.convert_to_tensor, self.likelihood.split(y)), forward.kept)
+        targets = map(
+            apply_mask, map(ops.convert_to_tensor, self.likelihood.split(y)), forward.kept
+        )
         nlls = [partial(x.nll, y) for x, y in zip(self.likelihood.parts(), targets, strict=True)]
         return lambda outputs: [nll(x) for nll, x in zip(nlls, tree.flatten(outputs), strict=True)]
 

@@ -14,9 +14,9 @@ from keras import ops, tree
 from keras_lbd.layers.base import BayesianDropout
 from keras_lbd.layers.gates import ColumnGates
 from keras_lbd.layers.graph import Step
-from keras_lbd.layers.passes import Pass
+from keras_lbd.layers.noise import Pass
 from keras_lbd.models.bayesian import BayesianModel
-from keras_lbd.models.inference.calibration import Calibration
+from keras_lbd.models.posthoc.calibration import Calibration
 
 _FEATURE_BY_FEATURE = (BayesianDropout, ColumnGates, keras.layers.Normalization)
 

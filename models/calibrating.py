@@ -13,24 +13,31 @@ from keras import tree
 
 from keras_lbd.models.asking import kept_positions, sample_outputs, signs_of, unhumbled
 from keras_lbd.models.engine import fit_data
-from keras_lbd.models.inference.background import make_background
-from keras_lbd.models.inference.batches import is_arrays, is_endless, read_stream, rows_per_batch
-from keras_lbd.models.inference.calibration import Calibration, conformal_rank
-from keras_lbd.models.inference.fitting import calibrate, with_one_pass
-from keras_lbd.models.inference.held_out import HeldOut
-from keras_lbd.models.inference.results import check_level
-from keras_lbd.models.novelty.clouds import Cloud
-from keras_lbd.models.novelty.copies import raised_limit, repeated_rows, row_keys, separate_copies
-from keras_lbd.models.novelty.detector import Novelty, Signs
-from keras_lbd.models.novelty.thresholds import USUAL_SHARE, fit_thresholds
+from keras_lbd.models.engine.batches import is_arrays, is_endless, read_stream, rows_per_batch
+from keras_lbd.models.export.saved_model import DEFAULT_SAMPLES
+from keras_lbd.models.posthoc.background import make_background
+from keras_lbd.models.posthoc.calibration import Calibration, conformal_rank
+from keras_lbd.models.posthoc.fitting import calibrate, with_one_pass
+from keras_lbd.models.posthoc.held_out import HeldOut
+from keras_lbd.models.posthoc.novelty import (
+    USUAL_SHARE,
+    Cloud,
+    Novelty,
+    OodFeatures,
+    fit_thresholds,
+    raised_limit,
+    repeated_rows,
+    row_keys,
+    separate_copies,
+)
+from keras_lbd.models.predictions import check_level
 from keras_lbd.models.predictor import Predictor
-from keras_lbd.models.serving.export import DEFAULT_SAMPLES
 
 _SCALES_SHARE = 0.3  # of the rows; two numbers need fewer than the conformal scores do
 _CLOUD_SHARE = 0.5
-_LEAST_ROWS = 20
-_MOST_VALUES, _MOST_SIGNS = 20_000_000, 20_000  # sampled outputs, and rows for novelty
-_MOST_BACKGROUND_FEATURES = 255  # an array with more is taken for an image
+_MIN_ROWS = 20
+_MAX_VALUES, _MAX_SIGNS = 20_000_000, 20_000  # sampled outputs, and rows for novelty
+_MAX_BACKGROUND_FEATURES = 255  # an array with more is taken for an image
 
 
 class _Pool:
@@ -65,17 +72,17 @@ def calibrate_network(model: Predictor, x: Any, y: Any, level: float) -> None:
             for one_pass in [False] if model._one_pass_obstacle() else [False, True]:
                 answers = _answers(model, inputs, targets, rows, one_pass)
                 for pool, held in zip(pools[one_pass], answers, strict=True):
-                    pool.add(held, len(held.y), _MOST_VALUES // math.prod(held.outputs.shape[1:]))
+                    pool.add(held, len(held.y), _MAX_VALUES // math.prod(held.outputs.shape[1:]))
             first = tree.flatten(inputs)[0]
-            signs.add((signs_of(model, inputs)[0], row_keys(inputs)), len(first), _MOST_SIGNS)
+            signs.add((signs_of(model, inputs)[0], row_keys(inputs)), len(first), _MAX_SIGNS)
             rows += len(first)
             if isinstance(inputs, np.ndarray) and first.dtype.kind in "iuf":
                 span = min(span[0], first.min()), max(span[1], first.max())
-                if first.ndim == 2 and first.shape[1] <= _MOST_BACKGROUND_FEATURES:
-                    flat_rows.add(first, len(first), _MOST_SIGNS)
-    if rows < _LEAST_ROWS:
+                if first.ndim == 2 and first.shape[1] <= _MAX_BACKGROUND_FEATURES:
+                    flat_rows.add(first, len(first), _MAX_SIGNS)
+    if rows < _MIN_ROWS:
         raise ValueError(
-            f"`calibrate` needs {_LEAST_ROWS} rows, and better hundreds. Received: {rows}"
+            f"`calibrate` needs {_MIN_ROWS} rows, and better hundreds. Received: {rows}"
         )
 
     # By row, since the positions of one row are not independent.
@@ -147,7 +154,7 @@ def _fitted(held: HeldOut, places: np.ndarray, level: float) -> Calibration:
     return calibrate(held[for_scales], held[~for_scales], 1, level, per_class=False)
 
 
-def _novelty(signs: Signs, keys: np.ndarray) -> Novelty:
+def _novelty(signs: OodFeatures, keys: np.ndarray) -> Novelty:
     """Some rows stand in for the training rows, and the others set the threshold."""
     count = len(signs.contrast)
     in_cloud = np.random.default_rng(0).permutation(count) < _CLOUD_SHARE * count

@@ -6,17 +6,16 @@ from typing import Any
 import keras
 from keras import layers, tree
 
-from keras_lbd.layers.base import BayesianDropout
+from keras_lbd.layers.base import MAX_START, MIN_START, BayesianDropout
 from keras_lbd.layers.consumers import kernels_of
 from keras_lbd.layers.graph import Graph, Step, is_transparent, nested_layers
-from keras_lbd.layers.learnable import LEAST_START, MOST_START
 from keras_lbd.layers.strategies import make_dropout
 from keras_lbd.models.engine.advice import STOCK_DROPOUT
 
 _DROPOUT = (*STOCK_DROPOUT, BayesianDropout)
 _INSERTED_RATE = 0.1
 _SPATIAL_AXES = {layers.SpatialDropout1D: 1, layers.SpatialDropout2D: 2, layers.SpatialDropout3D: 3}
-_MOST_NAMED = 8
+_MAX_NAMED = 8
 
 
 def convert(
@@ -159,8 +158,8 @@ class _Converter:
         self.copied_models: list[tuple[keras.Model, keras.Model]] = []  # inner ones first
 
     def summary(self) -> str:
-        count, names = len(self._changed), ", ".join(self._changed[:_MOST_NAMED])
-        more = f" and {count - _MOST_NAMED} more" if count > _MOST_NAMED else ""
+        count, names = len(self._changed), ", ".join(self._changed[:_MAX_NAMED])
+        more = f" and {count - _MAX_NAMED} more" if count > _MAX_NAMED else ""
         where = "before" if self._places else "in place of"
         return f"Added {count} dropout layer{'s' * (count != 1)}, {where} {names}{more}."
 
@@ -242,7 +241,7 @@ class _Converter:
     ) -> BayesianDropout:
         return make_dropout(
             self._strategy,
-            min(max(rate, LEAST_START), MOST_START) if self._rate is None else self._rate,
+            min(max(rate, MIN_START), MAX_START) if self._rate is None else self._rate,
             rate_sharing="channel" if noise_shape is None or time_axes else "unit",
             noise_shape=noise_shape and (*[None] * time_axes, *noise_shape),
             name=name,

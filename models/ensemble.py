@@ -7,9 +7,9 @@ import keras
 
 from keras_lbd.layers.noise import Tensor
 from keras_lbd.models.bayesian import BayesianModel
-from keras_lbd.models.inference.sampling import Sampler
+from keras_lbd.models.encoders import Encoder, ImageEncoder, encoder_config, with_encoder
+from keras_lbd.models.engine.sampling import Sampler
 from keras_lbd.models.predictor import Predictor
-from keras_lbd.models.serving.encoders import Encoder, ImageEncoder, encoder_config, with_encoder
 
 
 @keras.saving.register_keras_serializable("keras_lbd")

@@ -12,24 +12,30 @@ import numpy as np
 from keras import ops, tree
 
 from keras_lbd.layers.noise import Tensor
+from keras_lbd.models.encoders import Encoder
 from keras_lbd.models.engine import fit_data
+from keras_lbd.models.engine.batches import batches, conform, to_array
 from keras_lbd.models.engine.runner import pooled
+from keras_lbd.models.engine.sampling import ONE_PASS_DRAWS, Sampler
 from keras_lbd.models.engine.tracing import trace_once
-from keras_lbd.models.exporting import export_model
-from keras_lbd.models.inference.batches import batches, conform, to_array
-from keras_lbd.models.inference.calibration import Calibration
-from keras_lbd.models.inference.packing import as_text, from_text
-from keras_lbd.models.inference.results import Predictions
-from keras_lbd.models.inference.sampling import ONE_PASS_DRAWS, Sampler
+from keras_lbd.models.export.exporter import export_model
+from keras_lbd.models.export.saved_model import DEFAULT_SAMPLES, Endpoints
 from keras_lbd.models.likelihoods.base import BaseLikelihood, Tensors
-from keras_lbd.models.novelty.detector import Novelty, Signs, contrast_of
-from keras_lbd.models.novelty.judging import TableBatch, judge
-from keras_lbd.models.serving.encoders import Encoder
-from keras_lbd.models.serving.export import DEFAULT_SAMPLES, Endpoints
-from keras_lbd.models.serving.table_encoder import TableEncoder
+from keras_lbd.models.posthoc.calibration import Calibration
+from keras_lbd.models.posthoc.novelty import (
+    Novelty,
+    OodFeatures,
+    TableBatch,
+    as_text,
+    contrast_of,
+    from_text,
+    judge,
+)
+from keras_lbd.models.predictions import Predictions
+from keras_lbd.models.tabular.encoder import TableEncoder
 
 FORMAT_VERSION = 3
-_MOST_SAMPLES = 100_000
+_MAX_SAMPLES = 100_000
 _ROWS_OF_ANY_SIZE = 32
 
 
@@ -260,7 +266,7 @@ class Predictor(keras.Model):
             summary = self.likelihood.humbled(summary, ops.relu(distance - 1), scales)
         return summary | verdict
 
-    def _signs(self, batch: Batch, summary: Tensors) -> tuple[Signs, Tensor]:
+    def _signs(self, batch: Batch, summary: Tensors) -> tuple[OodFeatures, Tensor]:
         """Gives the first network's signs, and the gist of its answer, which drift watches."""
         first = batch.samplers[0]
         if self.novelty and self.novelty.counted.size:
@@ -269,11 +275,11 @@ class Predictor(keras.Model):
         contrast = contrast_of(tree.flatten(batch.features)[0])
         if self._SCORES_ANOMALIES:
             anomaly = summary["anomaly_score"][:, None]
-            return Signs(hidden, contrast, anomaly), anomaly
+            return OodFeatures(hidden, contrast, anomaly), anomaly
         each = zip(first.likelihood.parts(), tree.flatten(outputs), strict=True)
         means = [part.mean(own) for part, own in each]
         gists = [pooled(mean) if mean.ndim > 2 else mean for mean in means]
-        return Signs(hidden, contrast, hidden[0][:, :0]), ops.concatenate(gists, axis=1)
+        return OodFeatures(hidden, contrast, hidden[0][:, :0]), ops.concatenate(gists, axis=1)
 
     def _misfits(self, batch: Batch) -> Tensor | None:
         """Says how badly each feature is rebuilt, for a model that rebuilds them."""
@@ -301,10 +307,8 @@ class Predictor(keras.Model):
         batch_size: int | None,
         calibration: Calibration | None = None,
     ) -> Any:
-        if not isinstance(samples, Integral) or not 1 <= samples <= _MOST_SAMPLES:
-            raise ValueError(
-                f"`samples` must be from 1 to {_MOST_SAMPLES:,}. Received: {samples!r}"
-            )
+        if not isinstance(samples, Integral) or not 1 <= samples <= _MAX_SAMPLES:
+            raise ValueError(f"`samples` must be from 1 to {_MAX_SAMPLES:,}. Received: {samples!r}")
         if not isinstance(seed, Integral):
             raise ValueError(f"`seed` must be a whole number. Received: {seed!r}")
         parts, scales = [], self.likelihood.scales(calibration or self.calibration)

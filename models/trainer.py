@@ -13,14 +13,13 @@ from scipy.sparse import issparse
 from keras_lbd.models.asking import kept_positions, rows_with_steps
 from keras_lbd.models.engine import fit_data, replicas, speed
 from keras_lbd.models.engine.advice import warn_of_collapse
-from keras_lbd.models.engine.binary_metrics import for_two_classes
-from keras_lbd.models.engine.fused_steps import MOST_FUSED_PARAMETERS, fuse_steps
-from keras_lbd.models.engine.outputs import for_each_output
+from keras_lbd.models.engine.entropy_control import SteeredWeight, Steering
+from keras_lbd.models.engine.outputs import for_each_output, for_two_classes
 from keras_lbd.models.engine.runner import NetworkRunner
+from keras_lbd.models.engine.speed import MAX_FUSED_PARAMETERS, fuse_steps
 from keras_lbd.models.engine.tracing import ON_TENSORFLOW
-from keras_lbd.models.inference.calibration import Calibration
+from keras_lbd.models.posthoc.calibration import Calibration
 from keras_lbd.models.predictor import Predictor
-from keras_lbd.models.steering import SteeredWeight, Steering
 
 
 class _Scratch:
@@ -164,7 +163,7 @@ class Trainer(Predictor):
                 ON_TENSORFLOW
                 and self.built
                 and self.jit_compile
-                and self.count_params() <= MOST_FUSED_PARAMETERS
+                and self.count_params() <= MAX_FUSED_PARAMETERS
             ):
                 self.train_function: Any = fuse_steps(self, self.train_function)
 

@@ -8,7 +8,7 @@ import pytest
 from keras_lbd.models import mlp_classifier
 from keras_lbd.training.data.tables.writing import write_table
 from keras_lbd.training.errors import UserError
-from keras_lbd.training.predict.trained import TrainedModel
+from keras_lbd.training.trained import TrainedModel
 
 resource = pytest.importorskip("resource", reason="Windows cannot limit the size of files")
 

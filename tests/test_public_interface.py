@@ -12,17 +12,17 @@ from typer.main import get_command
 
 import keras_lbd
 from keras_lbd.cli.app import app
-from keras_lbd.layers.bernoulli import LearnableBernoulliDropout
+from keras_lbd.layers.dropout import LearnableBernoulliDropout
 from keras_lbd.layers.graph import dropout_layers
 from keras_lbd.layers.strategies import make_dropout
-from keras_lbd.models.inference.results import ClassPrediction, RegressionPrediction, VaePrediction
+from keras_lbd.models.predictions import ClassPrediction, RegressionPrediction, VaePrediction
 from keras_lbd.models.zoo.convnet import convnet
 from keras_lbd.models.zoo.mlp import mlp_classifier, mlp_regressor
 from keras_lbd.models.zoo.recommender import Recommender, recommender
 from keras_lbd.models.zoo.segmenter import segmenter
 from keras_lbd.models.zoo.vae import Vae, vae
-from keras_lbd.training.predict.trained import TrainedModel
-from keras_lbd.training.settings.config import RunConfig
+from keras_lbd.training.config.run_config import RunConfig
+from keras_lbd.training.trained import TrainedModel
 
 LIST = Path(__file__).with_name("fixtures") / "public_interface.json"
 PACKAGES = (

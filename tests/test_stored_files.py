@@ -16,7 +16,7 @@ import keras_lbd
 from keras_lbd.training.data.sources import load_dataset
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.fit.checkpoints import Checkpoint
-from keras_lbd.training.fit.optimizers import compile_network
+from keras_lbd.training.fit.members import compile_network
 from keras_lbd.training.fit.plan import make_plan
 from keras_lbd.training.start import Request
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 
-_MOST_SUGGESTED = 12
+_MAX_SUGGESTED = 12
 
 
 class UserError(ValueError):
@@ -31,5 +31,5 @@ def suggest(name: str, known: Iterable[str]) -> str:
     by_lower_case = {option.lower(): option for option in known}
     if nearest := get_close_matches(name.lower(), by_lower_case, n=1):
         return f"Did you mean {by_lower_case[nearest[0]]!r}?"
-    shown = ", ".join(map(repr, list(by_lower_case.values())[:_MOST_SUGGESTED]))
-    return f"Choose from {shown}{', ...' if len(by_lower_case) > _MOST_SUGGESTED else '.'}"
+    shown = ", ".join(map(repr, list(by_lower_case.values())[:_MAX_SUGGESTED]))
+    return f"Choose from {shown}{', ...' if len(by_lower_case) > _MAX_SUGGESTED else '.'}"

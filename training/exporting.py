@@ -3,9 +3,8 @@
 import shutil
 from pathlib import Path
 
+from keras_lbd.models.export.files import SAVED_MODEL, drafted, format_of
 from keras_lbd.models.predictor import Predictor
-from keras_lbd.models.serving.drafts import drafted
-from keras_lbd.models.serving.formats import SAVED_MODEL, format_of
 from keras_lbd.training.files import (
     EXPORTED_MODEL,
     check_replaceable,

@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from keras_lbd.training.errors import UserError
 
@@ -115,3 +116,18 @@ def writing_to(path: Path) -> Iterator[None]:
         raise UserError(
             f"Cannot write {str(path)!r} ({error.strerror}). {fix}, and try again."
         ) from error
+
+
+def check_plot(path: Path) -> Path:
+    """Refuses a place that cannot take the picture, or that holds something else."""
+    path = path.expanduser()
+    if path.suffix.lower() != ".png" or not path.parent.is_dir():
+        raise UserError(f"Cannot write {str(path)!r}. Name a .png file in a folder that exists.")
+    check_replaceable(path, "plot", "--plot")
+    return path
+
+
+def write_plot(figure: Any, path: Path) -> None:
+    """Writes a Matplotlib figure."""
+    with replacing_output(path, "plot", "--plot") as draft:
+        figure.savefig(draft, format="png")

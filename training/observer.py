@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from keras_lbd.training.dataset import Dataset
+from keras_lbd.training.data.dataset import Dataset
 
 
 class Observer:

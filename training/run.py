@@ -9,15 +9,14 @@ import keras
 from mlflow.entities import Run
 
 from keras_lbd.models.predictor import Predictor
-from keras_lbd.training import card
-from keras_lbd.training.data.fingerprints import data_tags
-from keras_lbd.training.dataset import Inputs
+from keras_lbd.training.data.dataset import Inputs, data_tags
 from keras_lbd.training.fit.checkpoints import DivergedError
 from keras_lbd.training.fit.members import fit_model, make_checkpoints
 from keras_lbd.training.fit.plan import Plan
 from keras_lbd.training.observer import Observer
-from keras_lbd.training.outcome import RunResult, explained, log_result, result_of
-from keras_lbd.training.pruning_report import SearchLogger, report_pruning
+from keras_lbd.training.reports import card
+from keras_lbd.training.reports.pruning import SearchLogger, report_pruning
+from keras_lbd.training.result import RunResult, explained, log_result, result_of
 from keras_lbd.training.tasks.base import ScoredRows
 from keras_lbd.training.tracking import artifacts, store
 from keras_lbd.training.tracking.logger import MemberLogger

@@ -6,17 +6,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from keras_lbd.training.backbones.locating import locate
+from keras_lbd.training.config.merging import follow_recipe, read_recipe_file
+from keras_lbd.training.config.run_config import RunConfig, logged_path, path_settings
+from keras_lbd.training.data.dataset import Dataset, Inputs
 from keras_lbd.training.data.sources import data_lacks, load_dataset, load_other_inputs
-from keras_lbd.training.dataset import Dataset, Inputs
 from keras_lbd.training.libraries import import_tensorflow
 from keras_lbd.training.observer import Observer
-from keras_lbd.training.settings.config import RunConfig, logged_path, path_settings
-from keras_lbd.training.settings.recipes import follow_recipe, read_recipe_file
-from keras_lbd.training.settings.zoo import backbone, model_of
+from keras_lbd.training.recipes import backbone, model_of
+from keras_lbd.training.recipes.backbone import locate
 
 if TYPE_CHECKING:
-    from keras_lbd.training.outcome import RunResult
+    from keras_lbd.training.result import RunResult
 
 
 @dataclass(frozen=True)
@@ -71,8 +71,8 @@ class Request:
             return dataset, other_inputs
         backbone.check_data(config, dataset)
         import_tensorflow()
-        from keras_lbd.training.backbones.embedding import with_backbone
         from keras_lbd.training.fit.defaults import with_defaults
+        from keras_lbd.training.fit.embedding import with_backbone
 
         with_defaults(config, dataset)  # so that a mistake shows before the images are embedded
         return with_backbone(source, config, dataset, other_inputs, observer)

@@ -9,19 +9,18 @@ from typing import Annotated, Any
 
 import typer
 
-from keras_lbd.cli import asking
+from keras_lbd.cli import predicting
 from keras_lbd.cli.comparing import compare_and_show, report_and_show
-from keras_lbd.cli.loading import load_model
 from keras_lbd.cli.options import DataName, Json, OnePass, Recipe, ReportFolder, Run, with_settings
+from keras_lbd.cli.predicting import load_model
 from keras_lbd.display import console, tables
-from keras_lbd.display.training import train_and_show
-from keras_lbd.training.comparison.report_folder import check_report_folder
-from keras_lbd.training.comparison.variants import parse_variants
+from keras_lbd.display.progress import train_and_show
+from keras_lbd.training.comparison.variants import check_report_folder, parse_variants
+from keras_lbd.training.config.fields import STRATEGIES
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.files import NO_ROOM
 from keras_lbd.training.libraries import library_output_hidden
-from keras_lbd.training.settings.needs import STRATEGIES
-from keras_lbd.training.settings.zoo import MODELS
+from keras_lbd.training.recipes import MODELS
 from keras_lbd.training.start import Request
 
 _NOT_COMPARED = {"baselines": False, "explain": False}
@@ -71,7 +70,13 @@ def train(
     console.say([f"\nRun {result.run_id}. Next:", *(f"  {each}" for each in commands)])
 
 
-for command in (asking.predict, asking.evaluate, asking.explain, asking.drift, asking.select):
+for command in (
+    predicting.predict,
+    predicting.evaluate,
+    predicting.explain,
+    predicting.drift,
+    predicting.select,
+):
     app.command()(command)
 
 
@@ -133,7 +138,7 @@ def export(
 ) -> None:
     """Write a run's model for TensorFlow alone, for onnxruntime or for LiteRT."""
     trained = load_model(run)
-    from keras_lbd.models.serving.formats import format_of
+    from keras_lbd.models.export.files import format_of
 
     with library_output_hidden():
         trained.export(folder, format, one_pass=one_pass)

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 
 import typer
 
-from keras_lbd.training.settings.config import RunConfig
-from keras_lbd.training.settings.fields import value_type
+from keras_lbd.training.config.fields import value_type
+from keras_lbd.training.config.run_config import RunConfig
 
 Command = Callable[..., None]
 

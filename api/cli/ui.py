@@ -15,7 +15,7 @@ import mlflow
 from keras_lbd.display import console
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.tracking import database, store
-from keras_lbd.training.tracking.addresses import is_server, store_address
+from keras_lbd.training.tracking.delivery import is_server, store_address
 
 HOST = "127.0.0.1"
 _DEFAULT_PORTS = range(5000, 5020)

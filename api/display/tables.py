@@ -9,13 +9,13 @@ from rich.text import Text
 
 from keras_lbd.display.console import printable
 from keras_lbd.training.data.tables.schema import Schema
-from keras_lbd.training.evaluation.words import figure, in_words
+from keras_lbd.training.evaluation.metrics import figure, in_words
 
 if TYPE_CHECKING:
-    from keras_lbd.training.evaluation.scores import Scores
+    from keras_lbd.training.evaluation.metrics import Scores
 
-_MOST_COLUMNS_SHOWN = 100
-_MOST_CLASSES_SHOWN, _MOST_CLASSES_IN_A_MATRIX = 20, 10
+_MAX_COLUMNS_SHOWN = 100
+_MAX_CLASSES_SHOWN, _MAX_CLASSES_IN_A_MATRIX = 20, 10
 
 
 def table(headers: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int = 1) -> Table:
@@ -49,8 +49,8 @@ def split_table(headers: list[str], rows: list[list[str]], width: int) -> list[T
 def columns_table(schema: Schema) -> Table:
     """What was decided for each column. Of a very wide table, all that are left out come first."""
     rows = [(column.name, column.kind, column.reason) for column in schema.columns]
-    if (hidden := len(rows) - _MOST_COLUMNS_SHOWN) > 0:
-        rows = sorted(rows, key=lambda row: row[1] != "dropped")[:_MOST_COLUMNS_SHOWN]
+    if (hidden := len(rows) - _MAX_COLUMNS_SHOWN) > 0:
+        rows = sorted(rows, key=lambda row: row[1] != "dropped")[:_MAX_COLUMNS_SHOWN]
         rows.append((f"and {hidden:,} more", "", "see the run's data.json"))
     if schema.is_supervised:
         rows[:0] = [(part.target, "target", part.task) for part in schema.targets]
@@ -72,7 +72,7 @@ def class_tables(scores: "Scores") -> list[Table]:
     """Shows the classes that are found least often, and for a few classes the confusion matrix."""
     matrix, metrics = scores.confusion_matrix, scores.metrics
     names = [name for name in matrix if f"recall/{name}" in metrics]
-    weakest = sorted(names, key=lambda name: metrics[f"recall/{name}"])[:_MOST_CLASSES_SHOWN]
+    weakest = sorted(names, key=lambda name: metrics[f"recall/{name}"])[:_MAX_CLASSES_SHOWN]
     rows = [
         [
             name,
@@ -84,7 +84,7 @@ def class_tables(scores: "Scores") -> list[Table]:
         if name in weakest
     ]
     shown = [table(("Class", "rows", "precision", "recall", "set_coverage"), rows)] if rows else []
-    if rows and len(matrix) <= _MOST_CLASSES_IN_A_MATRIX:
+    if rows and len(matrix) <= _MAX_CLASSES_IN_A_MATRIX:
         counts = [[name, *(f"{count:,}" for count in row.values())] for name, row in matrix.items()]
         shown.append(table(("True \\ predicted", *matrix), counts))
     return shown

@@ -7,8 +7,8 @@ import keras
 import numpy as np
 from keras import layers
 
+from keras_lbd.layers.base import LearnableDropout
 from keras_lbd.layers.graph import Graph, dropout_layers, nested_layers
-from keras_lbd.layers.learnable import LearnableDropout
 
 STOCK_DROPOUT = (layers.Dropout, layers.GaussianDropout, layers.AlphaDropout)
 _COLLAPSED_BELOW = 0.002

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 from keras import tree
 
-from keras_lbd.models.inference.batches import is_arrays
+from keras_lbd.models.engine.batches import is_arrays
 from keras_lbd.models.likelihoods.base import BaseLikelihood
 
 ASK_FOR_COUNT = (

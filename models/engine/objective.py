@@ -8,9 +8,8 @@ import keras
 from keras import ops, tree
 
 from keras_lbd.layers.estimators import Estimator
-from keras_lbd.layers.noise import Tensor
-from keras_lbd.layers.passes import Draw, Pass, Training, Twin
-from keras_lbd.models.engine.padding import aligned, blanked
+from keras_lbd.layers.noise import Draw, Pass, Tensor, Training, Twin
+from keras_lbd.models.engine.padding import aligned, apply_mask
 from keras_lbd.models.engine.runner import NetworkRunner
 
 
@@ -94,7 +93,7 @@ def data_terms(
 
     def losses_of(outputs: Any) -> tuple[list[Tensor], Tensor]:
         each = zip(tree.flatten(nll_of(outputs)), forward.kept, sample_weights, strict=True)
-        by_output = [_per_example(blanked(nll, kept), weights) for nll, kept, weights in each]
+        by_output = [_per_example(apply_mask(nll, kept), weights) for nll, kept, weights in each]
         return by_output, sum(x * weight for x, weight in zip(by_output, loss_weights, strict=True))
 
     by_output, losses = losses_of(forward.outputs)

@@ -1,20 +1,214 @@
-"""Carries means and variances through the steps that masks reach, in place of samples."""
+"""Predicts in one pass, by carrying means and variances through the network in place of samples.
 
-from collections.abc import Sequence
+Units are taken to be independent, and normal where they enter a ReLU (Wang and Manning, 2013).
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import keras
-from keras import KerasTensor, ops, tree
+from keras import KerasTensor, activations, layers, ops, tree
 
+from keras_lbd.layers.base import BayesianDropout
+from keras_lbd.layers.gates import ColumnGates
 from keras_lbd.layers.graph import Step, Values
-from keras_lbd.layers.noise import Tensor
-from keras_lbd.layers.passes import Pass
-from keras_lbd.models.engine import moments
-from keras_lbd.models.engine.endings import Ending
-from keras_lbd.models.engine.moments import Moments
-from keras_lbd.models.inference.sampling import ONE_PASS_DRAWS
+from keras_lbd.layers.noise import Pass, Tensor
+from keras_lbd.models.engine.advice import STOCK_DROPOUT
+from keras_lbd.models.engine.heads import Ending, without_activation
+from keras_lbd.models.engine.sampling import ONE_PASS_DRAWS, rectified
 
-_MOST_JOINT_OUTPUTS = ONE_PASS_DRAWS // 2  # more cannot be given uncorrelated points
-_LEAST_PIVOT = 1e-5  # of the largest variance; a smaller one is float32's rounding
+
+@dataclass(frozen=True)
+class Moments:
+    """The distribution of one tensor over all masks.
+
+    Attributes:
+        own: The variance that each unit has by itself, or None for none.
+        shared: The standard deviation that all positions of a channel have together, since one
+            mask drops them all; or None for none.
+        channels: How many channels those are, once the positions have been flattened.
+        source: If a dense layer made it, its input's variance and its kernel.
+    """
+
+    mean: Tensor
+    own: Tensor | None = None
+    shared: Tensor | None = None
+    channels: int = 0
+    source: tuple[Tensor, Tensor] | None = None
+
+    @property
+    def variance(self) -> Tensor:
+        """Each unit's whole variance."""
+        if self.shared is None:
+            return ops.zeros_like(self.mean) if self.own is None else self.own
+        return _plus(self.own, ops.square(self.shared))
+
+
+Rule = Callable[[Any, Any], Moments]  # from a layer and the moments of its input, or inputs
+
+
+def rule_for(operation: keras.Operation) -> Rule | None:
+    """Finds the rule for a layer, less its activation. A user's subclass may do anything."""
+    if isinstance(operation, BayesianDropout):
+        return _masked
+    is_packed = getattr(operation, "quantization_mode", None) or getattr(operation, "lora_rank", 0)
+    is_plain_relu = not isinstance(operation, layers.ReLU) or not (
+        operation.max_value is not None or operation.negative_slope or operation.threshold
+    )
+    return _RULES.get(type(operation)) if is_plain_relu and not is_packed else None
+
+
+def has_rule(activation: Any) -> bool:
+    """Says whether moments can pass through a layer's activation."""
+    return activation in (None, activations.linear, activations.relu)
+
+
+def relu(_: Any, x: Moments) -> Moments:
+    """Rectifies. What the positions share passes in proportion to the mean slope."""
+    mean, variance, slope = rectified(x.mean, x.variance)
+    if x.shared is None:
+        return Moments(mean, variance)
+    shared = x.shared * slope
+    return Moments(mean, ops.relu(variance - ops.square(shared)), shared, x.channels)
+
+
+def unchanged(_: Any, x: Moments) -> Moments:
+    """Is the rule of a layer that does nothing at prediction."""
+    return x
+
+
+def _masked(layer: BayesianDropout, x: Moments) -> Moments:
+    if not layer.samples_at_prediction:
+        return x
+    noise = 1 / layer.keep_probability() - 1  # the mask's variance
+    *positions, channels = layer.units_shape
+    drops_channels = layer.noise_shape and positions and math.prod(positions) == 1 and channels > 1
+    if not drops_channels or x.shared is not None:
+        square = ops.square(x.mean) if x.own is x.shared is None else x.mean**2 + x.variance
+        return replace(x, own=_plus(x.own, noise * square), source=None)
+    own = None if x.own is None else x.own * (1 + noise)
+    return Moments(x.mean, own, x.mean * ops.sqrt(noise))
+
+
+def _linear(layer: keras.Layer, x: Moments) -> Moments:
+    """Variances pass through the same layer, with its kernels squared and no bias."""
+    squared = [
+        (
+            weight,
+            ops.square(weight) if weight.name.endswith("kernel") else ops.zeros_like(weight.value),
+        )
+        for weight in layer.weights
+    ]
+    is_flattened = bool(x.channels) and isinstance(layer, layers.Dense)
+    entering = x.own if is_flattened else x.variance
+    with without_activation(layer):
+        mean = _through(layer, x.mean)
+        with keras.StatelessScope(squared):
+            variance = None if entering is None else _through(layer, entering)
+    if not is_flattened:
+        is_flat = isinstance(layer, layers.Dense) and len(mean.shape) == 2
+        return Moments(mean, variance, source=(entering, layer.kernel) if is_flat else None)
+    shared = ops.reshape(x.shared, (-1, layer.kernel.shape[0] // x.channels, x.channels))
+    kernel = ops.reshape(layer.kernel, (-1, x.channels, layer.units))
+    by_channel = ops.matmul(ops.transpose(shared, (2, 0, 1)), ops.transpose(kernel, (1, 0, 2)))
+    return Moments(mean, _plus(variance, ops.sum(ops.square(by_channel), axis=0)))
+
+
+def _scaled(layer: keras.Layer, x: Moments) -> Moments:
+    """Is for a layer that shifts and scales each unit by itself."""
+    row = ops.zeros((1, *(size or 1 for size in x.mean.shape[1:])))
+    slope = _through(layer, row + 1) - _through(layer, row)
+    own = None if x.own is None else x.own * ops.square(slope)
+    shared = None if x.shared is None else x.shared * slope
+    return Moments(_through(layer, x.mean), own, shared, x.channels)
+
+
+def _layer_normalised(layer: layers.LayerNormalization, x: Moments) -> Moments:
+    """Takes the layer's statistics to be their expected values."""
+    axes = tuple(axis % len(x.mean.shape) for axis in layer.axis)
+    centred = x.mean - ops.mean(x.mean, axes, keepdims=True)
+    square = ops.mean(ops.square(centred) + x.variance, axes, keepdims=True)
+    shape = [size if axis in axes else 1 for axis, size in enumerate(x.mean.shape)]
+    slope = ops.rsqrt(square + layer.epsilon)
+    slope = slope if layer.gamma is None else slope * ops.reshape(layer.gamma, shape)
+    shift = 0.0 if layer.beta is None else ops.reshape(layer.beta, shape)
+    return Moments(centred * slope + shift, x.variance * ops.square(slope))
+
+
+def _averaged(layer: keras.Layer, x: Moments) -> Moments:
+    if hasattr(layer, "pool_size"):
+        count = math.prod(layer.pool_size)
+    else:
+        sizes = ops.shape(x.mean)
+        positions = sizes[2:] if layer.data_format == "channels_first" else sizes[1:-1]
+        count = ops.cast(math.prod(positions), "float32")
+    own = None if x.own is None else _through(layer, x.own) / count
+    shared = None if x.shared is None else _through(layer, x.shared)
+    return Moments(_through(layer, x.mean), own, shared)
+
+
+def _max_pooled(layer: keras.Layer, x: Moments) -> Moments:
+    """Pools one standard deviation above the mean and one below, as neighbours move together."""
+    std = ops.sqrt(x.variance)
+    high, low = _through(layer, x.mean + std), _through(layer, x.mean - std)
+    mean, std = (high + low) / 2, (high - low) / 2
+    return Moments(mean, None, std) if x.own is None else Moments(mean, ops.square(std))
+
+
+def _flattened(layer: layers.Flatten, x: Moments) -> Moments:
+    if x.shared is None or layer.data_format == "channels_first":
+        return _moved(layer, x)
+    own = None if x.own is None else _through(layer, x.own)
+    channels = x.channels or x.mean.shape[-1]
+    return Moments(_through(layer, x.mean), own, _through(layer, x.shared), channels)
+
+
+def _moved(layer: keras.Layer, x: Moments) -> Moments:
+    return Moments(_through(layer, x.mean), _through(layer, x.variance))
+
+
+def _joined(layer: keras.Layer, parts: list[Moments]) -> Moments:
+    means, variances = [x.mean for x in parts], [x.variance for x in parts]
+    return Moments(_through(layer, means), _through(layer, variances))
+
+
+def _through(layer: keras.Layer, x: Any) -> Tensor:
+    return ops.cast(layer(x, training=False), "float32")
+
+
+def _plus(first: Tensor | None, second: Tensor) -> Tensor:
+    return second if first is None else first + second
+
+
+def _of_each_rank(*stems: str) -> list[type]:
+    names = (stem.format(f"{rank}D") for stem in stems for rank in (1, 2, 3))
+    return [getattr(layers, name) for name in names if hasattr(layers, name)]
+
+
+_CONVOLUTIONS = _of_each_rank("Conv{}", "Conv{}Transpose", "DepthwiseConv{}", "SeparableConv{}")
+_MOVING = _of_each_rank("Cropping{}", "ZeroPadding{}")
+_KINDS: dict[Rule, list[type]] = {
+    _linear: [layers.Dense, layers.EinsumDense, *_CONVOLUTIONS],
+    _scaled: [layers.BatchNormalization, layers.Normalization, layers.Rescaling, ColumnGates],
+    _layer_normalised: [layers.LayerNormalization],
+    _averaged: _of_each_rank("AveragePooling{}", "GlobalAveragePooling{}"),
+    _max_pooled: _of_each_rank("MaxPooling{}", "GlobalMaxPooling{}"),
+    _flattened: [layers.Flatten],
+    _moved: [layers.Reshape, layers.Permute, *_MOVING],
+    _joined: [layers.Concatenate, layers.Add],
+    relu: [layers.ReLU],
+    unchanged: [
+        layers.Activation, layers.Identity, layers.GaussianNoise, *STOCK_DROPOUT,
+        *_of_each_rank("SpatialDropout{}"),
+    ],
+}  # fmt: skip
+_RULES = {kind: rule for rule, kinds in _KINDS.items() for kind in kinds}
+
+
+_MAX_JOINT_OUTPUTS = ONE_PASS_DRAWS // 2  # more cannot be given uncorrelated points
+_MIN_PIVOT = 1e-5  # of the largest variance; a smaller one is float32's rounding
 
 
 def obstacle(steps: Sequence[Step], endings: Sequence[Ending], may_pad: bool) -> str | None:
@@ -26,7 +220,7 @@ def obstacle(steps: Sequence[Step], endings: Sequence[Ending], may_pad: bool) ->
             return name
         if may_pad and isinstance(layer, keras.layers.GlobalAveragePooling1D):
             return f"{name} over padded steps"
-        if not moments.has_rule(activation := _activation(step, endings)):
+        if not has_rule(activation := _activation(step, endings)):
             return f"the {getattr(activation, '__name__', 'own')} activation of {name}"
     return None
 
@@ -46,7 +240,7 @@ def output_moments(
             assert rule is not None
             result = rule(step.operation, tree.map_structure(of, given))
             if _activation(step, endings) is keras.activations.relu:
-                result = moments.relu(None, result)
+                result = relu(None, result)
             carried[id(step.outputs)] = result
     outputs = (carried.get(id(x.output)) or Moments(x.raw(values)) for x in endings)
     return [(x.mean, _spread(x)) for x in outputs]
@@ -58,12 +252,12 @@ def _spread(x: Moments) -> Tensor:
     What matters of logits is how they differ, and that depends on how they vary together.
     """
     width = x.mean.shape[-1]
-    if x.source is None or not 1 < width <= _MOST_JOINT_OUTPUTS:
+    if x.source is None or not 1 < width <= _MAX_JOINT_OUTPUTS:
         return ops.sqrt(x.variance)
     variance, kernel = x.source
     products = ops.reshape(ops.expand_dims(kernel, 2) * ops.expand_dims(kernel, 1), (-1, width**2))
     rest, columns = ops.reshape(ops.matmul(variance, products), (-1, width, width)), []
-    floor = _LEAST_PIVOT * ops.max(rest, axis=(1, 2), keepdims=True) + 1e-30
+    floor = _MIN_PIVOT * ops.max(rest, axis=(1, 2), keepdims=True) + 1e-30
     for index in range(width):  # Cholesky's method, which ONNX and LiteRT lack
         column = rest[:, :, index : index + 1]
         columns.append(column * ops.rsqrt(ops.maximum(column[:, index : index + 1], floor)))
@@ -71,11 +265,11 @@ def _spread(x: Moments) -> Tensor:
     return ops.concatenate(columns, axis=2)
 
 
-def _rule(step: Step, endings: Sequence[Ending]) -> moments.Rule | None:
+def _rule(step: Step, endings: Sequence[Ending]) -> Rule | None:
     is_squash = type(step.operation).__name__ in ("Softmax", "Sigmoid")
     if is_squash and _ends_in_squash(step, endings):
-        return moments.unchanged
-    return moments.rule_for(step.operation)
+        return unchanged
+    return rule_for(step.operation)
 
 
 def _activation(step: Step, endings: Sequence[Ending]) -> object:

@@ -44,7 +44,7 @@ def aligned(kept: Tensor, like: Tensor) -> Tensor:
     return kept
 
 
-def blanked(x: Tensor, kept: Tensor | None) -> Tensor:
+def apply_mask(x: Tensor, kept: Tensor | None) -> Tensor:
     """Puts 0 at the padded positions, whatever was there."""
     return (
         x if kept is None else ops.where(aligned(ops.cast(kept, "bool"), x), x, ops.zeros_like(x))

@@ -11,13 +11,12 @@ from keras import ops, tree
 
 from keras_lbd.layers.base import BayesianDropout
 from keras_lbd.layers.graph import Graph, Step, Values, nested_layers
-from keras_lbd.layers.noise import Tensor
-from keras_lbd.layers.passes import Pass
+from keras_lbd.layers.noise import Pass, Tensor
 from keras_lbd.models.engine import one_pass
-from keras_lbd.models.engine.endings import endings_of, without_activation
-from keras_lbd.models.engine.padding import aligned, blanked, kept_of
+from keras_lbd.models.engine.heads import endings_of, without_activation
+from keras_lbd.models.engine.padding import aligned, apply_mask, kept_of
 
-_MOST_HIDDEN_LAYERS, _MOST_UNITS = 4, 512
+_MAX_HIDDEN_LAYERS, _MAX_UNITS = 4, 512
 
 
 class NetworkRunner:
@@ -34,14 +33,14 @@ class NetworkRunner:
 
     def prepare(
         self, x: Any, training: bool, is_random: Callable[[BayesianDropout], bool], copies: int = 1
-    ) -> "HalfRun":
+    ) -> "CachedPrefix":
         """Runs the steps that no random mask reaches. Each call of the result runs the rest.
 
         The rest sees `copies` of the batch, one after another.
         """
         fixed, random = self.graph.split(is_random)
         values = self.run(fixed, self.graph.feed(x), training)
-        return HalfRun(self, random, values, training).copied(copies)
+        return CachedPrefix(self, random, values, training).copied(copies)
 
     def run(self, steps: Sequence[Step], values: Values, training: bool) -> Values:
         """Runs the steps, and adds what they make to `values`."""
@@ -86,13 +85,13 @@ class NetworkRunner:
         """Gives the inputs of the last layers with kernels, never counting the first."""
         steps = [step for step in self.graph.steps if hasattr(step.operation, "kernel")]
         chosen = steps[1:] or [self.endings[0].last]
-        read = list(dict.fromkeys(id(step.inputs[0]) for step in chosen))[-_MOST_HIDDEN_LAYERS:]
+        read = list(dict.fromkeys(id(step.inputs[0]) for step in chosen))[-_MAX_HIDDEN_LAYERS:]
         layers = (pooled(values[key], kept_of(values[key])) for key in read)
-        return [units[:, :: math.ceil(units.shape[1] / _MOST_UNITS)] for units in layers]
+        return [units[:, :: math.ceil(units.shape[1] / _MAX_UNITS)] for units in layers]
 
 
 @dataclass(frozen=True)
-class HalfRun:
+class CachedPrefix:
     """A batch's `values` before the first mask, and the `steps` that are left."""
 
     runner: NetworkRunner
@@ -110,7 +109,7 @@ class HalfRun:
         """Runs the other steps."""
         return self.runner.run(self.steps, dict(self.values), self.training)
 
-    def copied(self, copies: int) -> "HalfRun":
+    def copied(self, copies: int) -> "CachedPrefix":
         """Gives the same for several copies of the batch, one after another."""
         if copies == 1:
             return self
@@ -162,4 +161,4 @@ def pooled(x: Tensor, kept: Tensor | None = None) -> Tensor:
     if kept is None:
         return ops.mean(x, axis=positions)
     share = ops.mean(aligned(ops.cast(kept, "float32"), x), axis=positions)
-    return ops.divide_no_nan(ops.mean(blanked(x, kept), axis=positions), share)
+    return ops.divide_no_nan(ops.mean(apply_mask(x, kept), axis=positions), share)

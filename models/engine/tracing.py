@@ -10,7 +10,7 @@ import tensorflow as tf
 from keras import tree
 
 from keras_lbd.layers.graph import Step
-from keras_lbd.layers.passes import Pass
+from keras_lbd.layers.noise import Pass
 
 ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
 

@@ -7,9 +7,13 @@ from keras_lbd.models.arguments import require
 from keras_lbd.models.likelihoods.base import BaseLikelihood
 from keras_lbd.models.likelihoods.bernoulli import Bernoulli
 from keras_lbd.models.likelihoods.categorical import Categorical
-from keras_lbd.models.likelihoods.counts import NegativeBinomial
-from keras_lbd.models.likelihoods.gaussian import Gaussian, Heteroscedastic, StudentT
 from keras_lbd.models.likelihoods.joint import Joint
+from keras_lbd.models.likelihoods.regression import (
+    Gaussian,
+    Heteroscedastic,
+    NegativeBinomial,
+    StudentT,
+)
 
 LIKELIHOODS: dict[str, type[BaseLikelihood]] = {
     family.kind: family

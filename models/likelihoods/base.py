@@ -9,14 +9,14 @@ from keras import ops
 
 from keras_lbd.layers.base import Shape
 from keras_lbd.layers.noise import Tensor
-from keras_lbd.models.inference.calibration import Calibration
-from keras_lbd.models.inference.held_out import HeldOut
-from keras_lbd.models.inference.results import Prediction
-from keras_lbd.models.inference.sampling import Sampler
+from keras_lbd.models.engine.sampling import Sampler
+from keras_lbd.models.posthoc.calibration import Calibration
+from keras_lbd.models.posthoc.held_out import HeldOut
+from keras_lbd.models.predictions import Prediction
 
 Tensors = dict[str, Tensor]
 
-_MOST_DOUBT = 0.999  # so that float32 still tells which class was likeliest
+_MAX_DOUBT = 0.999  # so that float32 still tells which class was likeliest
 
 
 class BaseLikelihood(keras.layers.Layer):
@@ -106,9 +106,9 @@ class BaseLikelihood(keras.layers.Layer):
         return summary
 
 
-def doubt_at(excess: Tensor) -> Tensor:
+def inflation_weight(excess: Tensor) -> Tensor:
     """Rises from 0 to nearly 1, slowly at first, since many rows just past a threshold are fine."""
-    return _MOST_DOUBT * ops.square(excess) / (1 + ops.square(excess))
+    return _MAX_DOUBT * ops.square(excess) / (1 + ops.square(excess))
 
 
 def shaped_like(y: Tensor, outputs: Tensor) -> Tensor:

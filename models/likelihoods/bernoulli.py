@@ -7,9 +7,9 @@ import numpy as np
 from keras import ops
 
 from keras_lbd.layers.noise import Tensor
-from keras_lbd.models.inference.held_out import HeldOut
 from keras_lbd.models.likelihoods.base import shaped_like
-from keras_lbd.models.likelihoods.classes import ClassLikelihood
+from keras_lbd.models.likelihoods.categorical import ClassLikelihood
+from keras_lbd.models.posthoc.held_out import HeldOut
 
 
 @keras.saving.register_keras_serializable("keras_lbd")

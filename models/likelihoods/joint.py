@@ -7,10 +7,10 @@ from typing import Any, Self
 import keras
 
 from keras_lbd.layers.noise import Tensor
-from keras_lbd.models.inference.calibration import Calibration
-from keras_lbd.models.inference.sampling import Sampler
+from keras_lbd.models.engine.sampling import Sampler
+from keras_lbd.models.export.saved_model import signature_names
 from keras_lbd.models.likelihoods.base import BaseLikelihood, Tensors
-from keras_lbd.models.serving.export import signature_names
+from keras_lbd.models.posthoc.calibration import Calibration
 
 _PARTS = "_parts"  # in a summary, beside what is said of the whole row
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Self
 
@@ -10,18 +11,45 @@ import numpy as np
 from keras import ops
 from scipy.sparse import issparse
 
-from keras_lbd.layers.gaussian import to_normal
+from keras_lbd.layers.dropout import to_normal
 from keras_lbd.layers.graph import Graph, dropout_layers
 from keras_lbd.layers.kl import graph_kl
 from keras_lbd.layers.noise import Tensor, uniform
 from keras_lbd.models.arguments import require
 from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.engine import fit_data
+from keras_lbd.models.engine.entropy_control import AUTO
 from keras_lbd.models.engine.objective import Forward
 from keras_lbd.models.likelihoods.base import BaseLikelihood
-from keras_lbd.models.steering import AUTO
 from keras_lbd.models.zoo.blocks import Activation, dense
-from keras_lbd.models.zoo.posterior import Posterior
+
+_LOG_STD_BOUND = 8.0
+
+
+@dataclass(frozen=True)
+class Posterior:
+    """An equal mixture. Both parts are `(masks, rows, latent units)`."""
+
+    means: Tensor
+    log_stds: Tensor
+
+    @classmethod
+    def of(cls, outputs: Tensor) -> Self:
+        """From the encoder's outputs: all the means, then all the log standard deviations."""
+        means, free = ops.split(outputs, 2, axis=-1)
+        return cls(means, _LOG_STD_BOUND * ops.tanh(free / _LOG_STD_BOUND))
+
+    def log_ratio(self, z: Tensor) -> Tensor:
+        """`log q(z | x) - log p(z)` for `z` of shape `(draws, rows, latent units)`."""
+        errors = (z[:, None] - self.means) * ops.exp(-self.log_stds)
+        components = -ops.sum(ops.square(errors) / 2 + self.log_stds, axis=-1)
+        masks = ops.cast(ops.shape(self.means)[0], "float32")
+        return ops.logsumexp(components, axis=1) - ops.log(masks) + ops.sum(ops.square(z), -1) / 2
+
+    def moments(self) -> tuple[Tensor, Tensor]:
+        """The mixture's mean and standard deviation."""
+        variance = ops.var(self.means, axis=0) + ops.mean(ops.exp(2 * self.log_stds), axis=0)
+        return ops.mean(self.means, axis=0), ops.sqrt(variance)
 
 
 class Autoencoder(BayesianModel):

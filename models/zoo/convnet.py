@@ -9,7 +9,7 @@ from keras import layers
 from keras_lbd.layers.kl import DEFAULT_PRIOR_STD
 from keras_lbd.layers.strategies import make_dropout
 from keras_lbd.models.bayesian import BayesianModel
-from keras_lbd.models.steering import Course, set_course
+from keras_lbd.models.engine.entropy_control import EntropyControlConfig, set_course
 from keras_lbd.models.zoo.blocks import (
     Activation,
     Scaling,
@@ -22,7 +22,7 @@ from keras_lbd.models.zoo.blocks import (
 
 _ENTROPY_WEIGHT = 16.0  # a channel carries far more than a dense unit does
 _HEAD_WIDTH = 128
-_MOST_HEAD_SIDE = 4
+_MAX_HEAD_SIDE = 4
 
 
 def convnet(
@@ -65,7 +65,7 @@ def convnet(
         if number > 1:
             stack.append(channel_dropout(dropout, rate, f"dropout_{number}"))
     network = keras.Sequential([keras.Input(shape), *stack], name="convnet")
-    window = [-(-side // _MOST_HEAD_SIDE) for side in network.output_shape[1:3]]
+    window = [-(-side // _MAX_HEAD_SIDE) for side in network.output_shape[1:3]]
     head = [
         *([layers.AveragePooling2D(window, padding="same")] if max(window) > 1 else []),
         layers.Flatten(),
@@ -77,5 +77,6 @@ def convnet(
         network.add(layer)
     kwargs.update(prior_std=prior_std, entropy_weight=entropy_weight, num_examples=num_examples)
     return set_course(
-        BayesianModel(network, estimator=estimator, **kwargs), Course(start=_ENTROPY_WEIGHT)
+        BayesianModel(network, estimator=estimator, **kwargs),
+        EntropyControlConfig(start=_ENTROPY_WEIGHT),
     )

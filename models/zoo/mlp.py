@@ -6,12 +6,13 @@ from typing import Any
 
 import keras
 
+from keras_lbd.layers.gates import ColumnGates
 from keras_lbd.layers.kl import DEFAULT_ENTROPY_WEIGHT, DEFAULT_PRIOR_STD
 from keras_lbd.models.arguments import require
-from keras_lbd.models.bayesian import BayesianModel
+from keras_lbd.models.bayesian import BayesianModel, like
+from keras_lbd.models.export.saved_model import signature_names
 from keras_lbd.models.likelihoods import OneLikelihood, make_likelihood
-from keras_lbd.models.likelihoods.numbers import NumberLikelihood
-from keras_lbd.models.serving.export import signature_names
+from keras_lbd.models.likelihoods.regression import NumberLikelihood
 from keras_lbd.models.zoo.blocks import Activation, Scaling, dense, dense_body
 
 
@@ -133,3 +134,13 @@ def mlp_for_targets(
         outputs[name] = dense(width, None, l2, f"output_{number}", start)(features)
         likelihoods[name] = "categorical" if isinstance(target, int) else target
     return BayesianModel(keras.Model(inputs, outputs, name="mlp"), likelihoods, **kwargs)
+
+
+def gated(model: BayesianModel, owners: Sequence[int]) -> BayesianModel:
+    """Gives a model of the same layers, behind gates. `owners` numbers each feature's gate."""
+    inputs, gates = keras.Input((len(owners),)), ColumnGates(owners, name="gates")
+    if isinstance(model.network, keras.Sequential):
+        network = keras.Sequential([inputs, gates, *model.network.layers], name="mlp")
+    else:
+        network = keras.Model(inputs, model.network(gates(inputs)), name="gated_mlp")
+    return like(model, network)

@@ -12,7 +12,7 @@ from keras_lbd.layers.resizing import AntialiasedResizing
 from keras_lbd.models.bayesian import BayesianModel, like
 
 _PREFERRED_OUTPUTS = ("pooled_output", "sequence_output")
-_MOST_STAGES = 3
+_MAX_STAGES = 3
 _MOMENTUM = 0.85  # low, since a short run has only a few dozen steps
 
 
@@ -55,7 +55,7 @@ def feature_extractor(
 def _feature_maps(backbone: keras.Model) -> list[keras.KerasTensor]:
     """Earlier stages know more of texture, and are less bound to the classes it was trained on."""
     if stages := getattr(backbone, "pyramid_outputs", None):
-        return list(stages.values())[-_MOST_STAGES:]  # keras-hub lists them from first to last
+        return list(stages.values())[-_MAX_STAGES:]  # keras-hub lists them from first to last
     outputs = backbone.outputs[-1] if isinstance(backbone, keras.Sequential) else backbone.output
     if isinstance(outputs, dict):
         outputs = next((outputs[x] for x in _PREFERRED_OUTPUTS if x in outputs), outputs)

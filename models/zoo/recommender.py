@@ -13,16 +13,15 @@ from keras import ops
 from keras_lbd.layers.noise import Tensor
 from keras_lbd.layers.strategies import make_dropout
 from keras_lbd.models.arguments import require
-from keras_lbd.models.inference.sampling import Sampler
+from keras_lbd.models.engine.sampling import Sampler
+from keras_lbd.models.export.saved_model import DEFAULT_SAMPLES
 from keras_lbd.models.likelihoods.base import Tensors
-from keras_lbd.models.likelihoods.multinomial import Multinomial
+from keras_lbd.models.likelihoods.categorical import Multinomial
 from keras_lbd.models.predictor import Batch
-from keras_lbd.models.serving.export import DEFAULT_SAMPLES
-from keras_lbd.models.zoo.autoencoder import Autoencoder, dense_decoder
+from keras_lbd.models.zoo.autoencoder import Autoencoder, Posterior, dense_decoder
 from keras_lbd.models.zoo.blocks import Activation, dense
-from keras_lbd.models.zoo.posterior import Posterior
 
-MOST_RECOMMENDED = 100
+MAX_RECOMMENDED = 100
 
 
 def recommender(
@@ -87,7 +86,7 @@ class Recommender(Autoencoder):
         Both have the shape `(users, top)`.
         Items are columns of `x`. A user with too few unseen items gets -1 for the rest.
         """
-        require("top", top, 1 <= top <= MOST_RECOMMENDED, f"from 1 to {MOST_RECOMMENDED}")
+        require("top", top, 1 <= top <= MAX_RECOMMENDED, f"from 1 to {MAX_RECOMMENDED}")
         found = self._over_batches(self._top_unseen, x, samples, seed, None)
         return found["top_items"][:, :top], found["top_scores"][:, :top]
 
@@ -116,6 +115,6 @@ class Recommender(Autoencoder):
 def top_unseen(scores: Tensor, seen: Tensor) -> Tensors:
     """The best items that are 0 in `seen`, with their scores."""
     scores = ops.where(seen > 0, -math.inf, scores)
-    best, items = ops.top_k(scores, min(MOST_RECOMMENDED, scores.shape[-1]))
+    best, items = ops.top_k(scores, min(MAX_RECOMMENDED, scores.shape[-1]))
     exists = best > -math.inf
     return {"top_items": ops.where(exists, items, -1), "top_scores": ops.where(exists, best, 0.0)}

@@ -10,25 +10,24 @@ import tensorflow as tf
 from keras import ops
 from numpy.typing import ArrayLike
 
-from keras_lbd.layers.gaussian import to_normal
+from keras_lbd.layers.dropout import to_normal
 from keras_lbd.layers.noise import SEED_DTYPE, Tensor, uniform
 from keras_lbd.models.arguments import require
+from keras_lbd.models.encoders import Encoder, encoder_config, with_encoder
 from keras_lbd.models.engine.objective import Forward
-from keras_lbd.models.inference.calibration import Calibration
-from keras_lbd.models.inference.results import VaePrediction
+from keras_lbd.models.export.saved_model import DEFAULT_SAMPLES, Endpoints
 from keras_lbd.models.likelihoods.base import Tensors
 from keras_lbd.models.likelihoods.bernoulli import Pixels
 from keras_lbd.models.likelihoods.measurements import Measurements
+from keras_lbd.models.posthoc.calibration import Calibration
+from keras_lbd.models.predictions import VaePrediction
 from keras_lbd.models.predictor import Batch
-from keras_lbd.models.serving.encoders import Encoder, encoder_config, with_encoder
-from keras_lbd.models.serving.export import DEFAULT_SAMPLES, Endpoints
-from keras_lbd.models.zoo.autoencoder import Autoencoder, dense_decoder
+from keras_lbd.models.zoo.autoencoder import Autoencoder, Posterior, dense_decoder
 from keras_lbd.models.zoo.blocks import Activation, Scaling, as_shape, dense, dense_body
-from keras_lbd.models.zoo.posterior import Posterior
 
 Decoded = np.ndarray | dict[str, np.ndarray]  # rows, or a table's columns
 
-_MOST_COMPONENTS = 50
+_MAX_COMPONENTS = 50
 
 
 def vae(
@@ -181,7 +180,7 @@ class Vae(Autoencoder):
         return self.encoder.encode(x) if self.encoder else ops.cast(x, "float32")
 
     def _sampled_posterior(self, batch: Batch, samples: Tensor, seed: Tensor) -> Posterior:
-        components = ops.minimum(samples, _MOST_COMPONENTS if self._is_mixture else 1)
+        components = ops.minimum(samples, _MAX_COMPONENTS if self._is_mixture else 1)
         return Posterior.of(batch.samplers[0].stack(components, seed))
 
     def _encoded(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> Tensor:

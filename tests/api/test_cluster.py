@@ -23,11 +23,11 @@ from keras_lbd.cli.comparing import compare_and_show
 from keras_lbd.training.comparison import cluster as cluster_module
 from keras_lbd.training.comparison.cluster import Cluster
 from keras_lbd.training.comparison.variants import parse_variants
+from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.sources import load_dataset
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.fit.plan import make_plan
 from keras_lbd.training.run import run
-from keras_lbd.training.settings.config import RunConfig
 from keras_lbd.training.start import Request
 
 pytestmark = [

@@ -15,8 +15,8 @@ from keras_lbd.training.comparison.report import write_report
 from keras_lbd.training.comparison.summary import summarise
 from keras_lbd.training.comparison.variants import parse_variants
 from keras_lbd.training.comparison.workers import run_jobs
+from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.sources import load_dataset
-from keras_lbd.training.settings.config import RunConfig
 
 pytestmark = pytest.mark.slow
 

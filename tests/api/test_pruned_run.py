@@ -7,12 +7,12 @@ import pandas as pd
 import pytest
 
 import keras_lbd
-from keras_lbd.models.serving.runtimes import RUNTIMES
+from keras_lbd.models.export.portable import RUNTIMES
+from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.sources import load_dataset
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.fit.members import fit_model, make_checkpoints
 from keras_lbd.training.fit.plan import make_plan
-from keras_lbd.training.settings.config import RunConfig
 
 
 def rows(count, seed):

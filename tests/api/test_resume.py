@@ -14,10 +14,10 @@ import pytest
 import keras_lbd
 from keras_lbd.models.engine import speed
 from keras_lbd.training import run as training
+from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.sources import load_dataset
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.fit.plan import make_plan
-from keras_lbd.training.settings.config import RunConfig
 from keras_lbd.training.tracking.logger import MemberLogger
 from keras_lbd.training.tracking.store import connect
 

@@ -13,11 +13,11 @@ from typer.testing import CliRunner
 import keras_lbd
 from keras_lbd.cli.app import app
 from keras_lbd.models.asking import predict_in_stages
+from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.sources import load_dataset
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.fit.members import fit_model
 from keras_lbd.training.fit.plan import make_plan
-from keras_lbd.training.settings.config import RunConfig
 
 pytestmark = pytest.mark.slow
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from keras_lbd.layers import LearnableBernoulliDropout, make_dropout
 from keras_lbd.layers.base import RATE_SHARING
-from keras_lbd.layers.passes import Sampling, Training
+from keras_lbd.layers.noise import Sampling, Training
 from keras_lbd.layers.strategies import STRATEGIES
 
 RANDOM = ["lbd", "mc", "concrete", "gaussian", "standard"]

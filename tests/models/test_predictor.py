@@ -10,7 +10,7 @@ from scipy import optimize, stats
 
 from keras_lbd.layers import LearnableBernoulliDropout
 from keras_lbd.models import BayesianModel, mlp_classifier, mlp_regressor
-from keras_lbd.models.serving.export import signature_names
+from keras_lbd.models.export.saved_model import signature_names
 
 X = np.random.default_rng(0).normal(size=(50, 4)).astype("float32")
 

@@ -11,11 +11,10 @@ import pytest
 from matplotlib.figure import Figure
 from PIL import Image, PngImagePlugin
 
-from keras_lbd.training.comparison.report_folder import REPORT, RUNS_FILE, check_report_folder
+from keras_lbd.training.comparison.variants import REPORT, RUNS_FILE, check_report_folder
 from keras_lbd.training.data.tables.writing import check_output, write_table
 from keras_lbd.training.errors import UserError
-from keras_lbd.training.files import replacing
-from keras_lbd.training.picture_file import check_plot, write_plot
+from keras_lbd.training.files import check_plot, replacing, write_plot
 
 ROWS = pd.DataFrame({"spam": [None, "no"], "prediction": ["a", "b"], "mutual_information": [0, 1]})
 EDITS = {

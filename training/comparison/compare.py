@@ -16,12 +16,11 @@ import mlflow
 from mlflow.entities import Run
 
 from keras_lbd.training.comparison.variants import Variant
-from keras_lbd.training.data.fingerprints import data_tags, fingerprint
-from keras_lbd.training.dataset import Dataset, Inputs
-from keras_lbd.training.settings.config import RunConfig, settings_with
-from keras_lbd.training.settings.fields import Role
+from keras_lbd.training.config.fields import Role
+from keras_lbd.training.config.run_config import RunConfig, settings_with
+from keras_lbd.training.data.dataset import Dataset, Inputs, data_tags, fingerprint
 from keras_lbd.training.tracking import store
-from keras_lbd.training.tracking.interrupts import uninterrupted
+from keras_lbd.training.tracking.delivery import uninterrupted
 from keras_lbd.training.tracking.writer import RunWriter, shortened
 
 # Calls the work on each child, on this machine or on a cluster, as `workers.run_jobs` does.

@@ -10,10 +10,10 @@ from mlflow import MlflowClient
 from mlflow.entities import Run
 
 from keras_lbd.training.comparison.variants import FIXED_RATE_STRATEGIES
-from keras_lbd.training.data.fingerprints import TRAINING_TAG
+from keras_lbd.training.config.fields import Role
+from keras_lbd.training.config.run_config import RunConfig, settings_with, with_logged_paths
+from keras_lbd.training.data.dataset import TRAINING_TAG
 from keras_lbd.training.errors import UserError, suggest
-from keras_lbd.training.settings.config import RunConfig, settings_with, with_logged_paths
-from keras_lbd.training.settings.fields import Role
 from keras_lbd.training.tracking import store
 
 LEARNING_CURVE = "val_predictive_nll"

@@ -1,11 +1,14 @@
-"""Reads `--dropout lbd,mc:0.1,lbd:arm` as the settings that each entry changes."""
+"""What a comparison is asked for: its variants, such as `lbd,mc:0.1`, and its report's folder."""
 
+import os
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
+from keras_lbd.training.config.fields import STRATEGIES, Strategy
+from keras_lbd.training.config.run_config import ESTIMATORS, RunConfig
 from keras_lbd.training.errors import UserError
-from keras_lbd.training.settings.config import ESTIMATORS, RunConfig
-from keras_lbd.training.settings.needs import STRATEGIES, Strategy
+from keras_lbd.training.files import check_replaceable
 
 _TUNED_RATES = (0.05, 0.1, 0.2, 0.5)
 FIXED_RATE_STRATEGIES = [
@@ -57,3 +60,16 @@ def _parse(entry: str) -> Variant:
                 f"estimator ({', '.join(ESTIMATORS)}): mc, mc:0.1, mc:tuned, lbd:arm."
             )
     return Variant(":".join(map(str, settings.values())), settings)
+
+
+PAGE, RUNS_FILE = "report.html", "runs.csv"
+REPORT = "report"  # the kind of output that both files are
+
+
+def check_report_folder(folder: Path) -> None:
+    """Refuses a folder that cannot be written, or where a report would replace something else."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise UserError(f"--output must be a folder that you can write to; {nearest} is not.")
+    for name in (PAGE, RUNS_FILE):
+        check_replaceable(folder / name, REPORT)

@@ -9,17 +9,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from keras_lbd.training.data.arrays import labelled, npz, several
-from keras_lbd.training.data.arrays.labelled import Arrays
-from keras_lbd.training.data.images import finding
-from keras_lbd.training.data.images.decoding import decode
+from keras_lbd.training.config.options import TableOptions
+from keras_lbd.training.data import arrays, images, npz
+from keras_lbd.training.data.arrays import Arrays
+from keras_lbd.training.data.dataset import Inputs, Rows
+from keras_lbd.training.data.formats.suffixes import is_table
+from keras_lbd.training.data.images import decode
 from keras_lbd.training.data.sources import check_file
-from keras_lbd.training.data.tables import rereading
-from keras_lbd.training.data.tables.formats.suffixes import is_table
+from keras_lbd.training.data.tables import apply_schema
 from keras_lbd.training.data.tables.schema import Schema
-from keras_lbd.training.dataset import Inputs, Rows
 from keras_lbd.training.errors import UserError
-from keras_lbd.training.settings.table_options import TableOptions
 
 Notes = tuple[str, ...]
 
@@ -48,7 +47,7 @@ class NewRows:
     @property
     def are_images(self) -> bool:
         """Whether the rows are image files."""
-        return self.is_path and finding.names_images(self.data)
+        return self.is_path and images.names_images(self.data)
 
     def schema(self) -> Schema | None:
         """Says how the model's table was read, and refuses rows of another kind than its own."""
@@ -80,10 +79,10 @@ class NewRows:
         """Gives a few thousand rows at a time: the cells to repeat, and the model's inputs."""
         most_rows = min(most_rows, _CHUNK_ROWS)
         if schema := self.schema():
-            yield from rereading.read_chunks(self.data, schema, self.options, most_rows)
+            yield from apply_schema.read_chunks(self.data, schema, self.options, most_rows)
             return
         if self.are_images:
-            yield from self._decoded(*finding.list_images(self.data), most_rows)
+            yield from self._decoded(*images.list_images(self.data), most_rows)
             return
         cells, x = self.arrays()
         for rows in _slices(len(x), x[0].size, most_rows):
@@ -92,9 +91,9 @@ class NewRows:
     def labelled_chunks(self) -> Iterator[tuple[pd.DataFrame, np.ndarray, Rows]]:
         """Gives the rows that have a target: their cells, their places from 0, and the rows."""
         if schema := self.schema():
-            yield from rereading.read_labelled_chunks(self.data, schema, self.options)
+            yield from apply_schema.read_labelled_chunks(self.data, schema, self.options)
         elif self.are_images and self.about["class_names"]:
-            names, files, y = finding.list_labelled(self.data, self.about["class_names"])
+            names, files, y = images.list_labelled(self.data, self.about["class_names"])
             for cells, x in self._decoded(names, files, _CHUNK_ROWS):
                 yield cells, cells.index.to_numpy(), Rows(x, y[cells.index])
         else:
@@ -107,13 +106,9 @@ class NewRows:
         """Reads an array, an `.npz` or images, and for images also gives a column of names."""
         self.schema()
         if self.are_images:
-            files, x = finding.read_images(self.data, self.shape, self._decodes_exactly)
+            files, x = images.read_images(self.data, self.shape, self._decodes_exactly)
             return pd.DataFrame({"file": files}), self._scaled(x)
-        x = (
-            npz.read_inputs(self.data)
-            if self.is_path
-            else labelled.checked_inputs(self.data, "new")
-        )
+        x = npz.read_inputs(self.data) if self.is_path else arrays.checked_inputs(self.data, "new")
         return pd.DataFrame(index=range(len(x))), x
 
     def labelled_arrays(self) -> Arrays:
@@ -124,17 +119,17 @@ class NewRows:
     def labelled(self) -> tuple[Rows, Notes]:
         """Reads rows that each have one class or value, and notes on what was left out."""
         if schema := self.schema():
-            return rereading.read_labelled(self.data, schema, self.options)
+            return apply_schema.read_labelled(self.data, schema, self.options)
         if targets := self.about.get("targets"):
-            return several.read(self.labelled_arrays(), targets, "new"), ()
+            return arrays.read(self.labelled_arrays(), targets, "new"), ()
         names = self.about["class_names"]
         if self.are_images and names:
-            rows = finding.read_labelled(self.data, self.shape, names, self._decodes_exactly)
+            rows = images.read_labelled(self.data, self.shape, names, self._decodes_exactly)
             return replace(rows, x=self._scaled(np.asarray(rows.x))), ()
-        x, y = labelled.checked(*self.labelled_arrays(), "new")
+        x, y = arrays.checked(*self.labelled_arrays(), "new")
         if y.dtype.kind in "iu" and not any(name.lstrip("-").isdigit() for name in names):
             names = [str(index) for index in range(len(names))]  # as TFDS numbers them
-        return Rows(x, labelled.encode_targets(y, names)), ()
+        return Rows(x, arrays.encode_targets(y, names)), ()
 
     @property
     def _decodes_exactly(self) -> bool:

@@ -2,19 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
-from keras_lbd.training.data.images import finding
-from keras_lbd.training.data.tables.formats.suffixes import TABLE_SUFFIXES, is_parquet, is_table
-from keras_lbd.training.dataset import Dataset, Inputs
+from keras_lbd.training.config.fields import Data, Need
+from keras_lbd.training.config.merging import refuse_unusable
+from keras_lbd.training.config.run_config import RunConfig
+from keras_lbd.training.data import images
+from keras_lbd.training.data.dataset import Dataset, Inputs
+from keras_lbd.training.data.formats.suffixes import TABLE_SUFFIXES, is_parquet, is_table
 from keras_lbd.training.errors import UserError, suggest
 from keras_lbd.training.libraries import import_tensorflow
-from keras_lbd.training.settings.applying import refuse_unusable
-from keras_lbd.training.settings.config import RunConfig
-from keras_lbd.training.settings.needs import Data, Need
-from keras_lbd.training.settings.zoo import model_of
+from keras_lbd.training.recipes import model_of
 
 ARRAYS_IN_MEMORY, TABLE_IN_MEMORY = "arrays", "DataFrame"  # as a config's `data`
 _BUNDLED = ("digits", "diabetes")
@@ -22,23 +22,23 @@ _BUNDLED = ("digits", "diabetes")
 
 @dataclass(frozen=True)
 class DataSource:
-    """A module under `data/` with `load(config) -> Dataset`, and the names that it reads."""
+    """A `module:function` under `data/` that loads a `Dataset`, and the names that it reads."""
 
-    module: str
+    function: str
     reads: Callable[[str], bool]
     has: tuple[Data, ...] = ()
     is_path: bool = True
 
 
-_NPZ = DataSource("arrays.npz", lambda name: name.lower().endswith(".npz"))
-_IMAGES = DataSource("images.folders", finding.names_images, (Data.RESIZABLE,))
+_NPZ = DataSource("npz:load", lambda name: name.lower().endswith(".npz"))
+_IMAGES = DataSource("image_folders:load", images.names_images, (Data.RESIZABLE,))
 _TFDS = DataSource(
-    "tfds.examples",
+    "tfds:load",
     lambda name: name.lower().startswith("tfds:"),
     (Data.TFDS, Data.STREAMABLE, Data.RESIZABLE),
     is_path=False,
 )
-_SAMPLES = DataSource("arrays.bundled", lambda name: name.lower() in _BUNDLED, is_path=False)
+_SAMPLES = DataSource("npz:load_bundled", lambda name: name.lower() in _BUNDLED, is_path=False)
 SOURCES = (_SAMPLES, _TFDS, _NPZ, _IMAGES)  # whatever none of them reads is a table
 
 
@@ -58,11 +58,11 @@ def check_sources(config: RunConfig) -> None:
 def check_file(name: str, also: tuple[str, ...] = ()) -> None:
     """Refuses a path that is no data file or folder of images, and suggests a neighbour."""
     path = Path(name).expanduser()
-    if not (path.is_file() or (path.exists() and (finding.names_images(name) or is_table(name)))):
+    if not (path.is_file() or (path.exists() and (images.names_images(name) or is_table(name)))):
         beside = path.parent.iterdir() if path.parent.is_dir() else ()
         known = [*also, *(str(other) for other in sorted(beside) if _is_data_file(other.name))]
         raise UserError(f"There is no file {name!r}. {suggest(name, known) if known else ''}")
-    if not (_is_data_file(name) or finding.names_images(name)):
+    if not (_is_data_file(name) or images.names_images(name)):
         endings = ", ".join((*TABLE_SUFFIXES, ".npz", ".png", ".jpg"))
         raise UserError(f"Cannot read {name!r}. Save it as one of: {endings}.")
 
@@ -81,25 +81,23 @@ def load_dataset(config: RunConfig, frame: Any = None, test_frame: Any = None) -
     if reader:
         if reader is _TFDS:
             import_tensorflow()
-        return import_module(f"{__package__}.{reader.module}").load(config)
+        return resolve_name(f"{__package__}.{reader.function}")(config)
     if isinstance(frame, tuple):
-        from keras_lbd.training.data.arrays import in_memory, npz
+        from keras_lbd.training.data import arrays, npz
 
-        return in_memory.to_dataset(frame, test_frame or npz.read_test(config, frame), config)
+        return arrays.to_dataset(frame, test_frame or npz.read_test(config, frame), config)
     source = config.data if frame is None else frame
     test = config.test if test_frame is None else test_frame
     if model_of(config).reads_pairs:
-        from keras_lbd.training.data.interactions.users import load_interactions
+        from keras_lbd.training.data.interactions import load_interactions
 
         return load_interactions(source, test, config)
-    from keras_lbd.training.data.streaming import streamed_tables
+    from keras_lbd.training.data import streaming
     from keras_lbd.training.data.tables.loading import load_table
 
     may_stream = frame is None and is_parquet(source) and not config.split_by
-    if config.stream or (
-        may_stream and config.stream is None and streamed_tables.is_too_large(source)
-    ):
-        return streamed_tables.load_streamed(streamed_tables.parquet_reader(source), test, config)
+    if config.stream or (may_stream and config.stream is None and streaming.is_too_large(source)):
+        return streaming.load_streamed_table(streaming.parquet_reader(source), test, config)
     options = config.table_options()
     return load_table(
         source, test, options, config.split_seed, supervised=model_of(config).needs_labels
@@ -111,7 +109,7 @@ def load_other_inputs(config: RunConfig, dataset: Dataset) -> Inputs | None:
     if config.ood is None:
         return None
     if isinstance(dataset.test.x, dict):
-        from keras_lbd.training.data.tables.rereading import read_inputs
+        from keras_lbd.training.data.tables.apply_schema import read_inputs
         from keras_lbd.training.data.tables.schema import Schema
 
         if not is_table(config.ood):
@@ -119,12 +117,12 @@ def load_other_inputs(config: RunConfig, dataset: Dataset) -> Inputs | None:
         options = replace(config.table_options(), missing=())
         return read_inputs(config.ood, Schema.from_json(dataset.schema or {}), options)
     if _source(config.ood) is _NPZ:
-        from keras_lbd.training.data.arrays.npz import read_inputs as read_array
+        from keras_lbd.training.data.npz import read_inputs as read_array
 
         x: Inputs = read_array(config.ood)
     elif _source(config.ood) is _IMAGES:
-        finding.check_like_images(dataset.test.x, "--ood")
-        x = finding.read_images(config.ood, dataset.test.x.shape[1:], bool(config.backbone))[1]
+        images.check_like_images(dataset.test.x, "--ood")
+        x = images.read_images(config.ood, dataset.test.x.shape[1:], bool(config.backbone))[1]
     else:
         side = config.image_size if _source(config.ood) is _TFDS else None
         model = None if model_of(config).needs_labels else config.model

@@ -4,7 +4,7 @@ import hashlib
 
 import numpy as np
 
-from keras_lbd.training.dataset import Rows
+from keras_lbd.training.data.dataset import Rows
 from keras_lbd.training.errors import UserError
 
 Split = tuple[np.ndarray, np.ndarray]

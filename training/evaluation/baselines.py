@@ -12,10 +12,10 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression, RidgeCV
 from threadpoolctl import threadpool_limits
 
-from keras_lbd.models.serving.table_encoder import TableEncoder
-from keras_lbd.training.dataset import Inputs, Rows, count_rows
+from keras_lbd.models.tabular.encoder import TableEncoder
+from keras_lbd.training.data.dataset import Inputs, Rows, count_rows
 
-_MOST_LEVELS = 255  # that boosting takes
+_MAX_LEVELS = 255  # that boosting takes
 
 
 def predict_baselines(
@@ -64,7 +64,7 @@ def _without_bins(encoder: TableEncoder, x: Any) -> np.ndarray:
 def _as_numbers(encoder: TableEncoder, x: Any) -> np.ndarray:
     """Gives one number for each cell, with NaN for missing and unseen values."""
     numbers, codes = map(np.asarray, encoder.read(x))
-    codes = np.where((codes >= 0) & (codes < _MOST_LEVELS), codes, np.nan)
+    codes = np.where((codes >= 0) & (codes < _MAX_LEVELS), codes, np.nan)
     names = (column.name for column in (*encoder.measured, *encoder.coded))
     by_name = dict(zip(names, np.hstack([numbers, codes]).T, strict=True))
     return np.column_stack([by_name[column.name] for column in encoder.columns])

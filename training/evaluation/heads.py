@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from keras_lbd.models.inference.calibration import Calibration
-from keras_lbd.models.likelihoods.classes import ClassLikelihood
+from keras_lbd.models.export.saved_model import signature_names
+from keras_lbd.models.likelihoods.categorical import ClassLikelihood
+from keras_lbd.models.posthoc.calibration import Calibration
 from keras_lbd.models.predictor import Predictor
-from keras_lbd.models.serving.export import signature_names
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from scipy.special import bdtrc
 
-from keras_lbd.models.inference.results import Familiarity
+from keras_lbd.models.predictions import Familiarity
 from keras_lbd.models.predictor import Predictor
-from keras_lbd.models.serving.table_encoder import TableEncoder
-from keras_lbd.training.evaluation.scores import auroc
+from keras_lbd.models.tabular.encoder import TableEncoder
+from keras_lbd.training.evaluation.metrics import auroc
 
 _OUTPUTS = ("novelty", "unfamiliar", "unfamiliar_because")
-_MOST_NAMED_COLUMNS = 5
+_MAX_NAMED_COLUMNS = 5
 _TOLERATED = 3  # times the usual share, since the threshold itself comes from a sample
 _SIGNIFICANCE = 0.001
 
@@ -51,7 +51,7 @@ class Tally:
             f"{self.flagged:,} of {self.rows:,} rows are unfamiliar "
             f"({self.flagged / self.rows:.1%}; about {100 * self.usual_share:g}% is usual)."
         )
-        if commonest := self.by_column.most_common(_MOST_NAMED_COLUMNS):
+        if commonest := self.by_column.most_common(_MAX_NAMED_COLUMNS):
             text += f" By column: {', '.join(f'{name} ({rows:,})' for name, rows in commonest)}."
         if self.is_alarming:
             text += " Do not rely on their answers until you have checked their units and spelling."

@@ -5,17 +5,17 @@ from itertools import chain
 
 import keras
 
-from keras_lbd.training.backbones.locating import EXAMPLE
+from keras_lbd.training.config.fields import STRATEGIES, Job, Model, Need, Strategy
+from keras_lbd.training.config.merging import is_turned_off, refuse_unusable, unusable
+from keras_lbd.training.config.options import check_costs
+from keras_lbd.training.config.run_config import RunConfig
+from keras_lbd.training.data.dataset import Dataset
 from keras_lbd.training.data.sources import data_lacks
-from keras_lbd.training.dataset import Dataset
+from keras_lbd.training.data.targets import COUNTS, check_values, crowds_zero
 from keras_lbd.training.errors import UserError, suggest
-from keras_lbd.training.settings.applying import is_turned_off, refuse_unusable, unusable
-from keras_lbd.training.settings.config import RunConfig
-from keras_lbd.training.settings.costs import check_costs
-from keras_lbd.training.settings.needs import STRATEGIES, Job, Model, Need, Strategy
-from keras_lbd.training.settings.zoo import model_of
-from keras_lbd.training.settings.zoo.common import unsuited
-from keras_lbd.training.target_values import COUNTS, check_values, crowds_zero
+from keras_lbd.training.recipes import model_of
+from keras_lbd.training.recipes.backbone import EXAMPLE
+from keras_lbd.training.recipes.base import unsuited
 from keras_lbd.training.tasks import TASKS
 
 _FEW_IMAGES = 10_000

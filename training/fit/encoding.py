@@ -7,18 +7,18 @@ from dataclasses import replace
 import numpy as np
 import tensorflow as tf
 
-from keras_lbd.models.serving.columns import ColumnEncoding
-from keras_lbd.models.serving.encoders import ArrayEncoder, Encoder
-from keras_lbd.models.serving.table_encoder import TableEncoder
+from keras_lbd.models.encoders import ArrayEncoder, Encoder
+from keras_lbd.models.tabular.columns import ColumnEncoding
+from keras_lbd.models.tabular.encoder import TableEncoder
+from keras_lbd.training.data.dataset import Dataset, Rows, large_offsets, take
 from keras_lbd.training.data.tables import schema as words
-from keras_lbd.training.data.tables.parsing.numbers import marked_numbers
+from keras_lbd.training.data.tables.numbers import marked_numbers
 from keras_lbd.training.data.tables.schema import Column, Schema
-from keras_lbd.training.dataset import Dataset, Rows, large_offsets, take
 from keras_lbd.training.errors import check_limit
 
-_MOST_ENCODED_CELLS = 2_000_000_000
+_MAX_ENCODED_CELLS = 2_000_000_000
 _PART_VALUES = 2**23
-_MOST_LEVELS = 256  # per column; rarer categories count as unseen
+_MAX_LEVELS = 256  # per column; rarer categories count as unseen
 _BIN_WEIGHT = 0.5  # below 1, so that the network prefers the smooth feature where that will do
 _PERIODS = {"number": [], "time": [24.0, 12.0], "date": [1.0, 0.5, 7.0, 3.5, 365.2425]}
 
@@ -76,7 +76,7 @@ def _described(
 def _levels(column: Column, cells: np.ndarray, pad_rare: bool) -> list[list[str]]:
     """Gives the commonest categories. A rare one is not stored, and reads as an unseen one does."""
     keys = tf.constant(cells) if column.keeps_case else tf.strings.lower(cells, encoding="utf-8")
-    counts = Counter(keys.numpy()).most_common(_MOST_LEVELS)
+    counts = Counter(keys.numpy()).most_common(_MAX_LEVELS)
     levels = []
     for key, rows in counts:
         if rows >= words.MIN_CATEGORY_ROWS or not key:
@@ -126,7 +126,7 @@ def encode_rows(encoder: Encoder, rows: Rows) -> np.ndarray:
     """Encodes all the rows, a part at a time."""
     shape = encoder.encode(take(rows.x, slice(1))).shape[1:]
     fix = "Use fewer --bins, --drop columns with many categories, or --stream a Parquet file."
-    check_limit(len(rows) * math.prod(shape), _MOST_ENCODED_CELLS, "encoded values", fix)
+    check_limit(len(rows) * math.prod(shape), _MAX_ENCODED_CELLS, "encoded values", fix)
     features, step = np.empty((len(rows), *shape), "float32"), _PART_VALUES // math.prod(shape) + 1
     for start in range(0, len(rows), step):
         features[start : start + step] = encoder.encode(take(rows.x, slice(start, start + step)))

@@ -8,26 +8,32 @@ import numpy as np
 
 from keras_lbd.models.asking import signs_of
 from keras_lbd.models.bayesian import BayesianModel
-from keras_lbd.models.novelty.clouds import Cloud
-from keras_lbd.models.novelty.copies import raised_limit, repeated_rows, row_keys, separate_copies
-from keras_lbd.models.novelty.detector import Novelty, Signs, verdict
-from keras_lbd.models.novelty.fitting_limits import FittedLimits, fit_limits
-from keras_lbd.models.novelty.thresholds import fit_thresholds
+from keras_lbd.models.export.saved_model import DEFAULT_SAMPLES
+from keras_lbd.models.posthoc.novelty import (
+    Cloud,
+    Novelty,
+    OodFeatures,
+    fit_thresholds,
+    raised_limit,
+    repeated_rows,
+    row_keys,
+    separate_copies,
+    verdict,
+)
 from keras_lbd.models.predictor import Predictor
-from keras_lbd.models.serving.export import DEFAULT_SAMPLES
-from keras_lbd.models.serving.table_encoder import TableEncoder, TableValues
+from keras_lbd.models.tabular.encoder import TableEncoder, TableValues
+from keras_lbd.models.tabular.limits import FittedLimits, fit_limits
+from keras_lbd.training.analysis.drift import Reference, columns_of
+from keras_lbd.training.data.dataset import Rows, take
 from keras_lbd.training.data.tables.table import name_key
-from keras_lbd.training.dataset import Rows, take
-from keras_lbd.training.drift.reference import Reference
-from keras_lbd.training.drift.watching import columns_of
 from keras_lbd.training.fit.plan import Plan
 
-_MOST_ROWS = 10_000  # to fit a cloud, and over all members to set the threshold
+_MAX_ROWS = 10_000  # to fit a cloud, and over all members to set the threshold
 _FEW_ROWS = 50  # held out, which by chance may all lie close together
-_MOST_REFERENCE_VALUES = 50_000_000
+_MAX_REFERENCE_VALUES = 50_000_000
 _TIME_BLOCKS = 5
 _CALENDARS = ((1950, 2100), (1950_01, 2100_12), (1950_01_01, 2100_12_31))
-_UNIX_TIMES, _LEAST_UNIX_SPAN = ((9e8, 4e9), (9e11, 4e12)), 5e-5  # seconds or milliseconds; a day
+_UNIX_TIMES, _MIN_UNIX_SPAN = ((9e8, 4e9), (9e11, 4e12)), 5e-5  # seconds or milliseconds; a day
 
 
 @dataclass(frozen=True)
@@ -63,7 +69,7 @@ def survey(members: list[BayesianModel], worker: BayesianModel, plan: Plan) -> S
             return rows.features[chosen]
         return encoder.features(TableValues(*(part[chosen] for part in table.as_new))).numpy()
 
-    def signs_for(features: np.ndarray, samples: int = DEFAULT_SAMPLES) -> tuple[Signs, Any]:
+    def signs_for(features: np.ndarray, samples: int = DEFAULT_SAMPLES) -> tuple[OodFeatures, Any]:
         if not counted.size:
             return signs_of(worker, features, samples)
         signs, gist = signs_of(worker, features * counted, samples)
@@ -78,9 +84,9 @@ def survey(members: list[BayesianModel], worker: BayesianModel, plan: Plan) -> S
         worker.set_weights(member.get_weights())  # so that it is traced only once
         # The gates' rows count too: their targets were used, but a distance takes no target.
         unfitted = np.union1d(np.union1d(fold.validation, fold.conformal), fold.gating)
-        held = _thinned(unfitted, _MOST_ROWS // len(members))
+        held = _thinned(unfitted, _MAX_ROWS // len(members))
         in_cloud, is_distinct = separate_copies(keys, fold.fit, held)
-        fitted = signs_for(rows.features[_thinned(in_cloud, _MOST_ROWS)], samples=1)[0]
+        fitted = signs_for(rows.features[_thinned(in_cloud, _MAX_ROWS)], samples=1)[0]
         clouds.append([Cloud.around(layer) for layer in fitted.hidden])
         signs, gist = signs_for(as_new(held))
         scores.append(np.asarray(signs.scores(clouds[-1])))
@@ -90,7 +96,7 @@ def survey(members: list[BayesianModel], worker: BayesianModel, plan: Plan) -> S
 
     def first_members_scores(chosen: np.ndarray) -> np.ndarray:
         worker.set_weights(members[0].get_weights())
-        signs, _ = signs_for(rows.features[_thinned(chosen, _MOST_ROWS)])
+        signs, _ = signs_for(rows.features[_thinned(chosen, _MAX_ROWS)])
         return np.asarray(signs.scores(clouds[0]))
 
     judged = np.concatenate(distinct_rows)
@@ -111,7 +117,7 @@ def with_reference(seen: Survey, model: Predictor, plan: Plan) -> Novelty:
     """Adds the histograms of the training rows, and of the answers for held-out ones."""
     rows = plan.rows
     row_values = 1 if seen.values else math.prod(rows.features.shape[1:])
-    step = math.ceil(len(rows.raw) * row_values / _MOST_REFERENCE_VALUES)
+    step = math.ceil(len(rows.raw) * row_values / _MAX_REFERENCE_VALUES)
     columns = columns_of(take(rows.raw.x, slice(None, None, step)), rows.encoder, seen.values)
     columns = {name: cells for name, cells in columns.items() if name not in seen.timelines}
     gist, novelty = seen.answers
@@ -135,7 +141,7 @@ def _tell_the_time(numbers: np.ndarray) -> bool:
     """Says whether they are all years, months or days such as 20240131, or Unix times."""
     low, high = numbers.min(initial=np.inf), numbers.max(initial=0)
     if any(first <= low <= high <= last for first, last in _UNIX_TIMES):
-        return bool(high - low > _LEAST_UNIX_SPAN * low)
+        return bool(high - low > _MIN_UNIX_SPAN * low)
     fits = any(first <= low <= high <= last for first, last in _CALENDARS)
     return fits and not np.any(numbers % 1)
 

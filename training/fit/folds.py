@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from keras_lbd.training.config.fields import Job
+from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data import splits
-from keras_lbd.training.dataset import Rows
-from keras_lbd.training.settings.config import RunConfig
-from keras_lbd.training.settings.needs import Job
+from keras_lbd.training.data.dataset import Rows
 from keras_lbd.training.tasks.base import Fold, Task
 
-_MOST_HELD_OUT_ROWS = 5_000  # for a single network
-_SHARED_SHARE, _MOST_SHARED_ROWS = 0.25, 200  # of a fold, which a second member holds out too
+_MAX_HELD_OUT_ROWS = 5_000  # for a single network
+_SHARED_SHARE, _MAX_SHARED_ROWS = 0.25, 200  # of a fold, which a second member holds out too
 _GATING_SHARE = 0.6  # of the validation rows that no second member holds out
 
 
@@ -35,7 +35,7 @@ def _with_gating_rows(fold: Fold, rows: Rows, is_shared: np.ndarray, seed: int) 
 
 
 def _single_fold(rows: Rows, task: Task, seed: int) -> list[Fold]:
-    share = min(task.held_out_share, _MOST_HELD_OUT_ROWS / len(rows))
+    share = min(task.held_out_share, _MAX_HELD_OUT_ROWS / len(rows))
     fit, held = splits.hold_out(rows, share, seed, task.stratifies)
     if Job.COVERAGE not in task.has:
         return [Fold(fit, held, held)]
@@ -52,7 +52,7 @@ def _folds(rows: Rows, task: Task, config: RunConfig) -> list[Fold]:
         # Rows that two members hold out show how much averaging will shrink the error.
         # Later rows are harder to predict than folds suggest, so there nothing is shrunk.
         if task.shrinks_ensembles(config) and not rows.ordered and len(parts) > 2:
-            share = min(_SHARED_SHARE, _MOST_SHARED_ROWS / len(following))
+            share = min(_SHARED_SHARE, _MAX_SHARED_ROWS / len(following))
             shared = following[_divide(rows[following], share, seed)[1]]
             folds.append(Fold(np.setdiff1d(fit, shared), np.concatenate([held, shared]), held))
         else:

@@ -8,26 +8,25 @@ from typing import Any
 import numpy as np
 
 from keras_lbd.models.bayesian import BayesianModel
+from keras_lbd.models.engine.entropy_control import AS_MEMBER, set_course
 from keras_lbd.models.ensemble import behind_backbone
 from keras_lbd.models.predictor import Predictor
-from keras_lbd.models.serving.table_encoder import TableEncoder
-from keras_lbd.models.steering import AS_MEMBER, set_course
-from keras_lbd.models.zoo.gated import gated
+from keras_lbd.models.tabular.encoder import TableEncoder
+from keras_lbd.models.zoo.mlp import gated
 from keras_lbd.models.zoo.pretrained import unpacked
-from keras_lbd.training.dataset import Backbone, Dataset, Rows
+from keras_lbd.training.config.fields import Job, Model, Role
+from keras_lbd.training.config.merging import unusable
+from keras_lbd.training.config.run_config import RunConfig, settings_with
+from keras_lbd.training.data.dataset import Backbone, Dataset, Rows
 from keras_lbd.training.fit.defaults import floor_notes, image_notes, with_defaults
 from keras_lbd.training.fit.encoding import encode_rows, fit_encoder
 from keras_lbd.training.fit.folds import make_folds
-from keras_lbd.training.settings.applying import unusable
-from keras_lbd.training.settings.config import RunConfig, settings_with
-from keras_lbd.training.settings.fields import Role
-from keras_lbd.training.settings.needs import Job, Model
-from keras_lbd.training.settings.zoo import model_of
-from keras_lbd.training.settings.zoo.entry import Builder, Setup
+from keras_lbd.training.recipes import model_of
+from keras_lbd.training.recipes.base import Builder, Setup
 from keras_lbd.training.tasks import TASKS
 from keras_lbd.training.tasks.base import Task, TrainingRows
 
-STEP_MULTIPLE, _LEAST_STEPS, _LEAST_LIGHT_STEPS = 32, 10, 96  # in an epoch
+STEP_MULTIPLE, _MIN_STEPS, _MIN_LIGHT_STEPS = 32, 10, 96  # in an epoch
 
 
 @dataclass(frozen=True)
@@ -92,9 +91,9 @@ def make_plan(config: RunConfig, dataset: Dataset) -> Plan:
     folds = make_folds(dataset.train, task, config)
     examples = round(np.mean([len(fold.fit) for fold in folds]))
     examples += dataset.training_rows - len(dataset.train)
-    steps = max(math.ceil(examples / (config.batch_size or 1)), _LEAST_STEPS)
+    steps = max(math.ceil(examples / (config.batch_size or 1)), _MIN_STEPS)
     if model.is_light:  # whole blocks run fastest, and a pass over a tiny table is too short to log
-        steps = max(math.ceil(steps / STEP_MULTIPLE) * STEP_MULTIPLE, _LEAST_LIGHT_STEPS)
+        steps = max(math.ceil(steps / STEP_MULTIPLE) * STEP_MULTIPLE, _MIN_LIGHT_STEPS)
 
     lacked = unusable(config, set(Model) - set(model.has))
     given = {name: getattr(config, name) for name in settings_with(Role.NETWORK)}

@@ -8,12 +8,11 @@ from typing import Any
 from mlflow import MlflowClient
 from mlflow.entities import Run
 
-from keras_lbd.training.data.fingerprints import TRAINING_TAG, data_tags
+from keras_lbd.training.config.fields import Role, flag
+from keras_lbd.training.config.run_config import RunConfig, settings_with
+from keras_lbd.training.data.dataset import TRAINING_TAG, Dataset, data_tags
 from keras_lbd.training.data.sources import ARRAYS_IN_MEMORY, TABLE_IN_MEMORY
-from keras_lbd.training.dataset import Dataset
 from keras_lbd.training.errors import UserError
-from keras_lbd.training.settings.config import RunConfig, settings_with
-from keras_lbd.training.settings.fields import Role, flag
 from keras_lbd.training.tracking import database, store
 from keras_lbd.training.tracking.outbox import is_held
 

@@ -4,14 +4,14 @@ from keras_lbd.models.predictor import Predictor
 from keras_lbd.training.tasks.base import Task
 from keras_lbd.training.tasks.classification import Classification
 from keras_lbd.training.tasks.density import Density
+from keras_lbd.training.tasks.multi_output import MultiOutput
 from keras_lbd.training.tasks.ranking import Ranking
 from keras_lbd.training.tasks.regression import Regression
 from keras_lbd.training.tasks.segmentation import Segmentation
-from keras_lbd.training.tasks.several import SeveralTargets
 
 # A model that `lbd train` did not make belongs to the first task that recognises it.
 TASKS: dict[str, Task] = {
-    "several": SeveralTargets(),
+    "several": MultiOutput(),
     "density": Density(),
     "ranking": Ranking(),
     "regression": Regression(),

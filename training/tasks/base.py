@@ -9,24 +9,22 @@ import numpy as np
 import pandas as pd
 
 from keras_lbd.models.bayesian import BayesianModel
+from keras_lbd.models.encoders import Encoder
 from keras_lbd.models.ensemble import Ensemble
-from keras_lbd.models.inference.results import Familiarity
+from keras_lbd.models.export.saved_model import DEFAULT_SAMPLES, rows_at_once
+from keras_lbd.models.predictions import Familiarity
 from keras_lbd.models.predictor import Predictor
-from keras_lbd.models.serving.chunks import rows_at_once
-from keras_lbd.models.serving.encoders import Encoder
-from keras_lbd.models.serving.export import DEFAULT_SAMPLES
+from keras_lbd.training.config.fields import Job
+from keras_lbd.training.config.options import PredictOptions
+from keras_lbd.training.config.run_config import RunConfig
+from keras_lbd.training.data.dataset import Dataset, Inputs, Rows
 from keras_lbd.training.data.new_rows import NewRows, Notes
 from keras_lbd.training.data.tables.writing import join_outputs
-from keras_lbd.training.dataset import Dataset, Inputs, Rows
 from keras_lbd.training.errors import UserError, as_user_error
-from keras_lbd.training.evaluation import advice
-from keras_lbd.training.evaluation.plots.calibration import CLASS_AXES
-from keras_lbd.training.evaluation.plots.style import Figure
-from keras_lbd.training.evaluation.scores import NLL, Scores, effective_rows
+from keras_lbd.training.evaluation import diagnostics
+from keras_lbd.training.evaluation.metrics import NLL, Scores, effective_rows
+from keras_lbd.training.evaluation.plots import CLASS_AXES, Figure
 from keras_lbd.training.evaluation.unfamiliar import Tally, novelty_columns
-from keras_lbd.training.settings.config import RunConfig
-from keras_lbd.training.settings.needs import Job
-from keras_lbd.training.settings.question import Question
 
 OOD_METRICS = ("ood_auroc", "ood_auroc_novelty")  # in a comparison's table
 
@@ -191,7 +189,7 @@ class Task:
         """Warns of intervals or sets that cover too few of the scored rows."""
         count, classes = effective_rows(len(rows), rows.weights), model.metadata.get("class_names")
         names = classes or range(len(model.calibration.set_scores))
-        return advice.coverage_warnings(scores, count, model.calibration, names)
+        return diagnostics.coverage_warnings(scores, count, model.calibration, names)
 
     def explain(self, model: Predictor, rows: Rows) -> dict[str, Any]:
         """Measures which columns matter on labelled rows, for `lbd explain`."""
@@ -202,7 +200,7 @@ class Task:
         raise NotImplementedError
 
     def answers(
-        self, model: Predictor, new: NewRows, question: Question, tally: Tally
+        self, model: Predictor, new: NewRows, question: PredictOptions, tally: Tally
     ) -> Iterator[pd.DataFrame]:
         """Gives the rows that `lbd predict` writes, a few thousand at a time."""
         kept = model._values_per_sample() * (question.samples or DEFAULT_SAMPLES)
@@ -212,7 +210,7 @@ class Task:
             tally.add(judged)
             yield join_outputs(cells, outputs | novelty_columns(judged))
 
-    def outputs(self, model: Predictor, x: Inputs, question: Question) -> Outputs:
+    def outputs(self, model: Predictor, x: Inputs, question: PredictOptions) -> Outputs:
         """Gives the task's own columns for `lbd predict`, and the verdict on each row."""
         raise NotImplementedError
 

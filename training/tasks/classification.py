@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from keras_lbd.models.inference.results import ClassPrediction, both_answers, selected
-from keras_lbd.models.likelihoods.classes import ClassLikelihood
+from keras_lbd.models.likelihoods.categorical import ClassLikelihood
+from keras_lbd.models.predictions import ClassPrediction, both_answers, selected
 from keras_lbd.models.predictor import Predictor
+from keras_lbd.training.config.fields import Job
+from keras_lbd.training.config.options import PredictOptions
+from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.errors import UserError
-from keras_lbd.training.evaluation import class_metrics, decision_metrics
-from keras_lbd.training.evaluation.forms import made
+from keras_lbd.training.evaluation import classification
 from keras_lbd.training.evaluation.heads import Head
-from keras_lbd.training.evaluation.scores import Weights
-from keras_lbd.training.settings.config import RunConfig
-from keras_lbd.training.settings.needs import Job
-from keras_lbd.training.settings.question import Question
+from keras_lbd.training.evaluation.metrics import Weights
+from keras_lbd.training.evaluation.output_columns import made
 from keras_lbd.training.tasks.base import OOD_METRICS, ServedColumn
 from keras_lbd.training.tasks.supervised import Supervised, single_output
 
@@ -28,7 +28,7 @@ _SHOWN_RECALLS = 2
 class Classification(Supervised):
     """It also stands for a user's own model with several yes-or-no labels."""
 
-    metrics = class_metrics
+    metrics = classification
     has = (Job.CALIBRATION, Job.COVERAGE, Job.CLASS_SETS)
     stratifies = True
     scales = ("temperature",)
@@ -71,7 +71,7 @@ class Classification(Supervised):
         return y.ravel().astype(int), replace(prediction, **flat)
 
     def columns(
-        self, head: Head, prediction: ClassPrediction, question: Question
+        self, head: Head, prediction: ClassPrediction, question: PredictOptions
     ) -> dict[str, np.ndarray]:
         mean, sets = single_output(prediction.mean, most_rank=2), None
         if head.calibration.set_thresholds:
@@ -117,13 +117,13 @@ class Classification(Supervised):
     def of_baseline(
         self, head: Head, y: np.ndarray, answers: np.ndarray, weights: Weights
     ) -> dict[str, float]:
-        decided = decision_metrics.of_probabilities(
+        decided = classification.of_probabilities(
             y, answers, head.class_names, head.calibration, weights
         )
         shown = {
             name: value for name, value in decided.items() if not name.startswith("precision/")
         }
-        return class_metrics.probability_metrics(y, answers, weights) | shown
+        return classification.probability_metrics(y, answers, weights) | shown
 
 
 def _for_each_label(head: Head) -> list[ServedColumn]:

@@ -8,23 +8,23 @@ from typing import Any, cast
 import numpy as np
 
 from keras_lbd.models.bayesian import BayesianModel
-from keras_lbd.models.inference.results import VaePrediction
+from keras_lbd.models.encoders import Encoder
+from keras_lbd.models.export.saved_model import DEFAULT_SAMPLES
 from keras_lbd.models.likelihoods.bernoulli import Pixels
+from keras_lbd.models.predictions import VaePrediction
 from keras_lbd.models.predictor import Predictor
-from keras_lbd.models.serving.encoders import Encoder
-from keras_lbd.models.serving.export import DEFAULT_SAMPLES
 from keras_lbd.models.zoo.blocks import image_shape
 from keras_lbd.models.zoo.vae import Vae, set_encoder
+from keras_lbd.training.config.fields import Job
+from keras_lbd.training.config.options import PredictOptions
+from keras_lbd.training.config.run_config import RunConfig
+from keras_lbd.training.data.dataset import Inputs, Rows, count_rows, take
 from keras_lbd.training.data.new_rows import NewRows, Notes
-from keras_lbd.training.data.tables import rereading
-from keras_lbd.training.dataset import Inputs, Rows, count_rows, take
-from keras_lbd.training.evaluation.plots import densities
-from keras_lbd.training.evaluation.plots.style import Figure
-from keras_lbd.training.evaluation.scores import Scores, auroc
+from keras_lbd.training.data.tables import apply_schema
+from keras_lbd.training.evaluation import plots
+from keras_lbd.training.evaluation.metrics import Scores, auroc
+from keras_lbd.training.evaluation.plots import Figure
 from keras_lbd.training.evaluation.unfamiliar import flagged_share, novelty_detection
-from keras_lbd.training.settings.config import RunConfig
-from keras_lbd.training.settings.needs import Job
-from keras_lbd.training.settings.question import Question
 from keras_lbd.training.tasks.base import (
     OOD_METRICS,
     Evaluation,
@@ -38,10 +38,10 @@ from keras_lbd.training.tasks.base import (
 )
 
 _IMPORTANCE_SAMPLES = 1000
-_MOST_SCORED_ROWS = 2500
+_MAX_SCORED_ROWS = 2500
 _ACTIVE_VARIANCE = 0.01  # of a latent unit's mean over rows; after Burda et al., 2016
 _SHOWN_IMAGES, _SHOWN_SAMPLES, _GENERATED_ROWS = 10, 10, 1000
-_MOST_ASPECT = 4  # a longer "image" is a window of a time series
+_MAX_ASPECT = 4  # a longer "image" is a window of a time series
 
 
 class Density(Task):
@@ -89,13 +89,13 @@ class Density(Task):
         labels = names[y] if len(names) else None
         figures = self.pictures(model, x, labels, _SHOWN_SAMPLES)
         thresholds = model.novelty.thresholds if model.novelty else {}
-        figures["anomaly_scores"] = densities.anomalies(scored, thresholds.get("anomaly_threshold"))
+        figures["anomaly_scores"] = plots.anomalies(scored, thresholds.get("anomaly_threshold"))
         return Evaluation(scores, figures=figures)
 
     def read_scored(self, model: Predictor, new: NewRows) -> tuple[Rows, Notes]:
         new = replace(new, data=new.data[0]) if isinstance(new.data, tuple) else new
         schema = new.schema()
-        x = rereading.read_inputs(new.data, schema, new.options) if schema else new.arrays()[1]
+        x = apply_schema.read_inputs(new.data, schema, new.options) if schema else new.arrays()[1]
         return Rows(x, np.zeros(count_rows(x))), ()
 
     def score(self, model: Predictor, rows: Rows) -> Scores:
@@ -103,7 +103,7 @@ class Density(Task):
             model.likelihood.check_scale(np.asarray(rows.x))
         return Scores(_metrics(_sampled(model, rows.x, _IMPORTANCE_SAMPLES)))
 
-    def outputs(self, model: Predictor, x: Inputs, question: Question) -> Outputs:
+    def outputs(self, model: Predictor, x: Inputs, question: PredictOptions) -> Outputs:
         prediction = _predict(model, x, question.samples or DEFAULT_SAMPLES)
         latent = {f"latent_{unit}": z for unit, z in enumerate(prediction.latent.T, start=1)}
         return {"anomaly_score": prediction.anomaly_score} | latent, prediction
@@ -122,29 +122,29 @@ class Density(Task):
         vae, rows = cast(Vae, model), _spread(x)
         x, labels = take(x, rows), y[rows] if np.ndim(y) == 1 else None
         prediction, generated = _predict(vae, x, samples), vae.generate(_GENERATED_ROWS)
-        figures = {"latent_space": densities.latent_space(prediction.latent, labels)}
+        figures = {"latent_space": plots.latent_space(prediction.latent, labels)}
         shape = None if isinstance(x, dict) else image_shape(x.shape[1:])
-        is_picture = shape and 1 / _MOST_ASPECT <= shape[0] / shape[1] <= _MOST_ASPECT
+        is_picture = shape and 1 / _MAX_ASPECT <= shape[0] / shape[1] <= _MAX_ASPECT
         if shape and is_picture and (x.ndim > 2 or isinstance(vae.likelihood, Pixels)):
             few, span = slice(_SHOWN_IMAGES), (x.min(), x.max())
             pairs = np.stack([np.asarray(x)[few], prediction.mean[few]])
             grid = np.asarray(generated)[: 4 * _SHOWN_IMAGES].reshape(4, _SHOWN_IMAGES, *shape)
             title = "Images (above) and their reconstructions"
             return figures | {
-                "reconstructions": densities.image_grid(title, pairs.reshape(2, -1, *shape), span),
-                "samples": densities.image_grid("Decoded from the prior", grid, span),
+                "reconstructions": plots.image_grid(title, pairs.reshape(2, -1, *shape), span),
+                "samples": plots.image_grid("Decoded from the prior", grid, span),
             }
         rebuilt = vae.encoder.decode(prediction.mean) if vae.encoder else prediction.mean
         real, rebuilt, generated = map(_numeric_columns, (x, rebuilt, generated))
         if real:
-            figures["reconstructions"] = densities.reconstructed_columns(real, rebuilt)
-            figures["samples"] = densities.generated_columns(real, generated)
+            figures["reconstructions"] = plots.reconstructed_columns(real, rebuilt)
+            figures["samples"] = plots.generated_columns(real, generated)
         return figures
 
 
 def _spread(x: Any) -> slice:
-    """At most `_MOST_SCORED_ROWS`, evenly spaced."""
-    return slice(None, None, math.ceil(count_rows(x) / _MOST_SCORED_ROWS))
+    """At most `_MAX_SCORED_ROWS`, evenly spaced."""
+    return slice(None, None, math.ceil(count_rows(x) / _MAX_SCORED_ROWS))
 
 
 def _sampled(model: Predictor, x: Inputs, samples: int) -> VaePrediction:

@@ -9,17 +9,17 @@ import numpy as np
 
 from keras_lbd.models.asking import sample_outputs
 from keras_lbd.models.bayesian import BayesianModel
-from keras_lbd.models.inference.calibration import Calibration
-from keras_lbd.models.inference.fitting import calibrate, held_out_nll, with_one_pass
-from keras_lbd.models.inference.held_out import HeldOut
-from keras_lbd.models.likelihoods.numbers import NumberLikelihood
-from keras_lbd.models.serving.export import DEFAULT_SAMPLES
-from keras_lbd.training.evaluation.scores import average
-from keras_lbd.training.settings.config import RunConfig
-from keras_lbd.training.settings.costs import costs_of
+from keras_lbd.models.export.saved_model import DEFAULT_SAMPLES
+from keras_lbd.models.likelihoods.regression import NumberLikelihood
+from keras_lbd.models.posthoc.calibration import Calibration
+from keras_lbd.models.posthoc.fitting import calibrate, held_out_nll, with_one_pass
+from keras_lbd.models.posthoc.held_out import HeldOut
+from keras_lbd.training.config.options import costs_of
+from keras_lbd.training.config.run_config import RunConfig
+from keras_lbd.training.evaluation.metrics import average
 from keras_lbd.training.tasks.base import TrainingRows
 
-_MOST_HELD_OUT_VALUES = 50_000_000  # rows x samples x outputs, over all members
+_MAX_HELD_OUT_VALUES = 50_000_000  # rows x samples x outputs, over all members
 
 
 def calibrate_members(
@@ -70,7 +70,7 @@ def _held_out(
 ) -> list[HeldOut]:
     likelihood = model.likelihood
     row_values = len(rows.folds) * DEFAULT_SAMPLES * sum(part.width for part in likelihood.parts())
-    chosen = chosen[:: math.ceil(len(chosen) / (_MOST_HELD_OUT_VALUES // row_values))]
+    chosen = chosen[:: math.ceil(len(chosen) / (_MAX_HELD_OUT_VALUES // row_values))]
     # A single network is thus calibrated with the very masks that it predicts with by default.
     sampled = sample_outputs(
         model, rows.features[chosen], DEFAULT_SAMPLES, seed=0, one_pass=one_pass

@@ -11,25 +11,29 @@ from scipy.sparse import csr_array
 
 from keras_lbd.layers.graph import dropout_layers
 from keras_lbd.models.bayesian import BayesianModel
-from keras_lbd.models.inference.batches import rows_per_batch
-from keras_lbd.models.inference.results import ClassPrediction
+from keras_lbd.models.engine.batches import rows_per_batch
+from keras_lbd.models.export.saved_model import DEFAULT_SAMPLES
+from keras_lbd.models.predictions import ClassPrediction
 from keras_lbd.models.predictor import Predictor
-from keras_lbd.models.serving.export import DEFAULT_SAMPLES
-from keras_lbd.models.zoo.recommender import MOST_RECOMMENDED, Recommender, top_unseen
-from keras_lbd.training.data.interactions.users import read_users, scorable_users
+from keras_lbd.models.zoo.recommender import MAX_RECOMMENDED, Recommender, top_unseen
+from keras_lbd.training.config.fields import Job
+from keras_lbd.training.config.options import PredictOptions
+from keras_lbd.training.config.run_config import RunConfig
+from keras_lbd.training.data.dataset import Rows
+from keras_lbd.training.data.interactions import read_users, scorable_users
 from keras_lbd.training.data.new_rows import NewRows, Notes
 from keras_lbd.training.data.tables.writing import join_outputs
-from keras_lbd.training.dataset import Rows
 from keras_lbd.training.errors import UserError
-from keras_lbd.training.evaluation.plots.rates import item_rates
-from keras_lbd.training.evaluation.plots.style import Figure
-from keras_lbd.training.evaluation.ranking_baselines import baseline_scorers
-from keras_lbd.training.evaluation.ranking_metrics import HEADLINE, hide_items, means, user_metrics
-from keras_lbd.training.evaluation.scores import Headline, Scores
+from keras_lbd.training.evaluation.metrics import Headline, Scores
+from keras_lbd.training.evaluation.plots import Figure, item_rates
+from keras_lbd.training.evaluation.ranking import (
+    HEADLINE,
+    baseline_scorers,
+    hide_items,
+    means,
+    user_metrics,
+)
 from keras_lbd.training.evaluation.unfamiliar import Tally
-from keras_lbd.training.settings.config import RunConfig
-from keras_lbd.training.settings.needs import Job
-from keras_lbd.training.settings.question import Question
 from keras_lbd.training.tasks.base import (
     Evaluation,
     Finished,
@@ -93,12 +97,12 @@ class Ranking(Task):
         return Scores(means(by_user(model, hidden_items(rows.x))))
 
     def answers(
-        self, model: Predictor, new: NewRows, question: Question, tally: Tally
+        self, model: Predictor, new: NewRows, question: PredictOptions, tally: Tally
     ) -> Iterator[pd.DataFrame]:
         """Gives a row for each user and recommended item, with the user's uncertainty."""
         top = _DEFAULT_TOP if question.top is None else question.top
-        if not 1 <= top <= MOST_RECOMMENDED:
-            raise UserError(f"--top must be from 1 to {MOST_RECOMMENDED}; got {top}.")
+        if not 1 <= top <= MAX_RECOMMENDED:
+            raise UserError(f"--top must be from 1 to {MAX_RECOMMENDED}; got {top}.")
         users, x, notes = _read_users(new)
         known_items = np.diff(x.indptr)
         if blind := np.count_nonzero(known_items == 0):

@@ -5,18 +5,18 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_lbd.models.inference.calibration import LEVEL_STEPS
-from keras_lbd.models.inference.results import RegressionPrediction
-from keras_lbd.models.likelihoods.numbers import NumberLikelihood
+from keras_lbd.models.likelihoods.regression import NumberLikelihood
+from keras_lbd.models.posthoc.calibration import LEVEL_STEPS
+from keras_lbd.models.predictions import RegressionPrediction
 from keras_lbd.models.predictor import Predictor
+from keras_lbd.training.config.fields import Job
+from keras_lbd.training.config.options import PredictOptions
+from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.errors import UserError
-from keras_lbd.training.evaluation import regression_metrics
+from keras_lbd.training.evaluation import regression
 from keras_lbd.training.evaluation.heads import Head
-from keras_lbd.training.evaluation.plots.calibration import CurveAxes
-from keras_lbd.training.evaluation.scores import Weights
-from keras_lbd.training.settings.config import RunConfig
-from keras_lbd.training.settings.needs import Job
-from keras_lbd.training.settings.question import Question
+from keras_lbd.training.evaluation.metrics import Weights
+from keras_lbd.training.evaluation.plots import CurveAxes
 from keras_lbd.training.tasks.base import OOD_METRICS, ServedColumn
 from keras_lbd.training.tasks.supervised import Supervised, single_output
 
@@ -26,7 +26,7 @@ _SERVED = ("prediction", "epistemic_std", "lower", "std", "upper")
 class Regression(Supervised):
     """Its networks model the standardised target, and its answers are in the user's units."""
 
-    metrics = regression_metrics
+    metrics = regression
     has = (Job.CALIBRATION, Job.COVERAGE, Job.NOISE, Job.TARGET_VALUES)
     monitor = ("val_rmse", "min")  # the NLL mostly shows the noise, which calibration will set
     scales = ("spread", "noise", "overall")
@@ -49,7 +49,7 @@ class Regression(Supervised):
         return y.reshape(prediction.mean.shape), prediction
 
     def columns(
-        self, head: Head, prediction: RegressionPrediction, question: Question
+        self, head: Head, prediction: RegressionPrediction, question: PredictOptions
     ) -> dict[str, np.ndarray]:
         mean = single_output(prediction.mean, most_rank=2)
         lower, upper = prediction.interval(question.level or head.calibration.level)
@@ -81,10 +81,10 @@ class Regression(Supervised):
     def of_baseline(
         self, head: Head, y: np.ndarray, answers: np.ndarray, weights: Weights
     ) -> dict[str, float]:
-        return regression_metrics.error_metrics(y, answers, weights)
+        return regression.error_metrics(y, answers, weights)
 
 
-def _check_vouched_for(head: Head, question: Question) -> None:
+def _check_vouched_for(head: Head, question: PredictOptions) -> None:
     """Refuses a level at which the bounds would be infinite."""
     calibration = head.calibration
     if not calibration.half_widths:

@@ -9,40 +9,40 @@ from keras import tree
 
 from keras_lbd.models.asking import inspect, sample_outputs, unhumbled
 from keras_lbd.models.bayesian import BayesianModel
-from keras_lbd.models.inference.batches import batches
-from keras_lbd.models.inference.calibration import Calibration
-from keras_lbd.models.inference.fitting import fit_temperature, held_out_nll
-from keras_lbd.models.inference.held_out import HeldOut
-from keras_lbd.models.inference.results import ClassPrediction, Familiarity
+from keras_lbd.models.engine.batches import batches
+from keras_lbd.models.export.saved_model import DEFAULT_SAMPLES
+from keras_lbd.models.posthoc.calibration import Calibration
+from keras_lbd.models.posthoc.fitting import fit_temperature, held_out_nll
+from keras_lbd.models.posthoc.held_out import HeldOut
+from keras_lbd.models.predictions import ClassPrediction, Familiarity
 from keras_lbd.models.predictor import Predictor
-from keras_lbd.models.serving.export import DEFAULT_SAMPLES
-from keras_lbd.training.data.arrays.masks import labelled_rows
+from keras_lbd.training.config.fields import Job
+from keras_lbd.training.config.options import PredictOptions
+from keras_lbd.training.config.run_config import RunConfig
+from keras_lbd.training.data.arrays import labelled_rows
+from keras_lbd.training.data.dataset import Inputs, Rows
 from keras_lbd.training.data.new_rows import NewRows, Notes
-from keras_lbd.training.dataset import Inputs, Rows
 from keras_lbd.training.errors import as_user_error
-from keras_lbd.training.evaluation import class_metrics
-from keras_lbd.training.evaluation.pixel_metrics import (
+from keras_lbd.training.evaluation import classification
+from keras_lbd.training.evaluation.classification import (
     PixelMaps,
     pixel_losses,
     segmentation_metrics,
 )
-from keras_lbd.training.evaluation.plots.calibration import (
+from keras_lbd.training.evaluation.metrics import Scores
+from keras_lbd.training.evaluation.plots import (
     CLASS_AXES,
+    Figure,
     calibration_figures,
     reliability_diagram,
+    segmentations,
 )
-from keras_lbd.training.evaluation.plots.segmentations import segmentations
-from keras_lbd.training.evaluation.plots.style import Figure
-from keras_lbd.training.evaluation.scores import Scores
 from keras_lbd.training.evaluation.unfamiliar import (
     Tally,
     flagged_share,
     novelty_columns,
     novelty_detection,
 )
-from keras_lbd.training.settings.config import RunConfig
-from keras_lbd.training.settings.needs import Job
-from keras_lbd.training.settings.question import Question
 from keras_lbd.training.tasks.base import (
     OOD_METRICS,
     Evaluation,
@@ -56,7 +56,7 @@ from keras_lbd.training.tasks.base import (
 )
 from keras_lbd.training.tasks.classification import class_names, typed
 
-_MOST_HELD_OUT_IMAGES = 100
+_MAX_HELD_OUT_IMAGES = 100
 _HELD_OUT_LOGITS = 10_000_000
 _CURVE_PIXELS = 200_000
 _SHOWN_IMAGES = 4
@@ -102,7 +102,7 @@ class Segmentation(Task):
         if test.other_inputs is not None:
             with unhumbled(model):  # or novelty would lend its own skill to the other two
                 both = [_by_image(_pixel_maps(model, each)) for each in (x, test.other_inputs)]
-            metrics |= class_metrics.detection_metrics(*both)
+            metrics |= classification.detection_metrics(*both)
             metrics |= novelty_detection(judged, _judged(model, test.other_inputs))
         curves = _curves(y, maps)
         figures = calibration_figures(curves, CLASS_AXES)
@@ -116,7 +116,7 @@ class Segmentation(Task):
     def score(self, model: Predictor, rows: Rows) -> Scores:
         return Scores(_scored(model, rows.x, rows.y, DEFAULT_SAMPLES)[1])
 
-    def outputs(self, model: Predictor, x: Inputs, question: Question) -> Outputs:
+    def outputs(self, model: Predictor, x: Inputs, question: PredictOptions) -> Outputs:
         """For each image: its commonest class, mean uncertainty, and each class's share."""
         maps = _pixel_maps(model, x, question.samples or DEFAULT_SAMPLES)
         names = class_names(model, _classes(model))
@@ -184,8 +184,8 @@ def _curves(y: np.ndarray, maps: PixelMaps) -> dict[str, Any]:
     )
     best = ClassPrediction(flat[0][:, None], *flat[1:])
     return {
-        "reliability": {"model": class_metrics.reliability_curve(wrong, best)},
-        "deferral": class_metrics.risk_coverage_curve(wrong, best),
+        "reliability": {"model": classification.reliability_curve(wrong, best)},
+        "deferral": classification.risk_coverage_curve(wrong, best),
     }
 
 
@@ -234,7 +234,7 @@ def _by_image(maps: PixelMaps) -> ClassPrediction:
 def _held_out_pixels(model: BayesianModel, rows: TrainingRows, seed: int) -> HeldOut:
     """The sampled logits of labelled pixels drawn evenly from the held-out images."""
     images, random = rows.folds[0].validation, np.random.default_rng(seed)
-    images = images[:: math.ceil(len(images) / _MOST_HELD_OUT_IMAGES)]
+    images = images[:: math.ceil(len(images) / _MAX_HELD_OUT_IMAGES)]
     each = _HELD_OUT_LOGITS // (len(images) * DEFAULT_SAMPLES * _classes(model)) + 1
     parts = []
     for image in images:

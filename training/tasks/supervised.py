@@ -10,31 +10,38 @@ import numpy as np
 
 from keras_lbd.models.asking import kept_positions, predict_in_stages
 from keras_lbd.models.bayesian import BayesianModel
-from keras_lbd.models.inference.background import make_background
-from keras_lbd.models.inference.results import selected
-from keras_lbd.models.likelihoods.numbers import NumberLikelihood
+from keras_lbd.models.export.saved_model import DEFAULT_SAMPLES
+from keras_lbd.models.likelihoods.regression import NumberLikelihood
+from keras_lbd.models.posthoc.background import make_background
+from keras_lbd.models.predictions import selected
 from keras_lbd.models.predictor import Predictor
-from keras_lbd.models.serving.export import DEFAULT_SAMPLES
-from keras_lbd.models.serving.table_encoder import TableEncoder
+from keras_lbd.models.tabular.encoder import TableEncoder
+from keras_lbd.training.analysis.explain import (
+    Columns,
+    Scored,
+    explain,
+    has_columns,
+    reason_columns,
+)
+from keras_lbd.training.config.fields import Job
+from keras_lbd.training.config.options import PredictOptions
+from keras_lbd.training.config.run_config import RunConfig
+from keras_lbd.training.data.dataset import Dataset, Inputs, Rows, take
 from keras_lbd.training.data.new_rows import NewRows, Notes
-from keras_lbd.training.dataset import Dataset, Inputs, Rows, take
+from keras_lbd.training.data.targets import check_values
 from keras_lbd.training.errors import UserError
-from keras_lbd.training.evaluation import advice
+from keras_lbd.training.evaluation import diagnostics
 from keras_lbd.training.evaluation.heads import Head, heads_of, merged, targets_of
-from keras_lbd.training.evaluation.plots.calibration import calibration_figures, reliability_diagram
-from keras_lbd.training.evaluation.plots.confusion import confusion_figure
-from keras_lbd.training.evaluation.plots.importance import importance_figure
-from keras_lbd.training.evaluation.plots.style import Figure, plain
-from keras_lbd.training.evaluation.scores import Scores, Weights, average
+from keras_lbd.training.evaluation.metrics import Scores, Weights, average
+from keras_lbd.training.evaluation.plots import (
+    Figure,
+    calibration_figures,
+    confusion_figure,
+    importance_figure,
+    plain,
+    reliability_diagram,
+)
 from keras_lbd.training.evaluation.unfamiliar import flagged_share, novelty_detection
-from keras_lbd.training.explain.columns import Columns, has_columns
-from keras_lbd.training.explain.explanation import explain
-from keras_lbd.training.explain.importance import Scored
-from keras_lbd.training.explain.reasons import reason_columns
-from keras_lbd.training.settings.config import RunConfig
-from keras_lbd.training.settings.needs import Job
-from keras_lbd.training.settings.question import Question
-from keras_lbd.training.target_values import check_values
 from keras_lbd.training.tasks.base import (
     Evaluation,
     Finished,
@@ -47,7 +54,7 @@ from keras_lbd.training.tasks.base import (
 )
 from keras_lbd.training.tasks.out_of_fold import calibrate_members
 
-_MOST_OTHER_ROWS = 10_000
+_MAX_OTHER_ROWS = 10_000
 _EFFORT_IN_A_RUN, _EFFORT_IF_ASKED = 1, 20  # for the importance of columns
 
 
@@ -114,7 +121,7 @@ class Supervised(Task):
         if config.calibrate:
             found.others["uncalibrated"] = self._scores(raw, labelled.weights).metrics
         if test.other_inputs is not None:
-            other = predict_in_stages(model, take(test.other_inputs, slice(_MOST_OTHER_ROWS)))
+            other = predict_in_stages(model, take(test.other_inputs, slice(_MAX_OTHER_ROWS)))
             # Before humbling, or novelty would lend its own skill to the other two.
             first, unusual = calibrated[0], model.likelihood.split(other.calibrated)[0]
             found.scores.metrics.update(
@@ -151,7 +158,7 @@ class Supervised(Task):
         answered = self._answered(model, rows.y, model.predict_distribution(rows.x))
         return _explained(model, rows, answered, _EFFORT_IF_ASKED)
 
-    def outputs(self, model: Predictor, x: Inputs, question: Question) -> Outputs:
+    def outputs(self, model: Predictor, x: Inputs, question: PredictOptions) -> Outputs:
         samples = question.samples or DEFAULT_SAMPLES
         prediction = model.predict_distribution(x, samples, one_pass=question.one_pass)
         parts = model.likelihood.split(prediction)
@@ -227,7 +234,9 @@ class Supervised(Task):
             losses = {k: kind.metrics.losses(y, x) for k, x in ({"": ours.mean} | rivals).items()}
             errors = {k: kind.metrics.error_of(average(x, test.weights)) for k, x in losses.items()}
             metric = head.named(kind.metrics.ERROR)
-            found.warnings += advice.baseline_warnings(losses, errors, metric, rows.raw.ordered)
+            found.warnings += diagnostics.baseline_warnings(
+                losses, errors, metric, rows.raw.ordered
+            )
         found.others |= {name: self._joined(metrics) for name, metrics in by_rival.items()}
 
     def _validated(self, model: Predictor, x: Any, y: Any, samples: int) -> Iterator[Answered]:
@@ -247,7 +256,9 @@ class Supervised(Task):
         """Shapes targets and predictions as the metrics take them."""
         raise NotImplementedError
 
-    def columns(self, head: Head, prediction: Any, question: Question) -> dict[str, np.ndarray]:
+    def columns(
+        self, head: Head, prediction: Any, question: PredictOptions
+    ) -> dict[str, np.ndarray]:
         """Gives one output's columns for `lbd predict`."""
         raise NotImplementedError
 

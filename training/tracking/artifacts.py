@@ -1,23 +1,255 @@
 """Stores a trained model: the `.keras` file, the SavedModel, and an MLflow model that serves it."""
 
+import csv
+import inspect
+import io
+import json
 import re
 import shutil
 import tempfile
 from collections.abc import Mapping
+from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import keras
 import mlflow
-from mlflow.models import Model
+import numpy as np
+import pandas as pd
+import tensorflow as tf
+from keras import tree
+from mlflow.models import Model, ModelSignature
+from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema, TensorSpec
+from mlflow.types.schema import AnyType, Array, DataType
 
+from keras_lbd.models.asking import input_shape_of
+from keras_lbd.models.export.saved_model import DEFAULT_SAMPLES, input_names, read_manifest
+from keras_lbd.models.posthoc.calibration import LEVEL_STEPS
 from keras_lbd.models.predictor import Predictor
-from keras_lbd.models.serving.export import read_manifest
+from keras_lbd.models.tabular.columns import ColumnEncoding
+from keras_lbd.models.tabular.encoder import TableEncoder
+from keras_lbd.models.tabular.vocabulary import Vocabulary
+from keras_lbd.training.analysis import shapley
+from keras_lbd.training.analysis.explain import Columns, has_columns
+from keras_lbd.training.evaluation import output_columns
+from keras_lbd.training.evaluation.heads import heads_of
+from keras_lbd.training.evaluation.unfamiliar import novelty_names
 from keras_lbd.training.exporting import write_export
 from keras_lbd.training.files import EXPORTED_MODEL
 from keras_lbd.training.libraries import environment
-from keras_lbd.training.tracking import serving, store
+from keras_lbd.training.reports import pages
+from keras_lbd.training.tasks import task_of
+from keras_lbd.training.tasks.base import ServedColumn
+from keras_lbd.training.tracking import store
 from keras_lbd.training.tracking.writer import RunWriter, Writer, shortened, tag_value
+
+_MAX_DESCRIBED_COLUMNS = 40
+_TYPES = {
+    "bool": "boolean",
+    "int32": "integer",
+    "int64": "long",
+    "float32": "float",
+    "float64": "double",
+}
+
+
+def config_of(model: Predictor) -> dict[str, Any]:
+    """Gives what `served_model.py` must know, as JSON values."""
+    novelty = [
+        ServedColumn(each, form="text" if each == "unfamiliar_because" else "value")
+        for each in novelty_names(model)
+    ]
+    columns = list(map(asdict, task_of(model).served_columns(model) + novelty))
+    arrays = {} if isinstance(model.encoder, TableEncoder) else input_names(model._input_specs())
+    config = {
+        "columns": columns,
+        "headers": _headers(model),
+        "arrays": arrays,
+        "levels": _level_range(model),
+        "reasons": _for_reasons(model),
+        "lost_in_csv": _levels_lost_in_csv(model),
+    }
+    return json.loads(json.dumps(config))
+
+
+def write_code(folder: Path) -> Path:
+    """Writes `served_model.py` with the text of each module that it imports from us."""
+    path = folder / "served_model.py"
+    code = Path(__file__).with_name(path.name).read_text(encoding="utf-8")
+    for module in (output_columns, shapley):
+        statement = re.search(rf"from {module.__name__} import (\([^)]*\)|.*)", code)
+        assert statement is not None
+        code = code.replace(statement[0], inspect.getsource(module))
+    path.write_text(code, encoding="utf-8")
+    return path
+
+
+def example_of(model: Predictor) -> Any:
+    """Makes up one row, since a real one would go to everyone who gets the model.
+
+    A table's row has each column's rounded mean or commonest level. An array is all zeros.
+    """
+    if isinstance(model.encoder, TableEncoder):
+        row = model.encoder.decode(np.zeros((1, len(model.encoder.indicators))))
+        cells = {k: x if isinstance(x, str) else float(f"{x:.3g}") for k, (x,) in row.items()}
+        return pd.DataFrame([cells], dtype=object)  # MLflow takes a number for a string only so
+    shape = input_shape_of(model)
+    if not shape or None in shape or not model._input_specs().dtype.is_floating:
+        return None
+    return np.zeros((1, *shape), model._input_specs().dtype.name)
+
+
+def signature_of(
+    model: Predictor, config: dict[str, Any], returns: dict[str, Any]
+) -> ModelSignature:
+    """`returns` has the type and shape of each of the export's outputs."""
+    specs = model._input_specs()
+    if config["arrays"]:
+        each = zip(config["arrays"], tree.flatten(specs), strict=True)
+        inputs: list[Any] = [
+            _tensor(x, name if tree.is_nested(specs) else None) for name, x in each
+        ]
+    else:
+        inputs = _table_inputs(model, config)
+    one_row = {
+        name: np.full(
+            [size or 1 for size in shape],
+            b"" if kind == "string" else 0,
+            object if kind == "string" else kind,
+        )
+        for name, (kind, shape) in returns.items()
+    }
+    outputs: list[Any] = [
+        _column(each["name"], output_columns.made(each, one_row)) for each in config["columns"]
+    ]
+    params = [ParamSpec("samples", "integer", DEFAULT_SAMPLES), ParamSpec("seed", "long", 0)]
+    # MLflow drops a param that is not declared, so one that this model must refuse is declared too.
+    if "level" in task_of(model).takes:
+        params.append(ParamSpec("level", "double", model.calibration.level))
+    if "reasons" in task_of(model).takes:
+        params.append(ParamSpec("reasons", "integer", 0))
+    return ModelSignature(Schema(inputs), Schema(outputs), ParamSchema(params))
+
+
+def description_of(model: Predictor, run_id: str, signature: ModelSignature) -> str:
+    """Gives Markdown on how to load and serve the model."""
+    uri = f"runs:/{run_id}/model"
+    usage = [
+        f'mlflow.pyfunc.load_model("{uri}").predict(rows)  # needs no keras-lbd',
+        f'keras_lbd.load("{run_id[:8]}").predict(rows)',
+        f"mlflow models serve -m {uri} --env-manager local --host 127.0.0.1",
+    ]
+    takes = "It takes arrays of the shapes in its signature."
+    if isinstance(model.encoder, TableEncoder):
+        columns = model.encoder.columns[:_MAX_DESCRIBED_COLUMNS]
+        kinds = pages.plain(", ".join(f"{x.name[:40]} ({x.kind})" for x in columns))
+        more = ", ..." if model.encoder.columns[_MAX_DESCRIBED_COLUMNS:] else ""
+        takes = f"It takes a table, with null for a missing cell. Its columns are {kinds}{more}."
+    params = ", ".join(f"`{each.name}`" for each in signature.params)
+    gives = f"It gives each row's prediction and uncertainty, and its params are {params}."
+    return f"{takes} {gives}\n\n{pages.code(usage)}"
+
+
+def _table_inputs(model: Predictor, config: dict[str, Any]) -> list[ColSpec]:
+    """Declares a table's columns so that a CSV request is read as a JSON request is.
+
+    Most have any type, since MLflow would refuse a DataFrame's whole numbers for a double or a
+    string. But the server lets pandas type such a column of a CSV, which turns `0117` into 117.
+    So a column in which that would change the answer is declared as a string.
+    """
+    assert isinstance(model.encoder, TableEncoder)
+    stored = (model.metadata.get("schema") or {}).get("columns", ())
+    as_text = {x["name"] for x in stored if x.get("decimal") == "," and x.get("marks_thousands")}
+    as_text |= {x.name for x in model.encoder.coded if _has_levels_that_pandas_changes(x)}
+    as_text |= set(config["lost_in_csv"])
+    headers = config["headers"]
+    either = {*headers, *headers.values()}  # a column that has two spellings may go by either
+    return [
+        ColSpec(
+            "string" if headers.get(name, name) in as_text else AnyType(), name, name not in either
+        )
+        for name in (*model.encoder.specs, *headers)
+    ]
+
+
+def _has_levels_that_pandas_changes(column: ColumnEncoding) -> bool:
+    typed = {text: x for text, x in _as_pandas_reads(column).items() if not isinstance(x, str)}
+    # Beside a gap or a fraction, a whole number becomes a float.
+    rows = [
+        [text, str(x), str(x if isinstance(x, bool) else float(x))] for text, x in typed.items()
+    ]
+    if not rows:
+        return False
+    codes = Vocabulary([column]).codes(tf.reshape(rows, (-1, 1))).numpy().reshape(-1, 3)
+    return bool((codes != codes[:, :1]).any())
+
+
+def _levels_lost_in_csv(model: Predictor) -> dict[str, str]:
+    """Returns, for each column that has one, a level such as `None` that pandas reads as a gap."""
+    columns = model.encoder.coded if isinstance(model.encoder, TableEncoder) else []
+    return {
+        column.name: text
+        for column in columns
+        for text, value in _as_pandas_reads(column).items()
+        if pd.isna(value)
+    }
+
+
+def _as_pandas_reads(column: ColumnEncoding) -> dict[str, Any]:
+    """Returns what `read_csv` makes of each level. It knows `None` and `NA`, but not `none`."""
+    levels = [text for level in column.levels for text in level if text]
+    texts = [case(text) for text in levels for case in (str.upper, str.title, str)]
+    if not texts:
+        return {}
+    csv.writer(line := io.StringIO()).writerow(texts)
+    row = pd.read_csv(io.StringIO(line.getvalue()), header=None).astype(object).iloc[0]
+    return dict(zip(texts, row, strict=True))
+
+
+def _level_range(model: Predictor) -> list[float]:
+    """Returns the lowest and highest level at which the export gives finite bounds."""
+    calibration = model.calibration
+    if not calibration.has_every_level:
+        return [calibration.level] * 2
+    steps = [len(x.half_widths) for x in calibration.parts or [calibration] if x.half_widths]
+    return [1 / LEVEL_STEPS, min([LEVEL_STEPS - 1, *steps]) / LEVEL_STEPS]
+
+
+def _for_reasons(model: Predictor) -> dict[str, Any] | None:
+    """Describes the columns and outputs that reasons speak of, if the model can give any."""
+    if not has_columns(model) or model._plain.background is None:
+        return None
+    columns = Columns(model)
+    outputs = [
+        {
+            "suffix": head.named(""),
+            "mean": head.served("mean"),
+            "width": head.likelihood.predicted_width(),
+            "class_names": head.class_names,
+        }
+        for head in heads_of(model)
+    ]
+    return {"columns": columns.described(), "owners": columns.owners.tolist(), "outputs": outputs}
+
+
+def _tensor(spec: Any, name: str | None) -> TensorSpec:
+    dtype = np.dtype(str if spec.dtype == "string" else spec.dtype.name)
+    return TensorSpec(dtype, tuple(size or -1 for size in spec.shape), name)
+
+
+def _column(name: str, values: np.ndarray) -> ColSpec:
+    kind: Any = DataType[_TYPES.get(values.dtype.name, "string")]
+    for _ in values.shape[1:]:
+        kind = Array(kind)
+    return ColSpec(kind, name)
+
+
+def _headers(model: Predictor) -> dict[str, str]:
+    """Gives the column for each header that the training file spelt in another way."""
+    columns = (model.metadata.get("schema") or {}).get("columns", ())
+    return {column["header"]: column["name"] for column in columns if "header" in column}
+
 
 _NO_PROJECT_FILES = {"MLFLOW_UV_AUTO_DETECT": "false", "MLFLOW_LOG_UV_FILES": "false"}
 
@@ -39,20 +271,20 @@ def log_servable(writer: RunWriter, model: Predictor, name: str, tags: Mapping[s
         with writer.files("artifacts", folder=store.SAVED_MODEL_FOLDER, tags={}) as files:
             shutil.copytree(folder, files, dirs_exist_ok=True)
         (folder / EXPORTED_MODEL).unlink()  # serving has no use for it
-        config = serving.config_of(model)
-        signature = serving.signature_of(model, config, read_manifest(folder)["returns"])
-        words = serving.description_of(model, writer.run_id, signature)
+        config = config_of(model)
+        signature = signature_of(model, config, read_manifest(folder)["returns"])
+        words = description_of(model, writer.run_id, signature)
         tags = {**tags, "task": model.metadata.get("task", "own"), store.DESCRIPTION_TAG: words}
         tags = {key: tag_value(value) for key, value in tags.items()}
         # MLflow would copy the lock file and `pyproject.toml` of whatever project the user is in.
         with writer.files("model", name=name, tags=tags) as files, environment(_NO_PROJECT_FILES):
             mlflow.pyfunc.save_model(
                 files,
-                python_model=str(serving.write_code(Path(scratch))),
+                python_model=str(write_code(Path(scratch))),
                 artifacts={"saved_model": str(folder)},
                 model_config=config,
                 signature=signature,
-                input_example=serving.example_of(model),
+                input_example=example_of(model),
                 pip_requirements=[f"{each}=={version(each)}" for each in ("tensorflow", "pandas")],
             )
             _forget_sources(files)

@@ -1,5 +1,8 @@
 """The writes that a run takes. Each may be sent twice, since a lost reply hides the first."""
 
+import re
+import signal
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -7,6 +10,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+import mlflow
 from mlflow import MlflowClient
 from mlflow.entities import (
     Dataset,
@@ -23,8 +27,52 @@ from mlflow.store.artifact.artifact_repository_registry import get_registered_ar
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.libraries import environment
 from keras_lbd.training.tracking import database
-from keras_lbd.training.tracking.addresses import store_address, without_passwords
-from keras_lbd.training.tracking.interrupts import uninterrupted
+
+
+def without_passwords(text: str) -> str:
+    """Removes the user and password from each URI in the text, and any secret in its query."""
+    text = re.sub(r"://\S*@", "://", text)
+    return re.sub(r"(?i)\b(password|pwd|token)(=|%3D)[^&;\s]*", r"\1\2***", text)
+
+
+def store_address() -> str:
+    """Gives the address of MLflow's current store, fit to be shown."""
+    return without_passwords(mlflow.get_tracking_uri())
+
+
+def is_server() -> bool:
+    """Says whether the current store is a tracking server, and not a database."""
+    return mlflow.get_tracking_uri().startswith(("http://", "https://"))
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Holds the first Ctrl-C or SIGTERM back until the block has ended. A second gets through.
+
+    An interrupted query leaves its cursor in the traceback, where it keeps SQLite's lock. The
+    write that marks the run as killed would then wait for this very process, and time out.
+    """
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+    handlers: dict[int, Any] = {n: each for n in numbers if callable(each := signal.getsignal(n))}
+    held: list[int] = []
+
+    def hold(number: int, frame: object) -> None:
+        if held:
+            handlers[number](held.pop(), frame)
+        else:
+            held.append(number)
+
+    for number in handlers:
+        signal.signal(number, hold)
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if held:
+            signal.raise_signal(held[0])
+
 
 MODEL_URI_TAG = "keras_lbd.model_uri"
 REPLY_SECONDS, _UPLOAD_SECONDS = 8, 60

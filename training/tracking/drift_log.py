@@ -12,7 +12,7 @@ from keras_lbd.training.tracking.writer import RunWriter
 
 _MODEL_TAG = "keras_lbd.drift_of"
 _EXPERIMENT = "drift"
-_MOST_METRICS = 200
+_MAX_METRICS = 200
 
 
 def log_drift(
@@ -30,7 +30,7 @@ def log_drift(
         step = 1 + max((x.step for x in client.get_metric_history(run_id, "rows")), default=0)
         writer = RunWriter(client, run_id, owns_run=False)
         try:
-            writer.metrics(dict(list(metrics.items())[:_MOST_METRICS]), step)
+            writer.metrics(dict(list(metrics.items())[:_MAX_METRICS]), step)
             with writer.files("artifacts", folder=f"batch_{step:04}", tags={}) as folder:
                 (folder / "drift.json").write_text(json.dumps(report, indent=2))
                 figure.savefig(folder / "drift.png")

@@ -1,10 +1,15 @@
-"""The Keras callback that tracks a fit in MLflow."""
+"""The Keras callback that tracks a fit in MLflow.
+
+MLflow's UI sorts charts into sections by what precedes the last slash, and titles each with what
+follows it. A step is a count of epochs done, so the rates begin at their start value.
+"""
 
 import platform
 import sys
 import warnings
 import weakref
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from importlib.metadata import version
 from typing import Any
 
@@ -15,16 +20,49 @@ from mlflow.utils.autologging_utils import autologging_is_disabled
 
 from keras_lbd.layers.graph import dropout_layers
 from keras_lbd.models.bayesian import BayesianModel
+from keras_lbd.models.engine.batches import subsample
 from keras_lbd.models.engine.tracing import ON_TENSORFLOW
-from keras_lbd.models.inference.batches import subsample
 from keras_lbd.models.trainer import validation_data_of
-from keras_lbd.training.evaluation.plots.rates import rate_histograms, rates_over_time
+from keras_lbd.training.evaluation.plots import rate_histograms, rates_over_time
 from keras_lbd.training.tasks import task_of
 from keras_lbd.training.tracking import artifacts, store
 from keras_lbd.training.tracking.delivery import MissingLibraryError, briefly, check_client_library
 from keras_lbd.training.tracking.outbox import log, unfinished_folder
-from keras_lbd.training.tracking.overview import overview
 from keras_lbd.training.tracking.writer import RunWriter, Writer, metric_name
+
+_RATES = "1 Dropout rates"
+_CURVES = {
+    "2 Loss": {
+        "nll": "training log loss",
+        "val_nll": "validation log loss",
+        "loss": "training loss",
+        "val_loss": "validation loss",
+    },
+    "3 Uncertainty on validation rows": {
+        "val_entropy": "total entropy",
+        "val_mutual_information": "mutual information",
+        "val_ece": "calibration error",
+        "val_std": "total std",
+        "val_epistemic_std": "epistemic std",
+        "val_coverage": "coverage of 90 percent intervals",
+    },
+}
+
+
+def overview(metrics: Mapping[str, float]) -> dict[str, float]:
+    """Picks and renames them from an epoch's metrics."""
+    if "nll" in metrics:  # the whole loss also moves with the entropy weight, which would mislead
+        metrics = {name: x for name, x in metrics.items() if name not in ("loss", "val_loss")}
+    chosen = {}
+    for name, value in metrics.items():
+        if name.startswith("rate/") and name.endswith("/mean"):
+            chosen[f"{_RATES}/rate of {name.split('/')[1]}"] = value
+        for section, titles in _CURVES.items():
+            for stem, title in titles.items():
+                if name == stem or name.startswith(f"{stem}_"):  # of one of several targets
+                    chosen[f"{section}/{title}{name.removeprefix(stem).replace('_', ' ')}"] = value
+    return chosen
+
 
 _PACKAGES = ("keras-lbd", "keras", "tensorflow", "mlflow", "numpy", "scikit-learn")
 

@@ -16,13 +16,18 @@ from mlflow.exceptions import MlflowException
 
 from keras_lbd.training.files import replacing, writing_to
 from keras_lbd.training.tracking import database
-from keras_lbd.training.tracking.addresses import store_address
-from keras_lbd.training.tracking.delivery import Delivery, MissingLibraryError, briefly, failure
-from keras_lbd.training.tracking.interrupts import uninterrupted
+from keras_lbd.training.tracking.delivery import (
+    Delivery,
+    MissingLibraryError,
+    briefly,
+    failure,
+    store_address,
+    uninterrupted,
+)
 
 FORMAT_VERSION = 1
 
-_MOST_FAILURES = 3
+_MAX_FAILURES = 3
 _REFUSALS = ("INVALID_PARAMETER_VALUE", "INVALID_STATE", "BAD_REQUEST", "RESOURCE_ALREADY_EXISTS")
 
 log = logging.getLogger("keras_lbd")
@@ -108,7 +113,7 @@ class Outbox:
                     return None
                 if isinstance(error, MissingLibraryError | ImportError) or not (
                     _is_hopeless(error)
-                    or (is_last_try and self._count_failure(path) >= _MOST_FAILURES)
+                    or (is_last_try and self._count_failure(path) >= _MAX_FAILURES)
                 ):
                     problem = failure(error)
                     continue

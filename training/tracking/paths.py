@@ -10,10 +10,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from keras_lbd.training.config.run_config import logged_path, path_settings
 from keras_lbd.training.data.sources import ARRAYS_IN_MEMORY, SOURCES, TABLE_IN_MEMORY
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.files import replacing, writing_to
-from keras_lbd.training.settings.config import logged_path, path_settings
 from keras_lbd.training.tracking import database
 
 _FOLDERS = re.compile(r"""(?<![\w:/\\.])(?:[A-Za-z]:|~)?(?:[/\\]+[^/\\'"\n:,]+)+[/\\]""")

@@ -9,16 +9,16 @@ from mlflow import MlflowClient
 from mlflow.entities import Run
 from mlflow.exceptions import MlflowException
 
+from keras_lbd.training.config.run_config import RunConfig, with_logged_paths
 from keras_lbd.training.errors import UserError
-from keras_lbd.training.settings.config import RunConfig, with_logged_paths
 from keras_lbd.training.tracking import store
 from keras_lbd.training.tracking.delivery import (
     REPLY_SECONDS,
     briefly,
     check_client_library,
     failure,
+    uninterrupted,
 )
-from keras_lbd.training.tracking.interrupts import uninterrupted
 from keras_lbd.training.tracking.paths import remember_paths
 from keras_lbd.training.tracking.writer import RunWriter, shortened
 

@@ -16,14 +16,14 @@ import pandas as pd
 import tensorflow as tf
 from mlflow.pyfunc import PythonModel
 
-from keras_lbd.training.evaluation.forms import made
-from keras_lbd.training.explain.shapley import (
+from keras_lbd.training.analysis.shapley import (
     MAX_REASONS,
     cell_text,
     likeliest_class,
     reason_sentences,
     shapley_values,
 )
+from keras_lbd.training.evaluation.output_columns import made
 
 _MAX_SAMPLES = 100_000
 _NOVELTY = ("novelty", "unfamiliar", "unfamiliar_because")

@@ -16,18 +16,20 @@ from mlflow import MlflowClient
 from mlflow.entities import Experiment, Run
 from mlflow.exceptions import MlflowException
 
+from keras_lbd.training.config.merging import read_recipe_file
+from keras_lbd.training.config.run_config import logged_path
 from keras_lbd.training.errors import UserError
-from keras_lbd.training.settings.config import logged_path
-from keras_lbd.training.settings.recipes import read_recipe_file
 from keras_lbd.training.tracking import database
-from keras_lbd.training.tracking.addresses import is_server, store_address, without_passwords
 from keras_lbd.training.tracking.delivery import (
     REPLY_SECONDS,
     briefly,
     check_client_library,
     failure,
+    is_server,
+    store_address,
+    uninterrupted,
+    without_passwords,
 )
-from keras_lbd.training.tracking.interrupts import uninterrupted
 from keras_lbd.training.tracking.outbox import catch_up
 from keras_lbd.training.tracking.paths import recall_paths
 

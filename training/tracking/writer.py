@@ -27,7 +27,7 @@ from keras_lbd.training.tracking.outbox import Outbox, log, mark_store, unfinish
 
 _MAX_NAME, _MAX_PARAM_VALUE, _MAX_TAG_VALUE = 250, 6000, 5000
 _MAX_FILE_NAME = 60  # of up to four bytes each
-_LEAST_PAUSE_SECONDS = 5
+_MIN_PAUSE_SECONDS = 5
 _PAUSE_PER_SECOND_LOST = 10  # so a server that hangs costs training a tenth of its time at most
 
 
@@ -196,7 +196,7 @@ class RunWriter(Writer):
         earlier, self._problem = self._problem, self._outbox.deliver(self.client)
         if self._problem:
             pause = (time.monotonic() - started) * _PAUSE_PER_SECOND_LOST
-            self._next_attempt = time.monotonic() + max(pause, _LEAST_PAUSE_SECONDS)
+            self._next_attempt = time.monotonic() + max(pause, _MIN_PAUSE_SECONDS)
         if self._problem and not earlier:
             log.warning(f"{self._problem} Training goes on, and what it logs is kept for later.")
         elif earlier and not self._problem:

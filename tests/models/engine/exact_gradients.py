@@ -9,7 +9,7 @@ from scipy.special import expit, log_softmax
 from scipy.stats import bernoulli
 
 from keras_lbd.layers import LearnableBernoulliDropout as Dropout
-from keras_lbd.layers.learnable import LOGIT_BOUND, OFFSET_GAIN
+from keras_lbd.layers.base import LOGIT_BOUND, OFFSET_GAIN
 from keras_lbd.models import BayesianModel
 
 X = np.array([[1.0, -0.5], [-1.5, 1.0], [0.3, 2.0], [2.0, 0.8]], "float32")

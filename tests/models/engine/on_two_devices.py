@@ -6,7 +6,7 @@ import tensorflow as tf
 from exact_gradients import WEIGHTS, Tiny, assert_twin_shares_other_noise, noisy_model
 
 from keras_lbd.layers import LearnableBernoulliDropout
-from keras_lbd.layers.passes import Sampling, Training
+from keras_lbd.layers.noise import Sampling, Training
 from keras_lbd.models import BayesianModel, vae
 
 halves = [tf.config.LogicalDeviceConfiguration()] * 2

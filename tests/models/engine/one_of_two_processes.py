@@ -9,7 +9,7 @@ import pytest
 from exact_gradients import WEIGHTS, Tiny, noisy_model
 from jax.experimental.multihost_utils import process_allgather
 
-from keras_lbd.layers.passes import Training
+from keras_lbd.layers.noise import Training
 from keras_lbd.models import vae
 from keras_lbd.training import MlflowLogger
 

@@ -8,9 +8,10 @@ from scipy import integrate, special, stats
 
 from keras_lbd.layers import make_dropout
 from keras_lbd.layers.graph import dropout_layers
-from keras_lbd.layers.passes import Pass
+from keras_lbd.layers.noise import Pass
 from keras_lbd.models import BayesianModel, vae
-from keras_lbd.models.inference import arithmetic, normal
+from keras_lbd.models.backend import arithmetic
+from keras_lbd.models.engine import sampling
 
 CHANNELS = (None, 1, 1, None)
 
@@ -91,7 +92,7 @@ def test_a_rectified_normal_matches_integration(mean):
         density = stats.norm(mean, 1.3).pdf
         return integrate.quad(lambda x: x**power * density(x), 0, 60, points=[abs(mean)])[0]
 
-    ours = normal.rectified(np.float32(mean), np.float32(1.3**2))
+    ours = sampling.rectified(np.float32(mean), np.float32(1.3**2))
     np.testing.assert_allclose(ours[:2], [moment(1), moment(2) - moment(1) ** 2], atol=2e-5)
 
 

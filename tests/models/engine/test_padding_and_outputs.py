@@ -12,7 +12,7 @@ from scipy import stats
 from scipy.special import expit, log_softmax
 
 from keras_lbd.layers import LearnableBernoulliDropout
-from keras_lbd.layers.learnable import LOGIT_BOUND, OFFSET_GAIN
+from keras_lbd.layers.base import LOGIT_BOUND, OFFSET_GAIN
 from keras_lbd.models import BayesianModel
 
 TOKENS = np.array([[1, 2], [3, 0], [2, 0], [0, 0]], "int32")

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from keras_lbd.layers import LearnableBernoulliDropout
 from keras_lbd.models import BayesianModel
-from keras_lbd.models.engine import fused_steps
+from keras_lbd.models.engine import speed
 
 X = np.random.default_rng(0).normal(size=(325, 3)).astype("float32")
 Y = X.argmax(axis=1)
@@ -31,13 +31,13 @@ def test_fused_steps_give_the_weights_of_single_steps(batch_size, monkeypatch):
         "shuffle": False,
         "sample_weight": X[:, 0] ** 2,
     }
-    fused, make_runner = [], fused_steps._step_runner
+    fused, make_runner = [], speed._step_runner
 
     def counting_runner(*arguments):
         run = make_runner(*arguments)
         return lambda rows, span: fused.append(int(span[1])) or run(rows, span)
 
-    monkeypatch.setattr(fused_steps, "_step_runner", counting_runner)
+    monkeypatch.setattr(speed, "_step_runner", counting_runner)
     histories = [model.fit(X, Y, verbose=0, **options).history for model in (fast, slow)]
     assert (max(fused), sum(fused)) == (32, int(fast.optimizer.iterations))
     assert int(fast.optimizer.iterations) == 2 * np.ceil(len(X) / batch_size)

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from keras_lbd.layers.graph import dropout_layers
-from keras_lbd.layers.passes import Training
+from keras_lbd.layers.noise import Training
 from keras_lbd.models import convnet, segmenter
 
 RANDOM = np.random.default_rng(0)

@@ -7,9 +7,9 @@ from PIL import Image
 
 from keras_lbd.layers import LearnableBernoulliDropout
 from keras_lbd.models import BayesianModel
-from keras_lbd.models.serving.runtimes import RUNTIMES
+from keras_lbd.models.export.portable import RUNTIMES
 from keras_lbd.models.zoo.pretrained import Preparation, feature_extractor, packed, unpacked
-from keras_lbd.training.data.images.decoding import decode
+from keras_lbd.training.data.images import decode
 
 PHOTO = np.random.default_rng(0).integers(0, 256, (107, 160, 3), "uint8")
 

@@ -7,7 +7,7 @@ from scipy.special import softmax
 
 from keras_lbd.layers import kl_divergence
 from keras_lbd.models import recommender
-from keras_lbd.models.likelihoods.multinomial import Multinomial
+from keras_lbd.models.likelihoods.categorical import Multinomial
 
 
 def test_the_likelihood_is_multinomial_but_for_the_count_of_orders():

@@ -9,7 +9,7 @@ import tensorflow as tf
 from scipy import stats
 from scipy.special import expit, logsumexp
 
-from keras_lbd.layers.learnable import LOGIT_BOUND, OFFSET_GAIN
+from keras_lbd.layers.base import LOGIT_BOUND, OFFSET_GAIN
 from keras_lbd.layers.strategies import STRATEGIES
 from keras_lbd.models import vae
 from keras_lbd.models.likelihoods.bernoulli import Pixels

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from keras_lbd.training.data.fingerprints import data_tags
+from keras_lbd.training.config.run_config import RunConfig
+from keras_lbd.training.data.dataset import data_tags
 from keras_lbd.training.data.sources import load_dataset
 from keras_lbd.training.errors import UserError
-from keras_lbd.training.settings.config import RunConfig
 
 X = np.arange(120.0).reshape(40, 3)
 Y = np.arange(40) % 3
@@ -66,8 +66,8 @@ def test_bad_archives(tmp_path, arrays, message):
         load(tmp_path, **arrays)
 
 
-@pytest.mark.parametrize("limit", ["npz.MAX_ARRAY_BYTES", "labelled.MAX_CLASSES"])
+@pytest.mark.parametrize("limit", ["npz.MAX_ARRAY_BYTES", "arrays.MAX_CLASSES"])
 def test_limits(tmp_path, monkeypatch, limit):
-    monkeypatch.setattr(f"keras_lbd.training.data.arrays.{limit}", 2)
+    monkeypatch.setattr(f"keras_lbd.training.data.{limit}", 2)
     with pytest.raises(UserError, match="the limit"):
         load(tmp_path, {"task": "classification"}, x=X, y=Y)

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from keras_lbd.training.data.dataset import Rows
 from keras_lbd.training.data.splits import folds, hold_out
-from keras_lbd.training.dataset import Rows
 from keras_lbd.training.errors import UserError
 
 

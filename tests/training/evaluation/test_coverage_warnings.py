@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from keras_lbd.models.inference.calibration import Calibration
-from keras_lbd.training.evaluation import advice
+from keras_lbd.models.posthoc.calibration import Calibration
+from keras_lbd.training.analysis.explain import Slice, slice_warnings
+from keras_lbd.training.evaluation import diagnostics
 from keras_lbd.training.evaluation.heads import Head
-from keras_lbd.training.evaluation.scores import Scores, effective_rows
-from keras_lbd.training.explain.slices import Slice, slice_warnings
+from keras_lbd.training.evaluation.metrics import Scores, effective_rows
 
 RUNS = 1000
 
@@ -42,7 +42,7 @@ def test_few_sound_runs_get_any_warning(kind, rows, test_rows):
         scores = Scores({"coverage": run.mean()}, classes, dict.fromkeys(classes, quarter))
         slices = [Slice("x", "", quarter, {"coverage": x}) for x in run.reshape(-1, 4).mean(axis=0)]
         warned += bool(
-            advice.coverage_warnings(scores, test_rows, calibration)
+            diagnostics.coverage_warnings(scores, test_rows, calibration)
             or slice_warnings(slices, [head], None)
         )
     assert warned <= 0.05 * RUNS
@@ -53,7 +53,7 @@ def test_a_class_with_scores_of_its_own_is_judged_by_their_number():
     rows = {"a": 500, "b": 500}
     for short, is_warned in (("a", True), ("b", False)):
         scores = Scores({"set_coverage": 0.89}, {"a": 0.98, "b": 0.98} | {short: 0.8}, rows)
-        found = advice.coverage_warnings(scores, 1000, calibration, ["a", "b"])
+        found = diagnostics.coverage_warnings(scores, 1000, calibration, ["a", "b"])
         assert [f"80% of {short!r}. Train with" in x for x in found] == [True] * is_warned
 
 
@@ -61,16 +61,18 @@ def test_uneven_weights_count_as_fewer_rows():
     weights, calibration = np.tile([1.0] * 19 + [50.0], 20), calibration_of("intervals", 900)
     shares = np.average(covered(900, 400), axis=1, weights=weights)
     rows = effective_rows(400, weights)
-    warned = [advice.coverage_warnings(Scores({"coverage": x}), rows, calibration) for x in shares]
+    warned = [
+        diagnostics.coverage_warnings(Scores({"coverage": x}), rows, calibration) for x in shares
+    ]
     assert sum(map(bool, warned)) <= 0.05 * RUNS
 
 
 @pytest.mark.parametrize("kind", ["intervals", "sets", "intervals of format 1"])
 def test_a_real_shortfall_is_warned_of(kind):
     calibration, scores = calibration_of(kind, 160), Scores({"coverage": 0.8})
-    assert "only 80%" in advice.coverage_warnings(scores, 400, calibration)[0]
-    assert not advice.coverage_warnings(scores, 10, calibration)
+    assert "only 80%" in diagnostics.coverage_warnings(scores, 400, calibration)[0]
+    assert not diagnostics.coverage_warnings(scores, 10, calibration)
 
 
 def test_a_model_without_conformal_scores_is_held_to_its_level():
-    assert advice.coverage_warnings(Scores({"coverage": 0.86}), 400, Calibration())
+    assert diagnostics.coverage_warnings(Scores({"coverage": 0.86}), 400, Calibration())

@@ -5,13 +5,12 @@ import pytest
 from scipy import integrate, stats
 from sklearn import metrics
 
-from keras_lbd.models.inference.calibration import Calibration
-from keras_lbd.models.inference.mixture import Mixture
-from keras_lbd.models.inference.results import ClassPrediction, RegressionPrediction
-from keras_lbd.models.inference.target_scale import TargetScale
-from keras_lbd.training.evaluation import advice, class_metrics, regression_metrics
-from keras_lbd.training.evaluation.class_metrics import pavpu, probability_metrics
-from keras_lbd.training.settings.config import RunConfig
+from keras_lbd.models.likelihoods.target_scale import TargetScale
+from keras_lbd.models.posthoc.calibration import Calibration
+from keras_lbd.models.predictions import ClassPrediction, Mixture, RegressionPrediction
+from keras_lbd.training.config.run_config import RunConfig
+from keras_lbd.training.evaluation import classification, diagnostics, regression
+from keras_lbd.training.evaluation.classification import pavpu, probability_metrics
 
 
 def classes(probabilities, information=0.0):
@@ -57,7 +56,7 @@ def test_regression_metrics_match_numerical_integration(log):
         **moments, _locations=means.T, _scales=stds.T, _target=target, _calibration=Calibration()
     )
     y = 9.0 if log else 2.2
-    found = regression_metrics.score(np.array([y]), prediction, Calibration(), ()).metrics
+    found = regression.score(np.array([y]), prediction, Calibration(), ()).metrics
 
     below = integrate.quad(lambda t: parts.cdf(t).mean() ** 2, -5, y)[0]
     above = integrate.quad(lambda t: parts.sf(t).mean() ** 2, y, 200, limit=200)[0]
@@ -74,10 +73,10 @@ def test_regression_metrics_match_numerical_integration(log):
 
 def test_deferring_and_detecting():
     usual = classes([[0.99, 0.01], [0.9, 0.1], [0.8, 0.2], [0.6, 0.4]])
-    curve = class_metrics.risk_coverage_curve(np.array([0, 0, 1, 0]), usual)
+    curve = classification.risk_coverage_curve(np.array([0, 0, 1, 0]), usual)
     assert curve == {"x": [0.25, 0.5, 0.75, 1], "y": pytest.approx([1, 1, 2 / 3, 3 / 4])}
     unusual = classes([[0.5, 0.5], [0.7, 0.3]])
-    assert class_metrics.detection_metrics(usual, unusual) == {
+    assert classification.detection_metrics(usual, unusual) == {
         "ood_auroc": 7 / 8,
         "ood_auroc_epistemic": 0.5,
     }
@@ -88,5 +87,7 @@ def test_deferring_and_detecting():
     [(0.2, "never moved"), (1e-4, "--entropy-weight 16"), (0.99, "towards 1"), (0.3, None)],
 )
 def test_rates_that_did_not_learn_are_warned_of(final, expected):
-    found = advice.rate_warnings({"a": 0.2}, {"a": np.full(3, final)}, RunConfig(entropy_weight=4))
+    found = diagnostics.rate_warnings(
+        {"a": 0.2}, {"a": np.full(3, final)}, RunConfig(entropy_weight=4)
+    )
     assert [expected in warning for warning in found] == ([True] if expected else [])

@@ -8,16 +8,15 @@ from scipy.sparse import csr_array
 from sklearn import metrics
 from sklearn.linear_model import Ridge
 
-from keras_lbd.models.inference.results import ClassPrediction
-from keras_lbd.training.evaluation.class_metrics import probability_metrics
-from keras_lbd.training.evaluation.pixel_metrics import (
+from keras_lbd.models.predictions import ClassPrediction
+from keras_lbd.training.evaluation import plots
+from keras_lbd.training.evaluation.classification import (
     PixelMaps,
     pixel_losses,
+    probability_metrics,
     segmentation_metrics,
 )
-from keras_lbd.training.evaluation.plots import densities
-from keras_lbd.training.evaluation.ranking_baselines import ease
-from keras_lbd.training.evaluation.ranking_metrics import hide_items, user_metrics
+from keras_lbd.training.evaluation.ranking import ease, hide_items, user_metrics
 
 quick = settings(max_examples=25, derandomize=True, deadline=None, database=None)
 
@@ -87,5 +86,5 @@ def test_ease_is_a_ridge_regression_of_each_item_on_the_others(shape):
 
 def test_scores_that_overflow_are_counted_in_the_legend():
     scores = {"usual": np.arange(4.0), "other": np.array([np.inf, np.nan])}
-    _, other = densities.anomalies(scores, None).axes[0].get_legend().texts
+    _, other = plots.anomalies(scores, None).axes[0].get_legend().texts
     assert other.get_text() == "other (100.0% further right)"

@@ -4,12 +4,12 @@ import keras
 import numpy as np
 import pytest
 
+from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.sources import load_dataset
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.fit import checkpoints
 from keras_lbd.training.fit.members import fit_model, make_checkpoints
 from keras_lbd.training.fit.plan import make_plan
-from keras_lbd.training.settings.config import RunConfig
 
 
 class CopyAfter(keras.callbacks.TerminateOnNaN):

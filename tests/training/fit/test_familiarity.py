@@ -4,11 +4,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.sources import ARRAYS_IN_MEMORY, TABLE_IN_MEMORY, load_dataset
 from keras_lbd.training.fit.members import fit_model
 from keras_lbd.training.fit.plan import make_plan
-from keras_lbd.training.predict.trained import TrainedModel
-from keras_lbd.training.settings.config import RunConfig
+from keras_lbd.training.trained import TrainedModel
 
 pytestmark = pytest.mark.slow
 

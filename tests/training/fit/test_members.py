@@ -4,13 +4,12 @@ import numpy as np
 import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
+from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.sources import load_dataset
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.evaluation.baselines import predict_baselines
-from keras_lbd.training.fit.members import fit_model, make_checkpoints
+from keras_lbd.training.fit.members import FoldTrainer, fit_model, make_checkpoints
 from keras_lbd.training.fit.plan import make_plan
-from keras_lbd.training.fit.worker import Worker
-from keras_lbd.training.settings.config import RunConfig
 
 
 def plan_for(table, **settings):
@@ -51,7 +50,7 @@ def test_a_seed_gives_one_model_whatever_the_test_rows(make_houses):
 def test_all_members_share_one_trace_of_the_training_step(make_houses):
     config = RunConfig("houses", target="town", epochs=1, folds=2, hidden=8, dropout="none")
     plan = make_plan(config, load_dataset(config, make_houses(100)))
-    worker, traces = Worker(plan, plan.build()), []
+    worker, traces = FoldTrainer(plan, plan.build()), []
     step = worker.network.train_step
     worker.network.train_step = lambda batch: traces.append(batch) or step(batch)
     for number, checkpoint in enumerate(make_checkpoints(plan)):

@@ -4,8 +4,8 @@ import signal
 import sys
 from contextlib import suppress
 
-from keras_lbd.training.settings.config import RunConfig
-from keras_lbd.training.tracking.interrupts import uninterrupted
+from keras_lbd.training.config.run_config import RunConfig
+from keras_lbd.training.tracking.delivery import uninterrupted
 from keras_lbd.training.tracking.runs import tracked
 
 

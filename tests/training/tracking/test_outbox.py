@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 from matplotlib.figure import Figure
 
+from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.errors import UserError
-from keras_lbd.training.settings.config import RunConfig
 from keras_lbd.training.tracking import store as stores
-from keras_lbd.training.tracking.addresses import without_passwords
+from keras_lbd.training.tracking.delivery import without_passwords
 from keras_lbd.training.tracking.outbox import Outbox, mark_store, unfinished_folder
 from keras_lbd.training.tracking.runs import tracked
 from keras_lbd.training.tracking.writer import RunWriter

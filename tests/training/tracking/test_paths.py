@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from keras_lbd.training.data.fingerprints import TRAINING_TAG
+from keras_lbd.training.config.run_config import RunConfig, logged_path
+from keras_lbd.training.data.dataset import TRAINING_TAG
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.fit.resuming import find_unfinished
 from keras_lbd.training.observer import Observer
-from keras_lbd.training.settings.config import RunConfig, logged_path
 from keras_lbd.training.start import Request
 from keras_lbd.training.tracking.paths import without_folders
 from keras_lbd.training.tracking.runs import tracked

@@ -4,14 +4,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from keras_lbd.training.config.options import TableOptions
 from keras_lbd.training.data.tables import kinds
+from keras_lbd.training.data.tables.cells import Cells
 from keras_lbd.training.data.tables.levels import with_levels
-from keras_lbd.training.data.tables.parsing.cells import Cells
-from keras_lbd.training.data.tables.parsing.values import read_values, with_spelling
 from keras_lbd.training.data.tables.schema import Column
 from keras_lbd.training.data.tables.table import Table
+from keras_lbd.training.data.tables.values import read_values, with_spelling
 from keras_lbd.training.errors import UserError
-from keras_lbd.training.settings.table_options import TableOptions
 
 
 @dataclass(frozen=True)

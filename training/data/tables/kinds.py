@@ -5,7 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from keras_lbd.training.config.options import CATEGORY_KINDS
 from keras_lbd.training.data import limits
+from keras_lbd.training.data.tables.cells import Cells
+from keras_lbd.training.data.tables.dates import durations, looks_like_date, looks_like_time
 from keras_lbd.training.data.tables.measurements import (
     FEW_LEVELS,
     MOSTLY,
@@ -15,14 +18,11 @@ from keras_lbd.training.data.tables.measurements import (
     refuse_unknown_notation,
     shared_unit,
 )
-from keras_lbd.training.data.tables.parsing.cells import Cells
-from keras_lbd.training.data.tables.parsing.dates import durations, looks_like_date, looks_like_time
-from keras_lbd.training.data.tables.parsing.numbers import looks_like_number, simple_numbers
-from keras_lbd.training.data.tables.parsing.values import is_missing, value_codes
+from keras_lbd.training.data.tables.numbers import looks_like_number, simple_numbers
 from keras_lbd.training.data.tables.schema import FALSE_WORDS, MIN_CATEGORY_ROWS, TRUE_WORDS, Column
 from keras_lbd.training.data.tables.table import Table
+from keras_lbd.training.data.tables.values import is_missing, value_codes
 from keras_lbd.training.errors import check_limit
-from keras_lbd.training.settings.table_options import CATEGORY_KINDS
 
 _WORDS_IN_A_SENTENCE = 5
 _ID_NAME = re.compile(

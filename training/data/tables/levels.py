@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from keras_lbd.training.data.tables.parsing.cells import Cells
+from keras_lbd.training.data.tables.cells import Cells
 from keras_lbd.training.data.tables.schema import MISSING_WORDS, Column
 
 _STRAY_SHARE = 0.02  # a spelling with fewer of its word's rows than this is a slip

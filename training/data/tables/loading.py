@@ -1,15 +1,22 @@
-"""From a table to training and test rows."""
+"""From a table, or from inputs and targets in memory, to training and test rows."""
 
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
+import pandas as pd
 
-from keras_lbd.training.data import limits
-from keras_lbd.training.data.arrays import unlabelled
-from keras_lbd.training.data.arrays.labelled import TEST_FRACTION, check_enough
+from keras_lbd.training.config.options import TableOptions
+from keras_lbd.training.config.run_config import RunConfig
+from keras_lbd.training.data import arrays, limits
+from keras_lbd.training.data.arrays import TEST_FRACTION, check_enough
+from keras_lbd.training.data.dataset import Dataset, Inputs, Rows
+from keras_lbd.training.data.formats.opening import read_table
 from keras_lbd.training.data.splits import hold_out
 from keras_lbd.training.data.tables import checks
+from keras_lbd.training.data.tables.apply_schema import labelled_part, read_inputs, read_labelled
+from keras_lbd.training.data.tables.cells import Cells
+from keras_lbd.training.data.tables.checks import Groups, column_groups, with_duplicates
 from keras_lbd.training.data.tables.features import (
     Feature,
     Roles,
@@ -18,17 +25,10 @@ from keras_lbd.training.data.tables.features import (
     read_candidates,
     settle,
 )
-from keras_lbd.training.data.tables.formats.opening import read_table
-from keras_lbd.training.data.tables.groups import Groups, column_groups, with_duplicates
-from keras_lbd.training.data.tables.parsing.cells import Cells
-from keras_lbd.training.data.tables.rereading import labelled_part, read_labelled
 from keras_lbd.training.data.tables.schema import Schema
-from keras_lbd.training.data.tables.table import Source, Table
-from keras_lbd.training.data.tables.target import describe_target
-from keras_lbd.training.data.tables.unlabelled import describe_labels
-from keras_lbd.training.data.tables.weights import describe_weights
-from keras_lbd.training.dataset import Dataset, Rows
-from keras_lbd.training.settings.table_options import TableOptions
+from keras_lbd.training.data.tables.table import Source, Table, name_key
+from keras_lbd.training.data.tables.target import describe_labels, describe_target, describe_weights
+from keras_lbd.training.errors import UserError
 
 Columns = dict[str, np.ndarray]
 
@@ -91,7 +91,7 @@ def _describe(
     if not supervised:
         check_enough(len(table))
         schema = describe_labels(table, roles, options)
-        return schema, [unlabelled.task_note(schema.class_names)]
+        return schema, [arrays.unlabelled_note(schema.class_names)]
     limits.check_target_count(len(roles.targets))
     described = [
         describe_target(
@@ -147,3 +147,52 @@ def _warnings(rows: Rows, train: Rows, test: Rows, schema: Schema, given_test: b
     if given_test:
         warnings += checks.copy_warnings(x, cast(Columns, test.x), schema)
     return warnings
+
+
+def dataset_of(
+    x: np.ndarray | pd.DataFrame,
+    y: np.ndarray,
+    class_names: tuple[str, ...],
+    config: RunConfig,
+    holds_out_test: bool,
+) -> tuple[RunConfig, Dataset]:
+    """Gives the config with its target named, and the data. `y` has indices into any classes."""
+    if len(x) != len(y):
+        raise UserError(f"X has {len(x):,} rows, but y has {len(y):,}.")
+    check_enough(len(y))
+    frame, target = _as_frame(x), "target"
+    while target in map(name_key, frame.columns):
+        target += "s"
+    config = replace(config, target=target)
+    options = replace(config.table_options(), missing_in_targets=False)
+    if isinstance(x, np.ndarray):  # no column of an array is an id
+        options = replace(options, types=(*(f"{name}=number" for name in frame), *options.types))
+    share = TEST_FRACTION if holds_out_test else 0
+    dataset = load_table(frame.assign(**{target: y}), None, options, config.split_seed, share)
+    schema = (dataset.schema or {}) | {"class_names": list(class_names)}
+    return config, replace(dataset, class_names=class_names, schema=schema)
+
+
+def new_inputs(x: np.ndarray | pd.DataFrame, about: dict[str, Any]) -> Inputs:
+    """Reads new rows as the model's own were. An array's columns are taken in order."""
+    schema = Schema.from_json(about["schema"])
+    frame = _as_frame(x).set_axis([column.name for column in schema.columns], axis=1)
+    return read_inputs(frame, schema, TableOptions())
+
+
+def with_weight_column(x: Any, about: dict[str, Any]) -> Any:
+    """Puts back the column of row weights if new rows lack it, since a prediction needs none."""
+    schema = Schema.from_json(about["schema"])
+    names = [column.name for column in schema.columns]
+    if schema.weight is None or np.shape(x)[1:] != (len(names) - 1,):
+        return x
+    place, name = names.index(schema.weight.name), schema.weight.header or schema.weight.name
+    if not isinstance(x, pd.DataFrame):
+        return np.insert(x, place, 1, axis=1)
+    if name_key(name) not in map(name_key, x.columns):
+        (x := x.copy(deep=False)).insert(place, name, 1.0)
+    return x
+
+
+def _as_frame(x: np.ndarray | pd.DataFrame) -> pd.DataFrame:
+    return pd.DataFrame(x).add_prefix("x") if isinstance(x, np.ndarray) else x

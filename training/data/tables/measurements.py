@@ -9,17 +9,16 @@ import re
 import numpy as np
 import pandas as pd
 
-from keras_lbd.training.data.tables.parsing.cells import Cells
-from keras_lbd.training.data.tables.parsing.dates import durations
-from keras_lbd.training.data.tables.parsing.numbers import looks_like_number
-from keras_lbd.training.data.tables.parsing.spellings import SPELLINGS, rewritten
+from keras_lbd.training.data.tables.cells import SPELLINGS, Cells, rewritten
+from keras_lbd.training.data.tables.dates import durations
+from keras_lbd.training.data.tables.numbers import looks_like_number
 from keras_lbd.training.data.tables.schema import Column
 
 MOSTLY = 0.9  # a column is of a kind when this share of its values is
 FEW_LEVELS = 12  # so few values make a sound category, whatever they look like
 
 _FEW_UNITS = 3
-_LEAST_UNIT_ROWS = 3  # the unit is stored with the model, so it must not be one row's text
+_MIN_UNIT_ROWS = 3  # the unit is stored with the model, so it must not be one row's text
 _CURRENCY = r"[A-Z]{0,2}[$€£¥₹]|[A-Z]{3} "
 _CURRENCY_BEFORE = rf"^[-(]?({_CURRENCY}) ?[-.,\d]"
 _NUMBER_FIRST = rf"^[-+(]?\d[\d.,{SPELLINGS['number']['group_marks']}]*"
@@ -80,7 +79,7 @@ def shared_unit(cells: Cells) -> str | None:
         units = found.value_counts()
         if len(units) and units.iloc[0] >= MOSTLY * len(texts):
             rows = cells.counts[found.index[found == units.index[0]]].sum()
-            return units.index[0].strip() if rows >= _LEAST_UNIT_ROWS else None
+            return units.index[0].strip() if rows >= _MIN_UNIT_ROWS else None
     return None
 
 

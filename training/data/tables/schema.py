@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from keras_lbd.training.dataset import TaskName
+from keras_lbd.training.data.dataset import TaskName
 
 # All words are compared stripped and in lower case.
 _SPREADSHEET_ERRORS = ("#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!")

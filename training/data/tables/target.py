@@ -1,26 +1,25 @@
-"""Decides the task, and reads the column to predict."""
+"""Decides the task, and reads the columns that are not inputs: targets, labels and weights."""
 
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
+from keras_lbd.training.config.options import TableOptions
 from keras_lbd.training.data import limits
-from keras_lbd.training.data.class_codes import (
-    MOST_CLASS_CODES,
-    are_classes_in_a_table,
-    unlike_note,
-)
+from keras_lbd.training.data.dataset import TaskName
+from keras_lbd.training.data.tables.cells import Cells, as_labels
+from keras_lbd.training.data.tables.features import Roles
 from keras_lbd.training.data.tables.kinds import infer_kind
 from keras_lbd.training.data.tables.levels import with_levels
-from keras_lbd.training.data.tables.parsing.cells import Cells, as_labels
-from keras_lbd.training.data.tables.parsing.numbers import read_numbers
-from keras_lbd.training.data.tables.parsing.values import is_missing, read_values, with_spelling
+from keras_lbd.training.data.tables.numbers import read_numbers, with_decimal_mark
 from keras_lbd.training.data.tables.schema import Column, Schema
-from keras_lbd.training.dataset import TaskName
+from keras_lbd.training.data.tables.table import Table
+from keras_lbd.training.data.tables.values import is_missing, read_values, with_spelling
+from keras_lbd.training.data.targets import MAX_CLASS_CODES, are_classes_in_a_table, unlike_note
 from keras_lbd.training.errors import UserError, check_limit
 
-_MOST_SHOWN = 8
+_MAX_SHOWN = 8
 _SPELLING_FIELDS = (
     "decimal",
     "marks_thousands",
@@ -60,7 +59,7 @@ def describe_target(cells: Cells, forced_kind: str | None) -> tuple[Schema, str]
     other = "regression" if task == "classification" else "classification"
     if asked:
         return schema, f"Task: {task}, as --task says."
-    can_be_other = column.kind == "number" and len(np.unique(present)) <= MOST_CLASS_CODES
+    can_be_other = column.kind == "number" and len(np.unique(present)) <= MAX_CLASS_CODES
     overrule = f" Overrule with --task {other}." if can_be_other else ""
     return schema, f"Task: {task}, because {cells.name!r} holds {why}.{overrule}" + (
         unlike_note(present, "arrays") if column.kind == "number" else ""
@@ -156,5 +155,64 @@ def _are_numbers(names: pd.Series) -> bool:
 
 def _some(names: pd.Series) -> str:
     distinct = names.drop_duplicates()
-    more = ", ..." if len(distinct) > _MOST_SHOWN else ""
-    return ", ".join(map(repr, distinct.iloc[:_MOST_SHOWN])) + more
+    more = ", ..." if len(distinct) > _MAX_SHOWN else ""
+    return ", ".join(map(repr, distinct.iloc[:_MAX_SHOWN])) + more
+
+
+def describe_weights(cells: Cells) -> Column:
+    """Says how the weights are spelt."""
+    return with_decimal_mark(cells, infer_kind(cells, "number"))
+
+
+def read_weights(
+    table: Table, schema: Schema, options: TableOptions
+) -> tuple[np.ndarray | None, list[str]]:
+    """Gives each row's weight, or None if all count alike, and notes on them."""
+    if schema.weight is None:
+        return None, []
+    name, source = schema.weight.name, table.origin.name
+    if (position := table.position(name)) is None:
+        return None, [f"{source} has no column {name!r}, so all of its rows count alike."]
+    cells = Cells(table, position, options)
+    numbers = read_numbers(cells, schema.weight)
+    cells.refuse(~(numbers >= 0), "is no weight. Give every row a weight of 0 or more.")
+    weights = cells.by_row(numbers)
+    if len(weights) and not weights.any():
+        raise UserError(f"Every {name!r} in {source} is 0. Give --weight another column.")
+    zeros = int(np.count_nonzero(weights == 0))
+    return weights, [f"Left out {zeros:,} of the rows of {source}, whose weight is 0."] * (
+        zeros > 0
+    )
+
+
+_NO_LABEL = "(no label)"
+
+
+def describe_labels(table: Table, roles: Roles, options: TableOptions) -> Schema:
+    """A schema that has no columns yet. If there are classes, the last is `_NO_LABEL`."""
+    schema = Schema("", "density", missing=options.missing)
+    if roles.target is None:
+        return schema
+    cells = Cells(table, roles.target, options)
+    try:
+        described, _ = describe_target(cells, roles.forced_kinds.get(roles.target))
+    except UserError:
+        described = schema
+    if not described.class_names:
+        return replace(schema, target=cells.name)
+    return replace(
+        schema,
+        target=cells.name,
+        class_names=(*described.class_names, _NO_LABEL),
+        target_spelling=described.target_spelling,
+    )
+
+
+def read_labels(table: Table, schema: Schema, options: TableOptions) -> np.ndarray:
+    """Each row's class. One that is missing or new is `_NO_LABEL`."""
+    position = table.position(schema.target) if schema.class_names else None
+    last = max(len(schema.class_names) - 1, 0)
+    if position is None:
+        return np.full(len(table), last, "int32")
+    cells = Cells(table, position, options)
+    return cells.by_row(class_indices(cells.levels(schema.target_column), schema, last))

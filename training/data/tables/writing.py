@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pandas.api.types import is_numeric_dtype
 
-from keras_lbd.training.data.tables.formats.suffixes import is_parquet
+from keras_lbd.training.data.formats.suffixes import is_parquet
 from keras_lbd.training.data.tables.table import name_key
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.files import check_replaceable, replacing_output

@@ -8,15 +8,14 @@ import pandas as pd
 import pytest
 import tensorflow as tf
 
-from keras_lbd.models.novelty.fitting_limits import fit_limits
-from keras_lbd.models.serving.vocabulary import UNSEEN
+from keras_lbd.models.tabular.limits import fit_limits
+from keras_lbd.models.tabular.vocabulary import UNSEEN
+from keras_lbd.training.config.options import TableOptions, check_costs, costs_of
+from keras_lbd.training.data.tables.apply_schema import read_inputs, read_labelled
 from keras_lbd.training.data.tables.loading import load_table
-from keras_lbd.training.data.tables.rereading import read_inputs, read_labelled
 from keras_lbd.training.data.tables.schema import Schema
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.fit.encoding import fit_encoder
-from keras_lbd.training.settings.costs import check_costs, costs_of
-from keras_lbd.training.settings.table_options import TableOptions
 
 ROWS = 120
 MANY = range(1, 41)

@@ -11,15 +11,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from keras_lbd.training.config.options import TableOptions
+from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data import limits
+from keras_lbd.training.data.formats import opening
 from keras_lbd.training.data.sources import load_dataset
-from keras_lbd.training.data.tables.formats import opening
+from keras_lbd.training.data.tables.apply_schema import read_chunks
 from keras_lbd.training.data.tables.loading import load_table
-from keras_lbd.training.data.tables.rereading import read_chunks
 from keras_lbd.training.data.tables.schema import Schema
 from keras_lbd.training.errors import UserError
-from keras_lbd.training.settings.config import RunConfig
-from keras_lbd.training.settings.table_options import TableOptions
 
 RANDOM = np.random.default_rng(0)
 TABLE = pd.DataFrame(

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from keras_lbd.training.config.options import TableOptions
 from keras_lbd.training.data.tables.loading import load_table
 from keras_lbd.training.errors import UserError
-from keras_lbd.training.settings.table_options import TableOptions
 
 FOLDER = Path(os.environ.get("LBD_DATA_DIR", ""), "tables")
 pytestmark = pytest.mark.skipif("LBD_DATA_DIR" not in os.environ, reason="LBD_DATA_DIR is not set")

@@ -13,14 +13,14 @@ import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from keras_lbd.models.serving.table_encoder import TableEncoder
-from keras_lbd.training.data.tables.formats import opening
+from keras_lbd.models.tabular.encoder import TableEncoder
+from keras_lbd.training.config.options import TableOptions
+from keras_lbd.training.data.formats import opening
+from keras_lbd.training.data.tables.apply_schema import read_chunks, read_inputs
 from keras_lbd.training.data.tables.loading import load_table
-from keras_lbd.training.data.tables.rereading import read_chunks, read_inputs
 from keras_lbd.training.data.tables.schema import Schema
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.fit.encoding import fit_encoder
-from keras_lbd.training.settings.table_options import TableOptions
 
 LEVELS = ["1,5", "2.50", "007", "XL", "Zürich", "Việt", "한국", "ΟΔΟΣ", "İzmir", "1,000", "none"]
 TRAINING = pd.DataFrame(

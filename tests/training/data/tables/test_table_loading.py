@@ -6,11 +6,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from keras_lbd.training.config.options import TableOptions
 from keras_lbd.training.data import limits
 from keras_lbd.training.data.tables.loading import load_table
 from keras_lbd.training.data.tables.schema import Column, Schema
 from keras_lbd.training.errors import UserError
-from keras_lbd.training.settings.table_options import TableOptions
 
 ROWS = 60
 SHUFFLED = np.random.default_rng(0).permutation(ROWS)

@@ -12,13 +12,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from keras_lbd.training.config.options import TableOptions
 from keras_lbd.training.data import limits
-from keras_lbd.training.data.tables.formats import opening
-from keras_lbd.training.data.tables.formats.suffixes import is_table
-from keras_lbd.training.data.tables.rereading import read_chunks, read_inputs, read_labelled
+from keras_lbd.training.data.formats import opening
+from keras_lbd.training.data.formats.suffixes import is_table
+from keras_lbd.training.data.tables.apply_schema import read_chunks, read_inputs, read_labelled
 from keras_lbd.training.data.tables.schema import Column, Schema
 from keras_lbd.training.errors import UserError
-from keras_lbd.training.settings.table_options import TableOptions
 
 HOUSES = Schema("price", "regression", columns=(Column("city", "category"), Column("m", "number")))
 CLEAN = "city,m\nZürich,1.5\nLyon,1200.25\n"

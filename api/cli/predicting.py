@@ -1,0 +1,257 @@
+"""The commands that apply a stored model to new rows."""
+
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from keras_lbd.cli.options import Json, OnePass, Run, with_settings
+from keras_lbd.display import console, tables
+from keras_lbd.display.results import show_drift, show_explanation, show_tally
+from keras_lbd.training.comparison.workers import Worker
+from keras_lbd.training.config.fields import Role
+from keras_lbd.training.config.options import PredictOptions, TableOptions
+from keras_lbd.training.config.run_config import settings_with
+from keras_lbd.training.data.sources import check_file
+from keras_lbd.training.libraries import import_tensorflow
+from keras_lbd.training.locate import Located, is_likely_in_store, locate_model
+
+if TYPE_CHECKING:
+    from keras_lbd.training.trained import TrainedModel
+
+
+_UNUSED_BY_KERAS = ["sklearn", "matplotlib"]
+
+
+def load_model(run: str) -> "TrainedModel":
+    """Also says which run that is."""
+    with tempfile.TemporaryDirectory() as folder:
+        is_cold = not {"mlflow", "tensorflow"} & sys.modules.keys()
+        locate = _locate_aside if is_cold and is_likely_in_store(run) else locate_model
+        found = locate(run, Path(folder))
+        if found.run_id:
+            console.say([f"Using run {found.run_id[:8]} ({found.run_name})."])
+        return _import_opener()(found)
+
+
+def _import_opener() -> Callable[[Located], "TrainedModel"]:
+    import_tensorflow(without=_UNUSED_BY_KERAS)
+    from keras_lbd.training.trained import open_trained
+
+    return open_trained
+
+
+def _locate_aside(run: str, folder: Path) -> Located:
+    """MLflow and TensorFlow each take seconds to import, so each gets a process."""
+    worker = Worker(partial(locate_model, folder=folder), setup=console.quieten)
+    try:
+        worker.submit(run)
+        _import_opener()
+        return worker.result()
+    finally:
+        worker.stop()
+
+
+_DRIFTED = 3  # the exit status; a crash has 1, and a user's mistake 2
+
+
+@with_settings(*settings_with(Role.READING))
+def predict(
+    run: Run,
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A table, an .npz file or images.")],
+    output: Annotated[
+        Path,
+        typer.Option("--output", "-o", help="A .csv, .tsv or .parquet file; .npz for pixel maps."),
+    ],
+    level: Annotated[
+        float | None, typer.Option(help="The coverage of intervals or sets; by default, the run's.")
+    ] = None,
+    quantile: Annotated[
+        list[float] | None,
+        typer.Option(help="Add a regressor's quantile, such as 0.95. Repeatable."),
+    ] = None,
+    samples: Annotated[
+        int | None, typer.Option(help="Networks to sample from each member: 50.")
+    ] = None,
+    reasons: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Name the N columns that moved each answer most."),
+    ] = None,
+    top: Annotated[
+        int | None, typer.Option(help="A recommender's items for each user: 10.")
+    ] = None,
+    one_pass: OnePass = False,
+    *,
+    settings: Any,
+) -> None:
+    """Write every row of a file with a prediction and its uncertainty."""
+    options = TableOptions(**settings)
+    question = PredictOptions(level, quantile, samples, reasons, top, one_pass)
+    check_file(file)
+    from keras_lbd.training.data.tables.writing import check_output, write_table
+
+    if not (wants_maps := output.suffix.lower() == ".npz"):
+        check_output(output, source=Path(file))
+    model = load_model(run).model
+    from keras_lbd.training.evaluation.unfamiliar import Tally
+    from keras_lbd.training.predicting import predicted_chunks, write_maps
+
+    tally = Tally(model)
+    if wants_maps:
+        rows = write_maps(model, file, output.expanduser(), question, tally)
+    else:
+        rows = write_table(predicted_chunks(model, file, options, question, tally), output)
+    console.say([f"Wrote {rows:,} rows to {output}."])
+    show_tally(tally)
+
+
+@with_settings(*settings_with(Role.READING))
+def evaluate(
+    run: Run,
+    file: Annotated[str, typer.Argument(metavar="FILE", help="Rows with their targets.")],
+    as_json: Json = False,
+    *,
+    settings: Any,
+) -> None:
+    """Score a saved model on new labelled rows."""
+    options = TableOptions(**settings)
+    check_file(file)
+    trained = load_model(run)
+    from keras_lbd.training.evaluation.unfamiliar import Tally
+    from keras_lbd.training.predicting import evaluate as evaluate_model
+
+    tally = Tally(trained.model)
+    scores, notes, warnings = evaluate_model(trained.model, file, options, tally)
+    console.say(notes)
+    if as_json:
+        counts = tally.to_json() if tally.rows else {}
+        console.print_json(
+            {"run_id": trained.run_id, **vars(scores), **counts, "warnings": warnings}
+        )
+    else:
+        from keras_lbd.training.tasks import task_of
+
+        closing = task_of(trained.model).closing(trained.model, scores.metrics)
+        console.results.print(tables.metrics_table({"model": scores.metrics}, closing))
+        for table in tables.class_tables(scores):
+            console.results.print(table)
+    console.warn(warnings)
+    show_tally(tally)
+
+
+@with_settings(*settings_with(Role.READING))
+def drift(
+    run: Run,
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A table, an .npz file or images.")],
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A .png file for the worst columns.")
+    ] = None,
+    log: Annotated[
+        bool, typer.Option("--log", help="Add the batch to this model's drift run in MLflow.")
+    ] = False,
+    fail_on_drift: Annotated[
+        bool, typer.Option("--fail-on-drift", help="Exit with 3 if the batch has drifted.")
+    ] = False,
+    as_json: Json = False,
+    *,
+    settings: Any,
+) -> None:
+    """Test, with no labels, whether a batch still looks like the training rows."""
+    options = TableOptions(**settings)
+    check_file(file)
+    from keras_lbd.training.files import check_plot
+
+    plot = check_plot(plot) if plot else None
+    trained = load_model(run)
+    from keras_lbd.training.analysis.drift_report import measure_drift
+
+    found = measure_drift(trained.model, file, options)
+    if as_json:
+        console.print_json(found.to_json())
+    else:
+        show_drift(found)
+    if plot:
+        found.draw(plot)
+        console.say([f"Drew the worst columns in {plot}."])
+    if log:
+        drift_run, step = found.log(trained.run_id, file)
+        console.say([f"Logged as batch {step} of run {drift_run[:8]}, in the experiment 'drift'."])
+    if fail_on_drift and found.drifted:
+        raise typer.Exit(_DRIFTED)
+
+
+@with_settings(*settings_with(Role.READING))
+def explain(
+    run: Run,
+    file: Annotated[
+        str | None,
+        typer.Argument(metavar="FILE", help="Rows with their targets; by default, the test rows."),
+    ] = None,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A .png file for the columns' importance.")
+    ] = None,
+    as_json: Json = False,
+    *,
+    settings: Any,
+) -> None:
+    """Show how much each column matters, and where the model is weak."""
+    options = TableOptions(**settings)
+    from keras_lbd.training.files import check_plot
+
+    plot = check_plot(plot) if plot else None
+    if file is not None:
+        check_file(file)
+    from keras_lbd.training.analysis import stored_explanation
+
+    if file is None:
+        found = stored_explanation.kept_explanation(run)
+    else:
+        model = load_model(run).model
+        from keras_lbd.training.predicting import explain as explain_model
+
+        found, notes = explain_model(model, file, options)
+        console.say(notes)
+    if as_json:
+        console.print_json(found)
+    else:
+        show_explanation(found)
+    console.warn([*found["alike"], *found["warnings"]])
+    if plot:
+        stored_explanation.draw(found, plot)
+        console.say([f"Drew the columns' importance in {plot}."])
+    elif file is None:
+        console.say(["The run has it as plots/importance.png, and --plot FILE draws it here."])
+
+
+@with_settings(*settings_with(Role.READING))
+def select(
+    run: Run,
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A table, an .npz file or images.")],
+    count: Annotated[int, typer.Option(metavar="N", help="How many rows to choose.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="A .csv, .tsv or .parquet file.")],
+    wrong_labels: Annotated[
+        bool,
+        typer.Option("--wrong-labels", help="List the labels most likely to be wrong instead."),
+    ] = False,
+    *,
+    settings: Any,
+) -> None:
+    """Choose the unlabelled rows or images that would teach the model most."""
+    options, path = TableOptions(**settings), output.expanduser()
+    check_file(file)
+    from keras_lbd.training.analysis.active_learning import check_count
+    from keras_lbd.training.data.tables.writing import check_output, write_table
+
+    check_count(count)
+    check_output(path, source=Path(file), kind="selection")
+    model = load_model(run).model
+    from keras_lbd.training.predicting import select as select_rows
+
+    chosen = select_rows(model, file, options, count, wrong_labels)
+    rows = write_table([chosen], path, kind="selection")
+    what = "with the most doubtful labels" if wrong_labels else "to label"
+    console.say([f"Wrote {rows:,} rows {what} to {output}."])

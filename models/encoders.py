@@ -1,0 +1,87 @@
+"""What stands between a model's raw inputs and its networks, and how that is stored."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from numpy.typing import ArrayLike
+
+from keras_lbd.models.export.saved_model import Endpoints
+from keras_lbd.models.tabular.columns import ColumnEncoding
+from keras_lbd.models.tabular.encoder import TableEncoder
+
+
+class ArrayEncoder:
+    """Subtracts large offsets in float64, since float32 would lose what varies around them."""
+
+    indicators: Sequence[bool] = ()
+
+    def __init__(self, shape: Sequence[int], offsets: ArrayLike) -> None:
+        self.offsets = np.asarray(offsets, "float64")
+        self.specs = tf.TensorSpec((None, *shape), "float64")
+
+    def encode(self, x: Any) -> tf.Tensor:
+        """Gives the rows less their offsets, in float32."""
+        return tf.cast(tf.cast(x, "float64") - self.offsets, "float32")
+
+    def decode(self, features: np.ndarray) -> np.ndarray:
+        """Adds the offsets back."""
+        return features + self.offsets
+
+    def endpoints(self) -> Endpoints:
+        """Adds nothing to an export."""
+        return {}
+
+
+class ImageEncoder:
+    """A frozen backbone, which takes pixels from 0 to 255 in images of any size."""
+
+    indicators: Sequence[bool] = ()
+
+    def __init__(self, backbone: keras.Model) -> None:
+        self.backbone, backbone.trainable = backbone, False
+        self.specs = tf.TensorSpec(backbone.input_shape, "float32")
+
+    def encode(self, x: Any) -> tf.Tensor:
+        """Gives each image's features."""
+        return self.backbone(x, training=False)
+
+    def decode(self, features: np.ndarray) -> np.ndarray:
+        """Is refused, since features cannot be turned back into images."""
+        raise ValueError("A backbone's features cannot be decoded.")
+
+    def endpoints(self) -> Endpoints:
+        """Adds nothing to an export."""
+        return {}
+
+
+Encoder = TableEncoder | ArrayEncoder | ImageEncoder
+
+
+def encoder_config(encoder: Encoder | None) -> dict[str, Any]:
+    """Describes the encoder as text, so that Keras builds nothing from the user's names."""
+    if isinstance(encoder, ImageEncoder):
+        return {"backbone": keras.saving.serialize_keras_object(encoder.backbone)}
+    if isinstance(encoder, ArrayEncoder):
+        return {"offsets": json.dumps([list(encoder.specs.shape[1:]), encoder.offsets.tolist()])}
+    return {
+        "columns": json.dumps([asdict(column) for column in encoder.columns] if encoder else [])
+    }
+
+
+def with_encoder(config: dict[str, Any]) -> dict[str, Any]:
+    """Gives a model's config the encoder that it describes, in place of the description."""
+    config = dict(config)
+    if "backbone" in config:
+        config["encoder"] = ImageEncoder(
+            keras.saving.deserialize_keras_object(config.pop("backbone"))
+        )
+    elif "offsets" in config:
+        config["encoder"] = ArrayEncoder(*json.loads(config.pop("offsets")))
+    elif columns := json.loads(config.pop("columns")):
+        config["encoder"] = TableEncoder([ColumnEncoding(**column) for column in columns])
+    return config

@@ -1,0 +1,240 @@
+"""Writes a SavedModel whose sample count and seed are inputs."""
+
+import errno
+import json
+import keyword
+import os
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras import tree
+
+from keras_lbd.layers.graph import nested_layers
+from keras_lbd.models.export.files import MANIFEST, drafted
+
+_MAX_VALUES = 2**20  # of rows times samples
+_MIN_ROWS = 32  # with fewer, drawing the masks would take most of the time
+
+Outputs = dict[str, tf.Tensor]
+
+
+def rows_at_once(values_per_row: Any) -> tf.Tensor:
+    """Says how many rows to summarise together, if each keeps that many numbers."""
+    return tf.cast(tf.maximum(_MAX_VALUES // tf.maximum(values_per_row, 1), _MIN_ROWS), "int32")
+
+
+def in_chunks(
+    function: Callable[[list[tf.Tensor]], Outputs], inputs: list[tf.Tensor], size: tf.Tensor
+) -> Outputs:
+    """Calls the function on `size` rows at a time, inside a graph, and joins what it gives."""
+    any_rows = [tf.TensorSpec((None, *x.shape[1:]), x.dtype) for x in inputs]
+    traced = tf.function(function, autograph=False).get_concrete_function(any_rows)
+    count = tf.maximum(-(-tf.shape(inputs[0])[0] // size), 1)
+    shapes = {name: (None, *x.shape[1:]) for name, x in traced.structured_outputs.items()}
+    parts = {
+        name: tf.TensorArray(x.dtype, count, infer_shape=False, element_shape=shapes[name])
+        for name, x in traced.structured_outputs.items()
+    }
+
+    def add(index: tf.Tensor, parts: dict[str, tf.TensorArray]) -> Any:
+        outputs = traced([x[index * size : (index + 1) * size] for x in inputs])
+        return index + 1, {name: parts[name].write(index, x) for name, x in outputs.items()}
+
+    _, parts = tf.while_loop(lambda index, _: index < count, add, (0, parts), parallel_iterations=1)
+    return {name: tf.ensure_shape(each.concat(), shapes[name]) for name, each in parts.items()}
+
+
+DEFAULT_SAMPLES = 50
+
+Endpoints = dict[str, tuple[Callable[..., Any], tf.TensorSpec]]  # functions of one input, by name
+
+
+@dataclass(frozen=True)
+class Serving:
+    """What a model offers to an export.
+
+    Attributes:
+        answer: From raw inputs, a sample count, a seed and whether to take one pass, gives a
+            summary.
+        fixed_answer: Gives the default summary from raw inputs and the last of those alone.
+        finish: From a summary, a level and whether it is of one pass, gives the outputs.
+        has_every_level: Whether the level may be an input.
+        prefers_one_pass: Whether the default answer is that of one pass.
+        values_per_sample: How many numbers a summary holds for each row and sample.
+        specs: Of the raw inputs.
+        background: Encoded rows to explain answers against, if the model has any.
+    """
+
+    answer: Callable[..., Any]
+    fixed_answer: Callable[..., Any]
+    finish: Callable[..., Any]
+    level: float
+    has_every_level: bool
+    has_one_pass: bool
+    prefers_one_pass: bool
+    values_per_sample: int
+    specs: Any
+    others: Endpoints
+    background: Any = None
+
+    def inputs(self, signature: Any) -> list[tf.TensorSpec]:
+        """Gives an export's own inputs, flat and named, or as a user's `input_signature` asks."""
+        each = zip(tree.flatten(self.specs), input_names(self.specs).values(), strict=True)
+        inputs = [tf.TensorSpec(spec.shape, spec.dtype, name) for spec, name in each]
+        return inputs if signature is None else _as_asked(inputs, signature)
+
+    def packed(self, tensors: Sequence[tf.Tensor]) -> Any:
+        """Gives those inputs' values in the structure and types that the model takes."""
+        each = zip(tensors, tree.flatten(self.specs), strict=True)
+        return tree.pack_sequence_as(self.specs, [tf.cast(x, spec.dtype) for x, spec in each])
+
+    def described(self, inputs: Sequence[tf.TensorSpec]) -> dict[str, Any]:
+        """Gives a manifest the input of each column."""
+        if not isinstance(self.specs, dict):
+            return {}
+        names = tree.pack_sequence_as(self.specs, [spec.name for spec in inputs])
+        return {"inputs": {column: names[column] for column in self.specs}}
+
+
+def write_saved_model(
+    model: keras.Model,
+    serving: Serving,
+    input_signature: Any,
+    manifest: dict[str, Any],
+    folder: Path,
+) -> None:
+    """Exports to a new or empty folder, or over an earlier export."""
+    inputs = serving.inputs(input_signature)
+    manifest = manifest | serving.described(inputs)
+    sampling = [tf.TensorSpec((), "int32", "samples"), tf.TensorSpec((), "int64", "seed")]
+    any_rows = [tf.TensorSpec((None, *x.shape[1:]), x.dtype) for x in inputs]
+
+    def summary(x: list[tf.Tensor], samples: tf.Tensor, *how: tf.Tensor) -> Any:
+        tf.debugging.assert_positive(samples, "`samples` must be at least 1")
+        return serving.answer(serving.packed(x), samples, *how)
+
+    # As a concrete function it is traced once, and not again while the archive is written.
+    answer = tf.function(summary, autograph=False).get_concrete_function(
+        any_rows, *sampling, tf.TensorSpec((), "bool")
+    )
+
+    def sampled(x: list[tf.Tensor], samples: tf.Tensor, seed: tf.Tensor, level: Any) -> Any:
+        def of(rows: list[tf.Tensor]) -> Any:
+            return serving.finish(answer(rows, samples, seed, tf.constant(False)), level, False)
+
+        if not serving.values_per_sample:
+            return of(x)
+        return in_chunks(of, x, rows_at_once(tf.cast(samples, "int64") * serving.values_per_sample))
+
+    @tf.function(input_signature=inputs + sampling, autograph=False)
+    def sample(*tensors: tf.Tensor) -> Any:
+        *x, samples, seed = tensors
+        return sampled(x, samples, seed, serving.level)
+
+    def serve(*x: tf.Tensor) -> Any:
+        if serving.prefers_one_pass:
+            return one_pass(*x)
+        return sample(*x, tf.constant(DEFAULT_SAMPLES), tf.constant(0, "int64"))
+
+    def at_level(*tensors: tf.Tensor) -> Any:
+        *x, samples, seed, level = tensors
+        tf.debugging.Assert((level > 0) & (level < 0.9991), ["`level` must be from 0 to 0.999"])
+        return sampled(x, samples, seed, level)
+
+    def one_pass(*x: tf.Tensor) -> Any:
+        unused = tf.constant(1), tf.constant(0, "int64")
+        return serving.finish(answer(list(x), *unused, tf.constant(True)), serving.level, True)
+
+    def encode(*x: tf.Tensor) -> Any:
+        read = answer(list(x), tf.constant(1), tf.constant(0, "int64"), tf.constant(False))
+        background = tf.constant(serving.background)
+        return {"features": read["_features"], "values": read["_values"], "background": background}
+
+    with drafted(folder) as draft:
+        archive = keras.export.ExportArchive()
+        for layer in nested_layers(model):
+            if layer.built and not isinstance(layer, keras.Model):  # a model would be traced again
+                archive.track(layer)
+        archive.add_endpoint("serve", serve, inputs)  # the first one is also `serving_default`
+        archive.add_endpoint("sample", sample)
+        if serving.has_one_pass:
+            archive.add_endpoint("one_pass", one_pass, inputs)
+        if serving.has_every_level:
+            is_taken = any(spec.name == "level" for spec in inputs)  # by a column
+            name = "interval_level" if is_taken else "level"
+            level, manifest = tf.TensorSpec((), "float32", name), manifest | {"level_input": name}
+            archive.add_endpoint("at_level", at_level, [*inputs, *sampling, level])
+        if serving.background is not None:
+            archive.add_endpoint("encode", encode, inputs)
+        for name, (function, spec) in serving.others.items():
+            archive.add_endpoint(name, function, [spec])
+        try:
+            archive.write_out(str(draft), verbose=False)
+        except tf.errors.OpError as error:
+            raise _as_os_error(error) from error
+        returned = sample.get_concrete_function().structured_outputs.items()
+        manifest = manifest | {"returns": {k: [x.dtype.name, list(x.shape)] for k, x in returned}}
+        (draft / MANIFEST).parent.mkdir()
+        (draft / MANIFEST).write_text(json.dumps(manifest, indent=2), encoding="utf-8")
+
+
+def input_names(specs: Any) -> dict[str, str]:
+    """Gives the signature's name for each of the model's inputs, in their flat order."""
+    if isinstance(specs, dict):
+        names = signature_names(specs)
+        return {column: names[column] for (column, *_), _ in tree.flatten_with_path(specs)}
+    flat = tree.flatten(specs)
+    return signature_names(spec.name for spec in flat) if flat[1:] else {"inputs": "inputs"}
+
+
+def _as_asked(inputs: list[tf.TensorSpec], signature: Any) -> list[tf.TensorSpec]:
+    """Takes the names, shapes and types of a user's `input_signature`, if the model can."""
+    asked = tree.flatten(signature)
+    if len(asked) != len(inputs) or not all(
+        ours.shape.is_compatible_with(theirs.shape)
+        for ours, theirs in zip(inputs, asked, strict=True)
+    ):
+        raise ValueError(f"`input_signature` must fit the inputs, {inputs}. Received: {signature}")
+    return [
+        tf.TensorSpec(
+            ours.shape.merge_with(theirs.shape),
+            theirs.dtype or ours.dtype,
+            theirs.name or ours.name,
+        )
+        for ours, theirs in zip(inputs, asked, strict=True)
+    ]
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """Reads what an export says of itself."""
+    return json.loads((folder / MANIFEST).read_bytes())
+
+
+def _as_os_error(error: tf.errors.OpError) -> Exception:
+    """TensorFlow gives a failed write's cause only as text."""
+    causes = (code for code in errno.errorcode if f"; {os.strerror(code)}" in error.message)
+    return OSError(code, os.strerror(code)) if (code := next(causes, None)) else error
+
+
+def signature_names(columns: Iterable[str]) -> dict[str, str]:
+    """A unique name for each column that is valid in a signature: `C6H6(GT)` gives `c6h6_gt`."""
+    names: dict[str, str] = {}
+    taken = {"samples", "seed", "self"}
+    for column in columns:
+        plain = unicodedata.normalize("NFKD", column).encode("ascii", "ignore").decode()
+        stem = re.sub(r"[^a-z0-9]+", "_", plain.lower()).strip("_")
+        if not stem[:1].isalpha() or keyword.iskeyword(stem):
+            stem = f"column_{stem}".rstrip("_")
+        name, number = stem, 1
+        while name in taken:
+            number += 1
+            name = f"{stem}_{number}"
+        taken.add(name)
+        names[column] = name
+    return names

@@ -1,1 +1,0 @@
-"""Sampling, calibration, and the results that predictions come as."""

@@ -1,0 +1,198 @@
+"""The shapes that a regressor's noise can have.
+
+Each sampled network gives a location and a scale for each target, and the family says what those
+mean. Methods that take a `Tensor` run inside exports too. Those that take arrays score rows.
+"""
+
+import math
+from dataclasses import dataclass
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import ops
+from scipy import special
+
+from keras_lbd.layers.noise import Tensor
+from keras_lbd.models.backend.arithmetic import erf
+
+_ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
+_BISECTIONS = 22  # as many as float32 can use
+_LARGEST_LOG_COUNT = 30.0
+_MAX_SKEW = 0.25
+
+
+@dataclass(frozen=True)
+class Normal:
+    """Gaussian noise: the location is the mean, and the scale the standard deviation."""
+
+    step = 0.0  # between two values that the target can have
+
+    def moments(self, locations: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+        """Gives each component's mean and standard deviation."""
+        return locations, scales
+
+    def widened(self, locations: Tensor, scales: Tensor, variance: Tensor) -> Tensor:
+        """Gives the scales that have that much more variance."""
+        return ops.sqrt(ops.square(scales) + variance)
+
+    def value_at(self, score: Tensor, mean: Tensor, std: Tensor) -> Tensor:
+        """Gives the target that has a conformal score."""
+        return mean + score * std
+
+    def score_of(self, y: np.ndarray, mean: np.ndarray, std: np.ndarray) -> np.ndarray:
+        """Gives a target's conformal score, which is roughly a standard normal."""
+        return (y - mean) / std
+
+    def quantile(self, probability: float, locations: Tensor, scales: Tensor) -> Tensor:
+        """Gives the quantile of the mixture whose components lie along the first axis."""
+        # It lies between the lowest and the highest of the components' own.
+        each = locations + float(self._standard_quantile(probability)) * scales
+
+        def bisect(_: Tensor, bounds: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+            low, high = bounds
+            middle = (low + high) / 2
+            balance = ops.mean(self._balance((middle - locations) / scales), axis=0)
+            is_short = balance < 2 * probability - 1
+            return ops.where(is_short, middle, low), ops.where(is_short, high, middle)
+
+        low, high = ops.fori_loop(0, _BISECTIONS, bisect, (ops.min(each, 0), ops.max(each, 0)))
+        return (low + high) / 2
+
+    def nll(self, y: Tensor, location: Tensor, scale: Tensor) -> Tensor:
+        """Gives each target's `-log` density, for training."""
+        return (ops.square((y - location) / scale) + math.log(2 * math.pi)) / 2 + ops.log(scale)
+
+    def log_density(self, y: np.ndarray, locations: np.ndarray, scales: np.ndarray) -> np.ndarray:
+        """Gives the log density under each component."""
+        return -(np.square((y - locations) / scales) + math.log(2 * math.pi)) / 2 - np.log(scales)
+
+    def cdf(self, y: np.ndarray, locations: np.ndarray, scales: np.ndarray) -> np.ndarray:
+        """Gives each component's probability of a value up to `y`."""
+        return special.ndtr((y - locations) / scales)
+
+    def points(self, locations: np.ndarray, scales: np.ndarray, each: int) -> np.ndarray:
+        """Gives `each` values that stand for every component; `(rows, each, components)`."""
+        count = each * locations.shape[-1]
+        standard = self._standard_quantile((np.arange(count) + 0.5) / count).reshape(each, -1)
+        standard[1::2] = standard[1::2, ::-1]  # so that no component gets only lower neighbours
+        return locations[:, None] + scales[:, None] * standard
+
+    def rough_scale(self, errors: np.ndarray) -> float:
+        """Guesses by how much the scales are too small, from the errors in those scales."""
+        return math.sqrt(np.mean(np.square(errors)))
+
+    def _standard_quantile(self, probability: Tensor) -> np.ndarray:
+        return special.ndtri(probability)
+
+    def _balance(self, standard: Tensor) -> Tensor:
+        """Gives the probability below a standard value, less that above it."""
+        return erf(standard / math.sqrt(2))
+
+
+@dataclass(frozen=True)
+class Student(Normal):
+    """Student's t with 4 degrees of freedom, as Lange, Little and Taylor (1989) advise."""
+
+    def moments(self, locations: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+        return locations, scales * math.sqrt(2)
+
+    def widened(self, locations: Tensor, scales: Tensor, variance: Tensor) -> Tensor:
+        return super().widened(locations, scales, variance / 2)
+
+    def nll(self, y: Tensor, location: Tensor, scale: Tensor) -> Tensor:
+        return 2.5 * ops.log1p(ops.square((y - location) / scale) / 4) + ops.log(scale * 8 / 3)
+
+    def log_density(self, y: np.ndarray, locations: np.ndarray, scales: np.ndarray) -> np.ndarray:
+        return -2.5 * np.log1p(np.square((y - locations) / scales) / 4) - np.log(scales * 8 / 3)
+
+    def cdf(self, y: np.ndarray, locations: np.ndarray, scales: np.ndarray) -> np.ndarray:
+        return special.stdtr(4, (y - locations) / scales)
+
+    def rough_scale(self, errors: np.ndarray) -> float:
+        return float(np.median(np.abs(errors)))
+
+    def _standard_quantile(self, probability: Tensor) -> np.ndarray:
+        return special.stdtrit(4, probability)
+
+    def _balance(self, standard: Tensor) -> Tensor:
+        sine = standard / ops.sqrt(4 + ops.square(standard))
+        return sine * (3 - ops.square(sine)) / 2
+
+
+@dataclass(frozen=True)
+class Counts(Normal):
+    """The negative binomial, whose variance is `mean + (scale * mean)^2`.
+
+    The location is the log of the mean. Scores are on the cube root of the count, which is close
+    to normal (Wilson and Hilferty, 1931), so that intervals are skewed as the counts are.
+    """
+
+    step = 1.0
+
+    def moments(self, locations: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+        means = ops.exp(ops.clip(locations, -_LARGEST_LOG_COUNT, _LARGEST_LOG_COUNT))
+        return means, ops.sqrt(means + ops.square(scales * means))
+
+    def widened(self, locations: Tensor, scales: Tensor, variance: Tensor) -> Tensor:
+        means, _ = self.moments(locations, scales)
+        return super().widened(locations, scales, variance / ops.square(means))
+
+    def value_at(self, score: Tensor, mean: Tensor, std: Tensor) -> Tensor:
+        spread = std / (3 * (mean + 0.5))
+        root = 1 - ops.minimum(ops.square(spread), _MAX_SKEW) + score * spread
+        return ops.floor((mean + 0.5) * ops.square(root) * ops.relu(root))
+
+    def score_of(self, y: np.ndarray, mean: np.ndarray, std: np.ndarray) -> np.ndarray:
+        spread = std / (3 * (mean + 0.5))
+        root = np.cbrt((y + 0.5) / (mean + 0.5))
+        return (root - 1 + np.minimum(spread**2, _MAX_SKEW)) / spread
+
+    def quantile(self, probability: float, locations: Tensor, scales: Tensor) -> Tensor:
+        """Approximates it from the mixture's mean and variance."""
+        means, stds = self.moments(locations, scales)
+        std = ops.sqrt(ops.var(means, axis=0) + ops.mean(ops.square(stds), axis=0))
+        return self.value_at(float(special.ndtri(probability)), ops.mean(means, axis=0), std)
+
+    def nll(self, y: Tensor, location: Tensor, scale: Tensor) -> Tensor:
+        y, size = _precise(y), 1 / ops.square(_precise(scale))
+        log_odds = _precise(location) - ops.log(size)
+        orders = _log_gamma(y + size) - _log_gamma(size) - _log_gamma(y + 1)
+        return ops.cast(
+            size * ops.softplus(log_odds) + y * ops.softplus(-log_odds) - orders, "float32"
+        )
+
+    def log_density(self, y: np.ndarray, locations: np.ndarray, scales: np.ndarray) -> np.ndarray:
+        size = np.asarray(scales, "float64") ** -2
+        log_odds = locations - np.log(size)
+        orders = special.gammaln(y + size) - special.gammaln(size) - special.gammaln(y + 1)
+        return orders - size * np.logaddexp(0, log_odds) - y * np.logaddexp(0, -log_odds)
+
+    def cdf(self, y: np.ndarray, locations: np.ndarray, scales: np.ndarray) -> np.ndarray:
+        size = np.asarray(scales, "float64") ** -2
+        below = special.betainc(size, np.maximum(y, 0) + 1, special.expit(np.log(size) - locations))
+        return np.where(y < 0, 0.0, below)
+
+    def points(self, locations: np.ndarray, scales: np.ndarray, each: int) -> np.ndarray:
+        """Draws them, since a count's quantiles are slow to compute."""
+        random, size = np.random.default_rng(0), np.asarray(scales[:, None], "float64") ** -2
+        means = np.exp(np.minimum(locations[:, None], _LARGEST_LOG_COUNT))
+        rates = random.gamma(size, means / size, (len(locations), each, locations.shape[-1]))
+        return random.poisson(np.minimum(rates, 1e15)).astype("float64")
+
+    def rough_scale(self, errors: np.ndarray) -> float:
+        return 1.0
+
+
+def _precise(x: Tensor) -> Tensor:
+    """A large count's terms nearly cancel, so they are in float64 where the backend has it."""
+    return ops.cast(x, "float64" if _ON_TENSORFLOW else "float32")
+
+
+def _log_gamma(x: Tensor) -> Tensor:
+    """`keras.ops` lacks it."""
+    if _ON_TENSORFLOW:
+        return tf.math.lgamma(x)
+    from jax.scipy.special import gammaln
+
+    return gammaln(x)

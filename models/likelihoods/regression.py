@@ -1,0 +1,220 @@
+"""Likelihoods of numbers: Gaussian noise, Student's t, and counts."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_lbd.layers.base import Shape
+from keras_lbd.layers.noise import Tensor
+from keras_lbd.models.engine.sampling import Sampler
+from keras_lbd.models.likelihoods.base import BaseLikelihood, Tensors, inflation_weight, shaped_like
+from keras_lbd.models.likelihoods.distributions import Counts, Normal, Student
+from keras_lbd.models.likelihoods.target_scale import TargetScale
+from keras_lbd.models.posthoc.calibration import Calibration, Scales
+from keras_lbd.models.posthoc.held_out import HeldOut
+from keras_lbd.models.predictions import Mixture, Prediction, RegressionPrediction
+
+_MAX_LOG_SPREAD = 2.0  # a factor of 7, past which the spread of a log target means nothing
+_COMPONENTS = ("_locations", "_scales")
+
+
+class NumberLikelihood(BaseLikelihood):
+    """A likelihood whose outputs give each target a location and a scale."""
+
+    family = Normal()
+    target = TargetScale()
+    keeps_samples = True
+    outputs_per_target = 1
+    output_initializer = "glorot_uniform"
+
+    def predicted_width(self) -> int:
+        return self.width // self.outputs_per_target
+
+    @property
+    def has_one_answer(self) -> bool:
+        return self.rank == 2 and self.predicted_width() == 1
+
+    def parameters(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Gives the standardised location and scale, both of the same shape."""
+        raise NotImplementedError
+
+    def mean(self, outputs: Tensor) -> Tensor:
+        mean, _ = self.target.moments(*self.family.moments(*self.parameters(outputs)))
+        return self.target.absolute(mean)
+
+    def nll(self, y: Tensor, outputs: Tensor) -> Tensor:
+        return self._nll(y, *self.parameters(outputs))
+
+    def softened_nll(self, y: Tensor, outputs: Tensor, softness: Tensor) -> Tensor:
+        locations, scales = self.parameters(outputs)
+        samples = zip(ops.unstack(_stretch(locations, softness)), ops.unstack(scales), strict=True)
+        return ops.stack([self._nll(y, location, softness * scale) for location, scale in samples])
+
+    def _nll(self, y: Tensor, location: Tensor, scale: Tensor) -> Tensor:
+        deviation = shaped_like(self.target.deviation(y), location)
+        terms = self.family.nll(self.target.standardise(deviation), location, scale)
+        return ops.sum(terms + self.target.log_stretch(deviation), axis=-1)
+
+    def held_out(self, y: np.ndarray, outputs: np.ndarray) -> HeldOut:
+        locations, scales = map(np.asarray, self.parameters(outputs))
+        y = self.target.standardise_array(y).reshape(shaped_like(y, locations[:, 0]).shape)
+        floor = (
+            float(self.target.standardise_array(np.zeros(()))) if self.target.non_negative else None
+        )
+        return replace(HeldOut.of(y, locations, scales), family=self.family, floor=floor)
+
+    def summarise(
+        self, samplers: Sequence[Sampler], scales: Scales, samples: Tensor, seed: Tensor
+    ) -> Tensors:
+        all_locations, all_noise = [], []
+        for member, sampler in enumerate(samplers):
+            locations, noise = sampler.likelihood.parameters(sampler.stack(samples, seed, member))
+            all_locations.append(_stretch(locations, scales.spread))
+            all_noise.append(noise * scales.noise)
+        locations = _stretch(ops.concatenate(all_locations), scales.overall)
+        noise = ops.concatenate(all_noise) * scales.overall
+        if locations.shape[-1] == 1:  # a single target loses its axis
+            locations, noise = locations[..., 0], noise[..., 0]
+        by_row = {
+            "_locations": ops.moveaxis(locations, 0, -1),
+            "_scales": ops.moveaxis(noise, 0, -1),
+        }
+        return Mixture(locations, noise, self.target, self.family).moments() | by_row
+
+    def humbled(self, summary: Tensors, excess: Tensor, scales: Scales) -> Tensors:
+        """Widens each component, until far rows' intervals take in the training targets too."""
+        mixture = self._mixture(summary)
+        excess = ops.reshape(excess, (-1, *[1] * (len(mixture.scales.shape) - 2)))
+        weight = ops.sqrt(inflation_weight(excess) * ops.log(1 + ops.square(excess)))
+        offset = mixture.standardised_moments()[0] - scales.target_mean
+        extra = weight * (ops.square(scales.target_std) + ops.square(offset))
+        if self.target.log:
+            extra = ops.minimum(extra, (_MAX_LOG_SPREAD / self.target.scale) ** 2)
+        wider = self.family.widened(mixture.locations, mixture.scales, extra)
+        noise = ops.where(excess > 0, wider, mixture.scales)
+        old_std, epistemic = summary["std"], summary["epistemic_std"]
+        std = Mixture(mixture.locations, noise, self.target, self.family).moments()["std"]
+        gained = ops.relu(ops.square(std) - ops.square(old_std))
+        return summary | {
+            "_scales": ops.moveaxis(noise, 0, -1),
+            "std": ops.where(excess > 0, std, old_std),
+            "epistemic_std": ops.where(excess > 0, ops.sqrt(epistemic**2 + gained), epistemic),
+        }
+
+    def result(self, summary: dict[str, Any], calibration: Calibration) -> Prediction:
+        return RegressionPrediction(
+            **summary, _target=self.target, _calibration=calibration, _family=self.family
+        )
+
+    def served(self, summary: Tensors, calibration: Calibration, level: Tensor) -> Tensors:
+        lower, upper = self._mixture(summary).interval(level, calibration)
+        return summary | {"lower": lower, "upper": upper}
+
+    def _mixture(self, summary: Tensors) -> Mixture:
+        locations, scales = (ops.moveaxis(summary[name], -1, 0) for name in _COMPONENTS)
+        return Mixture(locations, scales, self.target, self.family)
+
+
+def _stretch(locations: Tensor, factor: Tensor) -> Tensor:
+    centre = ops.mean(locations, axis=0)
+    return centre + (locations - centre) * factor
+
+
+@keras.saving.register_keras_serializable("keras_lbd")
+class Gaussian(NumberLikelihood):
+    """Gaussian noise around each output, with a learned constant standard deviation."""
+
+    kind = "gaussian"
+    _NOISE_GAIN = 10.0  # lets the noise keep up with the fit at the kernels' step size
+    _NOISE_FLOOR = 1e-4
+
+    def __init__(self, target: TargetScale | dict[str, Any] | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.target = target if isinstance(target, TargetScale) else TargetScale(**target or {})
+
+    def build(self, output_shape: Shape) -> None:
+        super().build(output_shape)
+        self.log_noise = self.add_weight((self.width,), "zeros", autocast=False, name="log_noise")
+
+    def parameters(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        noise = ops.exp(self._NOISE_GAIN * self.log_noise) + self._NOISE_FLOOR
+        return outputs, noise * ops.ones_like(outputs)
+
+    def check_targets(self, y: np.ndarray) -> None:
+        if self.target.log and y.min() + self.target.lift <= 0:
+            raise ValueError(f"A log-transformed target must be positive. Received: {y.min()}")
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"target": asdict(self.target)}
+
+
+@keras.saving.register_keras_serializable("keras_lbd")
+class Heteroscedastic(Gaussian):
+    """Input-dependent noise. The outputs are all the means, then each noise before a softplus."""
+
+    kind = "heteroscedastic"
+    outputs_per_target = 2
+    output_initializer = "zeros"  # a noise near zero would give a first loss that stalls Adam
+
+    def build(self, output_shape: Shape) -> None:
+        NumberLikelihood.build(self, output_shape)
+        if self.width % 2:
+            raise ValueError(
+                "A heteroscedastic network needs two outputs per target, a mean and a noise. "
+                f"Received: {self.width} output(s)"
+            )
+
+    def parameters(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        mean, noise = outputs[..., : self.width // 2], outputs[..., self.width // 2 :]
+        return mean, ops.softplus(noise) + self._NOISE_FLOOR
+
+
+@keras.saving.register_keras_serializable("keras_lbd")
+class StudentT(Gaussian):
+    """Heavy-tailed noise of a learned constant scale, so that outliers barely move the fit."""
+
+    kind = "student_t"
+    family = Student()
+
+
+@keras.saving.register_keras_serializable("keras_lbd")
+class NegativeBinomial(NumberLikelihood):
+    """Each output is the log of a mean count.
+
+    The variance is a Poisson's, plus a learned multiple of a learned power of the mean.
+
+    Args:
+        log_usual: Is added to the outputs, so that a new network starts at the usual count.
+    """
+
+    kind = "negative_binomial"
+    family = Counts()
+    output_initializer = "zeros"  # a random start would be off by a factor of ten for some rows
+    _NOISE_GAIN, _SLOPE_GAIN = 10.0, 2.0
+    _NOISE_FLOOR = 0.01
+
+    def __init__(self, log_usual: float = 0.0, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.log_usual = float(log_usual)
+
+    def build(self, output_shape: Shape) -> None:
+        super().build(output_shape)
+        self.log_noise = self.add_weight((self.width,), "zeros", autocast=False, name="log_noise")
+        self.slope = self.add_weight((self.width,), "zeros", autocast=False, name="slope")
+
+    def parameters(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        # The power stays between 1 and 3. Far from the usual count it stops having an effect.
+        slope = ops.tanh(self._SLOPE_GAIN * self.slope) / 2
+        log_noise = self._NOISE_GAIN * self.log_noise + slope * ops.clip(outputs, -10, 10)
+        return outputs + self.log_usual, ops.exp(log_noise) + self._NOISE_FLOOR
+
+    def check_targets(self, y: np.ndarray) -> None:
+        if (wrong := y[(y < 0) | (y % 1 != 0)]).size:
+            raise ValueError(f"Counts must be whole numbers from 0 upwards. Received: {wrong[0]}")
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"log_usual": self.log_usual}

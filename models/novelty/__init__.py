@@ -1,1 +1,0 @@
-"""Tells rows that are unlike the training rows."""

@@ -1,0 +1,1 @@
+"""Methods that are fitted on held-out outputs and applied to a prediction."""

@@ -1,0 +1,74 @@
+"""What sampled networks say of rows that they were not trained on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from keras_lbd.models.likelihoods.distributions import Normal
+
+_ARRAYS = ("rows", "y", "outputs", "noise", "weights")
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """One output's answers. A row appears once for each member that was asked.
+
+    Attributes:
+        rows: A number that tells each row from the others.
+        y: Class indices, or standardised targets.
+        outputs: Logits `(rows, samples, classes)`, or standardised locations `(rows, samples)`.
+        noise: For regression, the standardised scales `(rows, samples)`.
+        weights: How much each row counts, unless all count alike.
+        family: For regression, what the locations and scales mean.
+        floor: The standardised value that lower bounds are raised to, if there is one.
+    """
+
+    rows: np.ndarray
+    y: np.ndarray
+    outputs: np.ndarray
+    noise: np.ndarray | None = None
+    weights: np.ndarray | None = None
+    family: Normal = field(default_factory=Normal)
+    floor: float | None = None
+
+    def __getitem__(self, index: np.ndarray | slice) -> "HeldOut":
+        return replace(self, **{name: array[index] for name, array in self._arrays().items()})  # type: ignore[arg-type]
+
+    def each_row_once(self) -> "HeldOut":
+        """With the first answer given for each row."""
+        return self[np.unique(self.rows, return_index=True)[1]]
+
+    def pairs(self) -> tuple["HeldOut", "HeldOut"]:
+        """Gives the two answers for each row that two members held out."""
+        order = np.argsort(self.rows, kind="stable")
+        pairs = np.flatnonzero(np.diff(self.rows[order]) == 0)
+        return self[order[pairs]], self[order[pairs + 1]]
+
+    def average(self, values: np.ndarray) -> float:
+        """Averages one value for each row, by the rows' weights."""
+        return float(np.average(values, weights=self.weights))
+
+    @classmethod
+    def of(cls, y: np.ndarray, outputs: np.ndarray, noise: np.ndarray | None = None) -> "HeldOut":
+        """Makes a row of each of `(rows, ...)` targets, with its `(rows, samples, ...)` outputs.
+
+        Each is numbered by its place in `y.ravel()`.
+        """
+
+        def by_target(sampled: np.ndarray) -> np.ndarray:
+            moved = np.moveaxis(sampled, 1, y.ndim)
+            return moved.reshape(y.size, *moved.shape[y.ndim :])
+
+        scales = None if noise is None else by_target(noise)
+        return cls(np.arange(y.size), y.ravel(), by_target(outputs), scales)
+
+    @classmethod
+    def join(cls, parts: Sequence["HeldOut"]) -> "HeldOut":
+        """All parts' rows, in order."""
+        names = parts[0]._arrays()
+        joined = {name: np.concatenate([getattr(part, name) for part in parts]) for name in names}
+        return replace(parts[0], **joined)  # type: ignore[arg-type]
+
+    def _arrays(self) -> dict[str, np.ndarray]:
+        return {name: array for name in _ARRAYS if (array := getattr(self, name)) is not None}

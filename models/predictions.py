@@ -1,0 +1,212 @@
+"""What `predict_distribution` returns."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from keras import ops
+from scipy.special import logsumexp
+
+from keras_lbd.layers.noise import Tensor
+from keras_lbd.models.likelihoods.distributions import Normal
+from keras_lbd.models.likelihoods.target_scale import TargetScale
+from keras_lbd.models.posthoc.calibration import Calibration, look_up
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """`locations` and `scales` are standardised, with the components along the first axis."""
+
+    locations: Tensor
+    scales: Tensor
+    target: TargetScale
+    family: Normal = field(default_factory=Normal)
+
+    def moments(self) -> dict[str, Tensor]:
+        """`mean`, `std` and `epistemic_std`, in the target's units."""
+        means, variances = self.target.moments(*self.family.moments(self.locations, self.scales))
+        spread = ops.var(means, axis=0)
+        return {
+            "mean": self.target.absolute(ops.mean(means, axis=0)),
+            "std": ops.sqrt(spread + ops.mean(variances, axis=0)),
+            "epistemic_std": ops.sqrt(spread),
+        }
+
+    def standardised_moments(self) -> tuple[Tensor, Tensor]:
+        """The mean and standard deviation on the scale that the network models."""
+        moments = replace(self, target=TargetScale()).moments()
+        return moments["mean"], moments["std"]
+
+    def interval(self, level: Tensor, calibration: Calibration) -> tuple[Tensor, Tensor]:
+        """The conformal interval if one was fitted, or else the central one; target's units."""
+        if not calibration.half_widths:
+            return self._own_quantile((1 - level) / 2), self._own_quantile((1 + level) / 2)
+        half_width, moments = look_up(calibration.half_width, level), self.standardised_moments()
+        lower, upper = (self.family.value_at(x, *moments) for x in (-half_width, half_width))
+        return self._in_units(lower), self._in_units(upper)
+
+    def quantile(self, probability: float, calibration: Calibration) -> Tensor:
+        """Gives the conformal quantile if one was fitted, or else the mixture's own."""
+        if not calibration.half_widths:
+            return self._own_quantile(probability)
+        score = calibration.signed_score(probability)
+        return self._in_units(self.family.value_at(score, *self.standardised_moments()))
+
+    def _own_quantile(self, probability: float) -> Tensor:
+        return self._in_units(self.family.quantile(probability, self.locations, self.scales))
+
+    def _in_units(self, standardised: Tensor) -> Tensor:
+        return self.target.absolute(self.target.restore(standardised))
+
+
+def mixture_nlls(
+    family: Normal, y: np.ndarray, locations: np.ndarray, scales: np.ndarray
+) -> np.ndarray:
+    """Gives each target's `-log` density under an equal mixture, whose components come last."""
+    densities = family.log_density(y[..., None], locations, scales)
+    return np.log(locations.shape[-1]) - logsumexp(densities, axis=-1)
+
+
+_CHUNK_ROWS = 8192
+
+
+@dataclass(frozen=True, kw_only=True)
+class Familiarity:
+    """What every answer says of its rows. All are None for a model that has no threshold.
+
+    Attributes:
+        novelty: From 0 to 1, rising with the distance from the training rows; `(rows,)`.
+        unfamiliar: Whether the row is past the threshold, where `novelty` is a half.
+        unfamiliar_because: For a table, text that names the columns; empty for a familiar row.
+    """
+
+    novelty: np.ndarray | None = None
+    unfamiliar: np.ndarray | None = None
+    unfamiliar_because: np.ndarray | None = None
+    _blamed: np.ndarray | None = field(default=None, repr=False)  # (rows, columns)
+
+
+@dataclass(frozen=True)
+class ClassPrediction(Familiarity):
+    """A classifier's answer.
+
+    Attributes:
+        mean: Class probabilities, averaged over the sampled networks; `(rows, classes)`.
+        entropy: Of `mean`, in nats: the total uncertainty; `(rows,)`.
+        mutual_information: The part of it that comes from the networks' disagreement.
+    """
+
+    mean: np.ndarray
+    entropy: np.ndarray
+    mutual_information: np.ndarray
+    _calibration: Calibration = field(default_factory=Calibration, repr=False, kw_only=True)
+    _has_labels: bool = field(default=False, repr=False, kw_only=True)  # each yes or no
+
+    def sets(self, level: float | None = None) -> np.ndarray:
+        """Returns whether each class is in the conformal prediction set, in the shape of `mean`.
+
+        A yes-or-no output gets a last axis for no and yes. The sets should hold the share `level`
+        of the true classes, which is by default the level that the model was calibrated for.
+        """
+        if not self._calibration.set_thresholds:
+            raise ValueError("Only a calibrated model has sets. Call `model.calibrate(x, y)`.")
+        if level is not None:
+            check_level("level", level)
+        mean = both_answers(self.mean) if self._has_labels else self.mean
+        return np.array(self._calibration.prediction_sets(mean, self.unfamiliar, level))
+
+
+@dataclass(frozen=True)
+class RegressionPrediction(Familiarity):
+    """A regressor's answer, in the target's units; `(rows,)`, or `(rows, targets)` for several.
+
+    Attributes:
+        mean: The predicted value.
+        std: The total uncertainty: the sampled networks' spread and the noise.
+        epistemic_std: The spread alone.
+    """
+
+    mean: np.ndarray
+    std: np.ndarray
+    epistemic_std: np.ndarray
+    _locations: np.ndarray = field(repr=False)  # standardised; (rows, ..., components)
+    _scales: np.ndarray = field(repr=False)
+    _target: TargetScale = field(repr=False)
+    _calibration: Calibration = field(repr=False)
+    _family: Normal = field(default_factory=Normal, repr=False)
+
+    def interval(self, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the `(lower, upper)` bounds that should hold the share `level` of the targets.
+
+        They are conformal for a calibrated model, and otherwise the mixture's quantiles.
+        """
+        check_level("level", level)
+        lower, upper = self._in_chunks(lambda each: each.interval(level, self._calibration))
+        return lower, upper
+
+    def quantile(self, probability: float) -> np.ndarray:
+        """Returns the value that the target should stay below with that probability."""
+        check_level("probability", probability)
+        return self._in_chunks(lambda each: [each.quantile(probability, self._calibration)])[0]
+
+    def _in_chunks(self, bounds_of: Callable[[Mixture], Any]) -> np.ndarray:
+        chunks = []
+        for start in range(0, max(len(self.mean), 1), _CHUNK_ROWS):
+            rows = slice(start, start + _CHUNK_ROWS)
+            locations, scales = (
+                ops.moveaxis(x[rows], -1, 0) for x in (self._locations, self._scales)
+            )
+            bounds = bounds_of(Mixture(locations, scales, self._target, self._family))
+            chunks.append(list(map(ops.convert_to_numpy, bounds)))
+        return np.concatenate(chunks, axis=1)
+
+
+@dataclass(frozen=True)
+class VaePrediction(Familiarity):
+    """A VAE's answer.
+
+    Attributes:
+        mean: The reconstruction, averaged over samples; for a table, of its encoded features.
+        anomaly_score: `-log p(x)` in nats, by importance sampling; `(rows,)`. For a run on a
+            table, it also has half the sum of the squared standardised numbers.
+        bound: The semi-implicit lower bound on `log p(x)`; `(rows,)`.
+        latent, latent_std: The posterior's mean and spread; `(rows, latent units)`.
+    """
+
+    mean: np.ndarray
+    anomaly_score: np.ndarray
+    bound: np.ndarray
+    latent: np.ndarray
+    latent_std: np.ndarray
+    _nll: np.ndarray | None = field(default=None, repr=False)  # `-log p(x)` alone
+
+
+Prediction = ClassPrediction | RegressionPrediction | VaePrediction
+Predictions = Prediction | dict[str, Prediction] | list[Prediction]  # for several outputs
+
+
+def check_level(name: str, level: float) -> None:
+    """Refuses what is no probability."""
+    if not 0 < level < 1:
+        raise ValueError(f"`{name}` must lie between 0 and 1, such as 0.9. Received: {level!r}")
+
+
+def both_answers(yes: Any) -> Any:
+    """Gives the probabilities of no and yes along a new last axis. A single label loses its own."""
+    both = ops.stack([1 - yes, yes], axis=-1)
+    return both[..., 0, :] if yes.shape[-1] == 1 else both
+
+
+def components_of(prediction: RegressionPrediction) -> Mixture:
+    """Gives the mixture as arrays, with its components along the last axis."""
+    components = prediction._locations, prediction._scales
+    return Mixture(*components, prediction._target, prediction._family)
+
+
+def selected(prediction: Any, choose: Callable[[np.ndarray], np.ndarray]) -> Any:
+    """Gives a prediction of the chosen rows or positions. It says nothing of their novelty."""
+    dropped = dict.fromkeys(vars(Familiarity()))
+    arrays = (name for name, x in vars(prediction).items() if isinstance(x, np.ndarray))
+    chosen = {name: choose(getattr(prediction, name)) for name in arrays if name not in dropped}
+    return replace(prediction, **chosen | dropped)

@@ -1,1 +1,0 @@
-"""Learns which units a network can do without, and makes the smaller network."""

@@ -1,1 +1,0 @@
-"""The table encoder and the exports."""

@@ -1,0 +1,1 @@
+"""Turns a table's raw columns into features, inside the model and its exports."""

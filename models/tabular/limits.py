@@ -1,0 +1,296 @@
+"""What each column has been seen to hold, and in words which cells lie outside it.
+
+That rate comes from leaving out one group of training rows at a time.
+"""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from keras_lbd.models.tabular import cell_text
+from keras_lbd.models.tabular.encoder import TableEncoder, TableValues
+from keras_lbd.models.tabular.vocabulary import MISSING, UNSEEN, gap_code
+
+_SURPRISE = 1.4  # the distance of one unseen category or unexpected gap
+
+
+@dataclass(frozen=True)
+class ColumnLimits:
+    """Columns come in the order of `TableValues`: the measured ones, then the coded ones.
+
+    Attributes:
+        low, high: For each measured column, the range of its training values.
+        floor, ceiling: Beyond these, a value is far out of that range.
+        is_timeline: Whether it tells the time, so that nothing short of far counts.
+        is_closed: For each coded column, whether a new category is a surprise.
+        gap_codes: For each coded column, the code that a missing cell has.
+        level_shares: The share of rows with each code, from `MISSING` up; `(columns, codes)`.
+        has_gaps: For every column, whether any training row lacked it.
+        most_gaps: The most cells that one training row lacked.
+    """
+
+    low: np.ndarray
+    high: np.ndarray
+    floor: np.ndarray
+    ceiling: np.ndarray
+    is_timeline: np.ndarray
+    is_closed: np.ndarray
+    gap_codes: np.ndarray
+    level_shares: np.ndarray
+    has_gaps: np.ndarray
+    most_gaps: np.ndarray
+
+    def distances(self, values: TableValues) -> tf.Tensor:
+        """Gives 0 for a cell like those in training, and above 1 for a surprise."""
+        above = (values.numbers - self.high) / (self.ceiling - self.high)
+        below = (self.low - values.numbers) / (self.low - self.floor)
+        outside = tf.nn.relu(tf.cast(tf.maximum(above, below), "float32"))
+        outside = tf.where((outside <= 1) & self.is_timeline, 0.0, outside)
+        is_new = tf.equal(values.codes, UNSEEN) & self.is_closed
+        present = tf.concat([outside, tf.where(is_new, _SURPRISE, 0.0)], axis=1)
+
+        gaps = self.gaps(values)
+        usual_gaps = tf.math.count_nonzero(gaps & self.has_gaps, axis=1, keepdims=True)
+        is_unexpected = (usual_gaps > self.most_gaps) | ~self.has_gaps
+        return tf.where(gaps, tf.where(is_unexpected, _SURPRISE, 0.0), present)
+
+    def gaps(self, values: TableValues) -> tf.Tensor:
+        """Says which cells are missing."""
+        return find_gaps(values, self.gap_codes)
+
+    def rarities(self, values: TableValues) -> tf.Tensor:
+        """Says how rare each category is, in the standard deviations of a number as rare."""
+        columns, width = self.level_shares.shape
+        places = values.codes - MISSING + width * np.arange(columns, dtype="int32")
+        rarity = np.sqrt(-2 * np.log(np.clip(self.level_shares, 1e-4, 1)))
+        return tf.gather(rarity.ravel().astype("float32"), places)
+
+
+def find_gaps(values: TableValues, gap_codes: np.ndarray) -> tf.Tensor:
+    """Says which cells are missing; `(rows, columns)`."""
+    return tf.concat([tf.math.is_nan(values.numbers), tf.equal(values.codes, gap_codes)], axis=1)
+
+
+_MIN_MARGIN, _MAX_MARGIN = 0.25, 2.0  # beyond a column's range, as a share of that range
+_TYPO_MARGIN = 5.0  # a lone value this far out does not widen the range
+_BELOW_A_FLOOR = 0.25  # of a positive column's least value, which a change of units goes under
+_MIN_YEARS = 20  # before or after its training rows, for a date or a year to be far
+_OFTEN_NEW = 0.05
+_RANGE_PART, _CATEGORY_PART = 0.25, 0.5  # of the rows that may be flagged
+
+Ranges = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
+
+
+class FittedLimits(NamedTuple):
+    """The limits, with what follows from them.
+
+    Attributes:
+        surprising: For each training row, whether it breaks the limits of the other rows.
+        changing: The names of the columns in which new values are usual.
+        as_new: The rows as they would read if they were new, with their own categories unseen.
+    """
+
+    limits: ColumnLimits
+    surprising: np.ndarray
+    changing: set[str]
+    as_new: TableValues
+
+
+def fit_limits(
+    encoder: TableEncoder,
+    values: TableValues,
+    groups: np.ndarray,
+    share: float,
+    timelines: Collection[str],
+) -> FittedLimits:
+    """Finds limits that fewer than `share` of ordinary rows break.
+
+    Args:
+        groups: Rows with the same number are alike, so they are left out together.
+        timelines: The columns that tell the time.
+    """
+    numbers, codes = np.asarray(values.numbers), np.asarray(values.codes)
+    is_timeline = np.array([column.name in timelines for column in encoder.measured], bool)
+    year = np.array([365 if column.kind == "date" else 1 for column in encoder.measured])
+    time_margins = is_timeline * _MIN_YEARS * year
+    ranges, is_far = _fit_ranges(numbers, groups, share * _RANGE_PART, time_margins)
+
+    gap_codes = np.array([gap_code(column) for column in encoder.coded], "int32")
+    is_new = _new_levels(codes, groups) & (codes != gap_codes)
+    is_new &= np.array([column.kind == "category" for column in encoder.coded], bool)
+    is_closed = _closed_columns(is_new, share * _CATEGORY_PART)
+
+    gaps = np.asarray(find_gaps(values, gap_codes))
+    counts = gaps.sum(axis=1)
+    is_only_gap = (gaps & (gaps.sum(axis=0) == 1)).any(axis=1)
+    limits = ColumnLimits(
+        *ranges,
+        is_timeline,
+        is_closed,
+        gap_codes,
+        _level_shares(codes),
+        gaps.sum(axis=0) > 0,
+        counts.max(),
+    )
+    surprising = is_far | is_new[:, is_closed].any(axis=1) | is_only_gap
+    surprising |= counts > np.sort(counts)[-2]
+
+    is_changing = [*is_timeline, *(is_new.mean(axis=0) > _OFTEN_NEW)]
+    columns = zip(encoder.read_order, is_changing, strict=True)
+    changing = {column.name for column, flag in columns if flag}
+    as_new = TableValues(numbers, np.where(is_new, UNSEEN, codes))
+    return FittedLimits(limits, surprising, changing, as_new)
+
+
+def _fit_ranges(
+    numbers: np.ndarray, groups: np.ndarray, share: float, time_margins: np.ndarray
+) -> tuple[Ranges, np.ndarray]:
+    """Gives `low`, `high`, `floor` and `ceiling`, and which rows are far from the others."""
+    low, high, has_floor = np.zeros((3, numbers.shape[1]))
+    overshoot = np.zeros(len(numbers))
+    for index, column in enumerate(numbers.T):
+        if np.isnan(column).all():
+            continue
+        usual = _without_typos(column)
+        low[index], high[index] = usual[0], usual[-1]
+        # Unless the least value is far from 0 beside the next, values near 0 are to be expected.
+        has_floor[index] = len(usual) > 1 and usual[0] > 10 * (usual[1] - usual[0])
+        if not time_margins[index]:
+            overshoot = np.fmax(overshoot, _overshoot(column, groups, usual))
+    margin = np.clip(np.quantile(overshoot, 1 - share, method="higher"), _MIN_MARGIN, _MAX_MARGIN)
+    width = np.where(high > low, high - low, np.maximum(np.abs(high), 1))
+    is_timeline = time_margins > 0
+    room = np.where(is_timeline, np.maximum(10 * width, time_margins), margin * width)
+    floor = np.maximum(low - room, np.where(has_floor > is_timeline, low * _BELOW_A_FLOOR, -np.inf))
+    return (low, high, floor, high + room), overshoot > margin
+
+
+def _without_typos(column: np.ndarray) -> np.ndarray:
+    """Gives the different values in order, less the few that are far from all the rest."""
+    present = column[~np.isnan(column)]
+    low = np.quantile(present, 0.001, method="higher")
+    high = np.quantile(present, 0.999, method="lower")
+    room = _TYPO_MARGIN * (high - low) if high > low else np.inf
+    return np.unique(present[(present >= low - room) & (present <= high + room)])
+
+
+def _overshoot(column: np.ndarray, groups: np.ndarray, usual: np.ndarray) -> np.ndarray:
+    """Says how far each row lies outside the range of the other groups, as a share of it."""
+    is_usual = (column >= usual[0]) & (column <= usual[-1])
+    overshoot = np.where(is_usual | np.isnan(column), 0.0, np.inf)
+    for extreme in (usual[0], usual[-1]):
+        own = groups == groups[np.argmax(column == extreme)]
+        if len(others := column[is_usual & ~own]):
+            beyond = np.maximum(column[own] - others.max(), others.min() - column[own])
+            width = np.ptp(others) or max(abs(others[0]), 1)
+            overshoot[own] = np.fmax(overshoot[own], beyond / width)
+    return overshoot
+
+
+def _new_levels(codes: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Says of each cell whether no other group has its category, after Good and Turing."""
+    is_new = codes == UNSEEN
+    for index, column in enumerate(codes.T - MISSING):
+        first = np.full(column.max() + 1, np.inf)
+        last = np.full(column.max() + 1, -np.inf)
+        np.minimum.at(first, column, groups.astype(float))
+        np.maximum.at(last, column, groups.astype(float))
+        is_new[:, index] |= (first == last)[column]
+    return is_new
+
+
+def _closed_columns(is_new: np.ndarray, share: float) -> np.ndarray:
+    """Takes columns, those with the fewest new categories first, while few rows are flagged."""
+    is_closed, flagged = np.zeros(is_new.shape[1], bool), np.zeros(len(is_new), bool)
+    for index in np.argsort(is_new.sum(axis=0), kind="stable"):
+        flagged |= is_new[:, index]
+        is_closed[index] = flagged.mean() <= share
+    return is_closed
+
+
+def _level_shares(codes: np.ndarray) -> np.ndarray:
+    # One more than was seen, since a boolean has two levels even if training saw only one.
+    width = codes.max(initial=0) + 2 - MISSING
+    counts = [np.bincount(column, minlength=width) for column in codes.T - MISSING]
+    return np.reshape(counts, (-1, width)) / len(codes)
+
+
+_MAX_NAMED, _MAX_TOGETHER = 8, 3
+_MAX_CHARACTERS = 60
+
+
+def rarities(encoder: TableEncoder, limits: ColumnLimits, values: TableValues) -> tf.Tensor:
+    """Says how unusual each cell is by itself, in squared standard deviations."""
+    centres = np.array([column.centre for column in encoder.measured])
+    scales = np.array([column.scale for column in encoder.measured])
+    standard = tf.cast((values.numbers - centres) / scales, "float32")
+    standard = tf.where(tf.math.is_nan(standard), 2.0, standard)
+    return tf.square(tf.concat([standard, limits.rarities(values)], axis=1))
+
+
+def blamed_cells(distances: tf.Tensor, oddness: tf.Tensor, unfamiliar: tf.Tensor) -> tf.Tensor:
+    """Picks the cells that break their limits or, in a row with none, its few oddest."""
+    broken = distances > 1
+    top = tf.math.top_k(oddness, min(_MAX_TOGETHER, oddness.shape[1])).values
+    oddest = oddness >= tf.maximum(top[:, -1:], top[:, :1] / 3)
+    return tf.where(tf.reduce_any(broken, 1, keepdims=True), broken, oddest & unfamiliar[:, None])
+
+
+def in_words(
+    encoder: TableEncoder,
+    limits: ColumnLimits,
+    cells: Mapping[str, Any],
+    values: TableValues,
+    distances: tf.Tensor,
+    blamed: tf.Tensor,
+) -> tf.Tensor:
+    """Gives a text for each row that names its blamed cells, the farthest first."""
+    rank = tf.where(blamed, distances, -1.0)
+    ranks, columns = tf.math.top_k(rank, min(_MAX_NAMED, rank.shape[1]))
+    rows, places = tf.unstack(tf.where(ranks >= 0), axis=1)
+    columns = tf.gather_nd(columns, tf.stack([rows, places], axis=1))
+    chosen = tf.stack([tf.cast(rows, "int32"), columns], axis=1)
+
+    names = tf.gather([column.name for column in encoder.read_order], columns)
+    notes = tf.gather(_notes(encoder, limits), columns)
+    is_broken = tf.gather_nd(distances, chosen) > 1
+    held = " = " + _shown(encoder, cells, values, chosen) + tf.where(is_broken, notes, "")
+    phrases = names + tf.where(tf.gather_nd(limits.gaps(values), chosen), " is missing", held)
+    by_row = tf.RaggedTensor.from_value_rowids(phrases, rows, tf.shape(rank, "int64")[0])
+    text = tf.strings.reduce_join(by_row, axis=1, separator="; ")
+
+    others = tf.math.count_nonzero(blamed, axis=1) - _MAX_NAMED
+    text += tf.where(others > 0, "; and " + tf.strings.as_string(others) + " more", "")
+    is_mix = (ranks[:, 0] >= 0) & (ranks[:, 0] <= 1)
+    return tf.where(is_mix, "an unusual row, above all: " + text, text)
+
+
+def _notes(encoder: TableEncoder, limits: ColumnLimits) -> list[str]:
+    """Gives the words for a value that breaks each column's limits."""
+    ranges = zip(encoder.measured, limits.low, limits.high, strict=True)
+    of_measured = [
+        f" (training had {low:.6g} to {high:.6g})" if column.kind == "number" else " (out of range)"
+        for column, low, high in ranges
+    ]
+    return of_measured + [" (never seen)"] * len(encoder.coded)
+
+
+def _shown(
+    encoder: TableEncoder, cells: Mapping[str, Any], values: TableValues, chosen: tf.Tensor
+) -> tf.Tensor:
+    """Spells the cells at the `chosen` pairs of row and column."""
+    kinds = np.array([column.kind for column in encoder.read_order])
+    numbers = tf.concat([values.numbers, tf.cast(values.codes, "float64")], axis=1)
+    numbers, kind = tf.gather_nd(numbers, chosen), tf.gather(kinds, chosen[:, 1])
+    shown = tf.strings.as_string(numbers, shortest=True)
+    if texts := [cells[c.name] for c in encoder.read_order if c.kind != "number"]:
+        # The number columns come first, and have no text.
+        among_texts = tf.maximum(chosen - [0, np.sum(kinds == "number")], 0)
+        text = cell_text.unpadded(tf.gather_nd(tf.stack(texts, axis=1), among_texts))
+        text = tf.strings.unicode_transcode(text, "UTF-8", "UTF-8")
+        text = tf.strings.substr(text, 0, _MAX_CHARACTERS, unit="UTF8_CHAR")
+        shown = tf.where(kind == "number", shown, text)
+    return tf.where(kind == "boolean", tf.where(numbers == 0, "true", "false"), shown)

@@ -1,0 +1,51 @@
+import keras
+import numpy as np
+import pytest
+from scipy import stats
+from scipy.special import softmax
+
+from keras_lbd.models import mlp_classifier, vae
+from keras_lbd.models.engine.entropy_control import log_weight_change, overconfidence, softened_nlls
+from keras_lbd.models.likelihoods.categorical import Categorical
+from keras_lbd.models.likelihoods.regression import Gaussian
+
+RANDOM = np.random.default_rng(0)
+
+
+@pytest.mark.parametrize("temperature", [0.8, 1.4])
+def test_it_finds_the_temperature_that_made_the_targets(temperature):
+    logits = np.float32(2 * RANDOM.normal(size=(20_000, 3)))
+    y = (softmax(logits / temperature, axis=1).cumsum(1) < RANDOM.random((20_000, 1))).sum(1)
+    means = np.zeros((20_000, 1), "float32")
+    values = np.float32(stats.norm(0, temperature).rvs(20_000, RANDOM))
+    for likelihood, outputs, targets in ((Categorical(), logits, y), (Gaussian(), means, values)):
+        likelihood.build(outputs.shape)
+        nlls = np.asarray(softened_nlls(outputs[None], likelihood, targets, 1.1))
+        assert overconfidence(nlls) == pytest.approx(np.log(temperature / 1.1), abs=0.06)
+
+
+def test_a_calibrated_model_keeps_its_dropout_only_if_little_is_left():
+    assert log_weight_change(-0.1, highest_rate=0.2) < 0
+    assert log_weight_change(-0.1, highest_rate=0.01) > 0
+    assert log_weight_change(-0.3, highest_rate=0.01) < 0
+    assert log_weight_change(0.5, highest_rate=0.49) == 0
+
+
+@pytest.mark.slow
+def test_memorising_noise_raises_the_weight_which_is_saved(tmp_path):
+    x, y = RANDOM.normal(size=(400, 20)), RANDOM.integers(3, size=400)
+    model = mlp_classifier(20, 3, hidden=(64,), rate=0.05, entropy_weight="auto")
+    model.compile(optimizer=keras.optimizers.Adam(0.01))
+    with pytest.raises(ValueError, match="steered by held-out rows"):
+        model.fit(x, y, verbose=0)
+    history = model.fit(x, y, batch_size=5, epochs=4, validation_split=0.2, verbose=0).history
+    assert history["entropy_weight"][-1] > 8
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert loaded.entropy_weight == "auto"
+    assert float(loaded._kl()) == pytest.approx(float(model._kl()))
+
+
+def test_an_autoencoder_needs_a_number():
+    with pytest.raises(ValueError, match="a number for an autoencoder"):
+        vae(4, entropy_weight="auto")

@@ -1,0 +1,33 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from keras_lbd.training.fit.input_pipeline import augmented, varied
+
+
+def test_half_are_mirrored_half_are_cropped_and_shifts_are_small():
+    ramp = np.tile(np.arange(101, dtype="float32"), (1000, 9, 1))
+    left, middle, right = varied(tf.constant(ramp), [1, 2]).numpy()[:, 4, [10, 50, 90]].T
+    assert np.mean(left > right) == pytest.approx(0.5, abs=0.05)
+    spans = np.abs(left - right)
+    assert np.mean(spans == 80) == pytest.approx(0.5, abs=0.08)
+    assert (spans.min(), spans.max()) == (0.85 * 80, 80)
+    assert set(middle - 50) == set(range(-8, 9))
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (2, 7), (30, 20, 3)])
+def test_no_pixel_is_blended_or_taken_from_another_image(shape):
+    images = np.random.default_rng(0).random((50, *shape), "float32")
+    for before, after in zip(images, varied(tf.constant(images), [1, 2]).numpy(), strict=True):
+        assert after.shape == shape
+        assert np.isin(after, before).all()
+
+
+def test_a_step_gets_the_same_images_after_a_resume():
+    images = np.random.default_rng(0).random((2, 8, 8, 3), "float32")
+    batches = tf.data.Dataset.from_tensors((images, [0, 1])).repeat(3)
+    whole = [x.numpy() for x, _ in augmented(batches, 5, 0)]
+    (resumed, targets), *_ = augmented(batches, 5, 2)
+    np.testing.assert_array_equal(resumed, whole[2])
+    assert list(targets) == [0, 1]
+    assert not np.allclose(whole[1], whole[2])

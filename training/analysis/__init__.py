@@ -1,0 +1,1 @@
+"""Explanations, drift tests and active learning for a trained model."""

@@ -1,0 +1,288 @@
+"""Active learning: which rows to label next, and which labels to check."""
+
+import hashlib
+import logging
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from keras_lbd.models.asking import sketch
+from keras_lbd.models.likelihoods.target_scale import TargetScale
+from keras_lbd.models.predictions import (
+    ClassPrediction,
+    Familiarity,
+    Mixture,
+    both_answers,
+    components_of,
+)
+from keras_lbd.models.predictor import Predictor
+from keras_lbd.models.tabular.encoder import TableEncoder
+from keras_lbd.training.data.dataset import Inputs, take
+from keras_lbd.training.data.new_rows import NewRows
+from keras_lbd.training.data.tables import schema as words
+from keras_lbd.training.data.tables.schema import Schema
+from keras_lbd.training.data.tables.table import name_key
+from keras_lbd.training.data.tables.writing import join_outputs
+from keras_lbd.training.errors import UserError, as_user_error
+from keras_lbd.training.evaluation.heads import Head, heads_of, targets_of
+from keras_lbd.training.evaluation.metrics import figure
+
+
+class Doubt(NamedTuple):
+    """A score for each row, where higher comes first, and what gives one row's reason."""
+
+    scores: np.ndarray
+    words: Callable[[int], str]
+
+
+def margin_score(head: Head, prediction: Any) -> Doubt:
+    """Is highest where two classes tie, or where the networks disagree most about a number."""
+    if not isinstance(prediction, ClassPrediction):
+        mean, spread = prediction.mean, prediction.epistemic_std
+        # As a share of the target's own spread, so that several targets can be weighed.
+        scores = _standardised(prediction)["epistemic_std"] / head.calibration.target_std
+        return Doubt(
+            scores, lambda i: f"the networks disagree: {figure(mean[i])} ± {figure(spread[i])}"
+        )
+    chances = _chances(head, prediction)
+    likeliest = np.argsort(-chances, axis=1)[:, :2]
+    first, second = np.take_along_axis(chances, likeliest, axis=1).T
+
+    def words(row: int) -> str:
+        named = (f"{head.class_names[each]} ({chances[row, each]:.0%})" for each in likeliest[row])
+        return "between " + " and ".join(named)
+
+    return Doubt(1 - (first.astype("float64") - second), words)
+
+
+def suspicion(head: Head, prediction: Any, y: np.ndarray) -> Doubt:
+    """Is the log of how much likelier the model finds its own answer than the label."""
+    if not isinstance(prediction, ClassPrediction):
+        moments, mean = _standardised(prediction), prediction.mean
+        standardised = prediction._target.standardise_array(y)
+        errors = np.abs(prediction._family.score_of(standardised, moments["mean"], moments["std"]))
+        return Doubt(
+            errors**2 / 2,
+            lambda i: (
+                f"labelled {figure(y[i])}, which is {errors[i]:.1f} standard deviations from the "
+                f"model's {figure(mean[i])}"
+            ),
+        )
+    chances, rows, names = _chances(head, prediction), np.arange(len(y)), head.class_names
+    others = chances.copy()
+    others[rows, y] = -1
+    rival = others.argmax(axis=1)
+    return Doubt(
+        np.log(chances[rows, rival] + 1e-30) - np.log(chances[rows, y] + 1e-30),
+        lambda i: (
+            f"labelled {names[y[i]]} ({chances[i, y[i]]:.0%}), and it looks like "
+            f"{names[rival[i]]} ({chances[i, rival[i]]:.0%})"
+        ),
+    )
+
+
+def over_targets(heads: Sequence[Head], doubts: Sequence[Doubt], combine: Any) -> Doubt:
+    """Combines the targets' scores, and gives the reason of the one whose score is highest."""
+    scores = np.nan_to_num(np.stack([doubt.scores for doubt in doubts]), nan=-np.inf)
+
+    def words(row: int) -> str:
+        worst = scores[:, row].argmax()
+        return (f"{heads[worst].name}: " if heads[1:] else "") + doubts[worst].words(row)
+
+    return Doubt(combine(scores, axis=0), words)
+
+
+def _chances(head: Head, prediction: ClassPrediction) -> np.ndarray:
+    mean = prediction.mean
+    return np.asarray(both_answers(mean)) if head.likelihood.has_labels else mean
+
+
+def _standardised(prediction: Any) -> dict[str, np.ndarray]:
+    own = components_of(prediction)
+    mixture = Mixture(own.locations.T, own.scales.T, TargetScale(), own.family)
+    return {name: np.asarray(values) for name, values in mixture.moments().items()}
+
+
+REASON = "selected_because"
+MAX_ROWS = 10_000
+
+
+def check_count(count: Any) -> None:
+    """Refuses a count of rows that is none, or more than anyone labels at once."""
+    is_whole = isinstance(count, int | np.integer) and not isinstance(count, bool)
+    if not (is_whole and 1 <= count <= MAX_ROWS):
+        raise UserError(f"--count must be from 1 to {MAX_ROWS:,}; got {count!r}.")
+
+
+def has_label(cells: pd.DataFrame, about: dict[str, Any]) -> np.ndarray:
+    """Says of each row whether all its targets are filled in."""
+    if not about.get("schema"):
+        return np.zeros(len(cells), bool)
+    schema = Schema.from_json(about["schema"])
+    gaps = ["", *words.MISSING_WORDS, *words.PLACEHOLDER_WORDS, *map(str.lower, schema.missing)]
+    columns = {name_key(name): column for name, column in cells.items()}
+    is_filled = np.ones(len(cells), bool)
+    for part in schema.targets:
+        column = columns.get(name_key(part.target), pd.Series(None, cells.index))
+        text = column.astype(str).str.strip().str.lower()
+        is_class = text.isin([name.lower() for name in part.class_names])  # one may be "unknown"
+        is_filled &= (column.notna() & (is_class | ~text.isin(gaps))).to_numpy()
+    return is_filled
+
+
+class TopK:
+    """Keeps the `size` rows with the highest scores, and of rows with one key only the first.
+
+    Attributes:
+        cells: The rows' own cells, best first.
+        notes: Each one's `score`, `key`, and whatever else was said of it.
+        features: Where each lies, as the network sees it.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self.cells = self.notes = pd.DataFrame()
+        self.features = np.empty((0, 0), "float32")
+
+    def contenders(self, scores: np.ndarray) -> np.ndarray:
+        """Gives the positions of the rows that might stay, so that only they are described."""
+        if len(self.notes) < self._size:
+            return np.arange(len(scores))
+        return np.flatnonzero(scores > self.notes["score"].iloc[-1])
+
+    def add(self, cells: pd.DataFrame, notes: pd.DataFrame, features: np.ndarray) -> None:
+        """Takes more rows."""
+        if len(self.notes):
+            cells = pd.concat([self.cells, cells])
+            notes = pd.concat([self.notes, notes], ignore_index=True)
+            features = np.concatenate([self.features, features])
+        distinct = notes.drop_duplicates("key")
+        best = distinct.sort_values("score", ascending=False, kind="stable").index[: self._size]
+        self.cells, self.features = cells.iloc[best], features[best]
+        self.notes = notes.iloc[best].reset_index(drop=True)
+
+
+_MAX_DIMENSIONS, _ITERATIONS = 32, 10
+
+
+def diverse_subset(features: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Clusters rows that come best first, and picks the most central row of each cluster.
+
+    Returns:
+        The positions of `count` rows, in order, and how many rows each stands for.
+    """
+    # scikit-learn is slow to import, and predicting has no use for it.
+    from sklearn.cluster import KMeans, kmeans_plusplus
+    from sklearn.decomposition import PCA
+    from sklearn.exceptions import ConvergenceWarning
+
+    if len(features) <= count:
+        return np.arange(len(features)), np.ones(len(features), int)
+    points = np.nan_to_num(features, posinf=0, neginf=0).astype("float64")
+    with (
+        warnings.catch_warnings(action="ignore", category=ConvergenceWarning),
+        np.errstate(all="ignore"),
+    ):
+        if min(points.shape) > _MAX_DIMENSIONS:
+            points = PCA(_MAX_DIMENSIONS, random_state=0).fit_transform(points)
+        start, _ = kmeans_plusplus(points, count, random_state=0, n_local_trials=2)
+        clusters = KMeans(count, init=start, n_init=1, max_iter=_ITERATIONS).fit(points)
+    offsets = np.linalg.norm(points - clusters.cluster_centers_[clusters.labels_], axis=1)
+    central_first = np.argsort(offsets.round(9), kind="stable")
+    _, firsts, sizes = np.unique(clusters.labels_[central_first], True, return_counts=True)
+    stands_for = np.zeros(len(points), int)
+    stands_for[central_first[firsts]] = sizes
+    # A network may see fewer distinct rows than are wanted.
+    stands_for[np.flatnonzero(stands_for == 0)[: count - len(sizes)]] = 1
+    return np.flatnonzero(stands_for), stands_for[stands_for > 0]
+
+
+# The shortlist has so many rows for each that is wanted.
+_FOR_CLASSES, _FOR_NUMBERS = 5, 10
+_LABELLED = 1e6  # is taken off the score of a row that has its label, so that it comes last
+_log = logging.getLogger(__name__)
+
+
+def rows_to_label(model: Predictor, new: NewRows, count: int) -> pd.DataFrame:
+    """Shortlists the most uncertain distinct rows, and picks `count` that differ."""
+    heads, start = _checked_heads(model), 0
+    has_classes = all(head.class_names for head in heads)
+    shortlist = TopK(count * (_FOR_CLASSES if has_classes else _FOR_NUMBERS))
+    for cells, x in new.chunks():
+        parts, features = _sketched(model, x)
+        doubt = over_targets(heads, list(map(margin_score, heads, parts)), np.mean)
+        is_labelled = has_label(cells, model.metadata)
+        scores = doubt.scores - _LABELLED * is_labelled
+        if len(rows := shortlist.contenders(scores)):
+            notes = _notes(doubt, parts[0], rows).assign(
+                score=scores[rows],
+                row=start + rows,
+                key=_keys(model, take(x, rows)),
+                is_labelled=is_labelled[rows],
+            )
+            shortlist.add(cells.iloc[rows], notes, features[rows])
+        start += len(cells)
+
+    # A pool that is labelled throughout is one for trying the method out.
+    candidates = int((~shortlist.notes["is_labelled"]).sum()) or len(shortlist.notes)
+    if candidates < count:
+        _log.warning(f"There are only {candidates:,} distinct rows to label, so all are chosen.")
+    chosen, sizes = diverse_subset(shortlist.features[:candidates], count)
+    notes = shortlist.notes.iloc[chosen]
+    alike = [f"; stands for {size:,} unsure rows like it" if size > 1 else "" for size in sizes]
+    return _written(shortlist.cells.iloc[chosen], notes.assign(reason=notes["reason"] + alike))
+
+
+def labels_to_check(model: Predictor, new: NewRows, count: int) -> pd.DataFrame:
+    """Lists the `count` rows whose labels the model believes least, worst first."""
+    heads, shortlist = _checked_heads(model), TopK(count)
+    names = [str(name) for name in heads[0].class_names]  # a user's own model may have none
+    new = replace(new, about={"class_names": names} | new.about)
+    for cells, places, labelled in new.labelled_chunks():
+        parts, features = _sketched(model, labelled.x)
+        suspicions = list(map(suspicion, heads, parts, targets_of(model, labelled.y)))
+        doubt = over_targets(heads, suspicions, np.max)
+        if len(rows := shortlist.contenders(doubt.scores)):
+            notes = _notes(doubt, parts[0], rows)
+            notes = notes.assign(score=doubt.scores[rows], row=places[rows], key=places[rows])
+            shortlist.add(cells.iloc[rows], notes, features[rows, :0])
+    if not len(shortlist.notes):
+        raise UserError("--wrong-labels needs rows with labels, and none of these has one.")
+    return _written(shortlist.cells, shortlist.notes)
+
+
+def _checked_heads(model: Predictor) -> list[Head]:
+    if not all(part.has_one_answer for part in model.likelihood.parts()):
+        raise UserError(
+            "`lbd select` is for a classifier or regressor with one answer for each row and "
+            "target, which this model is not."
+        )
+    return heads_of(model)
+
+
+def _sketched(model: Predictor, x: Inputs) -> tuple[list[Any], np.ndarray]:
+    with as_user_error():
+        prediction, features = sketch(model, x)
+    return model.likelihood.split(prediction), features
+
+
+def _notes(doubt: Doubt, judged: Familiarity, rows: np.ndarray) -> pd.DataFrame:
+    reasons = pd.Series(map(doubt.words, rows), dtype=str)
+    if judged.unfamiliar is not None:
+        reasons += np.where(judged.unfamiliar[rows], "; unlike the training rows", "")
+    return pd.DataFrame({"reason": reasons})
+
+
+def _keys(model: Predictor, x: Any) -> list[bytes]:
+    """Gives equal rows equal keys. A table's are encoded first, so spelling makes no difference."""
+    inputs = np.asarray(model.encoder.encode(x) if isinstance(model.encoder, TableEncoder) else x)
+    # Adding 0 turns -0.0 into 0.0, whose bytes differ.
+    return [hashlib.sha256(row + 0).digest() for row in np.ascontiguousarray(inputs)]
+
+
+def _written(cells: pd.DataFrame, notes: pd.DataFrame) -> pd.DataFrame:
+    return join_outputs(cells, {"row": notes["row"].to_numpy(), REASON: notes["reason"].to_numpy()})

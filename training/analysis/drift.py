@@ -1,0 +1,407 @@
+"""Tests whether a batch of rows still looks like the training rows."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from itertools import pairwise
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import scipy  # which loads `stats` only when it is used
+
+from keras_lbd.models.encoders import Encoder
+from keras_lbd.models.tabular.columns import ColumnEncoding
+from keras_lbd.models.tabular.encoder import TableEncoder, TableValues
+from keras_lbd.models.tabular.vocabulary import MISSING, gap_code
+from keras_lbd.training.data.dataset import Inputs
+from keras_lbd.training.data.tables.schema import MIN_CATEGORY_ROWS
+from keras_lbd.training.evaluation.plots import Axes, Figure, blank_figure, plain
+
+GAP, OTHER = "(missing)", "(other)"
+
+_BINS = 20
+_MAX_LEVELS = 200  # fewer than the encoder tells apart
+
+
+class Levels(NamedTuple):
+    """A column of categories. The first two names are `GAP` and `OTHER`."""
+
+    codes: np.ndarray
+    names: Sequence[str]
+
+
+Cells = np.ndarray | Levels  # numbers with NaN for missing, text, or coded categories
+
+
+@dataclass(frozen=True)
+class Histogram:
+    """Its first cell counts missing values.
+
+    Attributes:
+        edges: For numbers, where each later cell ends; the last cell is open.
+        levels: For categories, the cells' names: `GAP`, `OTHER`, and then the commonest.
+        ignored: Categories that are in no cell.
+        total, spread: For numbers, their sum, and the standard deviation in training.
+    """
+
+    counts: Sequence[int]
+    edges: Sequence[float] = ()
+    levels: Sequence[str] = ()
+    ignored: Sequence[str] = ()
+    total: float = 0.0
+    spread: float = 0.0
+
+    @classmethod
+    def of(cls, cells: Cells) -> Self:
+        """Chooses cells that suit these values, and counts them."""
+        if isinstance(cells := _coded(cells), Levels):
+            return cls._of_levels(cells)
+        present = cells[np.isfinite(cells)]
+        edges = _edges(present) if len(present) else [0.0]
+        spread = float(present.std()) if len(present) else 0.0
+        return cls([0] * (len(edges) + 2), edges, spread=spread).plus(cells)
+
+    @classmethod
+    def _of_levels(cls, cells: Levels) -> Self:
+        """A new row's category is rare if it has under `least` training rows.
+
+        A training row's own does not count towards that, so categories of exactly `least` rows
+        are rare in training and not in a batch. Without this, a long tail would always drift.
+        """
+        gaps, unseen, *counts = np.bincount(cells.codes, minlength=len(cells.names)).tolist()
+        least = 1 + (sorted(counts)[-_MAX_LEVELS] if len(counts) >= _MAX_LEVELS else 0)
+        if unseen:  # the encoder has merged the categories that are too rare to store
+            least = max(least, MIN_CATEGORY_ROWS)
+        by_name = dict(zip(cells.names[2:], counts, strict=True))
+        common = {name: count for name, count in by_name.items() if count > least}
+        rare = unseen + sum(counts) - sum(common.values())
+        ignored = [name for name, count in by_name.items() if count == least]
+        return cls([gaps, rare, *common.values()], levels=[GAP, OTHER, *common], ignored=ignored)
+
+    def emptied(self) -> Self:
+        """Gives the same cells with nothing in them."""
+        return replace(self, counts=[0] * len(self.counts), total=0.0)
+
+    def plus(self, cells: Cells) -> Self:
+        """Counts more values."""
+        total = self.total
+        if isinstance(cells := _coded(cells), Levels):
+            places = dict.fromkeys(self.ignored, len(self.counts))
+            places |= {name: place for place, name in enumerate(self.levels) if place > 1}
+            found = np.array([0, 1, *(places.get(name, 1) for name in cells.names[2:])])[
+                cells.codes
+            ]
+        else:
+            found = np.where(np.isnan(cells), 0, 1 + np.searchsorted(self.edges, cells))
+            total += float(cells[np.isfinite(cells)].sum())
+        counts = np.bincount(found, minlength=len(self.counts))[: len(self.counts)]
+        return replace(self, counts=(counts + self.counts).tolist(), total=total)
+
+    def merged(self, kept: np.ndarray) -> Self:
+        """Keeps only the edges at those places."""
+        counts = np.add.reduceat(self.counts, [0, 1, *(kept + 2)])
+        return replace(self, counts=counts.tolist(), edges=np.take(self.edges, kept).tolist())
+
+    @property
+    def shares(self) -> np.ndarray:
+        """Gives each cell's share of the rows."""
+        return np.divide(self.counts, max(sum(self.counts), 1))
+
+    @property
+    def mean(self) -> float | None:
+        """Gives the mean of the numbers, if there are any."""
+        present = sum(self.counts[1:])
+        return self.total / present if self.edges and present else None
+
+    @property
+    def labels(self) -> list[str]:
+        """Names each cell."""
+        if self.levels:
+            return list(self.levels)
+        inner = (f"{low:.4g} to {high:.4g}" for low, high in pairwise(self.edges))
+        return [GAP, f"below {self.edges[0]:.4g}", *inner, f"above {self.edges[-1]:.4g}"]
+
+
+def _coded(cells: Cells) -> Cells:
+    if isinstance(cells, Levels):
+        return cells
+    if cells.dtype.kind != "U":
+        return cells.astype("float64")
+    names, codes = np.unique(cells, return_inverse=True)
+    return Levels(codes + 2, [GAP, OTHER, *names.tolist()])
+
+
+def _edges(values: np.ndarray) -> list[float]:
+    """Cuts between values, never at one, so that rounding moves no row to another cell."""
+    distinct, counts = np.unique(values, return_counts=True)
+    tolerance = 1e-5 * (np.abs(distinct).max() or 1)
+    steps = np.diff(distinct) if len(distinct) > 1 else [2 * tolerance]
+    cuts = np.concatenate([distinct[:1] - steps[0], distinct, distinct[-1:] + steps[-1]])
+    cuts = (cuts[:-1] + cuts[1:]) / 2  # the one before each value, and one after the last
+    quantiles = np.quantile(values, np.linspace(0, 1, _BINS + 1)[1:], method="lower")
+    after_quantiles = np.searchsorted(distinct, quantiles) + 1
+    before_common = np.flatnonzero(counts > max(len(values) / _BINS, 1))
+    return np.unique(cuts[[0, *after_quantiles, *before_common]]).tolist()
+
+
+_MIN_ROWS, _MAX_SKEW = 20, 0.05  # for a sum of ranks to be normal far into its tails
+_SHIFT_PART, _SPREAD_PART, _CELLS_PART = 0.5, 0.2, 0.3  # of a column's chance of a false alarm
+
+
+def p_value(training: Histogram, batch: Histogram) -> float:
+    """Tests for a change in any one cell and, for numbers, in their level and their spread."""
+    old, new = np.array(training.counts), np.array(batch.counts)
+    if training.levels:
+        return exact_p_value(old, old.sum(), new, new.sum())
+    pooled = (old + new)[1:]
+    ranks = (np.cumsum(pooled) - pooled / 2) / max(pooled.sum(), 1)
+    return min(
+        _rank_p_value(old[1:], new[1:], ranks) / _SHIFT_PART,
+        _rank_p_value(old[1:], new[1:], np.abs(ranks - 0.5)) / _SPREAD_PART,
+        exact_p_value(_with_tails(old), old.sum(), _with_tails(new), new.sum()) / _CELLS_PART,
+        1.0,
+    )
+
+
+def exact_p_value(old: np.ndarray, old_rows: int, new: np.ndarray, new_rows: int) -> float:
+    """Runs Fisher's test on each count, both ways, with Bonferroni's correction."""
+    drawn = old_rows + new_rows, old + new, old_rows
+    tails = np.minimum(
+        scipy.stats.hypergeom.cdf(old, *drawn), scipy.stats.hypergeom.sf(old - 1, *drawn)
+    )
+    return float(np.minimum(2 * len(old) * np.nan_to_num(tails, nan=1).min(), 1))
+
+
+def more_often_p_value(old: int, old_rows: int, new: int, new_rows: int) -> float:
+    """Runs Fisher's test of whether a thing has become commoner."""
+    return float(scipy.stats.hypergeom.cdf(old, old_rows + new_rows, old + new, old_rows))
+
+
+def holm(p_values: Sequence[float]) -> np.ndarray:
+    """Corrects p-values for their number, whatever their dependence."""
+    order = np.argsort(p_values)
+    stepped = np.array(p_values)[order] * np.arange(len(order), 0, -1)
+    return np.minimum(np.maximum.accumulate(stepped), 1)[np.argsort(order)]
+
+
+def _with_tails(counts: np.ndarray) -> np.ndarray:
+    """Adds, to the single cells, the number of values up to each edge."""
+    return np.concatenate([counts, np.cumsum(counts[1:])[1:-2]])
+
+
+def _rank_p_value(old: np.ndarray, new: np.ndarray, scores: np.ndarray) -> float:
+    """Compares the two mean scores. With ranks as scores, this is the Mann-Whitney test."""
+    fewer, rows = min(old.sum(), new.sum()), old.sum() + new.sum()
+    if fewer < _MIN_ROWS:
+        return 1.0
+    scores = scores - np.average(scores, weights=old + new)
+    variance, third = (np.average(scores**power, weights=old + new) for power in (2, 3))
+    if variance < 1e-12 or abs(third) / variance**1.5 > _MAX_SKEW * math.sqrt(fewer):
+        return 1.0
+    error = math.sqrt(variance * old.sum() * new.sum() / (rows - 1))
+    return float(2 * scipy.stats.norm.sf(abs(new @ scores) / error))
+
+
+@dataclass(frozen=True)
+class Reference:
+    """Histograms by name.
+
+    Attributes:
+        columns: Those of the inputs, over the training rows.
+        answers: Those of the predictions and of novelty, over the first network's held-out rows.
+        judged_rows: How many held-out rows set the novelty threshold.
+        untested: The columns that tell the time, which always drift.
+    """
+
+    columns: dict[str, Histogram]
+    answers: dict[str, Histogram]
+    judged_rows: int
+    untested: list[str]
+
+    @classmethod
+    def of(
+        cls,
+        columns: Mapping[str, Cells],
+        answers: Mapping[str, Cells],
+        judged_rows: int,
+        untested: list[str],
+    ) -> Self:
+        """Summarises the values."""
+        of_columns = {name: Histogram.of(cells) for name, cells in columns.items()}
+        of_answers = {name: Histogram.of(cells) for name, cells in answers.items()}
+        return cls(of_columns, of_answers, judged_rows, untested)
+
+    def to_text(self) -> str:
+        """Gives JSON."""
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_text(cls, text: str) -> Self:
+        """Reads what `to_text` gave."""
+        stored = json.loads(text)
+        for part in ("columns", "answers"):
+            stored[part] = {name: Histogram(**each) for name, each in stored[part].items()}
+        return cls(**stored)
+
+
+# A model meets every batch with the same sample of training rows, which may be an unlucky one.
+# At this level, false alarms stay under 5% for nearly every model, and not just on average.
+FALSE_ALARMS = 0.01
+
+_MIN_NOTED_SHIFT = 0.1  # in standard deviations
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One test. Its p-value is corrected for the number of tests."""
+
+    name: str
+    is_column: bool
+    training: Histogram
+    batch: Histogram
+    p_value: float
+
+    @property
+    def drifted(self) -> bool:
+        """Whether the change is more than chance."""
+        return self.p_value < FALSE_ALARMS
+
+    @property
+    def effect(self) -> float:
+        """Gives the largest change in the share of rows in one cell, or below one value."""
+        change = self.batch.shares - self.training.shares
+        below = np.cumsum(change[1:]) if self.training.edges else np.empty(0)
+        return float(np.abs([*change, *below]).max())
+
+    @property
+    def shift(self) -> float | None:
+        """Gives the change in the mean, in standard deviations of the training rows."""
+        if self.training.mean is None or self.batch.mean is None or not self.training.spread:
+            return None
+        return (self.batch.mean - self.training.mean) / self.training.spread
+
+    @property
+    def change(self) -> str:
+        """Says what changed most."""
+        old, new = self.training.shares, self.batch.shares
+        cell = int(np.abs(new - old).round(6).argmax())
+        if cell and self.shift is not None and abs(self.shift) >= _MIN_NOTED_SHIFT:
+            return f"mean {self.training.mean:.5g} -> {self.batch.mean:.5g} ({self.shift:+.1f} sd)"
+        return f"{self.training.labels[cell]}: {old[cell]:.1%} -> {new[cell]:.1%}"
+
+    def to_json(self) -> dict[str, Any]:
+        """Gives what `--json` shows of it."""
+        names = ("name", "is_column", "drifted", "p_value", "effect", "shift", "change")
+        return {name: getattr(self, name) for name in names}
+
+
+class Comparison:
+    """A batch beside the training rows. Its memory does not grow with the batch."""
+
+    def __init__(self, reference: Reference) -> None:
+        self.reference = reference
+        self._columns = {name: each.emptied() for name, each in reference.columns.items()}
+        self._answers = {name: each.emptied() for name, each in reference.answers.items()}
+
+    def add(self, columns: Mapping[str, Cells], answers: Mapping[str, Cells]) -> None:
+        """Counts a chunk of rows."""
+        self._columns = {name: each.plus(columns[name]) for name, each in self._columns.items()}
+        self._answers = {name: each.plus(answers[name]) for name, each in self._answers.items()}
+
+    def findings(self, rows: int, flagged: int, usual_share: float) -> list[Finding]:
+        """Tests everything, given how many rows were unfamiliar. Large drifts come first."""
+        reference = self.reference
+        tests = [(name, True, old, self._columns[name]) for name, old in reference.columns.items()]
+        tests += [
+            (name, False, old, self._answers[name]) for name, old in reference.answers.items()
+        ]
+        p_values = [p_value(old, new) for _, _, old, new in tests]
+
+        # The networks of an ensemble differ a little in their share, hence twice the usual one.
+        judged = reference.judged_rows
+        allowed = math.ceil(min(2 * usual_share, (1 + usual_share) / 2) * judged)
+        p_values.append(more_often_p_value(allowed, judged, flagged, rows))
+        usual = _flagged(round(usual_share * 10**6), 10**6)
+        tests.append(("unfamiliar", False, usual, _flagged(flagged, rows)))
+
+        corrected = holm(p_values).tolist()
+        found = [Finding(*test, p) for test, p in zip(tests, corrected, strict=True)]
+        return sorted(found, key=lambda each: (not each.drifted, -each.effect))
+
+
+def _flagged(flagged: int, rows: int) -> Histogram:
+    return Histogram([flagged, rows - flagged], levels=["flagged", "familiar"])
+
+
+Columns = dict[str, np.ndarray | Levels]
+
+_MAX_FEATURES, _MAX_CHANNELS = 5000, 4
+
+
+def columns_of(x: Inputs, encoder: Encoder | None, values: TableValues | None) -> Columns:
+    """Gives a table's columns, a flat array's features, or each image's brightness and contrast."""
+    if isinstance(encoder, TableEncoder) and values is not None:
+        numbers = zip(encoder.measured, np.asarray(values.numbers).T, strict=True)
+        codes = zip(encoder.coded, np.asarray(values.codes).T, strict=True)
+        columns: Columns = {column.name: cells for column, cells in numbers}
+        return columns | {column.name: _levels(column, cells) for column, cells in codes}
+    x = np.asarray(x)
+    if x.ndim <= 2 and x[0].size <= _MAX_FEATURES:
+        return {f"feature {index}": cells for index, cells in enumerate(x.reshape(len(x), -1).T)}
+    flat = x.reshape(len(x), -1)
+    # Row by row, so that a large batch of bytes is never all turned into floats.
+    columns = {"brightness": flat.mean(1, "float64"), "contrast": np.array(list(map(np.std, flat)))}
+    if x.ndim > 2 and 1 < x.shape[-1] <= _MAX_CHANNELS:
+        means = x.reshape(len(x), -1, x.shape[-1]).mean(1, "float64")
+        columns |= {f"channel {index}": cells for index, cells in enumerate(means.T)}
+    return columns
+
+
+def _levels(column: ColumnEncoding, codes: np.ndarray) -> Levels:
+    names = [GAP, OTHER, *(level[0] for level in column.levels)]
+    return Levels(np.where(codes == gap_code(column), 0, codes - MISSING), names)
+
+
+_MAX_PANELS, _PANELS_ACROSS = 6, 3
+_MAX_BARS = 9
+
+
+def worst_columns(findings: Sequence[Finding]) -> Figure:
+    """Sets the batch beside the training rows, for the first few findings."""
+    shown = sorted(findings, key=lambda each: (not each.drifted, not each.is_column))[:_MAX_PANELS]
+    down, across = math.ceil(len(shown) / _PANELS_ACROSS), min(len(shown), _PANELS_ACROSS)
+    figure = blank_figure(figsize=(4.2 * across, 3.2 * down + 0.5), dpi=110, layout="constrained")
+    for number, finding in enumerate(shown, start=1):
+        _draw(figure.add_subplot(down, across, number), finding)
+    handles, labels = figure.axes[0].get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside upper center", ncols=2, frameon=False)
+    return figure
+
+
+def _draw(axes: Axes, finding: Finding) -> None:
+    from matplotlib.ticker import PercentFormatter
+
+    labels, old, new = _bars(finding)
+    places = np.arange(len(labels))
+    axes.barh(places - 0.2, old, 0.4, color="darkgrey", label="training rows")
+    axes.barh(places + 0.2, new, 0.4, color="tab:blue", label="this batch")
+    axes.set_yticks(places, [plain(label[:24]) for label in labels], fontsize="small")
+    axes.invert_yaxis()
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    verdict, colour = ("drifted", "tab:red") if finding.drifted else ("within chance", "black")
+    axes.set_title(f"{plain(finding.name[:28])}: {verdict}", color=colour, fontsize="medium")
+    axes.set_xlabel("share of rows")
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def _bars(finding: Finding) -> tuple[list[str], np.ndarray, np.ndarray]:
+    """Picks the categories that changed most, or merges a number's cells into fewer."""
+    training, batch = finding.training, finding.batch
+    if training.edges:
+        kept = np.unique(np.linspace(0, len(training.edges) - 1, _MAX_BARS - 3).round().astype(int))
+        training, batch = training.merged(kept), batch.merged(kept)
+    old, new = training.shares, batch.shares
+    cells = np.sort(np.argsort(-np.abs(new - old), kind="stable")[:_MAX_BARS])
+    cells = cells[(old + new)[cells] > 0]
+    return [training.labels[cell] for cell in cells], old[cells], new[cells]

@@ -1,0 +1,407 @@
+"""Which columns a model goes by, why it answered as it did, and where it is weak."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from keras_lbd.models.asking import input_shape_of
+from keras_lbd.models.by_column import ByColumn
+from keras_lbd.models.posthoc.background import features_by_column
+from keras_lbd.models.predictions import both_answers
+from keras_lbd.models.predictor import Predictor
+from keras_lbd.models.tabular.encoder import TableEncoder
+from keras_lbd.models.tabular.vocabulary import gap_code
+from keras_lbd.training.analysis import shapley
+from keras_lbd.training.analysis.shapley import number_text
+from keras_lbd.training.data.dataset import Inputs, Rows, take
+from keras_lbd.training.errors import UserError
+from keras_lbd.training.evaluation.diagnostics import SUBSET_SIGNIFICANCE, falls_short
+from keras_lbd.training.evaluation.heads import Head, heads_of
+from keras_lbd.training.evaluation.metrics import Weights, average, effective_rows
+
+MAX_ARRAY_FEATURES = 255  # an array with more is taken for an image
+
+
+@dataclass(frozen=True)
+class Cells:
+    """One column of some rows.
+
+    Attributes:
+        shown: The cells as they were read: numbers with NaN for missing, or else text.
+        order: For numbers, dates and times, a number that ranks each. A category has none.
+    """
+
+    shown: np.ndarray
+    order: np.ndarray | None
+    keeps_case: bool = False
+
+    def levels(self) -> pd.Series:
+        """Returns a category's cells in one spelling for each level."""
+        return pd.Series(self.shown) if self.keeps_case else pd.Series(self.shown).str.lower()
+
+    def text(self, row: int) -> str:
+        """Writes one cell for a reader."""
+        cell = self.shown[row]
+        if isinstance(cell, str):
+            return cell or "missing"
+        return "missing" if np.isnan(cell) else number_text(cell)
+
+
+def has_columns(model: Predictor) -> bool:
+    """Says whether the model takes a table or a short flat row, and gives plain answers."""
+    shape = input_shape_of(model)
+    is_flat = len(shape) == 1 and (shape[0] or np.inf) <= MAX_ARRAY_FEATURES
+    is_flat = is_flat and model._input_specs().dtype.is_floating
+    is_plain = all(part.has_one_answer for part in model.likelihood.parts())
+    return is_plain and (isinstance(model.encoder, TableEncoder) or is_flat)
+
+
+class Columns:
+    """The columns of one model.
+
+    Attributes:
+        names: The user's names, or `feature 0`, `feature 1`, ... for an array.
+        owners: For each encoded feature, the number of its column.
+    """
+
+    def __init__(self, model: Predictor) -> None:
+        if not has_columns(model):
+            raise UserError(
+                "Only a classifier or regressor of tables, or of flat rows with up to "
+                f"{MAX_ARRAY_FEATURES} features, has columns to explain it by."
+            )
+        self._model, self._table = model, None
+        if isinstance(model.encoder, TableEncoder):
+            self._table = model.encoder
+            self.names = [column.name for column in self._table.read_order]
+            self.owners = self._table.owners()
+        else:
+            self.owners = np.arange(input_shape_of(model)[0])
+            self.names = [f"feature {index}" for index in self.owners]
+
+    def networks(self) -> list[ByColumn]:
+        """Gives each of the model's networks, ready for many passes."""
+        model, columns = self._model, features_by_column(self.owners)
+        return [ByColumn(x, columns, model.calibration) for x in getattr(model, "members", [model])]
+
+    def features(self, x: Inputs) -> np.ndarray:
+        """Encodes the rows as the networks take them."""
+        encoder = self._model.encoder
+        return np.asarray(encoder.encode(x) if encoder else x, "float32")
+
+    def described(self) -> list[dict[str, Any]]:
+        """Describes each column as `shapley.cell_text` takes it, in JSON values."""
+        if self._table is None:
+            return [{"name": name, "kind": "number"} for name in self.names]
+        measured = [{"name": x.name, "kind": x.kind} for x in self._table.measured]
+        coded = [
+            {"name": x.name, "kind": x.kind, "gap_code": gap_code(x)} for x in self._table.coded
+        ]
+        return measured + coded
+
+    def values(self, x: Inputs) -> np.ndarray:
+        """Returns `(rows, columns)` of what the model reads: numbers, and the codes of levels."""
+        return np.hstack(self._table.read(x)) if self._table else np.asarray(x, "float64")  # type: ignore[arg-type]
+
+    def cells(self, x: Inputs) -> dict[str, Cells]:
+        """Gives each column's cells."""
+        if self._table is None:
+            each = zip(self.names, np.asarray(x, "float64").T, strict=True)
+            return {name: Cells(cells, cells) for name, cells in each}
+        names = (column.name for column in self._table.measured)
+        orders = dict(zip(names, np.asarray(self._table.read(x).numbers).T, strict=True))  # type: ignore[arg-type]
+        return {
+            c.name: Cells(x[c.name], orders.get(c.name), c.keeps_case)
+            for c in self._table.read_order
+        }
+
+
+_ALIKE = 0.81  # the share of one column's variation that the other explains: a correlation of 0.9
+_ROWS_PER_LEVEL = 10  # with fewer, levels match any column by chance
+_MAX_ROWS, _MAX_CATEGORIES, _MAX_PAIRS = 2000, 100, 5
+
+
+def alike_warnings(cells: Mapping[str, Cells], important: Collection[str]) -> list[str]:
+    """Warns of such pairs, if either of the two matters."""
+    names, shares = _explained(cells)
+    matters = np.isin(names, list(important))
+    is_alike = np.triu(np.maximum(shares, shares.T) >= _ALIKE, 1) & (matters | matters[:, None])
+    pairs = [f"{names[a]!r} and {names[b]!r}" for a, b in np.argwhere(is_alike)]
+    if not pairs:
+        return []
+    more = f"; and {len(pairs) - _MAX_PAIRS} more pairs" if pairs[_MAX_PAIRS:] else ""
+    return [
+        f"These columns are so alike that they mask each other: {'; '.join(pairs[:_MAX_PAIRS])}"
+        f"{more}. Read each pair's importance together, or train with --drop for one of the two."
+    ]
+
+
+def _explained(cells: Mapping[str, Cells]) -> tuple[list[str], np.ndarray]:
+    """Gives the share of each column's variation that each other one explains.
+
+    For numbers that is the squared rank correlation. A category explains by its levels' means.
+    """
+    ranks = pd.DataFrame({k: x.order[:_MAX_ROWS] for k, x in cells.items() if x.order is not None})
+    ranks = ranks.rank(pct=True).fillna(0.5)
+    levels = {
+        name: pd.get_dummies(x.levels()[:_MAX_ROWS]).to_numpy("float32")
+        for name, x in [item for item in cells.items() if item[1].order is None][:_MAX_CATEGORIES]
+    }
+    levels = {k: x for k, x in levels.items() if x.shape[1] * _ROWS_PER_LEVEL <= len(x)}
+    blocks = [
+        *(column.to_numpy("float32")[:, None] for _, column in ranks.items()),
+        *levels.values(),
+    ]
+    if not blocks:
+        return [], np.zeros((0, 0))
+    owners = np.repeat(np.arange(len(blocks)), [block.shape[1] for block in blocks])
+    centred = np.hstack(blocks) - np.hstack(blocks).mean(axis=0)
+    variation = np.maximum(np.bincount(owners, np.square(centred).sum(axis=0)), 1e-9)
+    # Each of these has length 1, and those of one column are at right angles.
+    bases = np.hstack([centred[:, : ranks.shape[1]], *levels.values()])
+    bases /= np.maximum(np.linalg.norm(bases, axis=0), 1e-9)
+    starts = np.flatnonzero(np.diff(owners, prepend=-1))
+    by_column = np.add.reduceat(np.add.reduceat(np.square(bases.T @ centred), starts), starts, 1)
+    shares = by_column / variation
+    # Between two categories, one that is merely finer than the other is not the same.
+    between = slice(ranks.shape[1], None)
+    shares[between, between] = np.minimum(shares[between, between], shares[between, between].T)
+    return [*ranks, *levels], shares
+
+
+_CHUNK_VALUES = 2**24  # rows x columns x shuffles x units, in memory at a time
+_MIN_CHUNK_ROWS, _MAX_SHUFFLES = 50, 5
+
+
+@dataclass(frozen=True)
+class Scored:
+    """One target of the rows, and the module of metrics that scores it."""
+
+    y: np.ndarray
+    metrics: ModuleType
+
+    def losses(self, rows: np.ndarray, answers: np.ndarray) -> np.ndarray:
+        """Scores `(..., rows, outputs)` answers for the chosen rows."""
+        if self.y.dtype.kind == "i" and answers.shape[-1] == 1:
+            answers = np.asarray(both_answers(answers))
+        y = np.broadcast_to(self.y[rows], answers.shape[:-1])
+        return self.metrics.losses(y.ravel(), answers.reshape(y.size, -1)).reshape(y.shape)
+
+
+def permutation_importance(
+    columns: Columns, rows: Rows, targets: Sequence[Scored], chunks: int
+) -> tuple[np.ndarray, np.ndarray, int]:
+    """Gives each column's rise in error, its standard error, and how many rows were used.
+
+    With several targets, the rise is the mean of each one's as a share of its own error. The cost
+    is bounded by `chunks`, each of which takes a fraction of a second.
+    """
+    networks, random = columns.networks(), np.random.default_rng(0)
+    widest = max(
+        networks[0].width, sum(int(x.y.max()) + 1 for x in targets if x.y.dtype.kind == "i")
+    )
+    room = max(_CHUNK_VALUES // (len(columns.names) * widest), _MIN_CHUNK_ROWS)
+    used = random.permutation(len(rows))[: room * chunks]
+    shuffles = int(np.clip(room * chunks // len(used), 1, _MAX_SHUFFLES))
+    parts = [
+        _losses(networks, columns.features(take(rows.x, part)), part, targets, shuffles, random)
+        for part in np.array_split(used, np.ceil(len(used) / room))
+    ]
+    weights = np.ones(len(used)) if rows.weights is None else rows.weights[used]
+    rises = []
+    for target, losses in zip(targets, np.concatenate(parts, axis=-1), strict=True):
+        means = np.average(losses, axis=1, weights=weights)
+        errors = target.metrics.error_of(means)
+        # Each row's share of the rise, in the error's own units.
+        slopes = np.divide(
+            errors - errors[0], means - means[0], where=means != means[0], out=0 * means
+        )
+        unit = max(errors[0], 1e-30) if targets[1:] else 1.0
+        rises.append((slopes[:, None] * (losses - losses[0]))[1:] / unit)
+    by_row, shares = np.mean(rises, axis=0), weights / weights.sum()
+    importance = by_row @ shares
+    return importance, np.sqrt(np.square(by_row - importance[:, None]) @ shares**2), len(used)
+
+
+def _losses(
+    networks: Sequence[ByColumn],
+    features: np.ndarray,
+    rows: np.ndarray,
+    targets: Sequence[Scored],
+    shuffles: int,
+    random: np.random.Generator,
+) -> np.ndarray:
+    """Gives `(targets, 1 + columns, rows)`: as the rows are, and then with each column shuffled."""
+    # The rows are in random order, so a roll shuffles them, and leaves none with its own cell.
+    steps = 1 + random.permutation(max(len(rows) - 1, 1))[:shuffles]
+    totals: list[list[Any]] = [[0.0] * len(targets) for _ in steps]
+    for network in networks:
+        terms = network.terms(features).swapaxes(0, 1)
+        whole = terms.sum(axis=0, keepdims=True)
+        for total, step in zip(totals, steps, strict=True):
+            sums = np.concatenate([whole, whole - terms + np.roll(terms, step, axis=1)])
+            total[:] = map(np.add, total, network.answers(sums))
+    losses = [
+        [
+            target.losses(rows, own / len(networks))
+            for target, own in zip(targets, total, strict=True)
+        ]
+        for total in totals
+    ]
+    return np.mean(losses, axis=0)
+
+
+_MAX_LEVELS, _QUANTILES, _MAX_NAMED = 12, 4, 3
+_MIN_NAMED_ROWS = 3  # a rarer category may identify a person, and slices go on the card
+
+
+@dataclass(frozen=True)
+class Slice:
+    """Some of the rows. `metrics` has their error, and the share that their intervals cover."""
+
+    column: str
+    value: str
+    rows: int
+    metrics: dict[str, float]
+
+
+def slices_of(
+    cells: Mapping[str, Cells],
+    heads: Sequence[Head],
+    targets: Sequence[Scored],
+    predictions: Sequence[Any],
+    weights: Weights,
+) -> list[Slice]:
+    """Scores each slice of each of the columns."""
+    outcomes = []
+    for head, target, prediction in zip(heads, targets, predictions, strict=True):
+        means = prediction.mean.reshape(len(target.y), -1)
+        losses = target.losses(np.arange(len(target.y)), means)
+        covered = target.metrics.covered(target.y, prediction, head.calibration.level)
+        outcomes.append((head, target.metrics, losses, covered))
+
+    def scored(rows: np.ndarray) -> dict[str, float]:
+        found, own = {}, None if weights is None else weights[rows]
+        for head, metrics, losses, covered in outcomes:
+            found[head.named(metrics.ERROR)] = float(metrics.error_of(average(losses[rows], own)))
+            if covered is not None:
+                found[head.named("coverage")] = average(covered[rows], own)
+        return found
+
+    return [
+        Slice(name, value, int(rows.sum()), scored(rows))
+        for name, column in cells.items()
+        for value, rows in _groups(column)
+        if rows.any()
+    ]
+
+
+def slice_warnings(slices: Sequence[Slice], heads: Sequence[Head], weights: Weights) -> list[str]:
+    """Warns of the slices whose coverage is short by more than chance explains."""
+    warnings, significance = [], SUBSET_SIGNIFICANCE / max(len(slices) * len(heads), 1)
+    row_worth = 1 if weights is None else effective_rows(len(weights), weights) / len(weights)
+    for head in heads:
+        name, level = head.named("coverage"), head.calibration.level
+        short = sorted(
+            (each.metrics[name], each.column, each.value)
+            for each in slices
+            if falls_short(
+                each.metrics.get(name, 1), row_worth * each.rows, head.calibration, significance
+            )
+        )
+        if not short:
+            continue
+        where = ", ".join(f"{x:.0%} where {c} is {value}" for x, c, value in short[:_MAX_NAMED])
+        what = "prediction sets" if head.class_names else "intervals"
+        is_constant = head.likelihood.kind in ("gaussian", "student_t")
+        fix = "Try --likelihood heteroscedastic." if is_constant else "Rely on them less there."
+        of_target = f" for {head.name!r}" if head.name else ""
+        warnings.append(f"The {level * 100:g}% {what}{of_target} cover only {where}. {fix}")
+    return warnings
+
+
+def _groups(cells: Cells) -> Iterator[tuple[str, np.ndarray]]:
+    """Names each slice of a column, and says which rows are in it."""
+    if cells.order is None:
+        codes = cells.levels().factorize()[0]
+        counts = np.bincount(codes)
+        commonest = np.argsort(-counts, kind="stable")[:_MAX_LEVELS]
+        named = commonest[counts[commonest] >= _MIN_NAMED_ROWS]
+        for code in named:
+            yield cells.text(int(np.argmax(codes == code))), codes == code
+        yield "any other", ~np.isin(codes, named)
+        return
+    order, is_known = cells.order, ~np.isnan(cells.order)
+    ends = np.unique(order[is_known])
+    if len(ends) > _MAX_LEVELS:
+        shares = np.arange(1, _QUANTILES + 1) / _QUANTILES
+        ends = np.unique(np.quantile(order[is_known], shares, method="inverted_cdf"))
+    for start, end in zip([-np.inf, *ends], ends, strict=False):
+        rows = (start < order) & (order <= end)
+        first, last = (cells.text(int(np.argmax(order == x))) for x in (order[rows].min(), end))
+        yield first if first == last else f"{first} to {last}", rows
+    yield "missing", ~is_known
+
+
+_SLICED_COLUMNS = 5
+_CLEAR = 2  # standard errors above 0, from which a column is taken to matter
+
+
+def explain(
+    model: Predictor, rows: Rows, targets: Sequence[Scored], predictions: Sequence[Any], effort: int
+) -> dict[str, Any]:
+    """Gives JSON values, with the columns in order of their importance.
+
+    Args:
+        rows: Labelled rows that the model was not trained on.
+        targets, predictions: Each output's part of those rows.
+        effort: Bounds the time, at about half a second for each unit.
+    """
+    columns, heads = Columns(model), heads_of(model)
+    importance, errors, used = permutation_importance(columns, rows, targets, effort)
+    order = np.argsort(-importance, kind="stable")
+    names, cells = [columns.names[index] for index in order], columns.cells(rows.x)
+    important = [columns.names[i] for i in order if importance[i] > _CLEAR * errors[i]]
+    sliced = {name: cells[name] for name in (important or names[:1])[:_SLICED_COLUMNS]}
+    slices = slices_of(sliced, heads, targets, predictions, rows.weights)
+    return {
+        "importance": dict(zip(names, importance[order].tolist(), strict=True)),
+        "standard_error": dict(zip(names, errors[order].tolist(), strict=True)),
+        "measure": "relative error" if targets[1:] else targets[0].metrics.ERROR,
+        "rows": used,
+        "slices": list(map(asdict, slices)),
+        "alike": alike_warnings(cells, important),
+        "warnings": slice_warnings(slices, heads, rows.weights),
+    }
+
+
+def reason_columns(
+    model: Predictor, x: Inputs, predictions: Sequence[Any], count: int
+) -> dict[str, np.ndarray]:
+    """Gives `reason_1`, `reason_2`, ... for each output. They explain the likeliest class."""
+    columns, heads = Columns(model), heads_of(model)
+    if (background := model._plain.background) is None:
+        raise UserError(
+            "This model keeps no usual values to explain its answers against. Train it again, or "
+            "for a model of your own, call `calibrate`."
+        )
+    classes = [
+        shapley.likeliest_class(prediction.mean) if head.class_names else None
+        for head, prediction in zip(heads, predictions, strict=True)
+    ]
+    values = shapley.shapley_values(columns.networks(), columns.features(x), background, classes)
+    described, read = columns.described(), columns.values(x)
+
+    def describe_cell(row: int, column: int) -> str:
+        text = x[columns.names[column]][row] if isinstance(x, dict) else ""
+        return shapley.cell_text(described[column], read[row, column], text)
+
+    reasons: dict[str, np.ndarray] = {}
+    for head, own, explained in zip(heads, values, classes, strict=True):
+        sentences = shapley.reason_sentences(own, count, describe_cell, head.class_names, explained)
+        reasons |= head.with_names(sentences)
+    return reasons

@@ -1,1 +1,0 @@
-"""Finds a pretrained network, and embeds a data set's images with it."""

@@ -1,0 +1,330 @@
+"""The one description of a run. The command line makes its flags from these fields."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from functools import partial
+from pathlib import PureWindowsPath
+from typing import Any, Self
+
+from keras_lbd.training.config.fields import (
+    STRATEGIES,
+    Data,
+    Job,
+    Model,
+    Role,
+    Strategy,
+    normalised,
+    setting,
+)
+from keras_lbd.training.config.options import TableOptions, parse_costs
+from keras_lbd.training.errors import UserError, suggest
+
+FORMAT_VERSION = 3
+
+# These are listed here as well as where they are built, to catch a typo before TensorFlow loads.
+ESTIMATORS = ("disarm", "arm", "reinforce")
+OPTIMIZERS = ("adam", "rmsprop", "sgd", "ngd")
+
+_BY_DATA = " By default it suits the data."
+_OWN = Role.NETWORK | Role.BY_MODEL
+
+_of_columns = partial(setting, "Tables", requires=[Data.TABLE, Data.ROWS])
+_of_spelling = partial(
+    setting, "Tables", role=Role.READING, requires=[Data.TABLE], applies_to=[Data.ROWS]
+)
+_of_pairs = partial(setting, "Recommender", requires=[Data.PAIRS])
+_of_latents = partial(setting, "VAE", None, role=_OWN, requires=[Model.LATENT])
+_of_training = partial(setting, "Training", None, role=Role.BY_MODEL)
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    """Everything that decides a run's result. `with_defaults` fills in what is left as None."""
+
+    # fmt: off
+    data: str = setting("", "digits", "", Role.PLACE)
+    test: str | None = setting(
+        "Data", None, "A file of test rows, in place of a held-out fifth.", Role.PLACE
+    )
+    task: str | None = setting(
+        "Data", None, "Overrules the inferred task.",
+        requires=[Data.ROWS], choices=("classification", "regression"),
+    )
+    manual_dir: str | None = setting(
+        "Data", None, "A folder with a TFDS data set's files.", Role.PLACE, applies_to=[Data.TFDS]
+    )
+    ood: str | None = setting(
+        "Data", None, "Other data, to measure how well it is told apart.", Role.PLACE, [Data.ROWS]
+    )
+    ood_manual_dir: str | None = setting(
+        "Data", None, "The same as --manual-dir, for --ood.",
+        Role.PLACE, applies_to=[Data.OTHER_TFDS],
+    )
+    split_seed: int = setting("Data", 0, "Chooses the test rows.", least=0, below=2**31)
+    stream: bool | None = setting(
+        "Data", None, "Train from TFDS or Parquet without loading it. By default, if it is large.",
+        requires=[Data.ROWS, Data.STREAMABLE],
+    )
+    image_size: int | None = setting(
+        "Data", None, "The side to which a folder's images are resized.",
+        requires=[Data.RESIZABLE], least=8, most=512,
+    )
+    group_copies: bool = setting(
+        "Data", True, "Keep copies of an image in one split.",
+        applies_to=[Data.ARRAYS], in_version_1=False,
+    )
+    ignore_label: int | None = setting(
+        "Data", None, "The label of unlabelled pixels.",
+        requires=[Data.ARRAYS], applies_to=[Job.MASKS],
+    )
+
+    target: str | tuple[str, ...] | None = _of_columns(
+        None, "The column to predict. Repeatable.", one_or_more=True
+    )
+    weight: str | None = setting(
+        "Tables", None, "A column that says how much each row counts.",
+        requires=[Data.TABLE, Data.ROWS, Job.COVERAGE],
+    )
+    drop: tuple[str, ...] = _of_columns((), "A column to leave out. Repeatable.")
+    type: tuple[str, ...] = _of_columns(
+        (), "COLUMN=number, category, exact, caseless, boolean, date or time. Repeatable."
+    )
+    missing: tuple[str, ...] = setting(
+        "Tables", (), "A marker for 'missing'. Repeatable.", requires=[Data.TABLE]
+    )
+    split_by: str | None = _of_columns(None, "A time or group column to split by.")
+    encoding: str | None = setting(
+        "Tables", None, "The text encoding, if it is not detected.",
+        Role.READING, applies_to=[Data.TABLE_FILE],
+    )
+    decimal: str | None = _of_spelling(None, "The decimal mark, . or ,")
+    date_order: str | None = _of_spelling(None, "dmy, mdy or ymd.")
+    bins: int | None = setting(
+        "Tables", None, "Quantile bins for each number; 0 for none." + _BY_DATA,
+        Role.BY_MODEL, applies_to=[Job.COLUMNS], least=0, most=256,
+    )
+    pad_rare_categories: bool = setting(
+        "", False, "Keep an idle input for each rare category, so that older checkpoints fit.",
+        applies_to=[Job.COLUMNS],
+    )
+    gates: bool | None = setting(
+        "Tables", None, "Learn how much of each column to keep, from held-out rows.",
+        Role.BY_MODEL, applies_to=[Job.GATES], in_version_1=False,
+    )
+    baselines: bool = setting(
+        "Tables", True, "Also score a linear model and gradient boosting.",
+        Role.UNNAMED, applies_to=[Job.BASELINES],
+    )
+
+    user_column: str | None = _of_pairs(None, "The column of user ids.")
+    item_column: str | None = _of_pairs(None, "The column of item ids.")
+    min_users: int | None = _of_pairs(None, "Leave out items with fewer users." + _BY_DATA, least=1)
+
+    model: str | None = setting("Model", None, "One of `lbd models`." + _BY_DATA, Role.BY_MODEL)
+    hidden: tuple[int, ...] | None = setting(
+        "Model", None, "Widths, such as 64,64." + _BY_DATA, _OWN
+    )
+    activation: str | None = setting("Model", None, "Any Keras activation." + _BY_DATA, _OWN)
+    likelihood: str | None = setting(
+        "Model", None,
+        "For regression: constant noise, noise that varies, outliers or counts. bernoulli is for "
+        "a VAE.",
+        Role.BY_MODEL, [Job.NOISE],
+        choices=("gaussian", "heteroscedastic", "student_t", "negative_binomial", "bernoulli"),
+    )
+    target_transform: str = setting(
+        "Model", "none", "log suits a positive, skewed target, and log1p one with zeros too.",
+        requires=[Job.TARGET_VALUES], choices=("none", "log", "log1p"),
+    )
+    floor_at_zero: bool = setting(
+        "Model", True, "Predict nothing negative for a target that never is, and crowds 0.",
+        applies_to=[Job.TARGET_VALUES], in_version_1=False,
+    )
+
+    prune: float | None = setting(
+        "Model", None, "Learn which units to remove, and remove this share of the weights.",
+        Role.BY_MODEL, [Model.CHAIN], least=0, most=0.999,
+    )
+    backbone: str | None = setting(
+        "Images", None,
+        "A pretrained network: a keras-hub preset such as hf://timm/resnet18.a1_in1k, or a .keras "
+        "file.",
+        Role.BY_MODEL, [Data.ARRAYS, Model.BACKBONE],
+    )
+    fine_tune: bool | None = setting(
+        "Images", None, "Train the backbone too, as one network.", Role.BY_MODEL, [Model.BACKBONE]
+    )
+    augment: bool | None = setting(
+        "Images", None, "Flip, shift and crop the images in training. By default, for a folder.",
+        Role.BY_MODEL, applies_to=[Job.IMAGES], in_version_1=False,
+    )
+
+    latent: int | None = _of_latents("Latent units." + _BY_DATA, least=1, most=4096)
+    masks: int | None = _of_latents(
+        "Masks for each training row.", applies_to=[Strategy.SAMPLES], least=1, most=64
+    )
+    beta: float | None = _of_latents("The weight of the latent KL term.", least=0)
+    warm_up: float | None = _of_latents(
+        "The share of training over which beta rises from 0.", role=Role.BY_MODEL, least=0, most=1
+    )
+    importance_weighted: bool | None = _of_latents(
+        "Train on the importance-weighted bound over the masks.",
+        requires=[Model.DENSITY], applies_to=[Strategy.SAMPLES], in_version_1=False,
+    )
+    extreme_weight: float = setting(
+        "VAE", 1.0, "How much a table's extreme numbers add to the anomaly score.",
+        applies_to=[Model.DENSITY, Job.COLUMNS], least=0, in_version_1=0.0,
+    )
+
+    dropout: str = setting(
+        "Dropout", "lbd", "The strategy.", Role.NETWORK | Role.UNNAMED, choices=STRATEGIES
+    )
+    rate: float | None = setting(
+        "Dropout", None, "The initial or fixed rate." + _BY_DATA,
+        _OWN | Role.VARIANT, applies_to=[Strategy.DROPS], least=1e-4, most=0.9999,
+    )
+    input_rate: float | None = setting(
+        "Dropout", None, "The same on the inputs; 0 for none." + _BY_DATA,
+        _OWN | Role.VARIANT, [Model.INPUT_DROPOUT], [Strategy.DROPS], least=0, most=0.9999,
+    )
+    estimator: str = setting(
+        "Dropout", "disarm", "For lbd's gradient.",
+        Role.NETWORK | Role.VARIANT, applies_to=[Strategy.ESTIMATOR], choices=ESTIMATORS,
+    )
+    prior_std: float | None = setting("Dropout", None, "Of the weights' prior.", _OWN, above=0)
+    entropy_weight: float | str | None = setting(
+        "Dropout", None, "The pull towards rate 0.5; auto lets held-out rows steer it.",
+        _OWN, applies_to=[Strategy.LEARNS], least=0, words=("auto",),
+    )
+
+    epochs: int | None = _of_training("How long to train." + _BY_DATA, least=1)
+    batch_size: int | None = _of_training("Rows per step." + _BY_DATA, least=1)
+    patience: int | None = _of_training(
+        "Stop after this many epochs with no new best; 0 for never, as with --epochs.", least=0
+    )
+    optimizer: str = setting(
+        "Training", "adam", "ngd is normalised gradient descent.", choices=OPTIMIZERS
+    )
+    learning_rate: float | None = _of_training("At the start." + _BY_DATA, above=0)
+    beta_2: float | None = _of_training(
+        "The decay of Adam's second moment." + _BY_DATA, above=0, below=1, in_version_1=0.999
+    )
+    weight_decay: float | None = _of_training(
+        "Shrinks the kernels at each step, as in AdamW." + _BY_DATA, least=0, in_version_1=0.0
+    )
+    l2: float = setting(
+        "Training", 0.0, "Weight decay on top of the prior's.", Role.NETWORK, least=0
+    )
+    folds: int | None = _of_training(
+        "Ensemble members; 1 for a single network." + _BY_DATA, least=1, most=50
+    )
+    keep_best: bool | None = _of_training(
+        "Keep the best epoch on held-out rows, not the last." + _BY_DATA
+    )
+    best_when_calibrated: bool = setting(
+        "Training", True, "Judge an epoch by its NLL after calibration, not before.",
+        applies_to=[Job.COVERAGE], in_version_1=False,
+    )
+    seed: int = setting(
+        "Training", 0, "For weights, masks and folds.", Role.UNNAMED, least=0, below=2**31
+    )
+
+    calibrate: bool = setting(
+        "Uncertainty", True, "Calibrate on held-out rows.", applies_to=[Job.CALIBRATION]
+    )
+    level: float = setting(
+        "Uncertainty", 0.9, "The coverage of intervals and prediction sets.",
+        applies_to=[Job.COVERAGE], above=0, most=0.999,
+    )
+    per_class: bool = setting(
+        "Uncertainty", False, "Make prediction sets cover every class.", applies_to=[Job.CLASS_SETS]
+    )
+    likeliest_in_set: bool = setting(
+        "Uncertainty", True, "Put the likeliest class in every prediction set.",
+        applies_to=[Job.CLASS_SETS], in_version_1=False,
+    )
+    cost: tuple[str, ...] = setting(
+        "Uncertainty", (), "CLASS=N: missing that class costs N, any other 1. Repeatable.",
+        Role.UNNAMED, requires=[Job.CLASS_SETS],
+    )
+    sharpen_ensemble: bool = setting(
+        "Uncertainty", True, "Lower an ensemble's temperature by what averaging gains.",
+        applies_to=[Job.CLASS_SETS], in_version_1=False,
+    )
+    unfamiliar_share: float = setting(
+        "Uncertainty", 0.01, "The share of ordinary rows to flag as unfamiliar; 0 for no novelty.",
+        applies_to=[Data.ROWS], least=0, most=0.5, in_version_1=0.0,
+    )
+    explain: bool = setting(
+        "Uncertainty", True, "Measure which columns matter, and where the model is weak.",
+        Role.UNNAMED, applies_to=[Job.COVERAGE],
+    )
+
+    experiment: str | None = setting("Tracking", None, "The MLflow experiment.", Role.LABEL)
+    run_name: str | None = setting("Tracking", None, "The MLflow run's name.", Role.LABEL)
+    # fmt: on
+
+    def __post_init__(self) -> None:
+        for each in fields(self):
+            object.__setattr__(self, each.name, normalised(each, getattr(self, each.name)))
+        object.__setattr__(self, "model", self.model and self.model.strip().lower())
+        if self.hidden is not None and not all(0 < width <= 65_536 for width in self.hidden):
+            raise UserError(f"--hidden takes widths from 1 to 65,536; got {self.hidden}.")
+        if self.input_rate and self.input_rate < 1e-4:
+            raise UserError(f"--input-rate must be 0, or at least 0.0001; got {self.input_rate}.")
+        self.table_options()
+        parse_costs(self.cost)
+
+    def table_options(self) -> TableOptions:
+        """The settings that the table reader takes."""
+        names = (option.name for option in fields(TableOptions) if hasattr(self, option.name))
+        return TableOptions(types=self.type, **{name: getattr(self, name) for name in names})
+
+    def to_json(self) -> dict[str, Any]:
+        """Plain JSON values, with the format's version."""
+        return json.loads(json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}))
+
+    @classmethod
+    def from_settings(cls, settings: dict[str, Any]) -> Self:
+        """The inverse of `to_json`. Settings that are left out keep their defaults."""
+        settings = dict(settings)
+        if (version := settings.pop("format_version", FORMAT_VERSION)) not in range(
+            FORMAT_VERSION + 1
+        ):
+            raise UserError("This config was written by a newer keras-lbd. Upgrade to use it.")
+        for each in fields(cls):
+            if version < 2 and "in_version_1" in each.metadata:
+                settings.setdefault(each.name, each.metadata["in_version_1"])
+        if version < 3 and settings.get("bins") is not None:  # it is a table's run
+            settings.setdefault("pad_rare_categories", True)
+        known = [each.name for each in fields(cls)]
+        for name in settings:
+            if name not in known:
+                raise UserError(f"There is no setting {name!r}. {suggest(name, known)}")
+        return cls(**settings)
+
+
+def settings_with(role: Role) -> list[str]:
+    """Names the settings that have any of the roles."""
+    return [each.name for each in fields(RunConfig) if each.metadata["role"] & role]
+
+
+def path_settings(settings: Mapping[str, Any]) -> dict[str, str]:
+    """Picks the settings that are given and may name a file or folder."""
+    names = (*settings_with(Role.PLACE), "backbone")
+    return {name: settings[name] for name in names if settings.get(name)}
+
+
+def with_logged_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the settings as a run may show them, with `logged_path` of each path."""
+    return {**settings, **{name: logged_path(x) for name, x in path_settings(settings).items()}}
+
+
+def logged_path(typed: str) -> str:
+    """Returns a path as a run shows it: only its last part, if it leaves the current folder."""
+    path = PureWindowsPath(typed)  # which reads the separators of every system
+    if not (path.anchor or typed.startswith("~") or ".." in path.parts):
+        return typed
+    # A folder's bare name could be taken for a bundled data set or a preset.
+    return path.name if path.suffix else f"./{path.name}"

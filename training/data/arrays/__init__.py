@@ -1,1 +1,0 @@
-"""Arrays, in memory or in `.npz` files."""

@@ -1,1 +1,0 @@
-"""Data that stays on disk."""

@@ -1,0 +1,120 @@
+"""Reads new rows as a model's training table was read."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from keras_lbd.training.config.options import TableOptions
+from keras_lbd.training.data.dataset import Rows
+from keras_lbd.training.data.formats.opening import check_has_rows, read_table, stream_table
+from keras_lbd.training.data.tables.cells import Cells, Evidence
+from keras_lbd.training.data.tables.schema import Schema
+from keras_lbd.training.data.tables.table import Source, Table
+from keras_lbd.training.data.tables.target import (
+    read_labels,
+    read_target,
+    read_weights,
+    unlabelled_notes,
+)
+from keras_lbd.training.data.tables.values import read_features
+from keras_lbd.training.errors import UserError
+
+_log = logging.getLogger(__name__)
+
+
+class Labelled(NamedTuple):
+    """The rows to learn from or score, their targets and weights, and notes on the others."""
+
+    table: Table
+    y: np.ndarray
+    weights: np.ndarray | None
+    notes: list[str]
+
+
+def read_chunks(
+    source: Source, schema: Schema, options: TableOptions, chunk_rows: int = 20_000
+) -> Iterator[tuple[pd.DataFrame, dict[str, np.ndarray]]]:
+    """Every row in order, up to `chunk_rows` at a time: its own cells, and the model's inputs."""
+    options, evidence = _with_markers(options, schema), Evidence()
+    typed = [column.name for column in schema.features if column.kind != "category"]
+    for table in stream_table(source, _names(schema), options.encoding, typed):
+        check_has_rows(table)
+        x = read_features(table, schema, options, evidence)
+        for start in range(0, len(table), chunk_rows):
+            rows = slice(start, start + chunk_rows)
+            yield table.cells.iloc[rows], {name: values[rows] for name, values in x.items()}
+    for line in (*table.origin.notes, *table.origin.warnings):
+        _log.warning(line)
+
+
+def read_inputs(source: Source, schema: Schema, options: TableOptions) -> dict[str, np.ndarray]:
+    """The model's inputs for all rows."""
+    table = read_table(source, _names(schema), options.encoding)
+    return read_features(table, schema, _with_markers(options, schema))
+
+
+def read_labelled(
+    source: Source | Table, schema: Schema, options: TableOptions
+) -> tuple[Rows, tuple[str, ...]]:
+    """The rows that have a target, and notes on what was left out."""
+    options = _with_markers(options, schema)
+    table = read_table(source, _names(schema), options.encoding)
+    labelled = labelled_part(table, schema, options)
+    if not len(labelled.y):
+        names = " and ".join(repr(part.target) for part in schema.targets)
+        raise UserError(f"No row of {table.origin.name} has a {names}. Fill it in.")
+    x = read_features(labelled.table, schema, options)
+    notes = (*table.origin.notes, *table.origin.warnings, *labelled.notes)
+    return Rows(x, labelled.y, weights=labelled.weights), notes
+
+
+def read_labelled_chunks(
+    source: Source, schema: Schema, options: TableOptions
+) -> Iterator[tuple[pd.DataFrame, np.ndarray, Rows]]:
+    """The same a part at a time, with the rows' own cells and their places among all rows."""
+    options, start, evidence = _with_markers(options, schema), 0, Evidence()
+    typed = [column.name for column in schema.features if column.kind != "category"]
+    for table in stream_table(source, _names(schema), options.encoding, typed):
+        check_has_rows(table)
+        own, y, *_ = labelled_part(table, replace(schema, weight=None), options, evidence)
+        if len(y):
+            places = start + np.searchsorted(table.lines, own.lines)
+            yield own.cells, places, Rows(read_features(own, schema, options, evidence), y)
+        start += len(table)
+
+
+def labelled_part(
+    table: Table, schema: Schema, options: TableOptions, evidence: Evidence | None = None
+) -> Labelled:
+    """Keeps the rows that have every target, or need none, and whose weight is not 0."""
+    if not schema.is_supervised:
+        return Labelled(table, read_labels(table, schema, options), None, [])
+    found, notes = [], []
+    for part in schema.targets:
+        position = table.find(part.target, "to score against")
+        cells = Cells(table, position, options.for_targets(), evidence=evidence or Evidence())
+        as_if_alone = replace(part, separator=schema.separator, columns=schema.columns)
+        found.append(read_target(cells, as_if_alone))
+        notes += unlabelled_notes(cells, found[-1][0], bool(schema.parts))
+    rows = reduce(np.intersect1d, (labelled for labelled, _ in found))
+    columns = [y[np.isin(labelled, rows)] for labelled, y in found]
+    table, y = table[rows], np.column_stack(columns).astype(float) if schema.parts else columns[0]
+    weights, more_notes = read_weights(table, schema, options)
+    if weights is not None:
+        counted = np.flatnonzero(weights)
+        table, y, weights = table[counted], y[counted], weights[counted]
+    return Labelled(table, y, weights, notes + more_notes)
+
+
+def _names(schema: Schema) -> list[str]:
+    names = (*(part.target for part in schema.targets), *(x.name for x in schema.columns))
+    return list(filter(None, names))
+
+
+def _with_markers(options: TableOptions, schema: Schema) -> TableOptions:
+    return replace(options, missing=(*schema.missing, *options.missing))

@@ -1,1 +1,0 @@
-"""From cells to numbers, dates and categories."""

@@ -1,1 +1,0 @@
-"""Data sets from tensorflow-datasets."""

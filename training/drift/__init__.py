@@ -1,1 +1,0 @@
-"""Tests whether a batch of rows still looks like the training rows."""

@@ -1,0 +1,134 @@
+"""Warnings about a finished run, each with its fix."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import scipy  # which loads `stats` only when it is used
+
+from keras_lbd.models.engine.advice import have_collapsed
+from keras_lbd.models.posthoc.calibration import Calibration, conformal_rank
+from keras_lbd.training.config.run_config import RunConfig
+from keras_lbd.training.evaluation.metrics import Scores
+
+_SATURATED_ABOVE, _STILL_WITHIN = 0.95, 0.002
+_SIGNIFICANCE = 0.05
+# The warnings about coverage overall, by class and by slice share the 5% of sound runs.
+OVERALL_SIGNIFICANCE, SUBSET_SIGNIFICANCE = _SIGNIFICANCE / 2, _SIGNIFICANCE / 4
+_MIN_SHORTFALL = 0.02
+_CLEARLY_BETTER = 0.85  # of the network's error
+
+
+def rate_warnings(
+    initial: Mapping[str, float], final: Mapping[str, np.ndarray], config: RunConfig
+) -> list[str]:
+    """For layers whose rates are learned: `initial` and `final` by layer name."""
+    if not initial:
+        return []
+    if all(np.abs(final[layer] - start).max() < _STILL_WITHIN for layer, start in initial.items()):
+        return [
+            "The dropout rates never moved. Train for more --epochs or at a higher "
+            "--learning-rate, with --optimizer adam."
+        ]
+    means = [final[layer].mean() for layer in initial]
+    weight = config.entropy_weight or 1
+    larger = f"--entropy-weight {weight * 4:g}, or " if isinstance(weight, float | int) else ""
+    if have_collapsed(final[layer] for layer in initial):
+        source = "the folds' disagreement alone" if config.folds != 1 else "almost nothing"
+        return [
+            f"The dropout rates collapsed towards 0, so epistemic uncertainty rests on {source}. "
+            f"To keep dropout, try {larger}--dropout mc."
+        ]
+    if max(means) > _SATURATED_ABOVE:
+        return [
+            "A layer's dropout rates collapsed towards 1. Try a lower --learning-rate or --rate."
+        ]
+    return []
+
+
+def baseline_warnings(
+    losses: Mapping[str, np.ndarray], errors: Mapping[str, float], metric: str, is_ordered: bool
+) -> list[str]:
+    """Warns of a baseline that is well ahead, and not by chance. The network's key is empty."""
+    best = min(errors, key=errors.__getitem__)
+    if errors[best] >= _CLEARLY_BETTER * errors[""]:
+        return []
+    if (
+        not scipy.stats.ttest_rel(losses[best], losses[""], alternative="less").pvalue
+        < _SIGNIFICANCE
+    ):
+        return []
+    fix = "Use it for predictions, or try more --epochs or wider --hidden layers."
+    if is_ordered and best == "linear":
+        fix = (
+            "A network does not carry a trend on past its training rows. Predict the change from "
+            "the last known value instead, or use the linear model."
+        )
+    return [
+        f"The {best} baseline clearly beats the network: its {metric} is {errors[best]:.4g} "
+        f"against {errors['']:.4g}. {fix}"
+    ]
+
+
+def coverage_warnings(
+    scores: Scores, rows: float, calibration: Calibration, class_names: Sequence[Any] = ()
+) -> list[str]:
+    """For coverage that is below the level by more than chance explains.
+
+    Args:
+        rows: How many equal rows the scored rows are worth.
+        class_names: All of the model's classes, in its order.
+    """
+    level = calibration.level
+    coverage = scores.metrics.get("coverage", scores.metrics.get("set_coverage"))
+    if coverage is not None and falls_short(coverage, rows, calibration, OVERALL_SIGNIFICANCE):
+        what = "prediction sets" if scores.class_coverage else "intervals"
+        return [
+            f"The {level * 100:g}% {what} cover only {coverage:.0%} of these rows, which may "
+            "differ from those the model was calibrated on. Train on rows like the ones you will "
+            "predict, with --split-by if they come in time or groups, or raise --level."
+        ]
+    significance = SUBSET_SIGNIFICANCE / max(len(scores.class_coverage), 1)
+    row_worth = rows / max(sum(scores.class_rows.values()), 1)
+    indices = {str(name): index for index, name in enumerate(class_names)}
+    short = [
+        f"{share:.0%} of {name!r}"
+        for name, share in scores.class_coverage.items()
+        if falls_short(
+            share,
+            row_worth * scores.class_rows[name],
+            calibration,
+            significance,
+            indices.get(str(name)),
+        )
+    ]
+    if short:
+        return [
+            f"The {level * 100:g}% prediction sets cover only {', '.join(short[:5])}. "
+            "Train with --per-class to cover every class."
+        ]
+    return []
+
+
+def falls_short(
+    coverage: float,
+    rows: float,
+    calibration: Calibration,
+    significance: float,
+    class_index: int | None = None,
+) -> bool:
+    """Says whether coverage is below the level by more than chance explains.
+
+    Chance chose the calibration rows as well as the scored rows. The true coverage of the k-th of n
+    conformal scores is Beta(k, n + 1 - k), so the count of covered rows is beta-binomial.
+    """
+    level, count = calibration.level, max(round(rows), 1)
+    if not coverage < level - _MIN_SHORTFALL:
+        return False
+    covered, scores = round(coverage * count), calibration.conformal_rows(class_index)
+    if scores is None:  # the model is not conformal, so its level is a plain claim
+        return bool(scipy.stats.binom.cdf(covered, count, level) < significance)
+    rank = conformal_rank(scores, level)
+    if rank > scores:  # with so few scores, the class is in every set
+        return False
+    return bool(scipy.stats.betabinom.cdf(covered, count, rank, scores + 1 - rank) < significance)

@@ -1,1 +1,0 @@
-"""A run's figures. They are drawn without pyplot, so they leave a notebook's own plots alone."""

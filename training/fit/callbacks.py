@@ -1,0 +1,144 @@
+"""What a network's held-out rows do while it trains: teach its gates, and score its epochs.
+
+Both go by the NLL at the best temperature. Calibration will mend mere overconfidence, so that must
+neither close a gate nor end the fit.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, Self
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import tree
+
+from keras_lbd.layers.gates import gates_of
+from keras_lbd.models.bayesian import BayesianModel
+from keras_lbd.models.engine.objective import unmasked_pass
+from keras_lbd.models.likelihoods.base import BaseLikelihood
+from keras_lbd.training.tasks.base import Fold, TrainingRows
+
+_TEMPERATURES = np.exp(np.arange(-0.5, 2.6, 0.1), dtype="float32")
+_MAX_SCORED_VALUES = 2**24
+_TIE = 0.2  # in nats, for a single validation row
+
+_STEPS_PER_ROUND, _UPDATES_PER_ROUND = 32, 4
+_ROWS, _STEP_SIZE = 256, 0.1
+_MOVING_SHARE = 0.5  # of the fit, so that the weights settle behind gates that stand still
+_PULL = 0.02  # towards the gates' start, in nats over all their rows
+_DECAYS = np.array([[0.9], [0.99]], "float32")  # of Adam's two moments
+
+
+class HeldOutCallback(keras.callbacks.Callback):
+    """Serves all members in turn, so that what it computes is traced only once."""
+
+    takes_blocks = True
+
+    def on_fold(self, rows: TrainingRows, member: int) -> Self:
+        """Takes the rows for the next fit."""
+        chosen = self._choose(rows.folds[member], math.prod(rows.features.shape[1:]))
+        chosen = rows.raw.by_weight(chosen)
+        self._x, self._y = np.asarray(rows.features[chosen], "float32"), rows.raw.y[chosen]
+        return self
+
+    def _choose(self, fold: Fold, row_values: int) -> np.ndarray:
+        raise NotImplementedError
+
+
+class CalibratedScore(HeldOutCallback):
+    """Adds to each epoch's logs the best temperature's NLL on the validation and gating rows."""
+
+    monitor = ("val_calibrated_nll", "min")
+
+    @staticmethod
+    def tie(fold: Fold) -> float:
+        """Says how far two epochs' scores may differ by chance alone."""
+        return _TIE / math.sqrt(len(fold.validation))
+
+    def __init__(self, model: BayesianModel) -> None:
+        super().__init__()
+        self._outputs = len(_TEMPERATURES) * sum(part.width for part in model.likelihood.parts())
+        self._score = tf.function(lambda x, y: calibrated_nll(model, x, y), autograph=False)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        # One graph for any number of rows, so that every member's score is rounded alike.
+        rows = [tf.constant(self._x), tf.constant(self._y)]
+        specs = [tf.TensorSpec((None, *each.shape[1:]), each.dtype) for each in rows]
+        logs[self.monitor[0]] = float(self._score.get_concrete_function(*specs)(*rows))
+
+    def _choose(self, fold: Fold, row_values: int) -> np.ndarray:
+        rows = np.concatenate([fold.validation, fold.gating])
+        values = len(rows) * (row_values + self._outputs)
+        return rows[:: math.ceil(values / _MAX_SCORED_VALUES)]
+
+
+class GateTraining(HeldOutCallback):
+    """Takes a few of Adam's steps on the gates, after every block of steps on the weights.
+
+    They shrink along a cosine, and end halfway through the fit's `steps`.
+    They depend only on the model's weights and count of steps, so a fit resumes exactly.
+    """
+
+    def __init__(self, model: BayesianModel, steps: int) -> None:
+        super().__init__()
+        self._update, self._last_round = (
+            _traced_update(model),
+            _MOVING_SHARE * steps / _STEPS_PER_ROUND,
+        )
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._round = self._current_round()
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        current = self._current_round()
+        if not (self._round < current < self._last_round and len(self._y)):
+            return
+        size = np.array(
+            _STEP_SIZE * math.cos(math.pi / 2 * current / self._last_round) ** 2, "float32"
+        )
+        self._round, random = current, np.random.default_rng(current)
+        pull = np.array(_PULL / len(self._y), "float32")
+        for number in range(1, _UPDATES_PER_ROUND + 1):
+            rows = random.integers(len(self._y), size=_ROWS)
+            updates = np.array((current - 1) * _UPDATES_PER_ROUND + number, "float32")
+            self._update(self._x[rows], self._y[rows], pull, updates, size)
+
+    def _choose(self, fold: Fold, row_values: int) -> np.ndarray:
+        return fold.gating
+
+    def _current_round(self) -> int:
+        return int(self.model.optimizer.iterations) // _STEPS_PER_ROUND
+
+
+def calibrated_nll(model: BayesianModel, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+    """Gives the unmasked network's mean NLL, at the temperature that makes it lowest."""
+    outputs, likelihood = tree.flatten(unmasked_pass(model._runner, x).outputs), model.likelihood
+    return sum(map(_at_best_temperature, likelihood.parts(), likelihood.split(y), outputs))
+
+
+def _at_best_temperature(likelihood: BaseLikelihood, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+    count = len(_TEMPERATURES)
+    temperatures = tf.tile(_TEMPERATURES, tf.shape(y)[:1])[:, None]
+    copies = tf.repeat(tf.stop_gradient(outputs), count, axis=0)[None]
+    nlls = likelihood.softened_nll(tf.repeat(y, count, axis=0), copies, temperatures)
+    best = tf.gather(_TEMPERATURES, tf.argmin(tf.reduce_sum(tf.reshape(nlls, (-1, count)), 0)))
+    return tf.reduce_mean(likelihood.softened_nll(y, outputs[None], best))
+
+
+def _traced_update(model: BayesianModel) -> Callable[..., None]:
+    gates = gates_of(model)
+    assert gates is not None
+
+    def update(
+        x: tf.Tensor, y: tf.Tensor, pull: tf.Tensor, updates: tf.Tensor, size: tf.Tensor
+    ) -> None:
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(gates.offsets.value)
+            loss = calibrated_nll(model, x, y) + pull * tf.reduce_sum(tf.square(gates.offsets))
+        slope = tape.gradient(loss, gates.offsets.value)
+        gates.moments.assign_add((tf.stack([slope, slope**2]) - gates.moments) * (1 - _DECAYS))
+        mean, square = tf.unstack(gates.moments / (1 - _DECAYS**updates))
+        gates.offsets.assign_sub(size * mean / (tf.sqrt(square) + 1e-8))
+
+    return tf.function(update, autograph=False)

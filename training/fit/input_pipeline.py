@@ -1,0 +1,153 @@
+"""Turns rows into the batches that `fit` takes, and augments images.
+
+It is done to the batches and not in the network, so both of a step's passes see the same images,
+and no stored model holds it. What an image gets follows from the seed and the step.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from scipy.sparse import issparse
+
+from keras_lbd.training.fit.plan import STEP_MULTIPLE, Plan
+from keras_lbd.training.tasks.base import Fold
+
+_MIN_CROP, _MAX_SHIFT = 0.85, 0.08  # as shares of a side
+
+
+def augmented(batches: tf.data.Dataset, seed: int, first_step: int) -> tf.data.Dataset:
+    """Varies the inputs of batches that begin at that step."""
+
+    @tf.autograph.experimental.do_not_convert
+    def vary(step: tf.Tensor, batch: tuple[tf.Tensor, ...]) -> tuple[tf.Tensor, ...]:
+        return varied(batch[0], tf.stack([tf.constant(seed, "int64"), step])), *batch[1:]
+
+    return batches.enumerate(first_step).map(vary)
+
+
+def varied(images: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
+    """Shifts every image, and mirrors a random half of them and crops another.
+
+    Pixels are moved and never blended, since a network that trains on blurred images does worse on
+    sharp ones.
+    """
+    draws = tf.random.stateless_uniform((5, tf.shape(images)[0], 1), seed)
+    for_crop, crop_size, for_mirror, down, across = tf.unstack(draws, 5)
+    crop = tf.where(for_crop < 0.5, _MIN_CROP + (1 - _MIN_CROP) * crop_size, 1.0)
+    images = _moved(images, 1, crop, down)
+    return _moved(images, 2, tf.where(for_mirror < 0.5, -crop, crop), across)
+
+
+def _moved(images: tf.Tensor, axis: int, stride: tf.Tensor, place: tf.Tensor) -> tf.Tensor:
+    """Reads each image along one axis at its own stride, shifted by a `place` from 0 to 1."""
+    side = images.shape[axis]
+    last = side - 1
+    shift = tf.round((2 * place - 1) * _MAX_SHIFT * side)
+    from_middle = tf.range(side, dtype="float32") - last / 2
+    sources = tf.round(last / 2 + stride * from_middle + shift)
+    reflected = last - tf.abs(last - tf.abs(sources))  # at both edges
+    return tf.gather(images, tf.cast(reflected, "int32"), axis=axis, batch_dims=1)
+
+
+_MAX_VALIDATION_ROWS = 4096  # at a time
+_BLOCK_VALUES = 2**22
+
+
+def training_batches(plan: Plan, member: int, first_step: int = 0) -> tf.data.Dataset:
+    """Endless full batches, from one shuffled pass over the member's rows after another."""
+    rows, size = plan.rows.folds[member].fit, plan.config.batch_size or 1
+    seed = int(np.random.SeedSequence((plan.config.seed, member)).generate_state(1)[0])
+    if plan.dataset.stream:
+        blocks = _streamed(plan, rows, seed)
+    else:
+        # Small rows are fetched many batches at a time, since each fetch has a fixed cost.
+        together = np.clip(_BLOCK_VALUES // (size * _row_values(plan)), 1, STEP_MULTIPLE)
+        positions = _shuffled(len(rows), seed).rebatch(size * together, True)
+        blocks = positions.map(_fetch(plan, rows, plan.dataset.train.weights))
+    batches = blocks.rebatch(size, drop_remainder=True)
+    batches = batches.skip(first_step) if first_step else batches
+    return _untuned(augmented(batches, seed, first_step) if plan.config.augment else batches)
+
+
+def validation_batches(plan: Plan, fold: Fold) -> tf.data.Dataset:
+    """The fold's validation rows, in order. Those with more weight come more often."""
+    rows = plan.dataset.train.by_weight(fold.validation)
+    size = np.clip(_BLOCK_VALUES // 4 // _row_values(plan), 1, _MAX_VALIDATION_ROWS)
+    positions = tf.data.Dataset.range(len(rows)).batch(size)
+    return _untuned(positions.map(_fetch(plan, rows)))
+
+
+def _row_values(plan: Plan) -> int:
+    return math.prod(plan.rows.features.shape[1:])
+
+
+def _target_type(plan: Plan) -> str:
+    """Values stay in float64 until the likelihood has taken off any large offset."""
+    return "float64" if plan.dataset.train.y.dtype == "float64" else "float32"
+
+
+def _shuffled(rows: int, seed: int) -> tf.data.Dataset:
+    @tf.autograph.experimental.do_not_convert
+    def one_pass(number: tf.Tensor) -> tf.Tensor:
+        key = [tf.constant(seed, "int64"), number]
+        return tf.random.experimental.stateless_shuffle(tf.range(rows), key)
+
+    return tf.data.Dataset.range(2**62).map(one_pass)
+
+
+def _fetch(plan: Plan, rows: np.ndarray, weights: np.ndarray | None = None) -> Any:
+    """From positions among `rows` to `(x, y)` and any weights. Sparse rows become dense here."""
+    x = plan.rows.features[rows]
+    others = [tf.constant(plan.dataset.train.y[rows].astype(_target_type(plan)))]
+    if weights is not None:  # with a mean of 1, they leave the KL term its share
+        others.append(tf.constant(weights[rows] / weights[rows].mean(), "float32"))
+    width = x.shape[1]
+    inputs = tf.RaggedTensor.from_row_splits(x.indices, x.indptr) if issparse(x) else tf.constant(x)
+
+    @tf.autograph.experimental.do_not_convert
+    def fetch(index: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        chosen = tf.gather(inputs, index)
+        if isinstance(chosen, tf.RaggedTensor):
+            cells = tf.stack([chosen.value_rowids(), tf.cast(chosen.values, "int64")], axis=1)
+            shape = tf.stack([chosen.nrows(), width])
+            chosen = tf.scatter_nd(cells, tf.ones_like(chosen.values), shape)
+            chosen = tf.ensure_shape(chosen, (None, width))
+        return tf.cast(chosen, "float32"), *(tf.gather(each, index) for each in others)
+
+    return fetch
+
+
+def _streamed(plan: Plan, rows: np.ndarray, seed: int) -> tf.data.Dataset:
+    stream, y = plan.dataset.stream, plan.dataset.train.y
+    assert stream is not None
+    encoder = plan.rows.encoder
+
+    def chunks() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for number in itertools.count():
+            # The sample in memory is dealt among the chunks, so that each row comes once a pass.
+            sample, seen = np.random.default_rng((seed, number)).permutation(rows), 0
+            for chunk in stream.chunks(seed + number):
+                start, seen = len(rows) * seen // stream.rows, seen + len(chunk)
+                dealt = sample[start : len(rows) * seen // stream.rows]
+                x: Any = encoder.encode(chunk.x) if encoder else chunk.x
+                inputs = np.concatenate([x, plan.rows.features[dealt]], dtype="float32")
+                targets = np.concatenate([chunk.y, y[dealt]], dtype=_target_type(plan))
+                order = np.random.default_rng((seed, number, seen)).permutation(len(targets))
+                yield inputs[order], targets[order]
+
+    specs = (
+        tf.TensorSpec((None, *plan.rows.features.shape[1:])),
+        tf.TensorSpec((None, *y.shape[1:]), _target_type(plan)),
+    )
+    return tf.data.Dataset.from_generator(chunks, output_signature=specs)
+
+
+def _untuned(batches: tf.data.Dataset) -> tf.data.Dataset:
+    """Without tf.data's tuning thread, which takes longer to stop than a small epoch to run."""
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return batches.with_options(options)

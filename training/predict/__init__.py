@@ -1,1 +1,0 @@
-"""Finding a stored model, and asking it."""

@@ -1,0 +1,168 @@
+"""`--backbone`: finds a pretrained network, and trains a head on it. It loads no TensorFlow."""
+
+import logging
+import re
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from keras_lbd.training.config.fields import Model
+from keras_lbd.training.config.run_config import RunConfig
+from keras_lbd.training.data.dataset import Dataset
+from keras_lbd.training.errors import UserError
+from keras_lbd.training.recipes import mlp
+from keras_lbd.training.recipes.base import Builder, Settings, Setup, ZooModel, epochs_for
+
+EXAMPLE = "hf://timm/resnet18.a1_in1k"
+
+_HUB = "hf://"
+_EXTRA = ("keras_hub", "huggingface_hub", "safetensors")
+_PRESET_FILES = ["*.json", "*.safetensors", "*.weights.h5"]  # and never a pickle
+_REPLY_SECONDS = 15
+_log = logging.getLogger(__name__)
+
+
+def locate(name: str) -> Path | str:
+    """Gives a `.keras` file, a preset's folder, or a name that keras-hub fetches itself."""
+    path = Path(name).expanduser()
+    if path.is_file() and path.suffix.lower() == ".keras":
+        return path
+    is_name = re.fullmatch(r"(hf|kaggle)://\S+|\w+(\.\d\w*)?", name)
+    if not ((path / "config.json").is_file() or (is_name and not path.exists())):
+        raise UserError(
+            f"--backbone {name!r} is neither a .keras file nor a preset's folder with a "
+            f"config.json. Name one of those, or a preset such as {EXAMPLE}."
+        )
+    if not all(map(find_spec, _EXTRA)):
+        raise UserError(
+            "A keras-hub preset needs an extra. Install it with `pip install "
+            "'keras-lbd[backbones]'`."
+        )
+    if name.startswith(_HUB):
+        return _downloaded(name.removeprefix(_HUB))
+    return path if path.exists() else name
+
+
+def _downloaded(repository: str) -> Path:
+    """A copy in Hugging Face's cache needs no network."""
+    import huggingface_hub as hub
+
+    unknown = UserError(
+        f"Hugging Face has no open model {repository!r}. Check the name, which is like {EXAMPLE}, "
+        "or for a private model set HF_TOKEN."
+    )
+    if not re.fullmatch(r"\w+([.-]\w+)*/\w+([.-]\w+)*", repository):
+        raise unknown
+    config = hub.try_to_load_from_cache(repository, "config.json")
+    if isinstance(config, str) and _has_weights(Path(config).parent):
+        return Path(config).parent
+    try:
+        # One try, since the download itself would retry for minutes.
+        hub.get_hf_file_metadata(hub.hf_hub_url(repository, "config.json"), timeout=_REPLY_SECONDS)
+        _log.info(f"Downloading {_HUB}{repository}. Later runs will use this copy.")
+        return Path(hub.snapshot_download(repository, allow_patterns=_PRESET_FILES))
+    except Exception as error:  # its HTTP client's errors are not its own
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if status in (401, 403, 404):
+            raise unknown from error
+        raise UserError(
+            f"Cannot download {_HUB}{repository} ({type(error).__name__}). Check the network, or "
+            "fetch it elsewhere and give --backbone its folder."
+        ) from error
+
+
+def _has_weights(folder: Path) -> bool:
+    """A model in several parts has an index, and is always checked against the hub."""
+    return any((folder / name).exists() for name in ("model.safetensors", "model.weights.h5"))
+
+
+_SHARED = {"activation": "relu", "prior_std": 1.0, "entropy_weight": "auto"}
+_FROZEN = {
+    "hidden": (256,),
+    "rate": 0.2,
+    "learning_rate": 2e-3,
+    "batch_size": 64,
+    "keep_best": False,
+}
+_FINE_TUNED = {
+    "hidden": (),
+    "rate": 0.1,
+    "learning_rate": 7e-4,
+    "batch_size": 32,
+    "keep_best": False,
+}
+_MAX_ENSEMBLE_ROWS = 50_000
+_MIN_BATCH = 4
+_FINE_TUNING_IMAGES = 12_000  # which take a ResNet-18 a quarter of an hour on two cores
+
+
+def check_data(config: RunConfig, dataset: Dataset) -> None:
+    """Refuses what a backbone cannot take, before it is loaded."""
+    x: Any = dataset.train.x
+    is_shaped = isinstance(x, np.ndarray) and x.ndim > 2 and x.shape[3:] in ((), (1,), (3,))
+    if not (is_shaped and x.dtype == "uint8" and dataset.task in MODEL.tasks):
+        raise UserError(
+            "--backbone needs grey or RGB images with pixels from 0 to 255, each with a class or "
+            "a value. Give it a folder, or arrays of uint8."
+        )
+    if dataset.stream:
+        raise UserError("--backbone needs the images in memory. Pass --no-stream.")
+    if config.augment and not config.fine_tune:
+        raise UserError(
+            "A frozen backbone sees each image once, so --augment needs --fine-tune. Add that, or "
+            "leave it out."
+        )
+    if config.fine_tune and (config.batch_size or _MIN_BATCH) < _MIN_BATCH:
+        raise UserError(
+            f"--fine-tune standardises the features over each batch, so it needs a --batch-size of "
+            f"at least {_MIN_BATCH}; got {config.batch_size}."
+        )
+
+
+def defaults(config: RunConfig, dataset: Dataset) -> Settings:
+    """A frozen backbone's features get an ensemble, and a fine-tuned one a single output layer."""
+    if not config.backbone:
+        raise UserError("--model backbone needs --backbone, which names the pretrained network.")
+    chosen: Settings = dict(_SHARED)
+    if dataset.numeric_targets(dataset.train):
+        mlp.check_likelihood(config)
+        chosen["likelihood"] = "gaussian"
+    if not config.fine_tune:
+        folds = 5 if dataset.training_rows <= _MAX_ENSEMBLE_ROWS else 1
+        epochs = epochs_for(60_000, dataset, least=10, most=40)
+        chosen["input_rate"] = max((config.rate or 0.2) / 2, 1e-4)
+        return chosen | _FROZEN | {"folds": folds, "epochs": epochs, "augment": False}
+    epochs = epochs_for(_FINE_TUNING_IMAGES, dataset, least=2, most=15)
+    return chosen | _FINE_TUNED | {"epochs": epochs, "input_rate": config.rate or 0.1}
+
+
+def builder(config: RunConfig, dataset: Dataset, setup: Setup) -> Builder:
+    """An MLP of the features, or of the backbone itself if that trains too."""
+    from keras_lbd.models.engine.entropy_control import ON_FEATURES, set_course
+    from keras_lbd.models.zoo.pretrained import fine_tunable, unpacked
+
+    if not config.fine_tune:
+        head = mlp.builder(config, dataset, setup)
+        return lambda: set_course(head(), ON_FEATURES)
+
+    def build() -> Any:
+        assert dataset.backbone is not None
+        extractor = unpacked(dataset.backbone.content)
+        unscaled = replace(setup, features=np.zeros((1, extractor.output_shape[-1])))
+        return fine_tunable(extractor, mlp.builder(config, dataset, unscaled)())
+
+    return build
+
+
+MODEL = ZooModel(
+    "backbone",
+    "Classifies or regresses photographs with a pretrained network, named by --backbone.",
+    ("classification", "regression", "several"),
+    "images, each with a class or a value",
+    defaults,
+    builder,
+    has=(Model.INPUT_DROPOUT, Model.BACKBONE),
+)

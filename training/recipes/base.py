@@ -1,0 +1,137 @@
+"""What a recipe says about its model, and the parts that recipes share."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from keras_lbd.training.config.fields import Model
+from keras_lbd.training.config.run_config import RunConfig
+from keras_lbd.training.data.dataset import Dataset, TaskName
+from keras_lbd.training.errors import UserError, check_limit
+
+if TYPE_CHECKING:
+    from keras_lbd.models import BayesianModel
+
+
+Builder = Callable[[], "BayesianModel"]  # makes a fresh, untrained model at each call
+Settings = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a plan has settled by the time its networks are made.
+
+    Attributes:
+        features: The training rows, as the networks take them.
+        indicators: For each encoded feature of a table, whether it is only ever 0 or 1.
+        steps: How many steps each network trains for.
+        options: The settings that are arguments of the model's function.
+    """
+
+    features: Any
+    indicators: list[bool]
+    steps: int
+    options: Settings
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of one row of the features."""
+        return self.features.shape[1:]
+
+
+@dataclass(frozen=True)
+class ZooModel:
+    """One model of the zoo.
+
+    Attributes:
+        tasks: The tasks that it can do.
+        learns_from: The data that it needs, in words.
+        defaults: Gives a value for each of its settings, and refuses data that it does not suit.
+        builder: Gives what makes its networks, for a config with the defaults filled in.
+        has: What it has that only some networks do.
+        reads_pairs: Whether it reads a table as users and items.
+        is_light: Whether its steps are so cheap that an epoch is padded to whole blocks of them.
+        is_usual_for: Whether a data set gets this model when `--model` is not given.
+    """
+
+    name: str
+    summary: str
+    tasks: tuple[TaskName, ...]
+    learns_from: str
+    defaults: Callable[[RunConfig, Dataset], Settings]
+    builder: Callable[[RunConfig, Dataset, Setup], Builder]
+    has: tuple[Model, ...] = ()
+    needs_labels: bool = True
+    reads_pairs: bool = False
+    is_light: bool = False
+    is_usual_for: Callable[[Dataset], bool] = lambda dataset: False
+
+
+_MAX_PARAMETERS = 500_000_000
+
+
+def autoencoder_options(config: RunConfig, setup: Setup) -> Settings:
+    """Gives the arguments of the VAE's and the recommender's functions."""
+    if config.entropy_weight == "auto":
+        raise UserError(f"The {config.model} needs a number for --entropy-weight, not auto.")
+    half = [int(np.prod(setup.shape)), *(config.hidden or ())]
+    check_weights([*half, 2 * (config.latent or 0), *reversed(half)])
+    return setup.options | {"warm_up_steps": round((config.warm_up or 0) * setup.steps)}
+
+
+def check_weights(widths: Sequence[int], per_pair: int = 1) -> None:
+    """Refuses a stack of layers with those widths if it is too large to build."""
+    weights = per_pair * sum(int(a) * int(b) for a, b in pairwise(widths))
+    check_limit(weights, _MAX_PARAMETERS, "weights", "Use narrower --hidden layers.")
+
+
+def check_images(config: RunConfig, dataset: Dataset) -> None:
+    """Refuses inputs that a convolutional network cannot take."""
+    from keras_lbd.models.zoo.blocks import image_shape
+
+    x = dataset.train.x
+    if not (isinstance(x, np.ndarray) and image_shape(x.shape[1:])):
+        raise unsuited(config, dataset, "images")
+    if x.ndim == 4 and x.shape[1] in (1, 3) and x.shape[3] > 4:
+        raise UserError(
+            f"Images of the shape {x.shape[1:]} seem to have their channels first. Put them "
+            "last, with `x.transpose(0, 2, 3, 1)`."
+        )
+    if config.hidden == ():
+        raise UserError(f"The {config.model} needs at least one width in --hidden.")
+
+
+def unsuited(config: RunConfig, dataset: Dataset, wanted: str) -> UserError:
+    """Words the refusal of data that is not what the model learns from."""
+    x = dataset.train.x
+    found = "a table" if isinstance(x, dict) else f"rows of shape {x.shape[1:]}"
+    return UserError(
+        f"The {config.model} needs {wanted}, but this is {dataset.task} of {found}. Leave out "
+        "--model, or see `lbd models`."
+    )
+
+
+def epochs_for(rows_seen: int, dataset: Dataset, least: int, most: int) -> int:
+    """As many passes as show the network about `rows_seen` rows in all."""
+    return int(np.clip(round(rows_seen / dataset.training_rows), least, most))
+
+
+def array_scaling(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A mean and standard deviation for each feature, or one pair for pixels.
+
+    Scaling pixels one by one would blow up those that are nearly always blank.
+    """
+    sample = x[:: max(1, x.size // 2**24)].astype("float64")
+    is_pixels = x.ndim > 2 or x.dtype == "uint8" or _share_a_range(sample)
+    mean, std = (
+        statistic(sample, axis=None if is_pixels else 0) for statistic in (np.mean, np.std)
+    )
+    return np.asarray(mean), np.where(std > 1e-7 * np.abs(mean), std, 1.0)
+
+
+def _share_a_range(x: np.ndarray) -> bool:
+    """Whether the features look like flattened pixels: many, and mostly of one range."""
+    return x.shape[1] >= 64 and x.min() >= 0 and np.median(x.max(axis=0)) >= 0.9 * x.max()

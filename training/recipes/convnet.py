@@ -1,0 +1,67 @@
+"""`--model convnet`."""
+
+from functools import partial
+
+import numpy as np
+
+from keras_lbd.training.config.fields import Model
+from keras_lbd.training.config.run_config import RunConfig
+from keras_lbd.training.data.dataset import Dataset
+from keras_lbd.training.recipes.base import (
+    Builder,
+    Settings,
+    Setup,
+    ZooModel,
+    array_scaling,
+    check_images,
+    check_weights,
+    epochs_for,
+)
+
+_FEW_IMAGES = 10_000
+
+
+def defaults(config: RunConfig, dataset: Dataset) -> Settings:
+    """Sized so that CIFAR-10 trains in a quarter of an hour on two cores."""
+    check_images(config, dataset)
+    return {
+        "hidden": (32, 64, 128),
+        "activation": "relu",
+        "rate": 0.1,
+        "prior_std": 1.0,
+        "entropy_weight": "auto",
+        "epochs": epochs_for(400_000, dataset, least=5, most=30),
+        "batch_size": 32 if dataset.training_rows < _FEW_IMAGES else 64,
+        "learning_rate": 2e-3,
+        "keep_best": False,
+        "folds": 1,
+    }
+
+
+def builder(config: RunConfig, dataset: Dataset, setup: Setup) -> Builder:
+    """It standardises pixels itself."""
+    from keras_lbd.models import convnet
+    from keras_lbd.models.engine.entropy_control import ON_FEW_PHOTOGRAPHS, set_course
+
+    check_weights(np.repeat(config.hidden or (), 2).tolist(), per_pair=9)
+    options: Settings = setup.options | {"standardise": array_scaling(setup.features)}
+    build = partial(convnet, setup.shape, len(dataset.class_names), **options)
+    if _is_folder(dataset) and dataset.training_rows < _FEW_IMAGES:
+        return lambda: set_course(build(), ON_FEW_PHOTOGRAPHS)
+    return build
+
+
+def _is_folder(dataset: Dataset) -> bool:
+    return dataset.metadata.get("source") == "images"
+
+
+MODEL = ZooModel(
+    "convnet",
+    "Classifies images: a VGG-style network that drops whole channels.",
+    ("classification",),
+    "images, each with a class",
+    defaults,
+    builder,
+    has=(Model.CHAIN,),
+    is_usual_for=_is_folder,
+)

@@ -1,0 +1,147 @@
+"""`--model mlp`."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from keras_lbd.training.config.fields import Model
+from keras_lbd.training.config.run_config import RunConfig
+from keras_lbd.training.data.dataset import Dataset
+from keras_lbd.training.data.targets import COUNTS, crowds_zero
+from keras_lbd.training.errors import UserError
+from keras_lbd.training.recipes.base import (
+    Builder,
+    Settings,
+    Setup,
+    ZooModel,
+    array_scaling,
+    check_weights,
+)
+
+_MAX_ENSEMBLE_ROWS = {"table": 50_000, "array": 1_000}
+_IMAGE_FEATURES = 256  # an array with fewer is a small image or a table
+_IMAGE_AIM = 1.25  # steered to the usual temperature, an MLP of images drops too much
+_MAX_BIN_FEATURES, _MAX_BIN_CELLS = 1024, 250_000_000
+
+_MIN_GATED_ROWS = 200  # with fewer, calibration needs all that are held out
+
+_ARRAY = {"hidden": (64, 64), "rate": 0.1, "learning_rate": 5e-3, "epochs": 30, "keep_best": True}
+_TABLE = _ARRAY | {
+    "learning_rate": 1e-2,
+    "beta_2": 0.95,
+    "weight_decay": 0.1,
+    "epochs": 24,
+    "patience": 10,
+}
+_SMALL_IMAGE = _ARRAY | {"hidden": (256, 256), "learning_rate": 2e-3, "keep_best": False}
+_FEW_SMALL_IMAGES = _SMALL_IMAGE | {"learning_rate": 4e-3, "beta_2": 0.95, "epochs": 12}
+_IMAGE = {
+    "hidden": (512, 512),
+    "rate": 0.2,
+    "learning_rate": 1e-3,
+    "epochs": 20,
+    "keep_best": False,
+}
+# A small network takes larger steps, and the search takes as long as the fit after it.
+_PRUNED_IMAGE = {"learning_rate": 6e-3, "weight_decay": 0.05, "epochs": 40}
+
+
+def defaults(config: RunConfig, dataset: Dataset) -> Settings:
+    """They depend on the data's size and shape."""
+    x, rows = dataset.train.x, dataset.training_rows
+    is_small = rows <= _MAX_ENSEMBLE_ROWS["table" if isinstance(x, dict) else "array"]
+    chosen: Settings = {
+        "activation": "relu",
+        "prior_std": 1.0,
+        "entropy_weight": "auto",
+        "batch_size": 64 if rows < 2_000 else 128 if rows < 10_000 else 256,
+        "folds": 5 if is_small and not dataset.stream else 1,
+    }
+    if dataset.numeric_targets(dataset.train):
+        check_likelihood(config)
+        chosen["likelihood"] = "gaussian"
+    if isinstance(x, dict):
+        room = min(_MAX_BIN_FEATURES, _MAX_BIN_CELLS // len(dataset.train)) // len(x)
+        chosen |= _TABLE | {"bins": min(16 if rows < 2_000 else 32, room)}
+        chosen["gates"] = rows >= _MIN_GATED_ROWS
+    elif _are_images(x):
+        chosen |= (_IMAGE | _PRUNED_IMAGE) if config.prune else _IMAGE
+    elif dataset.class_names:
+        chosen |= _FEW_SMALL_IMAGES if rows < 2_000 else _SMALL_IMAGE
+    else:
+        chosen |= _ARRAY
+    return chosen | {"input_rate": max((config.rate or chosen["rate"]) / 2, 1e-4)}
+
+
+def builder(config: RunConfig, dataset: Dataset, setup: Setup) -> Builder:
+    """A classifier, a regressor, or one network with an output for each target."""
+    from keras_lbd.models import mlp_classifier, mlp_regressor
+    from keras_lbd.models.engine.entropy_control import EntropyControlConfig, set_course
+    from keras_lbd.models.zoo.mlp import mlp_for_targets
+
+    check_weights([math.prod(setup.shape), *(config.hidden or ())])
+    options, numbers = dict(setup.options), dataset.numeric_targets(dataset.train)
+    if isinstance(dataset.train.x, np.ndarray):
+        options["standardise"] = array_scaling(setup.features)
+
+    def for_several() -> Any:
+        targets = {
+            name: len(classes) or _likelihood(config, numbers[name])
+            for name, classes in dataset.targets.items()
+        }
+        return mlp_for_targets(setup.shape, targets, **options)
+
+    if dataset.targets:
+        return for_several
+    if numbers:
+        y = dataset.train.y
+        return lambda: mlp_regressor(setup.shape, likelihood=_likelihood(config, y), **options)
+    course = (
+        EntropyControlConfig(aim=_IMAGE_AIM)
+        if _are_images(dataset.train.x)
+        else EntropyControlConfig()
+    )
+    classes = len(dataset.class_names)
+    return lambda: set_course(mlp_classifier(setup.shape, classes, **options), course)
+
+
+def _likelihood(config: RunConfig, y: np.ndarray) -> Any:
+    from keras_lbd.models.likelihoods import LIKELIHOODS
+    from keras_lbd.models.likelihoods.target_scale import TargetScale
+
+    family: Any = LIKELIHOODS[str(config.likelihood)]
+    if config.likelihood == COUNTS:
+        return family(math.log(max(y.mean(), 1 / len(y))))
+    has_floor = config.floor_at_zero and crowds_zero(y) and config.target_transform != "log"
+    has_floor |= config.target_transform == "log1p"
+    return family(TargetScale.of(y, config.target_transform, has_floor))
+
+
+def check_likelihood(config: RunConfig) -> None:
+    """Refuses one that is no regressor's, or that takes no transform."""
+    if config.likelihood == "bernoulli":
+        raise UserError(
+            f"For regression, --likelihood is gaussian, heteroscedastic, student_t or {COUNTS}."
+        )
+    if config.likelihood in ("student_t", COUNTS) and config.target_transform != "none":
+        raise UserError(
+            f"--likelihood {config.likelihood} models the target as it is. Leave out "
+            "--target-transform."
+        )
+
+
+def _are_images(x: Any) -> bool:
+    return isinstance(x, np.ndarray) and math.prod(x.shape[1:]) >= _IMAGE_FEATURES
+
+
+MODEL = ZooModel(
+    "mlp",
+    "Classifies or regresses tables, arrays and small images.",
+    ("classification", "regression", "several"),
+    "classes or values for each row",
+    defaults,
+    builder,
+    has=(Model.INPUT_DROPOUT, Model.CHAIN),
+    is_light=True,
+)

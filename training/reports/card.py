@@ -1,0 +1,187 @@
+"""A run in words: its model card, and what MLflow's UI says of it."""
+
+import json
+from collections.abc import Mapping
+from importlib.metadata import version
+from pathlib import PurePath
+
+import numpy as np
+
+from keras_lbd.training.config.run_config import logged_path, with_logged_paths
+from keras_lbd.training.data.dataset import TEST_TAG, TRAINING_TAG
+from keras_lbd.training.data.tables.schema import Schema
+from keras_lbd.training.evaluation.metrics import explained, figure, in_words
+from keras_lbd.training.fit.plan import Plan
+from keras_lbd.training.reports import pages
+from keras_lbd.training.result import RunResult
+from keras_lbd.training.tracking import store
+
+_CAPTIONS = {
+    "reliability": "On the dotted line the model is as right as it claims; below, it is less so.",
+    "risk_coverage": "How good the answers are if the least certain rows are left to a person.",
+    "confusion": "Counts of rows. Those on the diagonal are predicted right.",
+    "importance": "A longer bar matters more.",
+    "rates_over_time": "The rates while the first network trained.",
+    "rate_histograms": "How the final rates differ among each layer's units.",
+    "rate_by_popularity": "Each dot is an item.",
+    "gates": "How much of each column the networks let in. It is no measure of importance.",
+    "units_left": "How the first network shed units. The smaller network then trained on.",
+    "segmentations": "Test images, their masks, and the model's answer and doubt.",
+    "latent_space": "Each dot is a test row. Rows that are alike lie close.",
+    "reconstructions": "What the model rebuilds from its summary of each row.",
+    "samples": "What the model makes up.",
+    "anomalies": "A higher score is more unusual.",
+}
+_IN_THEIR_OWN_SECTIONS = ("reliability", "risk_", "importance", "rate", "gates", "units")
+_MAX_LISTED_COLUMNS = 100
+
+
+def model_name(plan: Plan) -> str:
+    """Names the logged model."""
+    stem = PurePath(plan.config.data).name.split(".")[0]
+    return f"{stem[:60]}-{plan.config.model}-{plan.config.dropout}"
+
+
+def data_inputs(plan: Plan, tags: Mapping[str, str]) -> dict[str, dict[str, str]]:
+    """Describes the training and test rows as MLflow's inputs."""
+    config, dataset = plan.config, plan.dataset
+    columns = [
+        {"name": x, "type": "double" if kind == "number" else "string"}
+        for x, kind, _ in _columns(plan)
+        if kind != "dropped"
+    ]
+    parts = {
+        "training": (config.data, tags[TRAINING_TAG], dataset.training_rows),
+        "testing": (config.test or config.data, tags[TEST_TAG], len(dataset.test)),
+    }
+    schema = (
+        {"schema": json.dumps({"mlflow_colspec": columns[:_MAX_LISTED_COLUMNS]})} if columns else {}
+    )
+    return {
+        use: {
+            "name": PurePath(source).name[:200] or source,
+            "digest": digest,
+            "source_type": "local",
+            "source": json.dumps({"uri": logged_path(source)}),
+            "profile": json.dumps({"num_rows": rows}),
+        }
+        | schema
+        for use, (source, digest, rows) in parts.items()
+    }
+
+
+def run_description(plan: Plan, result: RunResult) -> str:
+    """Gives Markdown with the result and the next commands."""
+    results = _results(result)
+    rows = [
+        [name, in_words(name), *(figure(x[name]) if name in x else "" for x in results.values())]
+        for name in result.closing
+    ]
+    parts = [
+        pages.plain(_headline(plan, result)),
+        pages.code(_commands(plan, result)[1:]),
+        f"The model card is `{store.CARD_FILE}`, under Artifacts.",
+        pages.table(["Test rows", "What it is", *results], rows),
+        *(f"**Warning:** {pages.plain(each)}" for each in result.warnings),
+    ]
+    return "\n\n".join(parts)
+
+
+def model_card(plan: Plan, result: RunResult, pictures: Mapping[str, bytes]) -> str:
+    """Gives the page. `pictures` are the run's own plots, so that none is drawn twice."""
+    config, dataset = plan.config, plan.dataset
+    settings = with_logged_paths(config.to_json()).items()
+    return pages.render(
+        "card",
+        title=f"Model card: {PurePath(config.data).name}",
+        headline=_headline(plan, result),
+        warnings=[*dataset.warnings, *result.warnings],
+        results=_results(result),
+        shown=result.closing,
+        calibration=_calibration(plan, result),
+        explanation=result.explanation,
+        unfamiliar=_unfamiliar(plan, result),
+        data=PurePath(config.data).name,
+        training_rows=dataset.training_rows,
+        test_rows=len(dataset.test),
+        notes=[*dataset.notes, *plan.notes],
+        columns=_columns(plan),
+        rates=", ".join(f"{x.mean():.3f} in {layer}" for layer, x in result.rates.items()),
+        pruning=result.pruning,
+        figures={name: (pages.data_uri(png), _caption(name)) for name, png in pictures.items()},
+        own_figures=tuple(name for name in pictures if not name.startswith(_IN_THEIR_OWN_SECTIONS)),
+        commands=_commands(plan, result),
+        settings={k: x for k, x in settings if k not in plan.unused and x not in (None, [])},
+        run_id=result.run_id,
+        version=version("keras-lbd"),
+    )
+
+
+def _results(result: RunResult) -> dict[str, Mapping[str, float]]:
+    return {"this model": result.metrics, **result.baselines}
+
+
+def _headline(plan: Plan, result: RunResult) -> str:
+    config, name = plan.config, result.closing[0]
+    targets = config.table_options().targets
+    has_targets = targets and config.model == "mlp"
+    job = f"model predicts {', '.join(targets)}" if has_targets else f"{config.model} was trained"
+    rivals = [f"{figure(x[name])} for {k}" for k, x in result.baselines.items() if name in x]
+    meaning = explained(name)
+    beside = f", against {' and '.join(rivals)}" if rivals else ""
+    return (
+        f"This {job} on {PurePath(config.data).name}. On test rows its {name} is "
+        f"{figure(result.metrics[name])}{beside}. That is {meaning[0].lower()}{meaning[1:]}"
+    )
+
+
+def _calibration(plan: Plan, result: RunResult) -> str:
+    if not plan.task.scales and not plan.dataset.targets:
+        return ""
+    if not plan.config.calibrate:
+        return "This model was not calibrated, so it may be surer than it should be."
+    text = "Its confidence was corrected on held-out rows."
+    if before := result.others.get("uncalibrated"):
+        start, end = figure(before["nll"]), figure(result.metrics["nll"])
+        text += f" That took its log loss on the test rows from {start} to {end}."
+    for name, what in (("coverage", "intervals"), ("set_coverage", "prediction sets")):
+        if name in result.metrics:
+            level, share = f"{plan.config.level * 100:g}%", result.metrics[name]
+            text += f" Its {level} {what} hold the truth for {share:.1%} of the test rows."
+    return text + " That need not last if new rows differ from these."
+
+
+def _unfamiliar(plan: Plan, result: RunResult) -> str:
+    if not (novelty := result.model.novelty):
+        return "This model does not flag rows that are unlike its training rows."
+    causes = "if the network finds it unlike the training rows"
+    if novelty.columns:
+        causes = (
+            "if a number is far outside its range below, a category was rare or never seen, "
+            f"a cell is missing that never was, or {causes}"
+        )
+    share = result.metrics.get("unfamiliar", np.nan)
+    return (
+        f"A row is flagged as unfamiliar {causes}. The model is then less sure of it, and a person "
+        f"should look. About {novelty.share * 100:g}% of ordinary rows should be flagged, and "
+        f"{share:.1%} of the test rows were."
+    )
+
+
+def _columns(plan: Plan) -> list[tuple[str, str, str]]:
+    if not plan.dataset.schema:
+        return []
+    return [(x.name, x.kind, x.reason) for x in Schema.from_json(plan.dataset.schema).columns]
+
+
+def _commands(plan: Plan, result: RunResult) -> list[str]:
+    run, uri = result.run_id[:8], result.model_uri or f"runs:/{result.run_id}/model"
+    return [
+        f"lbd train --config {run}",
+        *result.next_commands(run),
+        f"mlflow models serve -m {uri} --env-manager local --host 127.0.0.1",
+    ]
+
+
+def _caption(name: str) -> str:
+    return next((words for stem, words in _CAPTIONS.items() if name.startswith(stem)), "")

@@ -1,0 +1,47 @@
+"""Fills HTML templates and writes Markdown. In both, users' text is escaped and stays text."""
+
+import base64
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, FileSystemLoader
+
+from keras_lbd.training.evaluation.metrics import explained, figure
+
+_TEMPLATES = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True)
+_TEMPLATES.filters.update(figure=figure, explained=explained)
+
+
+def render(page: str, **values: Any) -> str:
+    """Gives the text of the page of that name."""
+    return _TEMPLATES.get_template(f"{page}.html.jinja").render(**values)
+
+
+def glossary(names: Iterable[str]) -> dict[str, str]:
+    """Says what each of the names that is a metric means, and which way is better."""
+    return {name: words for name in names if (words := explained(name))}
+
+
+def data_uri(png: bytes) -> str:
+    """Makes a picture part of the page."""
+    return "data:image/png;base64," + base64.b64encode(png).decode()
+
+
+def plain(text: str) -> str:
+    """Writes each character that Markdown or HTML would obey as its number."""
+    return re.sub(
+        r"[\\`*_\[\]<>|&#~!:@$\r\n]|(?<=www)\.", lambda match: f"&#{ord(match[0])};", text
+    )
+
+
+def table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """Gives a table of text."""
+    lines = [map(plain, headers), ["---"] * len(headers), *(map(plain, row) for row in rows)]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def code(lines: Sequence[str]) -> str:
+    """Gives a block of commands. It is indented, since nothing inside can end that."""
+    return "\n".join(f"    {part}" for line in lines for part in line.splitlines())

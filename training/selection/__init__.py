@@ -1,1 +1,0 @@
-"""`lbd select`: which rows to label next, and which labels to check."""
