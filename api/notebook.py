@@ -15,7 +15,7 @@ from keras_lbd.training.errors import UserError
 from keras_lbd.training.libraries import own_random_state, quiet_libraries
 from keras_lbd.training.locate import locate_model
 from keras_lbd.training.start import Request
-from keras_lbd.training.trained import TrainedModel, UserData, open_trained
+from keras_lbd.training.trained import TrainedModel, UserData
 
 
 @quiet_libraries()
@@ -79,7 +79,7 @@ def load(run: str | Path | TrainedModel) -> TrainedModel:
     if isinstance(run, TrainedModel):
         return run
     with tempfile.TemporaryDirectory() as folder:
-        return open_trained(locate_model(run, Path(folder)))
+        return TrainedModel.from_file(locate_model(run, Path(folder)))
 
 
 def _target_names(x: pd.DataFrame, y: Any) -> list[str]:

@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 from harness import print_table, results_of
 
-from keras_lbd.training.config.options import TableOptions
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.sources import TABLE_IN_MEMORY, load_dataset
 
@@ -31,9 +30,9 @@ def made_up(rows: int, random: np.random.Generator) -> pd.DataFrame:
 
 def measure(rows: int, seed: int) -> dict[str, float]:
     """Trains one model, and gives the share of batches of each kind that raise an alarm."""
-    from keras_lbd.training.analysis.drift_report import measure_drift
     from keras_lbd.training.fit.members import fit_model
     from keras_lbd.training.fit.plan import make_plan
+    from keras_lbd.training.trained import TrainedModel
 
     random = np.random.default_rng((rows, seed))
     config = RunConfig(TABLE_IN_MEMORY, target="y", epochs=10, seed=seed)
@@ -41,7 +40,7 @@ def measure(rows: int, seed: int) -> dict[str, float]:
     model, _ = fit_model(make_plan(config, dataset))
 
     def drift(batch: pd.DataFrame) -> dict[str, Any]:
-        return measure_drift(model, batch, TableOptions()).to_json()
+        return TrainedModel(model).drift(batch)
 
     def finds_shift_in(name: str) -> bool:
         batch = made_up(1000, random)

@@ -3,6 +3,7 @@
 import errno
 import hashlib
 import os
+import shutil
 import stat
 import uuid
 from collections.abc import Iterator
@@ -131,3 +132,29 @@ def write_plot(figure: Any, path: Path) -> None:
     """Writes a Matplotlib figure."""
     with replacing_output(path, "plot", "--plot") as draft:
         figure.savefig(draft, format="png")
+
+
+def write_export(
+    model: Any,
+    path: Path,
+    format: str = "tf_saved_model",
+    one_pass: bool = False,
+    saved: Path | None = None,
+) -> None:
+    """Exports the model. A SavedModel also gets the `.keras` file, or a copy of `saved`."""
+    from keras_lbd.models.export.files import SAVED_MODEL, drafted, format_of  # loads Keras
+
+    with writing_to(path):
+        if format_of(path, format) != SAVED_MODEL:
+            # `model.export` knows an earlier export by its manifest, which editing leaves in place.
+            if checksum_file(path).exists():
+                check_replaceable(path, "export", "PATH")
+            model.export(path, format, one_pass=one_pass)
+            record_checksums(path, "export", [path])
+            return
+        with drafted(path) as draft:
+            model.export(draft, one_pass=one_pass)
+            if saved:
+                shutil.copyfile(saved, draft / EXPORTED_MODEL)
+            else:
+                model.save(draft / EXPORTED_MODEL)

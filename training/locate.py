@@ -1,18 +1,22 @@
-"""Finds the model that `RUN` names, without waiting for TensorFlow."""
+"""Finds the files of the run or export that `RUN` names. It does not load TensorFlow."""
 
+import json
 import os
 import re
 import shutil
 import zipfile
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.files import EXPORTED_MODEL
 
+_GIVE_ROWS = "Give it a file of labelled rows that it was not trained on."
+
 
 @dataclass(frozen=True)
-class Located:
+class ModelFile:
     """A `.keras` file, and if it is a run's, that run's id, name and test metrics."""
 
     path: Path
@@ -21,13 +25,13 @@ class Located:
     metrics: dict[str, float] = field(default_factory=dict)
 
 
-def locate_model(run: str | Path, folder: Path) -> Located:
+def locate_model(run: str | Path, folder: Path) -> ModelFile:
     """Finds the file of an export, or copies that of a run into `folder`."""
     path = Path(run).expanduser()
     if (path / EXPORTED_MODEL).is_file():
-        return Located(_whole(path / EXPORTED_MODEL, str(path / EXPORTED_MODEL)))
+        return ModelFile(_checked_zip(path / EXPORTED_MODEL, str(path / EXPORTED_MODEL)))
     if path.suffix == ".keras" and path.is_file():
-        return Located(_whole(path, str(path)))
+        return ModelFile(_checked_zip(path, str(path)))
     if path.is_dir() and run != "latest":
         raise UserError(f"{path} holds no {EXPORTED_MODEL}. Name a folder that `lbd export` wrote.")
     if path.suffix.lower() in (".onnx", ".tflite"):
@@ -37,23 +41,37 @@ def locate_model(run: str | Path, folder: Path) -> Located:
     client = store.connect()
     found = store.find_run(client, str(run))
     with store.downloaded(client, found, store.MODEL_FILE) as copy:
-        _whole(copy, f"The model of run {found.info.run_id[:8]}")
+        _checked_zip(copy, f"The model of run {found.info.run_id[:8]}")
         kept = Path(shutil.move(copy, folder))
-    return Located(kept, found.info.run_id, found.info.run_name, store.test_metrics(found))
+    return ModelFile(kept, found.info.run_id, found.info.run_name, store.test_metrics(found))
 
 
 def is_likely_in_store(run: str) -> bool:
-    """Says, without loading MLflow, whether there is a store, and `run` is named as a run is."""
+    """Returns whether a store exists and `run` looks like a run's name, without loading MLflow."""
     has_store = Path("mlflow.db").exists() or "MLFLOW_TRACKING_URI" in os.environ
     is_named = re.fullmatch(r"latest|[0-9a-f]+|(models|runs):/.+", run)
     return has_store and bool(is_named) and not Path(run).exists()
 
 
-def _whole(path: Path, name: str) -> Path:
-    """Keras would call a file that was cut short missing."""
+def _checked_zip(path: Path, name: str) -> Path:
+    """Refuses a truncated file, which Keras would report as missing."""
     if not zipfile.is_zipfile(path):
         raise UserError(
             f"{name} is damaged: it is cut short, or is no .keras file. Copy or export it again, "
             "or train it again."
         )
     return path
+
+
+def stored_explanation(run: str | None) -> dict[str, Any]:
+    """Returns the explanation that the run measured on its test rows."""
+    if run is None or (run != "latest" and Path(run).expanduser().exists()):
+        raise UserError(f"A model outside MLflow keeps no test rows to explain it on. {_GIVE_ROWS}")
+    from keras_lbd.training.tracking import store  # MLflow is slow to import
+
+    client = store.connect()
+    found = store.find_run(client, run)
+    if all(x.path != store.EXPLANATION_FILE for x in client.list_artifacts(found.info.run_id)):
+        raise UserError(f"Run {found.info.run_id[:8]} kept no explanation. {_GIVE_ROWS}")
+    with store.downloaded(client, found, store.EXPLANATION_FILE) as copy:
+        return json.loads(copy.read_bytes())

@@ -1,39 +1,130 @@
-"""A stored model, ready for new rows."""
+"""`TrainedModel`: all that the command line and Python do with a model after training."""
 
+import hashlib
 import logging
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import keras
 import numpy as np
 import pandas as pd
 
+from keras_lbd.models.asking import input_shape_of, inspect
 from keras_lbd.models.export.files import SAVED_MODEL
+from keras_lbd.models.export.saved_model import DEFAULT_SAMPLES
 from keras_lbd.models.predictor import Predictor
-from keras_lbd.training import predicting
-from keras_lbd.training.analysis import stored_explanation
-from keras_lbd.training.analysis.active_learning import check_count
-from keras_lbd.training.analysis.drift_report import measure_drift
+from keras_lbd.training.analysis.active_learning import check_count, labels_to_check, rows_to_label
+from keras_lbd.training.analysis.drift import (
+    Comparison,
+    Finding,
+    Reference,
+    columns_of,
+    worst_columns,
+)
+from keras_lbd.training.analysis.explain import Columns
 from keras_lbd.training.config.options import PredictOptions, TableOptions
+from keras_lbd.training.data.dataset import Rows
+from keras_lbd.training.data.new_rows import NewRows, Notes
+from keras_lbd.training.data.tables.writing import write_table
 from keras_lbd.training.errors import UserError, as_user_error
-from keras_lbd.training.evaluation.unfamiliar import Tally
-from keras_lbd.training.exporting import write_export
-from keras_lbd.training.files import check_plot
+from keras_lbd.training.evaluation.heads import heads_of
+from keras_lbd.training.evaluation.metrics import Scores
+from keras_lbd.training.evaluation.plots import importance_figure
+from keras_lbd.training.evaluation.unfamiliar import Tally, flagged_share
+from keras_lbd.training.files import (
+    check_plot,
+    check_replaceable,
+    replacing_output,
+    write_export,
+    write_plot,
+)
 from keras_lbd.training.libraries import quiet_libraries
-from keras_lbd.training.locate import Located
+from keras_lbd.training.locate import ModelFile, stored_explanation
+from keras_lbd.training.tasks import task_of
 
 UserData: TypeAlias = str | Path | pd.DataFrame | np.ndarray | tuple[Any, Any]
 Records: TypeAlias = Mapping[str, Any] | pd.Series | list[Mapping[str, Any]]
 
 
+@dataclass(frozen=True)
+class EvaluationReport:
+    """What a model scores on new labelled rows.
+
+    Attributes:
+        summary_metrics: The names of the few metrics that matter most.
+        notes: What was left out or decided while the rows were read.
+        tally: How many of the rows were unfamiliar.
+    """
+
+    scores: Scores
+    summary_metrics: list[str]
+    notes: Notes
+    warnings: list[str]
+    tally: Tally
+
+
+@dataclass(frozen=True)
+class DriftReport:
+    """The drift tests on one batch of rows, with those that found drift first."""
+
+    findings: list[Finding]
+    tally: Tally
+    reference: Reference
+
+    @property
+    def drifted(self) -> bool:
+        """Whether any test found more change than chance explains."""
+        return any(each.drifted for each in self.findings)
+
+    def plot(self, path: Path) -> None:
+        """Writes a plot of the columns that drifted most."""
+        write_plot(worst_columns(self.findings), path)
+
+    def log(self, run_id: str | None, data: Any) -> tuple[str, int]:
+        """Adds the batch to the model's drift run in MLflow, and returns its id and the step."""
+        from keras_lbd.training.tracking.drift_log import log_drift  # MLflow is slow to import
+
+        # A model has the same reference in its run and in all its exports.
+        key = hashlib.sha256(self.reference.to_text().encode()).hexdigest()
+        source = {"file": Path(data).name} if isinstance(data, str | Path) else {}
+        report, figure = source | self.to_json(), worst_columns(self.findings)
+        return log_drift(key, run_id, self._metrics(), report, figure)
+
+    def to_json(self) -> dict[str, Any]:
+        """Returns what `lbd drift --json` prints."""
+        return {
+            "drifted": self.drifted,
+            "columns": [each.name for each in self.findings if each.drifted and each.is_column],
+            "rows": self.tally.rows,
+            **self.tally.to_json(),
+            "untested": self.reference.untested,
+            "tests": [each.to_json() for each in self.findings],
+        }
+
+    def _metrics(self) -> dict[str, float]:
+        """Returns the metrics that MLflow charts from batch to batch."""
+        metrics = {
+            "drifted": float(self.drifted),
+            "rows": self.tally.rows,
+            "unfamiliar": self.tally.flagged / self.tally.rows,
+            "drifted_columns": sum(each.drifted and each.is_column for each in self.findings),
+        }
+        for each in self.findings:
+            metrics[f"{'column' if each.is_column else 'answer'}/{each.name}"] = each.effect
+        return metrics
+
+
 class TrainedModel:
-    """What `keras_lbd.train` and `keras_lbd.load` return.
+    """A trained model that reads new rows as its training rows were read.
+
+    `keras_lbd.train` and `keras_lbd.load` return one. Its methods are the commands of `lbd`.
 
     Attributes:
         model: The Keras model, with `predict_distribution`.
-        run_id: Of its MLflow run; None if it was loaded from an exported folder.
+        run_id: The id of its MLflow run, or None if it was loaded from an exported folder.
         metrics: The run's test metrics.
     """
 
@@ -76,13 +167,18 @@ class TrainedModel:
             missing: Markers of a missing value, beside those of the training file.
 
         Example:
-            >>> keras_lbd.load("latest").predict(houses)[["prediction", "lower", "upper"]]
+            >>> import keras_lbd
+            >>> from sklearn.datasets import load_diabetes
+            >>> rows = load_diabetes(as_frame=True).frame
+            >>> run = keras_lbd.train(rows[:300], "target", epochs=1, folds=1, verbose=False)
+            >>> run.predict(rows[300:], level=0.8)[["prediction", "lower", "upper"]].shape
+            (142, 3)
         """
-        options, data = _reading(encoding, decimal, date_order, missing), self._as_rows(data)
-        question = PredictOptions(level, quantile, samples, reasons, top, bool(one_pass))
+        reading, data = _reading(encoding, decimal, date_order, missing), self._as_rows(data)
+        options = PredictOptions(level, quantile, samples, reasons, top, bool(one_pass))
         tally = Tally(self.model)
-        chunks = list(predicting.predicted_chunks(self.model, data, options, question, tally))
-        _warn_of(tally)
+        chunks = list(self._predict_chunks(data, options, reading, tally))
+        _warn_if_unfamiliar(tally)
         keeps_index = isinstance(data, pd.DataFrame) and bool(self.model.metadata.get("schema"))
         return pd.concat(chunks, ignore_index=not keeps_index)
 
@@ -98,13 +194,16 @@ class TrainedModel:
         """Computes the test metrics on new labelled rows. The arguments are as in `predict`.
 
         Example:
-            >>> keras_lbd.load("latest").evaluate("newly_sold.csv")["coverage"]
+            >>> import keras_lbd
+            >>> from sklearn.datasets import load_diabetes
+            >>> rows = load_diabetes(as_frame=True).frame
+            >>> run = keras_lbd.train(rows[:300], "target", epochs=1, folds=1, verbose=False)
+            >>> run.evaluate(rows[300:])["coverage"] > 0.7
+            True
         """
-        options = _reading(encoding, decimal, date_order, missing)
-        tally = Tally(self.model)
-        scores = predicting.evaluate(self.model, self._as_rows(data), options, tally)[0]
-        _warn_of(tally)
-        return scores.metrics
+        report = self.evaluation_report(data, _reading(encoding, decimal, date_order, missing))
+        _warn_if_unfamiliar(report.tally)
+        return report.scores.metrics
 
     @quiet_libraries()
     def explain(
@@ -121,25 +220,29 @@ class TrainedModel:
 
         Args:
             data: Labelled rows that it was not trained on. By default, the run's test rows.
-            plot: A `.png` file for a picture of the importance.
+            plot: A `.png` file for a plot of the importance.
             encoding, decimal, date_order, missing: These are as in `predict`.
 
         Returns:
             What `lbd explain --json` prints, with the `importance` of each column.
 
         Example:
-            >>> keras_lbd.load("latest").explain()["importance"]
-            {'tenure': 0.081, 'contract': 0.054, 'gender': 0.0}
+            >>> import keras_lbd
+            >>> from sklearn.datasets import load_diabetes
+            >>> rows = load_diabetes(as_frame=True).frame
+            >>> run = keras_lbd.train(rows[:300], "target", epochs=1, folds=1, verbose=False)
+            >>> "bmi" in run.explain()["importance"]
+            True
         """
-        options = _reading(encoding, decimal, date_order, missing)
-        picture = check_plot(Path(plot)) if plot else None
+        reading = _reading(encoding, decimal, date_order, missing)
+        plot_file = check_plot(Path(plot)) if plot else None
         if data is None:
-            found = stored_explanation.kept_explanation(self.run_id)
+            explanation = stored_explanation(self.run_id)
         else:
-            found = predicting.explain(self.model, self._as_rows(data), options)[0]
-        if picture:
-            stored_explanation.draw(found, picture)
-        return found
+            explanation, _ = self.explanation_report(data, reading)
+        if plot_file:
+            write_plot(importance_figure(explanation), plot_file)
+        return explanation
 
     @quiet_libraries()
     def drift(
@@ -157,24 +260,28 @@ class TrainedModel:
 
         Args:
             data, encoding, decimal, date_order, missing: These are as in `predict`.
-            plot: A `.png` file for a picture of the worst columns.
+            plot: A `.png` file for a plot of the worst columns.
             log: Whether to add the batch to this model's drift run in MLflow.
 
         Returns:
             What `lbd drift --json` prints, with `drifted` and the `columns` that did.
 
         Example:
-            >>> keras_lbd.load("latest").drift("this_week.csv")["columns"]
-            ['tenure']
+            >>> import keras_lbd
+            >>> from sklearn.datasets import load_diabetes
+            >>> rows = load_diabetes(as_frame=True).frame
+            >>> run = keras_lbd.train(rows[:300], "target", epochs=1, folds=1, verbose=False)
+            >>> "bmi" in run.drift(rows[300:].assign(bmi=1.0))["columns"]
+            True
         """
-        options = _reading(encoding, decimal, date_order, missing)
-        picture = check_plot(Path(plot)) if plot else None
-        found = measure_drift(self.model, self._as_rows(data), options)
-        if picture:
-            found.draw(picture)
+        reading = _reading(encoding, decimal, date_order, missing)
+        plot_file = check_plot(Path(plot)) if plot else None
+        report = self.drift_report(data, reading)
+        if plot_file:
+            report.plot(plot_file)
         if log:
-            found.log(self.run_id, data)
-        return found.to_json()
+            report.log(self.run_id, data)
+        return report.to_json()
 
     def select(
         self,
@@ -198,11 +305,17 @@ class TrainedModel:
                 wrong instead.
 
         Example:
-            >>> keras_lbd.load("latest").select(unlabelled, count=50)
+            >>> import keras_lbd
+            >>> from sklearn.datasets import load_diabetes
+            >>> rows = load_diabetes(as_frame=True).frame
+            >>> run = keras_lbd.train(rows[:300], "target", epochs=1, folds=1, verbose=False)
+            >>> len(run.select(rows[300:].drop(columns="target"), count=5))
+            5
         """
         check_count(count)
-        options = _reading(encoding, decimal, date_order, missing)
-        return predicting.select(self.model, self._as_rows(data), options, count, wrong_labels)
+        reading = _reading(encoding, decimal, date_order, missing)
+        choose = labels_to_check if wrong_labels else rows_to_label
+        return choose(self.model, self._new_rows(data, reading), count)
 
     @quiet_libraries()
     def export(
@@ -214,9 +327,112 @@ class TrainedModel:
             folder: A new folder, or for the other formats a new file.
             format: `"tf_saved_model"`, `"onnx"` or `"litert"`; by default, what `folder` ends in.
             one_pass: Whether the export's default answer is that of one pass.
+
+        Example:
+            >>> import keras_lbd
+            >>> from sklearn.datasets import load_diabetes
+            >>> rows = load_diabetes(as_frame=True).frame
+            >>> run = keras_lbd.train(rows[:300], "target", epochs=1, folds=1, verbose=False)
+            >>> run.export("saved_model")
+            >>> len(keras_lbd.load("saved_model").predict(rows[300:]))
+            142
         """
         with as_user_error():
             write_export(self.model, Path(folder).expanduser(), format, one_pass)
+
+    # The command line calls the methods below, whose results hold all that it prints.
+
+    @classmethod
+    def from_file(cls, file: ModelFile) -> Self:
+        """Loads the file that `locate_model` found."""
+        return cls(_load_model(file.path), file.run_id, file.metrics)
+
+    def write_predictions(
+        self, data: Any, path: Path, options: PredictOptions, reading: TableOptions
+    ) -> tuple[int, Tally]:
+        """Writes predictions to a table a chunk at a time, or a segmenter's maps to an `.npz`.
+
+        Returns:
+            The number of rows written, and the count of the unfamiliar ones.
+        """
+        tally = Tally(self.model)
+        if path.suffix.lower() == ".npz":
+            return self._write_maps(data, path.expanduser(), options, tally), tally
+        return write_table(self._predict_chunks(data, options, reading, tally), path), tally
+
+    def evaluation_report(self, data: Any, reading: TableOptions) -> EvaluationReport:
+        """Scores labelled rows."""
+        model, task, tally = self.model, task_of(self.model), Tally(self.model)
+        rows, notes = self._read_labelled(data, reading)
+        with as_user_error():
+            scores = task.score(model, rows)
+            if model.novelty:
+                tally.add(familiarity := inspect(model, rows.x).familiarity)
+                scores.metrics.update(flagged_share(familiarity))
+        warnings = task.coverage_warnings(model, scores, rows)
+        return EvaluationReport(scores, task.closing(model, scores.metrics), notes, warnings, tally)
+
+    def explanation_report(self, data: Any, reading: TableOptions) -> tuple[dict[str, Any], Notes]:
+        """Returns what `explain` does for labelled rows, and notes on how they were read."""
+        Columns(self.model)  # refuses a model that has none, before any row is read
+        rows, notes = self._read_labelled(data, reading)
+        with as_user_error():
+            return task_of(self.model).explain(self.model, rows), notes
+
+    def drift_report(self, data: Any, reading: TableOptions) -> DriftReport:
+        """Reads the rows a chunk at a time, and tests them against the model's reference."""
+        model = self.model
+        if not (model.novelty and model.novelty.reference):
+            raise UserError(
+                "This model keeps no summary of its training rows, so retrain it with "
+                "`lbd train`. Models from before 0.3.0 have none, and nor do recommenders, models "
+                "that were fitted by hand, or runs with --unfamiliar-share 0. With --config, pass "
+                "--unfamiliar-share 0.01 too."
+            )
+        reference = Reference.from_text(model.novelty.reference)
+        comparison, tally, task = Comparison(reference), Tally(model), task_of(model)
+        for _, x in self._new_rows(data, reading).chunks():
+            with as_user_error():
+                judged, gist, values = inspect(model, x)
+            tally.add(judged)
+            answers = task.watched(model, gist) | {"novelty": judged.novelty}
+            comparison.add(columns_of(x, model.encoder, values), answers)  # type: ignore[arg-type]
+        findings = comparison.findings(tally.rows, tally.flagged, tally.usual_share)
+        return DriftReport(findings, tally, reference)
+
+    def _predict_chunks(
+        self, data: Any, options: PredictOptions, reading: TableOptions, tally: Tally
+    ) -> Iterator[pd.DataFrame]:
+        task = task_of(self.model)
+        options.refuse_all_but(*task.takes)
+        return task.answers(self.model, self._new_rows(data, reading), options, tally)
+
+    def _write_maps(self, data: Any, path: Path, options: PredictOptions, tally: Tally) -> int:
+        if not path.parent.is_dir():
+            raise UserError(f"Cannot write {str(path)!r}. Name a file in a folder that exists.")
+        check_replaceable(path, "maps")
+        options.refuse_all_but()
+        new, samples = self._new_rows(data, TableOptions()), options.samples or DEFAULT_SAMPLES
+        maps = task_of(self.model).maps(self.model, new, samples, tally)
+        with replacing_output(path, "maps") as draft, draft.open("wb") as file:
+            np.savez(file, allow_pickle=False, **maps)
+        return len(maps["prediction"])
+
+    def _read_labelled(self, data: Any, reading: TableOptions) -> tuple[Rows, Notes]:
+        model, new = self.model, self._new_rows(data, reading)
+        if "task" not in model.metadata:  # the user built and fitted it
+            if len(model.likelihood.parts()) > 1 or not model.likelihood.has_one_answer:
+                raise UserError(
+                    "This model was not trained by `lbd train`. Use its own `evaluate`."
+                )
+            names = list(map(str, heads_of(model)[0].class_names))
+            new = replace(new, about=new.about | {"class_names": names})
+        return task_of(model).read_scored(model, new)
+
+    def _new_rows(self, data: Any, reading: TableOptions) -> NewRows:
+        return NewRows(
+            self._as_rows(data), reading, self.model.metadata, input_shape_of(self.model)
+        )
 
     def _as_rows(self, data: Any) -> Any:
         """Makes a DataFrame of one row, of a list of rows, or of a dict of columns."""
@@ -229,12 +445,7 @@ class TrainedModel:
         return pd.DataFrame(data) if isinstance(data, list) else data
 
 
-def open_trained(found: Located) -> TrainedModel:
-    """Opens what `locate_model` found."""
-    return TrainedModel(_open(found.path), found.run_id, found.metrics)
-
-
-def _warn_of(tally: Tally) -> None:
+def _warn_if_unfamiliar(tally: Tally) -> None:
     if tally.is_alarming:
         logging.getLogger(__name__).warning(*tally.summary())
 
@@ -247,7 +458,7 @@ def _reading(
     )
 
 
-def _open(path: Path) -> Predictor:
+def _load_model(path: Path) -> Predictor:
     try:
         model = keras.saving.load_model(path.resolve(), safe_mode=True)
     except (OSError, KeyError, TypeError, ValueError, zipfile.BadZipFile) as error:

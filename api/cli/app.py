@@ -10,10 +10,10 @@ from typing import Annotated, Any
 import typer
 
 from keras_lbd.cli import predicting
-from keras_lbd.cli.comparing import compare_and_show, report_and_show
 from keras_lbd.cli.options import DataName, Json, OnePass, Recipe, ReportFolder, Run, with_settings
 from keras_lbd.cli.predicting import load_model
 from keras_lbd.display import console, tables
+from keras_lbd.display.comparison import compare_and_show, report_and_show
 from keras_lbd.display.progress import train_and_show
 from keras_lbd.training.comparison.variants import check_report_folder, parse_variants
 from keras_lbd.training.config.fields import STRATEGIES

@@ -79,6 +79,7 @@ def _parameter(setting: Field[Any]) -> inspect.Parameter:
         help=text,
         rich_help_panel=setting.metadata["group"],
         show_default=False,
+        hidden=setting.metadata.get("hidden", False),
     )
     annotation = Annotated[kinds.get(kind, kind) | None, option]  # type: ignore[valid-type]
     return inspect.Parameter(

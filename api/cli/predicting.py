@@ -2,7 +2,6 @@
 
 import sys
 import tempfile
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -17,46 +16,50 @@ from keras_lbd.training.config.fields import Role
 from keras_lbd.training.config.options import PredictOptions, TableOptions
 from keras_lbd.training.config.run_config import settings_with
 from keras_lbd.training.data.sources import check_file
+from keras_lbd.training.files import check_plot, write_plot
 from keras_lbd.training.libraries import import_tensorflow
-from keras_lbd.training.locate import Located, is_likely_in_store, locate_model
+from keras_lbd.training.locate import (
+    ModelFile,
+    is_likely_in_store,
+    locate_model,
+    stored_explanation,
+)
 
 if TYPE_CHECKING:
     from keras_lbd.training.trained import TrainedModel
 
 
 _UNUSED_BY_KERAS = ["sklearn", "matplotlib"]
+_DRIFTED = 3  # the exit status; a crash has 1, and a user's mistake 2
 
 
 def load_model(run: str) -> "TrainedModel":
-    """Also says which run that is."""
+    """Loads the model that `run` names, and prints which run that is."""
     with tempfile.TemporaryDirectory() as folder:
         is_cold = not {"mlflow", "tensorflow"} & sys.modules.keys()
-        locate = _locate_aside if is_cold and is_likely_in_store(run) else locate_model
-        found = locate(run, Path(folder))
-        if found.run_id:
-            console.say([f"Using run {found.run_id[:8]} ({found.run_name})."])
-        return _import_opener()(found)
+        locate = _locate_in_parallel if is_cold and is_likely_in_store(run) else locate_model
+        file = locate(run, Path(folder))
+        if file.run_id:
+            console.say([f"Using run {file.run_id[:8]} ({file.run_name})."])
+        return _import_trained_model().from_file(file)
 
 
-def _import_opener() -> Callable[[Located], "TrainedModel"]:
+def _import_trained_model() -> type["TrainedModel"]:
     import_tensorflow(without=_UNUSED_BY_KERAS)
-    from keras_lbd.training.trained import open_trained
+    from keras_lbd.training.trained import TrainedModel
 
-    return open_trained
+    return TrainedModel
 
 
-def _locate_aside(run: str, folder: Path) -> Located:
-    """MLflow and TensorFlow each take seconds to import, so each gets a process."""
+def _locate_in_parallel(run: str, folder: Path) -> ModelFile:
+    """Asks MLflow in a second process, because it and TensorFlow each take seconds to import."""
     worker = Worker(partial(locate_model, folder=folder), setup=console.quieten)
     try:
         worker.submit(run)
-        _import_opener()
+        _import_trained_model()
         return worker.result()
     finally:
         worker.stop()
-
-
-_DRIFTED = 3  # the exit status; a crash has 1, and a user's mistake 2
 
 
 @with_settings(*settings_with(Role.READING))
@@ -89,22 +92,14 @@ def predict(
     settings: Any,
 ) -> None:
     """Write every row of a file with a prediction and its uncertainty."""
-    options = TableOptions(**settings)
-    question = PredictOptions(level, quantile, samples, reasons, top, one_pass)
+    reading = TableOptions(**settings)
+    options = PredictOptions(level, quantile, samples, reasons, top, one_pass)
     check_file(file)
-    from keras_lbd.training.data.tables.writing import check_output, write_table
+    from keras_lbd.training.data.tables.writing import check_output
 
-    if not (wants_maps := output.suffix.lower() == ".npz"):
+    if output.suffix.lower() != ".npz":
         check_output(output, source=Path(file))
-    model = load_model(run).model
-    from keras_lbd.training.evaluation.unfamiliar import Tally
-    from keras_lbd.training.predicting import predicted_chunks, write_maps
-
-    tally = Tally(model)
-    if wants_maps:
-        rows = write_maps(model, file, output.expanduser(), question, tally)
-    else:
-        rows = write_table(predicted_chunks(model, file, options, question, tally), output)
+    rows, tally = load_model(run).write_predictions(file, output, options, reading)
     console.say([f"Wrote {rows:,} rows to {output}."])
     show_tally(tally)
 
@@ -118,28 +113,22 @@ def evaluate(
     settings: Any,
 ) -> None:
     """Score a saved model on new labelled rows."""
-    options = TableOptions(**settings)
+    reading = TableOptions(**settings)
     check_file(file)
     trained = load_model(run)
-    from keras_lbd.training.evaluation.unfamiliar import Tally
-    from keras_lbd.training.predicting import evaluate as evaluate_model
-
-    tally = Tally(trained.model)
-    scores, notes, warnings = evaluate_model(trained.model, file, options, tally)
-    console.say(notes)
+    report = trained.evaluation_report(file, reading)
+    scores, tally = report.scores, report.tally
+    console.say(report.notes)
     if as_json:
         counts = tally.to_json() if tally.rows else {}
         console.print_json(
-            {"run_id": trained.run_id, **vars(scores), **counts, "warnings": warnings}
+            {"run_id": trained.run_id, **vars(scores), **counts, "warnings": report.warnings}
         )
     else:
-        from keras_lbd.training.tasks import task_of
-
-        closing = task_of(trained.model).closing(trained.model, scores.metrics)
-        console.results.print(tables.metrics_table({"model": scores.metrics}, closing))
-        for table in tables.class_tables(scores):
+        metrics = tables.metrics_table({"model": scores.metrics}, report.summary_metrics)
+        for table in (metrics, *tables.class_tables(scores)):
             console.results.print(table)
-    console.warn(warnings)
+    console.warn(report.warnings)
     show_tally(tally)
 
 
@@ -161,21 +150,17 @@ def drift(
     settings: Any,
 ) -> None:
     """Test, with no labels, whether a batch still looks like the training rows."""
-    options = TableOptions(**settings)
+    reading = TableOptions(**settings)
     check_file(file)
-    from keras_lbd.training.files import check_plot
-
     plot = check_plot(plot) if plot else None
     trained = load_model(run)
-    from keras_lbd.training.analysis.drift_report import measure_drift
-
-    found = measure_drift(trained.model, file, options)
+    found = trained.drift_report(file, reading)
     if as_json:
         console.print_json(found.to_json())
     else:
         show_drift(found)
     if plot:
-        found.draw(plot)
+        found.plot(plot)
         console.say([f"Drew the worst columns in {plot}."])
     if log:
         drift_run, step = found.log(trained.run_id, file)
@@ -199,21 +184,13 @@ def explain(
     settings: Any,
 ) -> None:
     """Show how much each column matters, and where the model is weak."""
-    options = TableOptions(**settings)
-    from keras_lbd.training.files import check_plot
-
+    reading = TableOptions(**settings)
     plot = check_plot(plot) if plot else None
-    if file is not None:
-        check_file(file)
-    from keras_lbd.training.analysis import stored_explanation
-
-    if file is None:
-        found = stored_explanation.kept_explanation(run)
+    if file is None:  # the run has it, so TensorFlow need not load
+        found = stored_explanation(run)
     else:
-        model = load_model(run).model
-        from keras_lbd.training.predicting import explain as explain_model
-
-        found, notes = explain_model(model, file, options)
+        check_file(file)
+        found, notes = load_model(run).explanation_report(file, reading)
         console.say(notes)
     if as_json:
         console.print_json(found)
@@ -221,7 +198,9 @@ def explain(
         show_explanation(found)
     console.warn([*found["alike"], *found["warnings"]])
     if plot:
-        stored_explanation.draw(found, plot)
+        from keras_lbd.training.evaluation.plots import importance_figure
+
+        write_plot(importance_figure(found), plot)
         console.say([f"Drew the columns' importance in {plot}."])
     elif file is None:
         console.say(["The run has it as plots/importance.png, and --plot FILE draws it here."])
@@ -241,17 +220,15 @@ def select(
     settings: Any,
 ) -> None:
     """Choose the unlabelled rows or images that would teach the model most."""
-    options, path = TableOptions(**settings), output.expanduser()
+    TableOptions(**settings)  # refuses a mistake before the model loads
+    path = output.expanduser()
     check_file(file)
     from keras_lbd.training.analysis.active_learning import check_count
     from keras_lbd.training.data.tables.writing import check_output, write_table
 
     check_count(count)
     check_output(path, source=Path(file), kind="selection")
-    model = load_model(run).model
-    from keras_lbd.training.predicting import select as select_rows
-
-    chosen = select_rows(model, file, options, count, wrong_labels)
+    chosen = load_model(run).select(file, count, wrong_labels=wrong_labels, **settings)
     rows = write_table([chosen], path, kind="selection")
     what = "with the most doubtful labels" if wrong_labels else "to label"
     console.say([f"Wrote {rows:,} rows {what} to {output}."])

@@ -1,1 +1,1 @@
-"""What the command line and a notebook both show."""
+"""Progress bars, tables and messages, for the command line and notebooks alike."""

@@ -7,8 +7,8 @@ from keras_lbd.display import console, tables
 from keras_lbd.training.evaluation.metrics import figure
 
 if TYPE_CHECKING:
-    from keras_lbd.training.analysis.drift_report import Drift
     from keras_lbd.training.evaluation.unfamiliar import Tally
+    from keras_lbd.training.trained import DriftReport
 
 
 _MAX_COLUMNS, _MAX_METRICS, _BAR_WIDTH = 30, 6, 20
@@ -56,7 +56,7 @@ def show_tally(tally: "Tally") -> None:
     (console.warn if tally.is_alarming else console.say)(tally.summary())
 
 
-def show_drift(found: "Drift") -> None:
+def show_drift(found: "DriftReport") -> None:
     """Prints the tests that found drift, or else the largest changes, and then the verdict."""
     drifted = sum(each.drifted for each in found.findings)
     rows = [

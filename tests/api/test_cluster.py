@@ -19,7 +19,7 @@ import pytest
 import requests
 from mlflow import MlflowClient
 
-from keras_lbd.cli.comparing import compare_and_show
+from keras_lbd.display.comparison import compare_and_show
 from keras_lbd.training.comparison import cluster as cluster_module
 from keras_lbd.training.comparison.cluster import Cluster
 from keras_lbd.training.comparison.variants import parse_variants

@@ -113,8 +113,7 @@ def setting(
         applies_to: A run that lacks one of these warns of it, and goes on without it.
         **rules: Its `choices`, or its bounds: `least`, `above`, `most` and `below`, and any
             `words` that may stand for a number. With `one_or_more`, it may be repeated.
-            A setting that configs of version 1 lack says with
-            `in_version_1` how those ran.
+            A `hidden` flag is left out of `--help`; it exists to repeat a stored config.
     """
     about = {"group": group, "help": text, "role": role}
     needs = {"requires": requires, "applies_to": applies_to}

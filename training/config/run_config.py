@@ -22,6 +22,22 @@ from keras_lbd.training.errors import UserError, suggest
 
 FORMAT_VERSION = 3
 
+# The settings that format 2 added, each with the value that a config of format 1 implies.
+_IMPLIED_BY_FORMAT_1 = {
+    "augment": False,
+    "best_when_calibrated": False,
+    "beta_2": 0.999,
+    "extreme_weight": 0.0,
+    "floor_at_zero": False,
+    "gates": False,
+    "group_copies": False,
+    "importance_weighted": False,
+    "likeliest_in_set": False,
+    "sharpen_ensemble": False,
+    "unfamiliar_share": 0.0,
+    "weight_decay": 0.0,
+}
+
 # These are listed here as well as where they are built, to catch a typo before TensorFlow loads.
 ESTIMATORS = ("disarm", "arm", "reinforce")
 OPTIMIZERS = ("adam", "rmsprop", "sgd", "ngd")
@@ -72,7 +88,7 @@ class RunConfig:
     )
     group_copies: bool = setting(
         "Data", True, "Keep copies of an image in one split.",
-        applies_to=[Data.ARRAYS], in_version_1=False,
+        applies_to=[Data.ARRAYS], hidden=True,
     )
     ignore_label: int | None = setting(
         "Data", None, "The label of unlabelled pixels.",
@@ -110,7 +126,7 @@ class RunConfig:
     )
     gates: bool | None = setting(
         "Tables", None, "Learn how much of each column to keep, from held-out rows.",
-        Role.BY_MODEL, applies_to=[Job.GATES], in_version_1=False,
+        Role.BY_MODEL, applies_to=[Job.GATES],
     )
     baselines: bool = setting(
         "Tables", True, "Also score a linear model and gradient boosting.",
@@ -139,7 +155,7 @@ class RunConfig:
     )
     floor_at_zero: bool = setting(
         "Model", True, "Predict nothing negative for a target that never is, and crowds 0.",
-        applies_to=[Job.TARGET_VALUES], in_version_1=False,
+        applies_to=[Job.TARGET_VALUES],
     )
 
     prune: float | None = setting(
@@ -157,7 +173,7 @@ class RunConfig:
     )
     augment: bool | None = setting(
         "Images", None, "Flip, shift and crop the images in training. By default, for a folder.",
-        Role.BY_MODEL, applies_to=[Job.IMAGES], in_version_1=False,
+        Role.BY_MODEL, applies_to=[Job.IMAGES],
     )
 
     latent: int | None = _of_latents("Latent units." + _BY_DATA, least=1, most=4096)
@@ -170,11 +186,11 @@ class RunConfig:
     )
     importance_weighted: bool | None = _of_latents(
         "Train on the importance-weighted bound over the masks.",
-        requires=[Model.DENSITY], applies_to=[Strategy.SAMPLES], in_version_1=False,
+        requires=[Model.DENSITY], applies_to=[Strategy.SAMPLES],
     )
     extreme_weight: float = setting(
         "VAE", 1.0, "How much a table's extreme numbers add to the anomaly score.",
-        applies_to=[Model.DENSITY, Job.COLUMNS], least=0, in_version_1=0.0,
+        applies_to=[Model.DENSITY, Job.COLUMNS], least=0, hidden=True,
     )
 
     dropout: str = setting(
@@ -208,10 +224,10 @@ class RunConfig:
     )
     learning_rate: float | None = _of_training("At the start." + _BY_DATA, above=0)
     beta_2: float | None = _of_training(
-        "The decay of Adam's second moment." + _BY_DATA, above=0, below=1, in_version_1=0.999
+        "The decay of Adam's second moment." + _BY_DATA, above=0, below=1
     )
     weight_decay: float | None = _of_training(
-        "Shrinks the kernels at each step, as in AdamW." + _BY_DATA, least=0, in_version_1=0.0
+        "Shrinks the kernels at each step, as in AdamW." + _BY_DATA, least=0
     )
     l2: float = setting(
         "Training", 0.0, "Weight decay on top of the prior's.", Role.NETWORK, least=0
@@ -224,7 +240,7 @@ class RunConfig:
     )
     best_when_calibrated: bool = setting(
         "Training", True, "Judge an epoch by its NLL after calibration, not before.",
-        applies_to=[Job.COVERAGE], in_version_1=False,
+        applies_to=[Job.COVERAGE], hidden=True,
     )
     seed: int = setting(
         "Training", 0, "For weights, masks and folds.", Role.UNNAMED, least=0, below=2**31
@@ -242,7 +258,7 @@ class RunConfig:
     )
     likeliest_in_set: bool = setting(
         "Uncertainty", True, "Put the likeliest class in every prediction set.",
-        applies_to=[Job.CLASS_SETS], in_version_1=False,
+        applies_to=[Job.CLASS_SETS], hidden=True,
     )
     cost: tuple[str, ...] = setting(
         "Uncertainty", (), "CLASS=N: missing that class costs N, any other 1. Repeatable.",
@@ -250,11 +266,11 @@ class RunConfig:
     )
     sharpen_ensemble: bool = setting(
         "Uncertainty", True, "Lower an ensemble's temperature by what averaging gains.",
-        applies_to=[Job.CLASS_SETS], in_version_1=False,
+        applies_to=[Job.CLASS_SETS], hidden=True,
     )
     unfamiliar_share: float = setting(
         "Uncertainty", 0.01, "The share of ordinary rows to flag as unfamiliar; 0 for no novelty.",
-        applies_to=[Data.ROWS], least=0, most=0.5, in_version_1=0.0,
+        applies_to=[Data.ROWS], least=0, most=0.5,
     )
     explain: bool = setting(
         "Uncertainty", True, "Measure which columns matter, and where the model is weak.",
@@ -288,21 +304,28 @@ class RunConfig:
     @classmethod
     def from_settings(cls, settings: dict[str, Any]) -> Self:
         """The inverse of `to_json`. Settings that are left out keep their defaults."""
-        settings = dict(settings)
-        if (version := settings.pop("format_version", FORMAT_VERSION)) not in range(
-            FORMAT_VERSION + 1
-        ):
-            raise UserError("This config was written by a newer keras-lbd. Upgrade to use it.")
-        for each in fields(cls):
-            if version < 2 and "in_version_1" in each.metadata:
-                settings.setdefault(each.name, each.metadata["in_version_1"])
-        if version < 3 and settings.get("bins") is not None:  # it is a table's run
-            settings.setdefault("pad_rare_categories", True)
+        settings = migrate(settings)
         known = [each.name for each in fields(cls)]
         for name in settings:
             if name not in known:
                 raise UserError(f"There is no setting {name!r}. {suggest(name, known)}")
         return cls(**settings)
+
+
+def migrate(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns stored settings in today's format, so that they repeat the run that stored them.
+
+    A setting that the config's format did not have gets the value that turns it off.
+    """
+    settings = dict(stored)
+    version = settings.pop("format_version", FORMAT_VERSION)
+    if version not in range(FORMAT_VERSION + 1):
+        raise UserError("This config was written by a newer keras-lbd. Upgrade to use it.")
+    if version < 2:
+        settings = _IMPLIED_BY_FORMAT_1 | settings
+    if version < 3 and settings.get("bins") is not None:  # it is a table's run
+        settings.setdefault("pad_rare_categories", True)
+    return settings
 
 
 def settings_with(role: Role) -> list[str]:

@@ -35,8 +35,7 @@ from keras_lbd.training.analysis.explain import Columns, has_columns
 from keras_lbd.training.evaluation import output_columns
 from keras_lbd.training.evaluation.heads import heads_of
 from keras_lbd.training.evaluation.unfamiliar import novelty_names
-from keras_lbd.training.exporting import write_export
-from keras_lbd.training.files import EXPORTED_MODEL
+from keras_lbd.training.files import EXPORTED_MODEL, write_export
 from keras_lbd.training.libraries import environment
 from keras_lbd.training.reports import pages
 from keras_lbd.training.tasks import task_of

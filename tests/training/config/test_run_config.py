@@ -1,7 +1,9 @@
 import json
 
 import pytest
+from typer.main import get_command
 
+from keras_lbd.cli.app import app
 from keras_lbd.layers.estimators import ESTIMATORS
 from keras_lbd.layers.strategies import STRATEGIES, make_dropout
 from keras_lbd.training.config import fields, run_config
@@ -91,3 +93,18 @@ def test_a_recipe_leaves_behind_what_does_not_apply(tmp_path):
 def test_a_recipe_suits_other_data_and_another_model(tmp_path, old, new, kept):
     (path := tmp_path / "recipe.json").write_text(json.dumps(old))
     assert make_config(new, path) == RunConfig(**new, **kept)
+
+
+def test_flags_that_only_repeat_a_stored_config_are_hidden_and_still_accepted():
+    train = get_command(app).commands["train"]
+    hidden = {each.name for each in train.params if each.hidden}
+    assert hidden == {
+        "best_when_calibrated",
+        "extreme_weight",
+        "group_copies",
+        "likeliest_in_set",
+        "sharpen_ensemble",
+    }
+    assert train.make_context("train", ["--no-group-copies"]).params["group_copies"] is False
+    migrated = run_config.migrate({"format_version": 1, "group_copies": True})
+    assert {name for name in hidden if migrated[name]} == {"group_copies"}
