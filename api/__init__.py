@@ -7,8 +7,21 @@ from wrapt import register_post_import_hook
 
 if TYPE_CHECKING:
     from keras_lbd.notebook import load, train
+    from keras_lbd.training.comparison.methods import Method, register_method
+    from keras_lbd.training.recipes import register_recipe
+    from keras_lbd.training.recipes.base import Recipe
 
-__all__ = ["load", "train"]
+__all__ = ["Method", "Recipe", "load", "register_method", "register_recipe", "train"]
+
+# Each is imported on first use, so that `import keras_lbd` is fast.
+_MODULES = {
+    "load": "notebook",
+    "train": "notebook",
+    "Method": "training.comparison.methods",
+    "register_method": "training.comparison.methods",
+    "Recipe": "training.recipes",
+    "register_recipe": "training.recipes",
+}
 
 # `import keras_lbd` must let Keras open our files, yet `lbd --help` must not wait for TensorFlow.
 # So the layers and models register themselves as soon as anyone imports Keras, and no sooner.
@@ -16,8 +29,8 @@ register_post_import_hook(lambda _: import_module("keras_lbd.models"), "keras")
 
 
 def __getattr__(name: str) -> Any:
-    if name in __all__:
-        return getattr(import_module("keras_lbd.notebook"), name)
+    if name in _MODULES:
+        return getattr(import_module(f"keras_lbd.{_MODULES[name]}"), name)
     if name in ("layers", "models", "sklearn", "training"):
         return import_module(f"keras_lbd.{name}")
     raise AttributeError(f"module 'keras_lbd' has no attribute {name!r}")

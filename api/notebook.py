@@ -36,7 +36,7 @@ def train(
         data: A DataFrame, arrays `(x, y)`, for a VAE `x` alone, or anything that `lbd train` takes.
         target: A table's column to predict, or a list of several.
         test: Test rows of the same kind, in place of a held-out fifth.
-        config: A run or JSON file whose recipe to repeat.
+        config: A run or JSON file whose settings to repeat.
         resume: An unfinished run to carry on: its id, a prefix of it, or `"latest"`.
         verbose: Whether to show decisions, progress and results. Warnings always show.
         **settings: The flags of `lbd train`, such as `dropout="mc"` or `split_by="year"`.

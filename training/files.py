@@ -14,6 +14,8 @@ from typing import Any
 from keras_lbd.training.errors import UserError
 
 EXPORTED_MODEL = Path("assets.extra/model.keras")  # beside the SavedModel, for `lbd predict`
+REPORT_PAGE, RUNS_FILE = "report.html", "runs.csv"  # of a comparison
+REPORT = "report"  # the kind of output that both are
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 _MAX_NAME_BYTES = 240  # file systems allow 255, and a checksum file's name is a little longer
@@ -158,3 +160,12 @@ def write_export(
                 shutil.copyfile(saved, draft / EXPORTED_MODEL)
             else:
                 model.save(draft / EXPORTED_MODEL)
+
+
+def check_report_folder(folder: Path) -> None:
+    """Refuses a folder that cannot be written, or where a report would replace something else."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise UserError(f"--output must be a folder that you can write to; {nearest} is not.")
+    for name in (REPORT_PAGE, RUNS_FILE):
+        check_replaceable(folder / name, REPORT)

@@ -1,7 +1,7 @@
 """One run: fit, calibrate, evaluate, log and export. Every way to train ends here."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -9,6 +9,7 @@ import keras
 from mlflow.entities import Run
 
 from keras_lbd.models.predictor import Predictor
+from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.dataset import Inputs, data_tags
 from keras_lbd.training.fit.checkpoints import DivergedError
 from keras_lbd.training.fit.members import fit_model, make_checkpoints
@@ -17,7 +18,7 @@ from keras_lbd.training.observer import Observer
 from keras_lbd.training.reports import card
 from keras_lbd.training.reports.pruning import SearchLogger, report_pruning
 from keras_lbd.training.result import RunResult, explained, log_result, result_of
-from keras_lbd.training.tasks.base import ScoredRows
+from keras_lbd.training.tasks.base import ScoredRows, TrainingRows
 from keras_lbd.training.tracking import artifacts, store
 from keras_lbd.training.tracking.logger import MemberLogger
 from keras_lbd.training.tracking.runs import tracked
@@ -32,6 +33,7 @@ def run(
     tags: Mapping[str, str] | None = None,
     servable: bool = True,
     resumed: Run | None = None,
+    postprocess: Callable[[Predictor, TrainingRows, RunConfig], Predictor] | None = None,
 ) -> RunResult:
     """Trains and tracks a model.
 
@@ -42,6 +44,7 @@ def run(
         tags: For the MLflow run.
         servable: Whether to log the SavedModel, the MLflow model and the model card too.
         resumed: An unfinished run of the same plan, to carry on in.
+        postprocess: A compared method's post-hoc step, which follows calibration.
     """
     observer, tags = observer or Observer(), {**data_tags(plan.dataset), **(tags or {})}
     with tracked(plan.config, plan.unused, tags, resumed) as writer:
@@ -50,6 +53,8 @@ def run(
         # A comparison trains an unfinished child anew, and would leave its checkpoints behind.
         checkpoints = None if store.VARIANT_TAG in tags else writer.checkpoints
         fitted, logger, search = _fit(plan, writer, observer, checkpoints)
+        if postprocess:
+            fitted = postprocess(fitted, plan.rows, plan.config)
         model = plan.for_raw_rows(fitted)
         artifacts.log_model_file(writer, model)
 

@@ -6,13 +6,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from keras_lbd.training.config.merging import follow_recipe, read_recipe_file
+from keras_lbd.training.config.merging import merge_settings, read_config_file
 from keras_lbd.training.config.run_config import RunConfig, logged_path, path_settings
 from keras_lbd.training.data.dataset import Dataset, Inputs
 from keras_lbd.training.data.sources import data_lacks, load_dataset, load_other_inputs
 from keras_lbd.training.libraries import import_tensorflow
 from keras_lbd.training.observer import Observer
-from keras_lbd.training.recipes import backbone, model_of
+from keras_lbd.training.recipes import backbone, recipe_of
 from keras_lbd.training.recipes.backbone import locate
 
 if TYPE_CHECKING:
@@ -25,32 +25,32 @@ class Request:
 
     Attributes:
         settings: The fields of `RunConfig` that were given.
-        recipe: A run or JSON file whose settings those overrule.
+        config_source: A run or JSON file whose settings those overrule.
         resume: An unfinished run to carry on.
         frame, test_frame: DataFrames or `(x, y)` that stand in for `data` and `test`.
     """
 
     settings: dict[str, Any]
-    recipe: str | Path | None = None
+    config_source: str | Path | None = None
     resume: str | None = None
     frame: Any = None
     test_frame: Any = None
 
     @cached_property
     def stored(self) -> dict[str, Any]:
-        """The settings that the recipe holds."""
-        if self.recipe is None:
+        """The settings that `config_source` holds."""
+        if self.config_source is None:
             return {}
-        path = Path(self.recipe).expanduser()
+        path = Path(self.config_source).expanduser()
         if path.suffix or path.exists():
-            return read_recipe_file(path)
+            return read_config_file(path)
         from keras_lbd.training.tracking import store
 
-        return store.read_config(str(self.recipe))
+        return store.read_config(str(self.config_source))
 
     def config(self) -> RunConfig:
         """Makes the config of a new run."""
-        return follow_recipe(self.stored, self.settings, data_lacks)
+        return merge_settings(self.stored, self.settings, data_lacks)
 
     def warnings(self, unused: Mapping[str, str]) -> list[str]:
         """Warns of each unused setting that the user chose. A run's own config chose them all."""
@@ -60,7 +60,7 @@ class Request:
 
     def load(self, config: RunConfig, observer: Observer) -> tuple[Dataset, Inputs | None]:
         """Reads the data, any out-of-distribution rows, and any backbone."""
-        takes_backbone = config.backbone and model_of(config) is backbone.MODEL
+        takes_backbone = config.backbone and recipe_of(config).name == backbone.RECIPE.name
         source = locate(str(config.backbone)) if takes_backbone else None
         dataset = load_dataset(config, self.frame, self.test_frame)
         observer.loaded(dataset)

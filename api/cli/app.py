@@ -10,17 +10,25 @@ from typing import Annotated, Any
 import typer
 
 from keras_lbd.cli import predicting
-from keras_lbd.cli.options import DataName, Json, OnePass, Recipe, ReportFolder, Run, with_settings
+from keras_lbd.cli.options import (
+    DataName,
+    Json,
+    OnePass,
+    ReportFolder,
+    Run,
+    StoredConfig,
+    with_settings,
+)
 from keras_lbd.cli.predicting import load_model
 from keras_lbd.display import console, tables
 from keras_lbd.display.comparison import compare_and_show, report_and_show
 from keras_lbd.display.progress import train_and_show
-from keras_lbd.training.comparison.variants import check_report_folder, parse_variants
+from keras_lbd.training.comparison.methods import parse_variants
 from keras_lbd.training.config.fields import STRATEGIES
 from keras_lbd.training.errors import UserError
-from keras_lbd.training.files import NO_ROOM
+from keras_lbd.training.files import NO_ROOM, check_report_folder
 from keras_lbd.training.libraries import library_output_hidden
-from keras_lbd.training.recipes import MODELS
+from keras_lbd.training.recipes import RECIPES
 from keras_lbd.training.start import Request
 
 _NOT_COMPARED = {"baselines": False, "explain": False}
@@ -43,7 +51,7 @@ app = typer.Typer(
 @with_settings()
 def train(
     data: DataName = None,
-    config: Recipe = None,
+    config: StoredConfig = None,
     resume: Annotated[
         str | None,
         typer.Option(metavar="RUN", help="Carry on an unfinished run: an id, a prefix or latest."),
@@ -93,7 +101,7 @@ def compare(
         str | None, typer.Option(metavar="ADDRESS", help="Train on this Dask scheduler's workers.")
     ] = None,
     output: ReportFolder = Path("comparison"),
-    config: Recipe = None,
+    config: StoredConfig = None,
     as_json: Json = False,
     *,
     settings: Any,
@@ -149,7 +157,7 @@ def export(
 @app.command()
 def models(as_json: Json = False) -> None:
     """List the zoo."""
-    listed = {name: model.summary for name, model in MODELS.items()}
+    listed = {name: recipe.summary for name, recipe in RECIPES.items()}
     if as_json:
         console.print_json(listed)
     else:

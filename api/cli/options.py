@@ -28,9 +28,9 @@ Run = Annotated[
         metavar="RUN", help="A run id or its start, latest, a models:/ URI or an export."
     ),
 ]
-Recipe = Annotated[
+StoredConfig = Annotated[
     str | None,
-    typer.Option("--config", metavar="RUN_OR_FILE", help="Repeat a recipe. Flags overrule it."),
+    typer.Option("--config", metavar="RUN_OR_FILE", help="Repeat stored settings. Flags overrule."),
 ]
 ReportFolder = Annotated[Path, typer.Option(metavar="DIR", help="For report.html and runs.csv.")]
 OnePass = Annotated[

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from keras_lbd.display import console, tables
 from keras_lbd.display.progress import ProgressShown, progress_bar
 from keras_lbd.training.comparison import workers
-from keras_lbd.training.comparison.variants import Variant
+from keras_lbd.training.comparison.methods import Variant
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.libraries import import_tensorflow
 from keras_lbd.training.start import Request

@@ -22,7 +22,7 @@ from mlflow import MlflowClient
 from keras_lbd.display.comparison import compare_and_show
 from keras_lbd.training.comparison import cluster as cluster_module
 from keras_lbd.training.comparison.cluster import Cluster
-from keras_lbd.training.comparison.variants import parse_variants
+from keras_lbd.training.comparison.methods import parse_variants
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.sources import load_dataset
 from keras_lbd.training.errors import UserError

@@ -11,10 +11,16 @@ import pytest
 from matplotlib.figure import Figure
 from PIL import Image, PngImagePlugin
 
-from keras_lbd.training.comparison.variants import REPORT, RUNS_FILE, check_report_folder
 from keras_lbd.training.data.tables.writing import check_output, write_table
 from keras_lbd.training.errors import UserError
-from keras_lbd.training.files import check_plot, replacing, write_plot
+from keras_lbd.training.files import (
+    REPORT,
+    RUNS_FILE,
+    check_plot,
+    check_report_folder,
+    replacing,
+    write_plot,
+)
 
 ROWS = pd.DataFrame({"spam": [None, "no"], "prediction": ["a", "b"], "mutual_information": [0, 1]})
 EDITS = {

@@ -12,13 +12,16 @@ from importlib.metadata import version
 from pathlib import Path, PurePath
 from typing import Any
 
+import cloudpickle
 import mlflow
 from mlflow.entities import Run
 
-from keras_lbd.training.comparison.variants import Variant
+from keras_lbd.training.comparison.methods import Variant
+from keras_lbd.training.comparison.records import METHOD_SETTINGS_TAG
 from keras_lbd.training.config.fields import Role
 from keras_lbd.training.config.run_config import RunConfig, settings_with
 from keras_lbd.training.data.dataset import Dataset, Inputs, data_tags, fingerprint
+from keras_lbd.training.recipes import RECIPES, recipe_of
 from keras_lbd.training.tracking import store
 from keras_lbd.training.tracking.delivery import uninterrupted
 from keras_lbd.training.tracking.writer import RunWriter, shortened
@@ -57,6 +60,7 @@ class Comparison:
 
         make_plan(base, dataset)  # a mistake that all children share is best reported once
         self._data = dataset, other_inputs
+        self._methods = {variant.name: variant.method for variant in variants}
         data = [data_tags(dataset), dataset.class_names, dataset.schema, fingerprint(other_inputs)]
         self.children = []
         self.unused = with_defaults(variants[0].config(base, 0), dataset)[1]  # by every child
@@ -81,7 +85,11 @@ class Comparison:
 
     def train(self, run_jobs: RunJobs) -> Generator[tuple[Child, str | None]]:
         """Trains what is missing. Yields each child as it ends, with its error or None."""
-        work = partial(_train, *self._data, _store_settings(), self._parent.info)
+        recipes = [recipe_of(child.config) for child in self.children]
+        # A worker has not run the user's registrations. Unlike pickle, cloudpickle can also send it
+        # a function that was defined in a script or a notebook.
+        registered = cloudpickle.dumps((recipes, self._methods))
+        work = partial(_train, *self._data, registered, _store_settings(), self._parent.info)
         with self._running(), closing(run_jobs(work, self.missing())) as outcomes:
             for child, error in outcomes:
                 # Even a child that finished may have left a run on a worker that was killed.
@@ -147,6 +155,7 @@ def _store_settings() -> dict[str, str]:
 def _train(
     dataset: Dataset,
     other_inputs: Inputs | None,
+    registered: bytes,
     settings: dict[str, str],
     parent: Any,
     child: Child,
@@ -154,6 +163,9 @@ def _train(
     from keras_lbd.training.fit.plan import make_plan
     from keras_lbd.training.run import run
 
+    recipes, methods = cloudpickle.loads(registered)
+    RECIPES.update({recipe.name: recipe for recipe in recipes})
+    method = methods[child.variant]
     os.environ.update(settings)
     os.environ.pop("MLFLOW_RUN_ID", None)  # or every child would write into that one run
     mlflow.set_tracking_uri(settings["MLFLOW_TRACKING_URI"])
@@ -164,4 +176,7 @@ def _train(
         _CHILD_TAG: child.key,
         _GROUP_TAG: f"{child.variant} in {parent.run_name} {parent.run_id[:6]}",
     }
-    run(make_plan(child.config, dataset), other_inputs, tags=tags, servable=False)
+    if names := sorted(method.settings.keys() - {"dropout"}):
+        tags[METHOD_SETTINGS_TAG] = ",".join(names)
+    plan = make_plan(child.config, dataset)
+    run(plan, other_inputs, tags=tags, servable=False, postprocess=method.postprocess)

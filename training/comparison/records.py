@@ -9,7 +9,7 @@ from typing import Any
 from mlflow import MlflowClient
 from mlflow.entities import Run
 
-from keras_lbd.training.comparison.variants import FIXED_RATE_STRATEGIES
+from keras_lbd.training.comparison.methods import FIXED_RATE_STRATEGIES
 from keras_lbd.training.config.fields import Role
 from keras_lbd.training.config.run_config import RunConfig, settings_with, with_logged_paths
 from keras_lbd.training.data.dataset import TRAINING_TAG
@@ -17,6 +17,7 @@ from keras_lbd.training.errors import UserError, suggest
 from keras_lbd.training.tracking import store
 
 LEARNING_CURVE = "val_predictive_nll"
+METHOD_SETTINGS_TAG = "keras_lbd.method_settings"  # names those that the run's method sets
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ def read_records(client: MlflowClient, runs: Sequence[Run]) -> list[Record]:
             rest.append(f"rows={run.data.tags[TRAINING_TAG][:6]}")
         name = " ".join([_variant(run), *(f"{name}={params.get(name)}" for name in own), *rest])
         is_fixed = params["dropout"] in FIXED_RATE_STRATEGIES
-        family = " ".join([params["dropout"], *rest]) if is_fixed else name
+        family = " ".join([_variant(run).partition(":")[0], *rest]) if is_fixed else name
         metrics = store.test_metrics(run) | {"seconds": run.data.metrics["train_seconds"]}
         with store.downloaded(client, run, store.CURVES_FILE) as path:
             curves = json.loads(path.read_bytes())
@@ -101,12 +102,22 @@ def _values(run: Run, names: Sequence[str]) -> tuple[str | None, ...]:
 
 
 def _differing(runs: Sequence[Run], names: Sequence[str]) -> list[str]:
-    """A run does not log a setting that it had no use for, and that is no difference."""
+    """Names the settings in which the runs differ.
+
+    A setting that a run had no use for, or that its method sets, does not count as a difference.
+    """
     may_be_unused = {each.name for each in fields(RunConfig) if each.metadata["applies_to"]}
-    values = {name: {run.data.params.get(name) for run in runs} for name in names}
+    values = {
+        name: {run.data.params.get(name) for run in runs if name not in _set_by_method(run)}
+        for name in names
+    }
     for name in may_be_unused.intersection(names):
         values[name].discard(None)
     return [name for name in names if len(values[name]) > 1]
+
+
+def _set_by_method(run: Run) -> list[str]:
+    return run.data.tags.get(METHOD_SETTINGS_TAG, "").split(",")
 
 
 def _is_scored(run: Run) -> bool:

@@ -14,12 +14,18 @@ from matplotlib.figure import Figure
 
 from keras_lbd.training.comparison.records import LEARNING_CURVE, Record
 from keras_lbd.training.comparison.summary import Summary
-from keras_lbd.training.comparison.variants import PAGE, REPORT, RUNS_FILE, check_report_folder
 from keras_lbd.training.config.run_config import logged_path, with_logged_paths
 from keras_lbd.training.data.tables.writing import write_table
 from keras_lbd.training.evaluation.classification import confidence_bins, merged_bins
 from keras_lbd.training.evaluation.plots import KEPT_AXIS, colours, new_figure, plain
-from keras_lbd.training.files import replacing_output, writing_to
+from keras_lbd.training.files import (
+    REPORT,
+    REPORT_PAGE,
+    RUNS_FILE,
+    check_report_folder,
+    replacing_output,
+    writing_to,
+)
 from keras_lbd.training.reports import pages
 
 Line = tuple[Any, Any]  # x and y
@@ -176,10 +182,10 @@ def write_report(summary: Summary, folder: Path) -> list[Path]:
     check_report_folder(folder)  # again, since hours of training may have passed
     with writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
-    with replacing_output(folder / PAGE, REPORT) as draft:
+    with replacing_output(folder / REPORT_PAGE, REPORT) as draft:
         draft.write_text(page, encoding="utf-8")
         write_table([_all_runs(summary)], folder / RUNS_FILE, REPORT)
-    return [folder / PAGE, folder / RUNS_FILE]
+    return [folder / REPORT_PAGE, folder / RUNS_FILE]
 
 
 def _all_runs(summary: Summary) -> pd.DataFrame:

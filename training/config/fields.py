@@ -32,7 +32,7 @@ class Data(Enum):
     ROWS = "{flag} does not apply to the {model}, which reads a user and an item from each row."
 
 
-class Model(Enum):
+class Network(Enum):
     """What only some networks have."""
 
     LATENT = "The {model} has no use for {flag}, as it has no latent units."
@@ -66,7 +66,7 @@ class Strategy(Enum):
     ESTIMATOR = "{flag} has no effect with --dropout {dropout}, which needs no estimator."
 
 
-Need = Data | Model | Job | Strategy
+Need = Data | Network | Job | Strategy
 
 _REGISTRY = (resources.files("keras_lbd") / "layers/strategies.toml").read_text(encoding="utf-8")
 STRATEGIES = {
@@ -89,7 +89,7 @@ class Role(Flag):
     PLACE = auto()  # it names files, whose content counts and whose path does not
     LABEL = auto()  # it names the run, and changes no result
     READING = auto()  # it says how a file is spelt, so `predict` takes it too
-    BY_MODEL = auto()  # each model has its own default, so a recipe keeps it only for that model
+    BY_MODEL = auto()  # each model has its own default, so --config keeps it only for that model
     NETWORK = auto()  # it is an argument of the zoo's functions
     VARIANT = auto()  # an entry of a comparison may have its own
     UNNAMED = auto()  # a report never tells runs apart by it
@@ -108,7 +108,7 @@ def setting(
 
     Args:
         group, default, text: Its panel in `--help`, its default and its help.
-        role: How recipes, resuming, comparisons and the zoo treat it.
+        role: How `--config`, resuming, comparisons and the zoo treat it.
         requires: A run that lacks one of these refuses the setting.
         applies_to: A run that lacks one of these warns of it, and goes on without it.
         **rules: Its `choices`, or its bounds: `least`, `above`, `most` and `below`, and any

@@ -36,7 +36,7 @@ def is_turned_off(config: RunConfig, name: str) -> bool:
     return is_off and value != declared.default
 
 
-def follow_recipe(
+def merge_settings(
     stored: dict[str, Any],
     settings: dict[str, Any],
     data_lacks: Callable[[RunConfig], Collection[Need]],
@@ -64,7 +64,7 @@ def follow_recipe(
     return RunConfig.from_settings(stored | settings)
 
 
-def read_recipe_file(path: Path) -> dict[str, Any]:
+def read_config_file(path: Path) -> dict[str, Any]:
     """Reads the settings in a JSON file."""
     fix = 'Give --config a run, or a JSON file such as {"epochs": 50}.'
     try:

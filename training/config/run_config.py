@@ -11,7 +11,7 @@ from keras_lbd.training.config.fields import (
     STRATEGIES,
     Data,
     Job,
-    Model,
+    Network,
     Role,
     Strategy,
     normalised,
@@ -50,7 +50,7 @@ _of_spelling = partial(
     setting, "Tables", role=Role.READING, requires=[Data.TABLE], applies_to=[Data.ROWS]
 )
 _of_pairs = partial(setting, "Recommender", requires=[Data.PAIRS])
-_of_latents = partial(setting, "VAE", None, role=_OWN, requires=[Model.LATENT])
+_of_latents = partial(setting, "VAE", None, role=_OWN, requires=[Network.LATENT])
 _of_training = partial(setting, "Training", None, role=Role.BY_MODEL)
 
 
@@ -160,16 +160,16 @@ class RunConfig:
 
     prune: float | None = setting(
         "Model", None, "Learn which units to remove, and remove this share of the weights.",
-        Role.BY_MODEL, [Model.CHAIN], least=0, most=0.999,
+        Role.BY_MODEL, [Network.CHAIN], least=0, most=0.999,
     )
     backbone: str | None = setting(
         "Images", None,
         "A pretrained network: a keras-hub preset such as hf://timm/resnet18.a1_in1k, or a .keras "
         "file.",
-        Role.BY_MODEL, [Data.ARRAYS, Model.BACKBONE],
+        Role.BY_MODEL, [Data.ARRAYS, Network.BACKBONE],
     )
     fine_tune: bool | None = setting(
-        "Images", None, "Train the backbone too, as one network.", Role.BY_MODEL, [Model.BACKBONE]
+        "Images", None, "Train the backbone too, as one network.", Role.BY_MODEL, [Network.BACKBONE]
     )
     augment: bool | None = setting(
         "Images", None, "Flip, shift and crop the images in training. By default, for a folder.",
@@ -186,11 +186,11 @@ class RunConfig:
     )
     importance_weighted: bool | None = _of_latents(
         "Train on the importance-weighted bound over the masks.",
-        requires=[Model.DENSITY], applies_to=[Strategy.SAMPLES],
+        requires=[Network.DENSITY], applies_to=[Strategy.SAMPLES],
     )
     extreme_weight: float = setting(
         "VAE", 1.0, "How much a table's extreme numbers add to the anomaly score.",
-        applies_to=[Model.DENSITY, Job.COLUMNS], least=0, hidden=True,
+        applies_to=[Network.DENSITY, Job.COLUMNS], least=0, hidden=True,
     )
 
     dropout: str = setting(
@@ -202,7 +202,7 @@ class RunConfig:
     )
     input_rate: float | None = setting(
         "Dropout", None, "The same on the inputs; 0 for none." + _BY_DATA,
-        _OWN | Role.VARIANT, [Model.INPUT_DROPOUT], [Strategy.DROPS], least=0, most=0.9999,
+        _OWN | Role.VARIANT, [Network.INPUT_DROPOUT], [Strategy.DROPS], least=0, most=0.9999,
     )
     estimator: str = setting(
         "Dropout", "disarm", "For lbd's gradient.",

@@ -13,7 +13,7 @@ from keras_lbd.training.data.limits import MAX_CLASSES, MIN_ROWS
 from keras_lbd.training.data.splits import copy_groups, hold_out
 from keras_lbd.training.data.targets import are_classes_in_arrays, unlike_note
 from keras_lbd.training.errors import UserError, check_limit
-from keras_lbd.training.recipes import model_of
+from keras_lbd.training.recipes import recipe_of
 
 Arrays = tuple[np.ndarray, np.ndarray | None]
 
@@ -345,7 +345,7 @@ def to_dataset(
     train: Arrays, test: Arrays | None, config: RunConfig, names: Sequence[str] | None = None
 ) -> Dataset:
     """Holds out test rows unless given some. `names` are those of the labels 0, 1, ..."""
-    if not model_of(config).needs_labels:
+    if not recipe_of(config).needs_labels:
         return unlabelled_dataset(train, test, config, names)
     if np.asarray(train[1]).ndim > 2:
         return segmentation_dataset(train, test, config)

@@ -11,7 +11,7 @@ from keras_lbd.training.data.dataset import Dataset
 from keras_lbd.training.data.images import common_shape, decode
 from keras_lbd.training.data.npz import read_test
 from keras_lbd.training.errors import UserError
-from keras_lbd.training.recipes import model_of
+from keras_lbd.training.recipes import recipe_of
 
 
 def load(config: RunConfig) -> Dataset:
@@ -19,7 +19,7 @@ def load(config: RunConfig) -> Dataset:
     folder = Path(config.data).expanduser()
     if not folder.is_dir():
         raise UserError(f"{config.data} is one image. Give a folder of them to train on.")
-    needs_labels = model_of(config).needs_labels
+    needs_labels = recipe_of(config).needs_labels
     parts = images.find_splits(folder)
     test_folder, notes = _test_folder(parts, config)
     files, labels = images.labelled_files(parts["train"])
@@ -56,7 +56,7 @@ def _test_folder(parts: dict[str, Path], config: RunConfig) -> tuple[Path | None
     notes: list[str] = []
     for folder in (parts[split] for split in ("test", "val") if split in parts and not config.test):
         if (
-            not model_of(config).needs_labels
+            not recipe_of(config).needs_labels
             or folder == parts.get("val")
             or images.subfolders(folder)
         ):

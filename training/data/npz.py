@@ -14,12 +14,12 @@ from keras_lbd.training.data import images
 from keras_lbd.training.data.arrays import MAX_ARRAY_BYTES, Arrays, checked_inputs, to_dataset
 from keras_lbd.training.data.dataset import Dataset
 from keras_lbd.training.errors import UserError, check_limit
-from keras_lbd.training.recipes import model_of
+from keras_lbd.training.recipes import recipe_of
 
 
 def load(config: RunConfig) -> Dataset:
     """The archive's data. `x_val` and `y_val` join the training rows, which are split anew."""
-    arrays, needs_y = _read(config.data), model_of(config).needs_labels
+    arrays, needs_y = _read(config.data), recipe_of(config).needs_labels
     if len(arrays) == 1 and not needs_y:
         arrays = {"x": next(iter(arrays.values()))}
     x, y = _pair(arrays, ("_train", ""), config.data, needs_y)
@@ -43,9 +43,9 @@ def read_test(
         return None
     if images.names_images(config.test):
         return images.read_like(
-            config.test, train, names, model_of(config).needs_labels, exact=bool(config.backbone)
+            config.test, train, names, recipe_of(config).needs_labels, exact=bool(config.backbone)
         )
-    if model_of(config).needs_labels:
+    if recipe_of(config).needs_labels:
         return read_labelled(config.test)
     arrays = _read(config.test)
     return _inputs(arrays, config.test), arrays.get("y_test" if "x_test" in arrays else "y")

@@ -14,7 +14,7 @@ from keras_lbd.training.data.dataset import Dataset, Inputs
 from keras_lbd.training.data.formats.suffixes import TABLE_SUFFIXES, is_parquet, is_table
 from keras_lbd.training.errors import UserError, suggest
 from keras_lbd.training.libraries import import_tensorflow
-from keras_lbd.training.recipes import model_of
+from keras_lbd.training.recipes import recipe_of
 
 ARRAYS_IN_MEMORY, TABLE_IN_MEMORY = "arrays", "DataFrame"  # as a config's `data`
 _BUNDLED = ("digits", "diabetes")
@@ -88,7 +88,7 @@ def load_dataset(config: RunConfig, frame: Any = None, test_frame: Any = None) -
         return arrays.to_dataset(frame, test_frame or npz.read_test(config, frame), config)
     source = config.data if frame is None else frame
     test = config.test if test_frame is None else test_frame
-    if model_of(config).reads_pairs:
+    if recipe_of(config).reads_pairs:
         from keras_lbd.training.data.interactions import load_interactions
 
         return load_interactions(source, test, config)
@@ -100,7 +100,7 @@ def load_dataset(config: RunConfig, frame: Any = None, test_frame: Any = None) -
         return streaming.load_streamed_table(streaming.parquet_reader(source), test, config)
     options = config.table_options()
     return load_table(
-        source, test, options, config.split_seed, supervised=model_of(config).needs_labels
+        source, test, options, config.split_seed, supervised=recipe_of(config).needs_labels
     )
 
 
@@ -125,7 +125,7 @@ def load_other_inputs(config: RunConfig, dataset: Dataset) -> Inputs | None:
         x = images.read_images(config.ood, dataset.test.x.shape[1:], bool(config.backbone))[1]
     else:
         side = config.image_size if _source(config.ood) is _TFDS else None
-        model = None if model_of(config).needs_labels else config.model
+        model = None if recipe_of(config).needs_labels else config.model
         other = RunConfig(
             config.ood, manual_dir=config.ood_manual_dir, image_size=side, model=model
         )
@@ -138,7 +138,7 @@ def load_other_inputs(config: RunConfig, dataset: Dataset) -> Inputs | None:
 def _check_settings(config: RunConfig) -> None:
     lacking = data_lacks(config)
     has_table = Data.TABLE not in lacking
-    if model_of(config).reads_pairs and not has_table:
+    if recipe_of(config).reads_pairs and not has_table:
         raise UserError(
             f"The {config.model} needs a table, which {config.data!r} is not. Give it one with a "
             "column of users and a column of items."
@@ -156,7 +156,7 @@ def data_lacks(config: RunConfig) -> set[Need]:
     names = filter(None, (config.data, config.test, config.ood))
     has = {
         Data.ARRAYS if source or config.data == ARRAYS_IN_MEMORY else Data.TABLE: True,
-        Data.PAIRS if model_of(config).reads_pairs else Data.ROWS: True,
+        Data.PAIRS if recipe_of(config).reads_pairs else Data.ROWS: True,
         Data.STREAMABLE: is_parquet(config.data),
         Data.TABLE_FILE: any(map(is_table, names)),
         Data.OTHER_TFDS: _source(config.ood or "") is _TFDS,

@@ -37,7 +37,7 @@ from keras_lbd.training.data.tables.table import Source, Table
 from keras_lbd.training.data.tables.values import read_features
 from keras_lbd.training.data.targets import check_values
 from keras_lbd.training.errors import UserError
-from keras_lbd.training.recipes import model_of
+from keras_lbd.training.recipes import recipe_of
 
 CHUNK_ROWS, CHUNK_BYTES = 8_192, 2**24
 _BLOCKS_IN_A_CHUNK = 128
@@ -244,7 +244,7 @@ def load_streamed_arrays(
     x, y = joined(pieces)
     classes = (
         ()
-        if not model_of(config).needs_labels
+        if not recipe_of(config).needs_labels
         else arrays.find_classes(y, config.task, bool(names))
     )
     if not has_test:
@@ -263,7 +263,7 @@ def joined(pieces: Sequence[Rows]) -> tuple[np.ndarray, np.ndarray]:
 
 def _parse_arrays(classes: tuple[str, ...], config: RunConfig, rows: Rows) -> Rows:
     x = arrays.checked_inputs(np.asarray(rows.x), "streamed")
-    if not model_of(config).needs_labels:
+    if not recipe_of(config).needs_labels:
         return Rows(x, np.zeros(len(x), "int32"))
     y = arrays.encode_targets(arrays.checked_targets(rows.y, len(x), "streamed"), classes)
     return checked_for_transform(Rows(x, y), config)
@@ -287,7 +287,7 @@ def parquet_reader(path: str) -> Reader:
 
 def load_streamed_table(reader: Reader, test: Reader | Source | None, config: RunConfig) -> Dataset:
     """Samples of the training and test rows, and a stream of the other training rows."""
-    options, supervised = config.table_options(), model_of(config).needs_labels
+    options, supervised = config.table_options(), recipe_of(config).needs_labels
     if options.targets[1:] or options.weight:
         raise UserError(
             "A streamed table takes one --target, and no --weight. Train on a sample of the rows "

@@ -29,7 +29,7 @@ from keras_lbd.training.data.streaming import CHUNK_BYTES, Reader, rows_within
 from keras_lbd.training.data.tables.loading import load_table
 from keras_lbd.training.data.tables.table import Origin, Table
 from keras_lbd.training.errors import UserError, check_limit, suggest
-from keras_lbd.training.recipes import model_of
+from keras_lbd.training.recipes import recipe_of
 
 Keys = tuple[Any, str | None]  # the input's feature, or a dict of them, and the target's
 
@@ -139,7 +139,7 @@ _BATCH_ROWS = 4_096
 def load(config: RunConfig) -> Dataset:
     """The `train` split, with `test` or else `validation` as test rows if it has labels."""
     builder = find_builder(config.data.partition(":")[2].strip())
-    keys = find_keys(builder, needs_target=model_of(config).needs_labels)
+    keys = find_keys(builder, needs_target=recipe_of(config).needs_labels)
     inputs = input_features(builder, keys)
     if config.image_size and not isinstance(inputs, tfds.features.Image):
         raise UserError(f"tfds:{builder.name} has no images. Leave out --image-size.")
@@ -158,7 +158,7 @@ def _load_arrays(builder: Any, keys: Keys, splits: list[str], config: RunConfig)
     shape = (side, side, inputs.shape[-1] or 3) if side else inputs.shape
     row_bytes = math.prod(shape) * np.dtype(inputs.np_dtype).itemsize
     batch = rows_within(row_bytes, CHUNK_BYTES, _BATCH_ROWS)
-    only_labelled = bool(names) and model_of(config).needs_labels
+    only_labelled = bool(names) and recipe_of(config).needs_labels
     read = partial(_read_arrays, builder.data_dir, keys, side, batch, only_labelled)
     train, *tests = _readers(builder, splits, read, row_bytes)
     size = max(reader.rows for reader in (train, *tests[:1])) * row_bytes
@@ -194,7 +194,7 @@ def _load_table(builder: Any, keys: Keys, splits: list[str], config: RunConfig) 
     test = Table.join(list(tests[0].read())) if tests else config.test
     table, options = Table.join(list(train.read())), config.table_options()
     return load_table(
-        table, test, options, config.split_seed, supervised=model_of(config).needs_labels
+        table, test, options, config.split_seed, supervised=recipe_of(config).needs_labels
     )
 
 

@@ -5,7 +5,7 @@ from itertools import chain
 
 import keras
 
-from keras_lbd.training.config.fields import STRATEGIES, Job, Model, Need, Strategy
+from keras_lbd.training.config.fields import STRATEGIES, Job, Need, Network, Strategy
 from keras_lbd.training.config.merging import is_turned_off, refuse_unusable, unusable
 from keras_lbd.training.config.options import check_costs
 from keras_lbd.training.config.run_config import RunConfig
@@ -13,33 +13,34 @@ from keras_lbd.training.data.dataset import Dataset
 from keras_lbd.training.data.sources import data_lacks
 from keras_lbd.training.data.targets import COUNTS, check_values, crowds_zero
 from keras_lbd.training.errors import UserError, suggest
-from keras_lbd.training.recipes import model_of
+from keras_lbd.training.recipes import recipe_of
 from keras_lbd.training.recipes.backbone import EXAMPLE
 from keras_lbd.training.recipes.base import unsuited
 from keras_lbd.training.tasks import TASKS
 
 _FEW_IMAGES = 10_000
+_FALLBACKS = {"folds": 1, "epochs": 30, "batch_size": 64, "learning_rate": 1e-3, "rate": 0.1}
 
 
 def run_lacks(config: RunConfig, dataset: Dataset) -> set[Need]:
     """Finds all that a run lacks, of the things that settings may need."""
-    has = {*model_of(config, dataset).has, *STRATEGIES[config.dropout]}
+    has = {*recipe_of(config, dataset).has, *STRATEGIES[config.dropout]}
     has |= TASKS[dataset.task].offers(dataset)
-    return data_lacks(config) | {need for need in (*Model, *Job, *Strategy) if need not in has}
+    return data_lacks(config) | {need for need in (*Network, *Job, *Strategy) if need not in has}
 
 
 def with_defaults(config: RunConfig, dataset: Dataset) -> tuple[RunConfig, dict[str, str]]:
     """Chooses every setting that is None. Also says why each that is unused has no effect."""
-    model, lacking = model_of(config, dataset), run_lacks(config, dataset)
-    config = replace(config, model=model.name)
-    if dataset.task not in model.tasks:
-        raise unsuited(config, dataset, model.learns_from)
+    recipe, lacking = recipe_of(config, dataset), run_lacks(config, dataset)
+    config = replace(config, model=recipe.name)
+    if dataset.task not in recipe.tasks:
+        raise unsuited(config, dataset, recipe.learns_from)
     refuse_unusable(config, lacking)
     reasons = unusable(config, lacking)
     unused = {name: why for name, why in reasons.items() if not is_turned_off(config, name)}
     config = replace(config, **{name: getattr(RunConfig, name) for name in unused})
 
-    defaults = model.defaults(config, dataset)
+    defaults = recipe.defaults(config, dataset)
     _check_activation(config.activation)
     if Job.TARGET_VALUES not in lacking:
         for rows in filter(len, (dataset.train, dataset.test)):
@@ -49,7 +50,7 @@ def with_defaults(config: RunConfig, dataset: Dataset) -> tuple[RunConfig, dict[
     if (config.folds or 1) > 1 and ("folds" not in defaults or dataset.stream):
         what = "A streamed run" if dataset.stream else f"The {config.model}"
         raise UserError(f"{what} trains a single network. Use --folds 1.")
-    defaults = {"folds": 1} | defaults
+    defaults = _FALLBACKS | defaults
     if Job.IMAGES not in lacking:
         defaults.setdefault("augment", dataset.metadata.get("source") == "images")
     keeps_best = defaults.get("keep_best") if config.keep_best is None else config.keep_best

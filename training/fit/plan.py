@@ -14,14 +14,14 @@ from keras_lbd.models.predictor import Predictor
 from keras_lbd.models.tabular.encoder import TableEncoder
 from keras_lbd.models.zoo.mlp import gated
 from keras_lbd.models.zoo.pretrained import unpacked
-from keras_lbd.training.config.fields import Job, Model, Role
+from keras_lbd.training.config.fields import Job, Network, Role
 from keras_lbd.training.config.merging import unusable
 from keras_lbd.training.config.run_config import RunConfig, settings_with
 from keras_lbd.training.data.dataset import Backbone, Dataset, Rows
 from keras_lbd.training.fit.defaults import floor_notes, image_notes, with_defaults
 from keras_lbd.training.fit.encoding import encode_rows, fit_encoder
 from keras_lbd.training.fit.folds import make_folds
-from keras_lbd.training.recipes import model_of
+from keras_lbd.training.recipes import recipe_of
 from keras_lbd.training.recipes.base import Builder, Setup
 from keras_lbd.training.tasks import TASKS
 from keras_lbd.training.tasks.base import Task, TrainingRows
@@ -83,7 +83,7 @@ class Plan:
 def make_plan(config: RunConfig, dataset: Dataset) -> Plan:
     """Encodes the training rows, splits them, and settles the network."""
     config, unused = with_defaults(config, dataset)
-    model, task = model_of(config), TASKS[dataset.task]
+    recipe, task = recipe_of(config), TASKS[dataset.task]
     encoder = fit_encoder(dataset, config.bins or 0, config.pad_rare_categories)
     x: Any = encode_rows(encoder, dataset.train) if encoder else dataset.train.x
     if dataset.backbone:
@@ -92,16 +92,18 @@ def make_plan(config: RunConfig, dataset: Dataset) -> Plan:
     examples = round(np.mean([len(fold.fit) for fold in folds]))
     examples += dataset.training_rows - len(dataset.train)
     steps = max(math.ceil(examples / (config.batch_size or 1)), _MIN_STEPS)
-    if model.is_light:  # whole blocks run fastest, and a pass over a tiny table is too short to log
+    if (
+        recipe.is_light
+    ):  # whole blocks run fastest, and a pass over a tiny table is too short to log
         steps = max(math.ceil(steps / STEP_MULTIPLE) * STEP_MULTIPLE, _MIN_LIGHT_STEPS)
 
-    lacked = unusable(config, set(Model) - set(model.has))
+    lacked = unusable(config, set(Network) - set(recipe.has))
     given = {name: getattr(config, name) for name in settings_with(Role.NETWORK)}
     options = {name: v for name, v in given.items() if v is not None and name not in lacked}
     options["num_examples"] = examples
     indicators = list(encoder.indicators) if encoder else []
     setup = Setup(x, indicators, steps * (config.epochs or 1), options)
-    build = model.builder(config, dataset, setup)
+    build = recipe.builder(config, dataset, setup)
     if isinstance(encoder, TableEncoder):
         owners = encoder.gate_owners() if config.gates else None
         build = partial(_for_table, build, owners, is_member=len(folds) > 1)

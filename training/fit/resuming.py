@@ -18,14 +18,14 @@ from keras_lbd.training.tracking.outbox import is_held
 
 
 def find_unfinished(
-    name: str, settings: dict[str, Any], recipe: dict[str, Any]
+    name: str, settings: dict[str, Any], from_config: dict[str, Any]
 ) -> tuple[Run, RunConfig]:
-    """The run and its config. `settings` and `recipe` may repeat it, but not change it."""
+    """Returns the run and its config. Flags (`settings`) and `--config` may not change it."""
     client = store.connect()
     run = _latest(client) if name.strip().lower() == "latest" else store.find_run(client, name)
     _check_stopped(run)
     stored = store.read_config(run.info.run_id, same_files=True)
-    given = {name: value for name, value in recipe.items() if value is not None}
+    given = {name: value for name, value in from_config.items() if value is not None}
     given.pop("run_name", None)
     was, now = (RunConfig.from_settings(each) for each in (stored, stored | given | settings))
     # Files may move, since their content is checked. A setting that had no effect was not stored.

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from keras_lbd.training.config.fields import Model
+from keras_lbd.training.config.fields import Network
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.dataset import Dataset
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.recipes import mlp
-from keras_lbd.training.recipes.base import Builder, Settings, Setup, ZooModel, epochs_for
+from keras_lbd.training.recipes.base import Builder, Recipe, Settings, Setup, epochs_for
 
 EXAMPLE = "hf://timm/resnet18.a1_in1k"
 
@@ -103,7 +103,7 @@ def check_data(config: RunConfig, dataset: Dataset) -> None:
     """Refuses what a backbone cannot take, before it is loaded."""
     x: Any = dataset.train.x
     is_shaped = isinstance(x, np.ndarray) and x.ndim > 2 and x.shape[3:] in ((), (1,), (3,))
-    if not (is_shaped and x.dtype == "uint8" and dataset.task in MODEL.tasks):
+    if not (is_shaped and x.dtype == "uint8" and dataset.task in RECIPE.tasks):
         raise UserError(
             "--backbone needs grey or RGB images with pixels from 0 to 255, each with a class or "
             "a value. Give it a folder, or arrays of uint8."
@@ -157,12 +157,12 @@ def builder(config: RunConfig, dataset: Dataset, setup: Setup) -> Builder:
     return build
 
 
-MODEL = ZooModel(
+RECIPE = Recipe(
     "backbone",
     "Classifies or regresses photographs with a pretrained network, named by --backbone.",
     ("classification", "regression", "several"),
-    "images, each with a class or a value",
-    defaults,
     builder,
-    has=(Model.INPUT_DROPOUT, Model.BACKBONE),
+    defaults,
+    learns_from="images, each with a class or a value",
+    has=(Network.INPUT_DROPOUT, Network.BACKBONE),
 )

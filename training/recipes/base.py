@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from keras_lbd.training.config.fields import Model
+from keras_lbd.training.config.fields import Network
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.dataset import Dataset, TaskName
 from keras_lbd.training.errors import UserError, check_limit
@@ -22,13 +22,14 @@ Settings = dict[str, Any]
 
 @dataclass(frozen=True)
 class Setup:
-    """What a plan has settled by the time its networks are made.
+    """What a run has decided by the time it builds its networks.
 
     Attributes:
-        features: The training rows, as the networks take them.
+        features: The training rows as the networks take them, with any table encoded.
         indicators: For each encoded feature of a table, whether it is only ever 0 or 1.
         steps: How many steps each network trains for.
-        options: The settings that are arguments of the model's function.
+        options: The settings that are keyword arguments of the zoo's functions, such as `rate`,
+            `estimator` and `num_examples`. Those that are unset are left out.
     """
 
     features: Any
@@ -43,31 +44,47 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class ZooModel:
-    """One model of the zoo.
+class Recipe:
+    """How to build a model for a data set, and its default settings. See `register_recipe`.
 
-    Attributes:
-        tasks: The tasks that it can do.
-        learns_from: The data that it needs, in words.
-        defaults: Gives a value for each of its settings, and refuses data that it does not suit.
-        builder: Gives what makes its networks, for a config with the defaults filled in.
-        has: What it has that only some networks do.
-        reads_pairs: Whether it reads a table as users and items.
+    Args:
+        name: What `--model` calls it.
+        summary: A sentence for `lbd models`.
+        tasks: The tasks that it can do, such as `"classification"` and `"regression"`.
+        builder: Takes the run's `config`, its `dataset` and a `setup`, whose `shape` is that of
+            one input row. It returns a function that makes a new, uncompiled `BayesianModel`.
+        defaults: Takes the `config` and the `dataset`, and returns values for the settings that
+            the user may leave out. It may raise `ValueError` for data that it does not suit.
+            Without them, a run has 30 epochs, batches of 64, a learning rate of 0.001 and a
+            dropout rate of 0.1. Only a recipe with a default for `folds` can train an ensemble.
+        learns_from: The data that it needs, in words for an error message.
+        has: Its optional parts, which enable flags such as `--input-rate` and `--prune`.
+        needs_labels: Whether the data must have targets.
+        reads_pairs: Whether it reads a table as pairs of a user and an item.
         is_light: Whether its steps are so cheap that an epoch is padded to whole blocks of them.
-        is_usual_for: Whether a data set gets this model when `--model` is not given.
+        is_default_for: Returns whether a data set gets this model when `--model` is not given.
+
+    Example:
+        >>> import keras_lbd
+        >>> from keras_lbd.models import mlp_classifier
+        >>> def builder(config, dataset, setup):
+        ...     classes = len(dataset.class_names)
+        ...     return lambda: mlp_classifier(setup.shape, classes, **setup.options)
+        >>> keras_lbd.Recipe("plain", "The zoo's MLP.", ("classification",), builder).name
+        'plain'
     """
 
     name: str
     summary: str
     tasks: tuple[TaskName, ...]
-    learns_from: str
-    defaults: Callable[[RunConfig, Dataset], Settings]
     builder: Callable[[RunConfig, Dataset, Setup], Builder]
-    has: tuple[Model, ...] = ()
+    defaults: Callable[[RunConfig, Dataset], Settings] = lambda config, dataset: {}
+    learns_from: str = "data for another task"
+    has: tuple[Network, ...] = ()
     needs_labels: bool = True
     reads_pairs: bool = False
     is_light: bool = False
-    is_usual_for: Callable[[Dataset], bool] = lambda dataset: False
+    is_default_for: Callable[[Dataset], bool] = lambda dataset: False
 
 
 _MAX_PARAMETERS = 500_000_000

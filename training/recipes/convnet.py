@@ -4,14 +4,14 @@ from functools import partial
 
 import numpy as np
 
-from keras_lbd.training.config.fields import Model
+from keras_lbd.training.config.fields import Network
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.dataset import Dataset
 from keras_lbd.training.recipes.base import (
     Builder,
+    Recipe,
     Settings,
     Setup,
-    ZooModel,
     array_scaling,
     check_images,
     check_weights,
@@ -55,13 +55,13 @@ def _is_folder(dataset: Dataset) -> bool:
     return dataset.metadata.get("source") == "images"
 
 
-MODEL = ZooModel(
+RECIPE = Recipe(
     "convnet",
     "Classifies images: a VGG-style network that drops whole channels.",
     ("classification",),
-    "images, each with a class",
-    defaults,
     builder,
-    has=(Model.CHAIN,),
-    is_usual_for=_is_folder,
+    defaults,
+    learns_from="images, each with a class",
+    has=(Network.CHAIN,),
+    is_default_for=_is_folder,
 )

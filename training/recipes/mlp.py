@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from keras_lbd.training.config.fields import Model
+from keras_lbd.training.config.fields import Network
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.dataset import Dataset
 from keras_lbd.training.data.targets import COUNTS, crowds_zero
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.recipes.base import (
     Builder,
+    Recipe,
     Settings,
     Setup,
-    ZooModel,
     array_scaling,
     check_weights,
 )
@@ -135,13 +135,13 @@ def _are_images(x: Any) -> bool:
     return isinstance(x, np.ndarray) and math.prod(x.shape[1:]) >= _IMAGE_FEATURES
 
 
-MODEL = ZooModel(
+RECIPE = Recipe(
     "mlp",
     "Classifies or regresses tables, arrays and small images.",
     ("classification", "regression", "several"),
-    "classes or values for each row",
-    defaults,
     builder,
-    has=(Model.INPUT_DROPOUT, Model.CHAIN),
+    defaults,
+    learns_from="classes or values for each row",
+    has=(Network.INPUT_DROPOUT, Network.CHAIN),
     is_light=True,
 )

@@ -1,13 +1,13 @@
 """`--model recommender`."""
 
-from keras_lbd.training.config.fields import Model
+from keras_lbd.training.config.fields import Network
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.dataset import Dataset
 from keras_lbd.training.recipes.base import (
     Builder,
+    Recipe,
     Settings,
     Setup,
-    ZooModel,
     autoencoder_options,
     epochs_for,
 )
@@ -39,14 +39,14 @@ def builder(config: RunConfig, dataset: Dataset, setup: Setup) -> Builder:
     return lambda: recommender(setup.shape[0], **options)
 
 
-MODEL = ZooModel(
+RECIPE = Recipe(
     "recommender",
     "Ranks the items that each user has not seen, from a user-item table.",
     ("ranking",),
-    "a table of users and items",
-    defaults,
     builder,
-    has=(Model.LATENT,),
+    defaults,
+    learns_from="a table of users and items",
+    has=(Network.LATENT,),
     needs_labels=False,
     reads_pairs=True,
 )

@@ -6,9 +6,9 @@ from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.dataset import Dataset
 from keras_lbd.training.recipes.base import (
     Builder,
+    Recipe,
     Settings,
     Setup,
-    ZooModel,
     array_scaling,
     check_images,
     check_weights,
@@ -41,12 +41,12 @@ def builder(config: RunConfig, dataset: Dataset, setup: Setup) -> Builder:
     return lambda: segmenter(setup.shape, len(dataset.class_names), ignore_label=-1, **options)
 
 
-MODEL = ZooModel(
+RECIPE = Recipe(
     "segmenter",
     "Labels each pixel of an image: a small U-Net.",
     ("segmentation",),
-    "images, each with a mask of labels (height, width)",
-    defaults,
     builder,
-    is_usual_for=lambda dataset: dataset.task == "segmentation",
+    defaults,
+    learns_from="images, each with a mask of labels (height, width)",
+    is_default_for=lambda dataset: dataset.task == "segmentation",
 )

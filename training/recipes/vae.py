@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from keras_lbd.training.config.fields import Model
+from keras_lbd.training.config.fields import Network
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.dataset import Dataset, large_offsets
 from keras_lbd.training.errors import UserError, as_user_error
 from keras_lbd.training.recipes.base import (
     Builder,
+    Recipe,
     Settings,
     Setup,
-    ZooModel,
     array_scaling,
     autoencoder_options,
     epochs_for,
@@ -101,14 +101,14 @@ def _is_on_or_off(x: Any) -> bool:
     return is_grey and reach_white and np.mean(np.abs(sample - 0.5) > 0.4) > _MIN_EXTREME_SHARE
 
 
-MODEL = ZooModel(
+RECIPE = Recipe(
     "vae",
     "Models images or tables without labels: encodes, generates and scores anomalies.",
     ("density",),
-    "images or a table",
-    defaults,
     builder,
-    has=(Model.LATENT, Model.DENSITY, Model.INPUT_DROPOUT),
+    defaults,
+    learns_from="images or a table",
+    has=(Network.LATENT, Network.DENSITY, Network.INPUT_DROPOUT),
     needs_labels=False,
     is_light=True,
 )

@@ -16,7 +16,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Experiment, Run
 from mlflow.exceptions import MlflowException
 
-from keras_lbd.training.config.merging import read_recipe_file
+from keras_lbd.training.config.merging import read_config_file
 from keras_lbd.training.config.run_config import logged_path
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.tracking import database
@@ -188,7 +188,7 @@ def read_config(name: str, same_files: bool = False) -> dict[str, Any]:
     client = connect()
     run = find_run(client, name)
     with downloaded(client, run, CONFIG_FILE) as copy:
-        return recall_paths(run.info.run_id, read_recipe_file(copy), same_files)
+        return recall_paths(run.info.run_id, read_config_file(copy), same_files)
 
 
 def test_metrics(run: Run) -> dict[str, float]:

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from keras_lbd.training.comparison.methods import parse_variants
 from keras_lbd.training.comparison.summary import holm, judge
-from keras_lbd.training.comparison.variants import parse_variants
 from keras_lbd.training.errors import UserError
 
 
@@ -59,7 +59,7 @@ def test_variants():
         "mc:0.5",
         "none",
     ]
-    assert variants[0].settings == {"dropout": "lbd", "estimator": "arm"}
+    assert (variants[0].method.strategy, variants[0].options) == ("lbd", {"estimator": "arm"})
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,126 @@
+"""The registry of methods that a comparison can train, and their variants such as `mc:0.1`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+from keras_lbd.training.config.fields import STRATEGIES, Strategy
+from keras_lbd.training.config.run_config import ESTIMATORS, RunConfig
+from keras_lbd.training.errors import UserError, check_registered_name, suggest
+
+# The data is loaded once for all methods, and each run has its own seed and name.
+_SHARED_SETTINGS = {"data", "seed", "backbone", "fine_tune", "target", "split_by"} | {
+    each.name for each in fields(RunConfig) if each.metadata["group"] in ("Data", "Tracking")
+}
+_TUNED_RATES = (0.05, 0.1, 0.2, 0.5)
+FIXED_RATE_STRATEGIES = [
+    name for name, has in STRATEGIES.items() if Strategy.DROPS in has and Strategy.LEARNS not in has
+]
+
+
+@dataclass(frozen=True)
+class Method:
+    """A way to estimate uncertainty, which `lbd compare` trains on each seed.
+
+    Args:
+        name: What a comparison calls it. `NAME:0.1` sets its dropout rate, if it has one.
+        settings: The flags of `lbd train` that it sets, such as `{"dropout": "none", "folds": 5}`.
+            The others are the comparison's own, so that all methods share data and budget.
+        postprocess: A post-hoc step. It takes the calibrated model, the `TrainingRows` with their
+            folds and the run's config, and returns the model to store and score.
+
+    Example:
+        >>> import keras_lbd
+        >>> keras_lbd.Method("uncalibrated", {"dropout": "lbd", "calibrate": False}).strategy
+        'lbd'
+    """
+
+    name: str
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    postprocess: Callable[[Any, Any, RunConfig], Any] | None = None
+
+    @property
+    def strategy(self) -> str:
+        """The dropout strategy that its networks use."""
+        return RunConfig.from_settings(dict(self.settings)).dropout
+
+
+METHODS = {name: Method(name, {"dropout": name}) for name in STRATEGIES}
+_BUILT_IN = tuple(METHODS)
+
+
+def register_method(method: Method) -> None:
+    """Lets comparisons in this process name a method among their entries.
+
+    Args:
+        method: It replaces an earlier one of the same name, unless that is built in.
+
+    Example:
+        >>> import keras_lbd
+        >>> keras_lbd.register_method(keras_lbd.Method("wide", {"dropout": "mc", "hidden": 512}))
+    """
+    check_registered_name(method.name, _BUILT_IN)
+    RunConfig.from_settings(dict(method.settings))  # refuses a mistake now, and not in a worker
+    if shared := [x for x in method.settings if x in _SHARED_SETTINGS]:
+        raise UserError(
+            f"The method {method.name!r} cannot set {shared[0]!r}, which the comparison sets."
+        )
+    METHODS[method.name] = method
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One entry of a comparison: a method, perhaps with its own `rate` or `estimator`."""
+
+    method: Method
+    options: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        """The entry in its usual spelling, such as `mc:0.1`."""
+        return ":".join(map(str, (self.method.name, *self.options.values())))
+
+    def config(self, base: RunConfig, seed: int) -> RunConfig:
+        """Returns the config of this variant's run on one seed."""
+        settings = {**self.method.settings, "dropout": self.method.strategy, **self.options}
+        return replace(base, **settings, seed=seed, run_name=f"{self.name} seed {seed}")
+
+
+def parse_variants(text: str) -> list[Variant]:
+    """Returns each entry once, in order. `mc:tuned` stands for `mc` at each of `_TUNED_RATES`."""
+    entries = []
+    for entry in text.lower().replace(",", " ").split():
+        name, _, option = entry.partition(":")
+        if option == "tuned" and _method(name).strategy in FIXED_RATE_STRATEGIES:
+            entries += [f"{name}:{rate}" for rate in _TUNED_RATES]
+        else:
+            entries.append(entry)
+    variants = list({variant.name: variant for variant in map(_parse, entries)}.values())
+    if len(variants) < 2:
+        raise UserError("--dropout needs at least two different entries, such as lbd,mc.")
+    return variants
+
+
+def _method(name: str) -> Method:
+    if name not in METHODS:
+        raise UserError(f"There is no --dropout {name!r}. {suggest(name, METHODS)}")
+    return METHODS[name]
+
+
+def _parse(entry: str) -> Variant:
+    name, *options = entry.split(":")
+    method, settings = _method(name), dict[str, Any]()
+    has = STRATEGIES[method.strategy]
+    for option in options:
+        value = option.removeprefix("rate=").removeprefix("estimator=")
+        is_rate = value.replace(".", "", 1).isdecimal()
+        if value in ESTIMATORS and Strategy.ESTIMATOR in has and "estimator" not in settings:
+            settings["estimator"] = value
+        elif is_rate and Strategy.DROPS in has and "rate" not in settings:
+            settings["rate"] = RunConfig(rate=float(value)).rate
+        else:
+            raise UserError(
+                f"Cannot read {entry!r} in --dropout. Give a strategy, perhaps with a rate or an "
+                f"estimator ({', '.join(ESTIMATORS)}): mc, mc:0.1, mc:tuned, lbd:arm."
+            )
+    return Variant(method, settings)
