@@ -5,12 +5,13 @@ That rate comes from leaving out one group of training rows at a time.
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from keras_lbd.models.tabular import cell_text
+from keras_lbd.models.tabular import parsing
 from keras_lbd.models.tabular.encoder import TableEncoder, TableValues
 from keras_lbd.models.tabular.vocabulary import MISSING, UNSEEN, gap_code
 
@@ -114,13 +115,13 @@ def fit_limits(
     """
     numbers, codes = np.asarray(values.numbers), np.asarray(values.codes)
     is_timeline = np.array([column.name in timelines for column in encoder.measured], bool)
-    year = np.array([365 if column.kind == "date" else 1 for column in encoder.measured])
+    year = np.array([column.encoder.year for column in encoder.measured])
     time_margins = is_timeline * _MIN_YEARS * year
     ranges, is_far = _fit_ranges(numbers, groups, share * _RANGE_PART, time_margins)
 
     gap_codes = np.array([gap_code(column) for column in encoder.coded], "int32")
     is_new = _new_levels(codes, groups) & (codes != gap_codes)
-    is_new &= np.array([column.kind == "category" for column in encoder.coded], bool)
+    is_new &= np.array([column.encoder.allows_unseen for column in encoder.coded], bool)
     is_closed = _closed_columns(is_new, share * _CATEGORY_PART)
 
     gaps = np.asarray(find_gaps(values, gap_codes))
@@ -141,7 +142,8 @@ def fit_limits(
     is_changing = [*is_timeline, *(is_new.mean(axis=0) > _OFTEN_NEW)]
     columns = zip(encoder.read_order, is_changing, strict=True)
     changing = {column.name for column, flag in columns if flag}
-    as_new = TableValues(numbers, np.where(is_new, UNSEEN, codes))
+    cell_features = np.reshape(values.cell_features, (len(numbers), -1))
+    as_new = TableValues(numbers, np.where(is_new, UNSEEN, codes), cell_features)
     return FittedLimits(limits, surprising, changing, as_new)
 
 
@@ -271,26 +273,26 @@ def in_words(
 def _notes(encoder: TableEncoder, limits: ColumnLimits) -> list[str]:
     """Gives the words for a value that breaks each column's limits."""
     ranges = zip(encoder.measured, limits.low, limits.high, strict=True)
-    of_measured = [
-        f" (training had {low:.6g} to {high:.6g})" if column.kind == "number" else " (out of range)"
-        for column, low, high in ranges
-    ]
-    return of_measured + [" (never seen)"] * len(encoder.coded)
+    notes = [f" ({column.encoder.limit_note(low, high)})" for column, low, high in ranges]
+    return notes + [" (never seen)"] * len(encoder.coded)
 
 
 def _shown(
     encoder: TableEncoder, cells: Mapping[str, Any], values: TableValues, chosen: tf.Tensor
 ) -> tf.Tensor:
     """Spells the cells at the `chosen` pairs of row and column."""
-    kinds = np.array([column.kind for column in encoder.read_order])
     numbers = tf.concat([values.numbers, tf.cast(values.codes, "float64")], axis=1)
-    numbers, kind = tf.gather_nd(numbers, chosen), tf.gather(kinds, chosen[:, 1])
-    shown = tf.strings.as_string(numbers, shortest=True)
-    if texts := [cells[c.name] for c in encoder.read_order if c.kind != "number"]:
-        # The number columns come first, and have no text.
-        among_texts = tf.maximum(chosen - [0, np.sum(kinds == "number")], 0)
-        text = cell_text.unpadded(tf.gather_nd(tf.stack(texts, axis=1), among_texts))
-        text = tf.strings.unicode_transcode(text, "UTF-8", "UTF-8")
-        text = tf.strings.substr(text, 0, _MAX_CHARACTERS, unit="UTF8_CHAR")
-        shown = tf.where(kind == "number", shown, text)
-    return tf.where(kind == "boolean", tf.where(numbers == 0, "true", "false"), shown)
+    numbers = tf.gather_nd(numbers, chosen)
+    texts = tf.fill(tf.shape(numbers), "")
+    has_text = np.array([column.encoder.dtype == "string" for column in encoder.read_order])
+    if has_text.any():
+        stacked = [cells[column.name] for column in compress(encoder.read_order, has_text)]
+        among_texts = tf.gather(np.maximum(has_text.cumsum() - 1, 0).astype("int32"), chosen[:, 1])
+        texts = tf.gather_nd(tf.stack(stacked, axis=1), tf.stack([chosen[:, 0], among_texts], 1))
+        texts = tf.strings.unicode_transcode(parsing.strip(texts), "UTF-8", "UTF-8")
+        texts = tf.strings.substr(texts, 0, _MAX_CHARACTERS, unit="UTF8_CHAR")
+    shown = texts
+    for each in encoder.by_type:
+        is_own = tf.gather([column.encoder is each for column in encoder.read_order], chosen[:, 1])
+        shown = tf.where(is_own, each.show(numbers, texts), shown)
+    return shown

@@ -5,13 +5,15 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tensorflow as tf
 
-from keras_lbd.models.tabular.cell_text import SPELLINGS, rewritten
-from keras_lbd.models.tabular.columns import ColumnEncoding
+from keras_lbd.models.tabular.parsing import SPELLINGS, apply_rules
+
+if TYPE_CHECKING:
+    from keras_lbd.models.tabular.columns import ColumnEncoding
 
 UNSEEN, MISSING = -1, -2  # the codes of cells that are none of a column's levels
 
@@ -22,7 +24,7 @@ class Vocabulary:
     Letter case counts only among the levels of a column that `keeps_case`.
     """
 
-    def __init__(self, columns: Sequence[ColumnEncoding]) -> None:
+    def __init__(self, columns: Sequence["ColumnEncoding"]) -> None:
         self._prefixes = [f"{index}:" for index in range(len(columns))]
         self._exact: dict[str, int] = {}
         self._cased: dict[str, int] = {}
@@ -40,7 +42,7 @@ class Vocabulary:
     def codes(self, cells: tf.Tensor) -> tf.Tensor:
         """Looks up `(rows, columns)` cells that have lost their padding."""
         distinct, places = tf.unique(tf.reshape(cells, [-1]))
-        labels = rewritten(distinct, [*SPELLINGS["spaces"], *SPELLINGS["label"]])
+        labels = apply_rules(distinct, [*SPELLINGS["spaces"], *SPELLINGS["label"]])
         keys = tf.strings.lower(labels, encoding="utf-8")
         keys, places = _decomposed(keys, self._letters), tf.reshape(places, tf.shape(cells))
         codes = _look_up(self._exact, self._prefixes + tf.gather(keys, places))
@@ -49,18 +51,18 @@ class Vocabulary:
             codes = tf.where(codes == UNSEEN, _look_up(self._cased, cased), codes)
         if not self._as_numbers:
             return codes
-        numbers = tf.gather(rewritten(keys, SPELLINGS["label_as_number"]), places)
+        numbers = tf.gather(apply_rules(keys, SPELLINGS["label_as_number"]), places)
         return tf.where(
             codes == UNSEEN, _look_up(self._as_numbers, self._prefixes + numbers), codes
         )
 
 
-def gap_code(column: ColumnEncoding) -> int:
+def gap_code(column: "ColumnEncoding") -> int:
     """Gives the code of a missing cell."""
     return _codes_of(column)[""]
 
 
-def _codes_of(column: ColumnEncoding) -> dict[str, int]:
+def _codes_of(column: "ColumnEncoding") -> dict[str, int]:
     """A missing cell has a level of its own if training saw one."""
     codes: dict[str, int] = {}
     for code, level in enumerate(column.levels):
@@ -71,11 +73,11 @@ def _codes_of(column: ColumnEncoding) -> dict[str, int]:
 
 @cache
 def _key(text: str) -> str:
-    label = _rewritten(_rewritten(text.strip(SPELLINGS["padding"]), "spaces"), "label")
+    label = _apply_rules(_apply_rules(text.strip(SPELLINGS["padding"]), "spaces"), "label")
     return unicodedata.normalize("NFD", label)
 
 
-def _rewritten(text: str, rules: str) -> str:
+def _apply_rules(text: str, rules: str) -> str:
     for pattern, replacement in SPELLINGS[rules]:
         text = re.sub(pattern, replacement, text)
     return text
@@ -85,7 +87,7 @@ def _as_number(key: str) -> set[str]:
     """Gives the spellings that a number has after a trip through float64 or float32."""
     if not re.fullmatch(r"-?[0-9]{1,30}(\.[0-9]+)?", key):
         return set()
-    spellings, narrow = {_rewritten(key, "label_as_number")}, np.float32(key)
+    spellings, narrow = {_apply_rules(key, "label_as_number")}, np.float32(key)
     if not narrow.is_integer() and float(key) in (float(narrow), float(str(narrow))):
         spellings |= {str(narrow), str(float(narrow))}
     return spellings

@@ -16,7 +16,7 @@ from keras_lbd.models.predictor import Predictor
 from keras_lbd.models.tabular.encoder import TableEncoder
 from keras_lbd.models.tabular.vocabulary import gap_code
 from keras_lbd.training.analysis import shapley
-from keras_lbd.training.analysis.shapley import number_text
+from keras_lbd.training.analysis.shapley import format_number
 from keras_lbd.training.data.dataset import Inputs, Rows, take
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.evaluation.diagnostics import SUBSET_SIGNIFICANCE, falls_short
@@ -48,7 +48,7 @@ class Cells:
         cell = self.shown[row]
         if isinstance(cell, str):
             return cell or "missing"
-        return "missing" if np.isnan(cell) else number_text(cell)
+        return "missing" if np.isnan(cell) else format_number(cell)
 
 
 def has_columns(model: Predictor) -> bool:
@@ -94,14 +94,14 @@ class Columns:
         return np.asarray(encoder.encode(x) if encoder else x, "float32")
 
     def described(self) -> list[dict[str, Any]]:
-        """Describes each column as `shapley.cell_text` takes it, in JSON values."""
+        """Describes each column as `shapley.format_cell` takes it, in JSON values."""
         if self._table is None:
-            return [{"name": name, "kind": "number"} for name in self.names]
-        measured = [{"name": x.name, "kind": x.kind} for x in self._table.measured]
-        coded = [
-            {"name": x.name, "kind": x.kind, "gap_code": gap_code(x)} for x in self._table.coded
+            return [{"name": name, "display": "number"} for name in self.names]
+        return [
+            {"name": column.name, "display": column.encoder.display}
+            | ({"gap_code": gap_code(column)} if column.encoder.has_levels else {})
+            for column in self._table.read_order
         ]
-        return measured + coded
 
     def values(self, x: Inputs) -> np.ndarray:
         """Returns `(rows, columns)` of what the model reads: numbers, and the codes of levels."""
@@ -114,10 +114,13 @@ class Columns:
             return {name: Cells(cells, cells) for name, cells in each}
         names = (column.name for column in self._table.measured)
         orders = dict(zip(names, np.asarray(self._table.read(x).numbers).T, strict=True))  # type: ignore[arg-type]
-        return {
-            c.name: Cells(x[c.name], orders.get(c.name), c.keeps_case)
-            for c in self._table.read_order
-        }
+        cells = {}
+        for column in self._table.read_order:
+            order = orders.get(column.name)
+            # Slices are stored with the run, so they must not quote a custom type's text.
+            shown = orders[column.name] if column.encoder.is_summary else x[column.name]
+            cells[column.name] = Cells(shown, order, column.keeps_case)
+        return cells
 
 
 _ALIKE = 0.81  # the share of one column's variation that the other explains: a correlation of 0.9
@@ -398,7 +401,7 @@ def reason_columns(
 
     def describe_cell(row: int, column: int) -> str:
         text = x[columns.names[column]][row] if isinstance(x, dict) else ""
-        return shapley.cell_text(described[column], read[row, column], text)
+        return shapley.format_cell(described[column], read[row, column], text)
 
     reasons: dict[str, np.ndarray] = {}
     for head, own, explained in zip(heads, values, classes, strict=True):

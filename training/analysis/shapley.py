@@ -92,33 +92,36 @@ def reason_sentences(
     return reasons
 
 
-def cell_text(column: Mapping[str, Any], value: float, text: Any) -> str:
+def format_cell(column: Mapping[str, Any], value: float, text: Any) -> str:
     """Writes `name = value` from what the model read, so that every spelling gives the same words.
 
     Args:
-        column: Its `name` and `kind`, and for one with levels the `gap_code` of an empty cell.
+        column: Its `name` and `display`, and for one with levels the `gap_code` of an empty cell.
         value: A number, days since 1970, hours since midnight, or the code of a level.
-        text: The cell itself. Only a category's is shown, since the model may not know its level.
+        text: The cell itself, which is shown where the value does not say what it held.
     """
-    kind = column["kind"]
-    if np.isnan(value) or value == column.get("gap_code"):
-        shown = "missing"
-    elif kind == "number":
-        shown = number_text(value)
-    elif kind == "boolean":
-        shown = "false" if value else "true"  # true is the first level
-    elif kind in ("date", "time"):
-        seconds = round(value * (3600 if kind == "time" else 86_400))
-        day, _, clock = str(np.datetime64(seconds, "s")).partition("T")
-        shown = clock if kind == "time" else f"{day} {clock}".removesuffix(" 00:00:00")
-    else:
-        shown = " ".join(str(text).split())
+    is_missing = np.isnan(value) or value == column.get("gap_code")
+    shown = "missing" if is_missing else _DISPLAYS[column["display"]](value, text)
     return f"{column['name']} = {shown}"
 
 
-def number_text(number: float) -> str:
+def format_number(number: float) -> str:
     """Writes a number with five digits, or all its whole digits if it has more."""
     return f"{number:.0f}" if abs(number) >= 1e5 else f"{number:.5g}"
+
+
+def _timestamp(seconds: float) -> str:
+    return str(np.datetime64(round(seconds), "s")).replace("T", " ")
+
+
+# A column's type names one of these, since the copy of this file cannot import the type.
+_DISPLAYS: dict[str, Callable[[float, Any], str]] = {
+    "number": lambda value, _: format_number(value),
+    "boolean": lambda value, _: "false" if value else "true",  # true is the first level
+    "date": lambda value, _: _timestamp(value * 86_400).removesuffix(" 00:00:00"),
+    "time": lambda value, _: _timestamp(value * 3600).partition(" ")[2],
+    "text": lambda _, text: " ".join(str(text).split()),
+}
 
 
 def _changes(

@@ -10,6 +10,7 @@ import numpy as np
 
 from keras_lbd.training.config.fields import flag
 from keras_lbd.training.data.dataset import TaskName
+from keras_lbd.training.data.tables.column_types import type_names
 from keras_lbd.training.errors import UserError, suggest
 
 
@@ -60,9 +61,6 @@ def _find_class(name: str, class_names: Sequence[str]) -> str | None:
     return alike.pop() if len(alike) == 1 else None
 
 
-# `exact` is a category whose every spelling counts, NA included. In `caseless`, case never does.
-CATEGORY_KINDS = ("category", "exact", "caseless")
-_KINDS = ("number", *CATEGORY_KINDS, "boolean", "date", "time")
 DECIMAL_MARKS = (".", ",")
 DATE_ORDERS = ("dmy", "mdy", "ymd")
 
@@ -75,7 +73,7 @@ class TableOptions:
         target: The column to predict, or several.
         weight: A column that says how much each row counts.
         drop: Columns to leave out.
-        types: Kinds to force, each as `COLUMN=KIND`.
+        types: Column types to force, each as `COLUMN=KIND`.
         missing: Further markers of a missing value, such as `-200`.
         split_by: A column of times or groups that governs every split.
         encoding: A text file's encoding, by its Python name.
@@ -101,9 +99,9 @@ class TableOptions:
         _check_choice("--decimal", self.decimal, DECIMAL_MARKS)
         _check_choice("--date-order", self.date_order, DATE_ORDERS)
         for name, kind in self.forced_kinds().items():
-            if not name or kind not in _KINDS:
+            if not name or kind not in type_names():
                 raise UserError(
-                    f"--type takes COLUMN=KIND, where KIND is one of {', '.join(_KINDS)}; "
+                    f"--type takes COLUMN=KIND, where KIND is one of {', '.join(type_names())}; "
                     f"got {', '.join(map(repr, self.types))}."
                 )
 
@@ -117,7 +115,7 @@ class TableOptions:
         return self if self.missing_in_targets else replace(self, missing=())
 
     def forced_kinds(self) -> dict[str, str]:
-        """`types` as a mapping from column to kind."""
+        """Returns `types` as a mapping from each column to the name of its type."""
         parts = (entry.rpartition("=") for entry in self.types)
         return {name: kind.strip().lower() for name, _, kind in parts}
 

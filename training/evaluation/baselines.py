@@ -25,7 +25,7 @@ def predict_baselines(
 
     With no classes, they predict values.
     """
-    is_category = [column.kind == "category" for column in encoder.columns]
+    is_category = [column.encoder.allows_unseen for column in encoder.columns]
     boosting = (HistGradientBoostingClassifier if classes else HistGradientBoostingRegressor)(
         categorical_features=is_category, random_state=0
     )
@@ -63,8 +63,8 @@ def _without_bins(encoder: TableEncoder, x: Any) -> np.ndarray:
 
 def _as_numbers(encoder: TableEncoder, x: Any) -> np.ndarray:
     """Gives one number for each cell, with NaN for missing and unseen values."""
-    numbers, codes = map(np.asarray, encoder.read(x))
+    numbers, codes, _ = map(np.asarray, encoder.read(x))
     codes = np.where((codes >= 0) & (codes < _MAX_LEVELS), codes, np.nan)
-    names = (column.name for column in (*encoder.measured, *encoder.coded))
+    names = (column.name for column in encoder.read_order)
     by_name = dict(zip(names, np.hstack([numbers, codes]).T, strict=True))
     return np.column_stack([by_name[column.name] for column in encoder.columns])

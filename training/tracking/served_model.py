@@ -18,7 +18,7 @@ from mlflow.pyfunc import PythonModel
 
 from keras_lbd.training.analysis.shapley import (
     MAX_REASONS,
-    cell_text,
+    format_cell,
     likeliest_class,
     reason_sentences,
     shapley_values,
@@ -102,8 +102,8 @@ class ServedModel(PythonModel):
 
         def describe_cell(row: int, column: int) -> str:
             described = about["columns"][column]
-            text = texts[described["name"]][row].decode() if described["kind"] == "category" else ""
-            return cell_text(described, encoded["values"][row, column], text)
+            text = texts[described["name"]][row].decode() if described["display"] == "text" else ""
+            return format_cell(described, encoded["values"][row, column], text)
 
         reasons: dict[str, np.ndarray] = {}
         for output, own, explained in zip(about["outputs"], values, classes, strict=True):

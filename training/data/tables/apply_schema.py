@@ -21,7 +21,7 @@ from keras_lbd.training.data.tables.target import (
     read_weights,
     unlabelled_notes,
 )
-from keras_lbd.training.data.tables.values import read_features
+from keras_lbd.training.data.tables.values import read_features, reader_of
 from keras_lbd.training.errors import UserError
 
 _log = logging.getLogger(__name__)
@@ -41,8 +41,7 @@ def read_chunks(
 ) -> Iterator[tuple[pd.DataFrame, dict[str, np.ndarray]]]:
     """Every row in order, up to `chunk_rows` at a time: its own cells, and the model's inputs."""
     options, evidence = _with_markers(options, schema), Evidence()
-    typed = [column.name for column in schema.features if column.kind != "category"]
-    for table in stream_table(source, _names(schema), options.encoding, typed):
+    for table in stream_table(source, _names(schema), options.encoding, _parsed_names(schema)):
         check_has_rows(table)
         x = read_features(table, schema, options, evidence)
         for start in range(0, len(table), chunk_rows):
@@ -78,8 +77,7 @@ def read_labelled_chunks(
 ) -> Iterator[tuple[pd.DataFrame, np.ndarray, Rows]]:
     """The same a part at a time, with the rows' own cells and their places among all rows."""
     options, start, evidence = _with_markers(options, schema), 0, Evidence()
-    typed = [column.name for column in schema.features if column.kind != "category"]
-    for table in stream_table(source, _names(schema), options.encoding, typed):
+    for table in stream_table(source, _names(schema), options.encoding, _parsed_names(schema)):
         check_has_rows(table)
         own, y, *_ = labelled_part(table, replace(schema, weight=None), options, evidence)
         if len(y):
@@ -114,6 +112,10 @@ def labelled_part(
 def _names(schema: Schema) -> list[str]:
     names = (*(part.target for part in schema.targets), *(x.name for x in schema.columns))
     return list(filter(None, names))
+
+
+def _parsed_names(schema: Schema) -> list[str]:
+    return [column.name for column in schema.features if not reader_of(column).is_verbatim]
 
 
 def _with_markers(options: TableOptions, schema: Schema) -> TableOptions:

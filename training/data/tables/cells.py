@@ -13,6 +13,7 @@ from decimal import Decimal
 from functools import cached_property
 from importlib import resources
 from numbers import Real
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -101,15 +102,20 @@ class Cells:
         return np.array([float(v) if _is_number(v) else np.nan for v in self.distinct], float)
 
     @cached_property
-    def words(self) -> pd.Series:
-        """Each value as text without padding."""
+    def stripped(self) -> pd.Series:
+        """Each value as text, without the spaces around it."""
         values = self.distinct
         if self.is_numeric and values.dtype.kind == "f" and values.dtype.itemsize < 8:
             # As it was typed: 0.1, where widening would give 0.10000000149011612.
             values = pd.Series(values.to_numpy("float32", na_value=np.nan).astype(str), dtype="str")
         if not isinstance(values.dtype, pd.StringDtype):
             values = values.astype(object).map(_to_text, na_action="ignore")
-        words = values.astype("str").fillna("").str.strip(SPELLINGS["padding"])
+        return values.astype("str").fillna("").str.strip(SPELLINGS["padding"])
+
+    @cached_property
+    def words(self) -> pd.Series:
+        """The same in Unicode's composed form (NFC), so that equal-looking values are equal."""
+        words = self.stripped.copy()
         accented = ~words.str.isascii()
         if accented.any():
             words[accented] = [unicodedata.normalize("NFC", word) for word in words[accented]]
@@ -137,14 +143,14 @@ class Cells:
         """How many rows hold each value."""
         return np.bincount(self._codes, minlength=len(self.distinct))
 
+    @cached_property
+    def cache(self) -> dict[str, Any]:
+        """Results that several column types ask for, so that each is computed once."""
+        return {}
+
     def sample(self) -> "Cells":
-        """Enough rows to judge the column by."""
-        rows = self._rows
-        if len(rows) <= _SAMPLE_ROWS:
-            return self
-        return replace(
-            self, rows=np.random.default_rng(0).choice(rows, _SAMPLE_ROWS, replace=False)
-        )
+        """Returns the same column with just enough rows to judge it by."""
+        return self if len(self._rows) <= _SAMPLE_ROWS else self._sample
 
     def by_row(self, values: pd.Series | np.ndarray) -> np.ndarray:
         """Spreads one result for each distinct value over the rows."""
@@ -168,6 +174,11 @@ class Cells:
     @cached_property
     def _names(self) -> pd.Series:
         return as_labels(self.words)
+
+    @cached_property
+    def _sample(self) -> "Cells":
+        rows = np.random.default_rng(0).choice(self._rows, _SAMPLE_ROWS, replace=False)
+        return replace(self, rows=rows)
 
     @property
     def _rows(self) -> np.ndarray:
@@ -201,6 +212,19 @@ def as_labels(words: Iterable[str]) -> pd.Series:
     """Gives 1, 1.0 and 1,0 one spelling, and likewise 1.5 and 1,5, and all kinds of space."""
     rules = [*SPELLINGS["spaces"], *SPELLINGS["label"]]
     return rewritten(pd.Series(words, dtype="str").str.strip(), rules)
+
+
+def is_missing(values: np.ndarray) -> np.ndarray:
+    """Which of the values from `read_values` are missing."""
+    return values == "" if values.dtype == object else np.isnan(values)
+
+
+def value_codes(values: np.ndarray, column: Column) -> np.ndarray:
+    """Numbers the column's different values in order of appearance. Missing is a value too."""
+    codes, distinct = pd.factorize(values, use_na_sentinel=False)
+    if values.dtype != object or column.keeps_case:
+        return codes
+    return pd.Series(distinct, dtype="str").str.lower().factorize()[0][codes]
 
 
 def _is_number(value: object) -> bool:

@@ -12,14 +12,14 @@ from scipy.sparse.csgraph import connected_components
 
 from keras_lbd.training.data.dataset import Rows
 from keras_lbd.training.data.splits import repeats_by_nature
-from keras_lbd.training.data.tables.cells import Cells
-from keras_lbd.training.data.tables.kinds import infer_kind, is_named_as_id
+from keras_lbd.training.data.tables.cells import Cells, is_missing, value_codes
+from keras_lbd.training.data.tables.features import is_named_as_id
 from keras_lbd.training.data.tables.schema import MIN_CATEGORY_ROWS, Column, Schema
 from keras_lbd.training.data.tables.table import name_key
 from keras_lbd.training.data.tables.values import (
-    is_missing,
+    infer_column,
     read_values,
-    value_codes,
+    reader_of,
     with_spelling,
 )
 from keras_lbd.training.errors import UserError
@@ -45,10 +45,10 @@ def row_patterns(x: dict[str, np.ndarray], columns: Sequence[Column]) -> np.ndar
 def column_groups(cells: Cells, forced_kind: str | None) -> Groups:
     """The groups of a --split-by column: ordered for dates and numbers, except numbered ids."""
     is_id = is_named_as_id(cells.name)
-    column = infer_kind(cells, forced_kind or ("category" if is_id else None))
+    column = infer_column(cells, forced_kind or ("category" if is_id else None))
     # Groups that differ only in letter case stay together, which can do a split no harm.
     values = read_values(cells, with_spelling(cells, column))
-    ordered = column.kind in ("date", "time", "number")
+    ordered = reader_of(column).is_ordered
     if ordered and (gaps := np.flatnonzero(is_missing(values))).size:
         raise UserError(
             f"{cells.table.origin.place(cells.table.lines[gaps[0]])} has no {cells.name!r}, which "
@@ -127,7 +127,7 @@ def copy_warnings(
 def spelling_warnings(x: dict[str, np.ndarray], schema: Schema) -> list[str]:
     """A warning for each column in which two categories or classes look like one."""
     warnings = twin_warnings({part.target: part.class_names for part in schema.targets})
-    for column in (each for each in schema.features if each.kind == "category"):
+    for column in (each for each in schema.features if reader_of(each).is_categorical):
         rows = Counter(x[column.name])
         common = [level for level, count in rows.items() if count >= MIN_CATEGORY_ROWS]
         if found := twin_warnings({column.name: common}):

@@ -1,17 +1,29 @@
 """Chooses the columns that a model reads, following the user's flags."""
 
+import re
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from keras_lbd.training.config.options import TableOptions
-from keras_lbd.training.data.tables import kinds
-from keras_lbd.training.data.tables.cells import Cells
-from keras_lbd.training.data.tables.levels import with_levels
+from keras_lbd.training.data.tables.categories import are_mostly_distinct
+from keras_lbd.training.data.tables.cells import Cells, is_missing, value_codes
+from keras_lbd.training.data.tables.column_types import MOSTLY
 from keras_lbd.training.data.tables.schema import Column
 from keras_lbd.training.data.tables.table import Table
-from keras_lbd.training.data.tables.values import read_values, with_spelling
+from keras_lbd.training.data.tables.values import (
+    infer_column,
+    read_values,
+    reader_of,
+    with_spelling,
+)
 from keras_lbd.training.errors import UserError
+
+_ID_NAME = re.compile(
+    r"(?i:(^|[\W_])(id|uuid|key|idx|nr)\W*$|[\W_]no\W*$|^id[\W_])"
+    r"|(?i:^(index|row|#|unnamed: \d+)$|^__index)"
+    r"|[a-z](Id|ID)$"
+)
 
 
 @dataclass(frozen=True)
@@ -53,7 +65,7 @@ class Roles:
                 )
             if roles.targets.count(position) > 1:
                 raise UserError(f"--target names the column {name!r} twice. Name it once.")
-        if roles.targets[1:] and not supervised:
+        if len(roles.targets) > 1 and not supervised:
             raise UserError("This model predicts no target, and takes one --target at most.")
         return roles
 
@@ -68,7 +80,7 @@ class Feature:
 
     def dropped(self, reason: str) -> "Feature":
         """The same column, left out."""
-        return Feature(self.position, Column(self.column.name, "dropped", reason))
+        return Feature(self.position, self.column.dropped(reason))
 
 
 def read_candidates(
@@ -85,10 +97,10 @@ def settle(feature: Feature, roles: Roles, training_rows: np.ndarray) -> Feature
         return feature
     values = feature.values[training_rows]
     forced = feature.position in roles.forced_kinds
-    if not forced and (reason := kinds.reason_to_drop(feature.column, values, roles.supervised)):
+    if not forced and (reason := _reason_to_drop(feature.column, values, roles.supervised)):
         return feature.dropped(reason)
-    column = kinds.describe(feature.column, values)
-    return Feature(feature.position, column, None if column.kind == "dropped" else feature.values)
+    column = _with_summary(feature.column, values)
+    return Feature(feature.position, column, None if column.is_dropped else feature.values)
 
 
 def inputs(features: list[Feature]) -> dict[str, np.ndarray]:
@@ -119,26 +131,71 @@ def _read_candidate(cells: Cells, rows: np.ndarray, roles: Roles) -> Feature:
 
     forced = roles.forced_kinds.get(cells.position)
     # An id needs no parsing, so a stray "A17" among its numbers is no mistake.
-    if not forced and kinds.is_id_column(cells):
+    if not forced and _is_id_column(cells):
         return unread.dropped("an id")
-    column = with_spelling(cells, kinds.infer_kind(cells, forced))
-    if column.kind == "category":
-        # Nobody is asked about the spellings in a column of names or sentences.
-        if not forced and (reason := kinds.reason_to_drop_text(column, read_values(cells, column))):
-            return unread.dropped(reason)
-        column = with_levels(cells, column, forced, is_target=False)
+    column = with_spelling(cells, infer_column(cells, forced))
+    column = reader_of(column).with_levels(cells, column, forced)
+    if column.is_dropped:
+        return Feature(cells.position, column)
     values = read_values(cells, column)
-    if not forced and (reason := _reason_to_drop(cells, column, values, rows, roles)):
+    # The only input of a table may well be 1, 2, 3, ...
+    if not forced and len(cells.table.names) > 2 and _is_row_number(values, cells.table, rows):
+        return unread.dropped("an id: it counts the rows")
+    if not forced and (reason := _reason_to_drop(column, values, roles.supervised)):
         return unread.dropped(reason)
     if (header := str(cells.table.cells.columns[cells.position])) != cells.name:
         column = replace(column, header=header)
     return Feature(cells.position, column, values)
 
 
-def _reason_to_drop(
-    cells: Cells, column: Column, values: np.ndarray, rows: np.ndarray, roles: Roles
-) -> str | None:
-    # The only input of a table may well be 1, 2, 3, ...
-    if len(cells.table.names) > 2 and kinds.is_row_number(column, values, cells.table, rows):
-        return "an id: it counts the rows"
-    return kinds.reason_to_drop(column, values, roles.supervised)
+def is_named_as_id(name: str) -> bool:
+    """Whether a header is one such as `id`, `PassengerId` or `order_no`."""
+    return _ID_NAME.search(name) is not None
+
+
+def _is_id_column(cells: Cells) -> bool:
+    """Whether a column is named as an id, and holds codes or whole numbers that rarely repeat."""
+    if not is_named_as_id(cells.name):
+        return False
+    filled = (cells.labels != "").to_numpy()
+    has_fractions = cells.labels.str.fullmatch(r"-?\d*[.,]\d*[1-9]\d*").any()
+    return are_mostly_distinct(cells.counts[filled], len(cells.table)) and not has_fractions
+
+
+def _is_row_number(values: np.ndarray, table: Table, rows: np.ndarray) -> bool:
+    """Whether the values count the rows from 0 or 1, with at most a few gaps.
+
+    `rows` are the places of the table's rows in the whole source, which may have had others.
+    """
+    if values.dtype == object:
+        return False
+    if table.origin.is_sampled:
+        return any((values == table.lines - offset).all() for offset in (0, 1))
+    for counted in (rows, np.arange(len(rows))):
+        gaps = np.diff(values - counted)
+        if values[0] - counted[0] in (0, 1) and (gaps >= 0).all() and (gaps == 0).mean() >= MOSTLY:
+            return True
+    return False
+
+
+def _reason_to_drop(column: Column, values: np.ndarray, supervised: bool) -> str | None:
+    """Returns why a model can learn nothing from the column, if that is so."""
+    missing = is_missing(values)
+    if missing.all():
+        return "empty"
+    # One value and some gaps, as in a column of ticks, still tell rows apart. To a model of what
+    # is usual, so does a fault flag that was always off.
+    if supervised and not missing.any() and not value_codes(values, column).any():
+        return "constant"
+    return reader_of(column).reason_to_drop(column, values, supervised)
+
+
+def _with_summary(column: Column, values: np.ndarray) -> Column:
+    """Adds a few words on the values of a column that the model will read."""
+    missing = is_missing(values)
+    if missing.all():
+        return column.dropped("empty")
+    summary = reader_of(column).summary(column, values[~missing])
+    if share := missing.mean():
+        summary += f", {share:.0%} missing" if share >= 0.01 else ", under 1% missing"
+    return replace(column, reason=summary)

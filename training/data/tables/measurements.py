@@ -10,12 +10,10 @@ import numpy as np
 import pandas as pd
 
 from keras_lbd.training.data.tables.cells import SPELLINGS, Cells, rewritten
+from keras_lbd.training.data.tables.column_types import FEW_LEVELS, MOSTLY, nearly_all
 from keras_lbd.training.data.tables.dates import durations
 from keras_lbd.training.data.tables.numbers import looks_like_number
 from keras_lbd.training.data.tables.schema import Column
-
-MOSTLY = 0.9  # a column is of a kind when this share of its values is
-FEW_LEVELS = 12  # so few values make a sound category, whatever they look like
 
 _FEW_UNITS = 3
 _MIN_UNIT_ROWS = 3  # the unit is stored with the model, so it must not be one row's text
@@ -65,15 +63,14 @@ _DATE = re.compile(
 )
 
 
-def nearly_all(fits: np.ndarray, counts: np.ndarray) -> bool:
-    """Whether the values that do not fit are slips, unlike the "3+" among 0, 1, 2 and 3+."""
-    if not len(counts) or (len(counts) <= FEW_LEVELS and (counts[~fits] > 1).any()):
-        return False
-    return max(fits.mean(), np.average(fits, weights=counts)) >= MOSTLY
-
-
 def shared_unit(cells: Cells) -> str | None:
-    """The unit or currency that is written beside nearly every value, if there is one."""
+    """Returns the unit or currency that is written beside nearly every value, if there is one."""
+    if "unit" not in cells.cache:
+        cells.cache["unit"] = _find_unit(cells)
+    return cells.cache["unit"]
+
+
+def _find_unit(cells: Cells) -> str | None:
     texts = cells.texts[cells.texts != ""]
     for found in (texts.str.extract(_CURRENCY_BEFORE, expand=False), _units_after(texts)):
         units = found.value_counts()

@@ -10,8 +10,6 @@ _SPREADSHEET_ERRORS = ("#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!",
 MISSING_WORDS = ("", "?", "na", "n/a", "n.a.", "nan", "null", "<na>", "\\n", *_SPREADSHEET_ERRORS)
 # These can name a category or a class, so they mean "missing" only in columns of other kinds.
 PLACEHOLDER_WORDS = ("-", "--", "\N{EN DASH}", "\N{EM DASH}", ".", "none", "missing", "unknown")
-TRUE_WORDS = ("true", "t", "yes", "y", "1")
-FALSE_WORDS = ("false", "f", "no", "n", "0")
 # A model stores no category that fewer training rows have, since it could identify a person.
 MIN_CATEGORY_ROWS = 3
 
@@ -21,7 +19,7 @@ class Column:
     """What was decided for one column.
 
     Attributes:
-        kind: `number`, `category`, `boolean`, `date`, `time` or `dropped`.
+        kind: The name of its type, such as `number` or `category`, or else `dropped`.
         reason: A few words for the user: what the column holds, or why it is left out.
         date_order: `dmy`, `mdy` or `ymd`, if the dates' spelling needed one.
         unit: What was written beside each number, such as `kg` or `$`.
@@ -50,6 +48,15 @@ class Column:
     def __post_init__(self) -> None:
         if self.literal_words is not None:  # JSON gives a list
             object.__setattr__(self, "literal_words", tuple(self.literal_words))
+
+    @property
+    def is_dropped(self) -> bool:
+        """Whether the model does not read this column."""
+        return self.kind == "dropped"
+
+    def dropped(self, reason: str) -> "Column":
+        """Returns the same column, left out for that reason."""
+        return Column(self.name, "dropped", reason)
 
     def key(self, label: str) -> str:
         """What all the spellings of one category have in common."""
@@ -105,7 +112,7 @@ class Schema:
     @property
     def features(self) -> tuple[Column, ...]:
         """The columns that the model reads."""
-        return tuple(column for column in self.columns if column.kind != "dropped")
+        return tuple(column for column in self.columns if not column.is_dropped)
 
     def to_json(self) -> dict[str, Any]:
         """Plain JSON values, without the fields that are unset."""

@@ -8,14 +8,18 @@ import pandas as pd
 from keras_lbd.training.config.options import TableOptions
 from keras_lbd.training.data import limits
 from keras_lbd.training.data.dataset import TaskName
-from keras_lbd.training.data.tables.cells import Cells, as_labels
+from keras_lbd.training.data.tables.categories import with_levels
+from keras_lbd.training.data.tables.cells import Cells, as_labels, is_missing
 from keras_lbd.training.data.tables.features import Roles
-from keras_lbd.training.data.tables.kinds import infer_kind
-from keras_lbd.training.data.tables.levels import with_levels
 from keras_lbd.training.data.tables.numbers import read_numbers, with_decimal_mark
 from keras_lbd.training.data.tables.schema import Column, Schema
 from keras_lbd.training.data.tables.table import Table
-from keras_lbd.training.data.tables.values import is_missing, read_values, with_spelling
+from keras_lbd.training.data.tables.values import (
+    infer_column,
+    read_values,
+    reader_of,
+    with_spelling,
+)
 from keras_lbd.training.data.targets import MAX_CLASS_CODES, are_classes_in_a_table, unlike_note
 from keras_lbd.training.errors import UserError, check_limit
 
@@ -33,13 +37,13 @@ _SPELLING_FIELDS = (
 def describe_target(cells: Cells, forced_kind: str | None) -> tuple[Schema, str]:
     """A schema that has no columns yet, and a note on how the task was chosen."""
     asked = cells.options.task
-    column = infer_kind(cells, "number" if asked == "regression" else forced_kind, not asked)
-    if column.kind in ("date", "time") and not asked:
+    column = infer_column(cells, "number" if asked == "regression" else forced_kind, not asked)
+    if not reader_of(column).can_be_target and not asked:
         raise UserError(
             f"The target {cells.name!r} holds {column.kind}s. Turn them into numbers, such as "
             "days since a start, or pass --task classification."
         )
-    if column.kind != "number" or (asked == "classification" and not cells.is_numeric):
+    if not reader_of(column).is_numeric or (asked == "classification" and not cells.is_numeric):
         column = with_levels(cells, Column(cells.name, "category"), forced_kind, is_target=True)
     column = with_spelling(cells, column)
     values = read_values(cells, column)
@@ -59,10 +63,11 @@ def describe_target(cells: Cells, forced_kind: str | None) -> tuple[Schema, str]
     other = "regression" if task == "classification" else "classification"
     if asked:
         return schema, f"Task: {task}, as --task says."
-    can_be_other = column.kind == "number" and len(np.unique(present)) <= MAX_CLASS_CODES
+    is_numeric = reader_of(column).is_numeric
+    can_be_other = is_numeric and len(np.unique(present)) <= MAX_CLASS_CODES
     overrule = f" Overrule with --task {other}." if can_be_other else ""
     return schema, f"Task: {task}, because {cells.name!r} holds {why}.{overrule}" + (
-        unlike_note(present, "arrays") if column.kind == "number" else ""
+        unlike_note(present, "arrays") if is_numeric else ""
     )
 
 
@@ -161,7 +166,7 @@ def _some(names: pd.Series) -> str:
 
 def describe_weights(cells: Cells) -> Column:
     """Says how the weights are spelt."""
-    return with_decimal_mark(cells, infer_kind(cells, "number"))
+    return with_decimal_mark(cells, infer_column(cells, "number"))
 
 
 def read_weights(

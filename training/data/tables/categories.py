@@ -11,7 +11,8 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from keras_lbd.training.data.tables.cells import Cells
+from keras_lbd.training.data.tables.cells import Cells, is_missing, value_codes
+from keras_lbd.training.data.tables.column_types import FEW_LEVELS
 from keras_lbd.training.data.tables.schema import MISSING_WORDS, Column
 
 _STRAY_SHARE = 0.02  # a spelling with fewer of its word's rows than this is a slip
@@ -24,6 +25,7 @@ _REGIONS = {"EU", "EMEA", "APAC", "APJ", "LATAM"}
 _NORTH_AMERICA = {"US", "USA", "AM", "AMER", "AMS", "NAM", "NOAM", "NORTH AMERICA"}
 _CONTINENTS = {"EUROPE", "ASIA"}
 _LONGEST_CODE = 5
+_WORDS_IN_A_SENTENCE = 5
 
 
 def with_levels(cells: Cells, column: Column, forced: str | None, is_target: bool) -> Column:
@@ -33,6 +35,33 @@ def with_levels(cells: Cells, column: Column, forced: str | None, is_target: boo
     if forced in ("exact", "caseless"):
         return replace(column, keeps_case=forced == "exact" or None)
     return replace(column, keeps_case=_case_counts(cells, column) or None)
+
+
+def text_reason(column: Column, values: np.ndarray) -> str | None:
+    """Why a column of text is no category, if it holds sentences, names or ids."""
+    present = values[~is_missing(values)]
+    if not len(present):
+        return None
+    counts = np.bincount(value_codes(present, column))
+    if _is_free_text(present, counts, len(values)):
+        return "free text"
+    if are_mostly_distinct(counts, len(values)):
+        return f"an id or a name: {len(counts):,} different values"
+    return None
+
+
+def are_mostly_distinct(counts: np.ndarray, rows: int) -> bool:
+    """Returns whether values with these counts repeat too rarely to be categories."""
+    return len(counts) > counts.sum() / 2 and (len(counts) > FEW_LEVELS or len(counts) == rows)
+
+
+def _is_free_text(present: np.ndarray, counts: np.ndarray, rows: int) -> bool:
+    """Says whether the values are sentences that many rows write anew, or occasional remarks."""
+    words = np.mean([len(text.split()) for text in present[:1000]])
+    once = np.count_nonzero(counts == 1)
+    are_remarks = len(present) < rows / 2 and once >= len(counts) / 4
+    is_often_new = once >= len(present) / 4 and len(counts) > FEW_LEVELS
+    return bool(len(counts) > 3 and words >= _WORDS_IN_A_SENTENCE and (is_often_new or are_remarks))
 
 
 def _case_counts(cells: Cells, column: Column) -> bool:
