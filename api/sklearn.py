@@ -14,6 +14,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from keras_lbd.training.config.run_config import RunConfig
+from keras_lbd.training.data.dataset import DataSpec
 from keras_lbd.training.data.limits import check_size, check_width
 from keras_lbd.training.data.sources import TABLE_IN_MEMORY
 from keras_lbd.training.data.tables.loading import dataset_of, new_inputs, with_weight_column
@@ -67,8 +68,10 @@ class _Estimator(BaseEstimator):
     def predict_distribution(self, X: Any, samples: int = 50) -> Any:  # noqa: N803
         """Returns the model's whole answer: its uncertainty, `sets` or `interval`, and novelty."""
         check_is_fitted(self)
-        x = self._checked(with_weight_column(_dense(X), self.model_.metadata), reset=False)
-        return self.model_.predict_distribution(new_inputs(x, self.model_.metadata), samples)
+        schema = DataSpec.from_metadata(self.model_.metadata).schema
+        assert schema is not None
+        x = self._checked(with_weight_column(_dense(X), schema), reset=False)
+        return self.model_.predict_distribution(new_inputs(x, schema), samples)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

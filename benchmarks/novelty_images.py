@@ -30,7 +30,9 @@ def with_others(name: str) -> tuple[Dataset, dict[str, Any]]:
         train, test = (rows[rows.y != _HELD_OUT_CLASS] for rows in (dataset.train, dataset.test))
         trucks = dataset.test[dataset.test.y == _HELD_OUT_CLASS].x
         names = dataset.class_names[:_HELD_OUT_CLASS]
-        return replace(dataset, train=train, test=test, class_names=names), {"trucks": trucks}
+        return replace(dataset.with_spec(class_names=names), train=train, test=test), {
+            "trucks": trucks
+        }
     upright, digits = (each.test[:_OTHER_IMAGES].x for each in (dataset, published("mnist")))
     turned = {
         f"turned by {angle} degrees": rotate(upright, angle, (1, 2), reshape=False, order=1)

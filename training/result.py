@@ -12,10 +12,10 @@ from keras_lbd.layers.graph import dropout_layers
 from keras_lbd.models.predictor import Predictor
 from keras_lbd.models.tabular.encoder import TableEncoder
 from keras_lbd.training.config.run_config import RunConfig
+from keras_lbd.training.data.dataset import DataSpec
 from keras_lbd.training.evaluation import diagnostics
 from keras_lbd.training.evaluation.plots import column_gates
 from keras_lbd.training.fit.checkpoints import DivergedError
-from keras_lbd.training.fit.members import described
 from keras_lbd.training.fit.plan import Plan
 from keras_lbd.training.tasks import task_of
 from keras_lbd.training.tasks.base import Evaluation
@@ -54,9 +54,9 @@ class RunResult:
 
     def next_commands(self, run: str) -> list[str]:
         """Gives what a user may want to type next, with `run` for this one."""
-        about = self.model.metadata
-        new_rows = "new.csv" if about["schema"] or "items" in about else "new.npz"
-        new_rows = "new_images" if about.get("source") == "images" else new_rows
+        spec = DataSpec.from_metadata(self.model.metadata)
+        new_rows = "new.csv" if spec.reads_tables else "new.npz"
+        new_rows = "new_images" if spec.is_image_folder else new_rows
         return [
             f"lbd predict {run} {new_rows} --output {task_of(self.model).usual_output}",
             *([f"lbd explain {run}"] if self.explanation and not self.local_model else []),
@@ -115,7 +115,8 @@ def explained(error: DivergedError, plan: Plan, writer: RunWriter) -> DivergedEr
     """Logs what can be saved. The data was checked for NaN, which leaves the size of the steps."""
     rate, kept = plan.config.learning_rate or 0, ""
     if error.last_good is not None:
-        model = described(plan.task.assemble([error.last_good], plan.rows.encoder), plan.dataset)
+        model = plan.task.assemble([error.last_good], plan.rows.encoder)
+        model.metadata.update(plan.dataset.spec.to_metadata())
         artifacts.log_model_file(writer, plan.for_raw_rows(model), _LAST_GOOD_FOLDER)
         kept = f" The last good checkpoint is the run's {_LAST_GOOD_FOLDER}/{store.MODEL_FILE}."
     adam = "" if plan.config.optimizer == "adam" else ", or --optimizer adam"

@@ -26,7 +26,7 @@ from keras_lbd.training.analysis.drift import (
 )
 from keras_lbd.training.analysis.explain import Columns
 from keras_lbd.training.config.options import PredictOptions, TableOptions
-from keras_lbd.training.data.dataset import Rows
+from keras_lbd.training.data.dataset import DataSpec, Rows
 from keras_lbd.training.data.new_rows import NewRows, Notes
 from keras_lbd.training.data.tables.writing import write_table
 from keras_lbd.training.errors import UserError, as_user_error
@@ -179,7 +179,7 @@ class TrainedModel:
         tally = Tally(self.model)
         chunks = list(self._predict_chunks(data, options, reading, tally))
         _warn_if_unfamiliar(tally)
-        keeps_index = isinstance(data, pd.DataFrame) and bool(self.model.metadata.get("schema"))
+        keeps_index = isinstance(data, pd.DataFrame) and self._spec().schema is not None
         return pd.concat(chunks, ignore_index=not keeps_index)
 
     def evaluate(
@@ -420,23 +420,24 @@ class TrainedModel:
 
     def _read_labelled(self, data: Any, reading: TableOptions) -> tuple[Rows, Notes]:
         model, new = self.model, self._new_rows(data, reading)
-        if "task" not in model.metadata:  # the user built and fitted it
-            if len(model.likelihood.parts()) > 1 or not model.likelihood.has_one_answer:
-                raise UserError(
-                    "This model was not trained by `lbd train`. Use its own `evaluate`."
-                )
-            names = list(map(str, heads_of(model)[0].class_names))
-            new = replace(new, about=new.about | {"class_names": names})
+        has_one_target = len(model.likelihood.parts()) == 1 and model.likelihood.has_one_answer
+        if new.spec.task is None and not has_one_target:
+            raise UserError("This model was not trained by `lbd train`. Use its own `evaluate`.")
         return task_of(model).read_scored(model, new)
 
     def _new_rows(self, data: Any, reading: TableOptions) -> NewRows:
-        return NewRows(
-            self._as_rows(data), reading, self.model.metadata, input_shape_of(self.model)
-        )
+        return NewRows(self._as_rows(data), reading, self._spec(), input_shape_of(self.model))
+
+    def _spec(self) -> DataSpec:
+        """Reads the metadata at each call, because a user may edit it."""
+        spec = DataSpec.from_metadata(self.model.metadata)
+        if spec.task is None:  # the user built the model, and may not have named its classes
+            return replace(spec, class_names=tuple(map(str, heads_of(self.model)[0].class_names)))
+        return spec
 
     def _as_rows(self, data: Any) -> Any:
         """Makes a DataFrame of one row, of a list of rows, or of a dict of columns."""
-        if not (self.model.metadata.get("schema") or "items" in self.model.metadata):
+        if not self._spec().reads_tables:
             return data
         if isinstance(data, Mapping) and any(map(np.ndim, data.values())):
             return pd.DataFrame(data)

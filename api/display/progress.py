@@ -10,7 +10,6 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from keras_lbd.display import console, tables
 from keras_lbd.training.data.dataset import Dataset
-from keras_lbd.training.data.tables.schema import Schema
 from keras_lbd.training.evaluation.metrics import figure
 from keras_lbd.training.observer import Observer
 from keras_lbd.training.start import Request, train
@@ -42,8 +41,8 @@ class ProgressShown(Observer):
 
     def loaded(self, dataset: Dataset) -> None:
         if not self._bar.disable:
-            if dataset.schema:
-                console.messages.print(tables.columns_table(Schema.from_json(dataset.schema)))
+            if dataset.spec.schema:
+                console.messages.print(tables.columns_table(dataset.spec.schema))
             console.say(dataset.notes)
 
     def noted(self, notes: Sequence[str]) -> None:

@@ -4,7 +4,6 @@ import hashlib
 import logging
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -118,11 +117,10 @@ def check_count(count: Any) -> None:
         raise UserError(f"--count must be from 1 to {MAX_ROWS:,}; got {count!r}.")
 
 
-def has_label(cells: pd.DataFrame, about: dict[str, Any]) -> np.ndarray:
+def has_label(cells: pd.DataFrame, schema: Schema | None) -> np.ndarray:
     """Says of each row whether all its targets are filled in."""
-    if not about.get("schema"):
+    if schema is None:
         return np.zeros(len(cells), bool)
-    schema = Schema.from_json(about["schema"])
     gaps = ["", *words.MISSING_WORDS, *words.PLACEHOLDER_WORDS, *map(str.lower, schema.missing)]
     columns = {name_key(name): column for name, column in cells.items()}
     is_filled = np.ones(len(cells), bool)
@@ -215,7 +213,7 @@ def rows_to_label(model: Predictor, new: NewRows, count: int) -> pd.DataFrame:
     for cells, x in new.chunks():
         parts, features = _sketched(model, x)
         doubt = over_targets(heads, list(map(margin_score, heads, parts)), np.mean)
-        is_labelled = has_label(cells, model.metadata)
+        is_labelled = has_label(cells, new.spec.schema)
         scores = doubt.scores - _LABELLED * is_labelled
         if len(rows := shortlist.contenders(scores)):
             notes = _notes(doubt, parts[0], rows).assign(
@@ -240,8 +238,6 @@ def rows_to_label(model: Predictor, new: NewRows, count: int) -> pd.DataFrame:
 def labels_to_check(model: Predictor, new: NewRows, count: int) -> pd.DataFrame:
     """Lists the `count` rows whose labels the model believes least, worst first."""
     heads, shortlist = _checked_heads(model), TopK(count)
-    names = [str(name) for name in heads[0].class_names]  # a user's own model may have none
-    new = replace(new, about={"class_names": names} | new.about)
     for cells, places, labelled in new.labelled_chunks():
         parts, features = _sketched(model, labelled.x)
         suspicions = list(map(suspicion, heads, parts, targets_of(model, labelled.y)))

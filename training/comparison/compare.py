@@ -61,7 +61,8 @@ class Comparison:
         make_plan(base, dataset)  # a mistake that all children share is best reported once
         self._data = dataset, other_inputs
         self._methods = {variant.name: variant.method for variant in variants}
-        data = [data_tags(dataset), dataset.class_names, dataset.schema, fingerprint(other_inputs)]
+        schema = dataset.spec.to_metadata()["schema"]
+        data = [data_tags(dataset), dataset.class_names, schema, fingerprint(other_inputs)]
         self.children = []
         self.unused = with_defaults(variants[0].config(base, 0), dataset)[1]  # by every child
         for seed in range(base.seed, base.seed + seeds):

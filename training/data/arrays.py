@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data import limits
-from keras_lbd.training.data.dataset import Dataset, Rows, TaskName, large_offsets
+from keras_lbd.training.data.dataset import Dataset, DataSpec, Rows, TaskName, large_offsets
 from keras_lbd.training.data.limits import MAX_CLASSES, MIN_ROWS
 from keras_lbd.training.data.splits import copy_groups, hold_out
 from keras_lbd.training.data.targets import are_classes_in_arrays, unlike_note
@@ -37,7 +37,7 @@ def labelled_dataset(
     rows, test_rows = split(Rows(x, encode_targets(y, classes)), test_rows, config, bool(classes))
     unlike = "" if config.task or names else unlike_note(y, "a table")
     notes = (task_note(classes) + unlike, size_note(rows, test_rows))
-    return Dataset(rows, test_rows, task, named(classes, names), notes=notes)
+    return Dataset(rows, test_rows, DataSpec(task, named(classes, names)), notes=notes)
 
 
 def find_classes(y: np.ndarray, task: str | None, have_names: bool) -> tuple[str, ...]:
@@ -202,10 +202,8 @@ def segmentation_dataset(train: Arrays, test: Arrays | None, config: RunConfig) 
             f"Pixels labelled {' or '.join(map(str, ignored))} count as unlabelled "
             f"(--ignore-label): {(rows.y < 0).mean():.1%} of the training pixels."
         )
-    metadata = {"ignore_label": ignored}
-    return Dataset(
-        rows, test_rows, "segmentation", class_names, notes=tuple(notes), metadata=metadata
-    )
+    spec = DataSpec("segmentation", class_names, ignored_labels=ignored)
+    return Dataset(rows, test_rows, spec, notes=tuple(notes))
 
 
 def labelled_rows(
@@ -288,7 +286,7 @@ def multi_output_dataset(train: Arrays, test: Arrays | None, config: RunConfig) 
     numbers = sum(not classes for classes in targets.values())
     task = f"Task: {numbers} numbers and {len(targets) - numbers} classes (--task overrules)."
     notes = task, size_note(rows, test_rows)
-    return Dataset(rows, test_rows, "several", notes=notes, targets=targets)
+    return Dataset(rows, test_rows, DataSpec("several", targets=targets), notes=notes)
 
 
 def read(arrays: Arrays, targets: Mapping[str, Sequence[str]], part: str) -> Rows:
@@ -319,7 +317,7 @@ def unlabelled_dataset(
         test_rows = Rows(test_x, y[len(x) :])
     rows, test_rows = split(Rows(x, y[: len(x)]), test_rows, config, stratify=False)
     notes = (unlabelled_note(class_names), size_note(rows, test_rows))
-    return Dataset(rows, test_rows, "density", class_names, notes=notes)
+    return Dataset(rows, test_rows, DataSpec("density", class_names), notes=notes)
 
 
 def unlabelled_note(class_names: Sequence[str]) -> str:

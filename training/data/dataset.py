@@ -1,11 +1,15 @@
-"""What every data source hands to a run, and the digests by which data is told apart."""
+"""A data set: its rows, a typed description of them, and the fingerprints that identify them."""
 
 import hashlib
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal, Protocol, Self
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from keras_lbd.training.data.tables.schema import Schema
 
 TaskName = Literal["classification", "regression", "several", "segmentation", "density", "ranking"]
 Inputs = np.ndarray | dict[str, np.ndarray]
@@ -82,46 +86,178 @@ class Backbone:
 
 
 @dataclass(frozen=True)
+class Catalogue:
+    """A recommender's columns of users and items, and the id of each item that it ranks."""
+
+    user_column: str
+    item_column: str
+    items: list[str]
+
+
+@dataclass(frozen=True)
+class DataSpec:
+    """What a data set is, without its rows. A model keeps it as JSON, in `model.metadata`.
+
+    Attributes:
+        task: None for a model that the user built and fitted.
+        class_names: The user's name for each class index; empty for regression.
+        targets: If there are several, each one's name and class names.
+        schema: For a table, how its columns were read.
+        catalogue: For a table of users and items, what its matrix's columns stand for.
+        reads_images: Whether the inputs are pixels from 0 to 255, as image files have.
+        is_image_folder: Whether the images came from a folder.
+        image_shape: The shape of the images, for a backbone that takes any size.
+        exact_decoding: Whether image files are decoded at full size before they are resized.
+        pixel_range: The lowest and highest pixel value that a user's own model takes.
+        ignored_labels: For segmentation, the labels that mark a pixel as unlabelled.
+        stream_digest: The fingerprint of the training rows that stayed on disk.
+    """
+
+    task: TaskName | None = None
+    class_names: tuple[str, ...] = ()
+    targets: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    schema: "Schema | None" = None
+    catalogue: Catalogue | None = None
+    reads_images: bool = False
+    is_image_folder: bool = False
+    image_shape: list[int] | None = None
+    exact_decoding: bool = False
+    pixel_range: list[float] | None = None
+    ignored_labels: list[int] | None = None
+    stream_digest: str | None = None
+
+    @property
+    def reads_tables(self) -> bool:
+        """Whether new rows come as a table, be it of features or of users and items."""
+        return bool(self.schema or self.catalogue)
+
+    def to_metadata(self) -> dict[str, Any]:
+        """Returns the JSON values that a model stores."""
+        optional = {
+            "targets": {name: list(classes) for name, classes in self.targets.items()} or None,
+            "source": "images" if self.is_image_folder else None,
+            "image_shape": self.image_shape,
+            "exact_decoding": self.exact_decoding or None,
+            "pixel_range": self.pixel_range,
+            "ignore_label": self.ignored_labels,
+            "stream_digest": self.stream_digest,
+        }
+        return {
+            "task": self.task,
+            "class_names": list(self.class_names),
+            "reads_images": self.reads_images,
+            "schema": self.schema.to_json() if self.schema else None,
+            **(vars(self.catalogue) if self.catalogue else {}),
+            **{name: value for name, value in optional.items() if value is not None},
+        }
+
+    @classmethod
+    def from_metadata(cls, metadata: Mapping[str, Any]) -> Self:
+        """Reads a model's metadata, any of whose keys a user's own model may lack."""
+        from keras_lbd.training.data.tables.schema import Schema  # which imports this module
+
+        get = metadata.get
+        columns = get("user_column", ""), get("item_column", "")
+        return cls(
+            task=get("task"),
+            class_names=tuple(get("class_names") or ()),
+            targets={name: tuple(classes) for name, classes in (get("targets") or {}).items()},
+            schema=Schema.from_json(metadata["schema"]) if get("schema") else None,
+            catalogue=Catalogue(*columns, metadata["items"]) if "items" in metadata else None,
+            reads_images=get("reads_images", False),
+            is_image_folder=get("source") == "images",
+            image_shape=get("image_shape"),
+            exact_decoding=get("exact_decoding", False),
+            pixel_range=get("pixel_range"),
+            ignored_labels=get("ignore_label"),
+            stream_digest=get("stream_digest"),
+        )
+
+
+@dataclass(frozen=True)
 class Dataset:
     """Training and test rows. Validation rows are later taken out of `train`.
 
     Attributes:
-        class_names: The user's name for each class index; empty for regression.
-        targets: If there are several, each one's name and class names.
-        schema: For a table, how its columns were read, as JSON values.
+        spec: What the rows are.
         notes: What was decided or left out, to show before training.
         warnings: What may make the score misleading, each with its fix.
-        metadata: JSON values that the model needs to read new rows, such as item ids.
         stream: More training rows. `train` is then a sample, which settles encodings and is
             held out to validate and calibrate on.
     """
 
     train: Rows
     test: Rows
-    task: TaskName
-    class_names: tuple[str, ...] = ()
-    schema: dict[str, Any] | None = None
+    spec: DataSpec
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
-    metadata: dict[str, Any] = field(default_factory=dict)
     stream: Stream | None = None
-    targets: dict[str, tuple[str, ...]] = field(default_factory=dict)
     backbone: Backbone | None = None
+
+    def __post_init__(self) -> None:
+        reads_images = self.has_image_axes and self.array.dtype == "uint8"
+        object.__setattr__(self, "spec", replace(self.spec, reads_images=reads_images))
+
+    def with_spec(self, **changes: Any) -> Self:
+        """Returns the same rows, with those fields of `spec` changed."""
+        return replace(self, spec=replace(self.spec, **changes))
+
+    @property
+    def task(self) -> TaskName:
+        """The name of the task."""
+        assert self.spec.task is not None
+        return self.spec.task
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        """The user's name for each class index; empty for regression."""
+        return self.spec.class_names
+
+    @property
+    def schema(self) -> dict[str, Any] | None:
+        """A table's schema as JSON values."""
+        return self.spec.schema.to_json() if self.spec.schema else None
+
+    @property
+    def is_table(self) -> bool:
+        """Whether the inputs are a table's columns, by name."""
+        return self.spec.schema is not None
+
+    @property
+    def is_array(self) -> bool:
+        """Whether the inputs are one dense array."""
+        return not self.spec.reads_tables
+
+    @property
+    def array(self) -> np.ndarray:
+        """The training inputs of a data set that is not a table."""
+        assert not isinstance(self.train.x, dict)
+        return self.train.x
+
+    @property
+    def has_image_axes(self) -> bool:
+        """Whether each row has a height and a width, and perhaps channels."""
+        return self.is_array and self.array.ndim in (3, 4)
+
+    @property
+    def width(self) -> int:
+        """How many columns a table has, or how many values one row of an array has."""
+        return len(self.train.x) if self.is_table else math.prod(self.array.shape[1:])
 
     @property
     def classes_by_target(self) -> dict[str, tuple[str, ...]]:
-        """Gives each target's class names. A single target has an empty name."""
-        return self.targets or {"": self.class_names}
-
-    def numeric_targets(self, rows: Rows) -> dict[str, np.ndarray]:
-        """Gives the rows' values of each target that is a number."""
-        each = zip(self.classes_by_target.items(), rows.y.reshape(len(rows), -1).T, strict=False)
-        return {name: values for (name, classes), values in each if not classes}
+        """Each target's class names. A single target has an empty name."""
+        return self.spec.targets or {"": self.class_names}
 
     @property
     def training_rows(self) -> int:
-        """In memory and on disk."""
+        """How many training rows there are, in memory and on disk."""
         return len(self.train) + (self.stream.rows if self.stream else 0)
+
+    def numeric_targets(self, rows: Rows) -> dict[str, np.ndarray]:
+        """Returns the rows' values of each target that is a number."""
+        each = zip(self.classes_by_target.items(), rows.y.reshape(len(rows), -1).T, strict=False)
+        return {name: values for (name, classes), values in each if not classes}
 
 
 def large_offsets(x: np.ndarray) -> np.ndarray:
@@ -158,7 +294,7 @@ def _arrays_in(x: Any) -> dict[str, np.ndarray]:
 def data_tags(dataset: Dataset) -> dict[str, str]:
     """Tags by which runs on other data, or on another split of it, can be told apart."""
     train, test = dataset.train, dataset.test
-    streamed = np.array(dataset.metadata.get("stream_digest", "")) if dataset.stream else None
+    streamed = np.array(dataset.spec.stream_digest) if dataset.stream else None
     return {
         "task": dataset.task,
         TRAINING_TAG: fingerprint(train.x, train.y, train.groups, streamed, train.weights),

@@ -48,7 +48,7 @@ def load(config: RunConfig) -> Dataset:
     notes.append(
         f"Images are read as {colour}, {shape[1]} wide and {shape[0]} high (--image-size)."
     )
-    return replace(dataset, notes=(*dataset.notes, *notes), metadata={"source": "images"})
+    return replace(dataset, notes=(*dataset.notes, *notes)).with_spec(is_image_folder=True)
 
 
 def _test_folder(parts: dict[str, Path], config: RunConfig) -> tuple[Path | None, list[str]]:

@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,7 +10,7 @@ from scipy.sparse import csr_array
 from keras_lbd.training.config.options import TableOptions
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.arrays import TEST_FRACTION
-from keras_lbd.training.data.dataset import Dataset, Rows
+from keras_lbd.training.data.dataset import Catalogue, Dataset, DataSpec, Rows
 from keras_lbd.training.data.formats.opening import read_table
 from keras_lbd.training.data.limits import MIN_ROWS
 from keras_lbd.training.data.tables.cells import Cells
@@ -149,11 +148,7 @@ def load_interactions(source: Source, test: Source | None, config: RunConfig) ->
     held = _held_out(x, config.split_seed) if test is None else np.zeros(len(users), bool)
     kept, catalogue_notes = _catalogue(x[~held], config.min_users)
     x, notes = x[:, kept], notes + catalogue_notes
-    metadata = {
-        "user_column": pairs.user_column,
-        "item_column": pairs.item_column,
-        "items": items[kept].tolist(),
-    }
+    catalogue = Catalogue(pairs.user_column, pairs.item_column, items[kept].tolist())
     train, train_notes = _users_with(x[~held], 1, "training users with no item")
     if len(train) < MIN_ROWS:
         raise UserError(
@@ -164,7 +159,7 @@ def load_interactions(source: Source, test: Source | None, config: RunConfig) ->
     test_x = x[held]
     warnings = twin_warnings({pairs.user_column: users, pairs.item_column: items})
     if test is not None:
-        test_users, test_x, reading_notes = read_users(test, metadata, options)
+        test_users, test_x, reading_notes = read_users(test, catalogue, options)
         notes += reading_notes
         if shared := pd.Index(test_users).isin(users).sum():
             warnings.append(
@@ -174,19 +169,16 @@ def load_interactions(source: Source, test: Source | None, config: RunConfig) ->
     test_rows, test_notes = scorable_users(test_x)
     notes += [*train_notes, *test_notes]
     notes.append(f"{len(train):,} training and {len(test_rows):,} test users.")
-    return Dataset(
-        train, test_rows, "ranking", notes=tuple(notes), warnings=tuple(warnings), metadata=metadata
-    )
+    spec = DataSpec("ranking", catalogue=catalogue)
+    return Dataset(train, test_rows, spec, tuple(notes), tuple(warnings))
 
 
 def read_users(
-    source: Source, metadata: dict[str, Any], options: TableOptions
+    source: Source, catalogue: Catalogue, options: TableOptions
 ) -> tuple[np.ndarray, csr_array, tuple[str, ...]]:
     """Each user's id in order of first appearance, their items among the model's, and notes."""
-    pairs = read_pairs(
-        source, options, metadata["user_column"], metadata["item_column"], insist=False
-    )
-    users, items = pairs.users.unique(), np.array(metadata["items"], object)
+    pairs = read_pairs(source, options, catalogue.user_column, catalogue.item_column, insist=False)
+    users, items = pairs.users.unique(), np.array(catalogue.items, object)
     unknown = pairs.items[~pairs.items.isin(items)]
     if len(unknown) == len(pairs.items):
         raise UserError(

@@ -12,7 +12,7 @@ import pandas as pd
 from keras_lbd.training.config.options import TableOptions
 from keras_lbd.training.data import arrays, images, npz
 from keras_lbd.training.data.arrays import Arrays
-from keras_lbd.training.data.dataset import Inputs, Rows
+from keras_lbd.training.data.dataset import DataSpec, Inputs, Rows
 from keras_lbd.training.data.formats.suffixes import is_table
 from keras_lbd.training.data.images import decode
 from keras_lbd.training.data.sources import check_file
@@ -30,13 +30,13 @@ class NewRows:
     """What a user gives a model, which is a path, a DataFrame or arrays.
 
     Attributes:
-        about: The model's metadata.
+        spec: What the model's training data was.
         shape: The shape of one row, for a model that takes an array.
     """
 
     data: Any
     options: TableOptions
-    about: dict[str, Any]
+    spec: DataSpec
     shape: tuple[int, ...]
 
     @property
@@ -51,16 +51,16 @@ class NewRows:
 
     def schema(self) -> Schema | None:
         """Says how the model's table was read, and refuses rows of another kind than its own."""
-        if stored := self.about.get("schema"):
+        if self.spec.schema:
             self.check_is_table("a table with the same columns")
-            return Schema.from_json(stored)
+            return self.spec.schema
         if self.is_path:
             check_file(str(self.data))
         if self.is_path and is_table(self.data):
             raise UserError(
                 "This model was trained on arrays. Give it an .npz file with an array 'x'."
             )
-        if self.are_images and not (self.about.get("reads_images") or "pixel_range" in self.about):
+        if self.are_images and not (self.spec.reads_images or self.spec.pixel_range):
             raise UserError(
                 "This model was not trained on images with pixels from 0 to 255, as image files "
                 "have. Give it an .npz file that is scaled as its training rows were. For a "
@@ -92,8 +92,8 @@ class NewRows:
         """Gives the rows that have a target: their cells, their places from 0, and the rows."""
         if schema := self.schema():
             yield from apply_schema.read_labelled_chunks(self.data, schema, self.options)
-        elif self.are_images and self.about["class_names"]:
-            names, files, y = images.list_labelled(self.data, self.about["class_names"])
+        elif self.are_images and self.spec.class_names:
+            names, files, y = images.list_labelled(self.data, self.spec.class_names)
             for cells, x in self._decoded(names, files, _CHUNK_ROWS):
                 yield cells, cells.index.to_numpy(), Rows(x, y[cells.index])
         else:
@@ -106,7 +106,7 @@ class NewRows:
         """Reads an array, an `.npz` or images, and for images also gives a column of names."""
         self.schema()
         if self.are_images:
-            files, x = images.read_images(self.data, self.shape, self._decodes_exactly)
+            files, x = images.read_images(self.data, self.shape, self.spec.exact_decoding)
             return pd.DataFrame({"file": files}), self._scaled(x)
         x = npz.read_inputs(self.data) if self.is_path else arrays.checked_inputs(self.data, "new")
         return pd.DataFrame(index=range(len(x))), x
@@ -120,20 +120,16 @@ class NewRows:
         """Reads rows that each have one class or value, and notes on what was left out."""
         if schema := self.schema():
             return apply_schema.read_labelled(self.data, schema, self.options)
-        if targets := self.about.get("targets"):
+        if targets := self.spec.targets:
             return arrays.read(self.labelled_arrays(), targets, "new"), ()
-        names = self.about["class_names"]
+        names = self.spec.class_names
         if self.are_images and names:
-            rows = images.read_labelled(self.data, self.shape, names, self._decodes_exactly)
+            rows = images.read_labelled(self.data, self.shape, names, self.spec.exact_decoding)
             return replace(rows, x=self._scaled(np.asarray(rows.x))), ()
         x, y = arrays.checked(*self.labelled_arrays(), "new")
         if y.dtype.kind in "iu" and not any(name.lstrip("-").isdigit() for name in names):
-            names = [str(index) for index in range(len(names))]  # as TFDS numbers them
+            names = tuple(map(str, range(len(names))))  # as TFDS numbers them
         return Rows(x, arrays.encode_targets(y, names)), ()
-
-    @property
-    def _decodes_exactly(self) -> bool:
-        return self.about.get("exact_decoding", False)
 
     def _decoded(
         self, names: list[str], files: list[Path], most_rows: int
@@ -142,12 +138,12 @@ class NewRows:
         for rows in _slices(len(files), prod(size or 1 for size in self.shape), most_rows):
             yield (
                 cells.iloc[rows],
-                self._scaled(decode(files[rows], self.shape, self._decodes_exactly)),
+                self._scaled(decode(files[rows], self.shape, self.spec.exact_decoding)),
             )
 
     def _scaled(self, pixels: np.ndarray) -> np.ndarray:
         """Puts an image file's pixels in the range that a user's own model takes."""
-        low, high = self.about.get("pixel_range", (0, 255))
+        low, high = self.spec.pixel_range or (0, 255)
         return pixels if (low, high) == (0, 255) else pixels * np.float32((high - low) / 255) + low
 
 

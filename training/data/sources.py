@@ -108,21 +108,20 @@ def load_other_inputs(config: RunConfig, dataset: Dataset) -> Inputs | None:
     """The inputs of `--ood`, in the form of the data set's own."""
     if config.ood is None:
         return None
-    if isinstance(dataset.test.x, dict):
+    if schema := dataset.spec.schema:
         from keras_lbd.training.data.tables.apply_schema import read_inputs
-        from keras_lbd.training.data.tables.schema import Schema
 
         if not is_table(config.ood):
             raise UserError(f"--ood must be a table with the same columns; got {config.ood!r}.")
         options = replace(config.table_options(), missing=())
-        return read_inputs(config.ood, Schema.from_json(dataset.schema or {}), options)
+        return read_inputs(config.ood, schema, options)
     if _source(config.ood) is _NPZ:
         from keras_lbd.training.data.npz import read_inputs as read_array
 
         x: Inputs = read_array(config.ood)
     elif _source(config.ood) is _IMAGES:
-        images.check_like_images(dataset.test.x, "--ood")
-        x = images.read_images(config.ood, dataset.test.x.shape[1:], bool(config.backbone))[1]
+        images.check_like_images(dataset.array, "--ood")
+        x = images.read_images(config.ood, dataset.array.shape[1:], bool(config.backbone))[1]
     else:
         side = config.image_size if _source(config.ood) is _TFDS else None
         model = None if recipe_of(config).needs_labels else config.model
@@ -130,8 +129,8 @@ def load_other_inputs(config: RunConfig, dataset: Dataset) -> Inputs | None:
             config.ood, manual_dir=config.ood_manual_dir, image_size=side, model=model
         )
         x = load_dataset(other).test.x
-    if isinstance(x, dict) or x.shape[1:] != dataset.test.x.shape[1:]:
-        raise UserError(f"--ood must hold inputs of the data's shape, {dataset.test.x.shape[1:]}.")
+    if isinstance(x, dict) or x.shape[1:] != dataset.array.shape[1:]:
+        raise UserError(f"--ood must hold inputs of the data's shape, {dataset.array.shape[1:]}.")
     return x
 
 

@@ -217,8 +217,8 @@ def with_stream(dataset: Dataset, stream: SpooledStream) -> Dataset:
         f"Streaming {stream.rows:,} more training rows. The rows counted above are random "
         "samples, on which the inputs are judged and the model is validated and tested."
     )
-    metadata = dataset.metadata | {"stream_digest": stream.digest}
-    return replace(dataset, notes=(*dataset.notes, note), metadata=metadata, stream=stream)
+    dataset = dataset.with_spec(stream_digest=stream.digest)
+    return replace(dataset, notes=(*dataset.notes, note), stream=stream)
 
 
 def checked_for_transform(rows: Rows, config: RunConfig) -> Rows:
@@ -310,8 +310,8 @@ def load_streamed_table(reader: Reader, test: Reader | Source | None, config: Ru
         test = parquet_reader(test)
     given = _sample(test, config) if isinstance(test, Reader) else test
     dataset = load_table(table, given, options, config.split_seed, 0.5, supervised)
-    schema = Schema.from_json(dataset.schema or {})
-    parse = partial(_parse_table, schema, config, dict(table.origin.spellings))
+    assert dataset.spec.schema is not None
+    parse = partial(_parse_table, dataset.spec.schema, config, dict(table.origin.spellings))
     return with_stream(dataset, SpooledStream(reader, sampled, parse))
 
 

@@ -10,6 +10,7 @@ from keras_lbd.models.export.saved_model import signature_names
 from keras_lbd.models.likelihoods.categorical import ClassLikelihood
 from keras_lbd.models.posthoc.calibration import Calibration
 from keras_lbd.models.predictor import Predictor
+from keras_lbd.training.data.dataset import DataSpec
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,12 +44,12 @@ class Head:
 
 def heads_of(model: Predictor) -> list[Head]:
     """Lists the model's outputs, under the names that the user gave the targets."""
-    likelihood, about = model.likelihood, model.metadata
+    likelihood, spec = model.likelihood, DataSpec.from_metadata(model.metadata)
     if not likelihood.parts()[1:]:
-        names = _class_names(likelihood, about.get("class_names"))
+        names = _class_names(likelihood, spec.class_names)
         return [Head("", "", likelihood, model.calibration, names)]
     served = signature_names(likelihood.names)
-    targets = about.get("targets") or dict.fromkeys(served)
+    targets = spec.targets or dict.fromkeys(served, ())
     each = zip(targets.items(), served.values(), likelihood.parts(), strict=True)
     return [
         Head(name, served_name, part, model.calibration.of(index), _class_names(part, classes))

@@ -52,7 +52,7 @@ def with_defaults(config: RunConfig, dataset: Dataset) -> tuple[RunConfig, dict[
         raise UserError(f"{what} trains a single network. Use --folds 1.")
     defaults = _FALLBACKS | defaults
     if Job.IMAGES not in lacking:
-        defaults.setdefault("augment", dataset.metadata.get("source") == "images")
+        defaults.setdefault("augment", dataset.spec.is_image_folder)
     keeps_best = defaults.get("keep_best") if config.keep_best is None else config.keep_best
     if config.patience and not keeps_best:
         raise UserError("--patience waits for a new best epoch, so it needs --keep-best.")
@@ -88,7 +88,7 @@ def image_notes(config: RunConfig, dataset: Dataset) -> list[str]:
     notes = []
     if config.augment:
         notes.append("Training images are flipped, shifted and cropped at random (--no-augment).")
-    is_folder = dataset.metadata.get("source") == "images" and dataset.task == "classification"
+    is_folder = dataset.spec.is_image_folder and dataset.task == "classification"
     if is_folder and not config.backbone and dataset.training_rows < _FEW_IMAGES:
         notes.append(
             f"{dataset.training_rows:,} images are few to learn from nothing. For photographs, "

@@ -93,7 +93,7 @@ def with_backbone(
     observer: Observer,
 ) -> tuple[Dataset, Inputs | None]:
     """Embeds each image once, for any number of runs. `other_inputs` become features too."""
-    images: Any = dataset.train.x
+    images = dataset.array
     extractor, note = open_backbone(source, images.shape[1:], config.image_size)
     observer.noted([note])
     backbone = Backbone(packed(extractor))
@@ -102,9 +102,8 @@ def with_backbone(
         with observer.counting("Embedding the images", sum(map(len, parts))) as advance:
             train, test, *other = _embedded(extractor, parts, advance)
         backbone, other_inputs = Backbone(backbone.content, train, test), next(iter(other), None)
-    about = dataset.metadata | {"image_shape": list(images.shape[1:]), "exact_decoding": True}
-    notes = (*dataset.notes, note)
-    return replace(dataset, backbone=backbone, notes=notes, metadata=about), other_inputs
+    dataset = dataset.with_spec(image_shape=list(images.shape[1:]), exact_decoding=True)
+    return replace(dataset, backbone=backbone, notes=(*dataset.notes, note)), other_inputs
 
 
 def _embedded(

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import keras
-import numpy as np
 from mlflow.utils.autologging_utils import disable_autologging
 
 from keras_lbd.layers.gates import gates_of, inherit_gates
@@ -20,7 +19,6 @@ from keras_lbd.models.optimizers import NormalizedGradientDescent
 from keras_lbd.models.predictor import Predictor
 from keras_lbd.models.pruning import Search, cut
 from keras_lbd.training.config.run_config import RunConfig
-from keras_lbd.training.data.dataset import Dataset
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.fit.callbacks import CalibratedScore, GateTraining, HeldOutCallback
 from keras_lbd.training.fit.checkpoints import Checkpoint, DivergedError
@@ -203,20 +201,9 @@ def fit_model(
     # Before the task finishes the networks, after which they may take raw rows.
     seen = survey(members, worker, plan) if plan.judges_rows else None
     model, held_out = plan.task.finish(members, worker, plan.rows, config)
-    model = described(model, plan.dataset)
+    model.metadata.update(plan.dataset.spec.to_metadata())
     model.novelty = with_reference(seen, model, plan) if seen else None
     return model, held_out
-
-
-def described(model: Predictor, dataset: Dataset) -> Predictor:
-    """The model, with all that `lbd predict` must know of the data that it was trained on."""
-    about: dict[str, Any] = {"task": dataset.task, "class_names": list(dataset.class_names)}
-    x = dataset.train.x
-    about["reads_images"] = isinstance(x, np.ndarray) and x.dtype == "uint8" and x.ndim in (3, 4)
-    if dataset.targets:
-        about["targets"] = {name: list(classes) for name, classes in dataset.targets.items()}
-    model.metadata.update(about, schema=dataset.schema, **dataset.metadata)
-    return model
 
 
 def _fit_whole(plan: Plan, callbacks: Callbacks, checkpoints: Sequence[Checkpoint]) -> Fitted:

@@ -101,9 +101,8 @@ _FINE_TUNING_IMAGES = 12_000  # which take a ResNet-18 a quarter of an hour on t
 
 def check_data(config: RunConfig, dataset: Dataset) -> None:
     """Refuses what a backbone cannot take, before it is loaded."""
-    x: Any = dataset.train.x
-    is_shaped = isinstance(x, np.ndarray) and x.ndim > 2 and x.shape[3:] in ((), (1,), (3,))
-    if not (is_shaped and x.dtype == "uint8" and dataset.task in RECIPE.tasks):
+    is_grey_or_rgb = dataset.spec.reads_images and dataset.array.shape[3:] in ((), (1,), (3,))
+    if not (is_grey_or_rgb and dataset.task in RECIPE.tasks):
         raise UserError(
             "--backbone needs grey or RGB images with pixels from 0 to 255, each with a class or "
             "a value. Give it a folder, or arrays of uint8."

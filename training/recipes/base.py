@@ -109,9 +109,9 @@ def check_images(config: RunConfig, dataset: Dataset) -> None:
     """Refuses inputs that a convolutional network cannot take."""
     from keras_lbd.models.zoo.blocks import image_shape
 
-    x = dataset.train.x
-    if not (isinstance(x, np.ndarray) and image_shape(x.shape[1:])):
+    if not (dataset.is_array and image_shape(dataset.array.shape[1:])):
         raise unsuited(config, dataset, "images")
+    x = dataset.array
     if x.ndim == 4 and x.shape[1] in (1, 3) and x.shape[3] > 4:
         raise UserError(
             f"Images of the shape {x.shape[1:]} seem to have their channels first. Put them "
@@ -123,8 +123,7 @@ def check_images(config: RunConfig, dataset: Dataset) -> None:
 
 def unsuited(config: RunConfig, dataset: Dataset, wanted: str) -> UserError:
     """Words the refusal of data that is not what the model learns from."""
-    x = dataset.train.x
-    found = "a table" if isinstance(x, dict) else f"rows of shape {x.shape[1:]}"
+    found = "a table" if dataset.is_table else f"rows of shape {dataset.array.shape[1:]}"
     return UserError(
         f"The {config.model} needs {wanted}, but this is {dataset.task} of {found}. Leave out "
         "--model, or see `lbd models`."

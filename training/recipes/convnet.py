@@ -46,13 +46,9 @@ def builder(config: RunConfig, dataset: Dataset, setup: Setup) -> Builder:
     check_weights(np.repeat(config.hidden or (), 2).tolist(), per_pair=9)
     options: Settings = setup.options | {"standardise": array_scaling(setup.features)}
     build = partial(convnet, setup.shape, len(dataset.class_names), **options)
-    if _is_folder(dataset) and dataset.training_rows < _FEW_IMAGES:
+    if dataset.spec.is_image_folder and dataset.training_rows < _FEW_IMAGES:
         return lambda: set_course(build(), ON_FEW_PHOTOGRAPHS)
     return build
-
-
-def _is_folder(dataset: Dataset) -> bool:
-    return dataset.metadata.get("source") == "images"
 
 
 RECIPE = Recipe(
@@ -63,5 +59,5 @@ RECIPE = Recipe(
     defaults,
     learns_from="images, each with a class",
     has=(Network.CHAIN,),
-    is_default_for=_is_folder,
+    is_default_for=lambda dataset: dataset.spec.is_image_folder,
 )

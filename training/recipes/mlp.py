@@ -49,8 +49,8 @@ _PRUNED_IMAGE = {"learning_rate": 6e-3, "weight_decay": 0.05, "epochs": 40}
 
 def defaults(config: RunConfig, dataset: Dataset) -> Settings:
     """They depend on the data's size and shape."""
-    x, rows = dataset.train.x, dataset.training_rows
-    is_small = rows <= _MAX_ENSEMBLE_ROWS["table" if isinstance(x, dict) else "array"]
+    rows = dataset.training_rows
+    is_small = rows <= _MAX_ENSEMBLE_ROWS["table" if dataset.is_table else "array"]
     chosen: Settings = {
         "activation": "relu",
         "prior_std": 1.0,
@@ -61,11 +61,11 @@ def defaults(config: RunConfig, dataset: Dataset) -> Settings:
     if dataset.numeric_targets(dataset.train):
         check_likelihood(config)
         chosen["likelihood"] = "gaussian"
-    if isinstance(x, dict):
-        room = min(_MAX_BIN_FEATURES, _MAX_BIN_CELLS // len(dataset.train)) // len(x)
+    if dataset.is_table:
+        room = min(_MAX_BIN_FEATURES, _MAX_BIN_CELLS // len(dataset.train)) // dataset.width
         chosen |= _TABLE | {"bins": min(16 if rows < 2_000 else 32, room)}
         chosen["gates"] = rows >= _MIN_GATED_ROWS
-    elif _are_images(x):
+    elif _are_images(dataset):
         chosen |= (_IMAGE | _PRUNED_IMAGE) if config.prune else _IMAGE
     elif dataset.class_names:
         chosen |= _FEW_SMALL_IMAGES if rows < 2_000 else _SMALL_IMAGE
@@ -82,25 +82,23 @@ def builder(config: RunConfig, dataset: Dataset, setup: Setup) -> Builder:
 
     check_weights([math.prod(setup.shape), *(config.hidden or ())])
     options, numbers = dict(setup.options), dataset.numeric_targets(dataset.train)
-    if isinstance(dataset.train.x, np.ndarray):
+    if dataset.is_array:
         options["standardise"] = array_scaling(setup.features)
 
     def for_several() -> Any:
         targets = {
             name: len(classes) or _likelihood(config, numbers[name])
-            for name, classes in dataset.targets.items()
+            for name, classes in dataset.spec.targets.items()
         }
         return mlp_for_targets(setup.shape, targets, **options)
 
-    if dataset.targets:
+    if dataset.spec.targets:
         return for_several
     if numbers:
         y = dataset.train.y
         return lambda: mlp_regressor(setup.shape, likelihood=_likelihood(config, y), **options)
     course = (
-        EntropyControlConfig(aim=_IMAGE_AIM)
-        if _are_images(dataset.train.x)
-        else EntropyControlConfig()
+        EntropyControlConfig(aim=_IMAGE_AIM) if _are_images(dataset) else EntropyControlConfig()
     )
     classes = len(dataset.class_names)
     return lambda: set_course(mlp_classifier(setup.shape, classes, **options), course)
@@ -131,8 +129,8 @@ def check_likelihood(config: RunConfig) -> None:
         )
 
 
-def _are_images(x: Any) -> bool:
-    return isinstance(x, np.ndarray) and math.prod(x.shape[1:]) >= _IMAGE_FEATURES
+def _are_images(dataset: Dataset) -> bool:
+    return dataset.is_array and dataset.width >= _IMAGE_FEATURES
 
 
 RECIPE = Recipe(

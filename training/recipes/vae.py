@@ -1,7 +1,6 @@
 """`--model vae`."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -25,7 +24,7 @@ _WIDE = {"hidden": (512, 512), "learning_rate": 3e-3, "beta_2": 0.95, "entropy_w
 
 def defaults(config: RunConfig, dataset: Dataset) -> Settings:
     """Pixels that are mostly on or off get the Bernoulli likelihood, and all else the Gaussian."""
-    x, rows = dataset.train.x, dataset.training_rows
+    rows = dataset.training_rows
     _check_likelihood(config, dataset)
     chosen = {
         "hidden": (256, 256),
@@ -42,15 +41,17 @@ def defaults(config: RunConfig, dataset: Dataset) -> Settings:
         "learning_rate": 2e-3,
         "keep_best": True,
         "epochs": epochs_for(2_000_000, dataset, least=10, most=50),
-        "likelihood": "bernoulli" if _is_on_or_off(x) else "gaussian",
+        "likelihood": "bernoulli"
+        if dataset.is_array and _is_on_or_off(dataset.array)
+        else "gaussian",
     }
-    width = len(x) if isinstance(x, dict) else x[0].size
+    width = dataset.width
     if width >= 256:
         return chosen | _WIDE | {"epochs": epochs_for(3_600_000, dataset, least=10, most=60)}
     if width >= 64:
         return chosen | {"latent": 16}
     # Fewer latent units than columns make a table's VAE learn how the columns go together.
-    latent = max(math.ceil(width / 2), min(width, 2)) if isinstance(x, dict) else width
+    latent = max(math.ceil(width / 2), min(width, 2)) if dataset.is_table else width
     return chosen | {"hidden": (64, 64), "latent": min(latent, 8)}
 
 
@@ -60,11 +61,14 @@ def builder(config: RunConfig, dataset: Dataset, setup: Setup) -> Builder:
     from keras_lbd.models.likelihoods.bernoulli import Pixels
     from keras_lbd.models.likelihoods.measurements import Measurements
 
-    x, options = dataset.train.x, autoencoder_options(config, setup)
-    if isinstance(x, dict):
+    options = autoencoder_options(config, setup)
+    if dataset.is_table:
         flags, options["extreme_weight"] = setup.indicators, config.extreme_weight
         return lambda: vae(setup.shape, likelihood=Measurements(indicators=flags), **options)
-    options |= {"standardise": array_scaling(setup.features), "max_value": _max_value(x)}
+    options |= {
+        "standardise": array_scaling(setup.features),
+        "max_value": _max_value(dataset.array),
+    }
     if config.likelihood == "bernoulli":
         with as_user_error("The test rows do not suit. "):
             Pixels(options["max_value"]).check_scale(np.asarray(dataset.test.x))
@@ -72,10 +76,9 @@ def builder(config: RunConfig, dataset: Dataset, setup: Setup) -> Builder:
 
 
 def _check_likelihood(config: RunConfig, dataset: Dataset) -> None:
-    x = dataset.train.x
     if config.likelihood not in (None, "gaussian", "bernoulli"):
         raise UserError("For the vae, --likelihood is gaussian or bernoulli.")
-    if config.likelihood == "bernoulli" and (isinstance(x, dict) or x.min() < 0):
+    if config.likelihood == "bernoulli" and (dataset.is_table or dataset.array.min() < 0):
         raise UserError(
             "--likelihood bernoulli is for pixels, not tables or negative values. Leave it out."
         )
@@ -87,10 +90,10 @@ def _max_value(x: np.ndarray) -> float:
     return 1.0 if highest <= 1 else 255.0 if 127 < highest <= 255 else highest
 
 
-def _is_on_or_off(x: Any) -> bool:
+def _is_on_or_off(x: np.ndarray) -> bool:
     from keras_lbd.models.zoo.blocks import image_shape
 
-    if isinstance(x, dict) or x.min() < 0 or large_offsets(x).any():
+    if x.min() < 0 or large_offsets(x).any():
         return False
     sample = x[:: max(1, x.size // 2**22)] / _max_value(x)
     if np.isin(sample, (0, 1)).all():

@@ -9,7 +9,6 @@ import numpy as np
 
 from keras_lbd.training.config.run_config import logged_path, with_logged_paths
 from keras_lbd.training.data.dataset import TEST_TAG, TRAINING_TAG
-from keras_lbd.training.data.tables.schema import Schema
 from keras_lbd.training.evaluation.metrics import explained, figure, in_words
 from keras_lbd.training.fit.plan import Plan
 from keras_lbd.training.reports import pages
@@ -136,7 +135,7 @@ def _headline(plan: Plan, result: RunResult) -> str:
 
 
 def _calibration(plan: Plan, result: RunResult) -> str:
-    if not plan.task.scales and not plan.dataset.targets:
+    if not plan.task.scales and not plan.dataset.spec.targets:
         return ""
     if not plan.config.calibrate:
         return "This model was not calibrated, so it may be surer than it should be."
@@ -169,9 +168,8 @@ def _unfamiliar(plan: Plan, result: RunResult) -> str:
 
 
 def _columns(plan: Plan) -> list[tuple[str, str, str]]:
-    if not plan.dataset.schema:
-        return []
-    return [(x.name, x.kind, x.reason) for x in Schema.from_json(plan.dataset.schema).columns]
+    schema = plan.dataset.spec.schema
+    return [(x.name, x.kind, x.reason) for x in schema.columns] if schema else []
 
 
 def _commands(plan: Plan, result: RunResult) -> list[str]:

@@ -17,7 +17,7 @@ from keras_lbd.models.predictor import Predictor
 from keras_lbd.training.config.fields import Job
 from keras_lbd.training.config.options import PredictOptions
 from keras_lbd.training.config.run_config import RunConfig
-from keras_lbd.training.data.dataset import Dataset, Inputs, Rows
+from keras_lbd.training.data.dataset import Dataset, DataSpec, Inputs, Rows
 from keras_lbd.training.data.new_rows import NewRows, Notes
 from keras_lbd.training.data.tables.writing import join_outputs
 from keras_lbd.training.errors import UserError, as_user_error
@@ -138,7 +138,7 @@ class Task:
 
     def offers(self, dataset: Dataset) -> set[Job]:
         """Gives what a run on this data has, of the things that settings may need."""
-        return {*self.has, *([Job.COLUMNS] if dataset.schema else [])}
+        return {*self.has, *([Job.COLUMNS] if dataset.is_table else [])}
 
     def shrinks_ensembles(self, config: RunConfig) -> bool:
         """Says whether calibration measures what averaging the members gains."""
@@ -187,7 +187,8 @@ class Task:
 
     def coverage_warnings(self, model: Predictor, scores: Scores, rows: Rows) -> list[str]:
         """Warns of intervals or sets that cover too few of the scored rows."""
-        count, classes = effective_rows(len(rows), rows.weights), model.metadata.get("class_names")
+        count = effective_rows(len(rows), rows.weights)
+        classes = DataSpec.from_metadata(model.metadata).class_names
         names = classes or range(len(model.calibration.set_scores))
         return diagnostics.coverage_warnings(scores, count, model.calibration, names)
 

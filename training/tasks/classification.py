@@ -13,6 +13,7 @@ from keras_lbd.models.predictor import Predictor
 from keras_lbd.training.config.fields import Job
 from keras_lbd.training.config.options import PredictOptions
 from keras_lbd.training.config.run_config import RunConfig
+from keras_lbd.training.data.dataset import DataSpec
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.evaluation import classification
 from keras_lbd.training.evaluation.heads import Head
@@ -144,7 +145,7 @@ def _for_each_label(head: Head) -> list[ServedColumn]:
 
 def class_names(model: Predictor, classes: int) -> np.ndarray:
     """The user's names, or the classes' numbers for a model that has none."""
-    return np.array(model.metadata.get("class_names") or range(classes), object)
+    return np.array(DataSpec.from_metadata(model.metadata).class_names or range(classes), object)
 
 
 def typed(names: np.ndarray) -> np.ndarray:

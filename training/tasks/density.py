@@ -18,7 +18,7 @@ from keras_lbd.models.zoo.vae import Vae, set_encoder
 from keras_lbd.training.config.fields import Job
 from keras_lbd.training.config.options import PredictOptions
 from keras_lbd.training.config.run_config import RunConfig
-from keras_lbd.training.data.dataset import Inputs, Rows, count_rows, take
+from keras_lbd.training.data.dataset import DataSpec, Inputs, Rows, count_rows, take
 from keras_lbd.training.data.new_rows import NewRows, Notes
 from keras_lbd.training.data.tables import apply_schema
 from keras_lbd.training.evaluation import plots
@@ -85,7 +85,7 @@ class Density(Task):
             scores.metrics["ood_auroc"] = auroc(usual.anomaly_score, other.anomaly_score)
             scores.metrics.update(novelty_detection(usual, other))
         scores.metrics.update(flagged_share(usual))
-        names = np.array(model.metadata["class_names"])
+        names = np.array(DataSpec.from_metadata(model.metadata).class_names)
         labels = names[y] if len(names) else None
         figures = self.pictures(model, x, labels, _SHOWN_SAMPLES)
         thresholds = model.novelty.thresholds if model.novelty else {}

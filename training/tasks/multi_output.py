@@ -37,7 +37,7 @@ class MultiOutput(Supervised):
         return _CLASSES if isinstance(head.likelihood, ClassLikelihood) else _NUMBERS
 
     def offers(self, dataset: Dataset) -> set[Job]:
-        kinds = (_CLASSES if classes else _NUMBERS for classes in dataset.targets.values())
+        kinds = (_CLASSES if classes else _NUMBERS for classes in dataset.spec.targets.values())
         return super().offers(dataset).union(*(kind.has for kind in kinds))
 
     def shrinks_ensembles(self, config: RunConfig) -> bool:

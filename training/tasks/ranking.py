@@ -19,7 +19,7 @@ from keras_lbd.models.zoo.recommender import MAX_RECOMMENDED, Recommender, top_u
 from keras_lbd.training.config.fields import Job
 from keras_lbd.training.config.options import PredictOptions
 from keras_lbd.training.config.run_config import RunConfig
-from keras_lbd.training.data.dataset import Rows
+from keras_lbd.training.data.dataset import Catalogue, Rows
 from keras_lbd.training.data.interactions import read_users, scorable_users
 from keras_lbd.training.data.new_rows import NewRows, Notes
 from keras_lbd.training.data.tables.writing import join_outputs
@@ -111,8 +111,8 @@ class Ranking(Task):
             )
         for note in notes:
             _log.warning(note)
-        about, step = model.metadata, rows_per_batch(x.shape[1])
-        ids, samples = np.array(about["items"], object), question.samples or DEFAULT_SAMPLES
+        catalogue, step = _catalogue(new), rows_per_batch(x.shape[1])
+        ids, samples = np.array(catalogue.items, object), question.samples or DEFAULT_SAMPLES
         for start in range(0, len(users), step):
             seen = x[start : start + step].toarray()
             prediction = cast(ClassPrediction, model.predict_distribution(seen, samples))
@@ -121,8 +121,8 @@ class Ranking(Task):
             )
             row, place = np.nonzero(items >= 0)
             pairs = {
-                about["user_column"]: users[start + row],
-                about["item_column"]: ids[items[row, place]],
+                catalogue.user_column: users[start + row],
+                catalogue.item_column: ids[items[row, place]],
             }
             outputs = {"rank": place + 1, "probability": scores[row, place]}
             outputs |= {
@@ -163,11 +163,16 @@ def by_user(model: Predictor, users: Hidden, samples: int = DEFAULT_SAMPLES) -> 
     return user_metrics(scores, *users, True)
 
 
-def _read_users(new: NewRows) -> tuple[np.ndarray, csr_array, Notes]:
-    if "items" not in new.about:
+def _catalogue(new: NewRows) -> Catalogue:
+    if new.spec.catalogue is None:
         raise UserError("This model was not trained by `lbd train`. Use its `recommend` method.")
+    return new.spec.catalogue
+
+
+def _read_users(new: NewRows) -> tuple[np.ndarray, csr_array, Notes]:
+    catalogue = _catalogue(new)
     new.check_is_table("a table of users and items")
-    return read_users(new.data, new.about, new.options)
+    return read_users(new.data, catalogue, new.options)
 
 
 def _validation(rows: TrainingRows) -> Hidden:

@@ -110,7 +110,7 @@ class Segmentation(Task):
         return Evaluation(Scores(metrics), curves=curves, figures=figures)
 
     def read_scored(self, model: Predictor, new: NewRows) -> tuple[Rows, Notes]:
-        labels = new.about["class_names"], new.about["ignore_label"]
+        labels = new.spec.class_names, new.spec.ignored_labels or []
         return labelled_rows(*new.labelled_arrays(), *labels), ()
 
     def score(self, model: Predictor, rows: Rows) -> Scores:

@@ -86,9 +86,8 @@ class Supervised(Task):
         return self
 
     def offers(self, dataset: Dataset) -> set[Job]:
-        on_tables = {Job.BASELINES, Job.GATES} if dataset.schema else set()
-        x = dataset.train.x
-        on_images = {Job.IMAGES} if isinstance(x, np.ndarray) and x.ndim in (3, 4) else set()
+        on_tables = {Job.BASELINES, Job.GATES} if dataset.is_table else set()
+        on_images = {Job.IMAGES} if dataset.has_image_axes else set()
         return super().offers(dataset) | on_tables | on_images
 
     def fitted_scales(self, model: Predictor) -> dict[str, float]:

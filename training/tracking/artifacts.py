@@ -32,6 +32,8 @@ from keras_lbd.models.tabular.encoder import TableEncoder
 from keras_lbd.models.tabular.vocabulary import Vocabulary
 from keras_lbd.training.analysis import shapley
 from keras_lbd.training.analysis.explain import Columns, has_columns
+from keras_lbd.training.data.dataset import DataSpec
+from keras_lbd.training.data.tables.schema import Column
 from keras_lbd.training.evaluation import output_columns
 from keras_lbd.training.evaluation.heads import heads_of
 from keras_lbd.training.evaluation.unfamiliar import novelty_names
@@ -158,8 +160,7 @@ def _table_inputs(model: Predictor, config: dict[str, Any]) -> list[ColSpec]:
     So a column in which that would change the answer is declared as a string.
     """
     assert isinstance(model.encoder, TableEncoder)
-    stored = (model.metadata.get("schema") or {}).get("columns", ())
-    as_text = {x["name"] for x in stored if x.get("decimal") == "," and x.get("marks_thousands")}
+    as_text = {x.name for x in _table_columns(model) if x.decimal == "," and x.marks_thousands}
     as_text |= {x.name for x in model.encoder.coded if _has_levels_that_pandas_changes(x)}
     as_text |= set(config["lost_in_csv"])
     headers = config["headers"]
@@ -246,8 +247,12 @@ def _column(name: str, values: np.ndarray) -> ColSpec:
 
 def _headers(model: Predictor) -> dict[str, str]:
     """Gives the column for each header that the training file spelt in another way."""
-    columns = (model.metadata.get("schema") or {}).get("columns", ())
-    return {column["header"]: column["name"] for column in columns if "header" in column}
+    return {x.header: x.name for x in _table_columns(model) if x.header is not None}
+
+
+def _table_columns(model: Predictor) -> tuple[Column, ...]:
+    schema = DataSpec.from_metadata(model.metadata).schema
+    return schema.columns if schema else ()
 
 
 _NO_PROJECT_FILES = {"MLFLOW_UV_AUTO_DETECT": "false", "MLFLOW_LOG_UV_FILES": "false"}

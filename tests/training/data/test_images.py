@@ -41,7 +41,7 @@ def test_a_folder_as_an_archive_leaves_it(tmp_path):
         (tmp_path / junk).write_text("junk")
     dataset = load(tmp_path)
     assert (dataset.task, dataset.class_names) == ("classification", ("dark", "light"))
-    assert (dataset.train.x.dtype, dataset.metadata) == ("uint8", {"source": "images"})
+    assert (dataset.train.x.dtype, dataset.spec.is_image_folder) == ("uint8", True)
     assert (dataset.train.x.shape, len(dataset.test)) == ((11, 4, 6, 1), 2)
     assert_shades_match_classes(dataset.train, dataset.class_names)
 

@@ -10,7 +10,7 @@ from keras_lbd.training.config.options import TableOptions
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data import interactions as interactions
 from keras_lbd.training.data import splits
-from keras_lbd.training.data.dataset import data_tags
+from keras_lbd.training.data.dataset import Catalogue, data_tags
 from keras_lbd.training.data.interactions import read_users
 from keras_lbd.training.data.sources import load_dataset
 from keras_lbd.training.errors import UserError
@@ -20,7 +20,7 @@ PAIRS = pd.DataFrame(
     [(f"u{u}", item) for u in range(30) for item in (*(f"i{(u + k) % 6}" for k in range(3)), u)],
     columns=["user", "item"],
 )
-MODEL = {"user_column": "user", "item_column": "item", "items": ["007", "7", "NA"]}
+CATALOGUE = Catalogue("user", "item", ["007", "7", "NA"])
 
 
 def load(frame, test=None, **settings):
@@ -30,7 +30,7 @@ def load(frame, test=None, **settings):
 
 def read(tmp_path, text):
     (tmp_path / "new.csv").write_text(text)
-    return read_users(tmp_path / "new.csv", MODEL, TableOptions())
+    return read_users(tmp_path / "new.csv", CATALOGUE, TableOptions())
 
 
 def test_whole_users_are_held_out_and_training_users_settle_the_catalogue():
@@ -39,12 +39,12 @@ def test_whole_users_are_held_out_and_training_users_settle_the_catalogue():
     assert (dataset.task, type(train.x), train.x.dtype) == ("ranking", csr_array, "float32")
     assert (train.x.shape, test.x.shape) == ((24, 30), (6, 30))
     assert (set(train.x.sum(axis=1)), set(test.x.sum(axis=1))) == ({4}, {3})
-    items = np.array(dataset.metadata["items"])
+    items = np.array(dataset.spec.catalogue.items)
     for row in train.x.toarray():
         own, *common = items[row > 0]
         assert set(common) == {f"i{(int(own) + k) % 6}" for k in range(3)}
 
-    assert load(PAIRS, min_users=2).metadata["items"] == [f"i{k}" for k in range(6)]
+    assert load(PAIRS, min_users=2).spec.catalogue.items == [f"i{k}" for k in range(6)]
     kept, held = splits.hold_out(train, 0.25, 0, stratify=False)
     assert (train[kept].x.shape, train[held][:2].x.shape) == ((18, 30), (2, 30))
 
@@ -82,7 +82,7 @@ def test_new_users_keep_their_order_and_their_ids_text(tmp_path):
     users, x, _ = read(tmp_path, "userId,movieId\n1,7.0\n2,NA\n")
     assert (users.tolist(), x.toarray().tolist()) == (["1"], [[0, 1, 0]])
     frame = pd.DataFrame({"user": [2**60, 2**60 + 1, 3], "item": [7.0, 7.5, np.nan]})
-    users, x, _ = read_users(frame, MODEL, TableOptions())
+    users, x, _ = read_users(frame, CATALOGUE, TableOptions())
     assert (users.tolist(), x.nnz) == ([str(2**60), str(2**60 + 1)], 1)
 
 

@@ -28,7 +28,7 @@ def load(y, test=None, **settings):
 def test_masks_become_class_indices(labels, ignore_label, names, ignored, indices):
     dataset = load(np.array(labels)[X], ignore_label=ignore_label)
     assert (dataset.task, dataset.class_names, len(dataset.test)) == ("segmentation", names, 4)
-    assert dataset.metadata == {"ignore_label": ignored}
+    assert dataset.spec.to_metadata()["ignore_label"] == ignored
     new = labelled_rows(X, np.array(labels)[CODES], names, ignored)
     for rows in (dataset.train, dataset.test, new):
         assert rows.y.dtype == "int16"

@@ -175,7 +175,7 @@ class LbdPassengers(LbdShades):
 def test_dict_keys_make_a_table_whose_class_labels_are_categories(tfds_folder):
     (tfds_folder / "shades.txt").write_text("30")
     dataset = load_dataset(RunConfig("tfds:lbd_passengers", manual_dir=str(tfds_folder)))
-    assert [column["kind"] for column in dataset.schema["columns"]] == ["number", "category"]
+    assert [column.kind for column in dataset.spec.schema.columns] == ["number", "category"]
     x = dataset.train.x
     assert x["deck"].tolist() == [str(int(age) % 3) for age in x["age"]]
 

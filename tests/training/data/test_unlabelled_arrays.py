@@ -5,7 +5,6 @@ from keras_lbd.training.config.options import TableOptions
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.sources import load_dataset
 from keras_lbd.training.data.tables.apply_schema import read_chunks
-from keras_lbd.training.data.tables.schema import Schema
 
 X = np.arange(120.0).reshape(40, 3)
 Y = np.arange(40) % 3
@@ -35,7 +34,7 @@ def test_arrays_keep_labels_only_if_they_are_classes(tmp_path, arrays, sizes, na
 def test_a_table_needs_no_target(make_houses, tmp_path):
     make_houses(50).to_csv(path := tmp_path / "houses.csv")
     dataset = load_dataset(RunConfig(str(path), model="vae"))
-    schema = Schema.from_json(dataset.schema)
+    schema = dataset.spec.schema
     assert (dataset.task, schema.target, dataset.class_names) == ("density", "", ())
     assert "price" in dataset.train.x
     [(_, x)] = read_chunks(path, schema, TableOptions())

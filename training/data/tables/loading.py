@@ -10,7 +10,7 @@ from keras_lbd.training.config.options import TableOptions
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data import arrays, limits
 from keras_lbd.training.data.arrays import TEST_FRACTION, check_enough
-from keras_lbd.training.data.dataset import Dataset, Inputs, Rows
+from keras_lbd.training.data.dataset import Dataset, DataSpec, Inputs, Rows
 from keras_lbd.training.data.formats.opening import read_table
 from keras_lbd.training.data.splits import hold_out
 from keras_lbd.training.data.tables import checks
@@ -72,16 +72,9 @@ def load_table(
         test_rows, test_notes = read_labelled(test, schema, options)
         notes += [*test_notes, f"Testing on the {len(test_rows):,} rows given by --test."]
     warnings = _warnings(rows, train, test_rows, schema, test is not None)
-    return Dataset(
-        train=train,
-        test=test_rows,
-        task=schema.task,
-        class_names=schema.class_names,
-        schema=schema.to_json(),
-        notes=tuple(notes),
-        warnings=(*table.origin.warnings, *warnings),
-        targets={part.target: part.class_names for part in schema.parts},
-    )
+    targets = {part.target: part.class_names for part in schema.parts}
+    spec = DataSpec(schema.task, schema.class_names, targets, schema)
+    return Dataset(train, test_rows, spec, tuple(notes), (*table.origin.warnings, *warnings))
 
 
 def _describe(
@@ -169,20 +162,19 @@ def dataset_of(
         options = replace(options, types=(*(f"{name}=number" for name in frame), *options.types))
     share = TEST_FRACTION if holds_out_test else 0
     dataset = load_table(frame.assign(**{target: y}), None, options, config.split_seed, share)
-    schema = (dataset.schema or {}) | {"class_names": list(class_names)}
-    return config, replace(dataset, class_names=class_names, schema=schema)
+    assert dataset.spec.schema is not None
+    schema = replace(dataset.spec.schema, class_names=class_names)
+    return config, dataset.with_spec(class_names=class_names, schema=schema)
 
 
-def new_inputs(x: np.ndarray | pd.DataFrame, about: dict[str, Any]) -> Inputs:
+def new_inputs(x: np.ndarray | pd.DataFrame, schema: Schema) -> Inputs:
     """Reads new rows as the model's own were. An array's columns are taken in order."""
-    schema = Schema.from_json(about["schema"])
     frame = _as_frame(x).set_axis([column.name for column in schema.columns], axis=1)
     return read_inputs(frame, schema, TableOptions())
 
 
-def with_weight_column(x: Any, about: dict[str, Any]) -> Any:
+def with_weight_column(x: Any, schema: Schema) -> Any:
     """Puts back the column of row weights if new rows lack it, since a prediction needs none."""
-    schema = Schema.from_json(about["schema"])
     names = [column.name for column in schema.columns]
     if schema.weight is None or np.shape(x)[1:] != (len(names) - 1,):
         return x

@@ -1,0 +1,17 @@
+import json
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from keras_lbd.training.data.dataset import DataSpec
+
+MODELS = sorted((Path(__file__).parents[2] / "fixtures").glob("0.[23].0/*/*.keras"))
+
+
+@pytest.mark.parametrize("path", MODELS, ids=lambda path: "/".join(path.parts[-3:-1]))
+def test_a_description_of_the_data_gives_back_the_json_that_a_model_stored(path):
+    with zipfile.ZipFile(path) as archive:
+        stored = json.loads(json.loads(archive.read("config.json"))["config"]["metadata"])
+    written = DataSpec.from_metadata(stored).to_metadata()
+    assert json.loads(json.dumps(written)) == {"reads_images": False} | stored
