@@ -14,7 +14,7 @@ from keras_lbd.training.data.sources import ARRAYS_IN_MEMORY, TABLE_IN_MEMORY
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.libraries import own_random_state, quiet_libraries
 from keras_lbd.training.locate import locate_model
-from keras_lbd.training.start import Request
+from keras_lbd.training.request import Request
 from keras_lbd.training.trained import TrainedModel, UserData
 
 

@@ -58,11 +58,10 @@ def fit_and_score(config: RunConfig, dataset: Dataset) -> dict[str, Any]:
     """The test metrics of `lbd train`, without its tracking and export."""
     from keras_lbd.training.fit.members import fit_model
     from keras_lbd.training.fit.plan import make_plan
-    from keras_lbd.training.tasks.base import ScoredRows
 
     plan = make_plan(config, dataset)
     model, _ = fit_model(plan)
-    found = plan.task.evaluate(model, ScoredRows(plan.test_rows), plan.rows, plan.config)
+    found = plan.task.evaluate(model, plan.test_rows, None, plan.rows, plan.config)
     return {"model": found.scores.metrics, **found.others}
 
 

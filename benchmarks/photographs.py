@@ -10,7 +10,7 @@ from harness import RESULTS, data_folder, fit_and_score, print_table, results_of
 
 from keras_lbd.training.data.dataset import Dataset
 from keras_lbd.training.observer import Observer
-from keras_lbd.training.start import Request
+from keras_lbd.training.request import Request
 
 BACKBONE = {"backbone": "hf://timm/resnet18.a1_in1k"}
 WAYS: dict[str, dict[str, Any]] = {

@@ -18,7 +18,7 @@ from keras_lbd.training.errors import UserError
 from keras_lbd.training.fit.checkpoints import Checkpoint
 from keras_lbd.training.fit.members import compile_network
 from keras_lbd.training.fit.plan import make_plan
-from keras_lbd.training.start import Request
+from keras_lbd.training.request import Request
 
 FIXTURES = Path(__file__).with_name("fixtures")
 

@@ -1,80 +1,133 @@
-"""One run: fit, calibrate, evaluate, log and export. Every way to train ends here."""
+"""One run, in seven steps: load, split, fit, calibrate, evaluate, log and export.
+
+TensorFlow and MLflow take seconds to import, so the steps after the first import them as they
+begin. A mistake in the flags or the data is thus reported at once.
+"""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-import keras
-from mlflow.entities import Run
-
-from keras_lbd.models.predictor import Predictor
-from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.dataset import Inputs, data_tags
-from keras_lbd.training.fit.checkpoints import DivergedError
-from keras_lbd.training.fit.members import fit_model, make_checkpoints
-from keras_lbd.training.fit.plan import Plan
+from keras_lbd.training.libraries import import_tensorflow
 from keras_lbd.training.observer import Observer
-from keras_lbd.training.reports import card
-from keras_lbd.training.reports.pruning import SearchLogger, report_pruning
-from keras_lbd.training.result import RunResult, explained, log_result, result_of
-from keras_lbd.training.tasks.base import ScoredRows, TrainingRows
-from keras_lbd.training.tracking import artifacts, store
-from keras_lbd.training.tracking.logger import MemberLogger
-from keras_lbd.training.tracking.runs import tracked
-from keras_lbd.training.tracking.writer import RunWriter
+from keras_lbd.training.request import Request
+
+if TYPE_CHECKING:
+    from mlflow.entities import Run
+
+    from keras_lbd.training.fit.checkpoints import Checkpoint
+    from keras_lbd.training.fit.members import Fitted
+    from keras_lbd.training.fit.plan import Plan
+    from keras_lbd.training.reports.pruning import SearchLogger
+    from keras_lbd.training.reports.result import RunResult
+    from keras_lbd.training.tracking.logger import MemberLogger
+    from keras_lbd.training.tracking.writer import RunWriter
+
+
+def train(request: Request, observer: Observer) -> "RunResult":
+    """Trains the model that the user asked for, or finishes an interrupted run."""
+    if request.resume is None:
+        resumed, config = None, request.config()
+    else:
+        from keras_lbd.training.fit import resuming
+
+        resumed, config = resuming.find_unfinished(request.resume, request.settings, request.stored)
+
+    # 1. Load the data, and hold out the test rows.
+    dataset, ood_inputs = request.load(config, observer)
+    if resumed:
+        resuming.check_same_data(resumed, dataset)
+
+    # 2. Split the training rows into folds, encode them, and fill in the recipe's defaults.
+    import_tensorflow()
+    from keras_lbd.training.fit.plan import make_plan
+
+    plan = make_plan(config, dataset)
+    observer.noted(plan.notes)
+    observer.warn(request.warnings(plan.unused))
+    observer.planned(len(plan.rows.folds), plan.config.epochs or 0, plan.task.progress_metrics)
+    return run(plan, ood_inputs, observer, resumed=resumed)
 
 
 def run(
-    plan: Plan,
-    other_inputs: Inputs | None = None,
+    plan: "Plan",
+    ood_inputs: Inputs | None = None,
     observer: Observer | None = None,
     *,
     tags: Mapping[str, str] | None = None,
     servable: bool = True,
-    resumed: Run | None = None,
-    postprocess: Callable[[Predictor, TrainingRows, RunConfig], Predictor] | None = None,
-) -> RunResult:
-    """Trains and tracks a model.
+    resumed: "Run | None" = None,
+    postprocess: Callable[..., Any] | None = None,
+) -> "RunResult":
+    """Takes the steps that an MLflow run tracks. A comparison loads its data once, and starts here.
 
     Args:
         plan: What to train.
-        other_inputs: Out-of-distribution rows, if any.
+        ood_inputs: Out-of-distribution rows, if any.
         observer: Shows progress.
         tags: For the MLflow run.
         servable: Whether to log the SavedModel, the MLflow model and the model card too.
         resumed: An unfinished run of the same plan, to carry on in.
         postprocess: A compared method's post-hoc step, which follows calibration.
     """
-    observer, tags = observer or Observer(), {**data_tags(plan.dataset), **(tags or {})}
-    with tracked(plan.config, plan.unused, tags, resumed) as writer:
-        observer.began(writer.run_id)
-        writer.inputs(card.data_inputs(plan, tags))
-        # A comparison trains an unfinished child anew, and would leave its checkpoints behind.
-        checkpoints = None if store.VARIANT_TAG in tags else writer.checkpoints
-        fitted, logger, search = _fit(plan, writer, observer, checkpoints)
-        if postprocess:
-            fitted = postprocess(fitted, plan.rows, plan.config)
-        model = plan.for_raw_rows(fitted)
-        artifacts.log_model_file(writer, model)
+    from keras_lbd.training.fit.assembly import calibrate
+    from keras_lbd.training.fit.members import make_checkpoints
+    from keras_lbd.training.reports import card
+    from keras_lbd.training.reports.pruning import SearchLogger, report_pruning
+    from keras_lbd.training.reports.result import log_result, make_result
+    from keras_lbd.training.tracking import artifacts, store
+    from keras_lbd.training.tracking.logger import MemberLogger
+    from keras_lbd.training.tracking.runs import tracked
 
+    config, dataset, rows, task = plan.config, plan.dataset, plan.rows, plan.task
+    observer, tags = observer or Observer(), {**data_tags(dataset), **(tags or {})}
+    with tracked(config, plan.unused, tags, resumed) as writer:
+        observer.began(writer.run_id)
+        writer.inputs(card.data_inputs(config, dataset, tags))
+        # A single network, or the first member, logs under the plain names.
+        prefixes = ["", *(f"member_{number + 1}/" for number in range(1, len(rows.folds)))]
+        loggers = [MemberLogger(writer, task.logged_rows, prefix) for prefix in prefixes]
+        searches = [SearchLogger(writer, prefix) for prefix in prefixes]
+        # A comparison trains an unfinished child anew, and would leave its checkpoints behind.
+        folder = None if store.VARIANT_TAG in tags else writer.checkpoints
+        checkpoints, started = make_checkpoints(plan, folder), time.perf_counter()
+
+        # 3. Fit a network on each fold.
+        members, network = _fit(plan, writer, observer, loggers, searches, checkpoints)
+
+        # 4. Calibrate them on the rows that each did not see.
+        fitted, held_out = calibrate(members, network, plan)
+        fitted = postprocess(fitted, rows, config) if postprocess else fitted
+        seconds = time.perf_counter() - started + sum(each.earlier_seconds for each in checkpoints)
+        metrics = {f"held_out_{name}": value for name, value in held_out.items()}
+        writer.metrics(metrics | {"train_seconds": seconds})
+        model = plan.for_raw_rows(fitted)
+        artifacts.log_model_file(writer, model)  # now, so that a later failure cannot lose it
+
+        # 5. Evaluate on the test rows, which nothing before has read.
         observer.stage("Scoring the test rows")
-        test = ScoredRows(plan.test_rows, other_inputs)
-        found = plan.task.evaluate(fitted, test, plan.rows, plan.config)
-        result = result_of(writer.run_id, plan.config, model, found)
-        if plan.config.prune:
-            result.pruning, found.figures["units_left"] = report_pruning(
-                writer, plan, model, search
+        evaluation = task.evaluate(fitted, plan.test_rows, ood_inputs, rows, config)
+        result = make_result(
+            writer.run_id, config, model, evaluation, [*dataset.notes, *plan.notes]
+        )
+
+        # 6. Log the metrics, documents and plots.
+        if config.prune:
+            result.pruning, evaluation.figures["units_left"] = report_pruning(
+                writer, plan.build, rows.features, model, searches[0]
             )
-        pictures = log_result(writer, plan, result, found, logger)
+        plots = log_result(writer, result, dataset.warnings, loggers[0])
+
+        # 7. Export the model for serving, with its card.
         if servable:
             observer.stage("Exporting")
-            about = {name: str(vars(plan.config)[name]) for name in ("model", "dropout")}
-            name = card.model_name(plan)
-            artifacts.log_servable(writer, model, name, about)
+            model_tags = {"model": str(config.model), "dropout": config.dropout}
+            artifacts.log_servable(writer, model, card.model_name(config), model_tags)
             result.model_uri = writer.model_uri() if writer.is_delivered else None
-            writer.text(store.CARD_FILE, card.model_card(plan, result, pictures))
-        writer.tags({store.DESCRIPTION_TAG: card.run_description(plan, result)})
+            writer.text(store.CARD_FILE, card.model_card(result, dataset, plan.unused, plots))
+        writer.tags({store.DESCRIPTION_TAG: card.run_description(result)})
     if not writer.is_delivered:
         result.local_model = writer.model_file
     elif servable:
@@ -85,29 +138,33 @@ def run(
 
 
 def _fit(
-    plan: Plan, writer: RunWriter, observer: Observer, folder: Path | None
-) -> tuple[Predictor, MemberLogger, SearchLogger]:
-    """Returns the calibrated model, and the loggers of its first network."""
-    # A single network, or the first member, logs under the plain names.
-    prefixes = ["", *(f"member_{number + 2}/" for number in range(len(plan.rows.folds) - 1))]
-    loggers = [MemberLogger(writer, plan.task.logged_rows, prefix) for prefix in prefixes]
-    searches = [SearchLogger(writer, prefix) for prefix in prefixes]
+    plan: "Plan",
+    writer: "RunWriter",
+    observer: Observer,
+    loggers: Sequence["MemberLogger"],
+    searches: Sequence["SearchLogger"],
+    checkpoints: Sequence["Checkpoint"],
+) -> "Fitted":
+    """Fits the members with their loggers. If one diverges, logs its last good state."""
+    import keras
 
-    def progress(member: int) -> keras.callbacks.Callback:
-        return keras.callbacks.LambdaCallback(on_epoch_end=partial(observer.epoch, member))
+    from keras_lbd.training.fit.assembly import assemble
+    from keras_lbd.training.fit.checkpoints import DivergedError
+    from keras_lbd.training.fit.members import fit_members
+    from keras_lbd.training.reports.result import log_divergence
 
-    def callbacks(member: int) -> list[keras.callbacks.Callback]:
-        return [loggers[member], progress(member)]
+    def callbacks(by_member: Sequence[Any], member: int) -> list[keras.callbacks.Callback]:
+        progress = keras.callbacks.LambdaCallback(on_epoch_end=partial(observer.epoch, member))
+        return [by_member[member], progress]
 
-    def search_callbacks(member: int) -> list[keras.callbacks.Callback]:
-        return [searches[member], progress(member)]
-
-    checkpoints, started = make_checkpoints(plan, folder), time.perf_counter()
     try:
-        model, held_out = fit_model(plan, callbacks, checkpoints, search_callbacks)
+        return fit_members(
+            plan, partial(callbacks, loggers), checkpoints, partial(callbacks, searches)
+        )
     except DivergedError as error:
-        raise explained(error, plan, writer) from None
-    seconds = time.perf_counter() - started + sum(each.earlier_seconds for each in checkpoints)
-    metrics = {f"held_out_{name}": value for name, value in held_out.items()}
-    writer.metrics(metrics | {"train_seconds": seconds})
-    return model, loggers[0], searches[0]
+        last_good = None
+        if error.last_good is not None:
+            model = assemble([error.last_good], plan.rows.encoder)
+            model.metadata.update(plan.dataset.spec.to_metadata())
+            last_good = plan.for_raw_rows(model)
+        raise log_divergence(writer, error, plan.config, last_good) from None

@@ -30,6 +30,7 @@ from keras_lbd.training.data.dataset import DataSpec, Rows
 from keras_lbd.training.data.new_rows import NewRows, Notes
 from keras_lbd.training.data.tables.writing import write_table
 from keras_lbd.training.errors import UserError, as_user_error
+from keras_lbd.training.evaluation.diagnostics import model_coverage_warnings
 from keras_lbd.training.evaluation.heads import heads_of
 from keras_lbd.training.evaluation.metrics import Scores
 from keras_lbd.training.evaluation.plots import importance_figure
@@ -44,6 +45,8 @@ from keras_lbd.training.files import (
 from keras_lbd.training.libraries import quiet_libraries
 from keras_lbd.training.locate import ModelFile, stored_explanation
 from keras_lbd.training.tasks import task_of
+from keras_lbd.training.tasks.segmentation import Segmentation
+from keras_lbd.training.tasks.supervised import Supervised
 
 UserData: TypeAlias = str | Path | pd.DataFrame | np.ndarray | tuple[Any, Any]
 Records: TypeAlias = Mapping[str, Any] | pd.Series | list[Mapping[str, Any]]
@@ -369,15 +372,19 @@ class TrainedModel:
             if model.novelty:
                 tally.add(familiarity := inspect(model, rows.x).familiarity)
                 scores.metrics.update(flagged_share(familiarity))
-        warnings = task.coverage_warnings(model, scores, rows)
+        warnings = model_coverage_warnings(model, scores, rows)
         return EvaluationReport(scores, task.closing(model, scores.metrics), notes, warnings, tally)
 
     def explanation_report(self, data: Any, reading: TableOptions) -> tuple[dict[str, Any], Notes]:
         """Returns what `explain` does for labelled rows, and notes on how they were read."""
         Columns(self.model)  # refuses a model that has none, before any row is read
         rows, notes = self._read_labelled(data, reading)
+        if not isinstance(task := task_of(self.model), Supervised):
+            raise UserError(
+                "`lbd explain` is for a classifier or regressor, which this model is not."
+            )
         with as_user_error():
-            return task_of(self.model).explain(self.model, rows), notes
+            return task.explain(self.model, rows), notes
 
     def drift_report(self, data: Any, reading: TableOptions) -> DriftReport:
         """Reads the rows a chunk at a time, and tests them against the model's reference."""
@@ -413,7 +420,11 @@ class TrainedModel:
         check_replaceable(path, "maps")
         options.refuse_all_but()
         new, samples = self._new_rows(data, TableOptions()), options.samples or DEFAULT_SAMPLES
-        maps = task_of(self.model).maps(self.model, new, samples, tally)
+        if not isinstance(task := task_of(self.model), Segmentation):
+            raise UserError(
+                "Only a segmenter writes an .npz. End --output in .csv, .tsv or .parquet."
+            )
+        maps = task.maps(self.model, new, samples, tally)
         with replacing_output(path, "maps") as draft, draft.open("wb") as file:
             np.savez(file, allow_pickle=False, **maps)
         return len(maps["prediction"])

@@ -29,7 +29,7 @@ from keras_lbd.training.errors import UserError
 from keras_lbd.training.files import NO_ROOM, check_report_folder
 from keras_lbd.training.libraries import library_output_hidden
 from keras_lbd.training.recipes import RECIPES
-from keras_lbd.training.start import Request
+from keras_lbd.training.request import Request
 
 _NOT_COMPARED = {"baselines": False, "explain": False}
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000  # tracing makes many objects, and little garbage
@@ -65,11 +65,17 @@ def train(
     screen = console.messages if as_json else console.results
     result = train_and_show(Request(settings, config, resume), results_to=screen)
     if as_json:
-        names = ("class_coverage", "confusion_matrix", "warnings", "model_uri")
-        others = {name: getattr(result, name) for name in names}
+        scores = result.evaluation.scores
         console.print_json(
-            {"run_id": result.run_id, "metrics": result.metrics, "compared_with": result.others}
-            | others
+            {
+                "run_id": result.run_id,
+                "metrics": result.metrics,
+                "compared_with": result.evaluation.others,
+                "class_coverage": scores.class_coverage,
+                "confusion_matrix": scores.confusion_matrix,
+                "warnings": result.warnings,
+                "model_uri": result.model_uri,
+            }
         )
     run = shlex.quote(str(result.local_model or result.run_id[:8]))
     # Reaching the server delivers the run, and removes the local model.

@@ -14,7 +14,7 @@ from keras_lbd.training.comparison import workers
 from keras_lbd.training.comparison.methods import Variant
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.libraries import import_tensorflow
-from keras_lbd.training.start import Request
+from keras_lbd.training.request import Request
 
 if TYPE_CHECKING:
     from keras_lbd.training.comparison.compare import Comparison, RunJobs

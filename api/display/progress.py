@@ -12,10 +12,11 @@ from keras_lbd.display import console, tables
 from keras_lbd.training.data.dataset import Dataset
 from keras_lbd.training.evaluation.metrics import figure
 from keras_lbd.training.observer import Observer
-from keras_lbd.training.start import Request, train
+from keras_lbd.training.request import Request
+from keras_lbd.training.run import train
 
 if TYPE_CHECKING:
-    from keras_lbd.training.result import RunResult
+    from keras_lbd.training.reports.result import RunResult
 
 
 def progress_bar(quiet: bool = False) -> Progress:
@@ -111,10 +112,10 @@ def train_and_show(
             console.say([f"Stopped. To carry on: {command}"])
         raise
     if not quiet:
-        models = {result.strategy: result.metrics, **result.baselines}
-        results_to.print(tables.metrics_table(models, result.closing))
-        if result.explanation:
-            names = ", ".join(list(result.explanation["importance"])[:3])
+        models = {result.config.dropout: result.metrics, **result.baselines}
+        results_to.print(tables.metrics_table(models, result.summary_metrics))
+        if explanation := result.evaluation.explanation:
+            names = ", ".join(list(explanation["importance"])[:3])
             console.say([f"The columns that matter most: {names}."])
         rates = ", ".join(f"{layer} {rate.mean():.3f}" for layer, rate in result.rates.items())
         console.say([f"Mean dropout rates: {rates}."] if rates else [])

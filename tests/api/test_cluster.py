@@ -27,8 +27,8 @@ from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.sources import load_dataset
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.fit.plan import make_plan
+from keras_lbd.training.request import Request
 from keras_lbd.training.run import run
-from keras_lbd.training.start import Request
 
 pytestmark = [
     pytest.mark.slow,

@@ -16,7 +16,6 @@ from keras_lbd.training.data.sources import load_dataset
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.fit.members import fit_model
 from keras_lbd.training.fit.plan import make_plan
-from keras_lbd.training.tasks.base import ScoredRows
 from keras_lbd.training.trained import TrainedModel
 
 QUICK = {"epochs": 3, "folds": 1, "hidden": 32, "gates": False, "entropy_weight": 1}
@@ -170,9 +169,7 @@ def test_a_linear_model_that_carries_a_trend_on_is_pointed_out():
         {"day": day, "sales": 50 + day + np.random.default_rng(0).normal(size=400)}
     )
     plan = planned(table, "sales", split_by="day", unfamiliar_share=0, explain=False)
-    found = plan.task.evaluate(
-        fit_model(plan)[0], ScoredRows(plan.dataset.test), plan.rows, plan.config
-    )
+    found = plan.task.evaluate(fit_model(plan)[0], plan.dataset.test, None, plan.rows, plan.config)
     assert any(
         "linear baseline clearly beats" in each and "trend" in each for each in found.warnings
     )

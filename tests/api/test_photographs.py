@@ -13,7 +13,7 @@ from keras_lbd.training.fit.members import fit_model
 from keras_lbd.training.fit.plan import make_plan
 from keras_lbd.training.observer import Observer
 from keras_lbd.training.recipes.backbone import locate
-from keras_lbd.training.start import Request
+from keras_lbd.training.request import Request
 
 SCALE, OFFSET = [0.01, 0.02, 0.03], [-1.0, -2.0, -3.0]
 

@@ -52,17 +52,17 @@ class Comparison:
         variants: Sequence[Variant],
         seeds: int,
         dataset: Dataset,
-        other_inputs: Inputs | None,
+        ood_inputs: Inputs | None,
     ) -> None:
         # Imported here and in `_train`, so that a worker can set TensorFlow up before it loads.
         from keras_lbd.training.fit.defaults import with_defaults
         from keras_lbd.training.fit.plan import make_plan
 
         make_plan(base, dataset)  # a mistake that all children share is best reported once
-        self._data = dataset, other_inputs
+        self._data = dataset, ood_inputs
         self._methods = {variant.name: variant.method for variant in variants}
         schema = dataset.spec.to_metadata()["schema"]
-        data = [data_tags(dataset), dataset.class_names, schema, fingerprint(other_inputs)]
+        data = [data_tags(dataset), dataset.class_names, schema, fingerprint(ood_inputs)]
         self.children = []
         self.unused = with_defaults(variants[0].config(base, 0), dataset)[1]  # by every child
         for seed in range(base.seed, base.seed + seeds):
@@ -155,7 +155,7 @@ def _store_settings() -> dict[str, str]:
 
 def _train(
     dataset: Dataset,
-    other_inputs: Inputs | None,
+    ood_inputs: Inputs | None,
     registered: bytes,
     settings: dict[str, str],
     parent: Any,
@@ -180,4 +180,4 @@ def _train(
     if names := sorted(method.settings.keys() - {"dropout"}):
         tags[METHOD_SETTINGS_TAG] = ",".join(names)
     plan = make_plan(child.config, dataset)
-    run(plan, other_inputs, tags=tags, servable=False, postprocess=method.postprocess)
+    run(plan, ood_inputs, tags=tags, servable=False, postprocess=method.postprocess)

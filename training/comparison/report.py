@@ -12,6 +12,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from keras_lbd.training import pages
 from keras_lbd.training.comparison.records import LEARNING_CURVE, Record
 from keras_lbd.training.comparison.summary import Summary
 from keras_lbd.training.config.run_config import logged_path, with_logged_paths
@@ -26,7 +27,6 @@ from keras_lbd.training.files import (
     replacing_output,
     writing_to,
 )
-from keras_lbd.training.reports import pages
 
 Line = tuple[Any, Any]  # x and y
 Captioned = tuple[Figure, str]

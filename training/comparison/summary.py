@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
+from keras_lbd.training import pages
 from keras_lbd.training.comparison.records import Record
 from keras_lbd.training.data.dataset import TEST_TAG, TRAINING_TAG
 from keras_lbd.training.evaluation.metrics import NLL, Headline
-from keras_lbd.training.reports import pages
 from keras_lbd.training.tasks import TASKS
 from keras_lbd.training.tasks.base import Task
 from keras_lbd.training.tracking.paths import without_folders

@@ -104,7 +104,7 @@ def load_dataset(config: RunConfig, frame: Any = None, test_frame: Any = None) -
     )
 
 
-def load_other_inputs(config: RunConfig, dataset: Dataset) -> Inputs | None:
+def load_ood_inputs(config: RunConfig, dataset: Dataset) -> Inputs | None:
     """The inputs of `--ood`, in the form of the data set's own."""
     if config.ood is None:
         return None

@@ -1,16 +1,58 @@
 """Splits that keep each group of rows on one side, and keep time in order."""
 
 import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from keras_lbd.training.data.dataset import Rows
+from keras_lbd.training.data.dataset import Rows, Stream
 from keras_lbd.training.errors import UserError
+
+if TYPE_CHECKING:
+    from keras_lbd.models.encoders import Encoder
 
 Split = tuple[np.ndarray, np.ndarray]
 
 _FEW_PATTERNS = 20
 _OUTSIZED_SHARE, _OUTSIZED_RATIO = 0.25, 10  # of the rows to hold out, and to the median group
+
+
+@dataclass(frozen=True)
+class Fold:
+    """One network's rows, as positions in the training data.
+
+    Attributes:
+        fit: To train on.
+        validation: To choose the epoch and fit the calibration scales.
+        conformal: To fit intervals and sets. For a single network, apart from `validation`.
+        gating: To train the column gates, and help choose the epoch. They are in no other part.
+    """
+
+    fit: np.ndarray
+    validation: np.ndarray
+    conformal: np.ndarray
+    gating: np.ndarray = field(default_factory=lambda: np.arange(0))
+
+
+@dataclass(frozen=True)
+class TrainingRows:
+    """The training rows, divided into folds.
+
+    Attributes:
+        raw: The rows as they were read.
+        features: Their inputs as the networks take them.
+        encoder: What makes features of raw inputs, unless they are the same.
+        stream: More rows that stay on disk, on which every network trains too.
+    """
+
+    raw: Rows
+    features: Any
+    encoder: "Encoder | None"
+    folds: list[Fold]
+    classes_by_target: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    stream: Stream | None = None
 
 
 def hold_out(rows: Rows, fraction: float, seed: int, stratify: bool) -> Split:

@@ -8,8 +8,11 @@ import scipy  # which loads `stats` only when it is used
 
 from keras_lbd.models.engine.advice import have_collapsed
 from keras_lbd.models.posthoc.calibration import Calibration, conformal_rank
+from keras_lbd.models.predictor import Predictor
 from keras_lbd.training.config.run_config import RunConfig
-from keras_lbd.training.evaluation.metrics import Scores
+from keras_lbd.training.data.dataset import Rows
+from keras_lbd.training.evaluation.heads import heads_of
+from keras_lbd.training.evaluation.metrics import Scores, effective_rows
 
 _SATURATED_ABOVE, _STILL_WITHIN = 0.95, 0.002
 _SIGNIFICANCE = 0.05
@@ -67,6 +70,27 @@ def baseline_warnings(
     return [
         f"The {best} baseline clearly beats the network: its {metric} is {errors[best]:.4g} "
         f"against {errors['']:.4g}. {fix}"
+    ]
+
+
+def model_coverage_warnings(model: Predictor, scores: Scores, rows: Rows) -> list[str]:
+    """Warns if the model's intervals or sets cover too few of the scored rows."""
+    count, heads = effective_rows(len(rows), rows.weights), heads_of(model)
+    if len(heads) == 1:
+        return coverage_warnings(scores, count, model.calibration, heads[0].class_names)
+    short = []
+    for head in heads:
+        share = scores.metrics.get(
+            head.named("set_coverage" if head.class_names else "coverage"), 1
+        )
+        if falls_short(share, count, head.calibration, OVERALL_SIGNIFICANCE / len(heads)):
+            short.append(f"{share:.0%} of {head.name!r}")
+    if not short:
+        return []
+    return [
+        f"The {model.calibration.level * 100:g}% intervals or sets cover only "
+        f"{', '.join(short[:5])}. These rows may differ from those that the model was calibrated "
+        "on."
     ]
 
 

@@ -17,7 +17,9 @@ from keras_lbd.layers.gates import gates_of
 from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.engine.objective import unmasked_pass
 from keras_lbd.models.likelihoods.base import BaseLikelihood
-from keras_lbd.training.tasks.base import Fold, TrainingRows
+from keras_lbd.training.data.splits import Fold, TrainingRows
+from keras_lbd.training.evaluation.ranking import means, user_metrics
+from keras_lbd.training.tasks.ranking import validation_users
 
 _TEMPERATURES = np.exp(np.arange(-0.5, 2.6, 0.1), dtype="float32")
 _MAX_SCORED_VALUES = 2**24
@@ -71,6 +73,18 @@ class CalibratedScore(HeldOutCallback):
         rows = np.concatenate([fold.validation, fold.gating])
         values = len(rows) * (row_values + self._outputs)
         return rows[:: math.ceil(values / _MAX_SCORED_VALUES)]
+
+
+class RankingScore(keras.callbacks.Callback):
+    """Adds a recommender's ranking metrics to each epoch's logs, computed without dropout."""
+
+    def __init__(self, rows: TrainingRows) -> None:
+        super().__init__()
+        self._users = validation_users(rows)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        metrics = user_metrics(lambda x: self.model(x.toarray()), *self._users)
+        logs.update({f"val_{name}": value for name, value in means(metrics).items()})
 
 
 class GateTraining(HeldOutCallback):

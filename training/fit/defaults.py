@@ -25,8 +25,22 @@ _FALLBACKS = {"folds": 1, "epochs": 30, "batch_size": 64, "learning_rate": 1e-3,
 def run_lacks(config: RunConfig, dataset: Dataset) -> set[Need]:
     """Finds all that a run lacks, of the things that settings may need."""
     has = {*recipe_of(config, dataset).has, *STRATEGIES[config.dropout]}
-    has |= TASKS[dataset.task].offers(dataset)
+    has |= _task_traits(dataset)
     return data_lacks(config) | {need for need in (*Network, *Job, *Strategy) if need not in has}
+
+
+def _task_traits(dataset: Dataset) -> set[Job]:
+    """Returns what the task has on this data, of the things that settings may need."""
+    has = set(TASKS[dataset.task].has)
+    for classes in dataset.spec.targets.values():
+        has.update(TASKS["classification" if classes else "regression"].has)
+    if dataset.is_table:
+        has.add(Job.COLUMNS)
+    if Job.COVERAGE in has and dataset.is_table:
+        has |= {Job.BASELINES, Job.GATES}
+    if Job.COVERAGE in has and dataset.has_image_axes:
+        has.add(Job.IMAGES)
+    return has
 
 
 def with_defaults(config: RunConfig, dataset: Dataset) -> tuple[RunConfig, dict[str, str]]:

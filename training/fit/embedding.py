@@ -89,21 +89,21 @@ def with_backbone(
     source: Path | str,
     config: RunConfig,
     dataset: Dataset,
-    other_inputs: Inputs | None,
+    ood_inputs: Inputs | None,
     observer: Observer,
 ) -> tuple[Dataset, Inputs | None]:
-    """Embeds each image once, for any number of runs. `other_inputs` become features too."""
+    """Embeds each image once, for any number of runs. `ood_inputs` become features too."""
     images = dataset.array
     extractor, note = open_backbone(source, images.shape[1:], config.image_size)
     observer.noted([note])
     backbone = Backbone(packed(extractor))
     if not config.fine_tune:
-        parts = [x for x in (images, dataset.test.x, other_inputs) if x is not None]
+        parts = [x for x in (images, dataset.test.x, ood_inputs) if x is not None]
         with observer.counting("Embedding the images", sum(map(len, parts))) as advance:
             train, test, *other = _embedded(extractor, parts, advance)
-        backbone, other_inputs = Backbone(backbone.content, train, test), next(iter(other), None)
+        backbone, ood_inputs = Backbone(backbone.content, train, test), next(iter(other), None)
     dataset = dataset.with_spec(image_shape=list(images.shape[1:]), exact_decoding=True)
-    return replace(dataset, backbone=backbone, notes=(*dataset.notes, note)), other_inputs
+    return replace(dataset, backbone=backbone, notes=(*dataset.notes, note)), ood_inputs
 
 
 def _embedded(

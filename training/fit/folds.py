@@ -8,7 +8,8 @@ from keras_lbd.training.config.fields import Job
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data import splits
 from keras_lbd.training.data.dataset import Rows
-from keras_lbd.training.tasks.base import Fold, Task
+from keras_lbd.training.data.splits import Fold
+from keras_lbd.training.tasks.base import Task
 
 _MAX_HELD_OUT_ROWS = 5_000  # for a single network
 _SHARED_SHARE, _MAX_SHARED_ROWS = 0.25, 200  # of a fold, which a second member holds out too
@@ -47,11 +48,13 @@ def _single_fold(rows: Rows, task: Task, seed: int) -> list[Fold]:
 def _folds(rows: Rows, task: Task, config: RunConfig) -> list[Fold]:
     seed = config.seed
     parts = splits.folds(rows, config.folds or 1, seed, task.stratifies)
-    folds = []
+    # --no-sharpen-ensemble does not apply to a single number.
+    is_wanted = config.sharpen_ensemble or Job.TARGET_VALUES in task.has
+    folds, measures_gain = [], is_wanted and Job.COVERAGE in task.has
     for (fit, held), (_, following) in zip(parts, parts[1:] + parts[:1], strict=True):
         # Rows that two members hold out show how much averaging will shrink the error.
         # Later rows are harder to predict than folds suggest, so there nothing is shrunk.
-        if task.shrinks_ensembles(config) and not rows.ordered and len(parts) > 2:
+        if measures_gain and not rows.ordered and len(parts) > 2:
             share = min(_SHARED_SHARE, _MAX_SHARED_ROWS / len(following))
             shared = following[_divide(rows[following], share, seed)[1]]
             folds.append(Fold(np.setdiff1d(fit, shared), np.concatenate([held, shared]), held))

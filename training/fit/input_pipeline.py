@@ -13,8 +13,9 @@ import numpy as np
 import tensorflow as tf
 from scipy.sparse import issparse
 
-from keras_lbd.training.fit.plan import STEP_MULTIPLE, Plan
-from keras_lbd.training.tasks.base import Fold
+from keras_lbd.training.config.run_config import RunConfig
+from keras_lbd.training.data.splits import Fold, TrainingRows
+from keras_lbd.training.fit.plan import STEP_MULTIPLE
 
 _MIN_CROP, _MAX_SHIFT = 0.85, 0.08  # as shares of a side
 
@@ -57,91 +58,93 @@ _MAX_VALIDATION_ROWS = 4096  # at a time
 _BLOCK_VALUES = 2**22
 
 
-def training_batches(plan: Plan, member: int, first_step: int = 0) -> tf.data.Dataset:
+def training_batches(
+    rows: TrainingRows, config: RunConfig, member: int, first_step: int = 0
+) -> tf.data.Dataset:
     """Endless full batches, from one shuffled pass over the member's rows after another."""
-    rows, size = plan.rows.folds[member].fit, plan.config.batch_size or 1
-    seed = int(np.random.SeedSequence((plan.config.seed, member)).generate_state(1)[0])
-    if plan.dataset.stream:
-        blocks = _streamed(plan, rows, seed)
+    chosen, size = rows.folds[member].fit, config.batch_size or 1
+    seed = int(np.random.SeedSequence((config.seed, member)).generate_state(1)[0])
+    if rows.stream:
+        blocks = _streamed(rows, chosen, seed)
     else:
         # Small rows are fetched many batches at a time, since each fetch has a fixed cost.
-        together = np.clip(_BLOCK_VALUES // (size * _row_values(plan)), 1, STEP_MULTIPLE)
-        positions = _shuffled(len(rows), seed).rebatch(size * together, True)
-        blocks = positions.map(_fetch(plan, rows, plan.dataset.train.weights))
+        together = np.clip(_BLOCK_VALUES // (size * _row_values(rows)), 1, STEP_MULTIPLE)
+        positions = _shuffled(len(chosen), seed).rebatch(size * together, True)
+        blocks = positions.map(_fetch(rows, chosen, rows.raw.weights))
     batches = blocks.rebatch(size, drop_remainder=True)
     batches = batches.skip(first_step) if first_step else batches
-    return _untuned(augmented(batches, seed, first_step) if plan.config.augment else batches)
+    return _untuned(augmented(batches, seed, first_step) if config.augment else batches)
 
 
-def validation_batches(plan: Plan, fold: Fold) -> tf.data.Dataset:
+def validation_batches(rows: TrainingRows, fold: Fold) -> tf.data.Dataset:
     """The fold's validation rows, in order. Those with more weight come more often."""
-    rows = plan.dataset.train.by_weight(fold.validation)
-    size = np.clip(_BLOCK_VALUES // 4 // _row_values(plan), 1, _MAX_VALIDATION_ROWS)
-    positions = tf.data.Dataset.range(len(rows)).batch(size)
-    return _untuned(positions.map(_fetch(plan, rows)))
+    chosen = rows.raw.by_weight(fold.validation)
+    size = np.clip(_BLOCK_VALUES // 4 // _row_values(rows), 1, _MAX_VALIDATION_ROWS)
+    positions = tf.data.Dataset.range(len(chosen)).batch(size)
+    return _untuned(positions.map(_fetch(rows, chosen)))
 
 
-def _row_values(plan: Plan) -> int:
-    return math.prod(plan.rows.features.shape[1:])
+def _row_values(rows: TrainingRows) -> int:
+    return math.prod(rows.features.shape[1:])
 
 
-def _target_type(plan: Plan) -> str:
+def _target_type(rows: TrainingRows) -> str:
     """Values stay in float64 until the likelihood has taken off any large offset."""
-    return "float64" if plan.dataset.train.y.dtype == "float64" else "float32"
+    return "float64" if rows.raw.y.dtype == "float64" else "float32"
 
 
-def _shuffled(rows: int, seed: int) -> tf.data.Dataset:
+def _shuffled(count: int, seed: int) -> tf.data.Dataset:
     @tf.autograph.experimental.do_not_convert
     def one_pass(number: tf.Tensor) -> tf.Tensor:
         key = [tf.constant(seed, "int64"), number]
-        return tf.random.experimental.stateless_shuffle(tf.range(rows), key)
+        return tf.random.experimental.stateless_shuffle(tf.range(count), key)
 
     return tf.data.Dataset.range(2**62).map(one_pass)
 
 
-def _fetch(plan: Plan, rows: np.ndarray, weights: np.ndarray | None = None) -> Any:
-    """From positions among `rows` to `(x, y)` and any weights. Sparse rows become dense here."""
-    x = plan.rows.features[rows]
-    others = [tf.constant(plan.dataset.train.y[rows].astype(_target_type(plan)))]
+def _fetch(rows: TrainingRows, chosen: np.ndarray, weights: np.ndarray | None = None) -> Any:
+    """From positions among `chosen` to `(x, y)` and any weights. Sparse rows become dense here."""
+    x = rows.features[chosen]
+    others = [tf.constant(rows.raw.y[chosen].astype(_target_type(rows)))]
     if weights is not None:  # with a mean of 1, they leave the KL term its share
-        others.append(tf.constant(weights[rows] / weights[rows].mean(), "float32"))
+        others.append(tf.constant(weights[chosen] / weights[chosen].mean(), "float32"))
     width = x.shape[1]
     inputs = tf.RaggedTensor.from_row_splits(x.indices, x.indptr) if issparse(x) else tf.constant(x)
 
     @tf.autograph.experimental.do_not_convert
     def fetch(index: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        chosen = tf.gather(inputs, index)
-        if isinstance(chosen, tf.RaggedTensor):
-            cells = tf.stack([chosen.value_rowids(), tf.cast(chosen.values, "int64")], axis=1)
-            shape = tf.stack([chosen.nrows(), width])
-            chosen = tf.scatter_nd(cells, tf.ones_like(chosen.values), shape)
-            chosen = tf.ensure_shape(chosen, (None, width))
-        return tf.cast(chosen, "float32"), *(tf.gather(each, index) for each in others)
+        batch = tf.gather(inputs, index)
+        if isinstance(batch, tf.RaggedTensor):
+            cells = tf.stack([batch.value_rowids(), tf.cast(batch.values, "int64")], axis=1)
+            shape = tf.stack([batch.nrows(), width])
+            batch = tf.scatter_nd(cells, tf.ones_like(batch.values), shape)
+            batch = tf.ensure_shape(batch, (None, width))
+        return tf.cast(batch, "float32"), *(tf.gather(each, index) for each in others)
 
     return fetch
 
 
-def _streamed(plan: Plan, rows: np.ndarray, seed: int) -> tf.data.Dataset:
-    stream, y = plan.dataset.stream, plan.dataset.train.y
+def _streamed(rows: TrainingRows, chosen: np.ndarray, seed: int) -> tf.data.Dataset:
+    stream, y = rows.stream, rows.raw.y
     assert stream is not None
-    encoder = plan.rows.encoder
+    encoder = rows.encoder
 
     def chunks() -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for number in itertools.count():
             # The sample in memory is dealt among the chunks, so that each row comes once a pass.
-            sample, seen = np.random.default_rng((seed, number)).permutation(rows), 0
+            sample, seen = np.random.default_rng((seed, number)).permutation(chosen), 0
             for chunk in stream.chunks(seed + number):
-                start, seen = len(rows) * seen // stream.rows, seen + len(chunk)
-                dealt = sample[start : len(rows) * seen // stream.rows]
+                start, seen = len(chosen) * seen // stream.rows, seen + len(chunk)
+                dealt = sample[start : len(chosen) * seen // stream.rows]
                 x: Any = encoder.encode(chunk.x) if encoder else chunk.x
-                inputs = np.concatenate([x, plan.rows.features[dealt]], dtype="float32")
-                targets = np.concatenate([chunk.y, y[dealt]], dtype=_target_type(plan))
+                inputs = np.concatenate([x, rows.features[dealt]], dtype="float32")
+                targets = np.concatenate([chunk.y, y[dealt]], dtype=_target_type(rows))
                 order = np.random.default_rng((seed, number, seen)).permutation(len(targets))
                 yield inputs[order], targets[order]
 
     specs = (
-        tf.TensorSpec((None, *plan.rows.features.shape[1:])),
-        tf.TensorSpec((None, *y.shape[1:]), _target_type(plan)),
+        tf.TensorSpec((None, *rows.features.shape[1:])),
+        tf.TensorSpec((None, *y.shape[1:]), _target_type(rows)),
     )
     return tf.data.Dataset.from_generator(chunks, output_signature=specs)
 

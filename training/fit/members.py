@@ -1,4 +1,4 @@
-"""Trains a plan's networks in turn, prunes them if asked, and makes one model of them."""
+"""Trains a plan's networks in turn, and prunes them if asked."""
 
 import math
 import random
@@ -16,16 +16,21 @@ from keras_lbd.layers.gates import gates_of, inherit_gates
 from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.engine.advice import CollapsedRatesWarning
 from keras_lbd.models.optimizers import NormalizedGradientDescent
-from keras_lbd.models.predictor import Predictor
 from keras_lbd.models.pruning import Search, cut
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.errors import UserError
-from keras_lbd.training.fit.callbacks import CalibratedScore, GateTraining, HeldOutCallback
+from keras_lbd.training.fit.assembly import Calibrated, calibrate
+from keras_lbd.training.fit.callbacks import (
+    CalibratedScore,
+    GateTraining,
+    HeldOutCallback,
+    RankingScore,
+)
 from keras_lbd.training.fit.checkpoints import Checkpoint, DivergedError
-from keras_lbd.training.fit.familiarity import survey, with_reference
 from keras_lbd.training.fit.input_pipeline import training_batches, validation_batches
 from keras_lbd.training.fit.plan import Plan
 from keras_lbd.training.libraries import own_random_state
+from keras_lbd.training.tasks.ranking import Ranking
 
 OPTIMIZERS: dict[str, Callable[..., keras.Optimizer]] = {
     "adam": keras.optimizers.Adam,
@@ -73,11 +78,12 @@ class FoldTrainer:
         members, metrics = len(plan.rows.folds), plan.task.compiled_metrics()
         compile_network(network, plan.config, plan.steps, members, metrics)
         self._fresh_optimizer = [variable.numpy() for variable in network.optimizer.variables]
-        self._watchers: list[HeldOutCallback] = []
+        self._ranking = [RankingScore(plan.rows)] if isinstance(plan.task, Ranking) else []
+        self._held_out_callbacks: list[HeldOutCallback] = []
         if gates_of(network):
-            self._watchers.append(GateTraining(network, plan.steps))
+            self._held_out_callbacks.append(GateTraining(network, plan.steps))
         if plan.scores_calibrated:
-            self._watchers.append(CalibratedScore(network))
+            self._held_out_callbacks.append(CalibratedScore(network))
 
     def train(
         self, member: BayesianModel, number: int, callbacks: list[Any], checkpoint: Checkpoint
@@ -86,11 +92,11 @@ class FoldTrainer:
         self.network.set_weights(member.get_weights())
         self.network.optimizer.set_weights(self._fresh_optimizer)
         checkpoint.load(self.network)
-        watchers = [each.on_fold(self._plan.rows, number) for each in self._watchers]
+        held_out = [each.on_fold(self._plan.rows, number) for each in self._held_out_callbacks]
         try:
             # The run warns of that itself, for all members together.
             with warnings.catch_warnings(action="ignore", category=CollapsedRatesWarning):
-                self._fit(number, [*watchers, *callbacks], checkpoint)
+                self._fit(number, [*held_out, *callbacks], checkpoint)
         except BaseException:
             with suppress(UserError):  # a full disk must not hide why the fit stopped
                 checkpoint.save()
@@ -101,13 +107,14 @@ class FoldTrainer:
         plan, steps_done = self._plan, int(self.network.optimizer.iterations)
         epochs_done = steps_done // plan.steps_per_epoch
         epochs = epochs_done if checkpoint.has_stalled else plan.config.epochs or 1
+        first_step = steps_done if epochs_done != epochs else 0
         self.network.fit(
-            training_batches(plan, number, steps_done if epochs_done != epochs else 0),
+            training_batches(plan.rows, plan.config, number, first_step),
             initial_epoch=self._first_epoch + epochs_done,
             epochs=self._first_epoch + epochs,
             steps_per_epoch=plan.steps_per_epoch,
-            validation_data=validation_batches(plan, plan.rows.folds[number]),
-            callbacks=[*plan.task.callbacks(plan.rows), *callbacks, checkpoint],
+            validation_data=validation_batches(plan.rows, plan.rows.folds[number]),
+            callbacks=[*self._ranking, *callbacks, checkpoint],
             shuffle=False,
             verbose=0,
         )
@@ -132,7 +139,7 @@ class Pruner:
         rate = config.learning_rate if config.optimizer == "adam" else _ADAM_RATE
         searching = {"optimizer": "adam", "learning_rate": rate, "keep_best": False}
         self._plan = replace(plan, config=replace(config, epochs=self.epochs, **searching))  # type: ignore[arg-type]
-        self._worker = FoldTrainer(self._plan, self._search(plan.build()))
+        self._trainer = FoldTrainer(self._plan, self._search(plan.build()))
         self._widths: list[int] = []
 
     def pruned(
@@ -141,7 +148,7 @@ class Pruner:
         """Gives the small network, and a copy of it."""
         search = self._search(member)
         try:
-            self._worker.train(search, number, [_UnitsLeft(), *callbacks], checkpoint)
+            self._trainer.train(search, number, [_UnitsLeft(), *callbacks], checkpoint)
         except DivergedError as error:
             error.last_good = None  # a search cannot be stored
             raise
@@ -181,52 +188,48 @@ def make_checkpoints(plan: Plan, folder: Path | None = None) -> list[Checkpoint]
 
 @own_random_state()
 @disable_autologging()  # it would log each member as if it were the run's model
-def fit_model(
+def fit_members(
     plan: Plan,
     callbacks: Callbacks = lambda member: [],
     checkpoints: Sequence[Checkpoint] = (),
     search_callbacks: Callbacks = lambda member: [],
-) -> tuple[Predictor, dict[str, float]]:
-    """The model, and its networks' metrics on the rows held out from each.
+) -> Fitted:
+    """Trains a network on each fold, from where its checkpoint's file left off."""
+    checkpoints = checkpoints or make_checkpoints(plan)
+    random.seed(plan.config.seed)  # from which Keras seeds each initializer and layer
+    if plan.config.prune:
+        return _fit_pruned(plan, callbacks, search_callbacks, checkpoints)
+    return _fit_whole(plan, callbacks, checkpoints)
 
-    Each member goes on from where its checkpoint's file left off.
-    """
-    config, checkpoints = plan.config, checkpoints or make_checkpoints(plan)
-    random.seed(config.seed)  # from which Keras seeds each initializer and layer
-    if config.prune:
-        members, worker = _fit_pruned(plan, callbacks, search_callbacks, checkpoints)
-    else:
-        members, worker = _fit_whole(plan, callbacks, checkpoints)
 
-    # Before the task finishes the networks, after which they may take raw rows.
-    seen = survey(members, worker, plan) if plan.judges_rows else None
-    model, held_out = plan.task.finish(members, worker, plan.rows, config)
-    model.metadata.update(plan.dataset.spec.to_metadata())
-    model.novelty = with_reference(seen, model, plan) if seen else None
-    return model, held_out
+def fit_model(plan: Plan, *arguments: Any, **options: Any) -> Calibrated:
+    """Fits and calibrates a model without tracking it. The arguments are `fit_members`'s."""
+    return calibrate(*fit_members(plan, *arguments, **options), plan)
 
 
 def _fit_whole(plan: Plan, callbacks: Callbacks, checkpoints: Sequence[Checkpoint]) -> Fitted:
-    worker = FoldTrainer(plan, plan.build())
+    trainer = FoldTrainer(plan, plan.build())
     # All before training, during which other libraries may draw from the same random numbers.
-    members = [plan.build() for _ in plan.rows.folds] if plan.rows.folds[1:] else [worker.network]
+    members = (
+        [plan.build() for _ in plan.rows.folds] if len(plan.rows.folds) > 1 else [trainer.network]
+    )
     for number, member in enumerate(members):
         inherit_gates(member, members[:number])
-        worker.train(member, number, callbacks(number), checkpoints[number])
-    return members, worker.network
+        trainer.train(member, number, callbacks(number), checkpoints[number])
+    return members, trainer.network
 
 
 def _fit_pruned(
     plan: Plan, callbacks: Callbacks, search_callbacks: Callbacks, checkpoints: Sequence[Checkpoint]
 ) -> Fitted:
     pruner, wholes = Pruner(plan), [plan.build() for _ in plan.rows.folds]
-    members, worker = list[BayesianModel](), None
+    members, trainer = list[BayesianModel](), None
     for number, whole in enumerate(wholes):
         inherit_gates(whole, members)
         of_search = checkpoints[len(wholes) + number]
         member, copy = pruner.pruned(whole, number, search_callbacks(number), of_search)
-        worker = worker or FoldTrainer(pruner.rest, copy, first_epoch=pruner.epochs)
-        worker.train(member, number, callbacks(number), checkpoints[number])
+        trainer = trainer or FoldTrainer(pruner.rest, copy, first_epoch=pruner.epochs)
+        trainer.train(member, number, callbacks(number), checkpoints[number])
         members.append(member)
-    assert worker is not None
-    return members, worker.network
+    assert trainer is not None
+    return members, trainer.network

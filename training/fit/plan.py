@@ -18,13 +18,14 @@ from keras_lbd.training.config.fields import Job, Network, Role
 from keras_lbd.training.config.merging import unusable
 from keras_lbd.training.config.run_config import RunConfig, settings_with
 from keras_lbd.training.data.dataset import Backbone, Dataset, Rows
+from keras_lbd.training.data.splits import TrainingRows
 from keras_lbd.training.fit.defaults import floor_notes, image_notes, with_defaults
 from keras_lbd.training.fit.encoding import encode_rows, fit_encoder
 from keras_lbd.training.fit.folds import make_folds
 from keras_lbd.training.recipes import recipe_of
 from keras_lbd.training.recipes.base import Builder, Setup
 from keras_lbd.training.tasks import TASKS
-from keras_lbd.training.tasks.base import Task, TrainingRows
+from keras_lbd.training.tasks.base import Task
 
 STEP_MULTIPLE, _MIN_STEPS, _MIN_LIGHT_STEPS = 32, 10, 96  # in an epoch
 
@@ -107,7 +108,7 @@ def make_plan(config: RunConfig, dataset: Dataset) -> Plan:
     if isinstance(encoder, TableEncoder):
         owners = encoder.gate_owners() if config.gates else None
         build = partial(_for_table, build, owners, is_member=len(folds) > 1)
-    rows = TrainingRows(dataset.train, x, encoder, folds, dataset.classes_by_target)
+    rows = TrainingRows(dataset.train, x, encoder, folds, dataset.classes_by_target, dataset.stream)
     return Plan(config, unused, dataset, task, rows, build, steps)
 
 

@@ -1,18 +1,18 @@
 """A run in words: its model card, and what MLflow's UI says of it."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from importlib.metadata import version
 from pathlib import PurePath
 
 import numpy as np
 
-from keras_lbd.training.config.run_config import logged_path, with_logged_paths
-from keras_lbd.training.data.dataset import TEST_TAG, TRAINING_TAG
+from keras_lbd.training import pages
+from keras_lbd.training.config.run_config import RunConfig, logged_path, with_logged_paths
+from keras_lbd.training.data.dataset import TEST_TAG, TRAINING_TAG, Dataset
 from keras_lbd.training.evaluation.metrics import explained, figure, in_words
-from keras_lbd.training.fit.plan import Plan
-from keras_lbd.training.reports import pages
-from keras_lbd.training.result import RunResult
+from keras_lbd.training.reports.result import RunResult
+from keras_lbd.training.tasks import fitted_scales
 from keras_lbd.training.tracking import store
 
 _CAPTIONS = {
@@ -35,18 +35,19 @@ _IN_THEIR_OWN_SECTIONS = ("reliability", "risk_", "importance", "rate", "gates",
 _MAX_LISTED_COLUMNS = 100
 
 
-def model_name(plan: Plan) -> str:
+def model_name(config: RunConfig) -> str:
     """Names the logged model."""
-    stem = PurePath(plan.config.data).name.split(".")[0]
-    return f"{stem[:60]}-{plan.config.model}-{plan.config.dropout}"
+    stem = PurePath(config.data).name.split(".")[0]
+    return f"{stem[:60]}-{config.model}-{config.dropout}"
 
 
-def data_inputs(plan: Plan, tags: Mapping[str, str]) -> dict[str, dict[str, str]]:
+def data_inputs(
+    config: RunConfig, dataset: Dataset, tags: Mapping[str, str]
+) -> dict[str, dict[str, str]]:
     """Describes the training and test rows as MLflow's inputs."""
-    config, dataset = plan.config, plan.dataset
     columns = [
         {"name": x, "type": "double" if kind == "number" else "string"}
-        for x, kind, _ in _columns(plan)
+        for x, kind, _ in _columns(dataset)
         if kind != "dropped"
     ]
     parts = {
@@ -69,16 +70,16 @@ def data_inputs(plan: Plan, tags: Mapping[str, str]) -> dict[str, dict[str, str]
     }
 
 
-def run_description(plan: Plan, result: RunResult) -> str:
+def run_description(result: RunResult) -> str:
     """Gives Markdown with the result and the next commands."""
     results = _results(result)
     rows = [
         [name, in_words(name), *(figure(x[name]) if name in x else "" for x in results.values())]
-        for name in result.closing
+        for name in result.summary_metrics
     ]
     parts = [
-        pages.plain(_headline(plan, result)),
-        pages.code(_commands(plan, result)[1:]),
+        pages.plain(_headline(result)),
+        pages.code(_commands(result)[1:]),
         f"The model card is `{store.CARD_FILE}`, under Artifacts.",
         pages.table(["Test rows", "What it is", *results], rows),
         *(f"**Warning:** {pages.plain(each)}" for each in result.warnings),
@@ -86,31 +87,33 @@ def run_description(plan: Plan, result: RunResult) -> str:
     return "\n\n".join(parts)
 
 
-def model_card(plan: Plan, result: RunResult, pictures: Mapping[str, bytes]) -> str:
+def model_card(
+    result: RunResult, dataset: Dataset, unused: Collection[str], pictures: Mapping[str, bytes]
+) -> str:
     """Gives the page. `pictures` are the run's own plots, so that none is drawn twice."""
-    config, dataset = plan.config, plan.dataset
+    config = result.config
     settings = with_logged_paths(config.to_json()).items()
     return pages.render(
         "card",
         title=f"Model card: {PurePath(config.data).name}",
-        headline=_headline(plan, result),
+        headline=_headline(result),
         warnings=[*dataset.warnings, *result.warnings],
         results=_results(result),
-        shown=result.closing,
-        calibration=_calibration(plan, result),
-        explanation=result.explanation,
-        unfamiliar=_unfamiliar(plan, result),
+        shown=result.summary_metrics,
+        calibration=_calibration(result),
+        explanation=result.evaluation.explanation,
+        unfamiliar=_unfamiliar(result),
         data=PurePath(config.data).name,
         training_rows=dataset.training_rows,
         test_rows=len(dataset.test),
-        notes=[*dataset.notes, *plan.notes],
-        columns=_columns(plan),
+        notes=result.notes,
+        columns=_columns(dataset),
         rates=", ".join(f"{x.mean():.3f} in {layer}" for layer, x in result.rates.items()),
         pruning=result.pruning,
         figures={name: (pages.data_uri(png), _caption(name)) for name, png in pictures.items()},
         own_figures=tuple(name for name in pictures if not name.startswith(_IN_THEIR_OWN_SECTIONS)),
-        commands=_commands(plan, result),
-        settings={k: x for k, x in settings if k not in plan.unused and x not in (None, [])},
+        commands=_commands(result),
+        settings={k: x for k, x in settings if k not in unused and x not in (None, [])},
         run_id=result.run_id,
         version=version("keras-lbd"),
     )
@@ -120,8 +123,8 @@ def _results(result: RunResult) -> dict[str, Mapping[str, float]]:
     return {"this model": result.metrics, **result.baselines}
 
 
-def _headline(plan: Plan, result: RunResult) -> str:
-    config, name = plan.config, result.closing[0]
+def _headline(result: RunResult) -> str:
+    config, name = result.config, result.summary_metrics[0]
     targets = config.table_options().targets
     has_targets = targets and config.model == "mlp"
     job = f"model predicts {', '.join(targets)}" if has_targets else f"{config.model} was trained"
@@ -134,23 +137,23 @@ def _headline(plan: Plan, result: RunResult) -> str:
     )
 
 
-def _calibration(plan: Plan, result: RunResult) -> str:
-    if not plan.task.scales and not plan.dataset.spec.targets:
+def _calibration(result: RunResult) -> str:
+    if not fitted_scales(result.model):
         return ""
-    if not plan.config.calibrate:
+    if not result.config.calibrate:
         return "This model was not calibrated, so it may be surer than it should be."
     text = "Its confidence was corrected on held-out rows."
-    if before := result.others.get("uncalibrated"):
+    if before := result.evaluation.others.get("uncalibrated"):
         start, end = figure(before["nll"]), figure(result.metrics["nll"])
         text += f" That took its log loss on the test rows from {start} to {end}."
     for name, what in (("coverage", "intervals"), ("set_coverage", "prediction sets")):
         if name in result.metrics:
-            level, share = f"{plan.config.level * 100:g}%", result.metrics[name]
+            level, share = f"{result.config.level * 100:g}%", result.metrics[name]
             text += f" Its {level} {what} hold the truth for {share:.1%} of the test rows."
     return text + " That need not last if new rows differ from these."
 
 
-def _unfamiliar(plan: Plan, result: RunResult) -> str:
+def _unfamiliar(result: RunResult) -> str:
     if not (novelty := result.model.novelty):
         return "This model does not flag rows that are unlike its training rows."
     causes = "if the network finds it unlike the training rows"
@@ -167,12 +170,12 @@ def _unfamiliar(plan: Plan, result: RunResult) -> str:
     )
 
 
-def _columns(plan: Plan) -> list[tuple[str, str, str]]:
-    schema = plan.dataset.spec.schema
+def _columns(dataset: Dataset) -> list[tuple[str, str, str]]:
+    schema = dataset.spec.schema
     return [(x.name, x.kind, x.reason) for x in schema.columns] if schema else []
 
 
-def _commands(plan: Plan, result: RunResult) -> list[str]:
+def _commands(result: RunResult) -> list[str]:
     run, uri = result.run_id[:8], result.model_uri or f"runs:/{result.run_id}/model"
     return [
         f"lbd train --config {run}",

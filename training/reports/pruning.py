@@ -15,8 +15,8 @@ from keras_lbd.models.export.saved_model import DEFAULT_SAMPLES
 from keras_lbd.models.predictor import Predictor
 from keras_lbd.models.pruning import Chain
 from keras_lbd.training.evaluation.plots import units_over_time
-from keras_lbd.training.fit.plan import Plan
 from keras_lbd.training.libraries import own_random_state
+from keras_lbd.training.recipes.base import Builder
 from keras_lbd.training.tracking.writer import Writer
 
 _SECTION = "pruning/"
@@ -48,13 +48,17 @@ class SearchLogger(keras.callbacks.Callback):
 
 
 def report_pruning(
-    writer: Writer, plan: Plan, model: Predictor, logger: SearchLogger
+    writer: Writer, build: Builder, features: Any, model: Predictor, logger: SearchLogger
 ) -> tuple[str, Figure]:
-    """Logs the size and speed. Gives them in words, and a figure of the units left."""
+    """Logs the size and speed, beside those of the unpruned network that `build` makes.
+
+    Returns:
+        Both in words, and a figure of the units that were left after each epoch.
+    """
     members: Any = getattr(model, "members", [model])
     with own_random_state():
-        networks = {"before": plan.build(), "after": members[0]}
-    seconds = _seconds(networks, plan)
+        networks = {"before": build(), "after": members[0]}
+    seconds = _seconds(networks, features)
     weights = {when: len(members) * network.count_params() for when, network in networks.items()}
     writer.metrics(
         {f"{_SECTION}weights_{when}": count for when, count in weights.items()}
@@ -71,9 +75,8 @@ def report_pruning(
     return words, units_over_time(logger.units)
 
 
-def _seconds(networks: dict[str, BayesianModel], plan: Plan) -> dict[str, float]:
+def _seconds(networks: dict[str, BayesianModel], features: Any) -> dict[str, float]:
     """Times the samples for one row of a batch. The networks take turns, and the best counts."""
-    features = plan.rows.features
     x = features[: min(_TIMED_ROWS, rows_per_batch(16 * features[0].size))]
     seconds = dict.fromkeys(networks, np.inf)
     for _ in range(_ROUNDS):

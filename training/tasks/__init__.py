@@ -1,6 +1,7 @@
 """The registry of tasks. A task owns all that differs from one kind of target to another."""
 
 from keras_lbd.models.predictor import Predictor
+from keras_lbd.training.evaluation.heads import heads_of
 from keras_lbd.training.tasks.base import Task
 from keras_lbd.training.tasks.classification import Classification
 from keras_lbd.training.tasks.density import Density
@@ -23,3 +24,13 @@ TASKS: dict[str, Task] = {
 def task_of(model: Predictor) -> Task:
     """Tells the task from the model itself."""
     return next(task for task in TASKS.values() if task.recognises(model))
+
+
+def fitted_scales(model: Predictor) -> dict[str, float]:
+    """Returns the scales that calibration fitted for each of the model's outputs, by name."""
+    task = task_of(model)
+    return {
+        head.named(name): float(getattr(head.calibration.scales(), name))
+        for head in heads_of(model)
+        for name in (task.kind_of(head) if isinstance(task, MultiOutput) else task).scales
+    }

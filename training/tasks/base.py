@@ -4,60 +4,27 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import keras
 import numpy as np
 import pandas as pd
 
-from keras_lbd.models.bayesian import BayesianModel
-from keras_lbd.models.encoders import Encoder
-from keras_lbd.models.ensemble import Ensemble
 from keras_lbd.models.export.saved_model import DEFAULT_SAMPLES, rows_at_once
 from keras_lbd.models.predictions import Familiarity
 from keras_lbd.models.predictor import Predictor
 from keras_lbd.training.config.fields import Job
 from keras_lbd.training.config.options import PredictOptions
 from keras_lbd.training.config.run_config import RunConfig
-from keras_lbd.training.data.dataset import Dataset, DataSpec, Inputs, Rows
+from keras_lbd.training.data.dataset import Inputs, Rows
 from keras_lbd.training.data.new_rows import NewRows, Notes
+from keras_lbd.training.data.splits import TrainingRows
 from keras_lbd.training.data.tables.writing import join_outputs
-from keras_lbd.training.errors import UserError, as_user_error
-from keras_lbd.training.evaluation import diagnostics
-from keras_lbd.training.evaluation.metrics import NLL, Scores, effective_rows
+from keras_lbd.training.errors import as_user_error
+from keras_lbd.training.evaluation.metrics import NLL, Scores
 from keras_lbd.training.evaluation.plots import CLASS_AXES, Figure
 from keras_lbd.training.evaluation.unfamiliar import Tally, novelty_columns
 
 OOD_METRICS = ("ood_auroc", "ood_auroc_novelty")  # in a comparison's table
 
-Finished = tuple[Predictor, dict[str, float]]  # with its metrics on held-out rows
 Outputs = tuple[dict[str, np.ndarray], Familiarity]
-
-
-@dataclass(frozen=True)
-class Fold:
-    """One network's rows, as positions in the training data.
-
-    Attributes:
-        fit: To train on.
-        validation: To choose the epoch and fit the calibration scales.
-        conformal: To fit intervals and sets. For a single network, apart from `validation`.
-        gating: To train the column gates, and help choose the epoch. They are in no other part.
-    """
-
-    fit: np.ndarray
-    validation: np.ndarray
-    conformal: np.ndarray
-    gating: np.ndarray = field(default_factory=lambda: np.arange(0))
-
-
-@dataclass(frozen=True)
-class TrainingRows:
-    """The training rows as they were read, as the networks take them, and divided into folds."""
-
-    raw: Rows
-    features: Any
-    encoder: Encoder | None
-    folds: list[Fold]
-    classes_by_target: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -81,14 +48,6 @@ class ServedColumn:
     of_yes: bool = False
     index: int | None = None
     labels: Sequence[Any] = ()
-
-
-@dataclass(frozen=True)
-class ScoredRows:
-    """The labelled rows that a run is scored on, and any that are out of distribution."""
-
-    labelled: Rows
-    other_inputs: Inputs | None = None
 
 
 @dataclass
@@ -136,18 +95,6 @@ class Task:
         """Says whether the model does this task."""
         raise NotImplementedError
 
-    def offers(self, dataset: Dataset) -> set[Job]:
-        """Gives what a run on this data has, of the things that settings may need."""
-        return {*self.has, *([Job.COLUMNS] if dataset.is_table else [])}
-
-    def shrinks_ensembles(self, config: RunConfig) -> bool:
-        """Says whether calibration measures what averaging the members gains."""
-        return False
-
-    def fitted_scales(self, model: Predictor) -> dict[str, float]:
-        """Gives the scales that calibration has fitted, by name."""
-        return {name: float(getattr(model.calibration.scales(), name)) for name in self.scales}
-
     def closing(self, model: Predictor, metrics: Mapping[str, float]) -> list[str]:
         """Names the few metrics that matter most, of those that were measured."""
         wanted = (*(self.closing_metrics or self.compared_metrics), "unfamiliar", *OOD_METRICS)
@@ -157,26 +104,13 @@ class Task:
         """Gives the metrics for `compile`."""
         return []
 
-    def callbacks(self, rows: TrainingRows) -> list[keras.callbacks.Callback]:
-        """Gives the callbacks that add to an epoch's logs."""
-        return []
-
-    def assemble(self, members: list[BayesianModel], encoder: Encoder | None) -> Predictor:
-        """Makes one model that takes raw rows, from networks that take encoded ones."""
-        return Ensemble(members, encoder) if encoder or members[1:] else members[0]
-
-    def finish(
+    def evaluate(
         self,
-        members: list[BayesianModel],
-        worker: BayesianModel,
+        model: Predictor,
+        test: Rows,
+        ood_inputs: Inputs | None,
         rows: TrainingRows,
         config: RunConfig,
-    ) -> Finished:
-        """Makes one calibrated model of the trained members. `worker` may take their weights."""
-        raise NotImplementedError
-
-    def evaluate(
-        self, model: Predictor, test: ScoredRows, rows: TrainingRows, config: RunConfig
     ) -> Evaluation:
         """Scores the test rows, which nothing else reads. Nothing found here changes the model."""
         raise NotImplementedError
@@ -184,17 +118,6 @@ class Task:
     def read_scored(self, model: Predictor, new: NewRows) -> tuple[Rows, Notes]:
         """Reads the rows for `lbd evaluate`, with whatever labels the task needs, and notes."""
         return new.labelled()
-
-    def coverage_warnings(self, model: Predictor, scores: Scores, rows: Rows) -> list[str]:
-        """Warns of intervals or sets that cover too few of the scored rows."""
-        count = effective_rows(len(rows), rows.weights)
-        classes = DataSpec.from_metadata(model.metadata).class_names
-        names = classes or range(len(model.calibration.set_scores))
-        return diagnostics.coverage_warnings(scores, count, model.calibration, names)
-
-    def explain(self, model: Predictor, rows: Rows) -> dict[str, Any]:
-        """Measures which columns matter on labelled rows, for `lbd explain`."""
-        raise UserError("`lbd explain` is for a classifier or regressor, which this model is not.")
 
     def score(self, model: Predictor, rows: Rows) -> Scores:
         """Computes the test metrics, for `lbd evaluate`."""
@@ -214,12 +137,6 @@ class Task:
     def outputs(self, model: Predictor, x: Inputs, question: PredictOptions) -> Outputs:
         """Gives the task's own columns for `lbd predict`, and the verdict on each row."""
         raise NotImplementedError
-
-    def maps(
-        self, model: Predictor, new: NewRows, samples: int, tally: Tally
-    ) -> dict[str, np.ndarray]:
-        """Gives the arrays that `lbd predict` writes to an `.npz` file."""
-        raise UserError("Only a segmenter writes an .npz. End --output in .csv, .tsv or .parquet.")
 
     def served_columns(self, model: Predictor) -> list[ServedColumn]:
         """Describes the task's own columns of the MLflow model."""

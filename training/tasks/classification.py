@@ -12,7 +12,6 @@ from keras_lbd.models.predictions import ClassPrediction, both_answers, selected
 from keras_lbd.models.predictor import Predictor
 from keras_lbd.training.config.fields import Job
 from keras_lbd.training.config.options import PredictOptions
-from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.dataset import DataSpec
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.evaluation import classification
@@ -42,9 +41,6 @@ class Classification(Supervised):
 
     def recognises(self, model: Predictor) -> bool:
         return isinstance(model.likelihood, ClassLikelihood)
-
-    def shrinks_ensembles(self, config: RunConfig) -> bool:
-        return config.sharpen_ensemble
 
     def compiled_metrics(self) -> list[Any]:
         return ["accuracy"]

@@ -7,19 +7,18 @@ from typing import Any, cast
 
 import numpy as np
 
-from keras_lbd.models.bayesian import BayesianModel
-from keras_lbd.models.encoders import Encoder
 from keras_lbd.models.export.saved_model import DEFAULT_SAMPLES
 from keras_lbd.models.likelihoods.bernoulli import Pixels
 from keras_lbd.models.predictions import VaePrediction
 from keras_lbd.models.predictor import Predictor
 from keras_lbd.models.zoo.blocks import image_shape
-from keras_lbd.models.zoo.vae import Vae, set_encoder
+from keras_lbd.models.zoo.vae import Vae
 from keras_lbd.training.config.fields import Job
 from keras_lbd.training.config.options import PredictOptions
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.dataset import DataSpec, Inputs, Rows, count_rows, take
 from keras_lbd.training.data.new_rows import NewRows, Notes
+from keras_lbd.training.data.splits import TrainingRows
 from keras_lbd.training.data.tables import apply_schema
 from keras_lbd.training.evaluation import plots
 from keras_lbd.training.evaluation.metrics import Scores, auroc
@@ -28,12 +27,9 @@ from keras_lbd.training.evaluation.unfamiliar import flagged_share, novelty_dete
 from keras_lbd.training.tasks.base import (
     OOD_METRICS,
     Evaluation,
-    Finished,
     Outputs,
-    ScoredRows,
     ServedColumn,
     Task,
-    TrainingRows,
     validation_names,
 )
 
@@ -57,30 +53,20 @@ class Density(Task):
     def recognises(self, model: Predictor) -> bool:
         return isinstance(model, Vae)
 
-    def assemble(self, members: list[BayesianModel], encoder: Encoder | None) -> Predictor:
-        set_encoder(cast(Vae, members[0]), encoder)
-        return members[0]
-
-    def finish(
+    def evaluate(
         self,
-        members: list[BayesianModel],
-        worker: BayesianModel,
+        model: Predictor,
+        test: Rows,
+        ood_inputs: Inputs | None,
         rows: TrainingRows,
         config: RunConfig,
-    ) -> Finished:
-        model = self.assemble(members, rows.encoder)
-        x = take(rows.raw.x, rows.folds[0].validation)
-        return model, _metrics(_sampled(model, x, DEFAULT_SAMPLES))
-
-    def evaluate(
-        self, model: Predictor, test: ScoredRows, rows: TrainingRows, config: RunConfig
     ) -> Evaluation:
-        x, y = test.labelled.x, test.labelled.y
-        scores = self.score(model, test.labelled)
+        x, y = test.x, test.y
+        scores = self.score(model, test)
         usual = _predict(model, take(x, _spread(x)), DEFAULT_SAMPLES)
         scored = {"test rows": usual.anomaly_score}
-        if (others := test.other_inputs) is not None:
-            other = _predict(model, take(others, _spread(others)), DEFAULT_SAMPLES)
+        if ood_inputs is not None:
+            other = _predict(model, take(ood_inputs, _spread(ood_inputs)), DEFAULT_SAMPLES)
             scored["other data"] = other.anomaly_score
             scores.metrics["ood_auroc"] = auroc(usual.anomaly_score, other.anomaly_score)
             scores.metrics.update(novelty_detection(usual, other))
@@ -101,7 +87,7 @@ class Density(Task):
     def score(self, model: Predictor, rows: Rows) -> Scores:
         if isinstance(model.likelihood, Pixels):  # binarising would hide a wrong scale
             model.likelihood.check_scale(np.asarray(rows.x))
-        return Scores(_metrics(_sampled(model, rows.x, _IMPORTANCE_SAMPLES)))
+        return Scores(density_metrics(model, rows.x, _IMPORTANCE_SAMPLES))
 
     def outputs(self, model: Predictor, x: Inputs, question: PredictOptions) -> Outputs:
         prediction = _predict(model, x, question.samples or DEFAULT_SAMPLES)
@@ -115,7 +101,7 @@ class Density(Task):
         return list(map(ServedColumn, ("anomaly_score", "bound", "latent", "latent_std")))
 
     def validate(self, model: Predictor, x: Any, y: Any, samples: int) -> dict[str, float]:
-        return validation_names(_metrics(_sampled(model, x, samples)), ("nll",))
+        return validation_names(density_metrics(model, x, samples), ("nll",))
 
     def pictures(self, model: Predictor, x: Any, y: Any, samples: int) -> dict[str, Figure]:
         """`y` colours the latent space, if it has a label for each row."""
@@ -147,24 +133,22 @@ def _spread(x: Any) -> slice:
     return slice(None, None, math.ceil(count_rows(x) / _MAX_SCORED_ROWS))
 
 
-def _sampled(model: Predictor, x: Inputs, samples: int) -> VaePrediction:
+def density_metrics(model: Predictor, x: Inputs, samples: int) -> dict[str, float]:
+    """Estimates the NLL, the bound and the active latent units, on a subsample of the rows."""
     x = take(x, _spread(x))
     if isinstance(model.likelihood, Pixels):
         noise = np.random.default_rng(0).random(np.asarray(x).shape, "float32")
         x = np.asarray(model.likelihood.binarised(x, noise))
-    return _predict(model, x, samples)
-
-
-def _predict(model: Predictor, x: Any, samples: int) -> VaePrediction:
-    return cast(VaePrediction, model.predict_distribution(x, samples))
-
-
-def _metrics(prediction: VaePrediction) -> dict[str, float]:
+    prediction = _predict(model, x, samples)
     return {
         "nll": float(np.mean(cast(np.ndarray, prediction._nll))),
         "bound": float(prediction.bound.mean()),
         "active_units": float(np.sum(prediction.latent.var(axis=0) > _ACTIVE_VARIANCE)),
     }
+
+
+def _predict(model: Predictor, x: Any, samples: int) -> VaePrediction:
+    return cast(VaePrediction, model.predict_distribution(x, samples))
 
 
 def _numeric_columns(x: Any) -> dict[str, np.ndarray]:

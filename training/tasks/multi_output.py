@@ -7,11 +7,8 @@ import numpy as np
 from keras_lbd.models.likelihoods.categorical import ClassLikelihood
 from keras_lbd.models.predictor import Predictor
 from keras_lbd.training.config.fields import Job
-from keras_lbd.training.config.run_config import RunConfig
-from keras_lbd.training.data.dataset import Dataset, Rows
-from keras_lbd.training.evaluation import diagnostics
 from keras_lbd.training.evaluation.heads import Head, heads_of
-from keras_lbd.training.evaluation.metrics import Scores, Weights, effective_rows
+from keras_lbd.training.evaluation.metrics import Scores, Weights
 from keras_lbd.training.tasks.base import OOD_METRICS
 from keras_lbd.training.tasks.classification import Classification
 from keras_lbd.training.tasks.regression import Regression
@@ -36,13 +33,6 @@ class MultiOutput(Supervised):
     def kind_of(self, head: Head) -> Supervised:
         return _CLASSES if isinstance(head.likelihood, ClassLikelihood) else _NUMBERS
 
-    def offers(self, dataset: Dataset) -> set[Job]:
-        kinds = (_CLASSES if classes else _NUMBERS for classes in dataset.spec.targets.values())
-        return super().offers(dataset).union(*(kind.has for kind in kinds))
-
-    def shrinks_ensembles(self, config: RunConfig) -> bool:
-        return config.sharpen_ensemble
-
     def closing(self, model: Predictor, metrics: Mapping[str, float]) -> list[str]:
         """Shows each target's own error, and then what holds for them all."""
         own = [x.named("roc_auc" if x.class_names else "rmse") for x in heads_of(model)]
@@ -50,28 +40,6 @@ class MultiOutput(Supervised):
         shared_rows = [name for name in (*shared, "unfamiliar") if name in metrics]
         own = [name for name in own if name in metrics]
         return own[: _MAX_CLOSING_ROWS - len(shared_rows)] + shared_rows
-
-    def coverage_warnings(self, model: Predictor, scores: Scores, rows: Rows) -> list[str]:
-        heads, level = heads_of(model), model.calibration.level
-        shares = {
-            head: scores.metrics.get(
-                head.named("set_coverage" if head.class_names else "coverage"), 1
-            )
-            for head in heads
-        }
-        count = effective_rows(len(rows), rows.weights)
-        significance = diagnostics.OVERALL_SIGNIFICANCE / len(heads)
-        short = [
-            f"{share:.0%} of {head.name!r}"
-            for head, share in shares.items()
-            if diagnostics.falls_short(share, count, head.calibration, significance)
-        ]
-        if not short:
-            return []
-        return [
-            f"The {level * 100:g}% intervals or sets cover only {', '.join(short[:5])}. These rows "
-            "may differ from those that the model was calibrated on."
-        ]
 
     def _scores(self, answered: list[Answered], weights: Weights) -> Scores:
         each = {one.head: one.scores(weights) for one in answered}

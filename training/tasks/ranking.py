@@ -4,13 +4,11 @@ import logging
 from collections.abc import Iterator
 from typing import Any, cast
 
-import keras
 import numpy as np
 import pandas as pd
 from scipy.sparse import csr_array
 
 from keras_lbd.layers.graph import dropout_layers
-from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.engine.batches import rows_per_batch
 from keras_lbd.models.export.saved_model import DEFAULT_SAMPLES
 from keras_lbd.models.predictions import ClassPrediction
@@ -19,9 +17,10 @@ from keras_lbd.models.zoo.recommender import MAX_RECOMMENDED, Recommender, top_u
 from keras_lbd.training.config.fields import Job
 from keras_lbd.training.config.options import PredictOptions
 from keras_lbd.training.config.run_config import RunConfig
-from keras_lbd.training.data.dataset import Catalogue, Rows
+from keras_lbd.training.data.dataset import Catalogue, Inputs, Rows
 from keras_lbd.training.data.interactions import read_users, scorable_users
 from keras_lbd.training.data.new_rows import NewRows, Notes
+from keras_lbd.training.data.splits import TrainingRows
 from keras_lbd.training.data.tables.writing import join_outputs
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.evaluation.metrics import Headline, Scores
@@ -34,15 +33,7 @@ from keras_lbd.training.evaluation.ranking import (
     user_metrics,
 )
 from keras_lbd.training.evaluation.unfamiliar import Tally
-from keras_lbd.training.tasks.base import (
-    Evaluation,
-    Finished,
-    ScoredRows,
-    ServedColumn,
-    Task,
-    TrainingRows,
-    validation_names,
-)
+from keras_lbd.training.tasks.base import Evaluation, ServedColumn, Task, validation_names
 
 Hidden = tuple[csr_array, csr_array]  # the items shown, and those to be found
 
@@ -65,25 +56,18 @@ class Ranking(Task):
     def recognises(self, model: Predictor) -> bool:
         return isinstance(model, Recommender)
 
-    def callbacks(self, rows: TrainingRows) -> list[keras.callbacks.Callback]:
-        return [_RankValidationUsers(_validation(rows))]
-
-    def finish(
+    def evaluate(
         self,
-        members: list[BayesianModel],
-        worker: BayesianModel,
+        model: Predictor,
+        test: Rows,
+        ood_inputs: Inputs | None,
         rows: TrainingRows,
         config: RunConfig,
-    ) -> Finished:
-        return worker, means(by_user(worker, _validation(rows)))
-
-    def evaluate(
-        self, model: Predictor, test: ScoredRows, rows: TrainingRows, config: RunConfig
     ) -> Evaluation:
-        hidden, fitted = hidden_items(test.labelled.x), rows.features[rows.folds[0].fit]
+        hidden, fitted = hidden_items(test.x), rows.features[rows.folds[0].fit]
         found = Evaluation(Scores(means(by_user(model, hidden))))
         if config.baselines:
-            for name, scorer in baseline_scorers(fitted, _validation(rows)).items():
+            for name, scorer in baseline_scorers(fitted, validation_users(rows)).items():
                 found.others[name] = means(user_metrics(scorer, *hidden))
         found.figures = self.pictures(model, fitted, None, DEFAULT_SAMPLES)
         return found
@@ -175,17 +159,6 @@ def _read_users(new: NewRows) -> tuple[np.ndarray, csr_array, Notes]:
     return read_users(new.data, catalogue, new.options)
 
 
-def _validation(rows: TrainingRows) -> Hidden:
+def validation_users(rows: TrainingRows) -> Hidden:
+    """Returns the shown and hidden items of the users that were held out from training."""
     return hidden_items(rows.features[rows.folds[0].validation])
-
-
-class _RankValidationUsers(keras.callbacks.Callback):
-    """With no masks, like Keras's own validation."""
-
-    def __init__(self, users: Hidden) -> None:
-        super().__init__()
-        self._users = users
-
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        metrics = user_metrics(lambda x: self.model(x.toarray()), *self._users)
-        logs.update({f"val_{name}": value for name, value in means(metrics).items()})

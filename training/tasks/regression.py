@@ -11,7 +11,6 @@ from keras_lbd.models.predictions import RegressionPrediction
 from keras_lbd.models.predictor import Predictor
 from keras_lbd.training.config.fields import Job
 from keras_lbd.training.config.options import PredictOptions
-from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.evaluation import regression
 from keras_lbd.training.evaluation.heads import Head
@@ -38,9 +37,6 @@ class Regression(Supervised):
 
     def recognises(self, model: Predictor) -> bool:
         return isinstance(model.likelihood, NumberLikelihood)
-
-    def shrinks_ensembles(self, config: RunConfig) -> bool:
-        return True
 
     def compiled_metrics(self) -> list[Any]:
         return [keras.metrics.RootMeanSquaredError("rmse", dtype="float64")]

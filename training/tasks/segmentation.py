@@ -7,13 +7,9 @@ from typing import Any
 import numpy as np
 from keras import tree
 
-from keras_lbd.models.asking import inspect, sample_outputs, unhumbled
-from keras_lbd.models.bayesian import BayesianModel
+from keras_lbd.models.asking import inspect, unhumbled
 from keras_lbd.models.engine.batches import batches
 from keras_lbd.models.export.saved_model import DEFAULT_SAMPLES
-from keras_lbd.models.posthoc.calibration import Calibration
-from keras_lbd.models.posthoc.fitting import fit_temperature, held_out_nll
-from keras_lbd.models.posthoc.held_out import HeldOut
 from keras_lbd.models.predictions import ClassPrediction, Familiarity
 from keras_lbd.models.predictor import Predictor
 from keras_lbd.training.config.fields import Job
@@ -22,6 +18,7 @@ from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.arrays import labelled_rows
 from keras_lbd.training.data.dataset import Inputs, Rows
 from keras_lbd.training.data.new_rows import NewRows, Notes
+from keras_lbd.training.data.splits import TrainingRows
 from keras_lbd.training.errors import as_user_error
 from keras_lbd.training.evaluation import classification
 from keras_lbd.training.evaluation.classification import (
@@ -46,18 +43,13 @@ from keras_lbd.training.evaluation.unfamiliar import (
 from keras_lbd.training.tasks.base import (
     OOD_METRICS,
     Evaluation,
-    Finished,
     Outputs,
-    ScoredRows,
     ServedColumn,
     Task,
-    TrainingRows,
     validation_names,
 )
 from keras_lbd.training.tasks.classification import class_names, typed
 
-_MAX_HELD_OUT_IMAGES = 100
-_HELD_OUT_LOGITS = 10_000_000
 _CURVE_PIXELS = 200_000
 _SHOWN_IMAGES = 4
 
@@ -78,32 +70,22 @@ class Segmentation(Task):
     def compiled_metrics(self) -> list[Any]:
         return ["accuracy"]
 
-    def finish(
+    def evaluate(
         self,
-        members: list[BayesianModel],
-        worker: BayesianModel,
+        model: Predictor,
+        test: Rows,
+        ood_inputs: Inputs | None,
         rows: TrainingRows,
         config: RunConfig,
-    ) -> Finished:
-        held = _held_out_pixels(worker, rows, config.seed)
-        model = self.assemble(members, rows.encoder)
-        if not len(held.y):  # every held-out pixel is unlabelled
-            return model, {"nll": math.nan}
-        if config.calibrate:
-            model.calibration = Calibration(temperature=fit_temperature(held))
-        return model, {"nll": held_out_nll(held, model.calibration)}
-
-    def evaluate(
-        self, model: Predictor, test: ScoredRows, rows: TrainingRows, config: RunConfig
     ) -> Evaluation:
-        x, y = np.asarray(test.labelled.x), test.labelled.y
+        x, y = np.asarray(test.x), test.y
         maps, metrics = _scored(model, x, y, DEFAULT_SAMPLES)
         metrics |= flagged_share(judged := _judged(model, x))
-        if test.other_inputs is not None:
+        if ood_inputs is not None:
             with unhumbled(model):  # or novelty would lend its own skill to the other two
-                both = [_by_image(_pixel_maps(model, each)) for each in (x, test.other_inputs)]
+                both = [_by_image(_pixel_maps(model, each)) for each in (x, ood_inputs)]
             metrics |= classification.detection_metrics(*both)
-            metrics |= novelty_detection(judged, _judged(model, test.other_inputs))
+            metrics |= novelty_detection(judged, _judged(model, ood_inputs))
         curves = _curves(y, maps)
         figures = calibration_figures(curves, CLASS_AXES)
         figures["segmentations"] = _segmentations(model, x, y, maps)
@@ -134,6 +116,7 @@ class Segmentation(Task):
     def maps(
         self, model: Predictor, new: NewRows, samples: int, tally: Tally
     ) -> dict[str, np.ndarray]:
+        """Returns the arrays that `lbd predict` writes to an `.npz` file."""
         cells, x = new.arrays()
         with as_user_error():
             maps = _pixel_maps(model, x, samples)
@@ -229,18 +212,3 @@ def _scored(
 def _by_image(maps: PixelMaps) -> ClassPrediction:
     parts = maps.confidence, maps.entropy, maps.mutual_information
     return ClassPrediction(*(part.mean(axis=(1, 2)) for part in parts))
-
-
-def _held_out_pixels(model: BayesianModel, rows: TrainingRows, seed: int) -> HeldOut:
-    """The sampled logits of labelled pixels drawn evenly from the held-out images."""
-    images, random = rows.folds[0].validation, np.random.default_rng(seed)
-    images = images[:: math.ceil(len(images) / _MAX_HELD_OUT_IMAGES)]
-    each = _HELD_OUT_LOGITS // (len(images) * DEFAULT_SAMPLES * _classes(model)) + 1
-    parts = []
-    for image in images:
-        y = rows.raw.y[image].ravel()
-        pixels = random.permutation(np.flatnonzero(y >= 0))[:each]
-        logits = sample_outputs(model, rows.features[[image]], DEFAULT_SAMPLES, seed=0)[0][0]
-        logits = logits.reshape(DEFAULT_SAMPLES, len(y), -1)[:, pixels].swapaxes(0, 1)
-        parts.append(HeldOut(pixels, y[pixels], logits))
-    return HeldOut.join(parts)

@@ -9,25 +9,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_lbd.models.asking import kept_positions, predict_in_stages
-from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.export.saved_model import DEFAULT_SAMPLES
 from keras_lbd.models.likelihoods.regression import NumberLikelihood
-from keras_lbd.models.posthoc.background import make_background
 from keras_lbd.models.predictions import selected
 from keras_lbd.models.predictor import Predictor
 from keras_lbd.models.tabular.encoder import TableEncoder
 from keras_lbd.training.analysis.explain import (
-    Columns,
     Scored,
     explain,
     has_columns,
     reason_columns,
 )
-from keras_lbd.training.config.fields import Job
 from keras_lbd.training.config.options import PredictOptions
 from keras_lbd.training.config.run_config import RunConfig
-from keras_lbd.training.data.dataset import Dataset, Inputs, Rows, take
+from keras_lbd.training.data.dataset import Inputs, Rows, take
 from keras_lbd.training.data.new_rows import NewRows, Notes
+from keras_lbd.training.data.splits import TrainingRows
 from keras_lbd.training.data.targets import check_values
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.evaluation import diagnostics
@@ -42,17 +39,7 @@ from keras_lbd.training.evaluation.plots import (
     reliability_diagram,
 )
 from keras_lbd.training.evaluation.unfamiliar import flagged_share, novelty_detection
-from keras_lbd.training.tasks.base import (
-    Evaluation,
-    Finished,
-    Outputs,
-    ScoredRows,
-    ServedColumn,
-    Task,
-    TrainingRows,
-    validation_names,
-)
-from keras_lbd.training.tasks.out_of_fold import calibrate_members
+from keras_lbd.training.tasks.base import Evaluation, Outputs, ServedColumn, Task, validation_names
 
 _MAX_OTHER_ROWS = 10_000
 _EFFORT_IN_A_RUN, _EFFORT_IF_ASKED = 1, 20  # for the importance of columns
@@ -85,42 +72,21 @@ class Supervised(Task):
         """Gives the task that one of the model's outputs would have by itself."""
         return self
 
-    def offers(self, dataset: Dataset) -> set[Job]:
-        on_tables = {Job.BASELINES, Job.GATES} if dataset.is_table else set()
-        on_images = {Job.IMAGES} if dataset.has_image_axes else set()
-        return super().offers(dataset) | on_tables | on_images
-
-    def fitted_scales(self, model: Predictor) -> dict[str, float]:
-        return {
-            head.named(name): float(getattr(head.calibration.scales(), name))
-            for head in heads_of(model)
-            for name in self.kind_of(head).scales
-        }
-
-    def finish(
+    def evaluate(
         self,
-        members: list[BayesianModel],
-        worker: BayesianModel,
+        model: Predictor,
+        test: Rows,
+        ood_inputs: Inputs | None,
         rows: TrainingRows,
         config: RunConfig,
-    ) -> Finished:
-        model = self.assemble(members, rows.encoder)
-        model.calibration, nll = calibrate_members(members, worker, rows, config)
-        if has_columns(model):
-            model._plain.background = make_background(rows.features, Columns(model).owners)
-        return model, {"nll": nll}
-
-    def evaluate(
-        self, model: Predictor, test: ScoredRows, rows: TrainingRows, config: RunConfig
     ) -> Evaluation:
-        labelled = test.labelled
-        stages = predict_in_stages(model, labelled.x)
-        final, calibrated, raw = (self._answered(model, labelled.y, each) for each in stages)
-        found = Evaluation(self._scores(final, labelled.weights))
+        stages = predict_in_stages(model, test.x)
+        final, calibrated, raw = (self._answered(model, test.y, each) for each in stages)
+        found = Evaluation(self._scores(final, test.weights))
         if config.calibrate:
-            found.others["uncalibrated"] = self._scores(raw, labelled.weights).metrics
-        if test.other_inputs is not None:
-            other = predict_in_stages(model, take(test.other_inputs, slice(_MAX_OTHER_ROWS)))
+            found.others["uncalibrated"] = self._scores(raw, test.weights).metrics
+        if ood_inputs is not None:
+            other = predict_in_stages(model, take(ood_inputs, slice(_MAX_OTHER_ROWS)))
             # Before humbling, or novelty would lend its own skill to the other two.
             first, unusual = calibrated[0], model.likelihood.split(other.calibrated)[0]
             found.scores.metrics.update(
@@ -129,13 +95,13 @@ class Supervised(Task):
             unusual = model.likelihood.split(other.final)[0]
             found.scores.metrics.update(novelty_detection(final[0].prediction, unusual))
         found.scores.metrics.update(flagged_share(final[0].prediction))
-        found.warnings += (short := self.coverage_warnings(model, found.scores, labelled))
+        found.warnings += (short := diagnostics.model_coverage_warnings(model, found.scores, test))
         if isinstance(rows.encoder, TableEncoder) and config.baselines:
-            self._set_beside_baselines(found, model, final, rows, labelled)
+            self._set_beside_baselines(found, model, final, rows, test)
         for each, before in zip(final, raw, strict=True):
             _draw(found, each, before.prediction if config.calibrate else None)
         if config.explain and has_columns(model) and not config.backbone:
-            found.explanation = _explained(model, labelled, final, _EFFORT_IN_A_RUN)
+            found.explanation = _explained(model, test, final, _EFFORT_IN_A_RUN)
             found.figures["importance"] = importance_figure(found.explanation)
             # Where all rows are short, so is every slice.
             found.warnings += [] if short else found.explanation["warnings"]
@@ -154,6 +120,7 @@ class Supervised(Task):
         return self._scores(answered, rows.weights)
 
     def explain(self, model: Predictor, rows: Rows) -> dict[str, Any]:
+        """Measures which columns matter on labelled rows, for `lbd explain`."""
         answered = self._answered(model, rows.y, model.predict_distribution(rows.x))
         return _explained(model, rows, answered, _EFFORT_IF_ASKED)
 

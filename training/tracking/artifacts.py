@@ -30,6 +30,7 @@ from keras_lbd.models.predictor import Predictor
 from keras_lbd.models.tabular.columns import ColumnEncoding
 from keras_lbd.models.tabular.encoder import TableEncoder
 from keras_lbd.models.tabular.vocabulary import Vocabulary
+from keras_lbd.training import pages
 from keras_lbd.training.analysis import shapley
 from keras_lbd.training.analysis.explain import Columns, has_columns
 from keras_lbd.training.data.dataset import DataSpec
@@ -39,7 +40,6 @@ from keras_lbd.training.evaluation.heads import heads_of
 from keras_lbd.training.evaluation.unfamiliar import novelty_names
 from keras_lbd.training.files import EXPORTED_MODEL, write_export
 from keras_lbd.training.libraries import environment
-from keras_lbd.training.reports import pages
 from keras_lbd.training.tasks import task_of
 from keras_lbd.training.tasks.base import ServedColumn
 from keras_lbd.training.tracking import store

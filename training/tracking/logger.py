@@ -24,7 +24,7 @@ from keras_lbd.models.engine.batches import subsample
 from keras_lbd.models.engine.tracing import ON_TENSORFLOW
 from keras_lbd.models.trainer import validation_data_of
 from keras_lbd.training.evaluation.plots import rate_histograms, rates_over_time
-from keras_lbd.training.tasks import task_of
+from keras_lbd.training.tasks import fitted_scales, task_of
 from keras_lbd.training.tracking import artifacts, store
 from keras_lbd.training.tracking.delivery import MissingLibraryError, briefly, check_client_library
 from keras_lbd.training.tracking.outbox import log, unfinished_folder
@@ -169,7 +169,7 @@ class MlflowLogger(keras.callbacks.Callback):
         status = "FAILED"
         try:
             if self._save(writer, model) and isinstance(writer, RunWriter) and ON_TENSORFLOW:
-                scales = task_of(model).fitted_scales(model).items()
+                scales = fitted_scales(model).items()
                 writer.metrics({f"{self._prefix}calibration/{name}": x for name, x in scales})
                 if not self._prefix:
                     name = f"{model.network.name}-servable"

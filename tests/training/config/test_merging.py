@@ -6,7 +6,7 @@ import keras_lbd
 from keras_lbd.training.config.fields import flag
 from keras_lbd.training.data.sources import load_dataset
 from keras_lbd.training.fit.plan import make_plan
-from keras_lbd.training.start import Request
+from keras_lbd.training.request import Request
 from keras_lbd.training.tracking.store import read_config
 
 

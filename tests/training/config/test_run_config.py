@@ -10,7 +10,7 @@ from keras_lbd.training.config import fields, run_config
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.fit import members
-from keras_lbd.training.start import Request
+from keras_lbd.training.request import Request
 
 
 def make_config(settings, recipe):

@@ -6,7 +6,7 @@ from PIL import Image
 
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data import images
-from keras_lbd.training.data.sources import load_dataset, load_other_inputs
+from keras_lbd.training.data.sources import load_dataset, load_ood_inputs
 from keras_lbd.training.errors import UserError
 
 SHADES = {"dark": 40, "light": 200}
@@ -102,7 +102,7 @@ def test_folders_for_test_and_ood(tmp_path):
     config = RunConfig(str(fill(tmp_path / "data")), test=new, ood=new)
     dataset = load_dataset(config)
     assert dataset.test.y.tolist() == [1]
-    np.testing.assert_array_equal(load_other_inputs(config, dataset), np.full((1, 4, 6, 1), 200))
+    np.testing.assert_array_equal(load_ood_inputs(config, dataset), np.full((1, 4, 6, 1), 200))
     assert images.read_labelled(new, (4, 6, 1), ["light", "dark"]).y.tolist() == [0]
     with pytest.raises(UserError, match=r"never saw the test labels \['LIGHT'\]"):
         images.read_labelled(new, (4, 6, 1), ["cat", "dog"])

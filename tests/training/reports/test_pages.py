@@ -1,10 +1,10 @@
 import numpy as np
 from markdown_it import MarkdownIt
 
+from keras_lbd.training import pages
 from keras_lbd.training.evaluation.classification import merged_bins
 from keras_lbd.training.evaluation.metrics import explained
 from keras_lbd.training.evaluation.plots import anomalies
-from keras_lbd.training.reports import pages
 from keras_lbd.training.tasks import TASKS
 
 TEXT = "<img src=x> [a](http://b) *c* | `d`\n# e"

@@ -13,7 +13,7 @@ from keras_lbd.training.data.dataset import TRAINING_TAG
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.fit.resuming import find_unfinished
 from keras_lbd.training.observer import Observer
-from keras_lbd.training.start import Request
+from keras_lbd.training.request import Request
 from keras_lbd.training.tracking.paths import without_folders
 from keras_lbd.training.tracking.runs import tracked
 

@@ -10,7 +10,9 @@ from jinja2 import Environment, FileSystemLoader
 
 from keras_lbd.training.evaluation.metrics import explained, figure
 
-_TEMPLATES = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True)
+_TEMPLATES = Environment(
+    loader=FileSystemLoader(Path(__file__).with_name("reports")), autoescape=True
+)
 _TEMPLATES.filters.update(figure=figure, explained=explained)
 
 

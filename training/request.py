@@ -1,22 +1,19 @@
-"""From a user's settings to a finished run. Mistakes in the data show before TensorFlow loads."""
+"""What a user asks to train: makes its config, and loads its data before TensorFlow loads."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from keras_lbd.training.config.merging import merge_settings, read_config_file
 from keras_lbd.training.config.run_config import RunConfig, logged_path, path_settings
 from keras_lbd.training.data.dataset import Dataset, Inputs
-from keras_lbd.training.data.sources import data_lacks, load_dataset, load_other_inputs
+from keras_lbd.training.data.sources import data_lacks, load_dataset, load_ood_inputs
 from keras_lbd.training.libraries import import_tensorflow
 from keras_lbd.training.observer import Observer
 from keras_lbd.training.recipes import backbone, recipe_of
 from keras_lbd.training.recipes.backbone import locate
-
-if TYPE_CHECKING:
-    from keras_lbd.training.result import RunResult
 
 
 @dataclass(frozen=True)
@@ -66,16 +63,16 @@ class Request:
         observer.loaded(dataset)
         observer.warn(dataset.warnings)
         dataset = _without_paths(dataset, config)
-        other_inputs = load_other_inputs(config, dataset)
+        ood_inputs = load_ood_inputs(config, dataset)
         if source is None:
-            return dataset, other_inputs
+            return dataset, ood_inputs
         backbone.check_data(config, dataset)
         import_tensorflow()
         from keras_lbd.training.fit.defaults import with_defaults
         from keras_lbd.training.fit.embedding import with_backbone
 
         with_defaults(config, dataset)  # so that a mistake shows before the images are embedded
-        return with_backbone(source, config, dataset, other_inputs, observer)
+        return with_backbone(source, config, dataset, ood_inputs, observer)
 
 
 def _without_paths(dataset: Dataset, config: RunConfig) -> Dataset:
@@ -90,25 +87,3 @@ def _without_paths(dataset: Dataset, config: RunConfig) -> Dataset:
 
     notes, warnings = (tuple(map(shortened, x)) for x in (dataset.notes, dataset.warnings))
     return replace(dataset, notes=notes, warnings=warnings)
-
-
-def train(request: Request, observer: Observer) -> "RunResult":
-    """Trains a model, or finishes a run."""
-    if request.resume is None:
-        resumed, config = None, request.config()
-    else:
-        from keras_lbd.training.fit import resuming
-
-        resumed, config = resuming.find_unfinished(request.resume, request.settings, request.stored)
-    dataset, other_inputs = request.load(config, observer)
-    if resumed:
-        resuming.check_same_data(resumed, dataset)
-    import_tensorflow()
-    from keras_lbd.training.fit.plan import make_plan
-    from keras_lbd.training.run import run
-
-    plan = make_plan(config, dataset)
-    observer.noted(plan.notes)
-    observer.warn(request.warnings(plan.unused))
-    observer.planned(len(plan.rows.folds), plan.config.epochs or 0, plan.task.progress_metrics)
-    return run(plan, other_inputs, observer, resumed=resumed)
