@@ -1,4 +1,4 @@
-"""`lbd train` and `lbd predict` for Python."""
+"""`keras_lbd.train` and `keras_lbd.load`, the entry points for Python."""
 
 import os
 import tempfile
@@ -41,9 +41,16 @@ def train(
         verbose: Whether to show decisions, progress and results. Warnings always show.
         **settings: The flags of `lbd train`, such as `dropout="mc"` or `split_by="year"`.
 
+    Returns:
+        A `TrainedModel`, with the run's id and test metrics.
+
     Example:
-        >>> run = keras_lbd.train(houses, target="price", split_by="sold")
-        >>> run.metrics["rmse"], run.predict(new_houses)
+        >>> import keras_lbd
+        >>> from sklearn.datasets import load_diabetes
+        >>> rows = load_diabetes(as_frame=True).frame
+        >>> run = keras_lbd.train(rows, target="target", epochs=1, folds=1, verbose=False)
+        >>> run.metrics["rmse"] < 80
+        True
     """
     data, test = ((x, None) if isinstance(x, np.ndarray) else x for x in (data, test))
     if target is None and isinstance(data, tuple) and isinstance(data[0], pd.DataFrame):
@@ -71,10 +78,15 @@ def train(
 def load(run: str | Path | TrainedModel) -> TrainedModel:
     """Opens the model of a run or of an exported folder.
 
-    A run is named by its id, a prefix of that, `"latest"`, or the `models:/` URI of its model.
+    Args:
+        run: A run's id, a prefix of that, `"latest"`, the `models:/` URI of its model, an exported
+            folder or a `.keras` file.
 
     Example:
-        >>> keras_lbd.load("latest").predict("new.csv")
+        >>> import keras_lbd
+        >>> run = keras_lbd.train("diabetes", epochs=1, folds=1, verbose=False)
+        >>> keras_lbd.load("latest").run_id == run.run_id
+        True
     """
     if isinstance(run, TrainedModel):
         return run
@@ -84,7 +96,7 @@ def load(run: str | Path | TrainedModel) -> TrainedModel:
 
 def _target_names(x: pd.DataFrame, y: Any) -> list[str]:
     names = list(map(str, pd.DataFrame(y).columns))
-    names = names if names[1:] else ["target"]
+    names = names if len(names) > 1 else ["target"]
     while any(name in x for name in names):
         names = [f"{name}_" for name in names]
     return names

@@ -66,7 +66,7 @@ class _Estimator(BaseEstimator):
     )
 
     def predict_distribution(self, X: Any, samples: int = 50) -> Any:  # noqa: N803
-        """Returns the model's whole answer: its uncertainty, `sets` or `interval`, and novelty."""
+        """Returns the prediction with its uncertainty, `sets` or `interval`, and novelty."""
         check_is_fitted(self)
         schema = DataSpec.from_metadata(self.model_.metadata).schema
         assert schema is not None
@@ -124,7 +124,11 @@ class LBDClassifier(ClassifierMixin, _Estimator):
         run_id_: The id of the run, if there is one.
 
     Example:
-        >>> cross_val_score(LBDClassifier(epochs=10), customers, churned, scoring="roc_auc")
+        >>> from sklearn.datasets import load_iris
+        >>> from keras_lbd.sklearn import LBDClassifier
+        >>> x, y = load_iris(return_X_y=True)
+        >>> LBDClassifier(epochs=1, folds=1).fit(x, y).predict_proba(x).shape
+        (150, 3)
     """
 
     _TASK = "classification"
@@ -153,8 +157,13 @@ class LBDRegressor(RegressorMixin, _Estimator):
     """A calibrated ensemble of MLPs that predicts a number. Its arguments are `LBDClassifier`'s.
 
     Example:
-        >>> model = LBDRegressor(target_transform="log").fit(houses, prices)
-        >>> lower, upper = model.predict_distribution(new_houses).interval(0.9)
+        >>> from sklearn.datasets import load_diabetes
+        >>> from keras_lbd.sklearn import LBDRegressor
+        >>> x, y = load_diabetes(return_X_y=True)
+        >>> model = LBDRegressor(epochs=1, folds=1).fit(x[:400], y[:400])
+        >>> lower, upper = model.predict_distribution(x[400:]).interval(0.9)
+        >>> lower.shape
+        (42,)
     """
 
     _TASK = "regression"

@@ -1,4 +1,4 @@
-"""How a run tells whoever started it what is going on."""
+"""The hooks through which a run reports its progress."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -7,30 +7,30 @@ from keras_lbd.training.data.dataset import Dataset
 
 
 class Observer:
-    """Is told how a run is getting on. This one shows nothing."""
+    """Receives a run's progress. This base class ignores it."""
 
     def loaded(self, dataset: Dataset) -> None:
-        """The data has been read."""
+        """Is called when the data has been read."""
 
     def noted(self, notes: Sequence[str]) -> None:
-        """Something more was decided for this data."""
+        """Is called with further decisions about the data."""
 
     def warn(self, warnings: Sequence[str]) -> None:
-        """Something may make the result misleading."""
+        """Is called with reasons why the result may mislead."""
 
     def planned(self, members: int, epochs: int, metrics: Sequence[str]) -> None:
-        """Training is about to begin. `metrics` are those worth showing after each epoch."""
+        """Is called before training. `metrics` are those worth showing after each epoch."""
 
     def began(self, run_id: str) -> None:
-        """The run is in the store, and can be resumed from now on."""
+        """Is called once the run is in the store, and can be resumed."""
 
     def stage(self, text: str) -> None:
-        """A step other than training has begun."""
+        """Is called when a step other than training begins."""
 
     def epoch(self, member: int, epoch: int, logs: Mapping[str, float]) -> None:
-        """An epoch has ended; both counted from 0."""
+        """Is called when an epoch ends. Members and epochs are counted from 0."""
 
     @contextmanager
     def counting(self, text: str, total: int) -> Iterator[Callable[[int], None]]:
-        """A long step before training has begun. It says how much more is done as it goes."""
+        """Wraps a long step before training, and yields a function that reports its progress."""
         yield lambda done: None

@@ -8,16 +8,16 @@ from typing import Any
 
 from jinja2 import Environment, FileSystemLoader
 
-from keras_lbd.training.evaluation.metrics import explained, figure
+from keras_lbd.training.evaluation.metrics import explained, format_number
 
 _TEMPLATES = Environment(
     loader=FileSystemLoader(Path(__file__).with_name("reports")), autoescape=True
 )
-_TEMPLATES.filters.update(figure=figure, explained=explained)
+_TEMPLATES.filters.update(format_number=format_number, explained=explained)
 
 
 def render(page: str, **values: Any) -> str:
-    """Gives the text of the page of that name."""
+    """Returns the text of the page of that name."""
     return _TEMPLATES.get_template(f"{page}.html.jinja").render(**values)
 
 
@@ -39,11 +39,11 @@ def plain(text: str) -> str:
 
 
 def table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """Gives a table of text."""
+    """Returns a table of text."""
     lines = [map(plain, headers), ["---"] * len(headers), *(map(plain, row) for row in rows)]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
 def code(lines: Sequence[str]) -> str:
-    """Gives a block of commands. It is indented, since nothing inside can end that."""
+    """Returns a block of commands. It is indented, since nothing inside can end that."""
     return "\n".join(f"    {part}" for line in lines for part in line.splitlines())

@@ -219,7 +219,7 @@ class TrainedModel:
         date_order: str | None = None,
         missing: Sequence[str] = (),
     ) -> dict[str, Any]:
-        """Says how much each column matters, and how well the model does on slices of the rows.
+        """Returns how much each column matters, and how well the model does on slices of the rows.
 
         Args:
             data: Labelled rows that it was not trained on. By default, the run's test rows.
@@ -373,7 +373,9 @@ class TrainedModel:
                 tally.add(familiarity := inspect(model, rows.x).familiarity)
                 scores.metrics.update(flagged_share(familiarity))
         warnings = model_coverage_warnings(model, scores, rows)
-        return EvaluationReport(scores, task.closing(model, scores.metrics), notes, warnings, tally)
+        return EvaluationReport(
+            scores, task.summary_metrics(model, scores.metrics), notes, warnings, tally
+        )
 
     def explanation_report(self, data: Any, reading: TableOptions) -> tuple[dict[str, Any], Notes]:
         """Returns what `explain` does for labelled rows, and notes on how they were read."""
@@ -400,10 +402,10 @@ class TrainedModel:
         comparison, tally, task = Comparison(reference), Tally(model), task_of(model)
         for _, x in self._new_rows(data, reading).chunks():
             with as_user_error():
-                judged, gist, values = inspect(model, x)
-            tally.add(judged)
-            answers = task.watched(model, gist) | {"novelty": judged.novelty}
-            comparison.add(columns_of(x, model.encoder, values), answers)  # type: ignore[arg-type]
+                familiarity, gist, values = inspect(model, x)
+            tally.add(familiarity)
+            outputs = task.watched(model, gist) | {"novelty": familiarity.novelty}
+            comparison.add(columns_of(x, model.encoder, values), outputs)  # type: ignore[arg-type]
         findings = comparison.findings(tally.rows, tally.flagged, tally.usual_share)
         return DriftReport(findings, tally, reference)
 
@@ -411,8 +413,8 @@ class TrainedModel:
         self, data: Any, options: PredictOptions, reading: TableOptions, tally: Tally
     ) -> Iterator[pd.DataFrame]:
         task = task_of(self.model)
-        options.refuse_all_but(*task.takes)
-        return task.answers(self.model, self._new_rows(data, reading), options, tally)
+        options.refuse_all_but(*task.predict_flags)
+        return task.predict_chunks(self.model, self._new_rows(data, reading), options, tally)
 
     def _write_maps(self, data: Any, path: Path, options: PredictOptions, tally: Tally) -> int:
         if not path.parent.is_dir():
@@ -434,7 +436,7 @@ class TrainedModel:
         has_one_target = len(model.likelihood.parts()) == 1 and model.likelihood.has_one_answer
         if new.spec.task is None and not has_one_target:
             raise UserError("This model was not trained by `lbd train`. Use its own `evaluate`.")
-        return task_of(model).read_scored(model, new)
+        return task_of(model).read_labelled(model, new)
 
     def _new_rows(self, data: Any, reading: TableOptions) -> NewRows:
         return NewRows(self._as_rows(data), reading, self._spec(), input_shape_of(self.model))

@@ -199,7 +199,7 @@ def main() -> None:
 
 
 def _explanation(error: Exception) -> str | None:
-    """For an error that is the user's to mend, and not a fault of ours."""
+    """Returns the message for an error that the user can fix, or None if it is a bug."""
     if isinstance(error, UserError):
         return str(error)
     if isinstance(error, OSError) and error.errno in NO_ROOM:

@@ -55,8 +55,10 @@ def with_settings(*only: str, without: tuple[str, ...] = ()) -> Callable[[Comman
             typed = {setting.name: arguments.pop(setting.name) for setting in chosen}
             command(settings={name: v for name, v in typed.items() if v is not None}, **arguments)
 
-        own = [p for p in inspect.signature(command).parameters.values() if p.name != "settings"]
-        signature = inspect.Signature([*own, *map(_parameter, chosen)])
+        declared = [
+            p for p in inspect.signature(command).parameters.values() if p.name != "settings"
+        ]
+        signature = inspect.Signature([*declared, *map(_parameter, chosen)])
         wrapper.__signature__ = signature  # type: ignore[attr-defined]
         wrapper.__annotations__ = {name: p.annotation for name, p in signature.parameters.items()}
         return wrapper

@@ -154,18 +154,18 @@ def drift(
     check_file(file)
     plot = check_plot(plot) if plot else None
     trained = load_model(run)
-    found = trained.drift_report(file, reading)
+    report = trained.drift_report(file, reading)
     if as_json:
-        console.print_json(found.to_json())
+        console.print_json(report.to_json())
     else:
-        show_drift(found)
+        show_drift(report)
     if plot:
-        found.plot(plot)
+        report.plot(plot)
         console.say([f"Drew the worst columns in {plot}."])
     if log:
-        drift_run, step = found.log(trained.run_id, file)
+        drift_run, step = report.log(trained.run_id, file)
         console.say([f"Logged as batch {step} of run {drift_run[:8]}, in the experiment 'drift'."])
-    if fail_on_drift and found.drifted:
+    if fail_on_drift and report.drifted:
         raise typer.Exit(_DRIFTED)
 
 
@@ -187,20 +187,20 @@ def explain(
     reading = TableOptions(**settings)
     plot = check_plot(plot) if plot else None
     if file is None:  # the run has it, so TensorFlow need not load
-        found = stored_explanation(run)
+        explanation = stored_explanation(run)
     else:
         check_file(file)
-        found, notes = load_model(run).explanation_report(file, reading)
+        explanation, notes = load_model(run).explanation_report(file, reading)
         console.say(notes)
     if as_json:
-        console.print_json(found)
+        console.print_json(explanation)
     else:
-        show_explanation(found)
-    console.warn([*found["alike"], *found["warnings"]])
+        show_explanation(explanation)
+    console.warn([*explanation["alike"], *explanation["warnings"]])
     if plot:
         from keras_lbd.training.evaluation.plots import importance_figure
 
-        write_plot(importance_figure(found), plot)
+        write_plot(importance_figure(explanation), plot)
         console.say([f"Drew the columns' importance in {plot}."])
     elif file is None:
         console.say(["The run has it as plots/importance.png, and --plot FILE draws it here."])

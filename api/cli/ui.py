@@ -79,7 +79,7 @@ def _is_up(port: int) -> bool:
 
 
 def _stop(server: subprocess.Popen[bytes]) -> None:
-    """The whole group, because MLflow's command starts the real server as a child."""
+    """Stops the whole process group, because MLflow's command starts the server as a child."""
     with suppress(ProcessLookupError):
         if sys.platform == "win32":
             server.terminate()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from keras_lbd.display import console, tables
-from keras_lbd.display.progress import ProgressShown, progress_bar
+from keras_lbd.display.progress import ProgressDisplay, progress_bar
 from keras_lbd.training.comparison import workers
 from keras_lbd.training.comparison.methods import Variant
 from keras_lbd.training.errors import UserError
@@ -33,7 +33,7 @@ def compare_and_show(
     base = request.config()
     workers.share_gpus()
     with _job_runner(jobs, cluster) as run_jobs:
-        data = request.load(base, ProgressShown())
+        data = request.load(base, ProgressDisplay())
         import_tensorflow()
         from keras_lbd.training.comparison.compare import Comparison
 

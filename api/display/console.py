@@ -31,7 +31,7 @@ results = _EscapingConsole(markup=False, emoji=False, highlight=False)
 
 
 def printable(text: str) -> str:
-    """`text` without the control characters that a terminal would obey."""
+    """Returns `text` without the control characters that a terminal would obey."""
     return "".join(
         char if char.isprintable() or char == "\n" else "\N{REPLACEMENT CHARACTER}" for char in text
     )
@@ -54,7 +54,7 @@ class _Notices(logging.Handler):
 
 
 def print_json(result: dict[str, Any]) -> None:
-    """Strict JSON, which has no word for NaN or infinity."""
+    """Prints strict JSON, in which NaN and infinity become null."""
     print(json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None)))
 
 
@@ -73,6 +73,6 @@ def quieten() -> None:
 
 
 def start_quietly() -> None:
-    """Readies a worker process."""
+    """Quietens a worker process's libraries, and imports TensorFlow."""
     quieten()
     import_tensorflow()

@@ -10,7 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from keras_lbd.display import console, tables
 from keras_lbd.training.data.dataset import Dataset
-from keras_lbd.training.evaluation.metrics import figure
+from keras_lbd.training.evaluation.metrics import format_number
 from keras_lbd.training.observer import Observer
 from keras_lbd.training.request import Request
 from keras_lbd.training.run import train
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def progress_bar(quiet: bool = False) -> Progress:
-    """A bar on stderr, with a note beside it."""
+    """Returns a bar on stderr, with a note beside it."""
     return Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(),
@@ -32,7 +32,7 @@ def progress_bar(quiet: bool = False) -> Progress:
     )
 
 
-class ProgressShown(Observer):
+class ProgressDisplay(Observer):
     """Shows what was decided about the data, then moves a bar on for each member's epochs."""
 
     def __init__(self, quiet: bool = False, is_resumed: bool = False) -> None:
@@ -78,7 +78,7 @@ class ProgressShown(Observer):
 
     def epoch(self, member: int, epoch: int, logs: Mapping[str, float]) -> None:
         shown = (name for name in self._metrics if name in logs)
-        note = "  ".join(f"{name} {figure(logs[name])}" for name in shown)
+        note = "  ".join(f"{name} {format_number(logs[name])}" for name in shown)
         fold = f" fold {member + 1} of {self._members}" if self._members > 1 else ""
         done = epoch + 1
         completed = member * self._epochs + done
@@ -91,7 +91,7 @@ class ProgressShown(Observer):
             self._say_last_epoch()
 
     def _say_last_epoch(self) -> None:
-        """A log file gets no live bar, so it gets a line now and then."""
+        """Prints the last epoch's metrics when output goes to a file, which gets no live bar."""
         if self._unsaid and not (self._bar.disable or console.messages.is_interactive):
             console.say([self._unsaid])
         self._unsaid = ""
@@ -101,7 +101,7 @@ def train_and_show(
     request: Request, quiet: bool = False, results_to: Console = console.results
 ) -> "RunResult":
     """Trains with the progress on show, and then prints the metrics, rates and warnings."""
-    shown = ProgressShown(quiet, is_resumed=request.resume is not None)
+    shown = ProgressDisplay(quiet, is_resumed=request.resume is not None)
     try:
         with closing(shown):
             result = train(request, shown)

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from keras_lbd.display.console import printable
 from keras_lbd.training.data.tables.schema import Schema
-from keras_lbd.training.evaluation.metrics import figure, in_words
+from keras_lbd.training.evaluation.metrics import format_number, in_words
 
 if TYPE_CHECKING:
     from keras_lbd.training.evaluation.metrics import Scores
@@ -19,7 +19,7 @@ _MAX_CLASSES_SHOWN, _MAX_CLASSES_IN_A_MATRIX = 20, 10
 
 
 def table(headers: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int = 1) -> Table:
-    """Columns of text, then of right-aligned figures. Long cells fold; none is cut off."""
+    """Returns a table of text columns and then right-aligned numbers. Long cells wrap."""
     made = Table(box=box.SIMPLE_HEAD)
     for index, header in enumerate(headers):
         made.add_column(
@@ -33,7 +33,7 @@ def table(headers: Sequence[str], rows: Sequence[Sequence[str]], text_columns: i
 
 
 def split_table(headers: list[str], rows: list[list[str]], width: int) -> list[Table]:
-    """As few tables as fit in `width`, each with the first column."""
+    """Returns as few tables as fit in `width`, each with the first column."""
     widths = [max(map(len, column)) + 3 for column in zip(headers, *rows, strict=True)]
     parts = [[0]]
     for index in range(1, len(headers)):
@@ -47,7 +47,10 @@ def split_table(headers: list[str], rows: list[list[str]], width: int) -> list[T
 
 
 def columns_table(schema: Schema) -> Table:
-    """What was decided for each column. Of a very wide table, all that are left out come first."""
+    """Returns a table of how each column is read.
+
+    If it is cut short, dropped columns come first.
+    """
     rows = [(column.name, column.kind, column.reason) for column in schema.columns]
     if (hidden := len(rows) - _MAX_COLUMNS_SHOWN) > 0:
         rows = sorted(rows, key=lambda row: row[1] != "dropped")[:_MAX_COLUMNS_SHOWN]
@@ -60,9 +63,13 @@ def columns_table(schema: Schema) -> Table:
 
 
 def metrics_table(models: Mapping[str, Mapping[str, float]], shown: Sequence[str]) -> Table:
-    """One column for each model, and a row for each metric that is shown, with its meaning."""
+    """Returns a table with a column for each model, and a row for each metric in `shown`."""
     rows = [
-        [name, in_words(name), *(figure(x[name]) if name in x else "" for x in models.values())]
+        [
+            name,
+            in_words(name),
+            *(format_number(x[name]) if name in x else "" for x in models.values()),
+        ]
         for name in shown
     ]
     return table(("Test rows", "", *models), rows, 2)
@@ -77,8 +84,8 @@ def class_tables(scores: "Scores") -> list[Table]:
         [
             name,
             f"{sum(matrix[name].values()):,}",
-            *(figure(metrics[f"{metric}/{name}"]) for metric in ("precision", "recall")),
-            figure(scores.class_coverage[name]) if name in scores.class_coverage else "",
+            *(format_number(metrics[f"{metric}/{name}"]) for metric in ("precision", "recall")),
+            format_number(scores.class_coverage[name]) if name in scores.class_coverage else "",
         ]
         for name in names
         if name in weakest

@@ -28,81 +28,96 @@ from keras_lbd.training.data.tables.table import name_key
 from keras_lbd.training.data.tables.writing import join_outputs
 from keras_lbd.training.errors import UserError, as_user_error
 from keras_lbd.training.evaluation.heads import Head, heads_of, targets_of
-from keras_lbd.training.evaluation.metrics import figure
+from keras_lbd.training.evaluation.metrics import format_number
 
 
-class Doubt(NamedTuple):
-    """A score for each row, where higher comes first, and what gives one row's reason."""
+class Acquisition(NamedTuple):
+    """A score for each row, highest first, and a function that gives one row's reason in words."""
 
     scores: np.ndarray
-    words: Callable[[int], str]
+    reason: Callable[[int], str]
 
 
-def margin_score(head: Head, prediction: Any) -> Doubt:
-    """Is highest where two classes tie, or where the networks disagree most about a number."""
+def margin_score(head: Head, prediction: Any) -> Acquisition:
+    """Scores rows by how close their two likeliest classes are, or by their epistemic std."""
     if not isinstance(prediction, ClassPrediction):
         mean, spread = prediction.mean, prediction.epistemic_std
         # As a share of the target's own spread, so that several targets can be weighed.
         scores = _standardised(prediction)["epistemic_std"] / head.calibration.target_std
-        return Doubt(
-            scores, lambda i: f"the networks disagree: {figure(mean[i])} ± {figure(spread[i])}"
+        return Acquisition(
+            scores,
+            lambda i: (
+                f"the networks disagree: {format_number(mean[i])} ± {format_number(spread[i])}"
+            ),
         )
-    chances = _chances(head, prediction)
-    likeliest = np.argsort(-chances, axis=1)[:, :2]
-    first, second = np.take_along_axis(chances, likeliest, axis=1).T
+    probabilities = _probabilities(head, prediction)
+    likeliest = np.argsort(-probabilities, axis=1)[:, :2]
+    first, second = np.take_along_axis(probabilities, likeliest, axis=1).T
 
-    def words(row: int) -> str:
-        named = (f"{head.class_names[each]} ({chances[row, each]:.0%})" for each in likeliest[row])
+    def reason(row: int) -> str:
+        named = (
+            f"{head.class_names[each]} ({probabilities[row, each]:.0%})" for each in likeliest[row]
+        )
         return "between " + " and ".join(named)
 
-    return Doubt(1 - (first.astype("float64") - second), words)
+    return Acquisition(1 - (first.astype("float64") - second), reason)
 
 
-def suspicion(head: Head, prediction: Any, y: np.ndarray) -> Doubt:
-    """Is the log of how much likelier the model finds its own answer than the label."""
+def label_error_score(head: Head, prediction: Any, y: np.ndarray) -> Acquisition:
+    """Scores rows by the log of how much likelier the prediction is than the label."""
     if not isinstance(prediction, ClassPrediction):
         moments, mean = _standardised(prediction), prediction.mean
         standardised = prediction._target.standardise_array(y)
         errors = np.abs(prediction._family.score_of(standardised, moments["mean"], moments["std"]))
-        return Doubt(
+        return Acquisition(
             errors**2 / 2,
             lambda i: (
-                f"labelled {figure(y[i])}, which is {errors[i]:.1f} standard deviations from the "
-                f"model's {figure(mean[i])}"
+                f"labelled {format_number(y[i])}, which is {errors[i]:.1f} standard deviations from the "
+                f"model's {format_number(mean[i])}"
             ),
         )
-    chances, rows, names = _chances(head, prediction), np.arange(len(y)), head.class_names
-    others = chances.copy()
+    probs, rows, names = (
+        _probabilities(head, prediction),
+        np.arange(len(y)),
+        head.class_names,
+    )
+    others = probs.copy()
     others[rows, y] = -1
-    rival = others.argmax(axis=1)
-    return Doubt(
-        np.log(chances[rows, rival] + 1e-30) - np.log(chances[rows, y] + 1e-30),
+    best_other = others.argmax(axis=1)
+    return Acquisition(
+        np.log(probs[rows, best_other] + 1e-30) - np.log(probs[rows, y] + 1e-30),
         lambda i: (
-            f"labelled {names[y[i]]} ({chances[i, y[i]]:.0%}), and it looks like "
-            f"{names[rival[i]]} ({chances[i, rival[i]]:.0%})"
+            f"labelled {names[y[i]]} ({probs[i, y[i]]:.0%}), and it looks like "
+            f"{names[best_other[i]]} ({probs[i, best_other[i]]:.0%})"
         ),
     )
 
 
-def over_targets(heads: Sequence[Head], doubts: Sequence[Doubt], combine: Any) -> Doubt:
-    """Combines the targets' scores, and gives the reason of the one whose score is highest."""
-    scores = np.nan_to_num(np.stack([doubt.scores for doubt in doubts]), nan=-np.inf)
+def combine_targets(
+    heads: Sequence[Head], acquisitions: Sequence[Acquisition], combine: Any
+) -> Acquisition:
+    """Combines the targets' scores, and returns the reason of the one whose score is highest."""
+    scores = np.nan_to_num(
+        np.stack([acquisition.scores for acquisition in acquisitions]), nan=-np.inf
+    )
 
-    def words(row: int) -> str:
+    def reason(row: int) -> str:
         worst = scores[:, row].argmax()
-        return (f"{heads[worst].name}: " if heads[1:] else "") + doubts[worst].words(row)
+        return (f"{heads[worst].name}: " if len(heads) > 1 else "") + acquisitions[worst].reason(
+            row
+        )
 
-    return Doubt(combine(scores, axis=0), words)
+    return Acquisition(combine(scores, axis=0), reason)
 
 
-def _chances(head: Head, prediction: ClassPrediction) -> np.ndarray:
+def _probabilities(head: Head, prediction: ClassPrediction) -> np.ndarray:
     mean = prediction.mean
     return np.asarray(both_answers(mean)) if head.likelihood.has_labels else mean
 
 
 def _standardised(prediction: Any) -> dict[str, np.ndarray]:
-    own = components_of(prediction)
-    mixture = Mixture(own.locations.T, own.scales.T, TargetScale(), own.family)
+    components = components_of(prediction)
+    mixture = Mixture(components.locations.T, components.scales.T, TargetScale(), components.family)
     return {name: np.asarray(values) for name, values in mixture.moments().items()}
 
 
@@ -147,7 +162,7 @@ class TopK:
         self.features = np.empty((0, 0), "float32")
 
     def contenders(self, scores: np.ndarray) -> np.ndarray:
-        """Gives the positions of the rows that might stay, so that only they are described."""
+        """Returns the positions of the rows that might stay, so that only they are described."""
         if len(self.notes) < self._size:
             return np.arange(len(scores))
         return np.flatnonzero(scores > self.notes["score"].iloc[-1])
@@ -200,7 +215,7 @@ def diverse_subset(features: np.ndarray, count: int) -> tuple[np.ndarray, np.nda
 
 
 # The shortlist has so many rows for each that is wanted.
-_FOR_CLASSES, _FOR_NUMBERS = 5, 10
+_POOL_FOR_CLASSES, _POOL_FOR_NUMBERS = 5, 10
 _LABELLED = 1e6  # is taken off the score of a row that has its label, so that it comes last
 _log = logging.getLogger(__name__)
 
@@ -209,14 +224,14 @@ def rows_to_label(model: Predictor, new: NewRows, count: int) -> pd.DataFrame:
     """Shortlists the most uncertain distinct rows, and picks `count` that differ."""
     heads, start = _checked_heads(model), 0
     has_classes = all(head.class_names for head in heads)
-    shortlist = TopK(count * (_FOR_CLASSES if has_classes else _FOR_NUMBERS))
+    shortlist = TopK(count * (_POOL_FOR_CLASSES if has_classes else _POOL_FOR_NUMBERS))
     for cells, x in new.chunks():
-        parts, features = _sketched(model, x)
-        doubt = over_targets(heads, list(map(margin_score, heads, parts)), np.mean)
+        parts, features = _predict(model, x)
+        acquisition = combine_targets(heads, list(map(margin_score, heads, parts)), np.mean)
         is_labelled = has_label(cells, new.spec.schema)
-        scores = doubt.scores - _LABELLED * is_labelled
+        scores = acquisition.scores - _LABELLED * is_labelled
         if len(rows := shortlist.contenders(scores)):
-            notes = _notes(doubt, parts[0], rows).assign(
+            notes = _notes(acquisition, parts[0], rows).assign(
                 score=scores[rows],
                 row=start + rows,
                 key=_keys(model, take(x, rows)),
@@ -231,24 +246,28 @@ def rows_to_label(model: Predictor, new: NewRows, count: int) -> pd.DataFrame:
         _log.warning(f"There are only {candidates:,} distinct rows to label, so all are chosen.")
     chosen, sizes = diverse_subset(shortlist.features[:candidates], count)
     notes = shortlist.notes.iloc[chosen]
-    alike = [f"; stands for {size:,} unsure rows like it" if size > 1 else "" for size in sizes]
-    return _written(shortlist.cells.iloc[chosen], notes.assign(reason=notes["reason"] + alike))
+    cluster_notes = [
+        f"; stands for {size:,} unsure rows like it" if size > 1 else "" for size in sizes
+    ]
+    return _output_rows(
+        shortlist.cells.iloc[chosen], notes.assign(reason=notes["reason"] + cluster_notes)
+    )
 
 
 def labels_to_check(model: Predictor, new: NewRows, count: int) -> pd.DataFrame:
     """Lists the `count` rows whose labels the model believes least, worst first."""
     heads, shortlist = _checked_heads(model), TopK(count)
     for cells, places, labelled in new.labelled_chunks():
-        parts, features = _sketched(model, labelled.x)
-        suspicions = list(map(suspicion, heads, parts, targets_of(model, labelled.y)))
-        doubt = over_targets(heads, suspicions, np.max)
-        if len(rows := shortlist.contenders(doubt.scores)):
-            notes = _notes(doubt, parts[0], rows)
-            notes = notes.assign(score=doubt.scores[rows], row=places[rows], key=places[rows])
+        parts, features = _predict(model, labelled.x)
+        by_target = list(map(label_error_score, heads, parts, targets_of(model, labelled.y)))
+        acquisition = combine_targets(heads, by_target, np.max)
+        if len(rows := shortlist.contenders(acquisition.scores)):
+            notes = _notes(acquisition, parts[0], rows)
+            notes = notes.assign(score=acquisition.scores[rows], row=places[rows], key=places[rows])
             shortlist.add(cells.iloc[rows], notes, features[rows, :0])
     if not len(shortlist.notes):
         raise UserError("--wrong-labels needs rows with labels, and none of these has one.")
-    return _written(shortlist.cells, shortlist.notes)
+    return _output_rows(shortlist.cells, shortlist.notes)
 
 
 def _checked_heads(model: Predictor) -> list[Head]:
@@ -260,25 +279,28 @@ def _checked_heads(model: Predictor) -> list[Head]:
     return heads_of(model)
 
 
-def _sketched(model: Predictor, x: Inputs) -> tuple[list[Any], np.ndarray]:
+def _predict(model: Predictor, x: Inputs) -> tuple[list[Any], np.ndarray]:
     with as_user_error():
         prediction, features = sketch(model, x)
     return model.likelihood.split(prediction), features
 
 
-def _notes(doubt: Doubt, judged: Familiarity, rows: np.ndarray) -> pd.DataFrame:
-    reasons = pd.Series(map(doubt.words, rows), dtype=str)
-    if judged.unfamiliar is not None:
-        reasons += np.where(judged.unfamiliar[rows], "; unlike the training rows", "")
+def _notes(acquisition: Acquisition, familiarity: Familiarity, rows: np.ndarray) -> pd.DataFrame:
+    reasons = pd.Series(map(acquisition.reason, rows), dtype=str)
+    if familiarity.unfamiliar is not None:
+        reasons += np.where(familiarity.unfamiliar[rows], "; unlike the training rows", "")
     return pd.DataFrame({"reason": reasons})
 
 
 def _keys(model: Predictor, x: Any) -> list[bytes]:
-    """Gives equal rows equal keys. A table's are encoded first, so spelling makes no difference."""
+    """Returns equal rows equal keys.
+
+    A table's are encoded first, so spelling makes no difference.
+    """
     inputs = np.asarray(model.encoder.encode(x) if isinstance(model.encoder, TableEncoder) else x)
     # Adding 0 turns -0.0 into 0.0, whose bytes differ.
     return [hashlib.sha256(row + 0).digest() for row in np.ascontiguousarray(inputs)]
 
 
-def _written(cells: pd.DataFrame, notes: pd.DataFrame) -> pd.DataFrame:
+def _output_rows(cells: pd.DataFrame, notes: pd.DataFrame) -> pd.DataFrame:
     return join_outputs(cells, {"row": notes["row"].to_numpy(), REASON: notes["reason"].to_numpy()})

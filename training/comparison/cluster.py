@@ -59,7 +59,7 @@ class Cluster:
     def run_jobs(
         self, work: Callable[[Any], None], jobs: Sequence[Any], setup: Callable[[], None]
     ) -> Generator[tuple[Any, str | None]]:
-        """As `workers.run_jobs`. A job whose worker dies starts again on another."""
+        """Works as `workers.run_jobs`. A job whose worker dies starts again on another."""
         name, submit = f"lbd-{uuid.uuid4().hex}", self._client.submit
         with warnings.catch_warnings():
             # Scattered data would be lost with its worker; a task's, the scheduler can send again.

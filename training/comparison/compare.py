@@ -75,12 +75,12 @@ class Comparison:
         self.run_id = self._parent.info.run_id
 
     def finished(self) -> list[Run]:
-        """The finished run of each child that has one."""
+        """Returns the finished run of each child that has one."""
         runs = {run.data.tags.get(_CHILD_TAG): run for run in self._runs("FINISHED")}
         return [runs[child.key] for child in self.children if child.key in runs]
 
     def missing(self) -> list[Child]:
-        """The children still to be trained."""
+        """Returns the children still to be trained."""
         done = {run.data.tags[_CHILD_TAG] for run in self.finished()}
         return [child for child in self.children if child.key not in done]
 
@@ -147,7 +147,7 @@ def _key(config: RunConfig, *others: Any) -> str:
 
 
 def _store_settings() -> dict[str, str]:
-    """Gives what a worker needs to reach the store, since another machine's inherits nothing."""
+    """Returns what a worker needs to reach the store, since another machine's inherits nothing."""
     names = (f"MLFLOW_TRACKING_{name}" for name in _CREDENTIALS)
     credentials = {name: os.environ[name] for name in names if name in os.environ}
     return credentials | {"MLFLOW_TRACKING_URI": mlflow.get_tracking_uri()}

@@ -42,7 +42,7 @@ class Record:
 
 
 def choose_runs(client: MlflowClient, ids: Sequence[str], experiment: str | None) -> list[Run]:
-    """The scored runs of an experiment, and those named; a parent stands for its children."""
+    """Returns an experiment's scored runs and those named. A parent stands for its children."""
     runs: list[Run] = []
     if experiment is not None:
         known = {found.name: found.experiment_id for found in store.all_experiments(client)}
@@ -68,7 +68,7 @@ def choose_runs(client: MlflowClient, ids: Sequence[str], experiment: str | None
 
 
 def read_records(client: MlflowClient, runs: Sequence[Run]) -> list[Record]:
-    """A record for each run."""
+    """Returns a record for each run."""
     unnamed = settings_with(Role.PLACE | Role.LABEL | Role.UNNAMED | Role.VARIANT)
     shared = _differing(runs, [each.name for each in fields(RunConfig) if each.name not in unnamed])
     if len({run.data.tags[TRAINING_TAG] for run in runs}) > 1:  # by content; paths may vary
@@ -79,13 +79,13 @@ def read_records(client: MlflowClient, runs: Sequence[Run]) -> list[Record]:
     records = []
     for run in runs:
         params = with_logged_paths(run.data.params)
-        alike = [other for other in runs if _variant(other) == _variant(run)]
-        own = _differing(alike, settings_with(Role.VARIANT))
-        own = [name for name in own if not (name == "input_rate" and "rate" in own)]
+        same_variant = [other for other in runs if _variant(other) == _variant(run)]
+        varied = _differing(same_variant, settings_with(Role.VARIANT))
+        varied = [name for name in varied if not (name == "input_rate" and "rate" in varied)]
         rest = [f"{name}={params.get(name)}" for name in shared]
         if len(rows[_values(run, shared)]) > 1:  # files in different folders may have one name
             rest.append(f"rows={run.data.tags[TRAINING_TAG][:6]}")
-        name = " ".join([_variant(run), *(f"{name}={params.get(name)}" for name in own), *rest])
+        name = " ".join([_variant(run), *(f"{name}={params.get(name)}" for name in varied), *rest])
         is_fixed = params["dropout"] in FIXED_RATE_STRATEGIES
         family = " ".join([_variant(run).partition(":")[0], *rest]) if is_fixed else name
         metrics = store.test_metrics(run) | {"seconds": run.data.metrics["train_seconds"]}

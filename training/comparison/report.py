@@ -35,7 +35,7 @@ _MIN_BIN_ROWS, _LONGEST_LABEL = 5, 36
 
 
 def report_figures(summary: Summary) -> Iterator[Captioned]:
-    """Each figure with its caption."""
+    """Yields each figure with its caption."""
     first = next(iter(summary.ranked.values()))[0]
     if all("reliability" in run.curves for runs in summary.ranked.values() for run in runs):
         yield from _calibration_figures(summary)
@@ -68,7 +68,7 @@ def report_figures(summary: Summary) -> Iterator[Captioned]:
 
 
 def _short(name: str) -> str:
-    """A run of another model differs in many settings, all of which are in its name."""
+    """Truncates a legend's label, which may list many settings."""
     return plain(name if len(name) <= _LONGEST_LABEL else f"{name[:_LONGEST_LABEL]}...")
 
 
@@ -83,7 +83,7 @@ def _calibration_figures(summary: Summary) -> Iterator[Captioned]:
     axes.plot([0, 1], [0, 1], color="grey", linestyle=":")
     yield figure, "On test rows, after calibration. Below the diagonal is overconfident."
 
-    figure, _ = _lines(summary, "Risk and coverage", (KEPT_AXIS, quality), _deferral)
+    figure, _ = _lines(summary, "Risk and coverage", (KEPT_AXIS, quality), _risk_coverage)
     yield figure, "Quality on the test rows that are kept when the least certain are deferred."
 
 
@@ -122,7 +122,7 @@ def _bars(summary: Summary, title: str, label: str, metrics: dict[str, str]) -> 
 
 
 def _reliability(runs: list[Record]) -> Line:
-    """All seeds' rows pooled in each bin. Bins with few rows are merged with their neighbours."""
+    """Pools all seeds' rows in each bin, and merges bins with few rows into their neighbours."""
     curves = [run.curves["reliability"]["model"] for run in runs]
     x, y = (np.concatenate([curve[axis] for curve in curves]) for axis in "xy")
     if "rows" not in curves[0]:
@@ -134,7 +134,7 @@ def _reliability(runs: list[Record]) -> Line:
     return x, y
 
 
-def _deferral(runs: list[Record]) -> Line:
+def _risk_coverage(runs: list[Record]) -> Line:
     curves = [run.curves["deferral"] for run in runs]
     x = curves[0]["x"]
     return x, np.mean([np.interp(x, curve["x"], curve["y"]) for curve in curves], axis=0)
@@ -150,7 +150,7 @@ def _over_epochs(metric: str) -> Callable[[list[Record]], Line]:
 
 
 def _leave_out_the_start(axes: Axes) -> None:
-    """A few huge losses would flatten everything else."""
+    """Limits the y axis, so that the large losses of the first epochs do not flatten the rest."""
     values = np.concatenate([np.asarray(line.get_ydata()) for line in axes.lines])
     if len(values) > 20 and np.isfinite(values).all():
         low, high = np.quantile(values, [0, 0.9])
@@ -158,7 +158,7 @@ def _leave_out_the_start(axes: Axes) -> None:
 
 
 def write_report(summary: Summary, folder: Path) -> list[Path]:
-    """The page and the CSV. If either cannot be written, an earlier report stays as it was."""
+    """Writes the page and the CSV. If either cannot be written, an earlier report is kept."""
     headers, rows = summary.table()
     # Runs of 0.3.0 and earlier hold their paths in full.
     params = [with_logged_paths(record.run.data.params) for record in summary.records]

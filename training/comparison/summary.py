@@ -23,7 +23,7 @@ _SIGNIFICANCE = 0.05
 
 @dataclass(frozen=True)
 class Difference:
-    """A rival's loss less the best's, paired by seed. NaN where the seeds are too few.
+    """A variant's loss minus the best variant's, paired by seed. It is NaN with too few seeds.
 
     Attributes:
         low, high: The 95% confidence interval of this one difference.
@@ -37,13 +37,13 @@ class Difference:
 
     @property
     def is_clear(self) -> bool:
-        """Whether the rival is worse by more than chance explains."""
+        """Whether this variant is worse by more than chance explains."""
         return self.mean > 0 and self.p_value < _SIGNIFICANCE
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """`ranking` begins with the lowest mean loss, and `differences` has all the others."""
+    """The variants, ranked by mean loss, and each one's difference from the best."""
 
     ranking: list[str]
     differences: dict[str, Difference]
@@ -51,16 +51,16 @@ class Verdict:
 
     @property
     def tied(self) -> list[str]:
-        """The rivals that cannot be told apart from the best."""
+        """The variants that cannot be told apart from the best."""
         return [name for name, difference in self.differences.items() if not difference.is_clear]
 
     @property
     def winner(self) -> str | None:
-        """The strategy that beats every rival, if there is one."""
+        """The strategy that beats every other, if there is one."""
         return self.ranking[0] if self.differences and not self.tied else None
 
     def sentence(self) -> str:
-        """The verdict in words."""
+        """Returns the verdict in words."""
         best, label = self.ranking[0], f"test {self.metric.label}"
         better, extreme = ("lower", "lowest") if self.metric.sign > 0 else ("higher", "highest")
         leader = f"No winner: {best} has the {extreme} {label}"
@@ -79,33 +79,33 @@ class Verdict:
 
 
 def judge(scores: Mapping[str, Mapping[int, float]], metric: Headline = NLL) -> Verdict:
-    """Paired t-tests of the best against each rival. `scores` are by strategy, then by seed."""
+    """Tests the best variant against each other one. `scores` are by variant, then by seed."""
     losses = {
         name: {seed: metric.sign * score for seed, score in by_seed.items()}
         for name, by_seed in scores.items()
     }
     means = {name: np.mean(list(by_seed.values())) for name, by_seed in losses.items()}
-    best, *rivals = sorted(losses, key=lambda name: np.nan_to_num(means[name], nan=math.inf))
-    tests = [_paired(losses[rival], losses[best]) for rival in rivals]
+    best, *rest = sorted(losses, key=lambda name: np.nan_to_num(means[name], nan=math.inf))
+    tests = [_paired(losses[other], losses[best]) for other in rest]
     # The best was picked by looking, so any pair might have been the one that is tested.
-    others = [_paired(losses[a], losses[b]) for a, b in combinations(rivals, 2)]
+    others = [_paired(losses[a], losses[b]) for a, b in combinations(rest, 2)]
     corrected = holm([test.p_value for test in (*tests, *others)])[: len(tests)]
     differences = {
-        rival: replace(test, p_value=p_value)
-        for rival, test, p_value in zip(rivals, tests, corrected, strict=True)
+        other: replace(test, p_value=p_value)
+        for other, test, p_value in zip(rest, tests, corrected, strict=True)
     }
-    return Verdict([best, *rivals], differences, metric)
+    return Verdict([best, *rest], differences, metric)
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
-    """Holm's step-down correction."""
+    """Applies Holm's step-down correction to the p-values."""
     order = np.argsort(p_values)
     stepped = np.maximum.accumulate(np.take(p_values, order) * np.arange(len(order), 0, -1))
     return np.minimum(stepped, 1)[np.argsort(order)].tolist()
 
 
-def _paired(rival: Mapping[int, float], best: Mapping[int, float]) -> Difference:
-    gaps = np.array([rival[seed] - best[seed] for seed in rival if seed in best])
+def _paired(other: Mapping[int, float], best: Mapping[int, float]) -> Difference:
+    gaps = np.array([other[seed] - best[seed] for seed in other if seed in best])
     if len(gaps) < 2 or not np.isfinite(gaps).all():
         return Difference(float(gaps.mean()) if len(gaps) else math.nan, math.nan, math.nan, 1.0)
     mean = float(gaps.mean())
@@ -122,7 +122,10 @@ def _listed(names: Sequence[str]) -> str:
 
 @dataclass(frozen=True)
 class Summary:
-    """`ranked` has each competing variant's runs, best first; `records` has every run."""
+    """A comparison's result.
+
+    `ranked` has each variant's runs, best first, and `records` all runs.
+    """
 
     task: Task
     records: Sequence[Record]
@@ -132,7 +135,7 @@ class Summary:
     warnings: list[str]
 
     def statistics(self, name: str) -> dict[str, tuple[float, float]]:
-        """A variant's mean and standard error over seeds, for each metric of all its runs."""
+        """Returns the mean and standard error over seeds of each of a variant's metrics."""
         runs = self.ranked[name]
         shared = [
             metric for metric in runs[0].metrics if all(metric in run.metrics for run in runs)
@@ -140,7 +143,7 @@ class Summary:
         return {metric: _mean_and_error([run.metrics[metric] for run in runs]) for metric in shared}
 
     def table(self) -> tuple[list[str], list[list[str]]]:
-        """Headers and rows, as text."""
+        """Returns the table's headers and rows, as text."""
         statistics = {name: self.statistics(name) for name in self.ranked}
         shown = (*self.task.compared_metrics, "seconds")
         metrics = [m for m in shown if any(m in row for row in statistics.values())]
@@ -153,7 +156,7 @@ class Summary:
         return headers, rows
 
     def in_markdown(self) -> str:
-        """Gives the verdict and the table's first columns, for a run's description."""
+        """Returns the verdict and the table's first columns, for a run's description."""
         headers, rows = self.table()
         advice = (
             "To chart them, group this experiment's runs by the tag `compared_as`. The figures are "
@@ -163,7 +166,7 @@ class Summary:
         return f"**{pages.plain(self.verdict.sentence())}**\n\n{table}\n\n{advice}"
 
     def to_json(self) -> dict[str, Any]:
-        """For `--json`."""
+        """Returns what `--json` prints."""
         ranking = [
             {
                 "name": name,
@@ -210,7 +213,7 @@ def _tune(variants: dict[str, list[Record]], metric: Headline) -> tuple[list[str
         families[runs[0].family][name] = float(
             np.mean([x.run.data.metrics[f"held_out_{metric.name}"] for x in runs])
         )
-    if len(families) == 1:  # only rates are compared, so they are the rivals
+    if len(families) == 1:  # only rates are compared, so each one competes
         return list(variants), []
     chosen, notes = [], []
     for losses in families.values():
@@ -244,7 +247,7 @@ def _mean_and_error(values: list[float]) -> tuple[float, float]:
 
 
 def _with_error(mean: float, error: float) -> str:
-    """Both to the decimal place of the mean's fourth digit, and at most four."""
+    """Formats a mean and its error to the mean's fourth digit, with at most four decimals."""
     places = (
         int(np.clip(3 - np.floor(np.log10(abs(mean) or 1)), 0, 4)) if math.isfinite(mean) else 0
     )

@@ -88,7 +88,7 @@ class Worker:
 def run_jobs(
     work: Callable[[Any], None], jobs: Sequence[Any], processes: int, setup: Callable[[], None]
 ) -> Generator[tuple[Any, str | None]]:
-    """Gives each job as it ends, with its error's text or None. Closing this stops them all."""
+    """Yields each job as it ends, with its error's text or None. Closing this stops them all."""
     size = min(processes, len(jobs))
     workers = [training_worker(work, setup, size) for _ in range(size)]
     waiting, running = deque(jobs), dict[Worker, Any]()

@@ -1,6 +1,7 @@
 """How a setting is declared, what it needs of a run, and how its value is checked.
 
-Each value is the sentence for a run that lacks it.
+The four enums below are the things that a setting may need. Each member's value is the message for
+a run that lacks it.
 """
 
 import math
@@ -19,7 +20,7 @@ from keras_lbd.training.errors import UserError, suggest
 
 
 class Data(Enum):
-    """What the name of the data tells, before any of it is read."""
+    """Properties of the data that its name shows, before any of it is read."""
 
     TABLE = "{flag} is for tables, which {data!r} is not."
     ARRAYS = "{flag} is for masks. For a table's labels, use --missing."
@@ -33,7 +34,7 @@ class Data(Enum):
 
 
 class Network(Enum):
-    """What only some networks have."""
+    """Parts that only some networks have."""
 
     LATENT = "The {model} has no use for {flag}, as it has no latent units."
     DENSITY = "{flag} is for the vae."
@@ -43,7 +44,7 @@ class Network(Enum):
 
 
 class Job(Enum):
-    """What only some tasks have, or only on some data."""
+    """Properties that only some tasks have, or only on some data."""
 
     NOISE = "{flag} is for regression and the VAE, and this run is neither."
     TARGET_VALUES = "{flag} is for regression, which this run is not."
@@ -58,7 +59,7 @@ class Job(Enum):
 
 
 class Strategy(Enum):
-    """What only some dropout strategies have, as `layers/strategies.toml` lists it."""
+    """Properties of dropout strategies, as `layers/strategies.toml` lists them."""
 
     DROPS = "{flag} has no effect with --dropout {dropout}, which drops nothing."
     SAMPLES = "{flag} has no effect with --dropout {dropout}, which is not sampled."
@@ -84,7 +85,7 @@ _BOUNDS = {
 
 
 class Role(Flag):
-    """What a setting is to the code that handles all settings alike."""
+    """How the code that loops over all settings treats one."""
 
     PLACE = auto()  # it names files, whose content counts and whose path does not
     LABEL = auto()  # it names the run, and changes no result
@@ -121,17 +122,17 @@ def setting(
 
 
 def flag(name: str) -> str:
-    """A setting as it is typed on the command line."""
+    """Returns a setting as it is typed on the command line."""
     return "--" + name.replace("_", "-")
 
 
 def value_type(setting: Field[Any]) -> Any:
-    """A setting's type, less the None that stands for 'not given'."""
+    """Returns a setting's type, less the None that stands for 'not given'."""
     return get_args(setting.type)[0] if isinstance(setting.type, UnionType) else setting.type
 
 
 def normalised(setting: Field[Any], value: Any) -> Any:
-    """The value in its field's type. Values come from flags, JSON and Python alike."""
+    """Returns the value in its field's type. Values come from flags, JSON and Python alike."""
     if value is None and setting.default is None:
         return None
     kind, rules = value_type(setting), setting.metadata
@@ -139,7 +140,7 @@ def normalised(setting: Field[Any], value: Any) -> Any:
         return value.strip().lower()
     if rules.get("one_or_more"):  # one stays plain text, as stored configs have it
         names = _converted(tuple[str, ...], list(value) if np.ndim(value) == 1 else value)
-        return names if names[1:] else next(iter(names), None)
+        return names if len(names) > 1 else next(iter(names), None)
     try:
         value = _converted(kind, value)
     except (TypeError, ValueError):

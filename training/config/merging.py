@@ -14,7 +14,7 @@ from keras_lbd.training.errors import UserError
 def unusable(
     config: RunConfig, lacking: Collection[Need], kinds: Sequence[str] = ("requires", "applies_to")
 ) -> dict[str, str]:
-    """Gives the reason for each setting that needs something which the run lacks."""
+    """Returns the reason for each setting that needs something which the run lacks."""
     reasons = {}
     for each in fields(config):
         if unmet := [need for kind in kinds for need in each.metadata[kind] if need in lacking]:
@@ -30,7 +30,7 @@ def refuse_unusable(config: RunConfig, lacking: Collection[Need]) -> None:
 
 
 def is_turned_off(config: RunConfig, name: str) -> bool:
-    """Says whether the user switched a thing off, which holds true of a run that never had it."""
+    """Returns whether the user turned a setting off, which any run can honour."""
     value, declared = getattr(config, name), config.__dataclass_fields__[name]
     is_off = value is False or (value == 0 and declared.metadata.get("least") == 0)
     return is_off and value != declared.default

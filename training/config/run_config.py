@@ -43,14 +43,14 @@ ESTIMATORS = ("disarm", "arm", "reinforce")
 OPTIMIZERS = ("adam", "rmsprop", "sgd", "ngd")
 
 _BY_DATA = " By default it suits the data."
-_OWN = Role.NETWORK | Role.BY_MODEL
+_ZOO = Role.NETWORK | Role.BY_MODEL
 
 _of_columns = partial(setting, "Tables", requires=[Data.TABLE, Data.ROWS])
 _of_spelling = partial(
     setting, "Tables", role=Role.READING, requires=[Data.TABLE], applies_to=[Data.ROWS]
 )
 _of_pairs = partial(setting, "Recommender", requires=[Data.PAIRS])
-_of_latents = partial(setting, "VAE", None, role=_OWN, requires=[Network.LATENT])
+_of_latents = partial(setting, "VAE", None, role=_ZOO, requires=[Network.LATENT])
 _of_training = partial(setting, "Training", None, role=Role.BY_MODEL)
 
 
@@ -139,9 +139,9 @@ class RunConfig:
 
     model: str | None = setting("Model", None, "One of `lbd models`." + _BY_DATA, Role.BY_MODEL)
     hidden: tuple[int, ...] | None = setting(
-        "Model", None, "Widths, such as 64,64." + _BY_DATA, _OWN
+        "Model", None, "Widths, such as 64,64." + _BY_DATA, _ZOO
     )
-    activation: str | None = setting("Model", None, "Any Keras activation." + _BY_DATA, _OWN)
+    activation: str | None = setting("Model", None, "Any Keras activation." + _BY_DATA, _ZOO)
     likelihood: str | None = setting(
         "Model", None,
         "For regression: constant noise, noise that varies, outliers or counts. bernoulli is for "
@@ -198,20 +198,20 @@ class RunConfig:
     )
     rate: float | None = setting(
         "Dropout", None, "The initial or fixed rate." + _BY_DATA,
-        _OWN | Role.VARIANT, applies_to=[Strategy.DROPS], least=1e-4, most=0.9999,
+        _ZOO | Role.VARIANT, applies_to=[Strategy.DROPS], least=1e-4, most=0.9999,
     )
     input_rate: float | None = setting(
         "Dropout", None, "The same on the inputs; 0 for none." + _BY_DATA,
-        _OWN | Role.VARIANT, [Network.INPUT_DROPOUT], [Strategy.DROPS], least=0, most=0.9999,
+        _ZOO | Role.VARIANT, [Network.INPUT_DROPOUT], [Strategy.DROPS], least=0, most=0.9999,
     )
     estimator: str = setting(
         "Dropout", "disarm", "For lbd's gradient.",
         Role.NETWORK | Role.VARIANT, applies_to=[Strategy.ESTIMATOR], choices=ESTIMATORS,
     )
-    prior_std: float | None = setting("Dropout", None, "Of the weights' prior.", _OWN, above=0)
+    prior_std: float | None = setting("Dropout", None, "Of the weights' prior.", _ZOO, above=0)
     entropy_weight: float | str | None = setting(
         "Dropout", None, "The pull towards rate 0.5; auto lets held-out rows steer it.",
-        _OWN, applies_to=[Strategy.LEARNS], least=0, words=("auto",),
+        _ZOO, applies_to=[Strategy.LEARNS], least=0, words=("auto",),
     )
 
     epochs: int | None = _of_training("How long to train." + _BY_DATA, least=1)
@@ -293,17 +293,20 @@ class RunConfig:
         parse_costs(self.cost)
 
     def table_options(self) -> TableOptions:
-        """The settings that the table reader takes."""
+        """Returns the settings that the table reader takes."""
         names = (option.name for option in fields(TableOptions) if hasattr(self, option.name))
         return TableOptions(types=self.type, **{name: getattr(self, name) for name in names})
 
     def to_json(self) -> dict[str, Any]:
-        """Plain JSON values, with the format's version."""
+        """Returns plain JSON values, with the format's version."""
         return json.loads(json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}))
 
     @classmethod
     def from_settings(cls, settings: dict[str, Any]) -> Self:
-        """The inverse of `to_json`. Settings that are left out keep their defaults."""
+        """Makes a config from flags or from `to_json`'s result.
+
+        Missing settings keep their defaults.
+        """
         settings = migrate(settings)
         known = [each.name for each in fields(cls)]
         for name in settings:

@@ -41,7 +41,7 @@ def labelled_dataset(
 
 
 def find_classes(y: np.ndarray, task: str | None, have_names: bool) -> tuple[str, ...]:
-    """Each label as text, or none if the task is regression."""
+    """Returns each label as text, or none if the task is regression."""
     labels = np.unique(y)
     if len(labels) < 2:
         raise UserError(f"The target has only one value, {labels[0]}. Add rows with others.")
@@ -52,12 +52,12 @@ def find_classes(y: np.ndarray, task: str | None, have_names: bool) -> tuple[str
 
 
 def named(classes: tuple[str, ...], names: Sequence[str] | None) -> tuple[str, ...]:
-    """The classes under the source's own names for the labels 0, 1, ..., if it has any."""
+    """Returns the classes under the source's own names for the labels 0, 1, ..., if it has any."""
     return tuple(names[int(label)] for label in classes) if names else classes
 
 
 def split(rows: Rows, test: Rows | None, config: RunConfig, stratify: bool) -> tuple[Rows, Rows]:
-    """The training and the test rows, which are held out unless given."""
+    """Returns the training and the test rows, which are held out unless given."""
     if config.group_copies and np.ndim(rows.x) > 2:  # type: ignore[arg-type]
         rows = replace(rows, groups=copy_groups(np.asarray(rows.x)))
     if test is not None:
@@ -86,13 +86,13 @@ def check_enough(rows: int) -> None:
 
 
 def checked(x: np.ndarray, y: np.ndarray | None, part: str) -> tuple[np.ndarray, np.ndarray]:
-    """Inputs `(rows, ...)` and targets `(rows,)`."""
+    """Validates and returns inputs `(rows, ...)` and targets `(rows,)`."""
     x = checked_inputs(x, part)
     return x, checked_targets(y, len(x), part)
 
 
 def checked_targets(y: np.ndarray | None, rows: int, part: str) -> np.ndarray:
-    """One target for each row. One-hot targets become class indices."""
+    """Validates the targets, and returns one for each row. One-hot targets become class indices."""
     if y is None:
         raise UserError(f"The {part} rows have no targets. Add them, or pass --model vae.")
     y = np.asarray(y)
@@ -110,12 +110,12 @@ def checked_targets(y: np.ndarray | None, rows: int, part: str) -> np.ndarray:
 
 
 def is_one_hot(y: np.ndarray) -> bool:
-    """Says whether each row has a single 1 among zeros."""
+    """Returns whether each row has a single 1 among zeros."""
     return bool(np.isin(y, (0, 1)).all() and (y.sum(axis=1) == 1).all())
 
 
 def checked_inputs(x: np.ndarray, part: str) -> np.ndarray:
-    """Finite numbers, with at least one row and two axes."""
+    """Validates that the inputs are finite numbers, and returns them with at least two axes."""
     x = np.asarray(x)
     if x.dtype.kind not in "biuf" or x.ndim == 0 or x.size == 0:
         raise UserError(
@@ -138,7 +138,7 @@ def check_shape(x: np.ndarray, shape: Sequence[int]) -> None:
 
 
 def encode_targets(y: np.ndarray, class_names: Sequence[str]) -> np.ndarray:
-    """Class indices, or without classes, the targets as floats."""
+    """Returns class indices, or the targets as floats if there are no classes."""
     if not class_names:
         if y.dtype.kind not in "biuf":
             raise UserError(f"Regression needs numbers, but a target is {str(y[0])!r}.")
@@ -209,7 +209,7 @@ def segmentation_dataset(train: Arrays, test: Arrays | None, config: RunConfig) 
 def labelled_rows(
     x: np.ndarray, y: np.ndarray | None, class_names: Sequence[str], ignored: Sequence[int]
 ) -> Rows:
-    """New images, with their masks as class indices. Labels in `ignored` become -1."""
+    """Returns new images with their masks as class indices. Labels in `ignored` become -1."""
     x, masks = _checked(x, y, "test")
     known = {*map(int, class_names), *ignored}
     if unseen := [label for label in _labels(masks) if label not in known]:
@@ -266,8 +266,8 @@ def _check_has_labels(y: np.ndarray, part: str) -> None:
         raise UserError(f"Every pixel of the {part} masks is unlabelled. Check --ignore-label.")
 
 
-def has_several(y: np.ndarray | None) -> bool:
-    """Says whether the targets have several columns, and are not one class written as one-hot."""
+def is_multi_output(y: np.ndarray | None) -> bool:
+    """Returns whether the targets have several columns that are not a one-hot class."""
     y = np.asarray(y)
     return y.ndim == 2 and y.shape[1] > 1 and not is_one_hot(y)
 
@@ -328,7 +328,7 @@ def unlabelled_note(class_names: Sequence[str]) -> str:
 def _classes(
     parts: list[Arrays], config: RunConfig, names: Sequence[str] | None
 ) -> tuple[np.ndarray, tuple[str, ...]]:
-    """The class of each row of all parts, or zeros unless every row has one."""
+    """Returns the class of each row of all parts, or zeros unless every row has one."""
     rows = [len(np.atleast_1d(x)) for x, _ in parts]
     with suppress(UserError):
         each = zip(parts, rows, strict=True)
@@ -349,6 +349,6 @@ def to_dataset(
         return segmentation_dataset(train, test, config)
     if config.ignore_label is not None:
         raise UserError("--ignore-label is for masks, which have a label for each pixel.")
-    if has_several(train[1]):
+    if is_multi_output(train[1]):
         return multi_output_dataset(train, test, config)
     return labelled_dataset(train, test, config, names)

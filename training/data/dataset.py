@@ -19,12 +19,12 @@ _COPIES_BY_WEIGHT = 2  # of the mean row
 
 
 def count_rows(x: Inputs) -> int:
-    """Of an array, or of a table's columns."""
+    """Returns the number of rows in an array, or in a table's columns."""
     return len(next(iter(x.values())) if isinstance(x, dict) else x)
 
 
 def take(x: Inputs, index: np.ndarray | slice) -> Inputs:
-    """The rows at `index` of an array, or of each column of a table."""
+    """Returns the rows at `index` of an array, or of each column of a table."""
     return {name: column[index] for name, column in x.items()} if isinstance(x, dict) else x[index]
 
 
@@ -73,7 +73,7 @@ class Stream(Protocol):
         """How many one pass gives."""
 
     def chunks(self, seed: int) -> Iterator[Rows]:
-        """One pass, in an order that `seed` decides, a bounded number of rows at a time."""
+        """Yields all rows once, in bounded chunks and in an order that `seed` decides."""
 
 
 @dataclass(frozen=True)
@@ -261,7 +261,7 @@ class Dataset:
 
 
 def large_offsets(x: np.ndarray) -> np.ndarray:
-    """Gives the mean of each feature that varies too little around it for float32, and else 0."""
+    """Returns the mean of each feature that varies too little around it for float32, and else 0."""
     if x.dtype.itemsize < 4 or x.dtype == "float32":
         return np.zeros(x.shape[-1:])
     sample = x[:: max(1, x.size // 2**22)].reshape(-1, x.shape[-1]).astype("float64")
@@ -274,7 +274,7 @@ TRAINING_TAG, TEST_TAG = "data.train", "data.test"  # which hold those rows' fin
 
 
 def fingerprint(*inputs: Inputs | None) -> str:
-    """A digest of arrays and columns that changes whenever one of their values does."""
+    """Returns a digest of arrays and columns that changes whenever one of their values does."""
     digest = hashlib.sha256()
     for x in (x for x in inputs if x is not None):
         for name, values in _arrays_in(x).items():
@@ -292,7 +292,7 @@ def _arrays_in(x: Any) -> dict[str, np.ndarray]:
 
 
 def data_tags(dataset: Dataset) -> dict[str, str]:
-    """Tags by which runs on other data, or on another split of it, can be told apart."""
+    """Returns tags that tell apart runs on other data, or on another split of it."""
     train, test = dataset.train, dataset.test
     streamed = np.array(dataset.spec.stream_digest) if dataset.stream else None
     return {

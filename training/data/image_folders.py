@@ -15,7 +15,10 @@ from keras_lbd.training.recipes import recipe_of
 
 
 def load(config: RunConfig) -> Dataset:
-    """`val/` joins the training images, unless there are no others to test on."""
+    """Loads a folder of images.
+
+    `val/` is the test set if there is no other, or else is trained on.
+    """
     folder = Path(config.data).expanduser()
     if not folder.is_dir():
         raise UserError(f"{config.data} is one image. Give a folder of them to train on.")
@@ -52,7 +55,7 @@ def load(config: RunConfig) -> Dataset:
 
 
 def _test_folder(parts: dict[str, Path], config: RunConfig) -> tuple[Path | None, list[str]]:
-    """The part to test on, unless `--test` takes its place, and notes on the choice."""
+    """Returns the part to test on, unless `--test` takes its place, and notes on the choice."""
     notes: list[str] = []
     for folder in (parts[split] for split in ("test", "val") if split in parts and not config.test):
         if (
@@ -85,6 +88,6 @@ def _check_no_new_class(val: Path, labels: list[str], classes: list[str]) -> Non
 
 
 def _notes_on_other_folders(parts: list[Path]) -> list[str]:
-    beside = images.subfolders(Path(os.path.commonpath(parts))) if parts[1:] else []
+    beside = images.subfolders(Path(os.path.commonpath(parts))) if len(parts) > 1 else []
     unused = (folder for folder in beside if not any(x.is_relative_to(folder) for x in parts))
     return [f"Left out {folder}, which is not named train, val or test." for folder in unused]

@@ -31,7 +31,7 @@ _log = logging.getLogger(__name__)
 def common_shape(
     files: Sequence[Path], side: int | None, for_backbone: bool = False
 ) -> tuple[int, int, int]:
-    """The images' own size if they agree and are small, and one channel if all are grey."""
+    """Returns the images' own size if they agree and are small, and one channel if all are grey."""
     sizes: set[tuple[int, int]] = set()
     channels = 1
     for file in files:
@@ -56,7 +56,7 @@ def common_shape(
 
 
 def decode(files: Sequence[Path], shape: Sequence[int], exact: bool = False) -> np.ndarray:
-    """The images as uint8, each of `shape`: `(height, width)`, or that with 1 or 3 channels.
+    """Decodes images to uint8 arrays of `shape`: `(height, width)`, or that with 1 or 3 channels.
 
     Args:
         exact: Whether to decode a large JPEG in full, which is slower. A model that also resizes
@@ -86,7 +86,7 @@ def decode(files: Sequence[Path], shape: Sequence[int], exact: bool = False) -> 
 
 
 def _pixels(file: Path, size: tuple[int, int], mode: str, exact: bool) -> tuple[np.ndarray, bool]:
-    """Also says whether the file has 16 bits, of which it uses 14 at most."""
+    """Returns an image's pixels, and whether it is a 16-bit file that uses 14 bits at most."""
     with _opened(file) as stored:
         if not exact:  # decodes a large JPEG at a fraction of its size and cost
             stored.draft(None, (2 * max(size),) * 2)
@@ -112,7 +112,7 @@ def resized(pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
 
 
 def _in_8_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips, which turns a 16-bit image white."""
+    """Scales a 16-bit image to 8 bits. Pillow's own conversion clips, which turns it white."""
     if image.mode[0] not in "IF":
         return image
     values = np.asarray(image)
@@ -144,7 +144,7 @@ _SPLITS = {
 
 
 def names_images(path: str | Path) -> bool:
-    """Whether the path is a folder, or is named as an image is."""
+    """Returns whether the path is a folder, or is named as an image is."""
     is_folder = bool(str(path)) and Path(path).expanduser().is_dir() and not is_table(path)
     return is_folder or _SUFFIX.search(str(path)) is not None
 
@@ -152,13 +152,13 @@ def names_images(path: str | Path) -> bool:
 def read_images(
     path: str | Path, shape: Sequence[int], exact: bool = False
 ) -> tuple[list[str], np.ndarray]:
-    """One image, or all at any depth of a folder: their names within it, and their pixels."""
+    """Reads one image, or all under a folder, and returns their relative names and pixels."""
     names, files = list_images(path)
     return names, decode(files, shape, exact)
 
 
 def list_images(path: str | Path) -> tuple[list[str], list[Path]]:
-    """Gives the same names, and the files."""
+    """Returns the relative names and the paths of one image, or of all under a folder."""
     path = Path(path).expanduser()
     files, root = (_some_images(path), path) if path.is_dir() else ([path], path.parent)
     return _names_within(root, files), files
@@ -167,7 +167,7 @@ def list_images(path: str | Path) -> tuple[list[str], list[Path]]:
 def list_labelled(
     folder: str | Path, class_names: Sequence[str]
 ) -> tuple[list[str], list[Path], np.ndarray]:
-    """Gives the images of every split, and their classes' indices."""
+    """Returns the images of every split, and their classes' indices."""
     folder = Path(folder).expanduser()
     parts = map(labelled_files, find_splits(folder).values()) if folder.is_dir() else ()
     pairs = [pair for part in parts for pair in zip(*part, strict=True)] or [(folder, "")]
@@ -180,7 +180,7 @@ def list_labelled(
 def read_labelled(
     folder: str | Path, shape: Sequence[int], class_names: Sequence[str], exact: bool = False
 ) -> Rows:
-    """The images in a subfolder for each class, or in those of `test/`."""
+    """Reads the images in a subfolder for each class, or in those of `test/`."""
     x, y = read_test(folder, shape, class_names, needs_labels=True, exact=exact)
     return Rows(x, encode_targets(np.asarray(y), class_names))
 
@@ -192,7 +192,7 @@ def read_test(
     needs_labels: bool,
     exact: bool = False,
 ) -> Arrays:
-    """The images and their classes' names, spelled as in `class_names` if only the case differs."""
+    """Reads images and their classes' names, matched to `class_names` regardless of case."""
     folder = Path(folder).expanduser()
     files, labels = [folder], [""]
     if folder.is_dir():
@@ -206,10 +206,10 @@ def read_test(
 def read_like(
     folder: str, train: Arrays, names: Sequence[str] | None, needs_labels: bool, exact: bool = False
 ) -> Arrays:
-    """Test images in the form of training arrays, whose labels 0, 1, ... may have `names`."""
+    """Reads test images in the form of the training arrays, whose labels may have `names`."""
     check_like_images(x := np.asarray(train[0]), "--test")
-    own = np.asarray(train[1])
-    classes = names or (np.unique(own).tolist() if own.dtype.kind == "U" else ())
+    labels = np.asarray(train[1])
+    classes = names or (np.unique(labels).tolist() if labels.dtype.kind == "U" else ())
     x, y = read_test(folder, x.shape[1:], classes, needs_labels, exact)
     if not names:
         return x, y
@@ -226,7 +226,7 @@ def check_like_images(x: np.ndarray, flag: str) -> None:
 
 
 def find_splits(folder: Path) -> dict[str, Path]:
-    """The folders of `train`, and of `val` and `test` if there are any."""
+    """Returns the folders of `train`, and of `val` and `test` if there are any."""
     inner = subfolders(folder)
     pattern = r"(?i)(.*[-_ ])?({})([-_ ]?(set|data|images))?"
     found = {
@@ -236,14 +236,14 @@ def find_splits(folder: Path) -> dict[str, Path]:
     }
     if "train" in found and len(found) > 1:
         for split, paths in found.items():
-            if paths[1:]:
+            if len(paths) > 1:
                 raise UserError(
                     f"Both {paths[0]} and {paths[1]} look like the {split} images. Merge them, or "
                     "move one away."
                 )
         return {split: _unwrapped(paths[0]) for split, paths in found.items()}
     for train in found.get("train", ()):  # beside car/ and bus/ it is a class, and holds images
-        if inner[1:] and subfolders(train) and not _has_own_images(train):
+        if len(inner) > 1 and subfolders(train) and not _has_own_images(train):
             raise UserError(
                 f"Is {train} a class, or the training images? For a class, put its images "
                 "directly in it. Otherwise train on that folder, and give another as --test."
@@ -252,7 +252,7 @@ def find_splits(folder: Path) -> dict[str, Path]:
 
 
 def labelled_files(folder: Path) -> tuple[list[Path], list[str]]:
-    """Every image, and the name of the subfolder that it is under, or "" if there is none."""
+    """Returns every image, and the name of its subfolder, which is empty if it has none."""
     files = _some_images(folder)
     parts = (file.relative_to(folder).parts for file in files)
     return files, [_text(first) if rest else "" for first, *rest in parts]
@@ -268,26 +268,26 @@ def check_labelled(files: list[Path], labels: list[str]) -> None:
 
 
 def as_targets(labels: list[str], class_names: Sequence[str]) -> np.ndarray | None:
-    """The labels as an array, or None unless every image has one."""
+    """Returns the labels as an array, or None unless every image has one."""
     spellings = {name.casefold(): name for name in class_names} | {n: n for n in class_names}
     spelled = [spellings.get(text) or spellings.get(text.casefold(), text) for text in labels]
     return None if "" in labels else np.array(spelled)
 
 
 def subfolders(folder: Path) -> list[Path]:
-    """Those that the user made, in order."""
+    """Returns a folder's subfolders in order, without hidden and system ones."""
     return [Path(entry) for entry in _entries(folder) if entry.is_dir()]
 
 
 def _some_images(folder: Path) -> list[Path]:
-    """The images at any depth, in order. There must be one."""
+    """Returns the images at any depth, in order, and refuses a folder that has none."""
     if files := find_images(folder):
         return files
     raise UserError(f"There are no images in {folder}. Add PNG or JPEG files, or check the path.")
 
 
 def find_images(folder: Path, above: tuple[Path, ...] = ()) -> list[Path]:
-    """The images at any depth, in order. Links are followed, unless they lead back up."""
+    """Returns the images at any depth, in order. Links are followed, unless they lead back up."""
     if (real := folder.resolve()) in above:
         return []
     files = []
@@ -323,5 +323,5 @@ def _names_within(folder: Path, files: list[Path]) -> list[str]:
 
 
 def _text(name: str) -> str:
-    """macOS stores accents apart from their letters, and old archives store no Unicode at all."""
+    """Normalises a file name, which macOS decomposes and old archives may not store as Unicode."""
     return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))

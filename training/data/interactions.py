@@ -64,7 +64,7 @@ def read_pairs(
 
 
 def _usual_names(role: str) -> dict[str, tuple[bool, int]]:
-    """Each name with its rank, so that `user_id` wins over `user_name` and `customer_id`."""
+    """Ranks the usual column names, so that `user_id` beats `user_name` and `customer_id`."""
     return {
         word + ending: (word != role, rank)
         for word in _WORDS[role].split()
@@ -112,7 +112,7 @@ def _is_data(table: Table, position: int) -> bool:
 
 
 def _ids(cells: Cells) -> pd.Series:
-    """Each row's id as it is written, or "" if it has none."""
+    """Returns each row's id as it is written, or "" if it has none."""
     ids = cells.words.mask(cells.words.isin(cells.options.missing), "")
     cells.refuse(
         ids.str.fullmatch(_ROUNDED),
@@ -176,7 +176,7 @@ def load_interactions(source: Source, test: Source | None, config: RunConfig) ->
 def read_users(
     source: Source, catalogue: Catalogue, options: TableOptions
 ) -> tuple[np.ndarray, csr_array, tuple[str, ...]]:
-    """Each user's id in order of first appearance, their items among the model's, and notes."""
+    """Returns the users' ids in order of appearance, a matrix of their items, and notes."""
     pairs = read_pairs(source, options, catalogue.user_column, catalogue.item_column, insist=False)
     users, items = pairs.users.unique(), np.array(catalogue.items, object)
     unknown = pairs.items[~pairs.items.isin(items)]
@@ -196,7 +196,7 @@ def read_users(
 
 
 def scorable_users(x: csr_array) -> tuple[Rows, list[str]]:
-    """The users with enough items to hide some from the model, and a note on the others."""
+    """Returns the users with enough items to hide some from the model, and a note on the others."""
     rows, notes = _users_with(x, _MIN_TEST_ITEMS, "test users with fewer than two items")
     if not len(rows):
         raise UserError(
@@ -224,7 +224,7 @@ def _held_out(x: csr_array, seed: int) -> np.ndarray:
 
 
 def _catalogue(train: csr_array, min_users: int | None) -> tuple[np.ndarray, list[str]]:
-    """The columns to keep, and a note on the others."""
+    """Returns the columns to keep, and a note on the others."""
     counts = np.bincount(train.indices, minlength=train.shape[1])
     is_large = np.count_nonzero(counts) > _LARGE_CATALOGUE
     least = min_users or (_MIN_USERS_IF_LARGE if is_large else 1)

@@ -76,7 +76,7 @@ class NewRows:
             raise UserError(f"This model was trained on a table. Give it {wanted}.")
 
     def chunks(self, most_rows: int = _CHUNK_ROWS) -> Iterator[tuple[pd.DataFrame, Inputs]]:
-        """Gives a few thousand rows at a time: the cells to repeat, and the model's inputs."""
+        """Yields a few thousand rows at a time: the cells to repeat, and the model's inputs."""
         most_rows = min(most_rows, _CHUNK_ROWS)
         if schema := self.schema():
             yield from apply_schema.read_chunks(self.data, schema, self.options, most_rows)
@@ -89,7 +89,7 @@ class NewRows:
             yield cells.iloc[rows], x[rows]
 
     def labelled_chunks(self) -> Iterator[tuple[pd.DataFrame, np.ndarray, Rows]]:
-        """Gives the rows that have a target: their cells, their places from 0, and the rows."""
+        """Yields the rows that have a target: their cells, their places from 0, and the rows."""
         if schema := self.schema():
             yield from apply_schema.read_labelled_chunks(self.data, schema, self.options)
         elif self.are_images and self.spec.class_names:

@@ -18,7 +18,7 @@ from keras_lbd.training.recipes import recipe_of
 
 
 def load(config: RunConfig) -> Dataset:
-    """The archive's data. `x_val` and `y_val` join the training rows, which are split anew."""
+    """Loads an `.npz` file. `x_val` and `y_val` join the training rows, which are split anew."""
     arrays, needs_y = _read(config.data), recipe_of(config).needs_labels
     if len(arrays) == 1 and not needs_y:
         arrays = {"x": next(iter(arrays.values()))}
@@ -38,7 +38,7 @@ def load(config: RunConfig) -> Dataset:
 def read_test(
     config: RunConfig, train: Arrays, names: Sequence[str] | None = None
 ) -> Arrays | None:
-    """The rows of `--test`, if it is given. `names` are those of the labels 0, 1, ..."""
+    """Reads the rows of `--test`, if it is given. `names` are those of the labels 0, 1, ..."""
     if config.test is None:
         return None
     if images.names_images(config.test):
@@ -52,12 +52,12 @@ def read_test(
 
 
 def read_labelled(path: str | Path) -> Arrays:
-    """`x_test` and `y_test`, or else `x` and `y`."""
+    """Reads `x_test` and `y_test`, or else `x` and `y`."""
     return _pair(_read(path), ("_test", ""), path)
 
 
 def read_inputs(path: str | Path) -> np.ndarray:
-    """`x_test`, or else `x`, or else the archive's only array."""
+    """Reads `x_test`, or else `x`, or else the archive's only array."""
     return _inputs(_read(path), path)
 
 
@@ -79,9 +79,9 @@ def _pair(
 
 
 def _joined(first: Any, second: Any) -> np.ndarray | None:
-    """The rows of both, if both have rows of one shape."""
-    alike = np.ndim(first) and np.ndim(second) and first.shape[1:] == second.shape[1:]
-    return np.concatenate([first, second]) if alike else None
+    """Concatenates two arrays, or returns None if their rows differ in shape."""
+    same_shape = np.ndim(first) and np.ndim(second) and first.shape[1:] == second.shape[1:]
+    return np.concatenate([first, second]) if same_shape else None
 
 
 def _read(path: str | Path) -> dict[str, np.ndarray]:
@@ -102,7 +102,7 @@ def _read(path: str | Path) -> dict[str, np.ndarray]:
 
 
 def load_bundled(config: RunConfig) -> Dataset:
-    """`digits` or `diabetes`."""
+    """Loads scikit-learn's `digits` or `diabetes`."""
     from sklearn.datasets import load_diabetes, load_digits  # slow to import
 
     if config.data.lower() == "diabetes":

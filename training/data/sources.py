@@ -68,7 +68,7 @@ def check_file(name: str, also: tuple[str, ...] = ()) -> None:
 
 
 def load_dataset(config: RunConfig, frame: Any = None, test_frame: Any = None) -> Dataset:
-    """The data that `config` names. DataFrames or `(x, y)` stand in for its `data` and `test`."""
+    """Loads the data that `config` names. DataFrames or `(x, y)` replace its `data` and `test`."""
     if frame is None:
         check_sources(config)
     else:
@@ -105,7 +105,7 @@ def load_dataset(config: RunConfig, frame: Any = None, test_frame: Any = None) -
 
 
 def load_ood_inputs(config: RunConfig, dataset: Dataset) -> Inputs | None:
-    """The inputs of `--ood`, in the form of the data set's own."""
+    """Loads the inputs of `--ood`, in the same form as the data set's."""
     if config.ood is None:
         return None
     if schema := dataset.spec.schema:

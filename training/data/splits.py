@@ -56,7 +56,7 @@ class TrainingRows:
 
 
 def hold_out(rows: Rows, fraction: float, seed: int, stratify: bool) -> Split:
-    """The indices of the rows kept, and of about `fraction` held out. Neither is empty.
+    """Returns the indices of the rows kept, and of about `fraction` held out. Neither is empty.
 
     Ordered rows give up their latest groups. With `stratify`, each class gives up its share, and
     a class with a single group is kept. A group far larger than the others, such as a row with
@@ -83,7 +83,7 @@ def hold_out(rows: Rows, fraction: float, seed: int, stratify: bool) -> Split:
 
 
 def folds(rows: Rows, k: int, seed: int, stratify: bool) -> list[Split]:
-    """Up to `k` pairs of indices, to fit on and held out. Each row is held out once.
+    """Returns up to `k` pairs of indices, to fit on and held out. Each row is held out once.
 
     Ordered rows are cut into blocks of time. Few or very uneven groups give fewer folds.
     """
@@ -101,7 +101,7 @@ def folds(rows: Rows, k: int, seed: int, stratify: bool) -> list[Split]:
 
 
 def _describe_groups(rows: Rows, stratify: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each row's group, counted from 0, then each group's size and the class of its first row."""
+    """Returns each row's group from 0, each group's size, and the class of its first row."""
     groups = np.arange(len(rows)) if rows.groups is None else rows.groups
     _, first_rows, group_of_row, sizes = np.unique(
         groups, return_index=True, return_inverse=True, return_counts=True
@@ -116,7 +116,7 @@ def _describe_groups(rows: Rows, stratify: bool) -> tuple[np.ndarray, np.ndarray
 
 
 def _midpoints(sizes: np.ndarray) -> np.ndarray:
-    """Where each group's middle falls, from 0 to 1, when the groups are laid end to end."""
+    """Returns where each group's middle falls, from 0 to 1, when the groups are laid end to end."""
     return (np.cumsum(sizes) - sizes / 2) / sizes.sum()
 
 
@@ -125,12 +125,12 @@ def _indices(held: np.ndarray) -> Split:
 
 
 def repeats_by_nature(patterns: np.ndarray) -> bool:
-    """Whether the inputs have so few combinations that new rows will repeat them too."""
+    """Returns whether the inputs have so few combinations that new rows will repeat them too."""
     return len(np.unique(patterns)) <= min(_FEW_PATTERNS, len(patterns) / 3)
 
 
 def copy_groups(images: np.ndarray) -> np.ndarray | None:
-    """Gives each image a number that only its copies share, or None if there is no need."""
+    """Returns each image a number that only its copies share, or None if there is no need."""
     numbers: dict[bytes, int] = {}
     digests = (hashlib.sha256(image.tobytes()).digest() for image in images)
     groups = np.array([numbers.setdefault(digest, len(numbers)) for digest in digests])

@@ -60,7 +60,7 @@ class Spool:
         self._starts.append(self._file.tell())
 
     def chunks(self, seed: int) -> Iterator[Rows]:
-        """Every row once. Each chunk has a random block from each stretch of the source."""
+        """Yields every row once. Each chunk has a random block from each stretch of the source."""
         random, blocks = np.random.default_rng(seed), len(self._starts) - 1
         count = math.ceil(blocks / self._blocks_in_a_chunk)
         order = np.argsort(np.arange(blocks) // count + random.random(blocks))
@@ -90,7 +90,7 @@ class Spool:
             return pickle.load(self._file)
 
     def _packed(self, rows: Rows) -> list[np.ndarray]:
-        """A table as one array for each type, so that a wide one is as quick as a narrow one."""
+        """Packs a table into one array for each dtype, so that a wide table is fast too."""
         x = rows.x
         if not isinstance(x, dict):
             return [rows.y, x]
@@ -109,7 +109,7 @@ class Spool:
 
 
 def rows_within(row_bytes: int, most_bytes: int, most_rows: int) -> int:
-    """How many rows fit both bounds; at least one."""
+    """Returns how many rows fit both bounds; at least one."""
     return max(1, min(most_rows, most_bytes // max(row_bytes, 1)))
 
 
@@ -155,7 +155,7 @@ class SpooledStream:
         return self.__dict__ | {"_spool": None}
 
     def chunks(self, seed: int) -> Iterator[Rows]:
-        """One pass, in an order that `seed` decides."""
+        """Yields all rows once, in an order that `seed` decides."""
         self._spool = self._spool or Spool(self._parsed())
         if self._spool.digest != self.digest:
             raise UserError("The data changed while it was in use. Start again.")
@@ -170,7 +170,7 @@ class SpooledStream:
 def training_sample(
     reader: Reader, config: RunConfig, has_test: bool, labels: Labels | None
 ) -> tuple[list[Chunk], np.ndarray]:
-    """A sample to validate on, twice as large if it must give the test rows too."""
+    """Draws a sample to validate on, twice as large if it must supply the test rows too."""
     if reader.rows < _SHARES * MIN_ROWS:
         raise UserError(
             f"There are too few rows to stream: {reader.rows}, and at least {_SHARES * MIN_ROWS} "
@@ -183,7 +183,7 @@ def training_sample(
 def sample(
     reader: Reader, size: int, seed: int, labels: Labels | None = None
 ) -> tuple[list[Chunk], np.ndarray]:
-    """Random rows, in pieces, and their positions. A row is added for each class they miss."""
+    """Draws random rows, in pieces, with their positions. It adds a row for each missed class."""
     chosen = np.random.default_rng(seed).choice(reader.rows, min(size, reader.rows), replace=False)
     pieces: list[Chunk] = []
     seen: set[str] = set()
@@ -210,7 +210,7 @@ def sample(
 
 
 def with_stream(dataset: Dataset, stream: SpooledStream) -> Dataset:
-    """A data set of samples, with the other rows behind it."""
+    """Adds the stream of remaining rows to a data set that was made from a sample."""
     if not stream.rows:
         raise UserError("No row with a target is left to stream. Leave out --stream.")
     note = (
@@ -238,7 +238,7 @@ def _numbered(chunks: Iterable[Chunk]) -> Iterator[tuple[np.ndarray, Chunk]]:
 def load_streamed_arrays(
     reader: Reader, test: Arrays | None, config: RunConfig, names: Sequence[str] | None
 ) -> Dataset:
-    """Samples of the training and test rows, and a stream of the other training rows."""
+    """Returns samples of the training and test rows, with the other training rows as a stream."""
     has_test = test is not None or config.test is not None
     pieces, sampled = training_sample(reader, config, has_test, lambda rows: rows.y)
     x, y = joined(pieces)
@@ -256,7 +256,7 @@ def load_streamed_arrays(
 
 
 def joined(pieces: Sequence[Rows]) -> tuple[np.ndarray, np.ndarray]:
-    """The inputs and the targets of all pieces."""
+    """Returns the inputs and the targets of all pieces."""
     x = np.concatenate([np.asarray(piece.x) for piece in pieces])
     return x, np.concatenate([piece.y for piece in pieces])
 
@@ -273,22 +273,22 @@ CELL_BYTES = 32  # at most, with the copies made while a sample is parsed
 
 
 def is_too_large(path: str) -> bool:
-    """Whether a Parquet file is past the limits on a table that is read whole."""
+    """Returns whether a Parquet file is past the limits on a table that is read whole."""
     rows, columns, size = parquet_size(path)
     return rows * columns > limits.MAX_CELLS or size > limits.MAX_UNPACKED_BYTES
 
 
 def parquet_reader(path: str) -> Reader:
-    """The file's rows, for this process or another."""
+    """Returns a picklable reader of a Parquet file's rows."""
     rows, columns, size = parquet_size(path)
     read = partial(stream_table, Path(path).expanduser().resolve(), (), None)
     return Reader(read, rows, max(columns * CELL_BYTES, size // max(rows, 1)))
 
 
 def load_streamed_table(reader: Reader, test: Reader | Source | None, config: RunConfig) -> Dataset:
-    """Samples of the training and test rows, and a stream of the other training rows."""
+    """Returns samples of the training and test rows, with the other training rows as a stream."""
     options, supervised = config.table_options(), recipe_of(config).needs_labels
-    if options.targets[1:] or options.weight:
+    if len(options.targets) > 1 or options.weight:
         raise UserError(
             "A streamed table takes one --target, and no --weight. Train on a sample of the rows "
             "that fits in memory."

@@ -15,14 +15,20 @@ _MIN_CODE_ROWS = 5
 
 
 def are_classes_in_a_table(y: np.ndarray) -> bool:
-    """Two values are classes, and so are a few that count up from -1, 0 or 1, or skip numbers."""
+    """Returns whether a table's numeric target holds class codes.
+
+    It does if it has two values, or a few that count up from -1, 0 or 1, or that skip numbers.
+    """
     labels, counts = np.unique(y, return_counts=True)
     are_few = len(labels) <= min(MAX_CLASS_CODES, len(y) / 2)
     return len(labels) == 2 or (are_few and (_count_up(labels) or _are_codes(labels, counts)))
 
 
 def are_classes_in_arrays(y: np.ndarray) -> bool:
-    """Two values are classes, and so are repeated ones that count up or are a few integers."""
+    """Returns whether an array's target holds class codes.
+
+    It does if it has two values, or repeated ones that count up or are a few integers.
+    """
     labels = np.unique(y)
     if labels.dtype.kind not in "iuf" or len(labels) == 2:
         return True
@@ -52,7 +58,7 @@ def _count_up(labels: np.ndarray) -> bool:
 
 
 def _are_codes(labels: np.ndarray, counts: np.ndarray) -> bool:
-    """Says whether they are like -1, 0, 1 or 1, 2, 3, 5, and unlike counts or scores of 3 to 9."""
+    """Returns whether labels look like codes (-1, 0, 1 or 1, 2, 3, 5), and not like counts."""
     if (labels % 1).any():
         return False
     gaps = np.flatnonzero(np.diff(labels) > 1)
@@ -71,7 +77,10 @@ COUNTS = "negative_binomial"
 
 
 def check_values(y: np.ndarray, likelihood: str | None, transform: str, name: str = "") -> None:
-    """`name` is the target's, if there are several."""
+    """Refuses targets that the likelihood or the transform cannot take.
+
+    `name` is for the message.
+    """
     one = f"one {name!r}" if name else "one"
     if transform == "log" and y.min() <= 0:
         fix = "Use log1p, which takes zeros" if y.min() == 0 else "Train without it"
@@ -92,5 +101,5 @@ def check_values(y: np.ndarray, likelihood: str | None, transform: str, name: st
 
 
 def crowds_zero(y: np.ndarray) -> bool:
-    """Says whether a target is never negative, and comes within a standard deviation of 0."""
+    """Returns whether a target is never negative, and comes within a standard deviation of 0."""
     return bool(0 <= y.min() < y.std())

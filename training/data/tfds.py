@@ -37,7 +37,7 @@ _PROBE_SECONDS = 8
 
 
 def find_builder(name: str) -> Any:
-    """The builder of a data set that comes with TFDS."""
+    """Returns the builder of a data set that comes with TFDS."""
     known = tfds.list_builders(with_community_datasets=False)
     if (base := re.split("[/:]", name)[0]) not in known:
         raise UserError(f"tensorflow-datasets has no {base!r}. {suggest(base, known)}")
@@ -48,7 +48,7 @@ def find_builder(name: str) -> Any:
 
 
 def find_keys(builder: Any, needs_target: bool) -> Keys:
-    """The names of an input and a target that the zoo can learn from."""
+    """Returns the names of an input and a target that the zoo can learn from."""
     keys, features = builder.info.supervised_keys, builder.info.features
     is_pair = keys and isinstance(keys[0], str | dict) and isinstance(keys[1], str)
     if not needs_target and not (is_pair and features[keys[1]].shape in ((), (1,))):
@@ -90,7 +90,7 @@ def prepare(builder: Any, manual_dir: str | None) -> None:
     }
     # The list covers all of a data set's configurations, of which one's files are enough.
     has_its_part = builder.BUILDER_CONFIGS and len(missing) < len(downloads)
-    if missing and not has_its_part and not _answers(next(iter(missing))):
+    if missing and not has_its_part and not _responds(next(iter(missing))):
         raise UserError(
             f"Cannot download tfds:{builder.name}: there is no network, or its host is down. "
             f"Pass a folder with these files as --manual-dir: {', '.join(list(missing)[:8])}"
@@ -112,14 +112,18 @@ def prepare(builder: Any, manual_dir: str | None) -> None:
 
 
 def _check_is_original(path: Path, checksum: str, name: str) -> None:
-    """Another set's file of the same name would be prepared, and then cached, as this one."""
+    """Refuses a file with the wrong checksum, which TFDS would cache as this data set."""
     with path.open("rb") as file:
         if hashlib.file_digest(file, "sha256").hexdigest() != checksum:
             raise UserError(f"{path} is not the file of tfds:{name}. Check --manual-dir.")
 
 
-def _answers(url: str) -> bool:
-    """Asks once, where TFDS would retry for minutes. A thread bounds name look-ups too."""
+def _responds(url: str) -> bool:
+    """Returns whether a URL responds.
+
+    It tries once, where TFDS would retry for minutes, and in a thread so that the name look-up is
+    bounded too.
+    """
     answered = threading.Event()
 
     def ask() -> None:
@@ -137,7 +141,7 @@ _BATCH_ROWS = 4_096
 
 
 def load(config: RunConfig) -> Dataset:
-    """The `train` split, with `test` or else `validation` as test rows if it has labels."""
+    """Loads the `train` split, and tests on `test` or else `validation` if that has labels."""
     builder = find_builder(config.data.partition(":")[2].strip())
     keys = find_keys(builder, needs_target=recipe_of(config).needs_labels)
     inputs = input_features(builder, keys)

@@ -51,7 +51,7 @@ def confusion_matrix(
 
 
 def _ranking(y: np.ndarray, probabilities: np.ndarray, weights: Weights) -> dict[str, float]:
-    """Of two classes the second is the positive one. More are each set against the rest."""
+    """Computes ROC AUC and average precision: of the second of two classes, or else one-vs-rest."""
     from sklearn.metrics import average_precision_score, roc_auc_score  # slow to import
 
     if len(present := np.unique(y)) < 2:
@@ -69,7 +69,7 @@ def _ranking(y: np.ndarray, probabilities: np.ndarray, weights: Weights) -> dict
 def _by_class(
     y: np.ndarray, predicted: np.ndarray, names: Sequence[str], weights: Weights
 ) -> dict[str, float]:
-    """A class that is never predicted has a precision of 0, as in scikit-learn."""
+    """Computes precision and recall. A class that is never predicted has a precision of 0."""
     weights = np.ones(len(y)) if weights is None else weights
     right = np.bincount(y, weights * (y == predicted), len(names))
     true, claimed = (np.bincount(each, weights, len(names)) for each in (y, predicted))
@@ -89,7 +89,7 @@ _PAVPU_THRESHOLDS = 21
 def uncertainty_metrics(
     y: np.ndarray, prediction: ClassPrediction, weights: Weights = None
 ) -> dict[str, float]:
-    """`y` holds class indices."""
+    """Computes the metrics that need no calibration. `y` holds class indices."""
     return probability_metrics(y, prediction.mean, weights) | {
         "pavpu": pavpu(prediction.mean.argmax(axis=1) == y, prediction.entropy, weights),
         "entropy": average(prediction.entropy, weights),
@@ -100,7 +100,7 @@ def uncertainty_metrics(
 def probability_metrics(
     y: np.ndarray, probabilities: np.ndarray, weights: Weights = None
 ) -> dict[str, float]:
-    """The metrics that need only class probabilities."""
+    """Returns the metrics that need only class probabilities."""
     probabilities = probabilities.astype("float64")
     of_truth = probabilities[np.arange(len(y)), y]
     confidence, accuracy, counts = reliability(y, probabilities, weights)
@@ -113,7 +113,7 @@ def probability_metrics(
 
 
 def losses(y: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
-    """Gives each row's log loss."""
+    """Returns each row's log loss."""
     return -np.log(np.maximum(probabilities[np.arange(len(y)), y].astype("float64"), 1e-30))
 
 
@@ -123,7 +123,7 @@ def error_of(mean_loss: np.ndarray) -> np.ndarray:
 
 
 def covered(y: np.ndarray, prediction: ClassPrediction, level: float) -> np.ndarray | None:
-    """Says whether each row's set holds its class, or gives None for a model without sets."""
+    """Returns whether each row's set holds its class, or returns None for a model without sets."""
     if not prediction._calibration.set_thresholds:
         return None
     return prediction.sets(level)[np.arange(len(y)), y]
@@ -132,7 +132,7 @@ def covered(y: np.ndarray, prediction: ClassPrediction, level: float) -> np.ndar
 def reliability(
     y: np.ndarray, probabilities: np.ndarray, weights: Weights = None
 ) -> tuple[np.ndarray, ...]:
-    """Mean confidence, accuracy and row count of each equal-width confidence bin that has rows."""
+    """Returns the mean confidence, accuracy and row count of each non-empty confidence bin."""
     confidence, correct = probabilities.max(axis=1), probabilities.argmax(axis=1) == y
     bins, each = confidence_bins(confidence), 1.0 if weights is None else weights
     counts = np.bincount(bins, weights)
@@ -142,7 +142,7 @@ def reliability(
 
 
 def confidence_bins(confidence: np.ndarray) -> np.ndarray:
-    """Each value's bin, counted from 0. Bins include their upper edge."""
+    """Returns each value's bin, counted from 0. Bins include their upper edge."""
     return np.clip(
         np.ceil(confidence * _RELIABILITY_BINS).astype(int) - 1, 0, _RELIABILITY_BINS - 1
     )
@@ -159,7 +159,7 @@ def merged_bins(counts: np.ndarray, least: float) -> np.ndarray:
 
 
 def pavpu(correct: np.ndarray, entropy: np.ndarray, weights: Weights = None) -> float:
-    """The share of rows that are right and certain, or wrong and uncertain.
+    """Returns the share of rows that are right and certain, or wrong and uncertain.
 
     It is averaged over thresholds for "uncertain" that span the entropy's range.
     """
@@ -201,7 +201,7 @@ def reliability_curve(y: np.ndarray, prediction: ClassPrediction) -> Curve:
 
 
 def risk_coverage_curve(y: np.ndarray, prediction: ClassPrediction) -> Curve:
-    """Gives the accuracy on the rows that are kept when the least certain are deferred."""
+    """Returns the accuracy on the rows that are kept when the least certain are deferred."""
     return mean_by_coverage(prediction.mean.argmax(axis=1) == y, prediction.entropy)
 
 
@@ -233,12 +233,12 @@ class PixelMaps:
 
     @classmethod
     def join(cls, parts: Iterable["PixelMaps"]) -> Self:
-        """All parts' images, in order."""
+        """Concatenates the parts' images, in order."""
         return cls(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
 
 
 def pixel_losses(y: np.ndarray, prediction: ClassPrediction) -> np.ndarray:
-    """Each labelled pixel's negative log-likelihood and Brier score; `(pixels, 2)`."""
+    """Returns each labelled pixel's negative log-likelihood and Brier score; `(pixels, 2)`."""
     mean = prediction.mean[y >= 0]
     of_truth = mean[np.arange(len(mean)), y[y >= 0]]
     brier = np.square(mean).sum(axis=-1) - 2 * of_truth + 1
@@ -246,7 +246,10 @@ def pixel_losses(y: np.ndarray, prediction: ClassPrediction) -> np.ndarray:
 
 
 def segmentation_metrics(y: np.ndarray, maps: PixelMaps, losses: np.ndarray) -> dict[str, float]:
-    """Means over labelled pixels, but for `mean_iou` and `pavpu`."""
+    """Computes a segmenter's metrics.
+
+    All but `mean_iou` and `pavpu` are means over labelled pixels.
+    """
     labelled = y >= 0
     correct, confidence = (maps.prediction == y)[labelled], maps.confidence[labelled]
     gaps = np.bincount(confidence_bins(confidence), confidence - correct)
@@ -264,17 +267,17 @@ def segmentation_metrics(y: np.ndarray, maps: PixelMaps, losses: np.ndarray) -> 
 
 
 def mean_iou(y: np.ndarray, predicted: np.ndarray) -> float:
-    """Intersection over union, averaged over the classes that are true or predicted anywhere."""
+    """Returns the intersection over union, averaged over the true and predicted classes."""
     classes = int(max(y.max(), predicted.max())) + 1
-    both, true, said = (
+    both, true, guessed = (
         np.bincount(x, minlength=classes) for x in (y[y == predicted], y, predicted)
     )
-    union = true + said - both
+    union = true + guessed - both
     return float(np.mean(both[union > 0] / union[union > 0]))
 
 
 def _patch_pavpu(y: np.ndarray, predicted: np.ndarray, entropy: np.ndarray) -> float:
-    """PAvPU over 4x4 patches, each judged by its labelled pixels; a patch with none is left out.
+    """Computes PAvPU over 4x4 patches, from their labelled pixels. A patch with none is left out.
 
     A patch is accurate if over half of them are, and uncertain by their mean entropy.
     """

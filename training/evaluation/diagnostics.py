@@ -25,7 +25,10 @@ _CLEARLY_BETTER = 0.85  # of the network's error
 def rate_warnings(
     initial: Mapping[str, float], final: Mapping[str, np.ndarray], config: RunConfig
 ) -> list[str]:
-    """For layers whose rates are learned: `initial` and `final` by layer name."""
+    """Warns of learned rates that never moved or that collapsed.
+
+    Both mappings are by layer name.
+    """
     if not initial:
         return []
     if all(np.abs(final[layer] - start).max() < _STILL_WITHIN for layer, start in initial.items()):
@@ -97,7 +100,7 @@ def model_coverage_warnings(model: Predictor, scores: Scores, rows: Rows) -> lis
 def coverage_warnings(
     scores: Scores, rows: float, calibration: Calibration, class_names: Sequence[Any] = ()
 ) -> list[str]:
-    """For coverage that is below the level by more than chance explains.
+    """Warns of coverage that is below the level by more than chance explains.
 
     Args:
         rows: How many equal rows the scored rows are worth.
@@ -141,7 +144,7 @@ def falls_short(
     significance: float,
     class_index: int | None = None,
 ) -> bool:
-    """Says whether coverage is below the level by more than chance explains.
+    """Returns whether coverage is below the level by more than chance explains.
 
     Chance chose the calibration rows as well as the scored rows. The true coverage of the k-th of n
     conformal scores is Beta(k, n + 1 - k), so the count of covered rows is beta-binomial.

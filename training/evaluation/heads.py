@@ -45,7 +45,7 @@ class Head:
 def heads_of(model: Predictor) -> list[Head]:
     """Lists the model's outputs, under the names that the user gave the targets."""
     likelihood, spec = model.likelihood, DataSpec.from_metadata(model.metadata)
-    if not likelihood.parts()[1:]:
+    if len(likelihood.parts()) == 1:
         names = _class_names(likelihood, spec.class_names)
         return [Head("", "", likelihood, model.calibration, names)]
     served = signature_names(likelihood.names)
@@ -63,7 +63,7 @@ def merged(by_head: Mapping[Head, Mapping[str, Any]]) -> dict[str, Any]:
     Targets `risk` and `risk_fire` may both want `probability_risk_fire`. The shorter target keeps
     the name. The other's gets its class if it is a probability, and otherwise `_2`.
     """
-    wanted, taken = {name for own in by_head.values() for name in own}, set()
+    wanted, taken = {name for values in by_head.values() for name in values}, set()
     names: dict[tuple[Head, str], str] = {}
     for head in sorted(by_head, key=lambda head: len(head.name)):
         for name in by_head[head]:
@@ -72,13 +72,15 @@ def merged(by_head: Mapping[Head, Mapping[str, Any]]) -> dict[str, Any]:
                 free += f"_{head.class_names[-1]}" if free == head.named("probability") else "_2"
             taken.add(free)
             names[head, name] = free
-    return {names[head, name]: x for head, own in by_head.items() for name, x in own.items()}
+    return {names[head, name]: x for head, values in by_head.items() for name, x in values.items()}
 
 
 def targets_of(model: Predictor, y: np.ndarray) -> list[np.ndarray]:
     """Splits a data set's targets by output, with classes as whole numbers again."""
     each = zip(model.likelihood.parts(), model.likelihood.split(y), strict=True)
-    return [own.astype(int) if isinstance(part, ClassLikelihood) else own for part, own in each]
+    return [
+        values.astype(int) if isinstance(part, ClassLikelihood) else values for part, values in each
+    ]
 
 
 def _class_names(likelihood: Any, given: Any) -> tuple[Any, ...]:

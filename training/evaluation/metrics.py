@@ -26,20 +26,20 @@ class Scores:
 
 
 def average(values: np.ndarray, weights: Weights) -> float:
-    """Gives the mean, by the rows' weights if they have any."""
+    """Returns the mean, by the rows' weights if they have any."""
     return float(np.average(values, weights=weights))
 
 
 def effective_rows(rows: int, weights: Weights) -> float:
-    """Says how many equal rows would give as precise a mean: Kish's effective sample size."""
+    """Returns how many equal rows would give as precise a mean: Kish's effective sample size."""
     return rows if weights is None else float(weights.sum() ** 2 / np.square(weights).sum())
 
 
-def mean_by_coverage(outcomes: np.ndarray, doubt: np.ndarray) -> Curve:
-    """Averages the outcomes of the rows that are kept when the most doubtful are deferred."""
-    kept = np.unique(np.ceil(_KEPT_SHARES * len(doubt)).astype(int))
-    means = np.cumsum(outcomes[np.argsort(doubt)])[kept - 1] / kept
-    return {"x": (kept / len(doubt)).tolist(), "y": means.tolist()}
+def mean_by_coverage(outcomes: np.ndarray, uncertainty: np.ndarray) -> Curve:
+    """Averages the outcomes of the rows that are kept when the most uncertain are deferred."""
+    kept = np.unique(np.ceil(_KEPT_SHARES * len(uncertainty)).astype(int))
+    means = np.cumsum(outcomes[np.argsort(uncertainty)])[kept - 1] / kept
+    return {"x": (kept / len(uncertainty)).tolist(), "y": means.tolist()}
 
 
 def auroc(usual: np.ndarray, unusual: np.ndarray, floor: float = -np.inf) -> float:
@@ -146,8 +146,8 @@ def explained(metric: str) -> str:
     return " ".join(_entry(metric)[1:]).strip()
 
 
-def figure(value: float) -> str:
-    """Four significant digits or decimals, with no exponent for large values."""
+def format_number(value: float) -> str:
+    """Formats a number with four significant digits or decimals, and no exponent if it is large."""
     size = abs(value)
     return (
         f"{value:,.0f}" if size >= 1000 else f"{value:.4f}" if 1e-3 <= size < 1 else f"{value:.4g}"

@@ -10,7 +10,7 @@ import numpy as np
 
 
 def made(column: Mapping[str, Any], outputs: Mapping[str, Any]) -> np.ndarray:
-    """Gives a value for each row, which may be a whole map or list."""
+    """Returns a value for each row, which may be a whole map or list."""
     values, labels = outputs[column["output"] or column["name"]], np.array(column["labels"])
     labels = labels.astype(object) if labels.dtype.kind == "U" else labels
     if column["part"] is not None:

@@ -24,14 +24,14 @@ MAX_NAMED_CLASSES = 20
 
 
 def colours() -> list[Any]:
-    """Gives twenty colours, the ten strong ones first."""
+    """Returns twenty colours, the ten strong ones first."""
     from matplotlib import colormaps
 
     return [colormaps["tab20"](index) for index in (*range(0, 20, 2), *range(1, 20, 2))]
 
 
 def plain(text: str) -> str:
-    """Text that Matplotlib will neither read as mathematics nor hide from a legend."""
+    """Returns text that Matplotlib will neither read as mathematics nor hide from a legend."""
     return text.replace("$", r"\$").lstrip("_")
 
 
@@ -43,7 +43,7 @@ def blank_figure(**options: Any) -> Figure:
 
 
 def new_figure(title: str, x_label: str, y_label: str) -> tuple[Figure, Axes]:
-    """An empty figure in the project's style."""
+    """Returns an empty figure in the project's style."""
     figure = blank_figure(figsize=(6, 4), dpi=110)
     figure.subplots_adjust(left=0.14, right=0.97, bottom=0.12, top=0.91)
     axes = figure.add_subplot(title=title, xlabel=x_label, ylabel=y_label)
@@ -54,7 +54,7 @@ def new_figure(title: str, x_label: str, y_label: str) -> tuple[Figure, Axes]:
 
 
 def show_image(axes: Axes, image: np.ndarray, span: tuple[float, float]) -> None:
-    """In colour if it has three or four channels, and else their mean in grey."""
+    """Shows an image in colour if it has three or four channels, or else their mean in grey."""
     low, high = map(float, span)
     scaled = np.clip((image - low) / (high - low or 1), 0, 1)
     shown = scaled[..., :3] if image.shape[-1] in (3, 4) else scaled.mean(axis=-1)
@@ -74,7 +74,7 @@ CLASS_AXES = CurveAxes("confidence", "accuracy", "accuracy")
 
 
 def reliability_diagram(curves: Mapping[str, Curve], labels: CurveAxes, rows: str) -> Figure:
-    """Curves on the diagonal are calibrated; below it, overconfident."""
+    """Draws reliability curves. On the diagonal is calibrated, and below it overconfident."""
     figure, axes = new_figure(f"Reliability on {rows}", labels.claimed, labels.observed)
     axes.plot([0, 1], [0, 1], color="grey", linestyle=":", label="ideal")
     for name, curve in curves.items():
@@ -87,14 +87,14 @@ def reliability_diagram(curves: Mapping[str, Curve], labels: CurveAxes, rows: st
 
 
 def risk_coverage(curve: Curve, labels: CurveAxes) -> Figure:
-    """How much better the model does when it may defer its least certain rows."""
+    """Draws how much better the model does when it may defer its least certain rows."""
     figure, axes = new_figure("Deferring the least certain test rows", KEPT_AXIS, labels.quality)
     axes.plot(curve["x"], curve["y"])
     return figure
 
 
 def calibration_figures(curves: Mapping[str, Any], labels: CurveAxes) -> dict[str, Figure]:
-    """The two figures of a run's curves on test rows."""
+    """Draws the two figures of a run's curves on test rows."""
     return {
         "reliability": reliability_diagram(curves["reliability"], labels, "test rows"),
         "risk_coverage": risk_coverage(curves["deferral"], labels),
@@ -128,7 +128,10 @@ _MAX_COLUMNS = 6
 
 
 def image_grid(title: str, images: np.ndarray, span: tuple[float, float]) -> Figure:
-    """`images` is `(rows, columns, height, width, channels)`, `span` from black to white."""
+    """Draws `images`, `(rows, columns, height, width, channels)`.
+
+    `span` is black's and white's value.
+    """
     rows, columns, height, width, _ = images.shape
     figure = blank_figure(figsize=(8, 0.5 + 8 * rows * height / (columns * width)))
     figure.suptitle(title)
@@ -142,7 +145,7 @@ def image_grid(title: str, images: np.ndarray, span: tuple[float, float]) -> Fig
 
 
 def latent_space(z: np.ndarray, labels: np.ndarray | None) -> Figure:
-    """Posterior means, in the plane in which they vary most."""
+    """Draws posterior means, in the plane in which they vary most."""
     centred = z - z.mean(axis=0)
     plane = np.linalg.svd(centred, full_matrices=False)[2][:2]
     points = np.pad(centred @ plane.T, ((0, 0), (0, 2 - len(plane))))
@@ -160,7 +163,10 @@ def latent_space(z: np.ndarray, labels: np.ndarray | None) -> Figure:
 
 
 def anomalies(scores: Columns, threshold: float | None) -> Figure:
-    """A histogram for each set of rows. The legend counts the scores that are off the scale."""
+    """Draws a histogram for each set of rows.
+
+    The legend counts the scores that are off the scale.
+    """
     figure, axes = new_figure("Anomaly scores", "anomaly score, nats", "share of rows")
     every = np.concatenate(list(scores.values()), dtype="float64")
     low, high = np.quantile(every[np.isfinite(every)], [0, 0.99])
@@ -177,7 +183,7 @@ def anomalies(scores: Columns, threshold: float | None) -> Figure:
 
 
 def reconstructed_columns(real: Columns, rebuilt: Columns) -> Figure:
-    """The first few columns' reconstructions against their true values."""
+    """Draws the first few columns' reconstructions against their true values."""
     figure = blank_figure(figsize=(9, 5.5), layout="constrained")
     for name, axes in _panels(figure, "Reconstructed values (up) against true ones", real):
         axes.scatter(real[name], rebuilt[name], s=6, alpha=0.5, linewidths=0)
@@ -187,7 +193,7 @@ def reconstructed_columns(real: Columns, rebuilt: Columns) -> Figure:
 
 
 def generated_columns(real: Columns, generated: Columns) -> Figure:
-    """The first few columns' histograms."""
+    """Draws the first few columns' histograms."""
     figure = blank_figure(figsize=(9, 5.5), layout="constrained")
     for name, axes in _panels(figure, "Real rows, and rows decoded from the prior", real):
         both = [real[name][np.isfinite(real[name])], generated[name]]
@@ -235,7 +241,7 @@ _MAX_LAYERS, _MAX_GATES = 12, 40
 
 
 def rates_over_time(history: Mapping[str, Sequence[tuple[float, float, float]]]) -> Figure:
-    """`history` has, for each layer, rows of (epochs done, mean rate, spread of rates)."""
+    """Draws each layer's rates. `history` has rows of (epochs done, mean rate, std of rates)."""
     figure, axes = new_figure("Dropout rates (mean and spread over units)", "epoch", "rate")
     for layer, rows in list(history.items())[:_MAX_LAYERS]:
         epochs, mean, spread = np.transpose(rows)
@@ -247,7 +253,7 @@ def rates_over_time(history: Mapping[str, Sequence[tuple[float, float, float]]])
 
 
 def rate_histograms(rates: Mapping[str, np.ndarray]) -> Figure:
-    """Each layer's final rates."""
+    """Draws each layer's final rates."""
     figure, axes = new_figure("Dropout rates after training", "rate", "share of the layer's units")
     shown = list(rates.items())[:_MAX_LAYERS]
     edges = np.linspace(0, 1.1 * max(rate.max() for _, rate in shown) + 1e-3, 61)
@@ -259,7 +265,7 @@ def rate_histograms(rates: Mapping[str, np.ndarray]) -> Figure:
 
 
 def units_over_time(history: Mapping[str, Mapping[int, float]]) -> Figure:
-    """`history` has, for each layer, its units left after each count of epochs."""
+    """Draws the units that each layer has left. `history` maps epochs done to units."""
     figure, axes = new_figure("Units left during the search", "epoch", "share of the layer's units")
     for layer, units in list(history.items())[:_MAX_LAYERS]:
         epochs, counts = np.transpose(sorted(units.items()))
@@ -271,7 +277,7 @@ def units_over_time(history: Mapping[str, Mapping[int, float]]) -> Figure:
 
 
 def item_rates(users: np.ndarray, rates: np.ndarray) -> Figure:
-    """Each item's dropout rate against its number of users."""
+    """Draws each item's dropout rate against its number of users."""
     figure, axes = new_figure("Dropout rates by popularity", "users of the item", "rate")
     axes.scatter(np.maximum(users, 1), rates, s=6, alpha=0.4, linewidths=0)
     axes.set(xscale="log", ylim=(0, 1))
@@ -292,7 +298,7 @@ def column_gates(gates: Mapping[str, float]) -> Figure:
 
 
 def segmentations(x: np.ndarray, y: np.ndarray, maps: PixelMaps, names: Sequence[str]) -> Figure:
-    """A row for each image. Unlabelled pixels are black."""
+    """Draws each image with its mask, prediction and uncertainty. Unlabelled pixels are black."""
     from matplotlib.colors import ListedColormap
     from matplotlib.patches import Patch
 

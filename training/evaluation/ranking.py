@@ -14,7 +14,7 @@ Scorer = Callable[[csr_array], np.ndarray]  # from users' shown items to a score
 
 
 def hide_items(x: csr_array, seed: int) -> tuple[csr_array, csr_array]:
-    """The items shown and those hidden, for each user with at least two."""
+    """Returns the items shown and those hidden, for each user with at least two."""
     x = x[np.diff(x.indptr) >= 2].sorted_indices()
     counts = np.diff(x.indptr)
     users = np.repeat(np.arange(len(counts)), counts)
@@ -32,7 +32,7 @@ def hide_items(x: csr_array, seed: int) -> tuple[csr_array, csr_array]:
 def user_metrics(
     scorer: Scorer, shown: csr_array, hidden: csr_array, probabilities: bool = False
 ) -> dict[str, np.ndarray]:
-    """Each user's Recall@20, Recall@50 and NDCG@100, as Liang et al. (2018) define them.
+    """Returns each user's Recall@20, Recall@50 and NDCG@100, as Liang et al. (2018) define them.
 
     If scores are `probabilities`, also `nll`: of a hidden item, among those not shown.
     """
@@ -46,7 +46,7 @@ def user_metrics(
 
 
 def means(by_user: dict[str, np.ndarray]) -> dict[str, float]:
-    """Over users."""
+    """Averages each metric over the users."""
     return {name: float(values.mean()) for name, values in by_user.items()}
 
 
@@ -72,7 +72,10 @@ _MAX_EASE_SIDE, _MAX_EASE_CELLS = 6_000, 200_000_000
 
 
 def baseline_scorers(x: csr_array, validation: tuple[csr_array, csr_array]) -> dict[str, Scorer]:
-    """Fitted to the users `x`. EASE is tuned on `validation`, and left out if `x` is too large."""
+    """Fits popularity and EASE to the users `x`.
+
+    EASE is tuned on `validation`, and left out if `x` is too large.
+    """
     counts = x.sum(axis=0)
     scorers: dict[str, Scorer] = {"popularity": lambda shown: np.tile(counts, (shown.shape[0], 1))}
     side = min(x.shape)
@@ -85,7 +88,7 @@ def baseline_scorers(x: csr_array, validation: tuple[csr_array, csr_array]) -> d
 
 
 def ease(x: csr_array) -> Callable[[float], Scorer]:
-    """EASE for any L2 penalty, from one decomposition of the smaller of `x`'s two Gram matrices.
+    """Returns a function that fits EASE for any L2 penalty, from one eigendecomposition.
 
     Its weights are `I - P / diag(P)`, where `P = (x'x + penalty I)^-1`. With `x'x = A A'` and
     `A'A = diag(e)`, `penalty * P = I - A diag(1 / (e + penalty)) A'`.

@@ -48,7 +48,7 @@ def uncertainty_metrics(y: np.ndarray, prediction: RegressionPrediction) -> dict
 
 
 def losses(y: np.ndarray, means: np.ndarray) -> np.ndarray:
-    """Gives each row's squared error."""
+    """Returns each row's squared error."""
     return np.square(means.astype("float64").reshape(y.shape) - y)
 
 
@@ -58,7 +58,7 @@ def error_of(mean_loss: np.ndarray) -> np.ndarray:
 
 
 def covered(y: np.ndarray, prediction: RegressionPrediction, level: float) -> np.ndarray:
-    """Says whether each row's interval holds its target."""
+    """Returns whether each row's interval holds its target."""
     lower, upper = prediction.interval(level)
     return (lower <= y) & (y <= upper)
 
@@ -70,7 +70,7 @@ def reliability_curve(y: np.ndarray, prediction: RegressionPrediction) -> Curve:
 
 
 def risk_coverage_curve(y: np.ndarray, prediction: RegressionPrediction) -> Curve:
-    """Gives the RMSE on the rows that are kept when the least certain are deferred."""
+    """Returns the RMSE on the rows that are kept when the least certain are deferred."""
     curve = mean_by_coverage(np.square(prediction.mean - y), prediction.std)
     return curve | {"y": np.sqrt(curve["y"]).tolist()}
 
@@ -87,7 +87,7 @@ def detection_metrics(usual: RegressionPrediction, other: RegressionPrediction) 
 def point_metrics(
     y: np.ndarray, prediction: RegressionPrediction, weights: Weights = None
 ) -> dict[str, float]:
-    """The metrics that are cheap enough for every epoch."""
+    """Returns the metrics that are cheap enough for every epoch."""
     mixture = components_of(prediction)
     standardised = mixture.target.standardise_array(y)
     nlls = mixture_nlls(mixture.family, standardised, mixture.locations, mixture.scales)
@@ -105,14 +105,14 @@ def error_metrics(y: np.ndarray, means: np.ndarray, weights: Weights) -> dict[st
 
 
 def probability_below(y: np.ndarray, prediction: RegressionPrediction) -> np.ndarray:
-    """The mixture's CDF at each target. It is uniform if the model is calibrated."""
+    """Returns the mixture's CDF at each target. It is uniform if the model is calibrated."""
     mixture = components_of(prediction)
     standardised = mixture.target.standardise_array(y)[..., None]
     return mixture.family.cdf(standardised, mixture.locations, mixture.scales).mean(axis=-1)
 
 
 def crps(y: np.ndarray, prediction: RegressionPrediction, weights: Weights = None) -> float:
-    """`E|X - y| - E|X - X'| / 2`, over points that stand for the mixture's components.
+    """Estimates the CRPS, `E|X - y| - E|X - X'| / 2`, from points in each mixture component.
 
     The closed form takes time quadratic in the components, and has none for a log target.
     """

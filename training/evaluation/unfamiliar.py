@@ -18,7 +18,7 @@ _SIGNIFICANCE = 0.001
 
 
 class Tally:
-    """How many rows were judged and flagged so far, and for which columns."""
+    """Counts the rows that were scored and flagged as unfamiliar so far, in all and by column."""
 
     def __init__(self, model: Predictor) -> None:
         self.usual_share = model.novelty.share if model.novelty else 0.0
@@ -27,14 +27,14 @@ class Tally:
         self.rows = self.flagged = 0
         self.by_column = Counter[str]()
 
-    def add(self, judged: Familiarity) -> None:
+    def add(self, familiarity: Familiarity) -> None:
         """Counts more rows."""
-        if judged.unfamiliar is not None:
-            self.rows += len(judged.unfamiliar)
-            self.flagged += int(judged.unfamiliar.sum())
-        if judged._blamed is not None:
+        if familiarity.unfamiliar is not None:
+            self.rows += len(familiarity.unfamiliar)
+            self.flagged += int(familiarity.unfamiliar.sum())
+        if familiarity._blamed is not None:
             self.by_column += Counter(
-                dict(zip(self._names, judged._blamed.sum(0).tolist(), strict=True))
+                dict(zip(self._names, familiarity._blamed.sum(0).tolist(), strict=True))
             )
 
     @property
@@ -44,7 +44,7 @@ class Tally:
         return bool(bdtrc(self.flagged - 1, self.rows, tolerated) < _SIGNIFICANCE)
 
     def summary(self) -> list[str]:
-        """Says it in a sentence or two, or not at all for a model with no threshold."""
+        """Returns the counts in words, or nothing for a model with no threshold."""
         if not self.rows:
             return []
         text = (
@@ -58,25 +58,29 @@ class Tally:
         return [text]
 
     def to_json(self) -> dict[str, Any]:
-        """Gives the counts for `--json`."""
+        """Returns the counts for `--json`."""
         return {"unfamiliar_rows": self.flagged, "unfamiliar_columns": dict(self.by_column)}
 
 
-def novelty_columns(judged: Familiarity) -> dict[str, np.ndarray]:
-    """Gives the outputs that the model has, of those that tell of novelty."""
-    return {name: values for name in _OUTPUTS if (values := getattr(judged, name)) is not None}
+def novelty_columns(familiarity: Familiarity) -> dict[str, np.ndarray]:
+    """Returns the novelty columns that a prediction has."""
+    return {name: values for name in _OUTPUTS if (values := getattr(familiarity, name)) is not None}
 
 
 def novelty_names(model: Predictor) -> list[str]:
-    """Names those outputs."""
+    """Returns the names of the model's novelty outputs."""
     if model.novelty is None:
         return []
     return list(_OUTPUTS if model.novelty.columns else _OUTPUTS[:2])
 
 
-def flagged_share(judged: Familiarity) -> dict[str, float]:
-    """Gives the metric `unfamiliar`."""
-    return {} if judged.unfamiliar is None else {"unfamiliar": float(judged.unfamiliar.mean())}
+def flagged_share(familiarity: Familiarity) -> dict[str, float]:
+    """Returns the metric `unfamiliar`."""
+    return (
+        {}
+        if familiarity.unfamiliar is None
+        else {"unfamiliar": float(familiarity.unfamiliar.mean())}
+    )
 
 
 def novelty_detection(usual: Familiarity, other: Familiarity) -> dict[str, float]:

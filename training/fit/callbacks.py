@@ -1,4 +1,4 @@
-"""What a network's held-out rows do while it trains: teach its gates, and score its epochs.
+"""Callbacks that use a network's held-out rows to train its gates and to score its epochs.
 
 Both go by the NLL at the best temperature. Calibration will mend mere overconfidence, so that must
 neither close a gate nor end the fit.
@@ -33,7 +33,7 @@ _DECAYS = np.array([[0.9], [0.99]], "float32")  # of Adam's two moments
 
 
 class HeldOutCallback(keras.callbacks.Callback):
-    """Serves all members in turn, so that what it computes is traced only once."""
+    """Base class for callbacks that all members share, so that they are traced only once."""
 
     takes_blocks = True
 
@@ -55,7 +55,7 @@ class CalibratedScore(HeldOutCallback):
 
     @staticmethod
     def tie(fold: Fold) -> float:
-        """Says how far two epochs' scores may differ by chance alone."""
+        """Returns how far two epochs' scores may differ by chance alone."""
         return _TIE / math.sqrt(len(fold.validation))
 
     def __init__(self, model: BayesianModel) -> None:
@@ -126,7 +126,7 @@ class GateTraining(HeldOutCallback):
 
 
 def calibrated_nll(model: BayesianModel, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
-    """Gives the unmasked network's mean NLL, at the temperature that makes it lowest."""
+    """Returns the unmasked network's mean NLL, at the temperature that makes it lowest."""
     outputs, likelihood = tree.flatten(unmasked_pass(model._runner, x).outputs), model.likelihood
     return sum(map(_at_best_temperature, likelihood.parts(), likelihood.split(y), outputs))
 

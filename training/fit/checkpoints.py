@@ -126,15 +126,15 @@ class Checkpoint(keras.callbacks.TerminateOnNaN):
         if not all(np.isfinite(weight).all() for weight in weights):
             raise self._diverged("some weights became nan")
         if score is not None:
-            state |= self._judged(score, weights)
+            state |= self._best_epoch_state(score, weights)
         self._remembered = time.monotonic()
         state["seconds"] = self.earlier_seconds + self._remembered - self._began
         self._state, self._is_saved = self._state | state, False
         if self._remembered >= self._next_save:
             self.save()
 
-    def _judged(self, score: float, weights: list[np.ndarray]) -> dict[str, Any]:
-        """Gives what an epoch's score changes in the state."""
+    def _best_epoch_state(self, score: float, weights: list[np.ndarray]) -> dict[str, Any]:
+        """Returns what an epoch's score changes in the state."""
         kept = {f"best_{index}": weight for index, weight in enumerate(weights)}
         if "best" not in self._state or score < self._state["best"]:
             return kept | {"best": score, "epochs_since_best": 0}

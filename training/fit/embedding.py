@@ -23,7 +23,7 @@ _USUAL_SIZE = (224, 224)
 def open_backbone(
     source: Path | str, shape: tuple[int, ...], side: int | None
 ) -> tuple[keras.Model, str]:
-    """Gives the feature extractor for images of that shape, and a note on how it prepares them.
+    """Returns the feature extractor for images of that shape, and a note on how it prepares them.
 
     `side` overrules the size of a backbone that takes any.
     """
@@ -71,10 +71,10 @@ def _open_preset(preset: str) -> tuple[keras.Model, Preparation]:
 
 def _from_processor(file: Path) -> Preparation:
     """Reads what a Transformers model says of its images."""
-    said = _read(file)
-    if "image_mean" not in said:
+    processor = _read(file)
+    if "image_mean" not in processor:
         return Preparation(_USUAL_SIZE)
-    mean, std = np.array(said["image_mean"]), np.array(said["image_std"])
+    mean, std = np.array(processor["image_mean"]), np.array(processor["image_std"])
     return Preparation(_USUAL_SIZE, (1 / (255 * std)).tolist(), (-mean / std).tolist())
 
 
@@ -112,10 +112,10 @@ def _embedded(
     spec = tf.TensorSpec(extractor.input_shape)
     embed = tf.function(lambda x: extractor(x, training=False), [spec], autograph=False)
     features = [np.empty((len(x), extractor.output_shape[-1]), "float32") for x in parts]
-    for images, own in zip(parts, features, strict=True):
+    for images, embedded in zip(parts, features, strict=True):
         for start in range(0, len(images), _BATCH_ROWS):
             batch = images[start : start + _BATCH_ROWS].astype("float32")
-            own[start : start + _BATCH_ROWS] = embed(np.reshape(batch, (*batch.shape[:3], -1)))
+            embedded[start : start + _BATCH_ROWS] = embed(np.reshape(batch, (*batch.shape[:3], -1)))
             advance(len(batch))
     if not all(np.isfinite(each).all() for each in features):
         raise UserError("The backbone gives NaN for some of these images. Choose another.")

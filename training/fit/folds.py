@@ -17,7 +17,7 @@ _GATING_SHARE = 0.6  # of the validation rows that no second member holds out
 
 
 def make_folds(rows: Rows, task: Task, config: RunConfig) -> list[Fold]:
-    """Gives a fold for each member, or fewer if the rows come in few groups."""
+    """Returns a fold for each member, or fewer if the rows come in few groups."""
     is_single = (config.folds or 1) == 1
     folds = _single_fold(rows, task, config.seed) if is_single else _folds(rows, task, config)
     if not config.gates:
@@ -28,7 +28,7 @@ def make_folds(rows: Rows, task: Task, config: RunConfig) -> list[Fold]:
 
 
 def _with_gating_rows(fold: Fold, rows: Rows, is_shared: np.ndarray, seed: int) -> Fold:
-    """Gives the gates some of the validation rows, on which nothing is then calibrated."""
+    """Returns the gates some of the validation rows, on which nothing is then calibrated."""
     free = fold.validation[~is_shared[fold.validation]]
     gating = free[_divide(replace(rows[free], ordered=False), _GATING_SHARE, seed)[1]]
     validation, conformal = (np.setdiff1d(x, gating) for x in (fold.validation, fold.conformal))
@@ -64,7 +64,7 @@ def _folds(rows: Rows, task: Task, config: RunConfig) -> list[Fold]:
 
 
 def _divide(rows: Rows, share: float, seed: int) -> splits.Split:
-    """Like `hold_out`, but a single group of rows is kept whole."""
+    """Works as `hold_out`, but holds nothing out of rows that form a single group."""
     if len(rows) < 2 or (rows.groups is not None and np.ptp(rows.groups) == 0):
         return np.arange(len(rows)), np.arange(0)
     return splits.hold_out(rows, share, seed, stratify=False)

@@ -61,7 +61,7 @@ _BLOCK_VALUES = 2**22
 def training_batches(
     rows: TrainingRows, config: RunConfig, member: int, first_step: int = 0
 ) -> tf.data.Dataset:
-    """Endless full batches, from one shuffled pass over the member's rows after another."""
+    """Returns endless full batches, from one shuffled pass over the member's rows after another."""
     chosen, size = rows.folds[member].fit, config.batch_size or 1
     seed = int(np.random.SeedSequence((config.seed, member)).generate_state(1)[0])
     if rows.stream:
@@ -77,7 +77,7 @@ def training_batches(
 
 
 def validation_batches(rows: TrainingRows, fold: Fold) -> tf.data.Dataset:
-    """The fold's validation rows, in order. Those with more weight come more often."""
+    """Returns the fold's validation rows in order, repeated in proportion to their weights."""
     chosen = rows.raw.by_weight(fold.validation)
     size = np.clip(_BLOCK_VALUES // 4 // _row_values(rows), 1, _MAX_VALIDATION_ROWS)
     positions = tf.data.Dataset.range(len(chosen)).batch(size)
@@ -89,7 +89,7 @@ def _row_values(rows: TrainingRows) -> int:
 
 
 def _target_type(rows: TrainingRows) -> str:
-    """Values stay in float64 until the likelihood has taken off any large offset."""
+    """Returns float64 for values, which need it until the likelihood removes any large offset."""
     return "float64" if rows.raw.y.dtype == "float64" else "float32"
 
 
@@ -103,7 +103,7 @@ def _shuffled(count: int, seed: int) -> tf.data.Dataset:
 
 
 def _fetch(rows: TrainingRows, chosen: np.ndarray, weights: np.ndarray | None = None) -> Any:
-    """From positions among `chosen` to `(x, y)` and any weights. Sparse rows become dense here."""
+    """Returns a function from positions in `chosen` to dense `(x, y)` and any weights."""
     x = rows.features[chosen]
     others = [tf.constant(rows.raw.y[chosen].astype(_target_type(rows)))]
     if weights is not None:  # with a mean of 1, they leave the KL term its share
@@ -150,7 +150,7 @@ def _streamed(rows: TrainingRows, chosen: np.ndarray, seed: int) -> tf.data.Data
 
 
 def _untuned(batches: tf.data.Dataset) -> tf.data.Dataset:
-    """Without tf.data's tuning thread, which takes longer to stop than a small epoch to run."""
+    """Turns off tf.data's tuning thread, which takes longer to stop than a small epoch to run."""
     options = tf.data.Options()
     options.autotune.enabled = False
     return batches.with_options(options)

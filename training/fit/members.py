@@ -47,7 +47,7 @@ _WEIGHTS_OF_A_STEP = 150_000  # a larger network's step counts as several
 def compile_network(
     model: BayesianModel, config: RunConfig, steps: int, members: int, metrics: Sequence[Any]
 ) -> None:
-    """With a learning rate that falls along a cosine to zero over `steps`."""
+    """Compiles a network, with a learning rate that falls along a cosine to zero over `steps`."""
     schedule = keras.optimizers.schedules.CosineDecay(config.learning_rate, steps)
     # A shrinking Gaussian noise makes gradients grow without bound, and plain SGD has nothing to
     # damp the rates' gain.
@@ -67,7 +67,7 @@ def compile_network(
 
 
 class FoldTrainer:
-    """Compiles `network`, which then takes each member's weights, trains, and gives them back.
+    """Compiles `network`, which then takes each member's weights, trains, and returns them back.
 
     Args:
         first_epoch: The number that logs give the first of the plan's epochs.
@@ -145,7 +145,7 @@ class Pruner:
     def pruned(
         self, member: BayesianModel, number: int, callbacks: list[Any], checkpoint: Checkpoint
     ) -> tuple[BayesianModel, BayesianModel]:
-        """Gives the small network, and a copy of it."""
+        """Returns the small network, and a copy of it."""
         search = self._search(member)
         try:
             self._trainer.train(search, number, [_UnitsLeft(), *callbacks], checkpoint)
@@ -175,7 +175,10 @@ Fitted = tuple[list[BayesianModel], BayesianModel]  # the members, and a network
 
 
 def make_checkpoints(plan: Plan, folder: Path | None = None) -> list[Checkpoint]:
-    """One for each member, and then for each one's search. Without a folder, they write nothing."""
+    """Returns a checkpoint for each member, and then for each one's pruning search.
+
+    Without a folder, they write nothing.
+    """
     monitor = CalibratedScore.monitor if plan.scores_calibrated else plan.task.monitor
     best = (monitor if plan.config.keep_best else None, plan.config.patience or 0)
     members, searches = [], []

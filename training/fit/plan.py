@@ -32,7 +32,10 @@ STEP_MULTIPLE, _MIN_STEPS, _MIN_LIGHT_STEPS = 32, 10, 96  # in an epoch
 
 @dataclass(frozen=True)
 class Plan:
-    """`config` has its defaults filled in, and `unused` says why some settings have no effect."""
+    """A run that is ready to train.
+
+    `config` has its defaults filled in, and `unused` says why some settings have no effect.
+    """
 
     config: RunConfig
     unused: dict[str, str]

@@ -58,7 +58,7 @@ def check_same_data(run: Run, dataset: Dataset) -> None:
 
 
 def _is_same_file(stored: str, given: str) -> bool:
-    """Says whether two paths name one file. Away from its machine, a run knows only the name."""
+    """Returns whether two paths name one file. Away from its machine, a run knows only the name."""
     old, new = Path(stored).expanduser(), Path(given).expanduser()
     return new.exists() and (old.samefile(new) if old.exists() else old.name == new.name)
 

@@ -26,7 +26,7 @@ _log = logging.getLogger(__name__)
 
 
 def locate(name: str) -> Path | str:
-    """Gives a `.keras` file, a preset's folder, or a name that keras-hub fetches itself."""
+    """Returns a `.keras` file, a preset's folder, or a name that keras-hub fetches itself."""
     path = Path(name).expanduser()
     if path.is_file() and path.suffix.lower() == ".keras":
         return path
@@ -47,7 +47,7 @@ def locate(name: str) -> Path | str:
 
 
 def _downloaded(repository: str) -> Path:
-    """A copy in Hugging Face's cache needs no network."""
+    """Returns the folder of a Hugging Face model, which it downloads unless it is cached."""
     import huggingface_hub as hub
 
     unknown = UserError(
@@ -75,7 +75,7 @@ def _downloaded(repository: str) -> Path:
 
 
 def _has_weights(folder: Path) -> bool:
-    """A model in several parts has an index, and is always checked against the hub."""
+    """Returns whether a folder has the weights in one file. Sharded ones are checked online."""
     return any((folder / name).exists() for name in ("model.safetensors", "model.weights.h5"))
 
 
@@ -122,7 +122,7 @@ def check_data(config: RunConfig, dataset: Dataset) -> None:
 
 
 def defaults(config: RunConfig, dataset: Dataset) -> Settings:
-    """A frozen backbone's features get an ensemble, and a fine-tuned one a single output layer."""
+    """Returns an ensemble's settings for a frozen backbone, or one output layer's to fine-tune."""
     if not config.backbone:
         raise UserError("--model backbone needs --backbone, which names the pretrained network.")
     chosen: Settings = dict(_SHARED)
@@ -139,7 +139,7 @@ def defaults(config: RunConfig, dataset: Dataset) -> Settings:
 
 
 def builder(config: RunConfig, dataset: Dataset, setup: Setup) -> Builder:
-    """An MLP of the features, or of the backbone itself if that trains too."""
+    """Builds an MLP on the features, or on the backbone itself if that is fine-tuned."""
     from keras_lbd.models.engine.entropy_control import ON_FEATURES, set_course
     from keras_lbd.models.zoo.pretrained import fine_tunable, unpacked
 

@@ -91,7 +91,7 @@ _MAX_PARAMETERS = 500_000_000
 
 
 def autoencoder_options(config: RunConfig, setup: Setup) -> Settings:
-    """Gives the arguments of the VAE's and the recommender's functions."""
+    """Returns the arguments of the VAE's and the recommender's functions."""
     if config.entropy_weight == "auto":
         raise UserError(f"The {config.model} needs a number for --entropy-weight, not auto.")
     half = [int(np.prod(setup.shape)), *(config.hidden or ())]
@@ -131,12 +131,12 @@ def unsuited(config: RunConfig, dataset: Dataset, wanted: str) -> UserError:
 
 
 def epochs_for(rows_seen: int, dataset: Dataset, least: int, most: int) -> int:
-    """As many passes as show the network about `rows_seen` rows in all."""
+    """Returns the number of epochs that shows the network about `rows_seen` rows in all."""
     return int(np.clip(round(rows_seen / dataset.training_rows), least, most))
 
 
 def array_scaling(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A mean and standard deviation for each feature, or one pair for pixels.
+    """Returns a mean and standard deviation for each feature, or one pair for pixels.
 
     Scaling pixels one by one would blow up those that are nearly always blank.
     """
@@ -149,5 +149,5 @@ def array_scaling(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _share_a_range(x: np.ndarray) -> bool:
-    """Whether the features look like flattened pixels: many, and mostly of one range."""
+    """Returns whether the features look like flattened pixels: many, and mostly of one range."""
     return x.shape[1] >= 64 and x.min() >= 0 and np.median(x.max(axis=0)) >= 0.9 * x.max()

@@ -1,4 +1,4 @@
-"""`--model convnet`."""
+"""The recipe of `--model convnet`, a small convolutional classifier."""
 
 from functools import partial
 
@@ -22,7 +22,7 @@ _FEW_IMAGES = 10_000
 
 
 def defaults(config: RunConfig, dataset: Dataset) -> Settings:
-    """Sized so that CIFAR-10 trains in a quarter of an hour on two cores."""
+    """Returns settings with which CIFAR-10 trains in a quarter of an hour on two cores."""
     check_images(config, dataset)
     return {
         "hidden": (32, 64, 128),
@@ -39,7 +39,7 @@ def defaults(config: RunConfig, dataset: Dataset) -> Settings:
 
 
 def builder(config: RunConfig, dataset: Dataset, setup: Setup) -> Builder:
-    """It standardises pixels itself."""
+    """Builds a convnet that standardises its pixels itself."""
     from keras_lbd.models import convnet
     from keras_lbd.models.engine.entropy_control import ON_FEW_PHOTOGRAPHS, set_course
 

@@ -1,4 +1,4 @@
-"""`--model mlp`."""
+"""The recipe of `--model mlp`, for tables, arrays and small images."""
 
 import math
 from typing import Any
@@ -48,7 +48,7 @@ _PRUNED_IMAGE = {"learning_rate": 6e-3, "weight_decay": 0.05, "epochs": 40}
 
 
 def defaults(config: RunConfig, dataset: Dataset) -> Settings:
-    """They depend on the data's size and shape."""
+    """Returns settings that suit the data's size and shape."""
     rows = dataset.training_rows
     is_small = rows <= _MAX_ENSEMBLE_ROWS["table" if dataset.is_table else "array"]
     chosen: Settings = {
@@ -75,7 +75,7 @@ def defaults(config: RunConfig, dataset: Dataset) -> Settings:
 
 
 def builder(config: RunConfig, dataset: Dataset, setup: Setup) -> Builder:
-    """A classifier, a regressor, or one network with an output for each target."""
+    """Builds a classifier, a regressor, or one network with an output for each target."""
     from keras_lbd.models import mlp_classifier, mlp_regressor
     from keras_lbd.models.engine.entropy_control import EntropyControlConfig, set_course
     from keras_lbd.models.zoo.mlp import mlp_for_targets
@@ -85,7 +85,7 @@ def builder(config: RunConfig, dataset: Dataset, setup: Setup) -> Builder:
     if dataset.is_array:
         options["standardise"] = array_scaling(setup.features)
 
-    def for_several() -> Any:
+    def build_multi_output() -> Any:
         targets = {
             name: len(classes) or _likelihood(config, numbers[name])
             for name, classes in dataset.spec.targets.items()
@@ -93,7 +93,7 @@ def builder(config: RunConfig, dataset: Dataset, setup: Setup) -> Builder:
         return mlp_for_targets(setup.shape, targets, **options)
 
     if dataset.spec.targets:
-        return for_several
+        return build_multi_output
     if numbers:
         y = dataset.train.y
         return lambda: mlp_regressor(setup.shape, likelihood=_likelihood(config, y), **options)

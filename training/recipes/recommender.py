@@ -1,4 +1,4 @@
-"""`--model recommender`."""
+"""The recipe of `--model recommender`, a VAE of each user's items."""
 
 from keras_lbd.training.config.fields import Network
 from keras_lbd.training.config.run_config import RunConfig
@@ -14,7 +14,10 @@ from keras_lbd.training.recipes.base import (
 
 
 def defaults(config: RunConfig, dataset: Dataset) -> Settings:
-    """The network of Liang et al. (2018), and the masks and beta of Boluki et al. (2020)."""
+    """Returns the network of Liang et al.
+
+    (2018), with the masks and beta of Boluki et al. (2020).
+    """
     return {
         "hidden": (600,),
         "activation": "tanh",
@@ -32,7 +35,7 @@ def defaults(config: RunConfig, dataset: Dataset) -> Settings:
 
 
 def builder(config: RunConfig, dataset: Dataset, setup: Setup) -> Builder:
-    """One input, output and dropout rate for each item."""
+    """Builds a network with one input, output and dropout rate for each item."""
     from keras_lbd.models import recommender
 
     options = autoencoder_options(config, setup)

@@ -1,4 +1,4 @@
-"""`--model segmenter`."""
+"""The recipe of `--model segmenter`, a small U-Net."""
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from keras_lbd.training.recipes.base import (
 
 
 def defaults(config: RunConfig, dataset: Dataset) -> Settings:
-    """Sized for a few hundred small images on two cores."""
+    """Returns settings for a few hundred small images on two cores."""
     check_images(config, dataset)
     return {
         "hidden": (16, 32, 64, 96),
@@ -33,7 +33,7 @@ def defaults(config: RunConfig, dataset: Dataset) -> Settings:
 
 
 def builder(config: RunConfig, dataset: Dataset, setup: Setup) -> Builder:
-    """The data set marks unlabelled pixels with -1."""
+    """Builds a U-Net that ignores the label -1, which the data set gives unlabelled pixels."""
     from keras_lbd.models import segmenter
 
     check_weights(np.repeat(config.hidden or (), 4).tolist(), per_pair=9)

@@ -1,4 +1,4 @@
-"""`--model vae`."""
+"""The recipe of `--model vae`, a density model of images or tables."""
 
 import math
 
@@ -23,7 +23,7 @@ _WIDE = {"hidden": (512, 512), "learning_rate": 3e-3, "beta_2": 0.95, "entropy_w
 
 
 def defaults(config: RunConfig, dataset: Dataset) -> Settings:
-    """Pixels that are mostly on or off get the Bernoulli likelihood, and all else the Gaussian."""
+    """Returns settings, with a Bernoulli likelihood for nearly binary pixels or else a Gaussian."""
     rows = dataset.training_rows
     _check_likelihood(config, dataset)
     chosen = {
@@ -56,7 +56,7 @@ def defaults(config: RunConfig, dataset: Dataset) -> Settings:
 
 
 def builder(config: RunConfig, dataset: Dataset, setup: Setup) -> Builder:
-    """A table's categories and flags are Bernoulli, and its numbers Gaussian."""
+    """Builds a VAE. A table's categories and flags are Bernoulli, and its numbers Gaussian."""
     from keras_lbd.models import vae
     from keras_lbd.models.likelihoods.bernoulli import Pixels
     from keras_lbd.models.likelihoods.measurements import Measurements
@@ -85,7 +85,7 @@ def _check_likelihood(config: RunConfig, dataset: Dataset) -> None:
 
 
 def _max_value(x: np.ndarray) -> float:
-    """The value of white: 1, 255 or, for other scales, the highest that was seen."""
+    """Returns the value of white: 1, 255 or, for other scales, the highest that was seen."""
     highest = float(x.max())
     return 1.0 if highest <= 1 else 255.0 if 127 < highest <= 255 else highest
 

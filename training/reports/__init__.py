@@ -1,1 +1,1 @@
-"""What is written for people to read: web pages, and descriptions in MLflow."""
+"""A run's result, its model card, and the templates of the HTML pages."""

@@ -10,7 +10,7 @@ import numpy as np
 from keras_lbd.training import pages
 from keras_lbd.training.config.run_config import RunConfig, logged_path, with_logged_paths
 from keras_lbd.training.data.dataset import TEST_TAG, TRAINING_TAG, Dataset
-from keras_lbd.training.evaluation.metrics import explained, figure, in_words
+from keras_lbd.training.evaluation.metrics import explained, format_number, in_words
 from keras_lbd.training.reports.result import RunResult
 from keras_lbd.training.tasks import fitted_scales
 from keras_lbd.training.tracking import store
@@ -71,10 +71,14 @@ def data_inputs(
 
 
 def run_description(result: RunResult) -> str:
-    """Gives Markdown with the result and the next commands."""
+    """Returns Markdown with the result and the next commands."""
     results = _results(result)
     rows = [
-        [name, in_words(name), *(figure(x[name]) if name in x else "" for x in results.values())]
+        [
+            name,
+            in_words(name),
+            *(format_number(x[name]) if name in x else "" for x in results.values()),
+        ]
         for name in result.summary_metrics
     ]
     parts = [
@@ -88,9 +92,9 @@ def run_description(result: RunResult) -> str:
 
 
 def model_card(
-    result: RunResult, dataset: Dataset, unused: Collection[str], pictures: Mapping[str, bytes]
+    result: RunResult, dataset: Dataset, unused: Collection[str], plots: Mapping[str, bytes]
 ) -> str:
-    """Gives the page. `pictures` are the run's own plots, so that none is drawn twice."""
+    """Returns the page. `plots` are the run's own plots, so that none is drawn twice."""
     config = result.config
     settings = with_logged_paths(config.to_json()).items()
     return pages.render(
@@ -110,8 +114,8 @@ def model_card(
         columns=_columns(dataset),
         rates=", ".join(f"{x.mean():.3f} in {layer}" for layer, x in result.rates.items()),
         pruning=result.pruning,
-        figures={name: (pages.data_uri(png), _caption(name)) for name, png in pictures.items()},
-        own_figures=tuple(name for name in pictures if not name.startswith(_IN_THEIR_OWN_SECTIONS)),
+        figures={name: (pages.data_uri(png), _caption(name)) for name, png in plots.items()},
+        task_figures=tuple(name for name in plots if not name.startswith(_IN_THEIR_OWN_SECTIONS)),
         commands=_commands(result),
         settings={k: x for k, x in settings if k not in unused and x not in (None, [])},
         run_id=result.run_id,
@@ -128,12 +132,14 @@ def _headline(result: RunResult) -> str:
     targets = config.table_options().targets
     has_targets = targets and config.model == "mlp"
     job = f"model predicts {', '.join(targets)}" if has_targets else f"{config.model} was trained"
-    rivals = [f"{figure(x[name])} for {k}" for k, x in result.baselines.items() if name in x]
+    baselines = [
+        f"{format_number(x[name])} for {k}" for k, x in result.baselines.items() if name in x
+    ]
     meaning = explained(name)
-    beside = f", against {' and '.join(rivals)}" if rivals else ""
+    beside = f", against {' and '.join(baselines)}" if baselines else ""
     return (
         f"This {job} on {PurePath(config.data).name}. On test rows its {name} is "
-        f"{figure(result.metrics[name])}{beside}. That is {meaning[0].lower()}{meaning[1:]}"
+        f"{format_number(result.metrics[name])}{beside}. That is {meaning[0].lower()}{meaning[1:]}"
     )
 
 
@@ -144,7 +150,7 @@ def _calibration(result: RunResult) -> str:
         return "This model was not calibrated, so it may be surer than it should be."
     text = "Its confidence was corrected on held-out rows."
     if before := result.evaluation.others.get("uncalibrated"):
-        start, end = figure(before["nll"]), figure(result.metrics["nll"])
+        start, end = format_number(before["nll"]), format_number(result.metrics["nll"])
         text += f" That took its log loss on the test rows from {start} to {end}."
     for name, what in (("coverage", "intervals"), ("set_coverage", "prediction sets")):
         if name in result.metrics:
@@ -185,4 +191,4 @@ def _commands(result: RunResult) -> list[str]:
 
 
 def _caption(name: str) -> str:
-    return next((words for stem, words in _CAPTIONS.items() if name.startswith(stem)), "")
+    return next((caption for stem, caption in _CAPTIONS.items() if name.startswith(stem)), "")

@@ -62,7 +62,7 @@ class RunResult:
     @property
     def summary_metrics(self) -> list[str]:
         """The names of the few metrics that matter most."""
-        return task_of(self.model).closing(self.model, self.metrics)
+        return task_of(self.model).summary_metrics(self.model, self.metrics)
 
     @property
     def baselines(self) -> dict[str, dict[str, float]]:
@@ -72,7 +72,7 @@ class RunResult:
         }
 
     def next_commands(self, run: str) -> list[str]:
-        """Gives what a user may want to type next, with `run` for this one."""
+        """Returns what a user may want to type next, with `run` for this one."""
         spec = DataSpec.from_metadata(self.model.metadata)
         new_rows = "new.csv" if spec.reads_tables else "new.npz"
         new_rows = "new_images" if spec.is_image_folder else new_rows
@@ -169,7 +169,7 @@ def _final_rates(model: Predictor) -> dict[str, np.ndarray]:
 
 
 def _final_gates(model: Predictor) -> dict[str, float]:
-    """Gives each column's keep probability, averaged over the members, highest first."""
+    """Returns each column's keep probability, averaged over the members, highest first."""
     layers = [gates for member in getattr(model, "members", ()) if (gates := gates_of(member))]
     if not (layers and isinstance(model.encoder, TableEncoder)):
         return {}

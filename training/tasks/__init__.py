@@ -1,4 +1,4 @@
-"""The registry of tasks. A task owns all that differs from one kind of target to another."""
+"""The registry of tasks. A task is a kind of likelihood, its metrics and its output columns."""
 
 from keras_lbd.models.predictor import Predictor
 from keras_lbd.training.evaluation.heads import heads_of
@@ -32,5 +32,5 @@ def fitted_scales(model: Predictor) -> dict[str, float]:
     return {
         head.named(name): float(getattr(head.calibration.scales(), name))
         for head in heads_of(model)
-        for name in (task.kind_of(head) if isinstance(task, MultiOutput) else task).scales
+        for name in (task.task_for(head) if isinstance(task, MultiOutput) else task).scales
     }

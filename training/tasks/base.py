@@ -1,4 +1,4 @@
-"""What a run asks of a task."""
+"""The base class of tasks, and the types that its methods return."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -24,7 +24,7 @@ from keras_lbd.training.evaluation.unfamiliar import Tally, novelty_columns
 
 OOD_METRICS = ("ood_auroc", "ood_auroc_novelty")  # in a comparison's table
 
-Outputs = tuple[dict[str, np.ndarray], Familiarity]
+OutputColumns = tuple[dict[str, np.ndarray], Familiarity]
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class ServedColumn:
 
 @dataclass
 class Evaluation:
-    """What the test rows show.
+    """A model's results on the test rows.
 
     Attributes:
         others: The metrics of what the model is set beside, by name.
@@ -69,19 +69,22 @@ class Evaluation:
 
 
 class Task:
-    """One kind of target: how its models are trained, finished, scored, pictured and asked."""
+    """One kind of target: the likelihood that it has, its metrics, and its output columns.
+
+    Training and calibration are in `fit/`, which reads only the attributes.
+    """
 
     has: tuple[Job, ...] = ()  # of the things that only some tasks have
     monitor = ("val_nll", "min")  # what `keep_best` goes by
     held_out_share = 0.2  # of a single network's rows
     stratifies = False  # whether those hold each class in proportion
     scales: tuple[str, ...] = ()  # the fields of `Scales` that calibration fits
-    takes: tuple[str, ...] = ()  # the flags of `lbd predict` that only some tasks do
+    predict_flags: tuple[str, ...] = ()  # the flags of `lbd predict` that only some tasks do
     logged_rows = 1000  # how many validation rows are sampled after every epoch
 
     headline = NLL  # what a comparison ranks by
     compared_metrics: tuple[str, ...] = ()  # the columns of a comparison's table
-    closing_metrics: tuple[str, ...] = ()  # the rows of a run's last table, by default those
+    default_summary: tuple[str, ...] = ()  # for a run's last table, if not the same
     progress_metrics: tuple[str, ...] = ("val_nll", "val_accuracy")
     detectors: Mapping[str, str] = {
         "total uncertainty": "ood_auroc",
@@ -92,16 +95,16 @@ class Task:
     usual_output = "predictions.csv"
 
     def recognises(self, model: Predictor) -> bool:
-        """Says whether the model does this task."""
+        """Returns whether the model does this task."""
         raise NotImplementedError
 
-    def closing(self, model: Predictor, metrics: Mapping[str, float]) -> list[str]:
+    def summary_metrics(self, model: Predictor, metrics: Mapping[str, float]) -> list[str]:
         """Names the few metrics that matter most, of those that were measured."""
-        wanted = (*(self.closing_metrics or self.compared_metrics), "unfamiliar", *OOD_METRICS)
+        wanted = (*(self.default_summary or self.compared_metrics), "unfamiliar", *OOD_METRICS)
         return [name for name in dict.fromkeys(wanted) if name in metrics]
 
     def compiled_metrics(self) -> list[Any]:
-        """Gives the metrics for `compile`."""
+        """Returns the metrics for `compile`."""
         return []
 
     def evaluate(
@@ -115,7 +118,7 @@ class Task:
         """Scores the test rows, which nothing else reads. Nothing found here changes the model."""
         raise NotImplementedError
 
-    def read_scored(self, model: Predictor, new: NewRows) -> tuple[Rows, Notes]:
+    def read_labelled(self, model: Predictor, new: NewRows) -> tuple[Rows, Notes]:
         """Reads the rows for `lbd evaluate`, with whatever labels the task needs, and notes."""
         return new.labelled()
 
@@ -123,19 +126,19 @@ class Task:
         """Computes the test metrics, for `lbd evaluate`."""
         raise NotImplementedError
 
-    def answers(
-        self, model: Predictor, new: NewRows, question: PredictOptions, tally: Tally
+    def predict_chunks(
+        self, model: Predictor, new: NewRows, options: PredictOptions, tally: Tally
     ) -> Iterator[pd.DataFrame]:
-        """Gives the rows that `lbd predict` writes, a few thousand at a time."""
-        kept = model._values_per_sample() * (question.samples or DEFAULT_SAMPLES)
+        """Yields the rows that `lbd predict` writes, a few thousand at a time."""
+        kept = model._values_per_sample() * (options.samples or DEFAULT_SAMPLES)
         for cells, x in new.chunks(int(rows_at_once(kept))):
             with as_user_error():
-                outputs, judged = self.outputs(model, x, question)
-            tally.add(judged)
-            yield join_outputs(cells, outputs | novelty_columns(judged))
+                outputs, familiarity = self.outputs(model, x, options)
+            tally.add(familiarity)
+            yield join_outputs(cells, outputs | novelty_columns(familiarity))
 
-    def outputs(self, model: Predictor, x: Inputs, question: PredictOptions) -> Outputs:
-        """Gives the task's own columns for `lbd predict`, and the verdict on each row."""
+    def outputs(self, model: Predictor, x: Inputs, options: PredictOptions) -> OutputColumns:
+        """Returns the task's own columns for `lbd predict`, and each row's novelty."""
         raise NotImplementedError
 
     def served_columns(self, model: Predictor) -> list[ServedColumn]:
@@ -143,20 +146,20 @@ class Task:
         raise NotImplementedError
 
     def watched(self, model: Predictor, gist: np.ndarray) -> dict[str, np.ndarray]:
-        """Names what `lbd drift` watches of the first network's answers. Text is a category."""
+        """Names the parts of a point prediction that `lbd drift` tests. Text is a category."""
         raise NotImplementedError
 
     def validate(self, model: Predictor, x: Any, y: Any, samples: int) -> dict[str, float]:
         """Computes an epoch's metrics under sampled masks, named apart from Keras's own."""
         raise NotImplementedError
 
-    def pictures(self, model: Predictor, x: Any, y: Any, samples: int) -> dict[str, Figure]:
+    def plots(self, model: Predictor, x: Any, y: Any, samples: int) -> dict[str, Figure]:
         """Draws figures of validation rows, for the end of a user's own `fit`."""
         return {}
 
 
 def validation_names(metrics: dict[str, float], unmasked: Collection[str]) -> dict[str, float]:
-    """With `val_`, or `val_predictive_` where Keras logs that name for a pass with no masks."""
+    """Prefixes names with `val_`, or with `val_predictive_` if Keras logs the same name."""
     return {
         f"val_predictive_{name}" if name in unmasked else f"val_{name}": value
         for name, value in metrics.items()

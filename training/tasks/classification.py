@@ -21,20 +21,20 @@ from keras_lbd.training.evaluation.output_columns import made
 from keras_lbd.training.tasks.base import OOD_METRICS, ServedColumn
 from keras_lbd.training.tasks.supervised import Supervised, single_output
 
-_DOUBTS = ("entropy", "mutual_information")
+_UNCERTAINTIES = ("entropy", "mutual_information")
 _SHOWN_RECALLS = 2
 
 
 class Classification(Supervised):
-    """It also stands for a user's own model with several yes-or-no labels."""
+    """Classification. It also serves a user's own model with several yes-or-no labels."""
 
     metrics = classification
     has = (Job.CALIBRATION, Job.COVERAGE, Job.CLASS_SETS)
     stratifies = True
     scales = ("temperature",)
-    takes = ("level", "reasons", "one_pass")
+    predict_flags = ("level", "reasons", "one_pass")
     compared_metrics = ("nll", "accuracy", "ece", "brier", "pavpu", *OOD_METRICS)
-    closing_metrics = (
+    default_summary = (
         "accuracy", "roc_auc", "nll", "ece", "set_coverage", "set_size", "cost",
         "cost_of_prediction",
     )  # fmt: skip
@@ -45,37 +45,44 @@ class Classification(Supervised):
     def compiled_metrics(self) -> list[Any]:
         return ["accuracy"]
 
-    def closing(self, model: Predictor, metrics: Mapping[str, float]) -> list[str]:
-        """After the accuracy come the lowest recalls, which it can hide."""
-        accuracy, *others = super().closing(model, metrics)
+    def summary_metrics(self, model: Predictor, metrics: Mapping[str, float]) -> list[str]:
+        """Puts the lowest recalls after the accuracy, which can hide them."""
+        accuracy, *others = super().summary_metrics(model, metrics)
         recalls = sorted(
             (name for name in metrics if name.startswith("recall/")), key=metrics.__getitem__
         )
         return [accuracy, *recalls[:_SHOWN_RECALLS], *others]
 
-    def flattened(self, head: Head, y: np.ndarray, prediction: Any) -> tuple[np.ndarray, Any]:
+    def flatten(self, head: Head, y: np.ndarray, prediction: Any) -> tuple[np.ndarray, Any]:
         """Makes a row of each position, or of each yes-or-no output."""
-        mean, doubts = prediction.mean, [getattr(prediction, name) for name in _DOUBTS]
+        mean, uncertainties = (
+            prediction.mean,
+            [getattr(prediction, name) for name in _UNCERTAINTIES],
+        )
         if head.likelihood.has_labels:
-            doubts = [np.repeat(part, mean.shape[-1]) / mean.shape[-1] for part in doubts]
+            uncertainties = [
+                np.repeat(part, mean.shape[-1]) / mean.shape[-1] for part in uncertainties
+            ]
             mean, y = np.asarray(both_answers(mean)), y > 0.5
         else:
             y = head.likelihood.class_indices(y, mean.ndim)
         if y.size != len(mean):
             prediction = selected(prediction, lambda values: values)  # novelty is of whole rows
-        flat = {name: part.ravel() for name, part in zip(_DOUBTS, doubts, strict=True)}
+        flat = {
+            name: part.ravel() for name, part in zip(_UNCERTAINTIES, uncertainties, strict=True)
+        }
         flat |= {"mean": mean.reshape(-1, mean.shape[-1]), "_has_labels": False}
         return y.ravel().astype(int), replace(prediction, **flat)
 
     def columns(
-        self, head: Head, prediction: ClassPrediction, question: PredictOptions
+        self, head: Head, prediction: ClassPrediction, options: PredictOptions
     ) -> dict[str, np.ndarray]:
-        mean, sets = single_output(prediction.mean, most_rank=2), None
+        mean, sets = single_output(prediction.mean, max_rank=2), None
         if head.calibration.set_thresholds:
-            sets = prediction.sets(question.level)
-        elif question.level is not None:
+            sets = prediction.sets(options.level)
+        elif options.level is not None:
             raise UserError("This model is not calibrated, so it has no sets to give a --level.")
-        outputs = {name: getattr(prediction, name) for name in ("mean", *_DOUBTS)}
+        outputs = {name: getattr(prediction, name) for name in ("mean", *_UNCERTAINTIES)}
         outputs["prediction_set"] = sets
         if head.calibration.costs:
             outputs["decision"] = np.asarray(head.calibration.decisions(mean))
@@ -83,24 +90,26 @@ class Classification(Supervised):
         return {each.name: made(asdict(each), by_served_name) for each in self.served(head)}
 
     def served(self, head: Head) -> list[ServedColumn]:
-        doubts = [ServedColumn(head.named(name), head.served(name)) for name in _DOUBTS]
+        uncertainties = [
+            ServedColumn(head.named(name), head.served(name)) for name in _UNCERTAINTIES
+        ]
         if head.likelihood.has_labels and head.likelihood.width > 1:
-            return [*_for_each_label(head), *doubts]
+            return [*_for_each_label(head), *uncertainties]
         names = list(map(str, head.class_names))
-        labels = typed(np.array(head.class_names, object)).tolist()
+        labels = with_native_types(np.array(head.class_names, object)).tolist()
         mean = ServedColumn("", head.served("mean"), of_yes=head.likelihood.has_labels)
         columns = [
             replace(mean, name=head.named("prediction"), form="likeliest", labels=labels),
             replace(mean, name=head.named("confidence"), form="highest"),
-            *doubts,
+            *uncertainties,
         ]
-        for name, form, words, is_there in (
+        for name, form, texts, is_there in (
             ("prediction_set", "set", names, head.calibration.set_thresholds),
             ("decision", "label", labels, head.calibration.costs),
         ):
             if is_there:
                 columns.append(
-                    ServedColumn(head.named(name), head.served(name), form, labels=words)
+                    ServedColumn(head.named(name), head.served(name), form, labels=texts)
                 )
         if head.name and len(names) == 2:
             return [*columns, replace(mean, name=head.named("probability"), index=1)]
@@ -111,16 +120,16 @@ class Classification(Supervised):
         names = np.array(head.class_names, str)
         return {"prediction": names[gist.argmax(axis=1)], "raw confidence": gist.max(axis=1)}
 
-    def of_baseline(
-        self, head: Head, y: np.ndarray, answers: np.ndarray, weights: Weights
+    def score_baseline(
+        self, head: Head, y: np.ndarray, predicted: np.ndarray, weights: Weights
     ) -> dict[str, float]:
         decided = classification.of_probabilities(
-            y, answers, head.class_names, head.calibration, weights
+            y, predicted, head.class_names, head.calibration, weights
         )
         shown = {
             name: value for name, value in decided.items() if not name.startswith("precision/")
         }
-        return classification.probability_metrics(y, answers, weights) | shown
+        return classification.probability_metrics(y, predicted, weights) | shown
 
 
 def _for_each_label(head: Head) -> list[ServedColumn]:
@@ -128,24 +137,24 @@ def _for_each_label(head: Head) -> list[ServedColumn]:
     columns = []
     for part, label in enumerate(head.class_names):
         mean = ServedColumn("", head.served("mean"), part=part, of_yes=True, labels=[0, 1])
-        own = [
+        of_label = [
             replace(mean, name="prediction", form="likeliest"),
             replace(mean, name="probability", index=1),
         ]
         if head.calibration.set_thresholds:
             sets = head.served("prediction_set")
-            own.append(ServedColumn("prediction_set", sets, "set", part, labels=["0", "1"]))
-        columns += [replace(each, name=f"{head.named(each.name)}_{label}") for each in own]
+            of_label.append(ServedColumn("prediction_set", sets, "set", part, labels=["0", "1"]))
+        columns += [replace(each, name=f"{head.named(each.name)}_{label}") for each in of_label]
     return columns
 
 
 def class_names(model: Predictor, classes: int) -> np.ndarray:
-    """The user's names, or the classes' numbers for a model that has none."""
+    """Returns the user's names, or the classes' numbers for a model that has none."""
     return np.array(DataSpec.from_metadata(model.metadata).class_names or range(classes), object)
 
 
-def typed(names: np.ndarray) -> np.ndarray:
-    """Classes that were numbers or booleans as such again, if that keeps their spelling."""
+def with_native_types(names: np.ndarray) -> np.ndarray:
+    """Converts class names back to numbers or booleans, if that keeps their spelling."""
     for kind in (int, float, {"True": True, "False": False}.__getitem__):
         with suppress(KeyError, ValueError):
             if all(str(kind(name)) == str(name) for name in names):

@@ -27,7 +27,7 @@ from keras_lbd.training.evaluation.unfamiliar import flagged_share, novelty_dete
 from keras_lbd.training.tasks.base import (
     OOD_METRICS,
     Evaluation,
-    Outputs,
+    OutputColumns,
     ServedColumn,
     Task,
     validation_names,
@@ -41,7 +41,10 @@ _MAX_ASPECT = 4  # a longer "image" is a window of a time series
 
 
 class Density(Task):
-    """Bernoulli pixels are binarised, once and always alike, before they are scored."""
+    """Density estimation.
+
+    Bernoulli pixels are binarised with a fixed seed before they are scored.
+    """
 
     monitor = ("val_negative_bound", "min")
     held_out_share = 0.1
@@ -63,22 +66,22 @@ class Density(Task):
     ) -> Evaluation:
         x, y = test.x, test.y
         scores = self.score(model, test)
-        usual = _predict(model, take(x, _spread(x)), DEFAULT_SAMPLES)
+        usual = _predict(model, take(x, _subsample(x)), DEFAULT_SAMPLES)
         scored = {"test rows": usual.anomaly_score}
         if ood_inputs is not None:
-            other = _predict(model, take(ood_inputs, _spread(ood_inputs)), DEFAULT_SAMPLES)
+            other = _predict(model, take(ood_inputs, _subsample(ood_inputs)), DEFAULT_SAMPLES)
             scored["other data"] = other.anomaly_score
             scores.metrics["ood_auroc"] = auroc(usual.anomaly_score, other.anomaly_score)
             scores.metrics.update(novelty_detection(usual, other))
         scores.metrics.update(flagged_share(usual))
         names = np.array(DataSpec.from_metadata(model.metadata).class_names)
         labels = names[y] if len(names) else None
-        figures = self.pictures(model, x, labels, _SHOWN_SAMPLES)
+        figures = self.plots(model, x, labels, _SHOWN_SAMPLES)
         thresholds = model.novelty.thresholds if model.novelty else {}
         figures["anomaly_scores"] = plots.anomalies(scored, thresholds.get("anomaly_threshold"))
         return Evaluation(scores, figures=figures)
 
-    def read_scored(self, model: Predictor, new: NewRows) -> tuple[Rows, Notes]:
+    def read_labelled(self, model: Predictor, new: NewRows) -> tuple[Rows, Notes]:
         new = replace(new, data=new.data[0]) if isinstance(new.data, tuple) else new
         schema = new.schema()
         x = apply_schema.read_inputs(new.data, schema, new.options) if schema else new.arrays()[1]
@@ -89,8 +92,8 @@ class Density(Task):
             model.likelihood.check_scale(np.asarray(rows.x))
         return Scores(density_metrics(model, rows.x, _IMPORTANCE_SAMPLES))
 
-    def outputs(self, model: Predictor, x: Inputs, question: PredictOptions) -> Outputs:
-        prediction = _predict(model, x, question.samples or DEFAULT_SAMPLES)
+    def outputs(self, model: Predictor, x: Inputs, options: PredictOptions) -> OutputColumns:
+        prediction = _predict(model, x, options.samples or DEFAULT_SAMPLES)
         latent = {f"latent_{unit}": z for unit, z in enumerate(prediction.latent.T, start=1)}
         return {"anomaly_score": prediction.anomaly_score} | latent, prediction
 
@@ -103,9 +106,9 @@ class Density(Task):
     def validate(self, model: Predictor, x: Any, y: Any, samples: int) -> dict[str, float]:
         return validation_names(density_metrics(model, x, samples), ("nll",))
 
-    def pictures(self, model: Predictor, x: Any, y: Any, samples: int) -> dict[str, Figure]:
-        """`y` colours the latent space, if it has a label for each row."""
-        vae, rows = cast(Vae, model), _spread(x)
+    def plots(self, model: Predictor, x: Any, y: Any, samples: int) -> dict[str, Figure]:
+        """Draws the latent space, reconstructions and samples. Any labels `y` colour the first."""
+        vae, rows = cast(Vae, model), _subsample(x)
         x, labels = take(x, rows), y[rows] if np.ndim(y) == 1 else None
         prediction, generated = _predict(vae, x, samples), vae.generate(_GENERATED_ROWS)
         figures = {"latent_space": plots.latent_space(prediction.latent, labels)}
@@ -128,14 +131,14 @@ class Density(Task):
         return figures
 
 
-def _spread(x: Any) -> slice:
-    """At most `_MAX_SCORED_ROWS`, evenly spaced."""
+def _subsample(x: Any) -> slice:
+    """Returns a slice of at most `_MAX_SCORED_ROWS` evenly spaced rows."""
     return slice(None, None, math.ceil(count_rows(x) / _MAX_SCORED_ROWS))
 
 
 def density_metrics(model: Predictor, x: Inputs, samples: int) -> dict[str, float]:
     """Estimates the NLL, the bound and the active latent units, on a subsample of the rows."""
-    x = take(x, _spread(x))
+    x = take(x, _subsample(x))
     if isinstance(model.likelihood, Pixels):
         noise = np.random.default_rng(0).random(np.asarray(x).shape, "float32")
         x = np.asarray(model.likelihood.binarised(x, noise))

@@ -42,13 +42,13 @@ _log = logging.getLogger(__name__)
 
 
 class Ranking(Task):
-    """Every model, strategy and seed is asked for the same hidden items."""
+    """Ranking. Every model, strategy and seed is scored on the same hidden items."""
 
     monitor = (f"val_{HEADLINE}", "max")
     held_out_share = 0.1
     logged_rows = 100
     has = (Job.BASELINES,)
-    takes = ("top",)
+    predict_flags = ("top",)
     headline = Headline(HEADLINE, "NDCG@100", sign=-1)
     compared_metrics = (HEADLINE, "recall_at_20", "recall_at_50", "nll")
     progress_metrics = ("val_negative_bound", f"val_{HEADLINE}")
@@ -65,14 +65,14 @@ class Ranking(Task):
         config: RunConfig,
     ) -> Evaluation:
         hidden, fitted = hidden_items(test.x), rows.features[rows.folds[0].fit]
-        found = Evaluation(Scores(means(by_user(model, hidden))))
+        evaluation = Evaluation(Scores(means(by_user(model, hidden))))
         if config.baselines:
             for name, scorer in baseline_scorers(fitted, validation_users(rows)).items():
-                found.others[name] = means(user_metrics(scorer, *hidden))
-        found.figures = self.pictures(model, fitted, None, DEFAULT_SAMPLES)
-        return found
+                evaluation.others[name] = means(user_metrics(scorer, *hidden))
+        evaluation.figures = self.plots(model, fitted, None, DEFAULT_SAMPLES)
+        return evaluation
 
-    def read_scored(self, model: Predictor, new: NewRows) -> tuple[Rows, Notes]:
+    def read_labelled(self, model: Predictor, new: NewRows) -> tuple[Rows, Notes]:
         _, x, notes = _read_users(new)
         rows, skipped = scorable_users(x)
         return rows, (*notes, *skipped)
@@ -80,11 +80,11 @@ class Ranking(Task):
     def score(self, model: Predictor, rows: Rows) -> Scores:
         return Scores(means(by_user(model, hidden_items(rows.x))))
 
-    def answers(
-        self, model: Predictor, new: NewRows, question: PredictOptions, tally: Tally
+    def predict_chunks(
+        self, model: Predictor, new: NewRows, options: PredictOptions, tally: Tally
     ) -> Iterator[pd.DataFrame]:
-        """Gives a row for each user and recommended item, with the user's uncertainty."""
-        top = _DEFAULT_TOP if question.top is None else question.top
+        """Yields a row for each user and recommended item, with the user's uncertainty."""
+        top = _DEFAULT_TOP if options.top is None else options.top
         if not 1 <= top <= MAX_RECOMMENDED:
             raise UserError(f"--top must be from 1 to {MAX_RECOMMENDED}; got {top}.")
         users, x, notes = _read_users(new)
@@ -96,7 +96,7 @@ class Ranking(Task):
         for note in notes:
             _log.warning(note)
         catalogue, step = _catalogue(new), rows_per_batch(x.shape[1])
-        ids, samples = np.array(catalogue.items, object), question.samples or DEFAULT_SAMPLES
+        ids, samples = np.array(catalogue.items, object), options.samples or DEFAULT_SAMPLES
         for start in range(0, len(users), step):
             seen = x[start : start + step].toarray()
             prediction = cast(ClassPrediction, model.predict_distribution(seen, samples))
@@ -117,21 +117,21 @@ class Ranking(Task):
 
     def served_columns(self, model: Predictor) -> list[ServedColumn]:
         items = ServedColumn("top_items", "top_item_ids", "text")
-        doubts = map(ServedColumn, ("entropy", "mutual_information"))
-        return [*doubts, items, ServedColumn("top_scores")]
+        uncertainties = map(ServedColumn, ("entropy", "mutual_information"))
+        return [*uncertainties, items, ServedColumn("top_scores")]
 
     def validate(self, model: Predictor, x: Any, y: Any, samples: int) -> dict[str, float]:
         users = hide_items(csr_array(x), seed=0)
         metrics = means(by_user(model, users, samples)) if users[0].nnz else {}
         return validation_names(metrics, unmasked=metrics)
 
-    def pictures(self, model: Predictor, x: Any, y: Any, samples: int) -> dict[str, Figure]:
+    def plots(self, model: Predictor, x: Any, y: Any, samples: int) -> dict[str, Figure]:
         users = (csr_array(x) > 0).sum(axis=0)
         return {"rate_by_popularity": item_rates(users, dropout_layers(model)[0].rate)}
 
 
 def hidden_items(x: Any) -> Hidden:
-    """The split of these users' items on which all are scored."""
+    """Returns the split of these users' items on which all are scored."""
     shown, hidden = hide_items(x, seed=0)
     if not shown.nnz:
         raise UserError("No held-out user has two known items, so none can be scored. Add users.")
@@ -139,7 +139,7 @@ def hidden_items(x: Any) -> Hidden:
 
 
 def by_user(model: Predictor, users: Hidden, samples: int = DEFAULT_SAMPLES) -> dict[str, Any]:
-    """Each user's metrics."""
+    """Returns each user's metrics."""
 
     def scores(x: Any) -> np.ndarray:
         return cast(ClassPrediction, model.predict_distribution(x, samples)).mean

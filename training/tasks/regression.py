@@ -23,15 +23,15 @@ _SERVED = ("prediction", "epistemic_std", "lower", "std", "upper")
 
 
 class Regression(Supervised):
-    """Its networks model the standardised target, and its answers are in the user's units."""
+    """Regression. The networks model the standardised target, and predict in the user's units."""
 
     metrics = regression
     has = (Job.CALIBRATION, Job.COVERAGE, Job.NOISE, Job.TARGET_VALUES)
     monitor = ("val_rmse", "min")  # the NLL mostly shows the noise, which calibration will set
     scales = ("spread", "noise", "overall")
     compared_metrics = ("nll", "rmse", "crps", "coverage", "interval_width", *OOD_METRICS)
-    closing_metrics = ("rmse", "mae", "crps", "nll", "coverage", "interval_width")
-    takes = ("level", "quantile", "reasons", "one_pass")
+    default_summary = ("rmse", "mae", "crps", "nll", "coverage", "interval_width")
+    predict_flags = ("level", "quantile", "reasons", "one_pass")
     progress_metrics = ("val_nll", "val_rmse")
     curve_axes = CurveAxes("interval level", "coverage", "RMSE")
 
@@ -41,17 +41,17 @@ class Regression(Supervised):
     def compiled_metrics(self) -> list[Any]:
         return [keras.metrics.RootMeanSquaredError("rmse", dtype="float64")]
 
-    def flattened(self, head: Head, y: np.ndarray, prediction: Any) -> tuple[np.ndarray, Any]:
+    def flatten(self, head: Head, y: np.ndarray, prediction: Any) -> tuple[np.ndarray, Any]:
         return y.reshape(prediction.mean.shape), prediction
 
     def columns(
-        self, head: Head, prediction: RegressionPrediction, question: PredictOptions
+        self, head: Head, prediction: RegressionPrediction, options: PredictOptions
     ) -> dict[str, np.ndarray]:
-        mean = single_output(prediction.mean, most_rank=2)
-        lower, upper = prediction.interval(question.level or head.calibration.level)
+        mean = single_output(prediction.mean, max_rank=2)
+        lower, upper = prediction.interval(options.level or head.calibration.level)
         bounds = {"lower": lower, "upper": upper}
-        bounds |= {f"quantile_{each:g}": prediction.quantile(each) for each in question.quantile}
-        _check_vouched_for(head, question)
+        bounds |= {f"quantile_{each:g}": prediction.quantile(each) for each in options.quantile}
+        _check_level(head, options)
         spreads = {"std": prediction.std, "epistemic_std": prediction.epistemic_std}
         columns = head.with_names({"prediction": mean, **spreads, **bounds})
         if mean.ndim == 1:
@@ -74,21 +74,19 @@ class Regression(Supervised):
     def watched_of(self, head: Head, gist: np.ndarray) -> dict[str, np.ndarray]:
         return {"prediction": gist[:, 0]}
 
-    def of_baseline(
-        self, head: Head, y: np.ndarray, answers: np.ndarray, weights: Weights
+    def score_baseline(
+        self, head: Head, y: np.ndarray, predicted: np.ndarray, weights: Weights
     ) -> dict[str, float]:
-        return regression.error_metrics(y, answers, weights)
+        return regression.error_metrics(y, predicted, weights)
 
 
-def _check_vouched_for(head: Head, question: PredictOptions) -> None:
+def _check_level(head: Head, options: PredictOptions) -> None:
     """Refuses a level at which the bounds would be infinite."""
     calibration = head.calibration
     if not calibration.half_widths:
         return
-    scores = list(map(calibration.signed_score, question.quantile))
-    if not np.isfinite(
-        [*scores, calibration.half_width(question.level or calibration.level)]
-    ).all():
+    scores = list(map(calibration.signed_score, options.quantile))
+    if not np.isfinite([*scores, calibration.half_width(options.level or calibration.level)]).all():
         raise UserError(
             "This model was calibrated on too few rows to vouch for that. Its highest --level is "
             f"{len(calibration.half_widths) / LEVEL_STEPS:g}, "

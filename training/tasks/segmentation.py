@@ -43,19 +43,22 @@ from keras_lbd.training.evaluation.unfamiliar import (
 from keras_lbd.training.tasks.base import (
     OOD_METRICS,
     Evaluation,
-    Outputs,
+    OutputColumns,
     ServedColumn,
     Task,
     validation_names,
 )
-from keras_lbd.training.tasks.classification import class_names, typed
+from keras_lbd.training.tasks.classification import class_names, with_native_types
 
 _CURVE_PIXELS = 200_000
 _SHOWN_IMAGES = 4
 
 
 class Segmentation(Task):
-    """Pixels of one image are far from independent, so there are no conformal sets."""
+    """Segmentation.
+
+    It has no conformal sets, because an image's pixels are far from independent.
+    """
 
     held_out_share = 0.1
     scales = ("temperature",)
@@ -80,34 +83,34 @@ class Segmentation(Task):
     ) -> Evaluation:
         x, y = np.asarray(test.x), test.y
         maps, metrics = _scored(model, x, y, DEFAULT_SAMPLES)
-        metrics |= flagged_share(judged := _judged(model, x))
+        metrics |= flagged_share(familiarity := _familiarity(model, x))
         if ood_inputs is not None:
-            with unhumbled(model):  # or novelty would lend its own skill to the other two
+            with unhumbled(model):  # or all three scores would measure novelty
                 both = [_by_image(_pixel_maps(model, each)) for each in (x, ood_inputs)]
             metrics |= classification.detection_metrics(*both)
-            metrics |= novelty_detection(judged, _judged(model, ood_inputs))
+            metrics |= novelty_detection(familiarity, _familiarity(model, ood_inputs))
         curves = _curves(y, maps)
         figures = calibration_figures(curves, CLASS_AXES)
         figures["segmentations"] = _segmentations(model, x, y, maps)
         return Evaluation(Scores(metrics), curves=curves, figures=figures)
 
-    def read_scored(self, model: Predictor, new: NewRows) -> tuple[Rows, Notes]:
+    def read_labelled(self, model: Predictor, new: NewRows) -> tuple[Rows, Notes]:
         labels = new.spec.class_names, new.spec.ignored_labels or []
         return labelled_rows(*new.labelled_arrays(), *labels), ()
 
     def score(self, model: Predictor, rows: Rows) -> Scores:
         return Scores(_scored(model, rows.x, rows.y, DEFAULT_SAMPLES)[1])
 
-    def outputs(self, model: Predictor, x: Inputs, question: PredictOptions) -> Outputs:
-        """For each image: its commonest class, mean uncertainty, and each class's share."""
-        maps = _pixel_maps(model, x, question.samples or DEFAULT_SAMPLES)
+    def outputs(self, model: Predictor, x: Inputs, options: PredictOptions) -> OutputColumns:
+        """Returns each image's commonest class, mean uncertainty, and share of each class."""
+        maps = _pixel_maps(model, x, options.samples or DEFAULT_SAMPLES)
         names = class_names(model, _classes(model))
         counts = [np.bincount(image.ravel(), minlength=len(names)) for image in maps.prediction]
         shares = np.array(counts) / maps.prediction[0].size
         means = {name: values.mean(axis=(1, 2)) for name, values in vars(maps).items()}
         by_class = {f"share_{name}": shares[:, index] for index, name in enumerate(names)}
-        commonest = {"prediction": typed(names)[shares.argmax(axis=1)]}
-        return means | commonest | by_class, _judged(model, x)
+        commonest = {"prediction": with_native_types(names)[shares.argmax(axis=1)]}
+        return means | commonest | by_class, _familiarity(model, x)
 
     def watched(self, model: Predictor, gist: np.ndarray) -> dict[str, np.ndarray]:
         names = class_names(model, gist.shape[1])
@@ -120,14 +123,14 @@ class Segmentation(Task):
         cells, x = new.arrays()
         with as_user_error():
             maps = _pixel_maps(model, x, samples)
-        labels = typed(class_names(model, _classes(model)))
+        labels = with_native_types(class_names(model, _classes(model)))
         names = {"filename": cells["file"].to_numpy(str)} if "file" in cells else {}
-        tally.add(judged := _judged(model, x))
+        tally.add(familiarity := _familiarity(model, x))
         pixels = vars(maps) | {"prediction": labels[maps.prediction]}
-        return pixels | names | novelty_columns(judged)
+        return pixels | names | novelty_columns(familiarity)
 
     def served_columns(self, model: Predictor) -> list[ServedColumn]:
-        labels = typed(class_names(model, _classes(model))).tolist()
+        labels = with_native_types(class_names(model, _classes(model))).tolist()
         return [
             ServedColumn("confidence", "mean", "highest"),
             *map(ServedColumn, ("entropy", "mutual_information")),
@@ -139,7 +142,7 @@ class Segmentation(Task):
             return {}
         return validation_names(_scored(model, x, y, samples)[1], ("nll", "accuracy"))
 
-    def pictures(self, model: Predictor, x: Any, y: Any, samples: int) -> dict[str, Figure]:
+    def plots(self, model: Predictor, x: Any, y: Any, samples: int) -> dict[str, Figure]:
         y = _class_indices(model, y)
         maps = _pixel_maps(model, x, samples)
         figures = {"segmentations": _segmentations(model, x, y, maps)}
@@ -159,7 +162,7 @@ def _segmentations(model: Predictor, x: Any, y: np.ndarray, maps: PixelMaps) -> 
 
 
 def _curves(y: np.ndarray, maps: PixelMaps) -> dict[str, Any]:
-    """They need only each pixel's confidence, entropy and whether it is right."""
+    """Computes the curves from a sample of pixels' confidence, entropy and correctness."""
     pixels = np.flatnonzero(y >= 0)[:: math.ceil(y.size / _CURVE_PIXELS)]
     wrong, *flat = (
         part.ravel()[pixels]
@@ -173,11 +176,11 @@ def _curves(y: np.ndarray, maps: PixelMaps) -> dict[str, Any]:
 
 
 def _pixel_maps(model: Predictor, x: Inputs, samples: int = DEFAULT_SAMPLES) -> PixelMaps:
-    """The answer for every pixel, with classes as indices."""
+    """Returns the answer for every pixel, with classes as indices."""
     return PixelMaps.join(map(PixelMaps.of, _predictions(model, x, samples)))
 
 
-def _judged(model: Predictor, x: Inputs) -> Familiarity:
+def _familiarity(model: Predictor, x: Inputs) -> Familiarity:
     return inspect(model, x).familiarity if model.novelty else Familiarity()
 
 
@@ -186,7 +189,7 @@ def _classes(model: Predictor) -> int:
 
 
 def _class_indices(model: Predictor, y: np.ndarray) -> np.ndarray:
-    """A user's own targets may be one-hot, have a last axis of 1, or another ignore label."""
+    """Converts a user's masks, which may be one-hot or have another ignore label, to indices."""
     if y.ndim == 4:
         y = y[..., 0] if y.shape[-1] == 1 else y.argmax(axis=-1)
     return np.where(y == model.likelihood.ignore_label, -1, y.astype(int))

@@ -56,7 +56,7 @@ _TYPES = {
 
 
 def config_of(model: Predictor) -> dict[str, Any]:
-    """Gives what `served_model.py` must know, as JSON values."""
+    """Returns what `served_model.py` must know, as JSON values."""
     novelty = [
         ServedColumn(each, form="text" if each == "unfamiliar_because" else "value")
         for each in novelty_names(model)
@@ -104,7 +104,7 @@ def example_of(model: Predictor) -> Any:
 def signature_of(
     model: Predictor, config: dict[str, Any], returns: dict[str, Any]
 ) -> ModelSignature:
-    """`returns` has the type and shape of each of the export's outputs."""
+    """Returns the MLflow signature. `returns` has the dtype and shape of each exported output."""
     specs = model._input_specs()
     if config["arrays"]:
         each = zip(config["arrays"], tree.flatten(specs), strict=True)
@@ -126,15 +126,15 @@ def signature_of(
     ]
     params = [ParamSpec("samples", "integer", DEFAULT_SAMPLES), ParamSpec("seed", "long", 0)]
     # MLflow drops a param that is not declared, so one that this model must refuse is declared too.
-    if "level" in task_of(model).takes:
+    if "level" in task_of(model).predict_flags:
         params.append(ParamSpec("level", "double", model.calibration.level))
-    if "reasons" in task_of(model).takes:
+    if "reasons" in task_of(model).predict_flags:
         params.append(ParamSpec("reasons", "integer", 0))
     return ModelSignature(Schema(inputs), Schema(outputs), ParamSchema(params))
 
 
 def description_of(model: Predictor, run_id: str, signature: ModelSignature) -> str:
-    """Gives Markdown on how to load and serve the model."""
+    """Returns Markdown on how to load and serve the model."""
     uri = f"runs:/{run_id}/model"
     usage = [
         f'mlflow.pyfunc.load_model("{uri}").predict(rows)  # needs no keras-lbd',
@@ -246,7 +246,7 @@ def _column(name: str, values: np.ndarray) -> ColSpec:
 
 
 def _headers(model: Predictor) -> dict[str, str]:
-    """Gives the column for each header that the training file spelt in another way."""
+    """Returns the column for each header that the training file spelt in another way."""
     return {x.header: x.name for x in _table_columns(model) if x.header is not None}
 
 

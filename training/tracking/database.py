@@ -29,7 +29,7 @@ _PATH_COLUMNS = {
 
 
 def current_file() -> Path | None:
-    """The file of MLflow's current store, if that is a SQLite one."""
+    """Returns the file of MLflow's current store, if that is a SQLite one."""
     match = re.fullmatch(r"sqlite:///([^?:][^?]*)", mlflow.get_tracking_uri())
     return Path(unquote(match[1])).absolute() if match else None
 
@@ -96,7 +96,10 @@ def follow_move(file: Path) -> None:
 
 
 def _has_moved(database: sqlite3.Connection, file: Path, root: str, experiments: list[int]) -> bool:
-    """Whether `root` once lay beside the store. Its owner may have put it elsewhere on purpose."""
+    """Returns whether `root` once lay beside the store.
+
+    Its owner may have put it elsewhere on purpose.
+    """
     here = file.with_name(ARTIFACTS_FOLDER)
     old = Path(url2pathname(urlparse(root).path) if root.startswith("file:") else root)
     if not old.is_absolute() or old.resolve() == here.resolve():

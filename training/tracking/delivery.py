@@ -36,12 +36,12 @@ def without_passwords(text: str) -> str:
 
 
 def store_address() -> str:
-    """Gives the address of MLflow's current store, fit to be shown."""
+    """Returns the address of MLflow's current store, fit to be shown."""
     return without_passwords(mlflow.get_tracking_uri())
 
 
 def is_server() -> bool:
-    """Says whether the current store is a tracking server, and not a database."""
+    """Returns whether the current store is a tracking server, and not a database."""
     return mlflow.get_tracking_uri().startswith(("http://", "https://"))
 
 
@@ -98,13 +98,13 @@ class Delivery:
         self._client, self._run_id, self._files = client, run_id, files
 
     def metrics(self, values: dict[str, float], time: int, step: int) -> None:
-        """MLflow drops a point that it has already, if the time is the same too."""
+        """Logs metrics. MLflow drops a repeated point that has the same time."""
         batch = [Metric(name, value, time, step) for name, value in values.items()]
         with briefly():
             self._client.log_batch(self._run_id, metrics=batch, synchronous=True)
 
     def params(self, values: dict[str, str]) -> None:
-        """Only those that the run lacks, since MLflow refuses to change one."""
+        """Logs the params that the run lacks, since MLflow refuses to change one."""
         with briefly():
             known = self._client.get_run(self._run_id).data.params
             batch = [Param(name, value) for name, value in values.items() if name not in known]
@@ -129,7 +129,7 @@ class Delivery:
             self._client.set_terminated(self._run_id, status, time)
 
     def artifacts(self, folder: str | None, tags: dict[str, str]) -> None:
-        """The tags follow the files, so that none promises a file that is not there."""
+        """Logs files and then tags, so that no tag promises a file that is not there."""
         with briefly():  # a server that hangs is found out before the long wait begins
             check_client_library(self._client.get_run(self._run_id).info.artifact_uri)
             database.keep_files_here(self._run_id)
@@ -139,7 +139,7 @@ class Delivery:
             self._client.log_batch(self._run_id, tags=batch, synchronous=True)
 
     def model(self, name: str = "model", tags: dict[str, str] | None = None) -> None:
-        """The steps of MLflow's `log_model`, which would make a new model at every attempt."""
+        """Logs a model step by step, because `log_model` would make a new one at every attempt."""
         client, run_id = self._client, self._run_id
         with briefly():
             run = client.get_run(run_id)
@@ -170,7 +170,7 @@ class Delivery:
             client.set_tag(run_id, MODEL_URI_TAG, model.model_uri, synchronous=True)
 
     def _scores(self, names: dict[str, float], model: Any) -> list[Metric]:
-        """The run's metrics that have one point, and not one an epoch, linked to the model."""
+        """Returns the run's final metrics, which have a single point, linked to the model."""
         histories = (self._client.get_metric_history(self._run_id, name) for name in names)
         return [
             Metric(point.key, point.value, point.timestamp, point.step, model_id=model.model_id)
@@ -208,7 +208,7 @@ def briefly(seconds: int = REPLY_SECONDS) -> Iterator[None]:
 
 
 def failure(error: Exception) -> str:
-    """A sentence on why the current store could not be used, without any password in its URI."""
+    """Returns a sentence on why the current store could not be used, without any password."""
     if isinstance(error, MissingLibraryError):
         return str(error)
     text = str(error).strip() or type(error).__name__

@@ -50,7 +50,7 @@ _CURVES = {
 
 
 def overview(metrics: Mapping[str, float]) -> dict[str, float]:
-    """Picks and renames them from an epoch's metrics."""
+    """Picks an epoch's main metrics, under names that MLflow's UI sorts first."""
     if "nll" in metrics:  # the whole loss also moves with the entropy weight, which would mislead
         metrics = {name: x for name, x in metrics.items() if name not in ("loss", "val_loss")}
     chosen = {}
@@ -88,7 +88,16 @@ class MlflowLogger(keras.callbacks.Callback):
         run_id: The id of the run that it last logged to.
 
     Example:
-        >>> model.fit(x, y, epochs=30, validation_split=0.1, callbacks=[MlflowLogger()])
+        >>> import numpy as np
+        >>> from keras_lbd.models import mlp_regressor
+        >>> from keras_lbd.training import MlflowLogger
+        >>> x = np.random.default_rng(0).normal(size=(200, 4))
+        >>> model = mlp_regressor(4, hidden=(8,))
+        >>> model.compile("adam")
+        >>> logger = MlflowLogger()
+        >>> _ = model.fit(x, x[:, 0], validation_split=0.1, callbacks=[logger], verbose=0)
+        >>> len(logger.run_id)
+        32
     """
 
     runs_last = True  # `BayesianModel.fit` moves it behind the other callbacks
@@ -156,7 +165,14 @@ class MlflowLogger(keras.callbacks.Callback):
         It goes to the run that this logger last logged to, or else to the active or a new one.
 
         Example:
-            >>> model.calibrate(x_held_out, y_held_out)
+            >>> import numpy as np
+            >>> from keras_lbd.models import mlp_regressor
+            >>> from keras_lbd.training import MlflowLogger
+            >>> x = np.random.default_rng(0).normal(size=(200, 4))
+            >>> model = mlp_regressor(4, hidden=(8,))
+            >>> model.compile("adam")
+            >>> _ = model.fit(x[:100], x[:100, 0], verbose=0)
+            >>> _ = model.calibrate(x[100:], x[100:, 0])
             >>> MlflowLogger(run_name="calibrated").log_model(model)
         """
         if self.run_id:
@@ -228,7 +244,7 @@ class MlflowLogger(keras.callbacks.Callback):
     def _log_plots(self) -> None:
         figures = rate_figures(self, rates_by_layer(self.model))
         if self._sample and _is_finite(self.model):
-            figures |= task_of(self.model).pictures(self.model, *self._sample, self._samples)
+            figures |= task_of(self.model).plots(self.model, *self._sample, self._samples)
         self._writer.figures(figures, self._prefix)
 
     def _save(self, writer: Writer, model: keras.Model) -> bool:
@@ -261,7 +277,7 @@ class MemberLogger(MlflowLogger):
 
 
 def _is_finite(model: keras.Model) -> bool:
-    """A NaN loss reaches every weight, so one is enough to look at."""
+    """Checks the last weight only, since a NaN loss reaches every weight."""
     return all(np.isfinite(weight.numpy()).all() for weight in model.trainable_weights[-1:])
 
 
@@ -279,7 +295,10 @@ def _end_unfinished(writer: Writer) -> None:
 
 
 def rates_by_layer(model: keras.Layer) -> dict[str, np.ndarray]:
-    """Each dropout layer's rates. Nested models may repeat a name, which then gets a number."""
+    """Returns each dropout layer's rates.
+
+    Nested models may repeat a name, which then gets a number.
+    """
     rates, seen = {}, Counter[str]()
     for layer in dropout_layers(model):
         seen[layer.name] += 1
@@ -288,7 +307,7 @@ def rates_by_layer(model: keras.Layer) -> dict[str, np.ndarray]:
 
 
 def rate_figures(logger: MlflowLogger, rates: dict[str, np.ndarray]) -> dict[str, Any]:
-    """The rates over the logger's last fit, and histograms of `rates`."""
+    """Draws the rates over the logger's last fit, and histograms of `rates`."""
     if not logger._history or not all(np.isfinite(rate).all() for rate in rates.values()):
         return {}
     history = {

@@ -34,7 +34,7 @@ log = logging.getLogger("keras_lbd")
 
 
 def unfinished_folder() -> Path:
-    """Beside a SQLite store, so that it moves with it; for any other, in the current folder."""
+    """Returns the folder of outboxes: beside a SQLite store, or else in the current folder."""
     file = database.current_file()
     home = file.parent if file else Path.cwd()
     if not os.access(home, os.W_OK):
@@ -55,7 +55,10 @@ class Outbox:
     """
 
     def __init__(self, folder: Path, wait: float = 0) -> None:
-        """`folder` is named after the run. Raises `Timeout` if another holds it."""
+        """Locks `folder`, which is named after the run.
+
+        Raises `Timeout` if another process holds it.
+        """
         self.folder, self.run_id = folder, folder.stem
         self.running, self.checkpoints = folder / "running", folder / "checkpoints"
         self.refused, self.is_deleted = folder / "refused", False
@@ -64,7 +67,7 @@ class Outbox:
         self._last = max((int(entry.stem) for entry in self.waiting()), default=0)
 
     def waiting(self) -> list[Path]:
-        """The writes that the store has not taken, oldest first."""
+        """Returns the writes that the store has not taken, oldest first."""
         return _entries(self.folder)
 
     @uninterrupted()
@@ -77,7 +80,7 @@ class Outbox:
 
     @contextmanager
     def post_files(self, kind: str, **arguments: Any) -> Iterator[Path]:
-        """The same, with the files that the block puts in the folder that it is given."""
+        """Works as `post`, and adds the files that the block writes to the yielded folder."""
         files = self._next()
         shutil.rmtree(files, ignore_errors=True)  # what a killed process began
         try:
@@ -137,7 +140,7 @@ class Outbox:
         self.is_deleted = True
 
     def is_waiting(self, kind: str) -> bool:
-        """Says whether a write of that kind is waiting."""
+        """Returns whether a write of that kind is waiting."""
         return any(f'"kind": "{kind}"' in path.read_text() for path in self.waiting())
 
     def close(self) -> None:
@@ -168,7 +171,7 @@ class Outbox:
 
 
 def is_held(run_id: str) -> bool:
-    """Whether a live process holds the run's folder."""
+    """Returns whether a live process holds the run's folder."""
     try:
         Outbox(unfinished_folder() / run_id, wait=1).close()
     except Timeout:
@@ -226,7 +229,7 @@ def _store_name() -> str:
 def _run_state(
     client: MlflowClient, run_id: str, error: Exception | None = None, is_ours: bool = True
 ) -> str:
-    """Gives `active` or `deleted`, or `unknown` if the store is away or is another one."""
+    """Returns `active` or `deleted`, or `unknown` if the store is away or is another one."""
     if "timeout" in str(error).lower() and isinstance(error, MlflowException):
         return "unknown"  # asking again would only wait as long
     try:
@@ -238,7 +241,7 @@ def _run_state(
 
 
 def _is_hopeless(error: Exception) -> bool:
-    """Says whether the store refused the write itself, or its entry is damaged."""
+    """Returns whether the store refused the write itself, or its entry is damaged."""
     is_damaged = isinstance(error, json.JSONDecodeError)
     return is_damaged or getattr(error, "error_code", "") in _REFUSALS
 

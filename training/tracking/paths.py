@@ -72,6 +72,6 @@ def _paths_file(run_id: str) -> tuple[Path, Path | None]:
 
 
 def _is_built_in(name: str) -> bool:
-    """Says whether a name such as `digits` means no file, even if a file has that name."""
+    """Returns whether a name such as `digits` means no file, even if a file has that name."""
     is_sample = any(not source.is_path and source.reads(name) for source in SOURCES)
     return is_sample or name in (ARRAYS_IN_MEMORY, TABLE_IN_MEMORY)

@@ -27,7 +27,7 @@ from keras_lbd.training.tracking.writer import RunWriter, shortened
 def tracked(
     config: RunConfig, unused: Collection[str], tags: Mapping[str, str], resumed: Run | None
 ) -> Iterator[RunWriter]:
-    """Gives the writer of an active run, which ends as finished, failed or killed.
+    """Yields the writer of an active run, which ends as finished, failed or killed.
 
     The run holds the config, less the settings that are `unused`.
     """
@@ -102,6 +102,6 @@ def _reopen(client: MlflowClient, run: Run) -> RunWriter:
 
 
 def _deactivate(status: str, has_ended: bool) -> None:
-    """MLflow cannot drop an active run without a request, which must not overtake the outbox."""
+    """Ends MLflow's active run. That takes a request, which must not overtake the outbox."""
     with suppress(MlflowException), briefly(REPLY_SECONDS if has_ended else 1):
         mlflow.end_run(status if has_ended else "RUNNING")

@@ -49,7 +49,7 @@ _SOURCE_TAG, _GIT_REMOTE_TAG = "mlflow.source.name", "mlflow.source.git.repoURL"
 
 
 def connect() -> MlflowClient:
-    """A client of MLflow's current store, which is created if it is new.
+    """Returns a client of MLflow's current store, which is created if it is new.
 
     The store is first given whatever earlier runs could not log to it.
     """
@@ -70,7 +70,10 @@ def connect() -> MlflowClient:
 
 
 def experiment_id(client: MlflowClient, name: str | None) -> str:
-    """The id of an experiment, created if need be. With no name, of MLflow's current one."""
+    """Returns the id of an experiment, created if need be.
+
+    With no name, of MLflow's current one.
+    """
     # `mlflow.set_experiment` sets these variables too.
     if name is None and (current := os.environ.get("MLFLOW_EXPERIMENT_ID")):
         return current
@@ -108,7 +111,7 @@ def start_run(**arguments: Any) -> mlflow.ActiveRun:
 
 
 def all_experiments(client: MlflowClient) -> Iterator[Experiment]:
-    """Gives every active experiment, where one search gives a thousand."""
+    """Yields every active experiment, where one search gives a thousand."""
     token = None
     while True:
         yield from (page := client.search_experiments(page_token=token))
@@ -119,7 +122,7 @@ def all_experiments(client: MlflowClient) -> Iterator[Experiment]:
 def search_runs(
     client: MlflowClient, query: str, experiments: list[str] | None = None, by: str = "start_time"
 ) -> Iterator[Run]:
-    """The runs that match an MLflow filter, newest first; by default, of all experiments."""
+    """Yields the runs that match an MLflow filter, newest first, by default of any experiment."""
     experiments = experiments or [found.experiment_id for found in all_experiments(client)]
     token = None
     while True:
@@ -137,13 +140,13 @@ def search_runs(
 
 
 def children_of(client: MlflowClient, parent: Run, status: str) -> list[Run]:
-    """The runs nested under `parent` that have that status."""
+    """Returns the runs nested under `parent` that have that status."""
     query = f"tags.`{PARENT_TAG}` = '{parent.info.run_id}' and attributes.status = '{status}'"
     return list(search_runs(client, query, [parent.info.experiment_id]))
 
 
 def find_run(client: MlflowClient, name: str) -> Run:
-    """The run with that id or unique prefix of one, or that logged the model at a `models:/` URI.
+    """Returns the run with that id or id prefix, or that logged the model at a `models:/` URI.
 
     `latest` is the last to finish of those that have a model and are no part of a comparison.
     """
@@ -152,8 +155,8 @@ def find_run(client: MlflowClient, name: str) -> Run:
     if name == "latest":
         query = f"tags.`{MODEL_TAG}` = 'true' and attributes.status = 'FINISHED'"
         finished = search_runs(client, query, by="end_time")
-        own = (run for run in finished if VARIANT_TAG not in run.data.tags)
-        if run := next(own, None):
+        standalone = (run for run in finished if VARIANT_TAG not in run.data.tags)
+        if run := next(standalone, None):
             return run
         raise UserError(f"There is no finished run {where}. Start one with `lbd train`.")
     runs = []
@@ -192,14 +195,14 @@ def read_config(name: str, same_files: bool = False) -> dict[str, Any]:
 
 
 def test_metrics(run: Run) -> dict[str, float]:
-    """A run's test metrics, under their plain names."""
+    """Returns a run's test metrics, under their plain names."""
     logged = run.data.metrics.items()
     return {name.removeprefix("test_"): value for name, value in logged if name.startswith("test_")}
 
 
 @contextmanager
 def downloaded(client: MlflowClient, run: Run, artifact: str) -> Iterator[Path]:
-    """A temporary copy of one of a run's artifacts."""
+    """Yields a temporary copy of one of a run's artifacts."""
     check_client_library(run.info.artifact_uri)
     with tempfile.TemporaryDirectory() as folder:
         try:

@@ -32,7 +32,7 @@ _PAUSE_PER_SECOND_LOST = 10  # so a server that hangs costs training a tenth of 
 
 
 class Writer:
-    """What can be logged. This one computes it all and keeps nothing."""
+    """The interface for logging to a run. This base class discards everything."""
 
     run_id = ""
     client: MlflowClient
@@ -70,7 +70,7 @@ class Writer:
                 (folder / name).write_text(json.dumps(document, indent=2, default=str))
 
     def figures(self, figures: Mapping[str, Figure], prefix: str = "") -> dict[str, bytes]:
-        """Logs each as `plots/NAME.png`, and gives the pictures."""
+        """Logs each as `plots/NAME.png`, and returns the plots."""
         with self.files("artifacts", folder=f"{prefix}plots", tags={}) as folder:
             files = {name: folder / f"{_file_name(name)}.png" for name in figures}
             for name, figure in figures.items():
@@ -84,7 +84,7 @@ class Writer:
 
     @contextmanager
     def files(self, kind: str, **arguments: Any) -> Iterator[Path]:
-        """A folder to fill, which then goes to the method `kind` of `Delivery`."""
+        """Yields a folder to fill, which is then passed to the method `kind` of `Delivery`."""
         with tempfile.TemporaryDirectory() as folder:
             yield Path(folder)
 
@@ -92,7 +92,7 @@ class Writer:
         """Keeps a copy of a `.keras` file on this machine until the store has the whole run."""
 
     def end(self, status: str | None) -> None:
-        """Lets go of the run, and gives it any final status, unless it is someone else's."""
+        """Lets go of the run, and returns it any final status, unless it is someone else's."""
 
     def _key(self, kind: str, name: str) -> str:
         """Returns a valid key that no other name has. One invalid key would lose its batch."""
@@ -155,13 +155,13 @@ class RunWriter(Writer):
         shutil.copyfile(file, self.model_file)
 
     def model_uri(self) -> str | None:
-        """Of the run's MLflow model, once that is delivered."""
+        """Returns the URI of the run's MLflow model, once that has been delivered."""
         with suppress(MlflowException), briefly():
             return self.client.get_run(self.run_id).data.tags.get(MODEL_URI_TAG)
         return None
 
     def local_file(self, artifact: str) -> Path | None:
-        """Gives the path of one of the run's artifacts, if the store keeps it on this machine."""
+        """Returns the path of one of the run's artifacts, if the store keeps it on this machine."""
         with suppress(MlflowException, OSError), briefly():
             root = self.client.get_run(self.run_id).info.artifact_uri
             path = Path(url2pathname(root.removeprefix("file://")), artifact)
@@ -222,7 +222,7 @@ def tag_value(value: str) -> str:
 
 
 def _file_name(name: str) -> str:
-    """A plot may be named after a column, which can be long and hold any character."""
+    """Returns a safe file name for a plot, whose name may hold a column's long or odd name."""
     cleaned = re.sub(r'[\x00-\x1f/\\:*?"<>|]', "_", _storable(name))
     is_fit = cleaned == name and len(name) <= _MAX_FILE_NAME
     return name if is_fit else _with_digest(cleaned, name, _MAX_FILE_NAME)

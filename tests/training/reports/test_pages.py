@@ -19,7 +19,7 @@ def test_users_text_stays_text_in_a_description():
 
 def test_every_metric_on_a_page_says_what_it_is():
     shown = {
-        name for task in TASKS.values() for name in task.compared_metrics + task.closing_metrics
+        name for task in TASKS.values() for name in task.compared_metrics + task.default_summary
     }
     assert [name for name in shown if not explained(name)] == []
     assert explained("cost_of_prediction_a") != explained("cost_a") == explained("cost")

@@ -80,7 +80,7 @@ def load_table(
 def _describe(
     table: Table, roles: Roles, options: TableOptions, supervised: bool
 ) -> tuple[Schema, list[str]]:
-    """A schema that has no columns yet, and a note on each target's task."""
+    """Returns a schema that has no columns yet, and a note on each target's task."""
     if not supervised:
         check_enough(len(table))
         schema = describe_labels(table, roles, options)
@@ -149,7 +149,7 @@ def dataset_of(
     config: RunConfig,
     holds_out_test: bool,
 ) -> tuple[RunConfig, Dataset]:
-    """Gives the config with its target named, and the data. `y` has indices into any classes."""
+    """Returns the config with its target named, and the data. `y` has indices into any classes."""
     if len(x) != len(y):
         raise UserError(f"X has {len(x):,} rows, but y has {len(y):,}.")
     check_enough(len(y))
