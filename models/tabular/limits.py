@@ -1,6 +1,7 @@
-"""What each column has been seen to hold, and in words which cells lie outside it.
+"""The range and the levels that each column had in training, and the text for cells outside them.
 
-That rate comes from leaving out one group of training rows at a time.
+The limits are set so that few ordinary rows break them. That rate is estimated by leaving out one
+group of training rows at a time.
 """
 
 from collections.abc import Collection, Mapping
@@ -15,18 +16,30 @@ from keras_lbd.models.tabular import parsing
 from keras_lbd.models.tabular.encoder import TableEncoder, TableValues
 from keras_lbd.models.tabular.vocabulary import MISSING, UNSEEN, gap_code
 
-_SURPRISE = 1.4  # the distance of one unseen category or unexpected gap
+_UNSEEN_DISTANCE = 1.4  # the distance of one unseen category or unexpected gap
+
+_MIN_MARGIN, _MAX_MARGIN = 0.25, 2.0  # beyond a column's range, as a share of that range
+_TYPO_MARGIN = 5.0  # a lone value this far out does not widen the range
+_FLOOR_SHARE = 0.25  # of a positive column's least value, which a change of units goes under
+_MIN_YEARS = 20  # before or after its training rows, for a date or a year to be far
+_MAX_NEW_SHARE = 0.05
+_RANGE_PART, _CATEGORY_PART = 0.25, 0.5  # of the rows that may be flagged
+
+Ranges = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
+
+_MAX_NAMED, _MAX_RAREST = 8, 3
+_MAX_CHARACTERS = 60
 
 
 @dataclass(frozen=True)
 class ColumnLimits:
-    """Columns come in the order of `TableValues`: the measured ones, then the coded ones.
+    """The limits of all columns, in the order of the encoder's `read_order`.
 
     Attributes:
         low, high: For each measured column, the range of its training values.
         floor, ceiling: Beyond these, a value is far out of that range.
-        is_timeline: Whether it tells the time, so that nothing short of far counts.
-        is_closed: For each coded column, whether a new category is a surprise.
+        is_timeline: Whether it tells the time, so that only a value past those two counts.
+        is_closed: For each coded column, whether a new category is flagged.
         gap_codes: For each coded column, the code that a missing cell has.
         level_shares: The share of rows with each code, from `MISSING` up; `(columns, codes)`.
         has_gaps: For every column, whether any training row lacked it.
@@ -45,48 +58,33 @@ class ColumnLimits:
     most_gaps: np.ndarray
 
     def distances(self, values: TableValues) -> tf.Tensor:
-        """Gives 0 for a cell like those in training, and above 1 for a surprise."""
+        """Returns `(rows, columns)`: 0 for a cell like those in training, above 1 past a limit."""
         above = (values.numbers - self.high) / (self.ceiling - self.high)
         below = (self.low - values.numbers) / (self.low - self.floor)
         outside = tf.nn.relu(tf.cast(tf.maximum(above, below), "float32"))
         outside = tf.where((outside <= 1) & self.is_timeline, 0.0, outside)
         is_new = tf.equal(values.codes, UNSEEN) & self.is_closed
-        present = tf.concat([outside, tf.where(is_new, _SURPRISE, 0.0)], axis=1)
+        present = tf.concat([outside, tf.where(is_new, _UNSEEN_DISTANCE, 0.0)], axis=1)
 
         gaps = self.gaps(values)
         usual_gaps = tf.math.count_nonzero(gaps & self.has_gaps, axis=1, keepdims=True)
         is_unexpected = (usual_gaps > self.most_gaps) | ~self.has_gaps
-        return tf.where(gaps, tf.where(is_unexpected, _SURPRISE, 0.0), present)
+        return tf.where(gaps, tf.where(is_unexpected, _UNSEEN_DISTANCE, 0.0), present)
 
     def gaps(self, values: TableValues) -> tf.Tensor:
-        """Says which cells are missing."""
+        """Returns whether each cell is missing, as `(rows, columns)`."""
         return find_gaps(values, self.gap_codes)
 
     def rarities(self, values: TableValues) -> tf.Tensor:
-        """Says how rare each category is, in the standard deviations of a number as rare."""
+        """Returns each category's rarity, as the z-score of a number that is equally rare."""
         columns, width = self.level_shares.shape
         places = values.codes - MISSING + width * np.arange(columns, dtype="int32")
         rarity = np.sqrt(-2 * np.log(np.clip(self.level_shares, 1e-4, 1)))
         return tf.gather(rarity.ravel().astype("float32"), places)
 
 
-def find_gaps(values: TableValues, gap_codes: np.ndarray) -> tf.Tensor:
-    """Says which cells are missing; `(rows, columns)`."""
-    return tf.concat([tf.math.is_nan(values.numbers), tf.equal(values.codes, gap_codes)], axis=1)
-
-
-_MIN_MARGIN, _MAX_MARGIN = 0.25, 2.0  # beyond a column's range, as a share of that range
-_TYPO_MARGIN = 5.0  # a lone value this far out does not widen the range
-_BELOW_A_FLOOR = 0.25  # of a positive column's least value, which a change of units goes under
-_MIN_YEARS = 20  # before or after its training rows, for a date or a year to be far
-_OFTEN_NEW = 0.05
-_RANGE_PART, _CATEGORY_PART = 0.25, 0.5  # of the rows that may be flagged
-
-Ranges = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
-
-
 class FittedLimits(NamedTuple):
-    """The limits, with what follows from them.
+    """The limits, and what fitting them showed about the training rows.
 
     Attributes:
         surprising: For each training row, whether it breaks the limits of the other rows.
@@ -139,7 +137,7 @@ def fit_limits(
     surprising = is_far | is_new[:, is_closed].any(axis=1) | is_only_gap
     surprising |= counts > np.sort(counts)[-2]
 
-    is_changing = [*is_timeline, *(is_new.mean(axis=0) > _OFTEN_NEW)]
+    is_changing = [*is_timeline, *(is_new.mean(axis=0) > _MAX_NEW_SHARE)]
     columns = zip(encoder.read_order, is_changing, strict=True)
     changing = {column.name for column, flag in columns if flag}
     cell_features = np.reshape(values.cell_features, (len(numbers), -1))
@@ -147,16 +145,69 @@ def fit_limits(
     return FittedLimits(limits, surprising, changing, as_new)
 
 
+def find_gaps(values: TableValues, gap_codes: np.ndarray) -> tf.Tensor:
+    """Returns whether each cell is missing, as `(rows, columns)`."""
+    return tf.concat([tf.math.is_nan(values.numbers), tf.equal(values.codes, gap_codes)], axis=1)
+
+
+def rarities(encoder: TableEncoder, limits: ColumnLimits, values: TableValues) -> tf.Tensor:
+    """Returns each cell's squared z-score, which says how unusual it is by itself."""
+    centres = np.array([column.centre for column in encoder.measured])
+    scales = np.array([column.scale for column in encoder.measured])
+    standard = tf.cast((values.numbers - centres) / scales, "float32")
+    standard = tf.where(tf.math.is_nan(standard), 2.0, standard)
+    return tf.square(tf.concat([standard, limits.rarities(values)], axis=1))
+
+
+def blamed_cells(
+    distances: tf.Tensor, column_scores: tf.Tensor, unfamiliar: tf.Tensor
+) -> tf.Tensor:
+    """Marks the cells past their limits, or else an unfamiliar row's highest-scoring cells."""
+    broken = distances > 1
+    top = tf.math.top_k(column_scores, min(_MAX_RAREST, column_scores.shape[1])).values
+    highest = column_scores >= tf.maximum(top[:, -1:], top[:, :1] / 3)
+    return tf.where(tf.reduce_any(broken, 1, keepdims=True), broken, highest & unfamiliar[:, None])
+
+
+def in_words(
+    encoder: TableEncoder,
+    limits: ColumnLimits,
+    cells: Mapping[str, Any],
+    values: TableValues,
+    distances: tf.Tensor,
+    blamed: tf.Tensor,
+) -> tf.Tensor:
+    """Returns `unfamiliar_because`, which names each row's blamed cells, the farthest first."""
+    rank = tf.where(blamed, distances, -1.0)
+    ranks, columns = tf.math.top_k(rank, min(_MAX_NAMED, rank.shape[1]))
+    rows, places = tf.unstack(tf.where(ranks >= 0), axis=1)
+    columns = tf.gather_nd(columns, tf.stack([rows, places], axis=1))
+    chosen = tf.stack([tf.cast(rows, "int32"), columns], axis=1)
+
+    names = tf.gather([column.name for column in encoder.read_order], columns)
+    notes = tf.gather(_limit_notes(encoder, limits), columns)
+    is_broken = tf.gather_nd(distances, chosen) > 1
+    held = " = " + _format_cells(encoder, cells, values, chosen) + tf.where(is_broken, notes, "")
+    phrases = names + tf.where(tf.gather_nd(limits.gaps(values), chosen), " is missing", held)
+    by_row = tf.RaggedTensor.from_value_rowids(phrases, rows, tf.shape(rank, "int64")[0])
+    text = tf.strings.reduce_join(by_row, axis=1, separator="; ")
+
+    others = tf.math.count_nonzero(blamed, axis=1) - _MAX_NAMED
+    text += tf.where(others > 0, "; and " + tf.strings.as_string(others) + " more", "")
+    is_within_limits = (ranks[:, 0] >= 0) & (ranks[:, 0] <= 1)
+    return tf.where(is_within_limits, "an unusual row, above all: " + text, text)
+
+
 def _fit_ranges(
     numbers: np.ndarray, groups: np.ndarray, share: float, time_margins: np.ndarray
 ) -> tuple[Ranges, np.ndarray]:
-    """Gives `low`, `high`, `floor` and `ceiling`, and which rows are far from the others."""
+    """Returns `low`, `high`, `floor` and `ceiling`, and which rows are far from the others."""
     low, high, has_floor = np.zeros((3, numbers.shape[1]))
     overshoot = np.zeros(len(numbers))
     for index, column in enumerate(numbers.T):
         if np.isnan(column).all():
             continue
-        usual = _without_typos(column)
+        usual = _without_outliers(column)
         low[index], high[index] = usual[0], usual[-1]
         # Unless the least value is far from 0 beside the next, values near 0 are to be expected.
         has_floor[index] = len(usual) > 1 and usual[0] > 10 * (usual[1] - usual[0])
@@ -166,12 +217,12 @@ def _fit_ranges(
     width = np.where(high > low, high - low, np.maximum(np.abs(high), 1))
     is_timeline = time_margins > 0
     room = np.where(is_timeline, np.maximum(10 * width, time_margins), margin * width)
-    floor = np.maximum(low - room, np.where(has_floor > is_timeline, low * _BELOW_A_FLOOR, -np.inf))
+    floor = np.maximum(low - room, np.where(has_floor > is_timeline, low * _FLOOR_SHARE, -np.inf))
     return (low, high, floor, high + room), overshoot > margin
 
 
-def _without_typos(column: np.ndarray) -> np.ndarray:
-    """Gives the different values in order, less the few that are far from all the rest."""
+def _without_outliers(column: np.ndarray) -> np.ndarray:
+    """Returns the distinct values in order, without the few that are far from all the rest."""
     present = column[~np.isnan(column)]
     low = np.quantile(present, 0.001, method="higher")
     high = np.quantile(present, 0.999, method="lower")
@@ -180,7 +231,7 @@ def _without_typos(column: np.ndarray) -> np.ndarray:
 
 
 def _overshoot(column: np.ndarray, groups: np.ndarray, usual: np.ndarray) -> np.ndarray:
-    """Says how far each row lies outside the range of the other groups, as a share of it."""
+    """Returns how far each row lies outside the range of the other groups, as a share of it."""
     is_usual = (column >= usual[0]) & (column <= usual[-1])
     overshoot = np.where(is_usual | np.isnan(column), 0.0, np.inf)
     for extreme in (usual[0], usual[-1]):
@@ -193,7 +244,7 @@ def _overshoot(column: np.ndarray, groups: np.ndarray, usual: np.ndarray) -> np.
 
 
 def _new_levels(codes: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """Says of each cell whether no other group has its category, after Good and Turing."""
+    """Returns whether each cell's category is in no other group (the Good-Turing estimate)."""
     is_new = codes == UNSEEN
     for index, column in enumerate(codes.T - MISSING):
         first = np.full(column.max() + 1, np.inf)
@@ -205,7 +256,10 @@ def _new_levels(codes: np.ndarray, groups: np.ndarray) -> np.ndarray:
 
 
 def _closed_columns(is_new: np.ndarray, share: float) -> np.ndarray:
-    """Takes columns, those with the fewest new categories first, while few rows are flagged."""
+    """Returns the columns in which a new category is flagged.
+
+    Those with the fewest new categories are taken first, until `share` of the rows is flagged.
+    """
     is_closed, flagged = np.zeros(is_new.shape[1], bool), np.zeros(len(is_new), bool)
     for index in np.argsort(is_new.sum(axis=0), kind="stable"):
         flagged |= is_new[:, index]
@@ -220,67 +274,17 @@ def _level_shares(codes: np.ndarray) -> np.ndarray:
     return np.reshape(counts, (-1, width)) / len(codes)
 
 
-_MAX_NAMED, _MAX_TOGETHER = 8, 3
-_MAX_CHARACTERS = 60
-
-
-def rarities(encoder: TableEncoder, limits: ColumnLimits, values: TableValues) -> tf.Tensor:
-    """Says how unusual each cell is by itself, in squared standard deviations."""
-    centres = np.array([column.centre for column in encoder.measured])
-    scales = np.array([column.scale for column in encoder.measured])
-    standard = tf.cast((values.numbers - centres) / scales, "float32")
-    standard = tf.where(tf.math.is_nan(standard), 2.0, standard)
-    return tf.square(tf.concat([standard, limits.rarities(values)], axis=1))
-
-
-def blamed_cells(distances: tf.Tensor, oddness: tf.Tensor, unfamiliar: tf.Tensor) -> tf.Tensor:
-    """Picks the cells that break their limits or, in a row with none, its few oddest."""
-    broken = distances > 1
-    top = tf.math.top_k(oddness, min(_MAX_TOGETHER, oddness.shape[1])).values
-    oddest = oddness >= tf.maximum(top[:, -1:], top[:, :1] / 3)
-    return tf.where(tf.reduce_any(broken, 1, keepdims=True), broken, oddest & unfamiliar[:, None])
-
-
-def in_words(
-    encoder: TableEncoder,
-    limits: ColumnLimits,
-    cells: Mapping[str, Any],
-    values: TableValues,
-    distances: tf.Tensor,
-    blamed: tf.Tensor,
-) -> tf.Tensor:
-    """Gives a text for each row that names its blamed cells, the farthest first."""
-    rank = tf.where(blamed, distances, -1.0)
-    ranks, columns = tf.math.top_k(rank, min(_MAX_NAMED, rank.shape[1]))
-    rows, places = tf.unstack(tf.where(ranks >= 0), axis=1)
-    columns = tf.gather_nd(columns, tf.stack([rows, places], axis=1))
-    chosen = tf.stack([tf.cast(rows, "int32"), columns], axis=1)
-
-    names = tf.gather([column.name for column in encoder.read_order], columns)
-    notes = tf.gather(_notes(encoder, limits), columns)
-    is_broken = tf.gather_nd(distances, chosen) > 1
-    held = " = " + _shown(encoder, cells, values, chosen) + tf.where(is_broken, notes, "")
-    phrases = names + tf.where(tf.gather_nd(limits.gaps(values), chosen), " is missing", held)
-    by_row = tf.RaggedTensor.from_value_rowids(phrases, rows, tf.shape(rank, "int64")[0])
-    text = tf.strings.reduce_join(by_row, axis=1, separator="; ")
-
-    others = tf.math.count_nonzero(blamed, axis=1) - _MAX_NAMED
-    text += tf.where(others > 0, "; and " + tf.strings.as_string(others) + " more", "")
-    is_mix = (ranks[:, 0] >= 0) & (ranks[:, 0] <= 1)
-    return tf.where(is_mix, "an unusual row, above all: " + text, text)
-
-
-def _notes(encoder: TableEncoder, limits: ColumnLimits) -> list[str]:
-    """Gives the words for a value that breaks each column's limits."""
+def _limit_notes(encoder: TableEncoder, limits: ColumnLimits) -> list[str]:
+    """Returns the words for a value that breaks each column's limits."""
     ranges = zip(encoder.measured, limits.low, limits.high, strict=True)
     notes = [f" ({column.encoder.limit_note(low, high)})" for column, low, high in ranges]
     return notes + [" (never seen)"] * len(encoder.coded)
 
 
-def _shown(
+def _format_cells(
     encoder: TableEncoder, cells: Mapping[str, Any], values: TableValues, chosen: tf.Tensor
 ) -> tf.Tensor:
-    """Spells the cells at the `chosen` pairs of row and column."""
+    """Returns the text of the cells at the `chosen` pairs of row and column."""
     numbers = tf.concat([values.numbers, tf.cast(values.codes, "float64")], axis=1)
     numbers = tf.gather_nd(numbers, chosen)
     texts = tf.fill(tf.shape(numbers), "")

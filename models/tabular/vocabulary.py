@@ -19,7 +19,7 @@ UNSEEN, MISSING = -1, -2  # the codes of cells that are none of a column's level
 
 
 class Vocabulary:
-    """Gives each cell its level's index, whatever its padding or Unicode form.
+    """Maps each cell to the index of its level, whatever its padding or Unicode form.
 
     Letter case counts only among the levels of a column that `keeps_case`.
     """
@@ -34,20 +34,20 @@ class Vocabulary:
             for key, code in _codes_of(column).items():
                 is_cased = column.keeps_case and key not in markers
                 (self._cased if is_cased else self._exact)[prefix + key] = code
-                for spelling in _as_number(key):
+                for spelling in _float_spellings(key):
                     as_numbers[prefix + spelling].add(code)
         self._as_numbers = {key: min(codes) for key, codes in as_numbers.items() if len(codes) == 1}
         self._letters = {char for key in (*self._exact, *self._cased) for char in key}
 
     def codes(self, cells: tf.Tensor) -> tf.Tensor:
-        """Looks up `(rows, columns)` cells that have lost their padding."""
+        """Returns the codes of `(rows, columns)` cells, which must have been stripped."""
         distinct, places = tf.unique(tf.reshape(cells, [-1]))
         labels = apply_rules(distinct, [*SPELLINGS["spaces"], *SPELLINGS["label"]])
         keys = tf.strings.lower(labels, encoding="utf-8")
-        keys, places = _decomposed(keys, self._letters), tf.reshape(places, tf.shape(cells))
+        keys, places = _to_nfd(keys, self._letters), tf.reshape(places, tf.shape(cells))
         codes = _look_up(self._exact, self._prefixes + tf.gather(keys, places))
         if self._cased:
-            cased = self._prefixes + tf.gather(_decomposed(labels, self._letters), places)
+            cased = self._prefixes + tf.gather(_to_nfd(labels, self._letters), places)
             codes = tf.where(codes == UNSEEN, _look_up(self._cased, cased), codes)
         if not self._as_numbers:
             return codes
@@ -58,12 +58,12 @@ class Vocabulary:
 
 
 def gap_code(column: "ColumnEncoding") -> int:
-    """Gives the code of a missing cell."""
+    """Returns the code of a missing cell."""
     return _codes_of(column)[""]
 
 
 def _codes_of(column: "ColumnEncoding") -> dict[str, int]:
-    """A missing cell has a level of its own if training saw one."""
+    """Returns the code of each spelling. Missing cells have a level if training had any."""
     codes: dict[str, int] = {}
     for code, level in enumerate(column.levels):
         for text in level:
@@ -83,8 +83,8 @@ def _apply_rules(text: str, rules: str) -> str:
     return text
 
 
-def _as_number(key: str) -> set[str]:
-    """Gives the spellings that a number has after a trip through float64 or float32."""
+def _float_spellings(key: str) -> set[str]:
+    """Returns the spellings that a number has after a trip through float64 or float32."""
     if not re.fullmatch(r"-?[0-9]{1,30}(\.[0-9]+)?", key):
         return set()
     spellings, narrow = {_apply_rules(key, "label_as_number")}, np.float32(key)
@@ -94,14 +94,14 @@ def _as_number(key: str) -> set[str]:
 
 
 def _look_up(table: Mapping[Any, int], keys: tf.Tensor) -> tf.Tensor:
-    """Needs no table resource: `tf.unique` numbers the known keys first."""
+    """Looks keys up with `tf.unique`, which numbers the known ones first and needs no resource."""
     joined = tf.concat([tf.constant(list(table), keys.dtype), tf.reshape(keys, [-1])], axis=0)
     places = tf.minimum(tf.unique(joined).idx[len(table) :], len(table))
     return tf.reshape(tf.gather(tf.constant([*table.values(), UNSEEN]), places), tf.shape(keys))
 
 
-def _decomposed(texts: tf.Tensor, letters: set[str]) -> tf.Tensor:
-    """Gives Unicode's NFD, which TensorFlow lacks, for any text that is made of `letters`."""
+def _to_nfd(texts: tf.Tensor, letters: set[str]) -> tf.Tensor:
+    """Returns Unicode's NFD, which TensorFlow lacks, for any text that is made of `letters`."""
     if all(map(str.isascii, letters)):
         return texts
     known = {code: parts for code, parts in _decompositions().items() if letters.issuperset(parts)}

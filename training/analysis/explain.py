@@ -1,4 +1,4 @@
-"""Which columns a model goes by, why it answered as it did, and where it is weak."""
+"""Explains a model by its columns: permutation importance, error by slice, and per-row reasons."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -25,6 +25,19 @@ from keras_lbd.training.evaluation.metrics import Weights, average, effective_ro
 
 MAX_ARRAY_FEATURES = 255  # an array with more is taken for an image
 
+_COLLINEAR_SHARE = 0.81  # of one column's variance that another explains: a correlation of 0.9
+_ROWS_PER_LEVEL = 10  # with fewer, levels match any column by chance
+_MAX_ROWS, _MAX_CATEGORIES, _MAX_PAIRS = 2000, 100, 5
+
+_CHUNK_VALUES = 2**24  # rows x columns x shuffles x units, in memory at a time
+_MIN_CHUNK_ROWS, _MAX_SHUFFLES = 50, 5
+
+_MAX_LEVELS, _QUANTILES, _MAX_NAMED = 12, 4, 3
+_MIN_NAMED_ROWS = 3  # a rarer category may identify a person, and slices go on the card
+
+_SLICED_COLUMNS = 5
+_MIN_STANDARD_ERRORS = 2  # by which a column's importance must exceed 0 for it to matter
+
 
 @dataclass(frozen=True)
 class Cells:
@@ -32,7 +45,7 @@ class Cells:
 
     Attributes:
         shown: The cells as they were read: numbers with NaN for missing, or else text.
-        order: For numbers, dates and times, a number that ranks each. A category has none.
+        order: A number that ranks each cell. A category has none.
     """
 
     shown: np.ndarray
@@ -44,24 +57,40 @@ class Cells:
         return pd.Series(self.shown) if self.keeps_case else pd.Series(self.shown).str.lower()
 
     def text(self, row: int) -> str:
-        """Writes one cell for a reader."""
+        """Returns one cell as text."""
         cell = self.shown[row]
         if isinstance(cell, str):
             return cell or "missing"
         return "missing" if np.isnan(cell) else format_number(cell)
 
 
-def has_columns(model: Predictor) -> bool:
-    """Says whether the model takes a table or a short flat row, and gives plain answers."""
-    shape = input_shape_of(model)
-    is_flat = len(shape) == 1 and (shape[0] or np.inf) <= MAX_ARRAY_FEATURES
-    is_flat = is_flat and model._input_specs().dtype.is_floating
-    is_plain = all(part.has_one_answer for part in model.likelihood.parts())
-    return is_plain and (isinstance(model.encoder, TableEncoder) or is_flat)
+@dataclass(frozen=True)
+class Scored:
+    """One output's true values, and the module of metrics that scores it."""
+
+    y: np.ndarray
+    metrics: ModuleType
+
+    def losses(self, rows: np.ndarray, answers: np.ndarray) -> np.ndarray:
+        """Scores `(..., rows, outputs)` answers for the chosen rows."""
+        if self.y.dtype.kind == "i" and answers.shape[-1] == 1:
+            answers = np.asarray(both_answers(answers))
+        y = np.broadcast_to(self.y[rows], answers.shape[:-1])
+        return self.metrics.losses(y.ravel(), answers.reshape(y.size, -1)).reshape(y.shape)
+
+
+@dataclass(frozen=True)
+class Slice:
+    """The rows with one value or range of a column. `metrics` has their error and coverage."""
+
+    column: str
+    value: str
+    rows: int
+    metrics: dict[str, float]
 
 
 class Columns:
-    """The columns of one model.
+    """A model's inputs seen as named columns, whether it takes a table or an array.
 
     Attributes:
         names: The user's names, or `feature 0`, `feature 1`, ... for an array.
@@ -84,7 +113,7 @@ class Columns:
             self.names = [f"feature {index}" for index in self.owners]
 
     def networks(self) -> list[ByColumn]:
-        """Gives each of the model's networks, ready for many passes."""
+        """Returns each member network, split into one additive term for each column."""
         model, columns = self._model, features_by_column(self.owners)
         return [ByColumn(x, columns, model.calibration) for x in getattr(model, "members", [model])]
 
@@ -105,10 +134,13 @@ class Columns:
 
     def values(self, x: Inputs) -> np.ndarray:
         """Returns `(rows, columns)` of what the model reads: numbers, and the codes of levels."""
-        return np.hstack(self._table.read(x)) if self._table else np.asarray(x, "float64")  # type: ignore[arg-type]
+        if self._table is None:
+            return np.asarray(x, "float64")
+        values = self._table.read(x)  # type: ignore[arg-type]
+        return np.hstack([values.numbers, values.codes])
 
     def cells(self, x: Inputs) -> dict[str, Cells]:
-        """Gives each column's cells."""
+        """Returns each column's cells."""
         if self._table is None:
             each = zip(self.names, np.asarray(x, "float64").T, strict=True)
             return {name: Cells(cells, cells) for name, cells in each}
@@ -123,28 +155,184 @@ class Columns:
         return cells
 
 
-_ALIKE = 0.81  # the share of one column's variation that the other explains: a correlation of 0.9
-_ROWS_PER_LEVEL = 10  # with fewer, levels match any column by chance
-_MAX_ROWS, _MAX_CATEGORIES, _MAX_PAIRS = 2000, 100, 5
+def has_columns(model: Predictor) -> bool:
+    """Returns whether the model takes a table or a short flat row, and has one answer a row."""
+    shape = input_shape_of(model)
+    is_flat = len(shape) == 1 and (shape[0] or np.inf) <= MAX_ARRAY_FEATURES
+    is_flat = is_flat and model._input_specs().dtype.is_floating
+    is_plain = all(part.has_one_answer for part in model.likelihood.parts())
+    return is_plain and (isinstance(model.encoder, TableEncoder) or is_flat)
 
 
-def alike_warnings(cells: Mapping[str, Cells], important: Collection[str]) -> list[str]:
-    """Warns of such pairs, if either of the two matters."""
-    names, shares = _explained(cells)
+def explain(
+    model: Predictor, rows: Rows, targets: Sequence[Scored], predictions: Sequence[Any], effort: int
+) -> dict[str, Any]:
+    """Returns the columns' importance, the slices' scores and any warnings, as JSON values.
+
+    Args:
+        rows: Labelled rows that the model was not trained on.
+        targets, predictions: Each output's part of those rows.
+        effort: Bounds the time, at about half a second for each unit.
+    """
+    columns, heads = Columns(model), heads_of(model)
+    importance, errors, used = permutation_importance(columns, rows, targets, effort)
+    order = np.argsort(-importance, kind="stable")
+    names, cells = [columns.names[index] for index in order], columns.cells(rows.x)
+    important = [
+        columns.names[i] for i in order if importance[i] > _MIN_STANDARD_ERRORS * errors[i]
+    ]
+    sliced = {name: cells[name] for name in (important or names[:1])[:_SLICED_COLUMNS]}
+    slices = score_slices(sliced, heads, targets, predictions, rows.weights)
+    return {
+        "importance": dict(zip(names, importance[order].tolist(), strict=True)),
+        "standard_error": dict(zip(names, errors[order].tolist(), strict=True)),
+        "measure": "relative error" if len(targets) > 1 else targets[0].metrics.ERROR,
+        "rows": used,
+        "slices": list(map(asdict, slices)),
+        "alike": collinearity_warnings(cells, important),
+        "warnings": slice_warnings(slices, heads, rows.weights),
+    }
+
+
+def reason_columns(
+    model: Predictor, x: Inputs, predictions: Sequence[Any], count: int
+) -> dict[str, np.ndarray]:
+    """Returns `reason_1`, `reason_2`, ... for each output. They explain the likeliest class."""
+    columns, heads = Columns(model), heads_of(model)
+    if (background := model._plain.background) is None:
+        raise UserError(
+            "This model keeps no usual values to explain its answers against. Train it again, or "
+            "for a model of your own, call `calibrate`."
+        )
+    classes = [
+        shapley.likeliest_class(prediction.mean) if head.class_names else None
+        for head, prediction in zip(heads, predictions, strict=True)
+    ]
+    values = shapley.shapley_values(columns.networks(), columns.features(x), background, classes)
+    described, read = columns.described(), columns.values(x)
+
+    def describe_cell(row: int, column: int) -> str:
+        text = x[columns.names[column]][row] if isinstance(x, dict) else ""
+        return shapley.format_cell(described[column], read[row, column], text)
+
+    reasons: dict[str, np.ndarray] = {}
+    for head, own, explained in zip(heads, values, classes, strict=True):
+        sentences = shapley.reason_sentences(own, count, describe_cell, head.class_names, explained)
+        reasons |= head.with_names(sentences)
+    return reasons
+
+
+def permutation_importance(
+    columns: Columns, rows: Rows, targets: Sequence[Scored], chunks: int
+) -> tuple[np.ndarray, np.ndarray, int]:
+    """Returns each column's rise in error, its standard error, and how many rows were used.
+
+    With several targets, the rise is the mean of each one's as a share of its own error. The cost
+    is bounded by `chunks`, each of which takes a fraction of a second.
+    """
+    networks, random = columns.networks(), np.random.default_rng(0)
+    widest = max(
+        networks[0].width, sum(int(x.y.max()) + 1 for x in targets if x.y.dtype.kind == "i")
+    )
+    room = max(_CHUNK_VALUES // (len(columns.names) * widest), _MIN_CHUNK_ROWS)
+    used = random.permutation(len(rows))[: room * chunks]
+    shuffles = int(np.clip(room * chunks // len(used), 1, _MAX_SHUFFLES))
+    parts = [
+        _shuffled_losses(
+            networks, columns.features(take(rows.x, part)), part, targets, shuffles, random
+        )
+        for part in np.array_split(used, np.ceil(len(used) / room))
+    ]
+    weights = np.ones(len(used)) if rows.weights is None else rows.weights[used]
+    rises = []
+    for target, losses in zip(targets, np.concatenate(parts, axis=-1), strict=True):
+        means = np.average(losses, axis=1, weights=weights)
+        errors = target.metrics.error_of(means)
+        # Each row's share of the rise, in the error's own units.
+        slopes = np.divide(
+            errors - errors[0], means - means[0], where=means != means[0], out=0 * means
+        )
+        unit = max(errors[0], 1e-30) if len(targets) > 1 else 1.0
+        rises.append((slopes[:, None] * (losses - losses[0]))[1:] / unit)
+    by_row, shares = np.mean(rises, axis=0), weights / weights.sum()
+    importance = by_row @ shares
+    return importance, np.sqrt(np.square(by_row - importance[:, None]) @ shares**2), len(used)
+
+
+def score_slices(
+    cells: Mapping[str, Cells],
+    heads: Sequence[Head],
+    targets: Sequence[Scored],
+    predictions: Sequence[Any],
+    weights: Weights,
+) -> list[Slice]:
+    """Scores each slice of each of the columns."""
+    outcomes = []
+    for head, target, prediction in zip(heads, targets, predictions, strict=True):
+        means = prediction.mean.reshape(len(target.y), -1)
+        losses = target.losses(np.arange(len(target.y)), means)
+        covered = target.metrics.covered(target.y, prediction, head.calibration.level)
+        outcomes.append((head, target.metrics, losses, covered))
+
+    def scored(rows: np.ndarray) -> dict[str, float]:
+        found, own = {}, None if weights is None else weights[rows]
+        for head, metrics, losses, covered in outcomes:
+            found[head.named(metrics.ERROR)] = float(metrics.error_of(average(losses[rows], own)))
+            if covered is not None:
+                found[head.named("coverage")] = average(covered[rows], own)
+        return found
+
+    return [
+        Slice(name, value, int(rows.sum()), scored(rows))
+        for name, column in cells.items()
+        for value, rows in _slice_masks(column)
+        if rows.any()
+    ]
+
+
+def slice_warnings(slices: Sequence[Slice], heads: Sequence[Head], weights: Weights) -> list[str]:
+    """Warns of the slices whose coverage is short by more than chance explains."""
+    warnings, significance = [], SUBSET_SIGNIFICANCE / max(len(slices) * len(heads), 1)
+    row_worth = 1 if weights is None else effective_rows(len(weights), weights) / len(weights)
+    for head in heads:
+        name, level = head.named("coverage"), head.calibration.level
+        short = sorted(
+            (each.metrics[name], each.column, each.value)
+            for each in slices
+            if falls_short(
+                each.metrics.get(name, 1), row_worth * each.rows, head.calibration, significance
+            )
+        )
+        if not short:
+            continue
+        where = ", ".join(f"{x:.0%} where {c} is {value}" for x, c, value in short[:_MAX_NAMED])
+        what = "prediction sets" if head.class_names else "intervals"
+        is_constant = head.likelihood.kind in ("gaussian", "student_t")
+        fix = "Try --likelihood heteroscedastic." if is_constant else "Rely on them less there."
+        of_target = f" for {head.name!r}" if head.name else ""
+        warnings.append(f"The {level * 100:g}% {what}{of_target} cover only {where}. {fix}")
+    return warnings
+
+
+def collinearity_warnings(cells: Mapping[str, Cells], important: Collection[str]) -> list[str]:
+    """Warns of pairs of nearly collinear columns, if either of the two is `important`."""
+    names, shares = _explained_variance(cells)
     matters = np.isin(names, list(important))
-    is_alike = np.triu(np.maximum(shares, shares.T) >= _ALIKE, 1) & (matters | matters[:, None])
-    pairs = [f"{names[a]!r} and {names[b]!r}" for a, b in np.argwhere(is_alike)]
+    is_collinear = np.triu(np.maximum(shares, shares.T) >= _COLLINEAR_SHARE, 1) & (
+        matters | matters[:, None]
+    )
+    pairs = [f"{names[a]!r} and {names[b]!r}" for a, b in np.argwhere(is_collinear)]
     if not pairs:
         return []
-    more = f"; and {len(pairs) - _MAX_PAIRS} more pairs" if pairs[_MAX_PAIRS:] else ""
+    more = f"; and {len(pairs) - _MAX_PAIRS} more pairs" if len(pairs) > _MAX_PAIRS else ""
     return [
         f"These columns are so alike that they mask each other: {'; '.join(pairs[:_MAX_PAIRS])}"
         f"{more}. Read each pair's importance together, or train with --drop for one of the two."
     ]
 
 
-def _explained(cells: Mapping[str, Cells]) -> tuple[list[str], np.ndarray]:
-    """Gives the share of each column's variation that each other one explains.
+def _explained_variance(cells: Mapping[str, Cells]) -> tuple[list[str], np.ndarray]:
+    """Returns the share of each column's variation that each other one explains.
 
     For numbers that is the squared rank correlation. A category explains by its levels' means.
     """
@@ -176,61 +364,7 @@ def _explained(cells: Mapping[str, Cells]) -> tuple[list[str], np.ndarray]:
     return [*ranks, *levels], shares
 
 
-_CHUNK_VALUES = 2**24  # rows x columns x shuffles x units, in memory at a time
-_MIN_CHUNK_ROWS, _MAX_SHUFFLES = 50, 5
-
-
-@dataclass(frozen=True)
-class Scored:
-    """One target of the rows, and the module of metrics that scores it."""
-
-    y: np.ndarray
-    metrics: ModuleType
-
-    def losses(self, rows: np.ndarray, answers: np.ndarray) -> np.ndarray:
-        """Scores `(..., rows, outputs)` answers for the chosen rows."""
-        if self.y.dtype.kind == "i" and answers.shape[-1] == 1:
-            answers = np.asarray(both_answers(answers))
-        y = np.broadcast_to(self.y[rows], answers.shape[:-1])
-        return self.metrics.losses(y.ravel(), answers.reshape(y.size, -1)).reshape(y.shape)
-
-
-def permutation_importance(
-    columns: Columns, rows: Rows, targets: Sequence[Scored], chunks: int
-) -> tuple[np.ndarray, np.ndarray, int]:
-    """Gives each column's rise in error, its standard error, and how many rows were used.
-
-    With several targets, the rise is the mean of each one's as a share of its own error. The cost
-    is bounded by `chunks`, each of which takes a fraction of a second.
-    """
-    networks, random = columns.networks(), np.random.default_rng(0)
-    widest = max(
-        networks[0].width, sum(int(x.y.max()) + 1 for x in targets if x.y.dtype.kind == "i")
-    )
-    room = max(_CHUNK_VALUES // (len(columns.names) * widest), _MIN_CHUNK_ROWS)
-    used = random.permutation(len(rows))[: room * chunks]
-    shuffles = int(np.clip(room * chunks // len(used), 1, _MAX_SHUFFLES))
-    parts = [
-        _losses(networks, columns.features(take(rows.x, part)), part, targets, shuffles, random)
-        for part in np.array_split(used, np.ceil(len(used) / room))
-    ]
-    weights = np.ones(len(used)) if rows.weights is None else rows.weights[used]
-    rises = []
-    for target, losses in zip(targets, np.concatenate(parts, axis=-1), strict=True):
-        means = np.average(losses, axis=1, weights=weights)
-        errors = target.metrics.error_of(means)
-        # Each row's share of the rise, in the error's own units.
-        slopes = np.divide(
-            errors - errors[0], means - means[0], where=means != means[0], out=0 * means
-        )
-        unit = max(errors[0], 1e-30) if targets[1:] else 1.0
-        rises.append((slopes[:, None] * (losses - losses[0]))[1:] / unit)
-    by_row, shares = np.mean(rises, axis=0), weights / weights.sum()
-    importance = by_row @ shares
-    return importance, np.sqrt(np.square(by_row - importance[:, None]) @ shares**2), len(used)
-
-
-def _losses(
+def _shuffled_losses(
     networks: Sequence[ByColumn],
     features: np.ndarray,
     rows: np.ndarray,
@@ -238,7 +372,7 @@ def _losses(
     shuffles: int,
     random: np.random.Generator,
 ) -> np.ndarray:
-    """Gives `(targets, 1 + columns, rows)`: as the rows are, and then with each column shuffled."""
+    """Returns `(targets, 1 + columns, rows)`: the loss as is, then with each column shuffled."""
     # The rows are in random order, so a roll shuffles them, and leaves none with its own cell.
     steps = 1 + random.permutation(max(len(rows) - 1, 1))[:shuffles]
     totals: list[list[Any]] = [[0.0] * len(targets) for _ in steps]
@@ -258,77 +392,8 @@ def _losses(
     return np.mean(losses, axis=0)
 
 
-_MAX_LEVELS, _QUANTILES, _MAX_NAMED = 12, 4, 3
-_MIN_NAMED_ROWS = 3  # a rarer category may identify a person, and slices go on the card
-
-
-@dataclass(frozen=True)
-class Slice:
-    """Some of the rows. `metrics` has their error, and the share that their intervals cover."""
-
-    column: str
-    value: str
-    rows: int
-    metrics: dict[str, float]
-
-
-def slices_of(
-    cells: Mapping[str, Cells],
-    heads: Sequence[Head],
-    targets: Sequence[Scored],
-    predictions: Sequence[Any],
-    weights: Weights,
-) -> list[Slice]:
-    """Scores each slice of each of the columns."""
-    outcomes = []
-    for head, target, prediction in zip(heads, targets, predictions, strict=True):
-        means = prediction.mean.reshape(len(target.y), -1)
-        losses = target.losses(np.arange(len(target.y)), means)
-        covered = target.metrics.covered(target.y, prediction, head.calibration.level)
-        outcomes.append((head, target.metrics, losses, covered))
-
-    def scored(rows: np.ndarray) -> dict[str, float]:
-        found, own = {}, None if weights is None else weights[rows]
-        for head, metrics, losses, covered in outcomes:
-            found[head.named(metrics.ERROR)] = float(metrics.error_of(average(losses[rows], own)))
-            if covered is not None:
-                found[head.named("coverage")] = average(covered[rows], own)
-        return found
-
-    return [
-        Slice(name, value, int(rows.sum()), scored(rows))
-        for name, column in cells.items()
-        for value, rows in _groups(column)
-        if rows.any()
-    ]
-
-
-def slice_warnings(slices: Sequence[Slice], heads: Sequence[Head], weights: Weights) -> list[str]:
-    """Warns of the slices whose coverage is short by more than chance explains."""
-    warnings, significance = [], SUBSET_SIGNIFICANCE / max(len(slices) * len(heads), 1)
-    row_worth = 1 if weights is None else effective_rows(len(weights), weights) / len(weights)
-    for head in heads:
-        name, level = head.named("coverage"), head.calibration.level
-        short = sorted(
-            (each.metrics[name], each.column, each.value)
-            for each in slices
-            if falls_short(
-                each.metrics.get(name, 1), row_worth * each.rows, head.calibration, significance
-            )
-        )
-        if not short:
-            continue
-        where = ", ".join(f"{x:.0%} where {c} is {value}" for x, c, value in short[:_MAX_NAMED])
-        what = "prediction sets" if head.class_names else "intervals"
-        is_constant = head.likelihood.kind in ("gaussian", "student_t")
-        fix = "Try --likelihood heteroscedastic." if is_constant else "Rely on them less there."
-        of_target = f" for {head.name!r}" if head.name else ""
-        warnings.append(f"The {level * 100:g}% {what}{of_target} cover only {where}. {fix}")
-    return warnings
-
-
-def _groups(cells: Cells) -> Iterator[tuple[str, np.ndarray]]:
-    """Names each slice of a column, and says which rows are in it."""
+def _slice_masks(cells: Cells) -> Iterator[tuple[str, np.ndarray]]:
+    """Yields the name of each slice of a column, and a mask of its rows."""
     if cells.order is None:
         codes = cells.levels().factorize()[0]
         counts = np.bincount(codes)
@@ -348,63 +413,3 @@ def _groups(cells: Cells) -> Iterator[tuple[str, np.ndarray]]:
         first, last = (cells.text(int(np.argmax(order == x))) for x in (order[rows].min(), end))
         yield first if first == last else f"{first} to {last}", rows
     yield "missing", ~is_known
-
-
-_SLICED_COLUMNS = 5
-_CLEAR = 2  # standard errors above 0, from which a column is taken to matter
-
-
-def explain(
-    model: Predictor, rows: Rows, targets: Sequence[Scored], predictions: Sequence[Any], effort: int
-) -> dict[str, Any]:
-    """Gives JSON values, with the columns in order of their importance.
-
-    Args:
-        rows: Labelled rows that the model was not trained on.
-        targets, predictions: Each output's part of those rows.
-        effort: Bounds the time, at about half a second for each unit.
-    """
-    columns, heads = Columns(model), heads_of(model)
-    importance, errors, used = permutation_importance(columns, rows, targets, effort)
-    order = np.argsort(-importance, kind="stable")
-    names, cells = [columns.names[index] for index in order], columns.cells(rows.x)
-    important = [columns.names[i] for i in order if importance[i] > _CLEAR * errors[i]]
-    sliced = {name: cells[name] for name in (important or names[:1])[:_SLICED_COLUMNS]}
-    slices = slices_of(sliced, heads, targets, predictions, rows.weights)
-    return {
-        "importance": dict(zip(names, importance[order].tolist(), strict=True)),
-        "standard_error": dict(zip(names, errors[order].tolist(), strict=True)),
-        "measure": "relative error" if targets[1:] else targets[0].metrics.ERROR,
-        "rows": used,
-        "slices": list(map(asdict, slices)),
-        "alike": alike_warnings(cells, important),
-        "warnings": slice_warnings(slices, heads, rows.weights),
-    }
-
-
-def reason_columns(
-    model: Predictor, x: Inputs, predictions: Sequence[Any], count: int
-) -> dict[str, np.ndarray]:
-    """Gives `reason_1`, `reason_2`, ... for each output. They explain the likeliest class."""
-    columns, heads = Columns(model), heads_of(model)
-    if (background := model._plain.background) is None:
-        raise UserError(
-            "This model keeps no usual values to explain its answers against. Train it again, or "
-            "for a model of your own, call `calibrate`."
-        )
-    classes = [
-        shapley.likeliest_class(prediction.mean) if head.class_names else None
-        for head, prediction in zip(heads, predictions, strict=True)
-    ]
-    values = shapley.shapley_values(columns.networks(), columns.features(x), background, classes)
-    described, read = columns.described(), columns.values(x)
-
-    def describe_cell(row: int, column: int) -> str:
-        text = x[columns.names[column]][row] if isinstance(x, dict) else ""
-        return shapley.format_cell(described[column], read[row, column], text)
-
-    reasons: dict[str, np.ndarray] = {}
-    for head, own, explained in zip(heads, values, classes, strict=True):
-        sentences = shapley.reason_sentences(own, count, describe_cell, head.class_names, explained)
-        reasons |= head.with_names(sentences)
-    return reasons

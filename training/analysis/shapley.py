@@ -56,7 +56,9 @@ def shapley_values(
             terms = np.ascontiguousarray(network.terms(features[rows]).swapaxes(0, 1))
             for base, order in zip(bases, orders, strict=True):
                 for path in (order, order[::-1]):
-                    values[:, rows, path] += _changes(network, terms, base, path, explained)
+                    values[:, rows, path] += _marginal_contributions(
+                        network, terms, base, path, explained
+                    )
     return values / (2 * len(background) * len(networks))
 
 
@@ -124,7 +126,7 @@ _DISPLAYS: dict[str, Callable[[float, Any], str]] = {
 }
 
 
-def _changes(
+def _marginal_contributions(
     network: AdditiveNetwork,
     terms: np.ndarray,
     base: np.ndarray,
@@ -136,11 +138,11 @@ def _changes(
     sums[0] = base.sum(axis=0)
     for step, column in enumerate(path):
         np.add(sums[step], terms[column] - base[column], out=sums[step + 1])
-    answers = map(_of_class, network.answers(sums), classes)
+    answers = map(_select_class, network.answers(sums), classes)
     return np.stack([np.diff(each, axis=0).T for each in answers])
 
 
-def _of_class(answers: np.ndarray, classes: np.ndarray | None) -> np.ndarray:
+def _select_class(answers: np.ndarray, classes: np.ndarray | None) -> np.ndarray:
     if classes is None:
         return answers[..., 0]
     if answers.shape[-1] == 1:  # the probability of yes

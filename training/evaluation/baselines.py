@@ -1,4 +1,4 @@
-"""Two standard models on a table's own split, which show whether the network is worth it."""
+"""Fits a linear model and gradient boosting on a table's own split, to compare the network with."""
 
 import warnings
 from collections.abc import Callable
@@ -21,7 +21,7 @@ _MAX_LEVELS = 255  # that boosting takes
 def predict_baselines(
     train: Rows, x: Inputs, classes: int, encoder: TableEncoder
 ) -> dict[str, np.ndarray]:
-    """Gives the probabilities of a linear model and of default HistGradientBoosting for `x`.
+    """Returns the probabilities of a linear model and of default HistGradientBoosting for `x`.
 
     With no classes, they predict values.
     """
@@ -33,8 +33,8 @@ def predict_baselines(
         boosting.set_params(early_stopping=False)  # its own validation split could not be made
     linear = LogisticRegression(max_iter=300) if classes else RidgeCV()
     predictions = {}
-    rivals = {"linear": (linear, _without_bins), "boosting": (boosting, _as_numbers)}
-    for name, (model, features) in rivals.items():
+    baselines = {"linear": (linear, _without_bins), "boosting": (boosting, _as_numbers)}
+    for name, (model, features) in baselines.items():
         try:
             predictions[name] = _predict(model, train, x, classes, partial(features, encoder))
         except ValueError as error:  # such as a single class; the trained network is still good
@@ -62,7 +62,7 @@ def _without_bins(encoder: TableEncoder, x: Any) -> np.ndarray:
 
 
 def _as_numbers(encoder: TableEncoder, x: Any) -> np.ndarray:
-    """Gives one number for each cell, with NaN for missing and unseen values."""
+    """Returns one number for each cell, with NaN for missing and unseen values."""
     numbers, codes, _ = map(np.asarray, encoder.read(x))
     codes = np.where((codes >= 0) & (codes < _MAX_LEVELS), codes, np.nan)
     names = (column.name for column in encoder.read_order)

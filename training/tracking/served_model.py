@@ -1,7 +1,7 @@
 """An MLflow model around a SavedModel.
 
 Each logged model gets a copy of this file, and must not need keras-lbd. In that copy, the text of
-`forms.py` and `shapley.py` takes the place of the imports from them.
+`output_columns.py` and `shapley.py` takes the place of the imports from them.
 """
 
 import json
@@ -40,7 +40,7 @@ class ServedModel(PythonModel):
 
     # Arrays arrive here too, but MLflow warns of any annotation that would say so, and of none.
     def predict(self, context: Any, model_input: pd.DataFrame, params: Any = None) -> pd.DataFrame:
-        params = self._checked(params or {})
+        params = self._check_params(params or {})
         sampling = {
             "samples": tf.constant(params["samples"], "int32"),
             "seed": tf.constant(params["seed"], "int64"),
@@ -50,10 +50,10 @@ class ServedModel(PythonModel):
             signature = "at_level"
             sampling[self.manifest["level_input"]] = tf.constant(params["level"], "float32")
         try:
-            inputs = self._tensors(model_input)
+            inputs = self._to_tensors(model_input)
             outputs = self._call(signature, **inputs, **sampling)
         except tf.errors.InvalidArgumentError as error:
-            raise _bad_request(_reason(error)) from None
+            raise _bad_request(_assertion_message(error)) from None
         columns = {each["name"]: made(each, outputs) for each in self.config["columns"]}
         _check_finite(columns)
         if params["reasons"]:
@@ -66,7 +66,7 @@ class ServedModel(PythonModel):
         outputs = self.saved.signatures[signature](**inputs)
         return {name: values.numpy() for name, values in outputs.items()}
 
-    def _checked(self, given: dict[str, Any]) -> dict[str, Any]:
+    def _check_params(self, given: dict[str, Any]) -> dict[str, Any]:
         """Returns all params, and refuses one that is out of range. MLflow checks their types."""
         defaults = {"samples": 50, "seed": 0, "level": self.manifest["level"], "reasons": 0}
         params = defaults | {name: value for name, value in given.items() if value is not None}
@@ -111,7 +111,7 @@ class ServedModel(PythonModel):
             reasons |= {name + output["suffix"]: sentences for name, sentences in found.items()}
         return reasons
 
-    def _tensors(self, rows: Any) -> dict[str, tf.Tensor]:
+    def _to_tensors(self, rows: Any) -> dict[str, tf.Tensor]:
         specs = self.saved.signatures["sample"].structured_input_signature[1]
         if arrays := self.config["arrays"]:  # the signature's name for each of the user's
             given = rows if isinstance(rows, dict) else dict.fromkeys(arrays, rows)
@@ -140,10 +140,12 @@ class ServedModel(PythonModel):
         return texts | self._numbers(numbers)
 
     def _numbers(self, columns: dict[str, pd.Series]) -> dict[str, tf.Tensor]:
-        """Numbers pass as they are, and the SavedModel reads any cell that is text."""
+        """Returns the number columns as tensors. The SavedModel parses any cell that is text."""
         if not columns:
             return {}
-        numbers, texts = map(np.column_stack, zip(*map(_split, columns.values()), strict=True))
+        numbers, texts = map(
+            np.column_stack, zip(*map(_split_numbers_and_text, columns.values()), strict=True)
+        )
         if (has_text := texts != "").any():
             read = self.saved.signatures["read_numbers"](cells=tf.constant(texts, tf.string))
             numbers = np.where(has_text, read["numbers"], numbers)
@@ -181,8 +183,8 @@ def _check_finite(columns: dict[str, np.ndarray]) -> None:
             )
 
 
-def _reason(error: tf.errors.OpError) -> str:
-    """TensorFlow puts each part of an assertion's message in brackets, with its bytes escaped."""
+def _assertion_message(error: tf.errors.OpError) -> str:
+    """Extracts an assertion's message, whose parts TensorFlow brackets and escapes."""
     if "assertion failed: " not in error.message:
         return error.message
     parts = error.message.rpartition("assertion failed: ")[2].splitlines()[0]
@@ -198,8 +200,8 @@ def _texts(cells: pd.Series) -> np.ndarray:
     return np.array(["" if pd.isna(cell) else str(cell) for cell in texts], object)
 
 
-def _split(cells: pd.Series) -> tuple[np.ndarray, np.ndarray]:
-    """Gives the cells that are numbers, with NaN for the others, and those others as text."""
+def _split_numbers_and_text(cells: pd.Series) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the cells that are numbers, with NaN for the others, and those others as text."""
     if cells.dtype.kind in "iuf":
         return cells.to_numpy(float, na_value=np.nan), np.full(len(cells), "", object)
     is_number = np.array(

@@ -13,7 +13,7 @@ from keras_lbd.training.analysis.explain import (
     Cells,
     Columns,
     Scored,
-    alike_warnings,
+    collinearity_warnings,
     permutation_importance,
     reason_columns,
 )
@@ -104,6 +104,6 @@ def test_columns_that_say_the_same_are_paired():
     numbers = {"size": size, "log size": np.exp(size), "tax": 1.0 * (town == "east")}
     cells = {name: Cells(x, x) for name, x in (numbers | {"other": X[:, 2] + X[:, 0]}).items()}
     cells |= {"town": Cells(town, None), "code": Cells(town + "1", None)}
-    (warning,) = alike_warnings(cells, ["size", "town"])
+    (warning,) = collinearity_warnings(cells, ["size", "town"])
     assert "'size' and 'log size'; 'tax' and 'town'; 'town' and 'code'." in warning
-    assert alike_warnings(cells, ["other"]) == []
+    assert collinearity_warnings(cells, ["other"]) == []

@@ -45,7 +45,7 @@ def stream_table(
     encoding: str | None,
     typed: Collection[str] | None = None,
 ) -> Iterator[Table]:
-    """Gives at least one chunk of rows. `expected` and `typed` are as in `find_table`."""
+    """Yields at least one chunk of rows. `expected` and `typed` are as in `find_table`."""
     if isinstance(source, pd.DataFrame):
         limits.check_width(source.shape[1], "the DataFrame")
         yield Table(source, np.arange(1, len(source) + 1), Origin("the DataFrame"))
@@ -56,7 +56,7 @@ def stream_table(
         elif ends_in(path, WORKBOOK_SUFFIXES):
             yield _read_workbook(path, expected, typed)
         elif ends_in(path, JSON_SUFFIXES):
-            yield from text.read_chunks(path, encoding, _CHUNK_CELLS)
+            yield from text.read_json_chunks(path, encoding, _CHUNK_CELLS)
         else:
             origin = Origin(path.name, "line")
             records = text.read_records(path, encoding, origin, expected)
@@ -64,7 +64,7 @@ def stream_table(
 
 
 def read_table(source: Source | Table, expected: Collection[str], encoding: str | None) -> Table:
-    """All the rows, of which there must be some."""
+    """Reads all rows, and refuses a table that has none."""
     if isinstance(source, Table):
         check_has_rows(source)
         return source
@@ -80,7 +80,7 @@ def read_table(source: Source | Table, expected: Collection[str], encoding: str 
 
 
 def parquet_size(source: Source) -> tuple[int, int, int]:
-    """A Parquet file's rows, columns and unpacked bytes, from its footer."""
+    """Returns a Parquet file's rows, columns and unpacked bytes, from its footer."""
     with _reading(source) as path:
         return parquet.size_of(path)
 

@@ -1,4 +1,4 @@
-"""The rows of a Parquet file, or of a folder of parts."""
+"""Reads a Parquet file, or a folder of parts."""
 
 import os
 import re
@@ -32,7 +32,7 @@ def size_of(path: Path) -> tuple[int, int, int]:
 
 
 def read_chunks(path: Path, chunk_cells: int) -> Iterator[Table]:
-    """Gives at least one chunk. The keys of `key=value` folders become columns."""
+    """Yields at least one chunk. The keys of `key=value` folders become columns."""
     origin, first, names = Origin(path.name), 1, None
     rows, width, size = size_of(path)
     limits.check_width(width, path.name)
@@ -136,5 +136,5 @@ def _to_frame(batch: pa.RecordBatch) -> pd.DataFrame:
 
 
 def _pandas_type(arrow_type: pa.DataType) -> pd.ArrowDtype | None:
-    """Arrow's own types stay the same from chunk to chunk, with or without gaps."""
+    """Keeps Arrow's own types, which are the same in each chunk with or without missing values."""
     return None if isinstance(arrow_type, pa.ExtensionType) else pd.ArrowDtype(arrow_type)

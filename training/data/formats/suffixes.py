@@ -1,4 +1,4 @@
-"""Tells tables by their names. It imports nothing slow, as the command line loads it."""
+"""Recognises tables by their file names. The command line loads it, so it imports nothing slow."""
 
 import os
 from os import PathLike
@@ -20,19 +20,19 @@ _TABLE_FORMATS = {
 
 
 def ends_in(path: str | PathLike[str], suffixes: tuple[str, ...]) -> bool:
-    """Says whether the name has one of the suffixes, perhaps before `.gz`."""
+    """Returns whether the name has one of the suffixes, perhaps before `.gz`."""
     return Path(path).name.lower().removesuffix(".gz").endswith(suffixes)
 
 
 def is_table(path: str | PathLike[str]) -> bool:
-    """Says whether the path is named as a table is, or is a folder of Parquet parts."""
+    """Returns whether the path is named as a table is, or is a folder of Parquet parts."""
     is_workbook = Path(path).suffix.lower() in WORKBOOK_SUFFIXES
     is_file = not Path(path).expanduser().is_dir()
     return (is_file and (ends_in(path, TEXT_SUFFIXES) or is_workbook)) or is_parquet(path)
 
 
 def is_parquet(path: str | PathLike[str]) -> bool:
-    """Says whether it is named as a Parquet file, or holds only such files or `key=value` parts."""
+    """Returns whether the path is a Parquet file, or a folder of such or of `key=value` parts."""
     folder = Path(path).expanduser()
     if folder.suffix.lower() == ".parquet":
         return True

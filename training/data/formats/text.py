@@ -1,4 +1,4 @@
-"""Tables in text files: CSV, TSV and JSON Lines, which may be gzipped.
+"""Reads tables in text files: CSV, TSV and JSON Lines, which may be gzipped.
 
 A ditto mark is valid CSV: it opens a quoted cell, which the next ditto or inch mark closes. Such a
 cell differs from a real one with line breaks in that its lines are themselves rows of the table.
@@ -29,20 +29,57 @@ _ENCODINGS = ["utf_16", "utf_8", "cp1252"]
 _SAMPLE_BYTES = 2**20
 _BLOCK_BYTES = 2**24
 
+_LINE_BREAK = re.compile(r"\r\n?|\n")
+_MIN_ALIGNED_LINES = 8
+_QUOTE_FIX = (
+    'Remove the quote, or put its whole cell in quotes and double it: a ditto mark is """", and '
+    '5 inches are "5""".'
+)
 
-def read_lines(path: Path, encoding: str | None, origin: Origin) -> Iterator[str]:
-    """Gives each line with its ending."""
-    what = f"characters on a line of {origin.name}"
-    try:
-        encoding = encoding or _detect_encoding(path, origin)
-        with io.TextIOWrapper(_open(path), encoding, newline="") as file:
-            while line := file.readline(limits.MAX_LINE_CHARACTERS + 1):
-                check_limit(len(line), limits.MAX_LINE_CHARACTERS, what, "Is it a table?")
-                yield line.removeprefix("\ufeff")
-    except UnicodeError as error:
-        raise _encoding_error(path) from error
-    except LookupError as error:
-        raise UserError(f"--encoding {encoding!r} is unknown. Try utf-8 or cp1252.") from error
+_SAMPLE_LINES = 100
+_QUOTED_CELL = re.compile(r'(?<![^,;|\s])"((?:[^"]|"")*+)"')
+_SEPARATORS = "\t;|,"  # the comma loses a tie, since cells hold it most often
+
+
+def read_records(
+    path: Path, encoding: str | None, origin: Origin, expected: Collection[str]
+) -> Iterator[Record]:
+    """Yields each record's first line number and its fields."""
+    lines = _read_lines(path, encoding, origin)
+    head = list(islice(lines, _SAMPLE_LINES))
+    lines = chain(head, lines)
+    if "\0" in "".join(head[:1]):
+        raise UserError(
+            f"{origin.place(1)} has zero bytes, which text does not. Save it as CSV in UTF-8, or "
+            "name its encoding, as in --encoding utf-16-le."
+        )
+    origin.is_quoted = "".join(head[:1]).startswith('"')
+    if ends_in(path, SPACED_SUFFIXES) and _is_spaced(head, expected):
+        if _header_is_a_comment(head):
+            lines = chain([next(lines).removeprefix("# ")], lines)
+        separator, lines = " ", (line.replace("\t", " ").strip() + "\n" for line in lines)
+    else:
+        separator = _find_separator(_from_header(head, expected), expected, origin)
+    origin.separator = separator
+    # Spaces belong to the cell, except where they would hide its opening quote.
+    spaced_quotes = separator == " " or any(f'{separator} "' in line for line in head)
+    yield from _parse_csv(lines, separator, spaced_quotes, origin)
+
+
+def read_json_chunks(path: Path, encoding: str | None, chunk_cells: int) -> Iterator[Table]:
+    """Yields chunks of JSON Lines. A first pass finds the columns, since a row may omit some."""
+    origin, names = Origin(path.name, "line"), dict[str, Any]()
+    for _, row in _json_objects(path, encoding, origin):
+        names |= row
+        limits.check_width(len(names), path.name)
+    if not names:
+        raise UserError(f"{path.name} is empty. It needs a JSON object on each line.")
+    objects = _json_objects(path, encoding, origin)
+    while chunk := list(islice(objects, chunk_cells // len(names) + 1)):
+        lines, rows = zip(*chunk, strict=True)
+        yield Table(
+            pd.DataFrame(list(rows), columns=list(names), dtype=object), np.array(lines), origin
+        )
 
 
 def check_size(path: Path, first: Table) -> None:
@@ -58,12 +95,27 @@ def check_size(path: Path, first: Table) -> None:
             limits.check_size(path.name, cells, file.tell())
 
 
+def _read_lines(path: Path, encoding: str | None, origin: Origin) -> Iterator[str]:
+    """Yields each line with its ending."""
+    what = f"characters on a line of {origin.name}"
+    try:
+        encoding = encoding or _detect_encoding(path, origin)
+        with io.TextIOWrapper(_open(path), encoding, newline="") as file:
+            while line := file.readline(limits.MAX_LINE_CHARACTERS + 1):
+                check_limit(len(line), limits.MAX_LINE_CHARACTERS, what, "Is it a table?")
+                yield line.removeprefix("\ufeff")
+    except UnicodeError as error:
+        raise _encoding_error(path) from error
+    except LookupError as error:
+        raise UserError(f"--encoding {encoding!r} is unknown. Try utf-8 or cp1252.") from error
+
+
 def _open(path: Path) -> gzip.GzipFile | io.BufferedReader:
     return gzip.GzipFile(path) if path.suffix.lower() == ".gz" else path.open("rb")
 
 
 def _detect_encoding(path: Path, origin: Origin) -> str:
-    """Gives the first of UTF-16 with its byte order mark, UTF-8 and Windows-1252 that decodes."""
+    """Returns the first of UTF-16 with its byte order mark, UTF-8 and Windows-1252 that decodes."""
     with _open(path) as file:
         sample = file.read(_SAMPLE_BYTES)
     if len(sample) == _SAMPLE_BYTES:
@@ -92,29 +144,25 @@ def _encoding_error(path: Path) -> UserError:
     )
 
 
-_LINE_BREAK = re.compile(r"\r\n?|\n")
-_MIN_ALIGNED_LINES = 8
-_QUOTE_FIX = (
-    'Remove the quote, or put its whole cell in quotes and double it: a ditto mark is """", and '
-    '5 inches are "5""".'
-)
-
-
-def checked_records(
+def _parse_csv(
     lines: Iterable[str], separator: str, skips_spaces: bool, origin: Origin
 ) -> Iterator[Record]:
-    """Gives each record's first line number and its cells."""
+    """Yields each record's first line number and its cells, and refuses stray quotes.
+
+    A ditto mark is valid CSV: it opens a quoted cell, which the next ditto or inch mark closes.
+    Unlike in a real cell with line breaks, its lines are themselves rows of the table.
+    """
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=skips_spaces, strict=True)
     line, width, first_rows = 1, 0, list[list[str]]()
     try:
         for cells in reader:
-            if reader.line_num > line and _holds_rows(cells, separator, first_rows):
+            if reader.line_num > line and _quotes_join_rows(cells, separator, first_rows):
                 raise UserError(
                     f"{origin.place(line)}: a quote opens a cell that ends on line "
                     f"{reader.line_num}, but those lines look like separate rows. {_QUOTE_FIX} "
                     "If they are one cell, save the table as .xlsx, .parquet or .jsonl."
                 )
-            if len(cells) < width and _holds_cells(cells, separator, width):
+            if len(cells) < width and _quotes_join_cells(cells, separator, width):
                 raise UserError(
                     f"{origin.place(line)}: two quotes join several cells into one. {_QUOTE_FIX}"
                 )
@@ -130,14 +178,14 @@ def checked_records(
         ) from error
 
 
-def _holds_cells(cells: list[str], separator: str, width: int) -> bool:
-    """Says whether a short row is complete once a lone quote is taken as a cell of its own."""
+def _quotes_join_cells(cells: list[str], separator: str, width: int) -> bool:
+    """Returns whether a short row is complete once a lone quote is taken as a cell of its own."""
     hidden = sum(cell.count(separator) for cell in cells if cell != cell.strip(separator))
     return len(cells) + hidden == width
 
 
-def _holds_rows(cells: list[str], separator: str, known_rows: list[list[str]]) -> bool:
-    """Says whether the lines of one record would be rows of the table without their quotes."""
+def _quotes_join_rows(cells: list[str], separator: str, known_rows: list[list[str]]) -> bool:
+    """Returns whether the lines of one record would be rows of the table without their quotes."""
     broken = [cell for cell in cells if _LINE_BREAK.search(cell)]
     if separator not in "".join(broken) and len(cells) > 1:
         return False
@@ -168,41 +216,11 @@ def _holds_rows(cells: list[str], separator: str, known_rows: list[list[str]]) -
     return False
 
 
-_SAMPLE_LINES = 100
-_QUOTED_CELL = re.compile(r'(?<![^,;|\s])"((?:[^"]|"")*+)"')
-_SEPARATORS = "\t;|,"  # the comma loses a tie, since cells hold it most often
-
-
-def read_records(
-    path: Path, encoding: str | None, origin: Origin, expected: Collection[str]
-) -> Iterator[Record]:
-    """Gives each record's first line number and its fields."""
-    lines = read_lines(path, encoding, origin)
-    head = list(islice(lines, _SAMPLE_LINES))
-    lines = chain(head, lines)
-    if "\0" in "".join(head[:1]):
-        raise UserError(
-            f"{origin.place(1)} has zero bytes, which text does not. Save it as CSV in UTF-8, or "
-            "name its encoding, as in --encoding utf-16-le."
-        )
-    origin.is_quoted = "".join(head[:1]).startswith('"')
-    if ends_in(path, SPACED_SUFFIXES) and _is_spaced(head, expected):
-        if _header_is_a_comment(head):
-            lines = chain([next(lines).removeprefix("# ")], lines)
-        separator, lines = " ", (line.replace("\t", " ").strip() + "\n" for line in lines)
-    else:
-        separator = _find_separator(_from_header(head, expected), expected, origin)
-    origin.separator = separator
-    # Spaces belong to the cell, except where they would hide its opening quote.
-    spaced_quotes = separator == " " or any(f'{separator} "' in line for line in head)
-    yield from checked_records(lines, separator, spaced_quotes, origin)
-
-
 def _is_spaced(head: list[str], expected: Collection[str]) -> bool:
-    """Says whether spaces, and none of the usual separators, stand between the cells."""
+    """Returns whether spaces, and none of the usual separators, stand between the cells."""
     if sum("\t" in line for line in head) < len(head) / 2:  # a stray tab is only more space
         head = [line.replace("\t", " ") for line in head]
-    if any(count_names(_split_anyhow(line), expected) for line in head):
+    if any(count_names(_split_at_any_separator(line), expected) for line in head):
         return False
     # Quoted text is one cell, and a comma amid digits is a decimal mark.
     lines = [re.sub(r'"[^"]*"|\d,\d', "x", line.strip()) for line in head if line.strip()]
@@ -212,18 +230,18 @@ def _is_spaced(head: list[str], expected: Collection[str]) -> bool:
 
 
 def _header_is_a_comment(head: list[str]) -> bool:
-    """NumPy writes `# ` before the names, which then seem to be one more than the cells."""
+    """Returns whether the header begins with `# `, as NumPy writes it."""
     counts = [len(re.findall(r'"[^"]*"|\S+', line)) for line in head[:2]]
     return len(counts) == 2 and head[0].startswith("# ") and counts[0] == counts[1] + 1
 
 
-def _split_anyhow(line: str) -> list[str]:
+def _split_at_any_separator(line: str) -> list[str]:
     return re.split(r"[,;\t|]", line.replace('"', ""))
 
 
 def _from_header(head: list[str], expected: Collection[str]) -> list[str]:
-    """Gives the lines from the header on, or none if the header is a lone name."""
-    rows = [_split_anyhow(line) for line in head]
+    """Returns the lines from the header on, or none if the header is a lone name."""
+    rows = [_split_at_any_separator(line) for line in head]
     scores = [(count_names(row, expected), len(row) > 1) for row in rows]
     names, has_separator = best = max(scores, default=(0, False))
     if not names:
@@ -256,24 +274,8 @@ def _find_separator(head: list[str], expected: Collection[str], origin: Origin) 
     return max(present, key=score)
 
 
-def read_chunks(path: Path, encoding: str | None, chunk_cells: int) -> Iterator[Table]:
-    """Gives at least one chunk. A first pass finds the columns, since a row may leave some out."""
-    origin, names = Origin(path.name, "line"), dict[str, Any]()
-    for _, row in _objects(path, encoding, origin):
-        names |= row
-        limits.check_width(len(names), path.name)
-    if not names:
-        raise UserError(f"{path.name} is empty. It needs a JSON object on each line.")
-    objects = _objects(path, encoding, origin)
-    while chunk := list(islice(objects, chunk_cells // len(names) + 1)):
-        lines, rows = zip(*chunk, strict=True)
-        yield Table(
-            pd.DataFrame(list(rows), columns=list(names), dtype=object), np.array(lines), origin
-        )
-
-
-def _objects(path: Path, encoding: str | None, origin: Origin) -> Iterator[tuple[int, Any]]:
-    for number, line in enumerate(read_lines(path, encoding, origin), start=1):
+def _json_objects(path: Path, encoding: str | None, origin: Origin) -> Iterator[tuple[int, Any]]:
+    for number, line in enumerate(_read_lines(path, encoding, origin), start=1):
         if not line.strip():
             continue
         try:

@@ -1,4 +1,4 @@
-"""The records of an Excel or OpenDocument workbook."""
+"""Reads an Excel or OpenDocument workbook."""
 
 import re
 import zipfile
@@ -28,9 +28,9 @@ Area = tuple[Place, Place]  # the first and the last of some merged cells
 
 
 def read_records(path: Path, origin: Origin, expected: Collection[str]) -> Iterator[Record]:
-    """Each row's number and values, from the first visible sheet with the most expected names."""
+    """Yields each row's number and values, from the visible sheet with the most expected names."""
 
-    def promise(sheet: CalamineSheet) -> tuple[int, bool]:
+    def score(sheet: CalamineSheet) -> tuple[int, bool]:
         top = chain.from_iterable(sheet.to_python(nrows=EDGE_ROWS))
         return count_names(top, expected), sheet.start is not None
 
@@ -41,18 +41,18 @@ def read_records(path: Path, origin: Origin, expected: Collection[str]) -> Itera
         names = [s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible]
         # python-calamine refuses to load the merged cells of an .ods file.
         load = partial(book.get_sheet_by_name, load_merged_cells=not is_ods)
-        sheet = max(map(load, names or book.sheet_names), key=promise)
+        sheet = max(map(load, names or book.sheet_names), key=score)
         if len(names) > 1:
             origin.notes.append(f"Read only the sheet {sheet.name!r} of {origin.name}.")
         rows = sheet.to_python(skip_empty_area=False)
         areas = _ods_merged_areas(path, sheet) if is_ods else sheet.merged_cell_ranges
         _fill_merged(rows, areas)
         for number, row in enumerate(rows, start=1):
-            yield number, [_as_shown(value) for value in row]
+            yield number, [_whole_as_int(value) for value in row]
 
 
 def with_column_types(cells: pd.DataFrame) -> pd.DataFrame:
-    """Gives each column the type that all its cells share, if they do."""
+    """Converts each column to the dtype that all its cells share, if they do."""
     return cells.mask(cells == "", None).convert_dtypes()
 
 
@@ -77,7 +77,7 @@ def _ods_merged_areas(path: Path, sheet: CalamineSheet) -> list[Area]:
 def _ods_filled_cells(
     path: Path, sheet: CalamineSheet
 ) -> Iterator[tuple[Place, ElementTree.Element]]:
-    """Gives each cell that shows a value, or nothing if the file has no merged cells."""
+    """Yields each cell that shows a value, or nothing if the file has no merged cells."""
     with zipfile.ZipFile(path) as archive:
         if sheet.end is None or not _ODS_SPAN.search(archive.read(_ODS_CONTENT)):
             return
@@ -97,7 +97,7 @@ def _ods_filled_cells(
 
 
 def _ods_rows(content: IO[bytes], sheet_name: str) -> Iterator[ElementTree.Element]:
-    """Gives the row elements of one sheet, and frees each after it was used."""
+    """Yields the row elements of one sheet, and frees each after it was used."""
     is_wanted = False
     for event, element in ElementTree.iterparse(content, ("start", "end")):
         if event == "start" and element.tag == f"{_ODS}table":
@@ -114,7 +114,7 @@ def _ods_count(element: ElementTree.Element, what: str) -> int:
 
 
 def _fill_merged(rows: list[list[Any]], areas: Iterable[Area]) -> None:
-    """Gives merged cells their value. Across a row with no number, they are a title or a note."""
+    """Copies a merged cell's value to its area, but not across a row with no number (a title)."""
     for (top, left), (bottom, right) in areas:
         if top >= len(rows) or left >= len(rows[top]):
             continue
@@ -124,8 +124,8 @@ def _fill_merged(rows: list[list[Any]], areas: Iterable[Area]) -> None:
                 row[column] = rows[top][left]
 
 
-def _as_shown(value: Any) -> Any:
-    """A workbook stores 12 as 12.0."""
+def _whole_as_int(value: Any) -> Any:
+    """Turns 12.0 into 12, since a workbook stores every number as a float."""
     return (
         int(value) if isinstance(value, float) and value % 1 == 0 and abs(value) < 1e15 else value
     )

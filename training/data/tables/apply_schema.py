@@ -12,7 +12,7 @@ import pandas as pd
 from keras_lbd.training.config.options import TableOptions
 from keras_lbd.training.data.dataset import Rows
 from keras_lbd.training.data.formats.opening import check_has_rows, read_table, stream_table
-from keras_lbd.training.data.tables.cells import Cells, Evidence
+from keras_lbd.training.data.tables.cells import Cells, SpellingEvidence
 from keras_lbd.training.data.tables.schema import Schema
 from keras_lbd.training.data.tables.table import Source, Table
 from keras_lbd.training.data.tables.target import (
@@ -39,9 +39,11 @@ class Labelled(NamedTuple):
 def read_chunks(
     source: Source, schema: Schema, options: TableOptions, chunk_rows: int = 20_000
 ) -> Iterator[tuple[pd.DataFrame, dict[str, np.ndarray]]]:
-    """Every row in order, up to `chunk_rows` at a time: its own cells, and the model's inputs."""
-    options, evidence = _with_markers(options, schema), Evidence()
-    for table in stream_table(source, _names(schema), options.encoding, _parsed_names(schema)):
+    """Yields the cells and the model's inputs of all rows, up to `chunk_rows` at a time."""
+    options, evidence = _with_markers(options, schema), SpellingEvidence()
+    for table in stream_table(
+        source, _column_names(schema), options.encoding, _parsed_names(schema)
+    ):
         check_has_rows(table)
         x = read_features(table, schema, options, evidence)
         for start in range(0, len(table), chunk_rows):
@@ -52,17 +54,17 @@ def read_chunks(
 
 
 def read_inputs(source: Source, schema: Schema, options: TableOptions) -> dict[str, np.ndarray]:
-    """The model's inputs for all rows."""
-    table = read_table(source, _names(schema), options.encoding)
+    """Returns the model's inputs for all rows."""
+    table = read_table(source, _column_names(schema), options.encoding)
     return read_features(table, schema, _with_markers(options, schema))
 
 
 def read_labelled(
     source: Source | Table, schema: Schema, options: TableOptions
 ) -> tuple[Rows, tuple[str, ...]]:
-    """The rows that have a target, and notes on what was left out."""
+    """Returns the rows that have a target, and notes on what was left out."""
     options = _with_markers(options, schema)
-    table = read_table(source, _names(schema), options.encoding)
+    table = read_table(source, _column_names(schema), options.encoding)
     labelled = labelled_part(table, schema, options)
     if not len(labelled.y):
         names = " and ".join(repr(part.target) for part in schema.targets)
@@ -75,9 +77,11 @@ def read_labelled(
 def read_labelled_chunks(
     source: Source, schema: Schema, options: TableOptions
 ) -> Iterator[tuple[pd.DataFrame, np.ndarray, Rows]]:
-    """The same a part at a time, with the rows' own cells and their places among all rows."""
-    options, start, evidence = _with_markers(options, schema), 0, Evidence()
-    for table in stream_table(source, _names(schema), options.encoding, _parsed_names(schema)):
+    """Yields the labelled rows in chunks, each with its cells and its positions among all rows."""
+    options, start, evidence = _with_markers(options, schema), 0, SpellingEvidence()
+    for table in stream_table(
+        source, _column_names(schema), options.encoding, _parsed_names(schema)
+    ):
         check_has_rows(table)
         own, y, *_ = labelled_part(table, replace(schema, weight=None), options, evidence)
         if len(y):
@@ -87,7 +91,7 @@ def read_labelled_chunks(
 
 
 def labelled_part(
-    table: Table, schema: Schema, options: TableOptions, evidence: Evidence | None = None
+    table: Table, schema: Schema, options: TableOptions, evidence: SpellingEvidence | None = None
 ) -> Labelled:
     """Keeps the rows that have every target, or need none, and whose weight is not 0."""
     if not schema.is_supervised:
@@ -95,7 +99,9 @@ def labelled_part(
     found, notes = [], []
     for part in schema.targets:
         position = table.find(part.target, "to score against")
-        cells = Cells(table, position, options.for_targets(), evidence=evidence or Evidence())
+        cells = Cells(
+            table, position, options.for_targets(), evidence=evidence or SpellingEvidence()
+        )
         as_if_alone = replace(part, separator=schema.separator, columns=schema.columns)
         found.append(read_target(cells, as_if_alone))
         notes += unlabelled_notes(cells, found[-1][0], bool(schema.parts))
@@ -109,7 +115,7 @@ def labelled_part(
     return Labelled(table, y, weights, notes + more_notes)
 
 
-def _names(schema: Schema) -> list[str]:
+def _column_names(schema: Schema) -> list[str]:
     names = (*(part.target for part in schema.targets), *(x.name for x in schema.columns))
     return list(filter(None, names))
 

@@ -1,8 +1,7 @@
-"""Decides which spellings in a training column are categories of their own.
+"""Decides whether a column of text holds categories, and which spellings are different ones.
 
-`north` is usually `North` typed carelessly, but `aa` is not `AA`.
-`NA` usually marks a gap, but beside `EU` and `APAC` it is a region.
-Where the file cannot say, the user is asked.
+`north` is usually `North` typed carelessly, but `aa` is not `AA`. `NA` usually marks a missing
+value, but beside `EU` and `APAC` it is a region. Where the file cannot say, the user is asked.
 """
 
 import re
@@ -34,11 +33,11 @@ def with_levels(cells: Cells, column: Column, forced: str | None, is_target: boo
     column = replace(column, literal_words=tuple(sorted(set(markers.str.lower()))) or None)
     if forced in ("exact", "caseless"):
         return replace(column, keeps_case=forced == "exact" or None)
-    return replace(column, keeps_case=_case_counts(cells, column) or None)
+    return replace(column, keeps_case=_is_case_sensitive(cells, column) or None)
 
 
 def text_reason(column: Column, values: np.ndarray) -> str | None:
-    """Why a column of text is no category, if it holds sentences, names or ids."""
+    """Returns why a column of text is no category, if it holds sentences, names or ids."""
     present = values[~is_missing(values)]
     if not len(present):
         return None
@@ -56,7 +55,7 @@ def are_mostly_distinct(counts: np.ndarray, rows: int) -> bool:
 
 
 def _is_free_text(present: np.ndarray, counts: np.ndarray, rows: int) -> bool:
-    """Says whether the values are sentences that many rows write anew, or occasional remarks."""
+    """Returns whether the values are sentences that many rows write anew, or occasional remarks."""
     words = np.mean([len(text.split()) for text in present[:1000]])
     once = np.count_nonzero(counts == 1)
     are_remarks = len(present) < rows / 2 and once >= len(counts) / 4
@@ -64,8 +63,8 @@ def _is_free_text(present: np.ndarray, counts: np.ndarray, rows: int) -> bool:
     return bool(len(counts) > 3 and words >= _WORDS_IN_A_SENTENCE and (is_often_new or are_remarks))
 
 
-def _case_counts(cells: Cells, column: Column) -> bool:
-    """Says whether values that differ only in letter case are different categories."""
+def _is_case_sensitive(cells: Cells, column: Column) -> bool:
+    """Returns whether values that differ only in letter case are different categories."""
     labels = cells.levels(column)
     rows = pd.Series(cells.counts).groupby(labels.to_numpy()).sum().drop("", errors="ignore")
     folded = rows.index.map(str.lower)
@@ -94,7 +93,7 @@ def _case_counts(cells: Cells, column: Column) -> bool:
 
 
 def _are_typed_carelessly(twins: set[str], levels: set[str]) -> bool:
-    """Says whether these values, each common in several cases, are words or everyday codes."""
+    """Returns whether these values, each common in several cases, are words or everyday codes."""
     plain = [twin for twin in twins if not _GENOTYPE.fullmatch(twin)]
     if any(map(_WORD.search, plain)) or any(levels <= initials for initials in _INITIALS):
         return True
@@ -103,7 +102,7 @@ def _are_typed_carelessly(twins: set[str], levels: set[str]) -> bool:
 
 
 def _marker_levels(cells: Cells, forced: str | None, is_target: bool) -> pd.Series:
-    """Gives the values such as NA that name a category here, and so are not missing."""
+    """Returns the values such as NA that name a category here, and so are not missing."""
     written = cells.levels(Column(cells.name, "category", literal_words=MISSING_WORDS))
     is_marker = (written != "") & written.str.lower().isin(MISSING_WORDS)
     markers, others = written[is_marker], written[(written != "") & ~is_marker]
@@ -128,7 +127,7 @@ def _marker_levels(cells: Cells, forced: str | None, is_target: bool) -> pd.Seri
 
 
 def _could_be_a_code(marker: str, others: pd.Series) -> bool:
-    """Says whether the other values are like it: US for NA, Mg for Na, or continents."""
+    """Returns whether the other values are like it: US for NA, Mg for Na, or continents."""
     codes = set(others.str.upper())
     if codes & _CONTINENTS and not codes & _NORTH_AMERICA:
         return True
@@ -138,7 +137,7 @@ def _could_be_a_code(marker: str, others: pd.Series) -> bool:
 
 
 def _marks_gaps_elsewhere(cells: Cells) -> bool:
-    """Says whether NA stands among the numbers of another column."""
+    """Returns whether NA stands among the numbers of another column."""
     for position in range(len(cells.table.names)):
         other = replace(cells, position=position).sample()
         if not other.is_numeric and (other.words.str.lower() == "na").any():

@@ -1,8 +1,8 @@
-"""One column's cells, as its distinct values so that each is parsed once, and their readings.
+"""One column's cells, held as its distinct values so that each is parsed once.
 
-A cell has one possible value, which depends on the training file and on no other row.
-The other rows can only show that this value is in doubt, and the cell is then refused.
-`models/tabular/cell_text.py` applies the same rule inside an export.
+A cell has one possible value, which depends on the training file and on no other row. The other
+rows can only show that this value is ambiguous, and the cell is then refused.
+`models/tabular/parsing.py` applies the same rule inside an export.
 """
 
 import tomllib
@@ -28,20 +28,19 @@ from keras_lbd.training.errors import UserError
 _FILE = resources.files("keras_lbd") / "models/tabular/spellings.toml"
 SPELLINGS = tomllib.loads(_FILE.read_text(encoding="utf-8"))
 
+_FULL_WIDTH_TO_ASCII = {code + 0xFEE0: code for code in range(ord("!"), ord("~") + 1)}
+_SAMPLE_ROWS = 2_000
 
-def rewritten(texts: pd.Series, rules: Sequence[Sequence[str]]) -> pd.Series:
+
+def apply_rules(texts: pd.Series, rules: Sequence[Sequence[str]]) -> pd.Series:
     """Applies pairs of a pattern and its replacement, in order."""
     for pattern, replacement in rules:
         texts = texts.str.replace(pattern, replacement, regex=True)
     return texts
 
 
-_FULL_WIDTH_TO_ASCII = {code + 0xFEE0: code for code in range(ord("!"), ord("~") + 1)}
-_SAMPLE_ROWS = 2_000
-
-
 @dataclass
-class Evidence:
+class SpellingEvidence:
     """What the chunks of a file have shown so far, for each column name and spelling.
 
     Attributes:
@@ -61,7 +60,7 @@ class Cells:
     position: int
     options: TableOptions
     rows: np.ndarray | None = None  # a subset of the table's rows
-    evidence: Evidence = field(default_factory=Evidence)
+    evidence: SpellingEvidence = field(default_factory=SpellingEvidence)
 
     @property
     def name(self) -> str:
@@ -127,7 +126,7 @@ class Cells:
         return self._without(() if self.has_own_gaps else MISSING_WORDS)
 
     def levels(self, column: Column) -> pd.Series:
-        """Each value as the name of one of the column's categories; "" if it is missing."""
+        """Returns each value as the name of one of the column's categories, or "" if missing."""
         return self._without(set(MISSING_WORDS).difference(column.literal_words or ()))
 
     @cached_property
@@ -136,7 +135,7 @@ class Cells:
         texts = self.words.mask(self._without((*MISSING_WORDS, *PLACEHOLDER_WORDS)) == "", "")
         if texts.str.isascii().all():
             return texts
-        return rewritten(texts, SPELLINGS["spaces"]).str.translate(_FULL_WIDTH_TO_ASCII)
+        return apply_rules(texts, SPELLINGS["spaces"]).str.translate(_FULL_WIDTH_TO_ASCII)
 
     @cached_property
     def counts(self) -> np.ndarray:
@@ -153,7 +152,7 @@ class Cells:
         return self if len(self._rows) <= _SAMPLE_ROWS else self._sample
 
     def by_row(self, values: pd.Series | np.ndarray) -> np.ndarray:
-        """Spreads one result for each distinct value over the rows."""
+        """Expands one result for each distinct value into one for each row."""
         return np.asarray(values)[self._codes]
 
     def refuse(self, wrong: pd.Series | np.ndarray, problem: str) -> None:
@@ -162,7 +161,7 @@ class Cells:
             raise UserError(self.describe(wrong, problem))
 
     def describe(self, wrong: pd.Series | np.ndarray, problem: str) -> str:
-        """Gives a message with the line, the column and the value of the first `wrong` row."""
+        """Returns a message with the line, the column and the value of the first `wrong` row."""
         row = self.by_row(wrong).argmax()
         place = self.table.origin.place(self.table.lines[self._rows[row]])
         return f"{place}, column {self.name!r}: {self.words[self._codes[row]][:80]!r} {problem}"
@@ -209,32 +208,22 @@ class Cells:
 
 
 def as_labels(words: Iterable[str]) -> pd.Series:
-    """Gives 1, 1.0 and 1,0 one spelling, and likewise 1.5 and 1,5, and all kinds of space."""
+    """Normalises spaces, and gives 1, 1.0 and 1,0 one spelling, and likewise 1.5 and 1,5."""
     rules = [*SPELLINGS["spaces"], *SPELLINGS["label"]]
-    return rewritten(pd.Series(words, dtype="str").str.strip(), rules)
+    return apply_rules(pd.Series(words, dtype="str").str.strip(), rules)
 
 
 def is_missing(values: np.ndarray) -> np.ndarray:
-    """Which of the values from `read_values` are missing."""
+    """Returns which of the values from `read_values` are missing."""
     return values == "" if values.dtype == object else np.isnan(values)
 
 
 def value_codes(values: np.ndarray, column: Column) -> np.ndarray:
-    """Numbers the column's different values in order of appearance. Missing is a value too."""
+    """Numbers the distinct values in order of appearance. Missing counts as a value."""
     codes, distinct = pd.factorize(values, use_na_sentinel=False)
     if values.dtype != object or column.keeps_case:
         return codes
     return pd.Series(distinct, dtype="str").str.lower().factorize()[0][codes]
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, Real | Decimal) and not isinstance(value, bool)
-
-
-def _to_text(value: object) -> str:
-    if isinstance(value, pd.Period):
-        return str(value.start_time)
-    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
 
 
 def choose_reading(
@@ -274,3 +263,13 @@ def choose_reading(
             if (cells.name, each) in seen.conflicts:
                 raise UserError(seen.conflicts[cells.name, each])
     return values
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, Real | Decimal) and not isinstance(value, bool)
+
+
+def _to_text(value: object) -> str:
+    if isinstance(value, pd.Period):
+        return str(value.start_time)
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)

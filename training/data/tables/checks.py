@@ -24,6 +24,11 @@ from keras_lbd.training.data.tables.values import (
 )
 from keras_lbd.training.errors import UserError
 
+_SAMPLE_ROWS = 5_000
+_SERIAL_OF_1950, _SERIAL_OF_2100 = 18_264, 73_051
+_LEAK_SHARE = 0.98  # the share of the target's variation that a suspect column explains
+_ROWS_PER_LEVEL = 5  # with fewer, levels match any target by chance
+
 
 @dataclass(frozen=True)
 class Groups:
@@ -35,7 +40,7 @@ class Groups:
 
 
 def row_patterns(x: dict[str, np.ndarray], columns: Sequence[Column]) -> np.ndarray:
-    """A number for each row, which only its duplicates share."""
+    """Returns a number for each row, which only its duplicates share."""
     patterns = np.zeros(len(next(iter(x.values()))), np.int64)
     for column in columns:
         patterns = pd.factorize(patterns * len(patterns) + value_codes(x[column.name], column))[0]
@@ -43,7 +48,7 @@ def row_patterns(x: dict[str, np.ndarray], columns: Sequence[Column]) -> np.ndar
 
 
 def column_groups(cells: Cells, forced_kind: str | None) -> Groups:
-    """The groups of a --split-by column: ordered for dates and numbers, except numbered ids."""
+    """Returns the groups of a --split-by column. Dates and numbers are ordered, unless ids."""
     is_id = is_named_as_id(cells.name)
     column = infer_column(cells, forced_kind or ("category" if is_id else None))
     # Groups that differ only in letter case stay together, which can do a split no harm.
@@ -82,36 +87,23 @@ def with_duplicates(
     return Groups(joined, notes=(note,))
 
 
-def _join(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Groups in which any two rows that share a number in either array are together."""
-    rows = len(first)
-    links = coo_array((np.ones(rows), (first, second + rows)), shape=(2 * rows, 2 * rows))
-    return pd.factorize(connected_components(links, directed=False)[1][first])[0]
-
-
-_SAMPLE_ROWS = 5_000
-_SERIAL_OF_1950, _SERIAL_OF_2100 = 18_264, 73_051
-_ALL_BUT = 0.98  # the share of the target's variation that a suspect column explains
-_ROWS_PER_LEVEL = 5  # with fewer, levels match any target by chance
-
-
 def leak_warnings(
     x: dict[str, np.ndarray], columns: Iterable[Column], y: np.ndarray, schema: Schema
 ) -> list[str]:
-    """A warning for each column that all but equals the target."""
+    """Warns of each column that nearly determines the target, and so may leak it."""
     rows = np.random.default_rng(0).permutation(len(y))[:_SAMPLE_ROWS]
     return [
         f"Column {column.name!r} all but equals the target {schema.target!r}. If it will not be "
         f"known when you predict, leave it out with --drop '{column.name}'."
         for column in columns
-        if _gives_away(x[column.name][rows], column, y[rows], schema)
+        if _leaks_target(x[column.name][rows], column, y[rows], schema)
     ]
 
 
 def copy_warnings(
     train: dict[str, np.ndarray], test: dict[str, np.ndarray], schema: Schema
 ) -> list[str]:
-    """A warning if test rows repeat training rows."""
+    """Returns a warning if test rows repeat training rows."""
     both = {name: np.concatenate([train[name], test[name]]) for name in train}
     patterns = row_patterns(both, schema.features)
     in_train, in_test = np.split(patterns, [len(next(iter(train.values())))])
@@ -125,14 +117,14 @@ def copy_warnings(
 
 
 def spelling_warnings(x: dict[str, np.ndarray], schema: Schema) -> list[str]:
-    """A warning for each column in which two categories or classes look like one."""
+    """Returns a warning for each column in which two categories or classes look like one."""
     warnings = twin_warnings({part.target: part.class_names for part in schema.targets})
     for column in (each for each in schema.features if reader_of(each).is_categorical):
         rows = Counter(x[column.name])
         common = [level for level, count in rows.items() if count >= MIN_CATEGORY_ROWS]
         if found := twin_warnings({column.name: common}):
             warnings += found
-        elif twins := _near_twins([*common, *rows], among=set(common)):
+        elif twins := _near_duplicates([*common, *rows], among=set(common)):
             # Warnings are stored with the run, so this one must not quote the rare spelling.
             warnings.append(
                 f"Column {column.name!r} has {twins[0]!r} and a rare spelling of it with other "
@@ -142,17 +134,17 @@ def spelling_warnings(x: dict[str, np.ndarray], schema: Schema) -> list[str]:
 
 
 def twin_warnings(columns: Mapping[str, Iterable[str]]) -> list[str]:
-    """A warning for each column in which two of the distinct values look like one."""
+    """Returns a warning for each column in which two of the distinct values look like one."""
     return [
         f"Column {name!r} has both {twins[0]!r} and {twins[1]!r}, which count as different. If "
         "they mean the same, spell them alike."
         for name, values in columns.items()
-        if (twins := _near_twins(values))
+        if (twins := _near_duplicates(values))
     ]
 
 
 def serial_date_warnings(x: dict[str, np.ndarray]) -> list[str]:
-    """A warning for each column named as a date that holds a spreadsheet's count of days."""
+    """Warns of each column that is named as a date and holds a spreadsheet's count of days."""
     return [
         f"Column {name!r} looks like dates saved as serial numbers, and is read as numbers. To "
         "use its months and weekdays, format it as dates and save the file again."
@@ -164,7 +156,7 @@ def serial_date_warnings(x: dict[str, np.ndarray]) -> list[str]:
 
 
 def class_warnings(train: Rows, schema: Schema) -> list[str]:
-    """A warning if the split left a class with no training rows."""
+    """Returns a warning if the split left a class with no training rows."""
     unseen = [name for index, name in enumerate(schema.class_names) if index not in train.y]
     if not unseen:
         return []
@@ -175,7 +167,7 @@ def class_warnings(train: Rows, schema: Schema) -> list[str]:
 
 
 def total_warnings(y: np.ndarray, schema: Schema) -> list[str]:
-    """A warning if the last row looks like totals, though nothing in it says so."""
+    """Returns a warning if the last row looks like totals, though nothing in it says so."""
     above = y[:-1]
     is_total = y[-1] > above.max() > 0 and np.isclose(y[-1], above.sum(), rtol=1e-3)
     if schema.predicts_classes or not is_total:
@@ -183,10 +175,17 @@ def total_warnings(y: np.ndarray, schema: Schema) -> list[str]:
     return [f"The last {schema.target!r} is the sum of those above. If it is a total, remove it."]
 
 
-def _near_twins(
+def _join(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Returns groups that join any two rows which share a number in either array."""
+    rows = len(first)
+    links = coo_array((np.ones(rows), (first, second + rows)), shape=(2 * rows, 2 * rows))
+    return pd.factorize(connected_components(links, directed=False)[1][first])[0]
+
+
+def _near_duplicates(
     levels: Iterable[str], among: Container[str] | None = None
 ) -> tuple[str, str] | None:
-    """Two levels that differ only in spacing, a final full stop or the width of their letters.
+    """Returns two levels that differ only in spacing, a final full stop or their letters' width.
 
     The first of the two must be `among` those given.
     """
@@ -198,7 +197,7 @@ def _near_twins(
     return None
 
 
-def _gives_away(values: np.ndarray, column: Column, y: np.ndarray, schema: Schema) -> bool:
+def _leaks_target(values: np.ndarray, column: Column, y: np.ndarray, schema: Schema) -> bool:
     present = ~is_missing(values)
     if present.mean() < 0.5 or np.ptp(y[present]) == 0:
         return False
@@ -207,23 +206,23 @@ def _gives_away(values: np.ndarray, column: Column, y: np.ndarray, schema: Schem
     has_few_levels = levels.max() < len(y) / _ROWS_PER_LEVEL
     is_number = values.dtype != object and levels.any()
     if not schema.predicts_classes:
-        if is_number and _correlation(values, y) ** 2 >= _ALL_BUT:
+        if is_number and _correlation(values, y) ** 2 >= _LEAK_SHARE:
             return True
         if not has_few_levels:
             return False
         error = y - pd.Series(y).groupby(levels).transform("mean")
-        return 1 - np.var(error) / np.var(y) >= _ALL_BUT
+        return 1 - np.var(error) / np.var(y) >= _LEAK_SHARE
     if is_number and not has_few_levels:
         levels = _best_ranges(values, y)
     elif not has_few_levels:
         return False
     right = pd.DataFrame({"level": levels, "y": y}).value_counts().groupby("level").max().sum()
     # Against always guessing the commonest class, which is already right often.
-    return len(y) - right <= 2 * (1 - _ALL_BUT) * (len(y) - np.bincount(y).max())
+    return len(y) - right <= 2 * (1 - _LEAK_SHARE) * (len(y) - np.bincount(y).max())
 
 
 def _correlation(values: np.ndarray, y: np.ndarray) -> float:
-    """The stronger of the linear and the rank correlation, so that a logarithm is caught too."""
+    """Returns the stronger of Pearson's and Spearman's correlation, to catch a logarithm too."""
     ranks = scipy.stats.rankdata([values, y], axis=1)
     return max(abs(np.corrcoef(pair)[0, 1]) for pair in ([values, y], ranks))
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
     from keras_lbd.training.data.tables.cells import Cells
 
-MOSTLY = 0.9  # a column has a type when this share of its values does
+MIN_TYPE_SHARE = 0.9  # a column has a type when this share of its values does
 FEW_LEVELS = 12  # so few values make a sound category, whatever they look like
 
 # `exact` is a category whose every spelling counts, NA included. In `caseless`, case never does.
@@ -239,4 +239,4 @@ def nearly_all(fits: np.ndarray, counts: np.ndarray) -> bool:
     """
     if not len(counts) or (len(counts) <= FEW_LEVELS and (counts[~fits] > 1).any()):
         return False
-    return max(fits.mean(), np.average(fits, weights=counts)) >= MOSTLY
+    return max(fits.mean(), np.average(fits, weights=counts)) >= MIN_TYPE_SHARE

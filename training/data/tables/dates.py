@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from keras_lbd.training.data.tables.cells import SPELLINGS, Cells, choose_reading, rewritten
+from keras_lbd.training.data.tables.cells import SPELLINGS, Cells, apply_rules, choose_reading
 
 _DATE, _TIME, _DURATION = SPELLINGS["date"], SPELLINGS["time"], SPELLINGS["duration"]
 _OTHER_ORDER = (
@@ -15,7 +15,7 @@ _OTHER_ORDER = (
 
 
 def read_dates(cells: Cells, usual_order: str | None = None) -> pd.Series:
-    """Each distinct value as `YYYY-MM-DD`, with ` HH:MM:SS` unless at midnight; "" if missing.
+    """Returns each distinct value as `YYYY-MM-DD[ HH:MM:SS]`, or "" if it is missing.
 
     `usual_order` is the training file's, and settles a date such as 01/02/2024.
     """
@@ -35,7 +35,7 @@ def read_dates(cells: Cells, usual_order: str | None = None) -> pd.Series:
 
 
 def find_date_order(cells: Cells) -> str | None:
-    """Gives the order in which most of a training column's values are dates, if they need one.
+    """Returns the order in which most of a training column's values are dates, if they need one.
 
     A tie that changes a date is refused.
     """
@@ -56,7 +56,7 @@ def find_date_order(cells: Cells) -> str | None:
 
 
 def read_times(cells: Cells) -> pd.Series:
-    """Each distinct value as `HH:MM:SS`; "" if it is missing."""
+    """Returns each distinct value as `HH:MM:SS`; "" if it is missing."""
     times = _parse_clock(cells.texts)
     cells.refuse(
         (cells.texts != "") & times.isna(), "is not a time of day. Write it like 18:30:00."
@@ -65,25 +65,25 @@ def read_times(cells: Cells) -> pd.Series:
 
 
 def durations(cells: Cells) -> np.ndarray:
-    """Gives each distinct value in seconds, or NaN if it is no duration."""
-    texts = rewritten(cells.texts.str.lower(), _DURATION["rewrites"])
+    """Returns each distinct value in seconds, or NaN if it is no duration."""
+    texts = apply_rules(cells.texts.str.lower(), _DURATION["rewrites"])
     parts = texts.str.extract(_DURATION["pattern"])
     seconds = parts.iloc[:, 1:].astype(float).to_numpy() @ _DURATION["seconds"]
     return np.where(parts[0] == "-", -seconds, seconds)
 
 
 def looks_like_date(cells: Cells) -> np.ndarray:
-    """Whether each distinct value is a date in some order."""
+    """Returns whether each distinct value is a date in some order."""
     return _readings(cells.texts).notna().any(axis=1).to_numpy()
 
 
 def looks_like_time(cells: Cells) -> np.ndarray:
-    """Whether each distinct value is a time of day."""
+    """Returns whether each distinct value is a time of day."""
     return _parse_clock(cells.texts).notna().to_numpy()
 
 
 def _refuse_days_without_a_year(cells: Cells) -> None:
-    """Jan-24 is read as a month, unless the column's numbers end where a month's days do."""
+    """Refuses values like Jan-24 if their numbers end where a month's days do, not as years."""
     numbers = cells.texts.str.extract(r"^[A-Za-z]+[-./ ]+(\d\d?)$", expand=False).astype(float)
     if numbers.min() >= 1 and 28 <= numbers.max() <= 31 and numbers.nunique() > 12:
         cells.refuse(
@@ -94,11 +94,11 @@ def _refuse_days_without_a_year(cells: Cells) -> None:
 
 
 def _readings(texts: pd.Series) -> pd.DataFrame:
-    """Gives the values as dates, or NaT, with a column for each order of day, month and year."""
+    """Returns the values as dates, or NaT, with a column for each order of day, month and year."""
     texts, with_time = texts.str.lower(), _DATE["with_time"]
-    clocks = rewritten(texts, [(with_time, r"\2")]).where(texts.str.match(with_time), "0:00")
+    clocks = apply_rules(texts, [(with_time, r"\2")]).where(texts.str.match(with_time), "0:00")
     since_midnight = _parse_clock(clocks) - pd.Timestamp("1900-01-01")
-    days = rewritten(texts, [(with_time, r"\1"), *_DATE["rewrites"]])
+    days = apply_rules(texts, [(with_time, r"\1"), *_DATE["rewrites"]])
     clear = _parse(days, _DATE["formats"])
     unclear = days.where(clear.isna())
     readings = {order: _parse(unclear, each) for order, each in _DATE["formats_by_order"].items()}
@@ -106,13 +106,13 @@ def _readings(texts: pd.Series) -> pd.DataFrame:
 
 
 def _parse_clock(texts: pd.Series) -> pd.Series:
-    clocks = rewritten(texts.str.lower(), _TIME["rewrites"])
+    clocks = apply_rules(texts.str.lower(), _TIME["rewrites"])
     clocks = clocks.where(clocks.str.match(_TIME["pattern"]))
     return _parse(clocks, ("%H:%M:%S", "%I:%M:%S%p"))
 
 
 def _parse(texts: pd.Series, formats: Sequence[str]) -> pd.Series:
-    """Each text in the first format that it fits."""
+    """Parses each text in the first format that it fits."""
     # pandas reads "now" and "today" whatever the format.
     codes, distinct = texts.where(texts.str.contains(r"\d")).factorize(use_na_sentinel=False)
     parsed = np.full(len(distinct), "NaT", "datetime64[s]")

@@ -8,7 +8,7 @@ import numpy as np
 from keras_lbd.training.config.options import TableOptions
 from keras_lbd.training.data.tables.categories import are_mostly_distinct
 from keras_lbd.training.data.tables.cells import Cells, is_missing, value_codes
-from keras_lbd.training.data.tables.column_types import MOSTLY
+from keras_lbd.training.data.tables.column_types import MIN_TYPE_SHARE
 from keras_lbd.training.data.tables.schema import Column
 from keras_lbd.training.data.tables.table import Table
 from keras_lbd.training.data.tables.values import (
@@ -72,27 +72,27 @@ class Roles:
 
 @dataclass(frozen=True)
 class Feature:
-    """A decision on a column, with every row's value unless the column is dropped."""
+    """A column's position and description, with every row's value unless it is dropped."""
 
     position: int
     column: Column
     values: np.ndarray | None = None
 
     def dropped(self, reason: str) -> "Feature":
-        """The same column, left out."""
+        """Returns the same column, left out."""
         return Feature(self.position, self.column.dropped(reason))
 
 
 def read_candidates(
     table: Table, rows: np.ndarray, roles: Roles, options: TableOptions
 ) -> list[Feature]:
-    """Every column but the target, judged on all rows, as duplicates must be found to split."""
+    """Reads every column but the targets, on all rows, since the split must know the duplicates."""
     positions = (position for position in range(len(table.names)) if position not in roles.targets)
     return [_read_candidate(Cells(table, position, options), rows, roles) for position in positions]
 
 
 def settle(feature: Feature, roles: Roles, training_rows: np.ndarray) -> Feature:
-    """Judges and describes a column again, on the training rows alone."""
+    """Decides again whether to keep a column, and summarises it, on the training rows alone."""
     if feature.values is None:
         return feature
     values = feature.values[training_rows]
@@ -104,7 +104,7 @@ def settle(feature: Feature, roles: Roles, training_rows: np.ndarray) -> Feature
 
 
 def inputs(features: list[Feature]) -> dict[str, np.ndarray]:
-    """The values of the columns in use, of which there must be one."""
+    """Returns the values of the columns in use, of which there must be one."""
     if x := {item.column.name: item.values for item in features if item.values is not None}:
         return x
     reasons = "".join(f" {item.column.name!r}: {item.column.reason}." for item in features[:12])
@@ -115,8 +115,13 @@ def inputs(features: list[Feature]) -> dict[str, np.ndarray]:
 
 
 def in_use(features: list[Feature]) -> list[Column]:
-    """The columns that are not left out."""
+    """Returns the columns that are not left out."""
     return [item.column for item in features if item.values is not None]
+
+
+def is_named_as_id(name: str) -> bool:
+    """Returns whether a header is one such as `id`, `PassengerId` or `order_no`."""
+    return _ID_NAME.search(name) is not None
 
 
 def _read_candidate(cells: Cells, rows: np.ndarray, roles: Roles) -> Feature:
@@ -148,13 +153,8 @@ def _read_candidate(cells: Cells, rows: np.ndarray, roles: Roles) -> Feature:
     return Feature(cells.position, column, values)
 
 
-def is_named_as_id(name: str) -> bool:
-    """Whether a header is one such as `id`, `PassengerId` or `order_no`."""
-    return _ID_NAME.search(name) is not None
-
-
 def _is_id_column(cells: Cells) -> bool:
-    """Whether a column is named as an id, and holds codes or whole numbers that rarely repeat."""
+    """Returns whether a column is named as an id, and its codes or integers rarely repeat."""
     if not is_named_as_id(cells.name):
         return False
     filled = (cells.labels != "").to_numpy()
@@ -163,7 +163,7 @@ def _is_id_column(cells: Cells) -> bool:
 
 
 def _is_row_number(values: np.ndarray, table: Table, rows: np.ndarray) -> bool:
-    """Whether the values count the rows from 0 or 1, with at most a few gaps.
+    """Returns whether the values count the rows from 0 or 1, with at most a few gaps.
 
     `rows` are the places of the table's rows in the whole source, which may have had others.
     """
@@ -173,7 +173,11 @@ def _is_row_number(values: np.ndarray, table: Table, rows: np.ndarray) -> bool:
         return any((values == table.lines - offset).all() for offset in (0, 1))
     for counted in (rows, np.arange(len(rows))):
         gaps = np.diff(values - counted)
-        if values[0] - counted[0] in (0, 1) and (gaps >= 0).all() and (gaps == 0).mean() >= MOSTLY:
+        if (
+            values[0] - counted[0] in (0, 1)
+            and (gaps >= 0).all()
+            and (gaps == 0).mean() >= MIN_TYPE_SHARE
+        ):
             return True
     return False
 

@@ -9,8 +9,8 @@ import re
 import numpy as np
 import pandas as pd
 
-from keras_lbd.training.data.tables.cells import SPELLINGS, Cells, rewritten
-from keras_lbd.training.data.tables.column_types import FEW_LEVELS, MOSTLY, nearly_all
+from keras_lbd.training.data.tables.cells import SPELLINGS, Cells, apply_rules
+from keras_lbd.training.data.tables.column_types import FEW_LEVELS, MIN_TYPE_SHARE, nearly_all
 from keras_lbd.training.data.tables.dates import durations
 from keras_lbd.training.data.tables.numbers import looks_like_number
 from keras_lbd.training.data.tables.schema import Column
@@ -70,18 +70,8 @@ def shared_unit(cells: Cells) -> str | None:
     return cells.cache["unit"]
 
 
-def _find_unit(cells: Cells) -> str | None:
-    texts = cells.texts[cells.texts != ""]
-    for found in (texts.str.extract(_CURRENCY_BEFORE, expand=False), _units_after(texts)):
-        units = found.value_counts()
-        if len(units) and units.iloc[0] >= MOSTLY * len(texts):
-            rows = cells.counts[found.index[found == units.index[0]]].sum()
-            return units.index[0].strip() if rows >= _MIN_UNIT_ROWS else None
-    return None
-
-
-def in_known_notation(cells: Cells, unit: str | None) -> Column | None:
-    """Gives a number column if the cells are durations, or are like 1.2K, 5'11" or 1 1/2."""
+def find_notation(cells: Cells, unit: str | None) -> Column | None:
+    """Returns a number column if the cells are durations, or are like 1.2K, 5'11" or 1 1/2."""
     filled = (cells.texts != "").to_numpy()
     texts, counts = cells.texts[filled], cells.counts[filled]
     if _may_be_durations(texts, unit) and nearly_all(~np.isnan(durations(cells))[filled], counts):
@@ -95,7 +85,7 @@ def in_known_notation(cells: Cells, unit: str | None) -> Column | None:
     for notation, sign in (("feet", r"(?i)['\u2032\u2019f]\D*\d"), ("fraction", r"\d \d+/|[¼½¾]")):
         if texts.str.contains(sign).any():
             rules = SPELLINGS["notation"][notation]
-            fits = rewritten(texts.str.lower(), rules).str.match(SPELLINGS["mixed_number"])
+            fits = apply_rules(texts.str.lower(), rules).str.match(SPELLINGS["mixed_number"])
             is_plain = looks_like_number(cells)[filled]
             # 1'000 is a plain number, with a mark between its thousands.
             if (fits & ~is_plain).any() and nearly_all(fits.to_numpy() | is_plain, counts):
@@ -104,7 +94,7 @@ def in_known_notation(cells: Cells, unit: str | None) -> Column | None:
 
 
 def looks_like_measurements(cells: Cells) -> bool:
-    """Whether many values have fractions or a unit, so that text among them is a mistake."""
+    """Returns whether most values have a fraction or a unit, so that other text is a mistake."""
     texts = cells.texts[cells.texts != ""]
     units = _units_after(texts[~texts.str.fullmatch(r"\d+[A-Z]")]).dropna()
     is_word = texts[units.index].str.contains(r" [a-z]{2,}$").to_numpy()
@@ -119,7 +109,7 @@ def refuse_unknown_notation(cells: Cells) -> None:
     """Refuses a column of many measurements or dates that cannot be read."""
     filled = (cells.texts != "").to_numpy()
     texts = cells.texts.str.slice(0, 60)
-    if filled.sum() <= FEW_LEVELS or texts[filled].str.contains(r"\d").mean() < MOSTLY:
+    if filled.sum() <= FEW_LEVELS or texts[filled].str.contains(r"\d").mean() < MIN_TYPE_SHARE:
         return
     is_number = looks_like_number(cells)
     quantities = _matches(_QUANTITY, texts)
@@ -130,7 +120,7 @@ def refuse_unknown_notation(cells: Cells) -> None:
         (_matches(_DATE, texts), "a date", "like 2024-01-31"),
         (quantities, "a measurement", "as plain numbers in one unit"),
     ):
-        if (fits | is_number)[filled].mean() >= MOSTLY:
+        if (fits | is_number)[filled].mean() >= MIN_TYPE_SHARE:
             cells.refuse(
                 fits
                 & ~is_number
@@ -140,12 +130,22 @@ def refuse_unknown_notation(cells: Cells) -> None:
             )
 
 
+def _find_unit(cells: Cells) -> str | None:
+    texts = cells.texts[cells.texts != ""]
+    for found in (texts.str.extract(_CURRENCY_BEFORE, expand=False), _units_after(texts)):
+        units = found.value_counts()
+        if len(units) and units.iloc[0] >= MIN_TYPE_SHARE * len(texts):
+            rows = cells.counts[found.index[found == units.index[0]]].sum()
+            return units.index[0].strip() if rows >= _MIN_UNIT_ROWS else None
+    return None
+
+
 def _matches(pattern: re.Pattern[str], texts: pd.Series) -> np.ndarray:
     return np.array([pattern.fullmatch(text) is not None for text in texts], bool)
 
 
 def _units_after(texts: pd.Series) -> pd.Series:
-    """Gives the word after each number, unless the two are a code such as 2004SPRING or 3rd."""
+    """Returns the word after each number, unless the two are a code such as 2004SPRING or 3rd."""
     units = texts.str.extract(_UNIT_AFTER, expand=False)
     is_code = texts.str.contains(r"\d(?:[A-Z][A-Za-z]{3,}|st|nd|rd|th)$")
     is_code &= ~_matches(re.compile(_UNITS), units.fillna("")) | texts.str.endswith("1st")
@@ -154,7 +154,7 @@ def _units_after(texts: pd.Series) -> pd.Series:
 
 
 def _may_be_durations(texts: pd.Series, unit: str | None) -> bool:
-    """Says whether some value is clearly a duration. 5m may be metres, and 2D or 3H a code."""
+    """Returns whether some value is clearly a duration. 5m may be metres, and 2D or 3H a code."""
     if texts.str.contains(r"(?i)\d:\d|\d day|^pt?-?\d+[dhms]").any():
         return True
     if texts.str.contains(r"(?i)\d ?[dhm][a-z]*,? ?(?:and )?\d+ ?[hms]|^\d+h ?\d\d$").any():
@@ -166,7 +166,7 @@ def _may_be_durations(texts: pd.Series, unit: str | None) -> bool:
 
 
 def _may_be_scaled(texts: pd.Series, unit: str | None) -> bool:
-    """Says whether letters stand for thousands and millions, unlike in 12 m, 300 K or flat 12B."""
+    """Returns whether letters mean thousands and millions, unlike in 12 m, 300 K or flat 12B."""
     suffixes = set(texts.str.extract(_SCALE, expand=False).dropna())
     if not suffixes or texts.str.contains("[$€£¥₹]|^[A-Z]{3} ").any():
         return bool(suffixes)

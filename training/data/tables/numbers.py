@@ -13,9 +13,9 @@ from keras_lbd.training.config.options import DECIMAL_MARKS
 from keras_lbd.training.data.tables.cells import (
     SPELLINGS,
     Cells,
+    apply_rules,
     as_labels,
     choose_reading,
-    rewritten,
 )
 from keras_lbd.training.data.tables.dates import durations
 from keras_lbd.training.data.tables.schema import Column
@@ -34,7 +34,7 @@ _INFINITY = r"(?i)[-+]?(inf|infinity|∞)"
 
 
 def read_numbers(cells: Cells, column: Column) -> np.ndarray:
-    """Gives each distinct value as a number, or NaN if it is missing. Anything else is refused."""
+    """Returns each distinct value as a number, or NaN if missing. Anything else is refused."""
     numbers = simple_numbers(cells, column.decimal)
     if numbers is None:
         numbers = cells.stored_numbers
@@ -67,7 +67,7 @@ def read_numbers(cells: Cells, column: Column) -> np.ndarray:
 
 @cache
 def marked_numbers(markers: tuple[str, ...]) -> list[float]:
-    """Gives the numbers among the markers of a missing value, and what float32 makes of them."""
+    """Returns the numbers among the markers of a missing value, and what float32 makes of them."""
     numbers = pd.to_numeric(as_labels(markers), errors="coerce").to_numpy(float)
     numbers = numbers[np.isfinite(numbers)]
     narrow = numbers[np.abs(numbers) < 3.4028236e38].astype("float32")
@@ -79,9 +79,9 @@ def with_decimal_mark(cells: Cells, column: Column) -> Column:
     """Adds the decimal mark of a training column, and whether it marks thousands."""
     origin, marks_thousands = cells.table.origin, False
     if simple_numbers(cells) is not None:
-        mark = cells.options.decimal or _own_mark(cells)
+        mark = cells.options.decimal or _mark_of_column(cells)
     else:
-        texts = _written(cells, column).where(np.isnan(_compound_numbers(cells, column)), "")
+        texts = _text_cells(cells, column).where(np.isnan(_compound_numbers(cells, column)), "")
         mark = cells.options.decimal or _training_mark(cells, _readings(texts))
         marks_thousands = bool(mark and texts.str.contains(_OTHER_MARK[mark], regex=False).any())
     if mark:
@@ -92,7 +92,7 @@ def with_decimal_mark(cells: Cells, column: Column) -> Column:
 
 
 def simple_numbers(cells: Cells, usual_mark: str | None = None) -> np.ndarray | None:
-    """Reads most columns quickly: those whose values are all numbers as a program writes them."""
+    """Returns the numbers quickly if all are written as a program writes them, or else None."""
     if cells.is_numeric:
         return cells.stored_numbers
     if (texts := _simple_texts(cells)) is None:
@@ -107,8 +107,8 @@ def simple_numbers(cells: Cells, usual_mark: str | None = None) -> np.ndarray | 
 
 
 def looks_like_number(cells: Cells, column: Column | None = None) -> np.ndarray:
-    """Whether each distinct value is a number under either decimal mark."""
-    texts = _plain(cells.texts, column)
+    """Returns whether each distinct value is a number under either decimal mark."""
+    texts = _without_unit(cells.texts, column)
     return (_fits(texts, ".") | _fits(texts, ",") | texts.str.fullmatch(_INFINITY)).to_numpy()
 
 
@@ -118,7 +118,7 @@ def _compound_numbers(cells: Cells, column: Column) -> np.ndarray:
         return durations(cells)
     if column.notation not in ("feet", "fraction"):
         return np.full(len(cells.distinct), np.nan)
-    texts = rewritten(cells.texts.str.lower(), SPELLINGS["notation"][column.notation])
+    texts = apply_rules(cells.texts.str.lower(), SPELLINGS["notation"][column.notation])
     parts = texts.str.extract(SPELLINGS["mixed_number"])
     whole, numerator, denominator = parts.iloc[:, 1:].astype(float).to_numpy().T
     return np.where(parts[0] == "-", -1, 1) * (whole + numerator / denominator)
@@ -126,7 +126,7 @@ def _compound_numbers(cells: Cells, column: Column) -> np.ndarray:
 
 def _parse_column(cells: Cells, column: Column, wanted: np.ndarray) -> np.ndarray:
     unit = column.unit
-    texts = _written(cells, column).where(wanted, "")
+    texts = _text_cells(cells, column).where(wanted, "")
     readings = _readings(texts)
     cells.refuse(
         (texts != "") & readings.isna().all(axis=1),
@@ -148,19 +148,19 @@ def _parse_column(cells: Cells, column: Column, wanted: np.ndarray) -> np.ndarra
     return numbers
 
 
-def _written(cells: Cells, column: Column | None = None) -> pd.Series:
-    """The values that are stored as text; a stored number says nothing about spelling."""
-    return _plain(cells.texts.where(np.isnan(cells.stored_numbers), ""), column)
+def _text_cells(cells: Cells, column: Column | None = None) -> pd.Series:
+    """Returns the values that are stored as text, since a stored number shows no spelling."""
+    return _without_unit(cells.texts.where(np.isnan(cells.stored_numbers), ""), column)
 
 
-def _plain(texts: pd.Series, column: Column | None) -> pd.Series:
+def _without_unit(texts: pd.Series, column: Column | None) -> pd.Series:
     """Takes off the unit, writes 1.2K as 1.2e3, and each kind of minus as a leading hyphen."""
     if column and (unit := column.unit):
         bare = texts.str.replace(unit, "", n=1).str.strip(SPELLINGS["padding"])
         texts = bare.mask(texts == unit, unit)
     if column and column.notation == "scaled":
-        texts = rewritten(texts.str.lower(), SPELLINGS["notation"]["scaled"])
-    return rewritten(texts, SPELLINGS["number"]["signs"])
+        texts = apply_rules(texts.str.lower(), SPELLINGS["notation"]["scaled"])
+    return apply_rules(texts, SPELLINGS["number"]["signs"])
 
 
 def _fits(texts: pd.Series, mark: str) -> pd.Series:
@@ -178,12 +178,12 @@ def _parse(texts: pd.Series, mark: str) -> np.ndarray:
 
 
 def _readings(texts: pd.Series) -> pd.DataFrame:
-    """Gives the values as numbers, or NaN, with a column for each decimal mark."""
+    """Returns the values as numbers, or NaN, with a column for each decimal mark."""
     return pd.DataFrame({mark: _parse(texts, mark) for mark in DECIMAL_MARKS})
 
 
 def _settled_mark(cells: Cells) -> str | None:
-    """Gives the mark that the user named, or that this training file has shown."""
+    """Returns the mark that the user named, or that this training file has shown."""
     return cells.options.decimal or cells.table.origin.spellings.get(cells.name)
 
 
@@ -192,7 +192,7 @@ def _is_ambiguous(readings: pd.DataFrame) -> np.ndarray:
 
 
 def _training_mark(cells: Cells, readings: pd.DataFrame) -> str | None:
-    """Goes by the column's cells, and then by the rest of its file."""
+    """Returns the decimal mark that the column's cells show, or else the rest of its file."""
     ambiguous = _is_ambiguous(readings)
     if (mark := _mark_shown(readings)) or not ambiguous.any():
         return mark
@@ -224,7 +224,7 @@ def _refuse_without_a_mark(cells: Cells, ambiguous: np.ndarray) -> None:
 
 
 def _remembered_mark(cells: Cells, column: Column, ambiguous: np.ndarray) -> str | None:
-    """Gives the training file's mark, unless this file may have been saved in another way."""
+    """Returns the training file's mark, unless this file may have been saved in another way."""
     origin, schema = cells.table.origin, cells.table.origin.schema
     if not (column.decimal and schema and origin.separator):
         return column.decimal
@@ -242,38 +242,40 @@ def _remembered_mark(cells: Cells, column: Column, ambiguous: np.ndarray) -> str
 
 
 def _commas_start_at_a_thousand(numbers: pd.Series, marked: np.ndarray, texts: pd.Series) -> bool:
-    """Whether the column is like 955 and 1,046, which is in doubt even among decimal commas."""
+    """Returns whether the column is like 955 and 1,046, whose comma may mark thousands."""
     return bool(texts[marked].str.contains(",").all() and (np.abs(numbers[~marked]) >= 100).any())
 
 
 def _mark_shown(readings: pd.DataFrame) -> str | None:
-    """The mark under which more of the values are numbers."""
+    """Returns the mark under which more of the values are numbers."""
     point, comma = (np.isfinite(readings[mark]).sum() for mark in ".,")
     return None if point == comma else "." if point > comma else ","
 
 
 def _mark_of_file(cells: Cells, usual: Mapping[str, str | None]) -> str | None:
-    """Gives the mark that the columns agree on, leaving out those that show their `usual` one."""
+    """Returns the mark that the columns agree on, leaving out those that show their `usual` one."""
     origin = cells.table.origin
     if origin.marks_shown is None:
         columns = (replace(cells, position=at).sample() for at in range(len(cells.table.names)))
-        origin.marks_shown = {other.name: mark for other in columns if (mark := _own_mark(other))}
+        origin.marks_shown = {
+            other.name: mark for other in columns if (mark := _mark_of_column(other))
+        }
     shown = {mark for name, mark in origin.marks_shown.items() if mark != usual.get(name)}
     return shown.pop() if len(shown) == 1 else None
 
 
-def _own_mark(cells: Cells) -> str | None:
+def _mark_of_column(cells: Cells) -> str | None:
     if cells.is_numeric:
         return None
     if (simple := _simple_texts(cells)) is not None:
         return "." if _has_match(simple, _CLEAR_POINT) else None
     if not looks_like_number(cells)[cells.texts != ""].all():
         return None
-    return _mark_shown(_readings(_written(cells)))
+    return _mark_shown(_readings(_text_cells(cells)))
 
 
 def _simple_texts(cells: Cells) -> pa.Array | None:
-    """Gives the values if all are text, and numbers as a program writes them."""
+    """Returns the values if all are text, and numbers as a program writes them."""
     if not isinstance(cells.distinct.dtype, pd.StringDtype):
         return None
     texts = pa.array(cells.distinct)

@@ -16,7 +16,7 @@ MIN_CATEGORY_ROWS = 3
 
 @dataclass(frozen=True)
 class Column:
-    """What was decided for one column.
+    """The type and the spelling of one column.
 
     Attributes:
         kind: The name of its type, such as `number` or `category`, or else `dropped`.
@@ -59,7 +59,7 @@ class Column:
         return Column(self.name, "dropped", reason)
 
     def key(self, label: str) -> str:
-        """What all the spellings of one category have in common."""
+        """Returns the form that all spellings of one category share."""
         return label if self.keeps_case else label.lower()
 
 
@@ -115,7 +115,7 @@ class Schema:
         return tuple(column for column in self.columns if not column.is_dropped)
 
     def to_json(self) -> dict[str, Any]:
-        """Plain JSON values, without the fields that are unset."""
+        """Returns JSON values, without the fields that are unset."""
         parts = [part.to_json() for part in self.parts] or None
         return _without_unset(asdict(self) | {"parts": parts}) | {
             "class_names": list(self.class_names),
@@ -125,7 +125,7 @@ class Schema:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Schema":
-        """The inverse of `to_json`."""
+        """Rebuilds a schema from what `to_json` returned."""
         return cls(
             target=stored["target"],
             task=stored["task"],

@@ -1,4 +1,4 @@
-"""Rows as they were read, before any cell is given a meaning."""
+"""A table's raw cells, and what is known about the file that they came from."""
 
 import re
 import unicodedata
@@ -46,7 +46,7 @@ class Origin:
     is_sampled: bool = False
 
     def place(self, line: int) -> str:
-        """Where a row is, for a message."""
+        """Returns where a row is, for a message."""
         return f"{self.name}, {self.row_word} {line}"
 
 
@@ -60,7 +60,7 @@ class Table:
 
     @classmethod
     def join(cls, chunks: Sequence["Table"]) -> "Table":
-        """The rows of several chunks of one source."""
+        """Concatenates several chunks of one source."""
         lines = np.concatenate([chunk.lines for chunk in chunks])
         return cls(pd.concat(chunk.cells for chunk in chunks), lines, chunks[0].origin)
 
@@ -76,7 +76,7 @@ class Table:
         return [unicodedata.normalize("NFC", str(name).strip()) for name in self.cells.columns]
 
     def position(self, name: str) -> int | None:
-        """Where a column is. Case and spacing count only to tell two columns apart."""
+        """Returns a column's index, or None. Case and spacing count only to tell two apart."""
         alike = self._positions.get(name_key(name), [])
         matches = [index for index in alike if self.names[index] == name] or alike
         if len(matches) > 1:
@@ -87,7 +87,7 @@ class Table:
         return matches[0] if matches else None
 
     def find(self, name: str, purpose: str) -> int:
-        """Where a column is, or an error that says what it was wanted for."""
+        """Returns a column's index, or raises an error that says what it was wanted for."""
         position = self.position(name)
         if position is not None:
             return position
@@ -106,5 +106,5 @@ class Table:
 
 
 def name_key(name: object) -> str:
-    """What a header has in common with its other spellings."""
+    """Returns the form that all spellings of a header share."""
     return re.sub(r"[\s_]+", "", unicodedata.normalize("NFKC", str(name))).casefold()

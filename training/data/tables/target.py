@@ -33,9 +33,11 @@ _SPELLING_FIELDS = (
     "literal_words",
 )
 
+_NO_LABEL = "(no label)"
+
 
 def describe_target(cells: Cells, forced_kind: str | None) -> tuple[Schema, str]:
-    """A schema that has no columns yet, and a note on how the task was chosen."""
+    """Returns a schema that has no columns yet, and a note on how the task was chosen."""
     asked = cells.options.task
     column = infer_column(cells, "number" if asked == "regression" else forced_kind, not asked)
     if not reader_of(column).can_be_target and not asked:
@@ -72,7 +74,7 @@ def describe_target(cells: Cells, forced_kind: str | None) -> tuple[Schema, str]
 
 
 def read_target(cells: Cells, schema: Schema) -> tuple[np.ndarray, np.ndarray]:
-    """The positions of the rows that have a target, and those targets."""
+    """Returns the positions of the rows that have a target, and those targets."""
     if not schema.predicts_classes:
         cells.table.origin.schema = schema
         y = cells.by_row(read_numbers(cells, schema.target_column))
@@ -82,23 +84,23 @@ def read_target(cells: Cells, schema: Schema) -> tuple[np.ndarray, np.ndarray]:
     indices = class_indices(labels, schema, -1)
     cells.refuse(
         (indices < 0) & (labels != ""),
-        f"is a label that training never saw. This file has {_some(labels[labels != ''])}, and "
-        f"training has {_some(pd.Series(schema.class_names))}. Spell them alike, or remove "
-        "the rows.",
+        f"is a label that training never saw. This file has {_first_few(labels[labels != ''])}, "
+        f"and training has {_first_few(pd.Series(schema.class_names))}. Spell them alike, or "
+        "remove the rows.",
     )
     y = cells.by_row(indices)
     return np.flatnonzero(y >= 0), y[y >= 0]
 
 
 def class_indices(labels: pd.Series, schema: Schema, otherwise: int) -> np.ndarray:
-    """Gives each label's place among the classes."""
+    """Returns each label's place among the classes."""
     key = schema.target_column.key
     index_of = {key(name): index for index, name in enumerate(as_labels(schema.class_names))}
     return np.array([index_of.get(key(label), otherwise) for label in labels], np.int32)
 
 
 def unlabelled_notes(cells: Cells, labelled: np.ndarray, is_one_of_several: bool) -> list[str]:
-    """A note that counts the rows with no target, if there are any."""
+    """Returns a note that counts the rows with no target, if there are any."""
     left_out = np.setdiff1d(np.arange(len(cells.table)), labelled, assume_unique=True)
     if not len(left_out):
         return []
@@ -106,8 +108,63 @@ def unlabelled_notes(cells: Cells, labelled: np.ndarray, is_one_of_several: bool
     of = f" in {cells.name!r}" if is_one_of_several else ""
     return [
         f"Left out {len(left_out):,} row{'s' if len(left_out) > 1 else ''} of "
-        f"{cells.table.origin.name} with no target (written as {_some(spellings)}){of}."
+        f"{cells.table.origin.name} with no target (written as {_first_few(spellings)}){of}."
     ]
+
+
+def describe_weights(cells: Cells) -> Column:
+    """Returns the description of the column of row weights."""
+    return with_decimal_mark(cells, infer_column(cells, "number"))
+
+
+def read_weights(
+    table: Table, schema: Schema, options: TableOptions
+) -> tuple[np.ndarray | None, list[str]]:
+    """Returns each row's weight, or None if all count alike, and notes on them."""
+    if schema.weight is None:
+        return None, []
+    name, source = schema.weight.name, table.origin.name
+    if (position := table.position(name)) is None:
+        return None, [f"{source} has no column {name!r}, so all of its rows count alike."]
+    cells = Cells(table, position, options)
+    numbers = read_numbers(cells, schema.weight)
+    cells.refuse(~(numbers >= 0), "is no weight. Give every row a weight of 0 or more.")
+    weights = cells.by_row(numbers)
+    if len(weights) and not weights.any():
+        raise UserError(f"Every {name!r} in {source} is 0. Give --weight another column.")
+    zeros = int(np.count_nonzero(weights == 0))
+    note = f"Left out {zeros:,} of the rows of {source}, whose weight is 0."
+    return weights, [note] if zeros else []
+
+
+def describe_labels(table: Table, roles: Roles, options: TableOptions) -> Schema:
+    """Returns a schema that has no columns yet. If there are classes, the last is `_NO_LABEL`."""
+    schema = Schema("", "density", missing=options.missing)
+    if roles.target is None:
+        return schema
+    cells = Cells(table, roles.target, options)
+    try:
+        described, _ = describe_target(cells, roles.forced_kinds.get(roles.target))
+    except UserError:
+        described = schema
+    if not described.class_names:
+        return replace(schema, target=cells.name)
+    return replace(
+        schema,
+        target=cells.name,
+        class_names=(*described.class_names, _NO_LABEL),
+        target_spelling=described.target_spelling,
+    )
+
+
+def read_labels(table: Table, schema: Schema, options: TableOptions) -> np.ndarray:
+    """Returns each row's class. One that is missing or new is `_NO_LABEL`."""
+    position = table.position(schema.target) if schema.class_names else None
+    last = max(len(schema.class_names) - 1, 0)
+    if position is None:
+        return np.full(len(table), last, "int32")
+    cells = Cells(table, position, options)
+    return cells.by_row(class_indices(cells.levels(schema.target_column), schema, last))
 
 
 def _check_enough_rows(count: int, cells: Cells) -> None:
@@ -132,7 +189,7 @@ def _infer_task(values: np.ndarray) -> tuple[TaskName, str]:
 
 
 def _class_names(cells: Cells, column: Column) -> tuple[str, ...]:
-    """The classes in order, each in its commonest spelling."""
+    """Returns the classes in order, each in its commonest spelling."""
     labels = _class_labels(cells, column, ())
     commonest_first = labels.iloc[np.argsort(-cells.counts, kind="stable")]
     names = commonest_first[commonest_first != ""]
@@ -147,7 +204,7 @@ def _class_names(cells: Cells, column: Column) -> tuple[str, ...]:
 
 
 def _class_labels(cells: Cells, column: Column, class_names: tuple[str, ...]) -> pd.Series:
-    """Among numbered classes, "-" or "unknown" marks a gap; among named ones, it is a name."""
+    """Returns each value's class. "-" or "unknown" is missing only among numbered classes."""
     labels = cells.levels(column)
     is_named = (cells.texts != "") | labels.str.lower().isin(column.literal_words or ())
     names = pd.Series(class_names) if class_names else labels[is_named]
@@ -158,66 +215,7 @@ def _are_numbers(names: pd.Series) -> bool:
     return bool(pd.to_numeric(names, errors="coerce").notna().all())
 
 
-def _some(names: pd.Series) -> str:
+def _first_few(names: pd.Series) -> str:
     distinct = names.drop_duplicates()
     more = ", ..." if len(distinct) > _MAX_SHOWN else ""
     return ", ".join(map(repr, distinct.iloc[:_MAX_SHOWN])) + more
-
-
-def describe_weights(cells: Cells) -> Column:
-    """Says how the weights are spelt."""
-    return with_decimal_mark(cells, infer_column(cells, "number"))
-
-
-def read_weights(
-    table: Table, schema: Schema, options: TableOptions
-) -> tuple[np.ndarray | None, list[str]]:
-    """Gives each row's weight, or None if all count alike, and notes on them."""
-    if schema.weight is None:
-        return None, []
-    name, source = schema.weight.name, table.origin.name
-    if (position := table.position(name)) is None:
-        return None, [f"{source} has no column {name!r}, so all of its rows count alike."]
-    cells = Cells(table, position, options)
-    numbers = read_numbers(cells, schema.weight)
-    cells.refuse(~(numbers >= 0), "is no weight. Give every row a weight of 0 or more.")
-    weights = cells.by_row(numbers)
-    if len(weights) and not weights.any():
-        raise UserError(f"Every {name!r} in {source} is 0. Give --weight another column.")
-    zeros = int(np.count_nonzero(weights == 0))
-    return weights, [f"Left out {zeros:,} of the rows of {source}, whose weight is 0."] * (
-        zeros > 0
-    )
-
-
-_NO_LABEL = "(no label)"
-
-
-def describe_labels(table: Table, roles: Roles, options: TableOptions) -> Schema:
-    """A schema that has no columns yet. If there are classes, the last is `_NO_LABEL`."""
-    schema = Schema("", "density", missing=options.missing)
-    if roles.target is None:
-        return schema
-    cells = Cells(table, roles.target, options)
-    try:
-        described, _ = describe_target(cells, roles.forced_kinds.get(roles.target))
-    except UserError:
-        described = schema
-    if not described.class_names:
-        return replace(schema, target=cells.name)
-    return replace(
-        schema,
-        target=cells.name,
-        class_names=(*described.class_names, _NO_LABEL),
-        target_spelling=described.target_spelling,
-    )
-
-
-def read_labels(table: Table, schema: Schema, options: TableOptions) -> np.ndarray:
-    """Each row's class. One that is missing or new is `_NO_LABEL`."""
-    position = table.position(schema.target) if schema.class_names else None
-    last = max(len(schema.class_names) - 1, 0)
-    if position is None:
-        return np.full(len(table), last, "int32")
-    cells = Cells(table, position, options)
-    return cells.by_row(class_indices(cells.levels(schema.target_column), schema, last))

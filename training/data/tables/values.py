@@ -11,7 +11,7 @@ import pandas as pd
 from keras_lbd.training.config.options import TableOptions
 from keras_lbd.training.data import limits
 from keras_lbd.training.data.tables import categories, dates, measurements, numbers
-from keras_lbd.training.data.tables.cells import SPELLINGS, Cells, Evidence, value_codes
+from keras_lbd.training.data.tables.cells import SPELLINGS, Cells, SpellingEvidence, value_codes
 from keras_lbd.training.data.tables.column_types import (
     CUSTOM_TYPES,
     FEW_LEVELS,
@@ -39,7 +39,7 @@ class NumberReader(ColumnReader):
         """Returns whether a column that has no other type holds measurements, and no categories."""
         if (cells.texts != "").sum() > FEW_LEVELS and measurements.looks_like_measurements(cells):
             return True
-        return measurements.in_known_notation(cells, measurements.shared_unit(cells)) is not None
+        return measurements.find_notation(cells, measurements.shared_unit(cells)) is not None
 
     def new_column(self, cells: Cells) -> Column:
         if numbers.simple_numbers(cells) is not None:
@@ -47,7 +47,7 @@ class NumberReader(ColumnReader):
         sample = _sample_with_text(cells)
         unit = measurements.shared_unit(sample)
         plain = Column(cells.name, self.name, unit=unit)
-        return measurements.in_known_notation(sample, unit) or plain
+        return measurements.find_notation(sample, unit) or plain
 
     def with_spelling(self, cells: Cells, column: Column) -> Column:
         if column.is_duration and cells.texts.str.contains(r"(?i)^\d+ ?[hm]").any():
@@ -193,7 +193,7 @@ def reader_of(column: Column) -> ColumnReader:
 
 
 def infer_column(cells: Cells, forced: str | None, may_refuse: bool = True) -> Column:
-    """Gives a training column the type that nearly all its values have.
+    """Describes a training column by the type that nearly all its values have.
 
     Reading the column then refuses any value that does not have it.
 
@@ -230,13 +230,13 @@ def read_values(cells: Cells, column: Column) -> np.ndarray:
 
 
 def read_features(
-    table: Table, schema: Schema, options: TableOptions, evidence: Evidence | None = None
+    table: Table, schema: Schema, options: TableOptions, evidence: SpellingEvidence | None = None
 ) -> dict[str, np.ndarray]:
-    """The values of each column that the model reads, under its name in training.
+    """Returns the values of each column that the model reads, under its name in training.
 
     The chunks of one file share their `evidence`.
     """
-    positions, evidence = _feature_positions(table, schema), evidence or Evidence()
+    positions, evidence = _feature_positions(table, schema), evidence or SpellingEvidence()
     table.origin.schema = schema
     # A stray word among the first row's numbers may well be another row's category.
     with_strays = replace(options, missing=(*options.missing, *table.origin.stray_words))

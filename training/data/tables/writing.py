@@ -25,7 +25,7 @@ _SIGNED_NUMBER = r"\s*[-+][$€£]?[\d.,' \xa0]*([eE][-+]?\d+)?[%$€£]?\s*"
 
 
 def join_outputs(cells: pd.DataFrame, outputs: dict[str, np.ndarray]) -> pd.DataFrame:
-    """The cells, then the outputs. An output whose name is taken gets `lbd_` in front."""
+    """Returns the cells and then the outputs, with `lbd_` before a name that is taken."""
     taken = {name_key(name) for name in cells.columns}
     added = {}
     for name, values in outputs.items():
@@ -73,8 +73,12 @@ def _write_text(chunks: Iterable[pd.DataFrame], path: Path, separator: str, comp
     rows, changed = 0, 0
     with gzip.open(path, "wb", compresslevel=6) if compress else path.open("wb") as file:
         for index, chunk in enumerate(chunks):
-            header = list(_defuse(pd.Series(chunk.columns.map(str)))[0]) if index == 0 else False
-            columns, counts = zip(*map(_defuse, _columns(chunk)), strict=True)
+            header = (
+                list(_escape_formulas(pd.Series(chunk.columns.map(str)))[0])
+                if index == 0
+                else False
+            )
+            columns, counts = zip(*map(_escape_formulas, _columns(chunk)), strict=True)
             # With this line end, a cell that holds either of its characters is quoted.
             text = pd.concat(columns, axis=1).to_csv(
                 sep=separator, header=header, index=False, lineterminator="\r\n"
@@ -89,7 +93,7 @@ def _write_text(chunks: Iterable[pd.DataFrame], path: Path, separator: str, comp
     return rows
 
 
-def _defuse(column: pd.Series) -> tuple[pd.Series, int]:
+def _escape_formulas(column: pd.Series) -> tuple[pd.Series, int]:
     """Puts an apostrophe before text that a spreadsheet would run as a formula, and counts it."""
     if is_numeric_dtype(column):
         return column, 0
