@@ -13,6 +13,9 @@ if TYPE_CHECKING:
 
 _MAX_COLUMNS, _MAX_METRICS, _BAR_WIDTH = 30, 6, 20
 
+_MIN_SHOWN, _MAX_SHOWN = 6, 20
+_FEW_ROWS = 50
+
 
 def show_explanation(explanation: Mapping[str, Any]) -> None:
     """Prints the two tables."""
@@ -47,10 +50,6 @@ def show_explanation(explanation: Mapping[str, Any]) -> None:
         for before, each in zip([None, *slices], slices, strict=False)
     ]
     console.results.print(tables.table(("Column", "Slice", "rows", *names), rows, 2))
-
-
-_MIN_SHOWN, _MAX_SHOWN = 6, 20
-_FEW_ROWS = 50
 
 
 def show_tally(tally: "Tally") -> None:

@@ -30,6 +30,16 @@ from keras_lbd.training.errors import UserError, as_user_error
 from keras_lbd.training.evaluation.heads import Head, heads_of, targets_of
 from keras_lbd.training.evaluation.metrics import format_number
 
+REASON = "selected_because"
+MAX_ROWS = 10_000
+
+_MAX_DIMENSIONS, _ITERATIONS = 32, 10
+
+# The shortlist has so many rows for each that is wanted.
+_POOL_FOR_CLASSES, _POOL_FOR_NUMBERS = 5, 10
+_LABELLED = 1e6  # is taken off the score of a row that has its label, so that it comes last
+_log = logging.getLogger(__name__)
+
 
 class Acquisition(NamedTuple):
     """A score for each row, highest first, and a function that gives one row's reason in words."""
@@ -72,8 +82,8 @@ def label_error_score(head: Head, prediction: Any, y: np.ndarray) -> Acquisition
         return Acquisition(
             errors**2 / 2,
             lambda i: (
-                f"labelled {format_number(y[i])}, which is {errors[i]:.1f} standard deviations from the "
-                f"model's {format_number(mean[i])}"
+                f"labelled {format_number(y[i])}, which is {errors[i]:.1f} standard deviations "
+                f"from the model's {format_number(mean[i])}"
             ),
         )
     probs, rows, names = (
@@ -119,10 +129,6 @@ def _standardised(prediction: Any) -> dict[str, np.ndarray]:
     components = components_of(prediction)
     mixture = Mixture(components.locations.T, components.scales.T, TargetScale(), components.family)
     return {name: np.asarray(values) for name, values in mixture.moments().items()}
-
-
-REASON = "selected_because"
-MAX_ROWS = 10_000
 
 
 def check_count(count: Any) -> None:
@@ -179,9 +185,6 @@ class TopK:
         self.notes = notes.iloc[best].reset_index(drop=True)
 
 
-_MAX_DIMENSIONS, _ITERATIONS = 32, 10
-
-
 def diverse_subset(features: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """Clusters rows that come best first, and picks the most central row of each cluster.
 
@@ -212,12 +215,6 @@ def diverse_subset(features: np.ndarray, count: int) -> tuple[np.ndarray, np.nda
     # A network may see fewer distinct rows than are wanted.
     stands_for[np.flatnonzero(stands_for == 0)[: count - len(sizes)]] = 1
     return np.flatnonzero(stands_for), stands_for[stands_for > 0]
-
-
-# The shortlist has so many rows for each that is wanted.
-_POOL_FOR_CLASSES, _POOL_FOR_NUMBERS = 5, 10
-_LABELLED = 1e6  # is taken off the score of a row that has its label, so that it comes last
-_log = logging.getLogger(__name__)
 
 
 def rows_to_label(model: Predictor, new: NewRows, count: int) -> pd.DataFrame:

@@ -18,6 +18,15 @@ import numpy as np
 
 from keras_lbd.training.errors import UserError, suggest
 
+_REGISTRY = (resources.files("keras_lbd") / "layers/strategies.toml").read_text(encoding="utf-8")
+
+_BOUNDS = {
+    "least": (operator.ge, "at least"),
+    "above": (operator.gt, "above"),
+    "most": (operator.le, "at most"),
+    "below": (operator.lt, "below"),
+}
+
 
 class Data(Enum):
     """Properties of the data that its name shows, before any of it is read."""
@@ -69,18 +78,9 @@ class Strategy(Enum):
 
 Need = Data | Network | Job | Strategy
 
-_REGISTRY = (resources.files("keras_lbd") / "layers/strategies.toml").read_text(encoding="utf-8")
 STRATEGIES = {
     name: {Strategy[trait.upper()] for trait in entry["has"]}
     for name, entry in tomllib.loads(_REGISTRY).items()
-}
-
-
-_BOUNDS = {
-    "least": (operator.ge, "at least"),
-    "above": (operator.gt, "above"),
-    "most": (operator.le, "at most"),
-    "below": (operator.lt, "below"),
 }
 
 

@@ -20,6 +20,9 @@ Arrays = tuple[np.ndarray, np.ndarray | None]
 TEST_FRACTION = 0.2
 MAX_ARRAY_BYTES = 2**34
 
+_USUAL_VOID = 255
+_MASK_FIX = "Save one whole number for each pixel: its class."
+
 
 def labelled_dataset(
     train: Arrays, test: Arrays | None, config: RunConfig, names: Sequence[str] | None = None
@@ -165,10 +168,6 @@ def _check_finite(values: np.ndarray, what: str) -> None:
             f"The {what} have a NaN or infinite value in row {row}. Fill it in or drop the row; "
             "a table may have missing cells."
         )
-
-
-_USUAL_VOID = 255
-_MASK_FIX = "Save one whole number for each pixel: its class."
 
 
 def segmentation_dataset(train: Arrays, test: Arrays | None, config: RunConfig) -> Dataset:

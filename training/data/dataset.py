@@ -17,6 +17,8 @@ Inputs = np.ndarray | dict[str, np.ndarray]
 _MAX_OFFSET = 4096  # in standard deviations
 _COPIES_BY_WEIGHT = 2  # of the mean row
 
+TRAINING_TAG, TEST_TAG = "data.train", "data.test"  # which hold those rows' fingerprints
+
 
 def count_rows(x: Inputs) -> int:
     """Returns the number of rows in an array, or in a table's columns."""
@@ -268,9 +270,6 @@ def large_offsets(x: np.ndarray) -> np.ndarray:
     mean, std = sample.mean(axis=0), sample.std(axis=0)
     is_large = (np.ptp(sample, axis=0) > 0) & (np.abs(mean) > _MAX_OFFSET * std)
     return np.where(is_large, mean, 0.0)
-
-
-TRAINING_TAG, TEST_TAG = "data.train", "data.test"  # which hold those rows' fingerprints
 
 
 def fingerprint(*inputs: Inputs | None) -> str:

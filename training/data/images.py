@@ -27,6 +27,15 @@ _QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations
 _WHITE_16_BIT = 2**16 - 1
 _log = logging.getLogger(__name__)
 
+# HEIC and DICOM cannot be read. They are listed so as to get a message, and not be passed over.
+_SUFFIX = re.compile(r"(?i)\.(png|jpe?g|jfif|bmp|gif|tiff?|webp|p[bgpn]m|avif|hei[cf]|dcm)$")
+_SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
+_SPLITS = {
+    "train": "train(ing)?",
+    "val": "val|valid|validation|dev|eval|evaluation",
+    "test": "test(ing)?|holdout",
+}
+
 
 def common_shape(
     files: Sequence[Path], side: int | None, for_backbone: bool = False
@@ -131,16 +140,6 @@ def _opened(file: Path) -> Iterator[ImageFile.ImageFile]:
         raise UserError(
             f"Cannot read the image {file} ({error}). Remove it, or save it again as PNG or JPEG."
         ) from error
-
-
-# HEIC and DICOM cannot be read. They are listed so as to get a message, and not be passed over.
-_SUFFIX = re.compile(r"(?i)\.(png|jpe?g|jfif|bmp|gif|tiff?|webp|p[bgpn]m|avif|hei[cf]|dcm)$")
-_SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
-_SPLITS = {
-    "train": "train(ing)?",
-    "val": "val|valid|validation|dev|eval|evaluation",
-    "test": "test(ing)?|holdout",
-}
 
 
 def names_images(path: str | Path) -> bool:

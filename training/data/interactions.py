@@ -26,6 +26,11 @@ _WORDS = {
 _ENDINGS = ("id", "", "code", "no", "key", "name")  # the likeliest to be unique come first
 _ROUNDED = r"-?\d([.,]\d+)?[eE]\+\d+"
 
+MAX_ITEMS = 200_000
+_MAX_TEST_USERS = 10_000
+_LARGE_CATALOGUE, _MIN_USERS_IF_LARGE = 2_000, 5
+_MIN_TEST_ITEMS = 2  # one to show the model, and one for it to find
+
 
 @dataclass(frozen=True)
 class Pairs:
@@ -125,12 +130,6 @@ def _ids(cells: Cells) -> pd.Series:
     if (is_gap | ids.str.fullmatch(r"-?\d+")).all():
         ids = ids.mask(is_gap, "")
     return pd.Series(cells.by_row(ids), dtype=object)
-
-
-MAX_ITEMS = 200_000
-_MAX_TEST_USERS = 10_000
-_LARGE_CATALOGUE, _MIN_USERS_IF_LARGE = 2_000, 5
-_MIN_TEST_ITEMS = 2  # one to show the model, and one for it to find
 
 
 def load_interactions(source: Source, test: Source | None, config: RunConfig) -> Dataset:

@@ -42,6 +42,14 @@ from keras_lbd.training.recipes import recipe_of
 CHUNK_ROWS, CHUNK_BYTES = 8_192, 2**24
 _BLOCKS_IN_A_CHUNK = 128
 
+Chunk = Any  # Rows or a Table: whatever has a length and takes an index
+Labels = Callable[[Chunk], np.ndarray]
+
+SAMPLE_ROWS, _SAMPLE_BYTES = 20_000, 2**28
+_SHARES = 5  # a small source gives each sample a fifth
+
+CELL_BYTES = 32  # at most, with the copies made while a sample is parsed
+
 
 class Spool:
     """Rows in small blocks, in a file that has no name and so cannot be left behind."""
@@ -111,13 +119,6 @@ class Spool:
 def rows_within(row_bytes: int, most_bytes: int, most_rows: int) -> int:
     """Returns how many rows fit both bounds; at least one."""
     return max(1, min(most_rows, most_bytes // max(row_bytes, 1)))
-
-
-Chunk = Any  # Rows or a Table: whatever has a length and takes an index
-Labels = Callable[[Chunk], np.ndarray]
-
-SAMPLE_ROWS, _SAMPLE_BYTES = 20_000, 2**28
-_SHARES = 5  # a small source gives each sample a fifth
 
 
 @dataclass(frozen=True)
@@ -267,9 +268,6 @@ def _parse_arrays(classes: tuple[str, ...], config: RunConfig, rows: Rows) -> Ro
         return Rows(x, np.zeros(len(x), "int32"))
     y = arrays.encode_targets(arrays.checked_targets(rows.y, len(x), "streamed"), classes)
     return checked_for_transform(Rows(x, y), config)
-
-
-CELL_BYTES = 32  # at most, with the copies made while a sample is parsed
 
 
 def is_too_large(path: str) -> bool:

@@ -13,6 +13,8 @@ MAX_CLASS_CODES = 20
 _MAX_SCATTERED_CODES = 10
 _MIN_CODE_ROWS = 5
 
+COUNTS = "negative_binomial"
+
 
 def are_classes_in_a_table(y: np.ndarray) -> bool:
     """Returns whether a table's numeric target holds class codes.
@@ -71,9 +73,6 @@ def _are_codes(labels: np.ndarray, counts: np.ndarray) -> bool:
     before, after = counts[gaps[0]], np.median(counts[gaps[0] + 1 :])
     is_abrupt = before >= max(2 * _MIN_CODE_ROWS, counts.sum() / 10) and is_dense
     return bool(min(before, after) >= max(_MIN_CODE_ROWS, counts.sum() / 200) or is_abrupt)
-
-
-COUNTS = "negative_binomial"
 
 
 def check_values(y: np.ndarray, likelihood: str | None, transform: str, name: str = "") -> None:

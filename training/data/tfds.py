@@ -35,6 +35,8 @@ Keys = tuple[Any, str | None]  # the input's feature, or a dict of them, and the
 
 _PROBE_SECONDS = 8
 
+_BATCH_ROWS = 4_096
+
 
 def find_builder(name: str) -> Any:
     """Returns the builder of a data set that comes with TFDS."""
@@ -135,9 +137,6 @@ def _responds(url: str) -> bool:
     thread.start()
     thread.join(_PROBE_SECONDS)
     return answered.is_set()
-
-
-_BATCH_ROWS = 4_096
 
 
 def load(config: RunConfig) -> Dataset:

@@ -21,6 +21,13 @@ from keras_lbd.training.evaluation.metrics import (
 _MAX_NAMED_CLASSES = 100
 _MAX_DENSE_CLASSES = 30  # with more, a confusion matrix leaves out its zeros
 
+ERROR = "nll"
+
+_RELIABILITY_BINS = 15
+_PAVPU_THRESHOLDS = 21
+
+_PATCH = 4
+
 
 def of_probabilities(
     y: np.ndarray,
@@ -78,12 +85,6 @@ def _by_class(
         metrics[f"precision/{names[index]}"] = float(right[index] / (claimed[index] or 1))
         metrics[f"recall/{names[index]}"] = float(right[index] / true[index])
     return metrics
-
-
-ERROR = "nll"
-
-_RELIABILITY_BINS = 15
-_PAVPU_THRESHOLDS = 21
 
 
 def uncertainty_metrics(
@@ -211,9 +212,6 @@ def detection_metrics(usual: ClassPrediction, unusual: ClassPrediction) -> dict[
         "ood_auroc": auroc(usual.entropy, unusual.entropy, 1e-6),
         "ood_auroc_epistemic": auroc(usual.mutual_information, unusual.mutual_information, 1e-6),
     }
-
-
-_PATCH = 4
 
 
 @dataclass(frozen=True)

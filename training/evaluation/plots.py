@@ -22,6 +22,16 @@ else:
 
 MAX_NAMED_CLASSES = 20
 
+KEPT_AXIS = "share of rows kept"
+
+Columns = Mapping[str, np.ndarray]
+
+_MAX_COLUMNS = 6
+
+_MAX_BARS = 25
+
+_MAX_LAYERS, _MAX_GATES = 12, 40
+
 
 def colours() -> list[Any]:
     """Returns twenty colours, the ten strong ones first."""
@@ -69,7 +79,6 @@ class CurveAxes(NamedTuple):
     quality: str
 
 
-KEPT_AXIS = "share of rows kept"
 CLASS_AXES = CurveAxes("confidence", "accuracy", "accuracy")
 
 
@@ -120,11 +129,6 @@ def confusion_figure(matrix: Mapping[str, Mapping[str, int]]) -> Figure:
     axes.set_xticks(range(len(names)), labels, rotation=90 if is_crowded else 0)
     axes.set_yticks(range(len(names)), labels)
     return figure
-
-
-Columns = Mapping[str, np.ndarray]
-
-_MAX_COLUMNS = 6
 
 
 def image_grid(title: str, images: np.ndarray, span: tuple[float, float]) -> Figure:
@@ -216,9 +220,6 @@ def _panels(figure: Figure, title: str, columns: Columns) -> Iterator[tuple[str,
         yield name, axes
 
 
-_MAX_BARS = 25
-
-
 def importance_figure(explanation: Mapping[str, Any]) -> Figure:
     """Draws the most important columns, each with two standard errors either way."""
     importance, errors = explanation["importance"], explanation["standard_error"]
@@ -235,9 +236,6 @@ def importance_figure(explanation: Mapping[str, Any]) -> Figure:
     axes.set_yticks(range(len(names)), [plain(name[:30]) for name in names])
     axes.set_ylim(len(names) - 0.5, -0.5)
     return figure
-
-
-_MAX_LAYERS, _MAX_GATES = 12, 40
 
 
 def rates_over_time(history: Mapping[str, Sequence[tuple[float, float, float]]]) -> Figure:

@@ -12,6 +12,9 @@ _CHUNK_CELLS = 2**23
 
 Scorer = Callable[[csr_array], np.ndarray]  # from users' shown items to a score for every item
 
+_PENALTIES = (3.0, 10.0, 30.0, 100.0, 300.0, 1000.0)
+_MAX_EASE_SIDE, _MAX_EASE_CELLS = 6_000, 200_000_000
+
 
 def hide_items(x: csr_array, seed: int) -> tuple[csr_array, csr_array]:
     """Returns the items shown and those hidden, for each user with at least two."""
@@ -65,10 +68,6 @@ def _nll(scores: np.ndarray, wanted: np.ndarray) -> dict[str, np.ndarray]:
     unseen = np.maximum(scores, 1e-30)
     losses = np.log(unseen.sum(axis=1, keepdims=True)) - np.log(unseen)
     return {"nll": losses.sum(axis=1, where=wanted) / wanted.sum(axis=1)}
-
-
-_PENALTIES = (3.0, 10.0, 30.0, 100.0, 300.0, 1000.0)
-_MAX_EASE_SIDE, _MAX_EASE_CELLS = 6_000, 200_000_000
 
 
 def baseline_scorers(x: csr_array, validation: tuple[csr_array, csr_array]) -> dict[str, Scorer]:

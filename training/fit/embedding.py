@@ -19,6 +19,8 @@ from keras_lbd.training.recipes.backbone import EXAMPLE
 
 _USUAL_SIZE = (224, 224)
 
+_BATCH_ROWS = 16
+
 
 def open_backbone(
     source: Path | str, shape: tuple[int, ...], side: int | None
@@ -80,9 +82,6 @@ def _from_processor(file: Path) -> Preparation:
 
 def _read(file: Path) -> dict:
     return json.loads(file.read_bytes()) if file.is_file() else {}
-
-
-_BATCH_ROWS = 16
 
 
 def with_backbone(

@@ -19,6 +19,9 @@ from keras_lbd.training.fit.plan import STEP_MULTIPLE
 
 _MIN_CROP, _MAX_SHIFT = 0.85, 0.08  # as shares of a side
 
+_MAX_VALIDATION_ROWS = 4096  # at a time
+_BLOCK_VALUES = 2**22
+
 
 def augmented(batches: tf.data.Dataset, seed: int, first_step: int) -> tf.data.Dataset:
     """Varies the inputs of batches that begin at that step."""
@@ -52,10 +55,6 @@ def _moved(images: tf.Tensor, axis: int, stride: tf.Tensor, place: tf.Tensor) ->
     sources = tf.round(last / 2 + stride * from_middle + shift)
     reflected = last - tf.abs(last - tf.abs(sources))  # at both edges
     return tf.gather(images, tf.cast(reflected, "int32"), axis=axis, batch_dims=1)
-
-
-_MAX_VALIDATION_ROWS = 4096  # at a time
-_BLOCK_VALUES = 2**22
 
 
 def training_batches(

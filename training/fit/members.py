@@ -43,6 +43,12 @@ _CLIP_NORM = 5.0
 _MIN_XLA_STEPS = 2000
 _WEIGHTS_OF_A_STEP = 150_000  # a larger network's step counts as several
 
+_SEARCH_SHARE = 0.5  # of the epochs
+_ADAM_RATE = 2e-3  # for a run with another optimizer; the masks' steps need Adam
+
+Callbacks = Callable[[int], list[keras.callbacks.Callback]]  # for a member, counted from 0
+Fitted = tuple[list[BayesianModel], BayesianModel]  # the members, and a network of their shape
+
 
 def compile_network(
     model: BayesianModel, config: RunConfig, steps: int, members: int, metrics: Sequence[Any]
@@ -120,10 +126,6 @@ class FoldTrainer:
         )
 
 
-_SEARCH_SHARE = 0.5  # of the epochs
-_ADAM_RATE = 2e-3  # for a run with another optimizer; the masks' steps need Adam
-
-
 class Pruner:
     """Prunes each member on its own rows, to the widths that the first one found.
 
@@ -168,10 +170,6 @@ class _UnitsLeft(keras.callbacks.Callback):
         chain, units = self.model.chain, self.model.units_left()
         logs.update({f"units/{site.name}": n for site, n in zip(chain.sites, units, strict=True)})
         logs["weights_share"] = chain.share(units)
-
-
-Callbacks = Callable[[int], list[keras.callbacks.Callback]]  # for a member, counted from 0
-Fitted = tuple[list[BayesianModel], BayesianModel]  # the members, and a network of their shape
 
 
 def make_checkpoints(plan: Plan, folder: Path | None = None) -> list[Checkpoint]:

@@ -24,6 +24,25 @@ _PRESET_FILES = ["*.json", "*.safetensors", "*.weights.h5"]  # and never a pickl
 _REPLY_SECONDS = 15
 _log = logging.getLogger(__name__)
 
+_SHARED = {"activation": "relu", "prior_std": 1.0, "entropy_weight": "auto"}
+_FROZEN = {
+    "hidden": (256,),
+    "rate": 0.2,
+    "learning_rate": 2e-3,
+    "batch_size": 64,
+    "keep_best": False,
+}
+_FINE_TUNED = {
+    "hidden": (),
+    "rate": 0.1,
+    "learning_rate": 7e-4,
+    "batch_size": 32,
+    "keep_best": False,
+}
+_MAX_ENSEMBLE_ROWS = 50_000
+_MIN_BATCH = 4
+_FINE_TUNING_IMAGES = 12_000  # which take a ResNet-18 a quarter of an hour on two cores
+
 
 def locate(name: str) -> Path | str:
     """Returns a `.keras` file, a preset's folder, or a name that keras-hub fetches itself."""
@@ -77,26 +96,6 @@ def _downloaded(repository: str) -> Path:
 def _has_weights(folder: Path) -> bool:
     """Returns whether a folder has the weights in one file. Sharded ones are checked online."""
     return any((folder / name).exists() for name in ("model.safetensors", "model.weights.h5"))
-
-
-_SHARED = {"activation": "relu", "prior_std": 1.0, "entropy_weight": "auto"}
-_FROZEN = {
-    "hidden": (256,),
-    "rate": 0.2,
-    "learning_rate": 2e-3,
-    "batch_size": 64,
-    "keep_best": False,
-}
-_FINE_TUNED = {
-    "hidden": (),
-    "rate": 0.1,
-    "learning_rate": 7e-4,
-    "batch_size": 32,
-    "keep_best": False,
-}
-_MAX_ENSEMBLE_ROWS = 50_000
-_MIN_BATCH = 4
-_FINE_TUNING_IMAGES = 12_000  # which take a ResNet-18 a quarter of an hour on two cores
 
 
 def check_data(config: RunConfig, dataset: Dataset) -> None:

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 Builder = Callable[[], "BayesianModel"]  # makes a fresh, untrained model at each call
 Settings = dict[str, Any]
 
+_MAX_PARAMETERS = 500_000_000
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -85,9 +87,6 @@ class Recipe:
     reads_pairs: bool = False
     is_light: bool = False
     is_default_for: Callable[[Dataset], bool] = lambda dataset: False
-
-
-_MAX_PARAMETERS = 500_000_000
 
 
 def autoencoder_options(config: RunConfig, setup: Setup) -> Settings:

@@ -54,6 +54,8 @@ _TYPES = {
     "float64": "double",
 }
 
+_NO_PROJECT_FILES = {"MLFLOW_UV_AUTO_DETECT": "false", "MLFLOW_LOG_UV_FILES": "false"}
+
 
 def config_of(model: Predictor) -> dict[str, Any]:
     """Returns what `served_model.py` must know, as JSON values."""
@@ -253,9 +255,6 @@ def _headers(model: Predictor) -> dict[str, str]:
 def _table_columns(model: Predictor) -> tuple[Column, ...]:
     schema = DataSpec.from_metadata(model.metadata).schema
     return schema.columns if schema else ()
-
-
-_NO_PROJECT_FILES = {"MLFLOW_UV_AUTO_DETECT": "false", "MLFLOW_LOG_UV_FILES": "false"}
 
 
 def log_model_file(writer: Writer, model: keras.Model, folder: str = "") -> None:

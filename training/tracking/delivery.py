@@ -28,6 +28,18 @@ from keras_lbd.training.errors import UserError
 from keras_lbd.training.libraries import environment
 from keras_lbd.training.tracking import database
 
+MODEL_URI_TAG = "keras_lbd.model_uri"
+REPLY_SECONDS, _UPLOAD_SECONDS = 8, 60
+
+# MLflow installs none of these. By URI scheme: the modules that it imports, and their packages.
+_CLIENT_LIBRARIES = {
+    **{scheme: {"boto3": "boto3"} for scheme in ("s3", "r2", "b2")},
+    "gs": {"google.cloud.storage": "google-cloud-storage"},
+    "wasbs": {"azure.storage.blob": "azure-storage-blob"},
+    "abfss": {"azure.storage.filedatalake": "azure-storage-file-datalake"},
+    "sftp": {"paramiko": "paramiko", "pysftp": "pysftp"},
+}
+
 
 def without_passwords(text: str) -> str:
     """Removes the user and password from each URI in the text, and any secret in its query."""
@@ -72,19 +84,6 @@ def uninterrupted() -> Iterator[None]:
             signal.signal(number, handler)
         if held:
             signal.raise_signal(held[0])
-
-
-MODEL_URI_TAG = "keras_lbd.model_uri"
-REPLY_SECONDS, _UPLOAD_SECONDS = 8, 60
-
-# MLflow installs none of these. By URI scheme: the modules that it imports, and their packages.
-_CLIENT_LIBRARIES = {
-    **{scheme: {"boto3": "boto3"} for scheme in ("s3", "r2", "b2")},
-    "gs": {"google.cloud.storage": "google-cloud-storage"},
-    "wasbs": {"azure.storage.blob": "azure-storage-blob"},
-    "abfss": {"azure.storage.filedatalake": "azure-storage-file-datalake"},
-    "sftp": {"paramiko": "paramiko", "pysftp": "pysftp"},
-}
 
 
 class MissingLibraryError(UserError):

@@ -48,6 +48,8 @@ _CURVES = {
     },
 }
 
+_PACKAGES = ("keras-lbd", "keras", "tensorflow", "mlflow", "numpy", "scikit-learn")
+
 
 def overview(metrics: Mapping[str, float]) -> dict[str, float]:
     """Picks an epoch's main metrics, under names that MLflow's UI sorts first."""
@@ -62,9 +64,6 @@ def overview(metrics: Mapping[str, float]) -> dict[str, float]:
                 if name == stem or name.startswith(f"{stem}_"):  # of one of several targets
                     chosen[f"{section}/{title}{name.removeprefix(stem).replace('_', ' ')}"] = value
     return chosen
-
-
-_PACKAGES = ("keras-lbd", "keras", "tensorflow", "mlflow", "numpy", "scikit-learn")
 
 
 class MlflowLogger(keras.callbacks.Callback):
