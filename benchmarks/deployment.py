@@ -22,7 +22,6 @@ from speed import peak_megabytes, race
 from suite import TARGETS, rows_of
 
 import keras_lbd
-from keras_lbd.models.asking import unhumbled
 from keras_lbd.training.data.sources import load_dataset
 
 EARLIER = "db7a01b"
@@ -80,7 +79,7 @@ def one_pass() -> None:
         predict, plain = partial(model.predict_distribution, x[:timed]), tf.function(model)
         rivals = {"plain": partial(plain, x[:timed]), "one": partial(predict, one_pass=True)}
         judged, _ = race(rivals | {"sampled": predict}, rounds=5)
-        with unhumbled(model):
+        with model.predictor.without_novelty():
             bare, _ = race(rivals | {"sampled": predict}, rounds=5)
         for over, under in (("one", "plain"), ("sampled", "one")):
             cells.append(f"{bare[over] / bare[under]:.1f} ({judged[over] / judged[under]:.1f})")

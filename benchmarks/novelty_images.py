@@ -43,17 +43,16 @@ def with_others(name: str) -> tuple[Dataset, dict[str, Any]]:
 
 def measure(name: str, network: str) -> dict[str, Any]:
     """Trains with the default settings. Entropy is taken before unfamiliar rows are humbled."""
-    from keras_lbd.models.asking import predict_in_stages
     from keras_lbd.training.evaluation.metrics import auroc
     from keras_lbd.training.fit.members import fit_model
     from keras_lbd.training.fit.plan import make_plan
 
     dataset, others = with_others(name)
     model, _ = fit_model(make_plan(RunConfig(f"{name}.npz", model=network), dataset))
-    usual = predict_in_stages(model, dataset.test.x)
+    usual = model.predictor.predict_in_stages(dataset.test.x)
     found = {}
     for label, x in others.items():
-        other = predict_in_stages(model, x)
+        other = model.predictor.predict_in_stages(x)
         found[label] = [
             auroc(usual.final.novelty, other.final.novelty),
             auroc(usual.calibrated.entropy, other.calibrated.entropy),

@@ -13,9 +13,8 @@ _CHANGED_ROWS = 200
 
 def judged(model: Any, dataset: Any, metrics: Any) -> dict[str, Any]:
     """Counts the flagged rows, and gives the NLL with humbler answers and without."""
-    from keras_lbd.models.asking import predict_in_stages
 
-    final, before, _ = predict_in_stages(model, dataset.test.x)
+    final, before, _ = model.predictor.predict_in_stages(dataset.test.x)
     nll = [metrics.uncertainty_metrics(dataset.test.y, each)["nll"] for each in (final, before)]
     counts = {"rows": len(dataset.test), "flagged": int(final.unfamiliar.sum())}
     return counts | {"nll": nll} | changed_units(model, dataset)
@@ -23,14 +22,15 @@ def judged(model: Any, dataset: Any, metrics: Any) -> dict[str, Any]:
 
 def changed_units(model: Any, dataset: Any) -> dict[str, int]:
     """Multiplies one column at a time. A row is far if it leaves the range by its width."""
-    from keras_lbd.models.asking import inspect
 
     x, far, named = take(dataset.test.x, slice(_CHANGED_ROWS)), 0, 0
     for name in (name for name, cells in x.items() if cells.dtype.kind == "f"):
         low, high = np.nanmin(dataset.train.x[name]), np.nanmax(dataset.train.x[name])
         for changed in (x[name] * factor for factor in FACTORS):
             is_far = np.abs(changed - (low + high) / 2) > 1.5 * (high - low)
-            texts = inspect(model, x | {name: changed}).familiarity.unfamiliar_because[is_far]
+            texts = model.predictor.novelty_scores(
+                x | {name: changed}
+            ).familiarity.unfamiliar_because[is_far]
             far, named = far + len(texts), named + sum(f"{name} = " in text for text in texts)
     return {"far": far, "named": named}
 

@@ -133,9 +133,9 @@ class BayesianDropout(keras.layers.Layer):
     def _call_alone(self, inputs: Tensor) -> Tensor:
         """A training call outside a `BayesianModel`: ordinary dropout at the current rates."""
         keep = ops.stop_gradient(self.keep_probability())
-        return self._apply(inputs, self.draw_noise(inputs), keep)
+        return self.apply_noise(inputs, self.draw_noise(inputs), keep)
 
-    def _apply(self, inputs: Tensor, noise: Tensor, keep: Tensor) -> Tensor:
+    def apply_noise(self, inputs: Tensor, noise: Tensor, keep: Tensor) -> Tensor:
         mask = ops.cast(self.mask(noise, keep), self.compute_dtype)
         return ops.cast(inputs, self.compute_dtype) * mask
 

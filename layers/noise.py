@@ -69,7 +69,7 @@ class Pass:
     def masked(self, layer: "BayesianDropout", inputs: Tensor) -> Tensor:
         """Gives the layer's output in this pass."""
         noise = self.noise(layer, inputs)
-        return inputs if noise is None else layer._apply(inputs, noise, self._keep(layer))
+        return inputs if noise is None else layer.apply_noise(inputs, noise, self._keep(layer))
 
     def _keep(self, layer: "BayesianDropout") -> Tensor:
         return layer.keep_probability()
@@ -103,7 +103,7 @@ class Training(Pass):
         return noise
 
 
-class Twin(Pass):
+class AntitheticMode(Pass):
     """The antithetic twin of a `Training` pass that starts from the same seed state."""
 
     def noise(self, layer: "BayesianDropout", inputs: Tensor) -> Tensor:

@@ -1,43 +1,59 @@
-"""The model that trains a network's weights and dropout rates together."""
+"""The model that trains a network's weights and dropout rates together, and samples it."""
 
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import chain, repeat
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Any, Self
 
 import keras
 import numpy as np
 from keras import ops, tree
+from keras.callbacks import History
+from scipy.sparse import issparse
 
 from keras_lbd.layers.consumers import warn_of_lost_masks
 from keras_lbd.layers.estimators import ESTIMATORS
 from keras_lbd.layers.graph import inputs_of, is_transparent
 from keras_lbd.layers.kl import DEFAULT_ENTROPY_WEIGHT, DEFAULT_PRIOR_STD, graph_kl
-from keras_lbd.layers.noise import Pass, Sampling, Tensor
-from keras_lbd.models.arguments import require
-from keras_lbd.models.calibrating import calibrate_network
-from keras_lbd.models.engine import fit_data, objective, replicas
-from keras_lbd.models.engine.advice import warn_of_unsampled_dropout
-from keras_lbd.models.engine.batches import conform
+from keras_lbd.layers.noise import Tensor
+from keras_lbd.models.arguments import check_file_name, named_arguments, require
+from keras_lbd.models.backend import backend
+from keras_lbd.models.encoders import Encoder
+from keras_lbd.models.engine import data, objective, speed
+from keras_lbd.models.engine.advice import warn_of_collapse, warn_of_unsampled_dropout
 from keras_lbd.models.engine.entropy_control import (
     AUTO,
+    EntropyControl,
+    EntropyControlConfig,
     SteeredWeight,
-    copy_course,
-    steering_losses,
 )
-from keras_lbd.models.engine.outputs import attach_likelihood, for_each_output
-from keras_lbd.models.engine.padding import apply_mask, kept_of, with_padding
-from keras_lbd.models.engine.runner import NetworkRunner, is_sampled
-from keras_lbd.models.engine.sampling import Sampler
-from keras_lbd.models.engine.tracing import array_spec, batch_spec, trace_once
-from keras_lbd.models.export.constant_masks import stack_with_constant_masks
+from keras_lbd.models.engine.outputs import adapt_metrics, attach_likelihood, for_each_output
+from keras_lbd.models.engine.padding import apply_mask, padding_mask_of, with_padding
+from keras_lbd.models.engine.runner import NetworkRunner
+from keras_lbd.models.engine.sampling import DEFAULT_SAMPLES
 from keras_lbd.models.likelihoods import Likelihoods, make_likelihood
-from keras_lbd.models.trainer import Trainer
+from keras_lbd.models.posthoc.calibrate import calibrate_model
+from keras_lbd.models.posthoc.calibration import Calibration
+from keras_lbd.models.posthoc.novelty import NoveltyDetector
+from keras_lbd.models.predictions import Predictions
+from keras_lbd.models.predictor import Predictor, restore
+
+
+class FitState:
+    """What a model keeps during and after `fit`, which Keras must neither track nor save."""
+
+    last_pass: Any = None  # from `call` to `compute_loss`
+    validation_data: Any = None  # for callbacks, which Keras does not show it to
+    loss_weights: Any = None
+    has_unbuilt_metrics = False
+    listeners: Sequence[Any] = ()  # the last fit's callbacks that want to hear of `calibrate`
 
 
 @keras.saving.register_keras_serializable("keras_lbd")
-class BayesianModel(Trainer):
+class BayesianModel(keras.Model):
     """Trains any network with our dropout layers in it, through the stock `fit`, on
 
         loss = mean_i E_masks[ -log p(y_i | network(x_i, masks)) ]  +  KL / num_examples
@@ -61,17 +77,37 @@ class BayesianModel(Trainer):
         **kwargs: Keras's own arguments, such as `name` and `dtype`.
 
     Example:
-        >>> hidden = [keras.layers.Dense(128, "relu"), LearnableBernoulliDropout()]
-        >>> network = keras.Sequential([keras.Input((64,)), *hidden, keras.layers.Dense(10)])
+        >>> import keras
+        >>> import numpy as np
+        >>> from keras_lbd.layers import LearnableBernoulliDropout
+        >>> from keras_lbd.models import BayesianModel
+        >>> x = np.random.default_rng(0).normal(size=(200, 4))
+        >>> y = x.argmax(axis=1)
+        >>> hidden = [keras.layers.Dense(16, "relu"), LearnableBernoulliDropout()]
+        >>> network = keras.Sequential([keras.Input((4,)), *hidden, keras.layers.Dense(4)])
         >>> model = BayesianModel(network, likelihood="categorical")
         >>> model.compile(optimizer="adam", metrics=["accuracy"])
-        >>> model.fit(x, y, epochs=30)
+        >>> history = model.fit(x, y, epochs=2, verbose=0)
+        >>> model.predict_distribution(x[:5]).mean.shape
+        (5, 4)
     """
 
+    # What `predict_distribution` applies beside the weights. A run or `calibrate` fits them.
+    calibration = Calibration()
+    novelty: NoveltyDetector | None = None
+    background: np.ndarray | None = None  # made-up rows, which explanations compare a row with
+    encoder: Encoder | None = None
+
+    runner: NetworkRunner
+    steps_per_execution: int
+    jit_compile: bool
+
+    _PREDICTOR = Predictor
     _DATA_TERM = "nll"
+    _ADDS_LAYERS = False  # a subclass that does must build itself: Keras locks a built model
     _masks_per_row = 1
     _output_trackers: Sequence[keras.Metric] = ()
-    _ADDS_LAYERS = False  # a subclass that does must build itself: Keras locks a built model
+    _steered: SteeredWeight | None = None
 
     def __init__(
         self,
@@ -92,7 +128,12 @@ class BayesianModel(Trainer):
         require("entropy_weight", entropy_weight, is_weight, "at least 0, or 'auto'")
         countable = isinstance(num_examples, Integral) and num_examples > 0
         require("num_examples", num_examples, num_examples is None or countable, "a count")
-        super().__init__(num_examples, **kwargs)
+        super().__init__(**kwargs | {"autocast": False})
+        self.predictor = self._PREDICTOR(self, [self])
+        self.fit_state = FitState()
+        self.num_examples = num_examples and int(num_examples)
+        self._counts_examples = num_examples is None
+        self._fit_steps = 1
         self.network = network
         self.likelihood = make_likelihood(likelihood)
         self.estimator = estimator
@@ -105,44 +146,139 @@ class BayesianModel(Trainer):
         if is_transparent(network) and not self._ADDS_LAYERS:
             self.build(tree.map_structure(lambda x: x.shape, inputs_of(network)))
 
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """JSON values that are saved and exported with the model, such as `class_names`."""
+        return self.predictor.metadata
+
+    @property
+    def input_shape(self) -> Any:
+        """The shape of the network's inputs, as on any Keras model."""
+        return tree.map_structure(lambda x: x.shape, self.runner.graph.inputs)
+
+    @property
+    def output_shape(self) -> Any:
+        """The shape of what `predict` gives."""
+        shapes = [
+            (None, *x.output.shape[1:-1], part.predicted_width())
+            for x, part in zip(self.runner.heads, self.likelihood.parts(), strict=True)
+        ]
+        return self.runner.as_the_network_gives(shapes)
+
+    @property
+    def output_names(self) -> list[str] | None:
+        """The names by which `compile` takes each output's metrics."""
+        return self.runner.output_names if hasattr(self, "runner") else None
+
     def build(self, input_shape: Any) -> None:
-        if hasattr(self, "_runner"):
+        if hasattr(self, "runner"):
             return
         if not self.network.built:
             self.network(tree.map_shape_structure(lambda s: keras.Input(s[1:]), input_shape))
-        self._runner = NetworkRunner(self.network, input_shape)
+        self.runner = NetworkRunner(self.network, input_shape)
         self._build_likelihood()
-        if len(endings := self._runner.endings) > 1:
-            self._output_trackers = [keras.metrics.Mean(name=f"{x.name}_nll") for x in endings]
-        warn_of_lost_masks(self._runner.graph)
-        warn_of_unsampled_dropout(self._runner.graph)
+        if len(heads := self.runner.heads) > 1:
+            self._output_trackers = [keras.metrics.Mean(name=f"{x.name}_nll") for x in heads]
+        warn_of_lost_masks(self.runner.graph)
+        warn_of_unsampled_dropout(self.runner.graph)
 
     def call(self, inputs: Any, training: bool = False) -> Any:
         forward = self._forward(inputs, training)
         prediction = self._prediction(forward)
-        self._scratch.last_pass = tree.flatten(prediction)[0], forward
+        self.fit_state.last_pass = tree.flatten(prediction)[0], forward
         return prediction
 
-    def calibrate(self, x: Any, y: Any = None, level: float = 0.9) -> None:
-        """Fits the model's uncertainty to rows that it was not trained on, in place.
+    # Training.
 
-        It fits the temperature or the scales, the conformal scores and the novelty threshold.
-        They are saved and exported with the model, until it is fitted again. If the last `fit` had
-        an `MlflowLogger`, its run gets the calibrated model, ready to serve.
+    def compile(
+        self,
+        optimizer: Any = "adam",
+        loss: None = None,
+        loss_weights: Any = None,
+        metrics: Any = None,
+        weighted_metrics: Any = None,
+        *args: Any,
+        steps_per_execution: int | str = "auto",
+        jit_compile: bool | str = "auto",
+        **kwargs: Any,
+    ) -> None:
+        """Compiles as Keras does, but takes no `loss`, and lets `fit` choose the speed settings."""
+        if loss is not None:
+            raise ValueError(
+                "`BayesianModel` takes no `loss`: the rates' gradient and the KL term need the "
+                f"likelihood ({self.likelihood.kind!r}) that it was built with. Call "
+                "`compile(optimizer=..., metrics=...)`, and give `likelihood=` to the model."
+            )
+        if self.likelihood.ignore_label is not None and metrics:
+            # Only weighted metrics can leave out the unlabelled positions.
+            metrics, weighted_metrics = None, [*metrics, *(weighted_metrics or [])]
+        if self.built:
+            for_each_output(loss_weights, self.runner.heads)  # to refuse a wrong name now
+        self.fit_state.loss_weights = loss_weights
+        self.fit_state.has_unbuilt_metrics = bool(metrics or weighted_metrics)
+        self._auto_steps, self._auto_xla = steps_per_execution == "auto", jit_compile == "auto"
+        runner = self.runner if self.built else None
+        super().compile(
+            optimizer,
+            None,
+            loss_weights,
+            adapt_metrics(metrics, self.likelihood, runner),
+            adapt_metrics(weighted_metrics, self.likelihood, runner),
+            *args,
+            steps_per_execution=1 if self._auto_steps else steps_per_execution,
+            jit_compile=jit_compile,
+            **kwargs,
+        )
+        self._xla_is_chosen = not self._auto_xla or self.run_eagerly
+        self.loss = self.likelihood.kind  # Keras's scikit-learn wrappers look for one
 
-        Args:
-            x: Arrays, or a finite data set of `(x, y)` batches. A few hundred rows will do.
-            y: The targets, if `x` is arrays.
-            level: The share of new targets that the sets or intervals should hold.
-
-        Example:
-            >>> model.calibrate(x_held_out, y_held_out, level=0.9)
-            >>> result = model.predict_distribution(x_new)
-            >>> result.interval(0.9), result.unfamiliar
-        """
-        calibrate_network(self, x, y, level)
-        for callback in self._scratch.listeners:
-            callback.on_calibrated(self)
+    def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> History:
+        """Runs the stock `fit`, after checking and counting the data and choosing its speed."""
+        if not self.compiled:
+            raise ValueError("Call `compile(optimizer=...)` before `fit`.")
+        given = named_arguments(super().fit, x, y, *args, **kwargs)
+        validation_data = given["validation_data"]
+        split = given["validation_split"] if validation_data is None else 0.0
+        if not self.built and (shape := data.input_shape(x)) is not None:
+            with backend.distribution_scope(self):
+                self.build(shape)
+        callbacks = speed.listed(given["callbacks"])
+        for callback in callbacks:
+            check_file_name(getattr(callback, "filepath", ""))
+        self._check_and_count(x, y, split)
+        # Keras does this itself on other backends, and under a distribution strategy.
+        if self.built and backend.builds_state_lazily and not backend.has_replicas(self):
+            self._build_training_state(backend.zero_targets(x, y))
+        if self.built and not self._xla_is_chosen:
+            # XLA would compile a sparse batch afresh for each number of entries.
+            use_xla = not issparse(x) and speed.should_use_xla(self, self.runner.graph)
+            self._update(jit_compile=use_xla)
+            self._xla_is_chosen = True
+        self.calibration, self.novelty = Calibration(), None  # both were fitted to the old weights
+        self.fit_state.validation_data = data.validation_rows(x, y, split, validation_data)
+        self.fit_state.listeners = [each for each in callbacks if hasattr(each, "on_calibrated")]
+        if self._steered is not None:
+            control = EntropyControl(self._steered, self.fit_state.validation_data)
+            given["callbacks"] = [control, *callbacks]
+        usual_steps = self.steps_per_execution
+        if self._auto_steps and not self.run_eagerly:
+            limits = given["steps_per_epoch"], given["validation_steps"]
+            self._update(_fit_steps=speed.steps_per_execution(self, given["callbacks"], limits))
+            self.steps_per_execution = self._fit_steps
+            self.predict_function = None  # a callback's `predict` must be traced for as many
+        if isinstance(given["callbacks"], list | tuple):
+            # A logger must save the weights that `EarlyStopping` restores.
+            given["callbacks"] = sorted(given["callbacks"], key=_runs_last)
+        try:
+            # MLflow's autologging expects `x` by position, and no argument that was left out.
+            history = super().fit(
+                given.pop("x"), **{k: v for k, v in given.items() if v is not None}
+            )
+        finally:
+            self.steps_per_execution = usual_steps  # `evaluate(steps=...)` would overshoot
+            self.fit_state.validation_data = self.fit_state.last_pass = None
+        warn_of_collapse(self)
+        return history
 
     def compute_loss(
         self,
@@ -153,17 +289,17 @@ class BayesianModel(Trainer):
         training: bool = True,
     ) -> Tensor:
         if self.num_examples is None:
-            raise ValueError(fit_data.ASK_FOR_COUNT.format(reason="only `fit` can count"))
-        last_pass = self._scratch.last_pass
+            raise ValueError(data.ASK_FOR_COUNT.format(reason="only `fit` can count"))
+        last_pass = self.fit_state.last_pass
         if last_pass is None or last_pass[0] is not tree.flatten(y_pred)[0]:
             self(x, training=training)
-        (_, forward), self._scratch.last_pass = self._scratch.last_pass, None
+        (_, forward), self.fit_state.last_pass = self.fit_state.last_pass, None
         terms = objective.data_terms(
             forward,
             self._nll_of(y, forward, training),
             ESTIMATORS[self.estimator],
-            for_each_output(sample_weight, self._runner.endings),
-            for_each_output(self._scratch.loss_weights, self._runner.endings, 1.0),
+            for_each_output(sample_weight, self.runner.heads),
+            for_each_output(self.fit_state.loss_weights, self.runner.heads, 1.0),
         )
         kl, rows = self._kl() / self.num_examples, ops.sum(terms.counts)
         self._nll_tracker.update_state(terms.losses, sample_weight=terms.counts)
@@ -172,14 +308,14 @@ class BayesianModel(Trainer):
             tracker.update_state(losses, sample_weight=terms.counts)
         nll = ops.sum(terms.losses) / ops.maximum(rows, 1)  # a replica may get none
         loss = nll + kl + objective.total_penalty(self) + terms.surrogate
-        return replicas.replica_share(objective.after_the_twin(loss, terms.surrogate), rows)
+        return backend.replica_share(objective.after_the_twin(loss, terms.surrogate), rows)
 
     def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
-        runner, targets = self._runner, self.likelihood.split(y)
-        weights = for_each_output(sample_weight, runner.endings)
-        predictions = runner.by_ending(y_pred)
+        runner, targets = self.runner, self.likelihood.split(y)
+        weights = for_each_output(sample_weight, runner.heads)
+        predictions = runner.by_head(y_pred)
         for index, part in enumerate(self.likelihood.parts()):
-            kept = kept_of(predictions[index])
+            kept = padding_mask_of(predictions[index])
             if kept is not None:
                 targets[index] = apply_mask(targets[index], kept)
                 weights[index] = objective.weighted(ops.cast(kept, "float32"), weights[index])
@@ -189,8 +325,165 @@ class BayesianModel(Trainer):
         y, sample_weight = map(runner.as_the_network_gives, (targets, weights))
         return super().compute_metrics(x, y, y_pred, sample_weight)
 
+    def make_train_function(self, force: bool = False) -> None:
+        if self.train_function is None or force:
+            super().make_train_function(force=True)
+            if (
+                self.built
+                and self.jit_compile
+                and self.count_params() <= speed.MAX_FUSED_PARAMETERS
+            ):
+                self.train_function: Any = backend.fuse_steps(self, self.train_function)
+
+    def make_test_function(self, force: bool = False) -> None:
+        # XLA would compile afresh for each size of batch, which a mere forward pass never repays.
+        usual = self.jit_compile
+        self.jit_compile = usual and not (backend.xla_is_optional and self._auto_xla)
+        try:
+            super().make_test_function(force)
+        finally:
+            self.jit_compile = usual
+
+    def configure_entropy_control(self, config: EntropyControlConfig) -> Self:
+        """Sets where `entropy_weight="auto"` starts and what it aims at, and returns the model."""
+        if self._steered is not None:
+            self._steered.configure(config)
+        return self
+
+    def with_network(self, network: keras.Layer, likelihood: Any = None) -> "BayesianModel":
+        """Returns a model of another network, with this one's settings and likelihood."""
+        names = ("estimator", "prior_std", "entropy_weight", "num_examples")
+        settings = {name: getattr(self, name) for name in names}
+        model = BayesianModel(network, likelihood or self.likelihood, **settings)
+        return model.configure_entropy_control(self._steered.state()) if self._steered else model
+
+    # Predicting.
+
+    def calibrate(
+        self, x: Any, y: Any = None, level: float = 0.9, *, per_class: bool = False
+    ) -> None:
+        """Fits the model's uncertainty to rows that it was not trained on, in place.
+
+        It fits what `lbd train` fits: the temperature or the scales, the conformal scores, the
+        novelty threshold, limits on flat inputs, and the reference for drift tests. They are saved
+        and exported with the model, until it is fitted again. If the last `fit` had an
+        `MlflowLogger`, its run gets the calibrated model, ready to serve.
+
+        Args:
+            x: Arrays of the shape `(rows, ...)`, or a finite data set of `(x, y)` batches. A few
+                hundred rows will do.
+            y: The targets, if `x` is arrays.
+            level: The share of new targets that the sets or intervals should hold.
+            per_class: Whether the sets should hold that share of every class, and not just
+                of all rows.
+
+        Example:
+            >>> import numpy as np
+            >>> from keras_lbd.models import mlp_classifier
+            >>> x = np.random.default_rng(0).normal(size=(200, 4))
+            >>> y = (x[:, 0] > 0).astype(int)
+            >>> model = mlp_classifier(4, num_classes=2, hidden=(16,))
+            >>> model.compile(optimizer="adam")
+            >>> history = model.fit(x[:100], y[:100], verbose=0)
+            >>> model.calibrate(x[100:], y[100:], level=0.9)
+            >>> result = model.predict_distribution(x[:5] + [1000, 0, 0, 0])
+            >>> result.sets().shape, bool(result.unfamiliar.all())
+            ((5, 2), True)
+        """
+        calibrate_model(self, x, y, level, per_class)
+        for callback in self.fit_state.listeners:
+            callback.on_calibrated(self)
+
+    def predict_distribution(
+        self,
+        x: Any,
+        samples: int = DEFAULT_SAMPLES,
+        seed: int = 0,
+        batch_size: int | None = None,
+        *,
+        one_pass: bool = False,
+    ) -> Predictions:
+        """Averages the prediction over sampled networks, and measures its uncertainty.
+
+        All rows share each sample's masks, so a row's prediction depends on neither its batch nor
+        its position. BatchNorm is in inference mode.
+
+        Args:
+            x: Arrays of the shape `(rows, ...)`, or batches from a `tf.data.Dataset` or
+                `PyDataset`. Targets are ignored.
+            samples: How many networks to sample; in an ensemble, from each member.
+            seed: The same seed gives the same networks.
+            batch_size: Rows at a time, for arrays. It affects only speed and memory.
+            one_pass: Whether to carry means and variances through the network, which is several
+                times faster than sampling it. `samples` and `seed` then have no effect.
+
+        Returns:
+            A `ClassPrediction`, a `RegressionPrediction` or a `VaePrediction`. For several outputs,
+            a dict or list of those, as `likelihood` was given.
+
+        Example:
+            >>> import numpy as np
+            >>> from keras_lbd.models import mlp_classifier
+            >>> x = np.random.default_rng(0).normal(size=(200, 4))
+            >>> y = (x[:, 0] > 0).astype(int)
+            >>> model = mlp_classifier(4, num_classes=2, hidden=(16,))
+            >>> model.compile(optimizer="adam")
+            >>> history = model.fit(x[:100], y[:100], verbose=0)
+            >>> result = model.predict_distribution(x[:5], samples=20)
+            >>> result.mean.shape, result.entropy.shape
+            ((5, 2), (5,))
+        """
+        return self.predictor.predict(x, samples, seed, batch_size, one_pass=one_pass)
+
+    # Saving and exporting.
+
+    def export(
+        self,
+        filepath: str | Path,
+        format: str = "tf_saved_model",
+        verbose: bool | None = None,
+        input_signature: Any = None,
+        *,
+        one_pass: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        """Writes a SavedModel that needs only TensorFlow, or an ONNX or LiteRT file.
+
+        `serving_default` takes raw inputs and returns `mean` and the uncertainty outputs, from 50
+        samples and seed 0. `sample` also takes `samples` (int32) and `seed` (int64). For a
+        calibrated model, `at_level` takes those and `level` (float32). `one_pass` samples nothing.
+        An ONNX or LiteRT file answers as `serving_default` does.
+
+        Args:
+            filepath: A new file, a new or empty folder, or an earlier export.
+            format: `"tf_saved_model"`, `"onnx"` or `"litert"`. The heads `.onnx` and `.tflite`
+                choose theirs.
+            verbose: Whether to say where the model went.
+            input_signature: As in Keras: specs that name the inputs, or fix more of their shape.
+            one_pass: Whether the default answer is that of one pass.
+
+        Example:
+            >>> import numpy as np
+            >>> from keras_lbd.models import mlp_classifier
+            >>> x = np.random.default_rng(0).normal(size=(200, 4))
+            >>> y = (x[:, 0] > 0).astype(int)
+            >>> model = mlp_classifier(4, num_classes=2, hidden=(16,))
+            >>> model.compile(optimizer="adam")
+            >>> history = model.fit(x[:100], y[:100], verbose=0)
+            >>> model.export("saved_model")
+            >>> import tensorflow as tf
+            >>> tf.saved_model.load("saved_model").serve(x[:5].astype("float32"))["mean"].shape
+            TensorShape([5, 2])
+        """
+        self.predictor.export(filepath, format, verbose, input_signature, one_pass, kwargs)
+
+    def save(self, filepath: str | Path, *args: Any, **kwargs: Any) -> None:
+        """Saves as Keras does, in a file whose name ends in `.keras`."""
+        check_file_name(filepath)
+        super().save(filepath, *args, **kwargs)
+
     def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {
+        return self.predictor.get_config() | {
             "network": keras.saving.serialize_keras_object(self.network),
             "likelihood": keras.saving.serialize_keras_object(self.likelihood),
             "estimator": self.estimator,
@@ -207,27 +500,46 @@ class BayesianModel(Trainer):
         config["prior_std"] = config["prior_std"] or math.inf
         for name in ("network", "likelihood"):
             config[name] = keras.saving.deserialize_keras_object(config[name])
-        model = super().from_config(config)
-        model._counts_examples = counts_examples
+        count = config.pop("num_examples")
+        # A count that `fit` made is kept until the next `fit` counts again.
+        model = restore(cls, config | {"num_examples": None if counts_examples else count})
+        model.num_examples = count
         return model
+
+    def get_compile_config(self) -> dict[str, Any]:
+        config = super().get_compile_config()
+        if config and self._auto_steps:
+            config["steps_per_execution"] = "auto"
+        if config and self._auto_xla:
+            config["jit_compile"] = "auto"
+        return config
+
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        if config:
+            self.compile(**keras.saving.deserialize_keras_object(config))
+            if self.built:
+                self.optimizer.build(self.trainable_variables)
+
+    # The parts of the loss, which an autoencoder replaces.
+
+    def _build_likelihood(self) -> None:
+        attach_likelihood(self.runner, self.likelihood)
 
     def _forward(self, x: Any, training: bool) -> objective.Forward:
         if not training:
-            return objective.unmasked_pass(self._runner, x)
+            return objective.unmasked_pass(self.runner, x)
         estimator = ESTIMATORS[self.estimator]
-        return objective.training_pass(
-            self._runner, self.network, estimator, x, self._masks_per_row
-        )
+        return objective.training_pass(self.runner, self.network, estimator, x, self._masks_per_row)
 
     def _prediction(self, forward: objective.Forward) -> Any:
         each = zip(
             self.likelihood.parts(), tree.flatten(forward.outputs), forward.kept, strict=True
         )
         means = [with_padding(part.mean(outputs), kept) for part, outputs, kept in each]
-        return self._runner.as_the_network_gives(means)
+        return self.runner.as_the_network_gives(means)
 
     def _nll_of(self, y: Any, forward: objective.Forward, training: bool) -> Callable[[Any], Any]:
-        """The batch's losses as a function of the network's outputs, which both passes use."""
+        """Returns the batch's losses as a function of the network's outputs, for both passes."""
         targets = map(
             apply_mask, map(ops.convert_to_tensor, self.likelihood.split(y)), forward.kept
         )
@@ -236,51 +548,55 @@ class BayesianModel(Trainer):
 
     def _kl(self) -> Tensor:
         weight: Any = self.entropy_weight if self._steered is None else self._steered.value()
-        return graph_kl(self._runner.graph, self.prior_std, weight)
+        return graph_kl(self.runner.graph, self.prior_std, weight)
 
-    def _softened_nlls(self, x: Any, y: Any, seed: int, aim: float) -> np.ndarray:
-        def measure(rows: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> Tensor:
-            (sampler,) = self._samplers(rows[0])
-            return steering_losses(sampler, seed, rows[1], aim)
+    # The parts of `fit`.
 
-        specs, targets = self._input_specs(), tuple(self.likelihood.split(y))
-        target_specs = tuple(map(array_spec, targets))
-        if (name := f"steering on {target_specs}") not in self._plain.traced:
-            self._plain.traced[name] = trace_once(measure, (specs, target_specs), ())
-        nlls = self._plain.traced[name]((conform(x, specs), targets), 1, seed, ())
-        return ops.convert_to_numpy(nlls)
+    def _build_training_state(self, y: Any) -> None:
+        """Creates the optimizer's and the metrics' variables, without running the network.
 
-    def _input_specs(self) -> Any:
-        return tree.map_structure(batch_spec, self._runner.graph.inputs)
+        TensorFlow traces a step twice if it has to create variables.
 
-    def _samplers(self, features: Any) -> list[Sampler]:
-        with Pass():
-            finish = self._runner.prepare(features, False, is_sampled)
-        keeps = {layer: layer.keep_probability() for layer in self._runner.graph.training_masks()}
+        Args:
+            y: One row of targets, or None if their shape is not known yet.
+        """
+        if not self.optimizer.built and self.trainable_weights:
+            self.optimizer.build(self.trainable_weights)
+        if y is None or not self.fit_state.has_unbuilt_metrics:
+            return
+        split, predictions = self.likelihood.split, []
+        for shape, target in zip(split(self.output_shape), split(y), strict=True):
+            # An axis of any length, such as time, is as long as in the targets.
+            sizes = zip(shape, chain(target.shape, repeat(1)), strict=False)
+            predictions.append(ops.zeros([own or of_target for own, of_target in sizes]))
+        self.compute_metrics(None, y, self.runner.as_the_network_gives(predictions))
+        self.reset_metrics()
+        self.fit_state.has_unbuilt_metrics = False
 
-        def sample(seed: Tensor, index: Tensor) -> Tensor:
-            with Sampling(seed, index, keeps):
-                return finish()
+    def _check_and_count(self, x: Any, y: Any, split: float) -> None:
+        """Checks arrays and counts the examples. A row that is all padding is not counted."""
+        is_arrays = data.is_arrays(x)
+        count = data.count_examples(x, split) if self._counts_examples else None
+        is_padded = self.built and self.runner.may_pad and bool(count or is_arrays)
+        if is_arrays:
+            self._check_arrays(x, y, self.predictor.padding_masks(x) if is_padded else ())
+        if count is not None:
+            count = (
+                max(int(self.predictor.unpadded_rows(x)[:count].sum()), 1) if is_padded else count
+            )
+            self._update(num_examples=count * data.data_shards())
 
-        ways = finish.moments, partial(stack_with_constant_masks, finish)
-        return [
-            Sampler(self.likelihood, sample, finish.unmasked, finish.kept, *ways, finish.widest)
-        ]
+    def _check_arrays(self, x: Any, y: Any, kept: Sequence[np.ndarray | None]) -> None:
+        data.check_finite("x", x)
+        data.check_targets(y, self.likelihood, kept)
 
-    def _one_pass_obstacle(self) -> str | None:
-        return self._runner.one_pass_obstacle()
-
-    def _values_per_sample(self) -> int:
-        shapes = (ending.output.shape[1:] for ending in self._runner.endings)
-        sizes = (math.prod(size or 1 for size in shape) for shape in shapes)
-        return self.likelihood.keeps_samples * sum(sizes)
-
-    def _build_likelihood(self) -> None:
-        attach_likelihood(self._runner, self.likelihood)
+    def _update(self, **settings: Any) -> None:
+        """Changes settings that are baked into the traced steps, which then must be traced anew."""
+        for name, value in settings.items():
+            if getattr(self, name) != value:
+                setattr(self, name, value)
+                self.train_function = self.test_function = self.predict_function = None
 
 
-def like(model: BayesianModel, network: keras.Layer, likelihood: Any = None) -> BayesianModel:
-    """Gives a model of another network, with this one's settings and likelihood."""
-    names = ("estimator", "prior_std", "entropy_weight", "num_examples")
-    settings = {name: getattr(model, name) for name in names}
-    return copy_course(model, BayesianModel(network, likelihood or model.likelihood, **settings))
+def _runs_last(callback: keras.callbacks.Callback) -> bool:
+    return getattr(callback, "runs_last", False)

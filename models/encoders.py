@@ -1,18 +1,39 @@
 """What stands between a model's raw inputs and its networks, and how that is stored."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, Protocol
 
 import keras
 import numpy as np
-import tensorflow as tf
+from keras import ops
 from numpy.typing import ArrayLike
 
-from keras_lbd.models.export.saved_model import Endpoints
-from keras_lbd.models.tabular.columns import ColumnEncoding
-from keras_lbd.models.tabular.encoder import TableEncoder
+from keras_lbd.layers.noise import Tensor
+from keras_lbd.models.backend import backend
+
+# An export's further signatures, by name: each is a function of one input, and that input's spec.
+Endpoints = dict[str, tuple[Callable[..., Any], Any]]
+
+
+class Encoder(Protocol):
+    """Turns raw inputs into the features that a model's networks take."""
+
+    specs: Any
+
+    @property
+    def indicators(self) -> Sequence[bool]:
+        """For each feature, whether it is only ever 0 or 1. It is empty if none is."""
+
+    def encode(self, x: Any) -> Tensor:
+        """Returns the features of raw rows, in float32."""
+
+    def decode(self, features: np.ndarray) -> Any:
+        """Returns the raw rows that are likeliest for these features."""
+
+    def endpoints(self) -> Endpoints:
+        """Returns the signatures that it adds to a SavedModel."""
 
 
 class ArrayEncoder:
@@ -22,11 +43,12 @@ class ArrayEncoder:
 
     def __init__(self, shape: Sequence[int], offsets: ArrayLike) -> None:
         self.offsets = np.asarray(offsets, "float64")
-        self.specs = tf.TensorSpec((None, *shape), "float64")
+        self.specs = backend.spec((None, *shape), "float64")
 
-    def encode(self, x: Any) -> tf.Tensor:
+    def encode(self, x: Any) -> Tensor:
         """Gives the rows less their offsets, in float32."""
-        return tf.cast(tf.cast(x, "float64") - self.offsets, "float32")
+        precise = x if isinstance(x, np.ndarray) else ops.cast(x, "float64")
+        return ops.cast(precise - self.offsets, "float32")
 
     def decode(self, features: np.ndarray) -> np.ndarray:
         """Adds the offsets back."""
@@ -44,9 +66,9 @@ class ImageEncoder:
 
     def __init__(self, backbone: keras.Model) -> None:
         self.backbone, backbone.trainable = backbone, False
-        self.specs = tf.TensorSpec(backbone.input_shape, "float32")
+        self.specs = backend.spec(backbone.input_shape, "float32")
 
-    def encode(self, x: Any) -> tf.Tensor:
+    def encode(self, x: Any) -> Tensor:
         """Gives each image's features."""
         return self.backbone(x, training=False)
 
@@ -59,18 +81,13 @@ class ImageEncoder:
         return {}
 
 
-Encoder = TableEncoder | ArrayEncoder | ImageEncoder
-
-
 def encoder_config(encoder: Encoder | None) -> dict[str, Any]:
     """Describes the encoder as text, so that Keras builds nothing from the user's names."""
     if isinstance(encoder, ImageEncoder):
         return {"backbone": keras.saving.serialize_keras_object(encoder.backbone)}
     if isinstance(encoder, ArrayEncoder):
         return {"offsets": json.dumps([list(encoder.specs.shape[1:]), encoder.offsets.tolist()])}
-    return {
-        "columns": json.dumps([asdict(column) for column in encoder.columns] if encoder else [])
-    }
+    return {"columns": json.dumps([asdict(each) for each in getattr(encoder, "columns", [])])}
 
 
 def with_encoder(config: dict[str, Any]) -> dict[str, Any]:
@@ -83,5 +100,9 @@ def with_encoder(config: dict[str, Any]) -> dict[str, Any]:
     elif "offsets" in config:
         config["encoder"] = ArrayEncoder(*json.loads(config.pop("offsets")))
     elif columns := json.loads(config.pop("columns")):
+        # Tables need TensorFlow for their strings, which the other models do without.
+        from keras_lbd.models.tabular.columns import ColumnEncoding
+        from keras_lbd.models.tabular.encoder import TableEncoder
+
         config["encoder"] = TableEncoder([ColumnEncoding(**column) for column in columns])
     return config

@@ -1,20 +1,32 @@
 """Trained networks that predict as one model, from raw inputs."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, Self
 
 import keras
+import numpy as np
 
 from keras_lbd.layers.noise import Tensor
+from keras_lbd.models.arguments import check_file_name
 from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.encoders import Encoder, ImageEncoder, encoder_config, with_encoder
-from keras_lbd.models.engine.sampling import Sampler
-from keras_lbd.models.predictor import Predictor
+from keras_lbd.models.engine.sampling import DEFAULT_SAMPLES
+from keras_lbd.models.posthoc.calibration import Calibration
+from keras_lbd.models.posthoc.novelty import NoveltyDetector
+from keras_lbd.models.predictions import Predictions
+from keras_lbd.models.predictor import Predictor, restore
 
 
 @keras.saving.register_keras_serializable("keras_lbd")
-class Ensemble(Predictor):
-    """An equal mixture of `members`. With an `encoder`, it takes the rows that that does."""
+class Ensemble(keras.Model):
+    """An equal mixture of `members`. With an `encoder`, it takes raw rows, such as a table."""
+
+    # What `predict_distribution` applies beside the weights. A run or `calibrate` fits them.
+    calibration = Calibration()
+    novelty: NoveltyDetector | None = None
+    background: np.ndarray | None = None  # made-up rows, which explanations compare a row with
+    encoder: Encoder | None = None
 
     def __init__(
         self,
@@ -22,7 +34,8 @@ class Ensemble(Predictor):
         encoder: Encoder | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(**kwargs | {"autocast": False})
+        self.predictor = Predictor(self, members)
         self.members = list(members)
         self.encoder = encoder
         if isinstance(encoder, ImageEncoder):
@@ -30,42 +43,68 @@ class Ensemble(Predictor):
         self.built = True
 
     @property
-    def likelihood(self) -> Any:  # type: ignore[override]
-        """The members differ at most in their learned noise."""
+    def likelihood(self) -> Any:
+        """The first member's likelihood. The others' differ at most in their learned noise."""
         return self.members[0].likelihood
 
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """JSON values that are saved and exported with the model, such as `class_names`."""
+        return self.predictor.metadata
+
     def call(self, inputs: Any) -> Tensor:
-        features = self._features(inputs)
+        features = self.predictor.encode(inputs)
         return sum(member(features) for member in self.members) / len(self.members)
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         raise ValueError("An ensemble is trained one fold at a time. Train its `members` instead.")
 
+    def predict_distribution(
+        self,
+        x: Any,
+        samples: int = DEFAULT_SAMPLES,
+        seed: int = 0,
+        batch_size: int | None = None,
+        *,
+        one_pass: bool = False,
+    ) -> Predictions:
+        """Predicts as `BayesianModel.predict_distribution` does, from all members."""
+        return self.predictor.predict(x, samples, seed, batch_size, one_pass=one_pass)
+
+    def export(
+        self,
+        filepath: str | Path,
+        format: str = "tf_saved_model",
+        verbose: bool | None = None,
+        input_signature: Any = None,
+        *,
+        one_pass: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        """Exports as `BayesianModel.export` does."""
+        self.predictor.export(filepath, format, verbose, input_signature, one_pass, kwargs)
+
+    def save(self, filepath: str | Path, *args: Any, **kwargs: Any) -> None:
+        """Saves as Keras does, in a file whose name ends in `.keras`."""
+        check_file_name(filepath)
+        super().save(filepath, *args, **kwargs)
+
     def get_config(self) -> dict[str, Any]:
         members = [keras.saving.serialize_keras_object(member) for member in self.members]
-        return super().get_config() | {"members": members} | encoder_config(self.encoder)
+        return self.predictor.get_config() | {"members": members} | encoder_config(self.encoder)
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         members = keras.saving.deserialize_keras_object(config["members"])
-        return super().from_config(with_encoder(config) | {"members": members})
-
-    def _input_specs(self) -> Any:
-        return self.encoder.specs if self.encoder else self.members[0]._input_specs()
-
-    def _samplers(self, features: Any) -> list[Sampler]:
-        return [sampler for member in self.members for sampler in member._samplers(features)]
-
-    def _one_pass_obstacle(self) -> str | None:
-        return self.members[0]._one_pass_obstacle()
-
-    def _values_per_sample(self) -> int:
-        return sum(member._values_per_sample() for member in self.members)
+        return restore(cls, with_encoder(config) | {"members": members})
 
 
-def behind_backbone(model: Predictor, backbone: keras.Model) -> Ensemble:
-    """Gives the same answers for images as `model` does for the backbone's features of them."""
-    whole = Ensemble(getattr(model, "members", [model]), ImageEncoder(backbone))
+Model = BayesianModel | Ensemble  # whatever has `predict_distribution`
+
+
+def behind_backbone(model: Model, backbone: keras.Model) -> Ensemble:
+    """Returns a model that predicts for images what `model` does for their backbone features."""
+    whole = Ensemble(model.predictor.members, ImageEncoder(backbone))
     whole.calibration, whole.novelty = model.calibration, model.novelty
     whole.metadata.update(model.metadata)
     return whole

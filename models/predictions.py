@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 from keras import ops
-from scipy.special import logsumexp
 
 from keras_lbd.layers.noise import Tensor
 from keras_lbd.models.likelihoods.distributions import Normal
 from keras_lbd.models.likelihoods.target_scale import TargetScale
-from keras_lbd.models.posthoc.calibration import Calibration, look_up
+from keras_lbd.models.posthoc.calibration import Calibration
 
 
 @dataclass(frozen=True)
@@ -42,15 +41,15 @@ class Mixture:
         """The conformal interval if one was fitted, or else the central one; target's units."""
         if not calibration.half_widths:
             return self._own_quantile((1 - level) / 2), self._own_quantile((1 + level) / 2)
-        half_width, moments = look_up(calibration.half_width, level), self.standardised_moments()
-        lower, upper = (self.family.value_at(x, *moments) for x in (-half_width, half_width))
+        moments = self.standardised_moments()
+        lower, upper = calibration.intervals.apply(self.family, *moments, level)
         return self._in_units(lower), self._in_units(upper)
 
     def quantile(self, probability: float, calibration: Calibration) -> Tensor:
-        """Gives the conformal quantile if one was fitted, or else the mixture's own."""
+        """Returns the conformal quantile if one was fitted, or else the mixture's own."""
         if not calibration.half_widths:
             return self._own_quantile(probability)
-        score = calibration.signed_score(probability)
+        score = calibration.intervals.signed_score(probability)
         return self._in_units(self.family.value_at(score, *self.standardised_moments()))
 
     def _own_quantile(self, probability: float) -> Tensor:
@@ -58,14 +57,6 @@ class Mixture:
 
     def _in_units(self, standardised: Tensor) -> Tensor:
         return self.target.absolute(self.target.restore(standardised))
-
-
-def mixture_nlls(
-    family: Normal, y: np.ndarray, locations: np.ndarray, scales: np.ndarray
-) -> np.ndarray:
-    """Gives each target's `-log` density under an equal mixture, whose components come last."""
-    densities = family.log_density(y[..., None], locations, scales)
-    return np.log(locations.shape[-1]) - logsumexp(densities, axis=-1)
 
 
 _CHUNK_ROWS = 8192
@@ -84,7 +75,7 @@ class Familiarity:
     novelty: np.ndarray | None = None
     unfamiliar: np.ndarray | None = None
     unfamiliar_because: np.ndarray | None = None
-    _blamed: np.ndarray | None = field(default=None, repr=False)  # (rows, columns)
+    blamed: np.ndarray | None = field(default=None, repr=False)  # (rows, columns)
 
 
 @dataclass(frozen=True)
@@ -100,8 +91,8 @@ class ClassPrediction(Familiarity):
     mean: np.ndarray
     entropy: np.ndarray
     mutual_information: np.ndarray
-    _calibration: Calibration = field(default_factory=Calibration, repr=False, kw_only=True)
-    _has_labels: bool = field(default=False, repr=False, kw_only=True)  # each yes or no
+    calibration: Calibration = field(default_factory=Calibration, repr=False, kw_only=True)
+    has_labels: bool = field(default=False, repr=False, kw_only=True)  # each yes or no
 
     def sets(self, level: float | None = None) -> np.ndarray:
         """Returns whether each class is in the conformal prediction set, in the shape of `mean`.
@@ -109,12 +100,12 @@ class ClassPrediction(Familiarity):
         A yes-or-no output gets a last axis for no and yes. The sets should hold the share `level`
         of the true classes, which is by default the level that the model was calibrated for.
         """
-        if not self._calibration.set_thresholds:
+        if not self.calibration.set_thresholds:
             raise ValueError("Only a calibrated model has sets. Call `model.calibrate(x, y)`.")
         if level is not None:
             check_level("level", level)
-        mean = both_answers(self.mean) if self._has_labels else self.mean
-        return np.array(self._calibration.prediction_sets(mean, self.unfamiliar, level))
+        mean = both_answers(self.mean) if self.has_labels else self.mean
+        return np.array(self.calibration.sets.apply(mean, self.unfamiliar, level))
 
 
 @dataclass(frozen=True)
@@ -130,11 +121,11 @@ class RegressionPrediction(Familiarity):
     mean: np.ndarray
     std: np.ndarray
     epistemic_std: np.ndarray
-    _locations: np.ndarray = field(repr=False)  # standardised; (rows, ..., components)
-    _scales: np.ndarray = field(repr=False)
-    _target: TargetScale = field(repr=False)
-    _calibration: Calibration = field(repr=False)
-    _family: Normal = field(default_factory=Normal, repr=False)
+    locations: np.ndarray = field(repr=False)  # standardised; (rows, ..., components)
+    scales: np.ndarray = field(repr=False)
+    target: TargetScale = field(repr=False)
+    calibration: Calibration = field(repr=False)
+    family: Normal = field(default_factory=Normal, repr=False)
 
     def interval(self, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
         """Returns the `(lower, upper)` bounds that should hold the share `level` of the targets.
@@ -142,22 +133,22 @@ class RegressionPrediction(Familiarity):
         They are conformal for a calibrated model, and otherwise the mixture's quantiles.
         """
         check_level("level", level)
-        lower, upper = self._in_chunks(lambda each: each.interval(level, self._calibration))
+        lower, upper = self._in_chunks(lambda each: each.interval(level, self.calibration))
         return lower, upper
 
     def quantile(self, probability: float) -> np.ndarray:
         """Returns the value that the target should stay below with that probability."""
         check_level("probability", probability)
-        return self._in_chunks(lambda each: [each.quantile(probability, self._calibration)])[0]
+        return self._in_chunks(lambda each: [each.quantile(probability, self.calibration)])[0]
 
     def _in_chunks(self, bounds_of: Callable[[Mixture], Any]) -> np.ndarray:
         chunks = []
         for start in range(0, max(len(self.mean), 1), _CHUNK_ROWS):
             rows = slice(start, start + _CHUNK_ROWS)
             locations, scales = (
-                ops.moveaxis(x[rows], -1, 0) for x in (self._locations, self._scales)
+                ops.moveaxis(x[rows], -1, 0) for x in (self.locations, self.scales)
             )
-            bounds = bounds_of(Mixture(locations, scales, self._target, self._family))
+            bounds = bounds_of(Mixture(locations, scales, self.target, self.family))
             chunks.append(list(map(ops.convert_to_numpy, bounds)))
         return np.concatenate(chunks, axis=1)
 
@@ -179,11 +170,16 @@ class VaePrediction(Familiarity):
     bound: np.ndarray
     latent: np.ndarray
     latent_std: np.ndarray
-    _nll: np.ndarray | None = field(default=None, repr=False)  # `-log p(x)` alone
+    nll: np.ndarray | None = field(default=None, repr=False)  # `-log p(x)` alone
 
 
 Prediction = ClassPrediction | RegressionPrediction | VaePrediction
 Predictions = Prediction | dict[str, Prediction] | list[Prediction]  # for several outputs
+
+
+def as_fields(summary: dict[str, Any]) -> dict[str, Any]:
+    """Names a summary's arrays as a prediction does. A leading `_` only keeps one from exports."""
+    return {name.removeprefix("_"): values for name, values in summary.items()}
 
 
 def check_level(name: str, level: float) -> None:
@@ -193,19 +189,19 @@ def check_level(name: str, level: float) -> None:
 
 
 def both_answers(yes: Any) -> Any:
-    """Gives the probabilities of no and yes along a new last axis. A single label loses its own."""
+    """Returns the probabilities of no and yes along a new last axis, or a lone label's own."""
     both = ops.stack([1 - yes, yes], axis=-1)
     return both[..., 0, :] if yes.shape[-1] == 1 else both
 
 
 def components_of(prediction: RegressionPrediction) -> Mixture:
-    """Gives the mixture as arrays, with its components along the last axis."""
-    components = prediction._locations, prediction._scales
-    return Mixture(*components, prediction._target, prediction._family)
+    """Returns the mixture as arrays, with its components along the last axis."""
+    components = prediction.locations, prediction.scales
+    return Mixture(*components, prediction.target, prediction.family)
 
 
 def selected(prediction: Any, choose: Callable[[np.ndarray], np.ndarray]) -> Any:
-    """Gives a prediction of the chosen rows or positions. It says nothing of their novelty."""
+    """Returns a prediction of the chosen rows or positions. It says nothing of their novelty."""
     dropped = dict.fromkeys(vars(Familiarity()))
     arrays = (name for name, x in vars(prediction).items() if isinstance(x, np.ndarray))
     chosen = {name: choose(getattr(prediction, name)) for name in arrays if name not in dropped}

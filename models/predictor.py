@@ -1,92 +1,165 @@
-"""What a single network and an ensemble share: predictive distributions and export."""
+"""Computes a model's predictive distribution from sampled networks, a batch at a time.
+
+`BayesianModel` and `Ensemble` each have a `Predictor`. Its methods that take `Batch` or tensors run
+inside traced graphs and exports. Those that take the user's `x` run such a graph on every batch.
+"""
 
 import json
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from numbers import Integral
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, TypeVar
 
 import keras
 import numpy as np
 from keras import ops, tree
 
-from keras_lbd.layers.noise import Tensor
-from keras_lbd.models.encoders import Encoder
-from keras_lbd.models.engine import fit_data
-from keras_lbd.models.engine.batches import batches, conform, to_array
-from keras_lbd.models.engine.runner import pooled
-from keras_lbd.models.engine.sampling import ONE_PASS_DRAWS, Sampler
-from keras_lbd.models.engine.tracing import trace_once
-from keras_lbd.models.export.exporter import export_model
-from keras_lbd.models.export.saved_model import DEFAULT_SAMPLES, Endpoints
+from keras_lbd.layers.noise import Pass, Sampling, Tensor
+from keras_lbd.models.backend import backend
+from keras_lbd.models.encoders import Endpoints
+from keras_lbd.models.engine import data
+from keras_lbd.models.engine.runner import is_sampled, pooled
+from keras_lbd.models.engine.sampling import DEFAULT_SAMPLES, ONE_PASS_DRAWS, Sampler
 from keras_lbd.models.likelihoods.base import BaseLikelihood, Tensors
+from keras_lbd.models.likelihoods.categorical import ClassLikelihood
 from keras_lbd.models.posthoc.calibration import Calibration
 from keras_lbd.models.posthoc.novelty import (
-    Novelty,
+    NoveltyDetector,
     OodFeatures,
-    TableBatch,
     as_text,
     contrast_of,
     from_text,
-    judge,
 )
-from keras_lbd.models.predictions import Predictions
-from keras_lbd.models.tabular.encoder import TableEncoder
+from keras_lbd.models.predictions import Familiarity, Predictions, as_fields
 
 FORMAT_VERSION = 3
 _MAX_SAMPLES = 100_000
-_ROWS_OF_ANY_SIZE = 32
+_MAX_ROWS_OF_ANY_SIZE = 32  # in a batch of images that the network may enlarge
+
+ClassNames = dict[str, list[str]]  # by output; a single output has an empty name
+Restored = TypeVar("Restored")
 
 
-class _Plain:
-    """Values that Keras must not wrap in its tracked lists and dicts."""
+class TableBatch(NamedTuple):
+    """A table's `encoder`, a batch's `cells` as they arrived, and the `values` that it read."""
 
-    def __init__(self) -> None:
-        self.metadata: dict[str, Any] = {}
-        self.traced: dict[str, Callable[..., Any]] = {}
-        self.novelty: Novelty | None = None
-        self.background: np.ndarray | None = None
+    encoder: Any
+    cells: Mapping[str, Any]
+    values: Any
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Rows as the networks take them, those networks, and for a table what its cells held."""
+    """Rows as the networks take them, a sampler for each network, and for a table its cells."""
 
     features: Any
     samplers: list[Sampler]
     table: TableBatch | None = None
 
 
-class Predictor(keras.Model):
-    """A model that samples networks to say how sure it is."""
+class Stages(NamedTuple):
+    """A prediction as users get it, before novelty inflated it, and before calibration."""
 
-    likelihood: BaseLikelihood
-    encoder: Encoder | None = None
-    _SCORES_ANOMALIES = False  # whether its summary has an `anomaly_score`
+    final: Any
+    calibrated: Any
+    raw: Any
 
-    def __init__(self, **kwargs: Any) -> None:
-        super().__init__(**kwargs | {"autocast": False})
-        self._plain = _Plain()
-        self.calibration = Calibration()  # `predict_distribution` applies it
+
+class NoveltyScores(NamedTuple):
+    """What the first network finds in one pass without dropout.
+
+    Attributes:
+        points: Its class probabilities, predicted values or anomaly scores; `(rows, outputs)`.
+        values: For a table, what its encoder read.
+    """
+
+    familiarity: Familiarity
+    points: np.ndarray
+    values: Any
+
+
+class Predictor:
+    """Predicts with an equal mixture of a model's networks, under its calibration.
+
+    It is no Keras object, so that Keras neither tracks nor saves what it holds.
+
+    Args:
+        model: Has the `likelihood`, `encoder`, `calibration`, `novelty` and `background`.
+        members: The `BayesianModel` of each network.
+    """
+
+    scores_anomalies = False  # whether its summary has an `anomaly_score`
+
+    def __init__(self, model: Any, members: Sequence[Any]) -> None:
+        self.model, self.members = model, list(members)
+        self.metadata: dict[str, Any] = {}
+        self._traced: dict[str, Callable[..., Any]] = {}
+        self._traced_with: tuple[Any, Any] = None, None
+
+    # What the model is like.
 
     @property
-    def metadata(self) -> dict[str, Any]:
-        """Holds JSON values that are saved and exported with the model, such as class names."""
-        return self._plain.metadata
+    def likelihood(self) -> BaseLikelihood:
+        """The model's likelihood."""
+        return self.model.likelihood
 
     @property
-    def novelty(self) -> Novelty | None:
-        """Tells unfamiliar rows. A run or `calibrate` fits it."""
-        return self._plain.novelty
+    def input_specs(self) -> Any:
+        """The shape, type and name of each raw input, for any number of rows."""
+        if self.model.encoder:
+            return self.model.encoder.specs
+        return tree.map_structure(
+            lambda x: backend.spec((None, *x.shape[1:]), x.dtype, x.name),
+            self.members[0].runner.graph.inputs,
+        )
 
-    @novelty.setter
-    def novelty(self, novelty: Novelty | None) -> None:
-        if novelty is not self._plain.novelty:
-            self._plain.novelty = novelty
-            self._plain.traced.clear()
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        """The shape of one row, or `()` unless the model takes a single array."""
+        if trained_on := self.metadata.get("image_shape"):  # by a model that takes any size
+            return tuple(trained_on)
+        specs = self.input_specs
+        return () if tree.is_nested(specs) else tuple(specs.shape[1:])
 
-    def predict_distribution(
+    @property
+    def values_per_sample(self) -> int:
+        """How many numbers a summary holds for each row and sample."""
+        shapes = (head.output.shape[1:] for x in self.members for head in x.runner.heads)
+        sizes = (math.prod(size or 1 for size in shape) for shape in shapes)
+        return self.likelihood.keeps_samples * sum(sizes)
+
+    @property
+    def class_names(self) -> ClassNames:
+        """Each output's class names, or else the classes' numbers. A number has none."""
+        parts = self.likelihood.parts()
+        given = {"": self.metadata.get("class_names")}
+        if len(parts) > 1:
+            given = self.metadata.get("targets") or dict.fromkeys(self.model.likelihood.names)
+        return {
+            output: list(map(str, names or range(max(part.width, 2))))
+            if isinstance(part, ClassLikelihood)
+            else []
+            for (output, names), part in zip(given.items(), parts, strict=True)
+        }
+
+    def one_pass_obstacle(self) -> str | None:
+        """Names what keeps the model from predicting in one pass, if anything does."""
+        return self.members[0].runner.one_pass_obstacle()
+
+    def check_one_pass(self) -> None:
+        """Raises a ValueError unless the model can predict in one pass."""
+        if obstacle := self.one_pass_obstacle():
+            raise ValueError(
+                f"One pass cannot carry a variance through {obstacle}. Behind a mask it takes "
+                "dense, convolutional, normalisation, pooling and ReLU layers. Sample this model."
+            )
+
+    # Predicting for a user's rows.
+
+    def predict(
         self,
         x: Any,
         samples: int = DEFAULT_SAMPLES,
@@ -95,232 +168,333 @@ class Predictor(keras.Model):
         *,
         one_pass: bool = False,
     ) -> Predictions:
-        """Averages the prediction over sampled networks, and measures its uncertainty.
+        """Does the work of `predict_distribution`."""
 
-        All rows share each sample's masks, so a row's answer depends on neither its batch nor its
-        position. BatchNorm is in inference mode.
+        def one_pass_step(x: Any, samples: Tensor, seed: Tensor, scales: Any) -> Tensors:
+            batch = self.prepare(x)
+            return self.with_novelty(batch, self.summarise_one_pass(batch, scales), scales)
 
-        Args:
-            x: Arrays, or batches from a `tf.data.Dataset` or `PyDataset`; targets are ignored.
-            samples: How many networks to sample; in an ensemble, from each member.
-            seed: The same seed gives the same networks.
-            batch_size: Rows at a time, for arrays. It affects only speed and memory.
-            one_pass: Whether to carry means and variances through the network, which is several
-                times faster than sampling it. `samples` and `seed` then have no effect.
+        step = one_pass_step if one_pass else self.predict_step
+        calibration = self.model.calibration.for_mode(one_pass)
+        return self.result(self.run(step, x, samples, seed, batch_size, calibration), calibration)
 
-        Returns:
-            A `ClassPrediction`, a `RegressionPrediction` or a `VaePrediction`. For several outputs,
-            a dict or list of those, as `likelihood` was given.
+    def predict_in_stages(self, x: Any) -> Stages:
+        """Returns the default prediction and its earlier stages, for the cost of one."""
 
-        Example:
-            >>> result = model.predict_distribution(x, samples=100)
-            >>> doubtful = x[result.entropy > 0.5]
-        """
-        method = self._answer_in_one_pass if one_pass else self._answer
-        calibration = self.calibration.suited(one_pass)
-        summary = self._over_batches(method, x, samples, seed, batch_size, calibration)
-        return self._result(summary, calibration)
-
-    def save(self, filepath: str | Path, *args: Any, **kwargs: Any) -> None:
-        """Saves as Keras does, in a file whose name ends in `.keras`."""
-        fit_data.check_file_name(filepath)
-        super().save(filepath, *args, **kwargs)
-
-    def export(
-        self,
-        filepath: str | Path,
-        format: str = "tf_saved_model",
-        verbose: bool | None = None,
-        input_signature: Any = None,
-        *,
-        one_pass: bool = False,
-        **kwargs: Any,
-    ) -> None:
-        """Writes a SavedModel that needs only TensorFlow, or an ONNX or LiteRT file.
-
-        `serving_default` takes raw inputs and returns `mean` and the uncertainty outputs, from 50
-        samples and seed 0. `sample` also takes `samples` (int32) and `seed` (int64). For a
-        calibrated model, `at_level` takes those and `level` (float32). `one_pass` samples nothing.
-        An ONNX or LiteRT file answers as `serving_default` does.
-
-        Args:
-            filepath: A new file, a new or empty folder, or an earlier export.
-            format: `"tf_saved_model"`, `"onnx"` or `"litert"`. The endings `.onnx` and `.tflite`
-                choose theirs.
-            verbose: Whether to say where the model went.
-            input_signature: As in Keras: specs that name the inputs, or fix more of their shape.
-            one_pass: Whether the default answer is that of one pass.
-
-        Example:
-            >>> model.export("saved_model")
-            >>> saved = tf.saved_model.load("saved_model")
-            >>> saved.serve(x)["mean"]
-        """
-        if kwargs:
-            raise ValueError(f"`export` has no use for {', '.join(kwargs)}. Leave it out.")
-        export_model(self, Path(filepath), format, input_signature, one_pass)
-        if verbose:
-            print(f"Saved the model in {filepath}.")
-
-    def get_config(self) -> dict[str, Any]:
-        return {
-            "name": self.name,
-            "dtype": keras.dtype_policies.serialize(self.dtype_policy),
-            "format_version": FORMAT_VERSION,
-            "calibration": asdict(self.calibration),
-            "metadata": json.dumps(self.metadata),  # as text, so that Keras builds nothing from it
-            "novelty": self.novelty and self.novelty.to_text(),
-            "background": None
-            if self._plain.background is None
-            else as_text(self._plain.background),
-        }
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Self:
-        config = dict(config)
-        if config.pop("format_version") > FORMAT_VERSION:
-            raise ValueError("This model was saved by a newer keras-lbd. Upgrade to open it.")
-        calibration = keras.saving.deserialize_keras_object(config.pop("calibration"))
-        metadata = json.loads(config.pop("metadata"))
-        novelty = config.pop("novelty", None)
-        background = config.pop("background", None)
-        model = cls(**config)
-        model.novelty = Novelty.from_text(novelty) if novelty else None
-        model._plain.background = from_text(background)["arr_0"] if background else None
-        model.calibration = Calibration.from_json(calibration)
-        model.metadata.update(metadata)
-        return model
-
-    def _input_specs(self) -> Any:
-        """The `tf.TensorSpec` of each raw input."""
-        raise NotImplementedError
-
-    def _samplers(self, features: Any) -> list[Sampler]:
-        """Gives each member network, with everything before its first mask computed."""
-        raise NotImplementedError
-
-    def _one_pass_obstacle(self) -> str | None:
-        """Names what keeps the model from predicting in one pass, if anything does."""
-        raise NotImplementedError
-
-    def _values_per_sample(self) -> int:
-        """Counts the numbers that a summary holds for each row and sample."""
-        raise NotImplementedError
-
-    def _features(self, x: Any) -> Any:
-        return self.encoder.encode(x) if self.encoder else x
-
-    def _batch(self, x: Any) -> Batch:
-        if not isinstance(self.encoder, TableEncoder):
-            features = self._features(x)
-            return Batch(features, self._samplers(features))
-        table = TableBatch(self.encoder, x, self.encoder.read(x))
-        features = self.encoder.features(table.values)
-        return Batch(features, self._samplers(features), table)
-
-    def _other_endpoints(self) -> Endpoints:
-        return self.encoder.endpoints() if self.encoder else {}
-
-    def _manifest(self) -> dict[str, Any]:
-        return {
-            "format_version": FORMAT_VERSION,
-            "likelihood": self.likelihood.kind,
-            "level": self.calibration.level,
-            **self.likelihood.described(),
-            **(self.novelty.thresholds if self.novelty else {}),
-            **self.metadata,
-        }
-
-    def _summary(self, batch: Batch, samples: Tensor, seed: Tensor, scales: Tensor) -> Tensors:
-        return self.likelihood.summarise(batch.samplers, scales, samples, seed)
-
-    def _answer(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> Tensors:
-        batch = self._batch(x)
-        return self._judged(batch, self._summary(batch, samples, seed, scales), scales)
-
-    def _answer_in_one_pass(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> Tensors:
-        batch = self._batch(x)
-        summary = self._summary(self._in_one_pass(batch, scales), ONE_PASS_DRAWS, seed, scales)
-        return self._judged(batch, summary, scales)
-
-    def _in_one_pass(self, batch: Batch, scales: Any) -> Batch:
-        self._check_one_pass()
-        widenings = [each.widening for each in self.likelihood.split(scales)]
-        samplers = [x.in_one_pass(member, widenings) for member, x in enumerate(batch.samplers)]
-        return replace(batch, samplers=samplers)
-
-    def _check_one_pass(self) -> None:
-        if obstacle := self._one_pass_obstacle():
-            raise ValueError(
-                f"One pass cannot carry a variance through {obstacle}. Behind a mask it takes "
-                "dense, convolutional, normalisation, pooling and ReLU layers. Sample this model."
+        def stages_step(x: Any, samples: Tensor, seed: Tensor, scales: Any) -> Any:
+            batch = self.prepare(x)
+            cached = [each.cached(samples, seed, i) for i, each in enumerate(batch.samplers)]
+            calibrated, raw = (
+                self.summarise(replace(batch, samplers=cached), samples, seed, each)
+                for each in (scales, self.likelihood.scales(Calibration()))
             )
+            return self.with_novelty(batch, calibrated, scales), calibrated, raw
 
-    def _judged(self, batch: Batch, summary: Tensors, scales: Tensor) -> Tensors:
-        """Adds each row's novelty to its summary, and makes unfamiliar rows' answers humbler."""
-        if self.novelty is None:
-            return summary
-        signs = self._signs(batch, summary)[0]
-        distance, verdict = judge(self.novelty, signs, batch.table, self._misfits(batch))
-        if not self._SCORES_ANOMALIES:  # a score of how unusual a row is needs no humbling
-            summary = self.likelihood.humbled(summary, ops.relu(distance - 1), scales)
-        return summary | verdict
+        fitted = self.model.calibration
+        summaries = self.run(stages_step, x)
+        return Stages(*map(self.result, summaries, (fitted, fitted, fitted.unscaled())))
 
-    def _signs(self, batch: Batch, summary: Tensors) -> tuple[OodFeatures, Tensor]:
-        """Gives the first network's signs, and the gist of its answer, which drift watches."""
-        first = batch.samplers[0]
-        if self.novelty and self.novelty.counted.size:
-            first = self._samplers(batch.features * self.novelty.counted)[0]
-        outputs, hidden = first.unmasked()
-        contrast = contrast_of(tree.flatten(batch.features)[0])
-        if self._SCORES_ANOMALIES:
-            anomaly = summary["anomaly_score"][:, None]
-            return OodFeatures(hidden, contrast, anomaly), anomaly
-        each = zip(first.likelihood.parts(), tree.flatten(outputs), strict=True)
-        means = [part.mean(own) for part, own in each]
-        gists = [pooled(mean) if mean.ndim > 2 else mean for mean in means]
-        return OodFeatures(hidden, contrast, hidden[0][:, :0]), ops.concatenate(gists, axis=1)
+    def predict_with_features(self, x: Any) -> tuple[Any, np.ndarray]:
+        """Returns a quick prediction, not inflated by novelty, and the last hidden features."""
 
-    def _misfits(self, batch: Batch) -> Tensor | None:
-        """Says how badly each feature is rebuilt, for a model that rebuilds them."""
-        return None
+        def features_step(x: Any, samples: Tensor, seed: Tensor, scales: Any) -> Any:
+            batch, detector = self.prepare(x), self.model.novelty
+            if self.one_pass_obstacle():
+                summary = self.summarise(batch, samples, seed, scales)
+            else:
+                summary = self.summarise_one_pass(batch, scales)
+            features, _ = self._ood_features(batch, summary)
+            novelty = detector.apply(features, batch.features, batch.table)[1] if detector else {}
+            return summary | novelty, features.hidden[-1]
 
-    def _result(self, summary: dict[str, Any], calibration: Calibration) -> Predictions:
-        return self.likelihood.result(summary, calibration)
+        calibration = self.model.calibration.for_mode(one_pass=True)
+        summary, hidden = self.run(features_step, x, calibration=calibration)
+        return self.result(summary, calibration), hidden
 
-    def _served(self, batch: Batch, summary: Tensors, scales: Any) -> Tensors:
-        """Gives what an export computes before it knows the level."""
-        return self._judged(batch, summary, scales)
+    def sample_outputs(
+        self, x: Any, samples: int = DEFAULT_SAMPLES, seed: int = 0, one_pass: bool = False
+    ) -> list[np.ndarray]:
+        """Returns the first network's uncalibrated raw outputs, each as `(rows, samples, ...)`."""
 
-    def _most_batch_rows(self) -> int | None:
-        """A network for images of any size may enlarge them, so small ones are no small work."""
-        specs = tree.flatten(self._input_specs()) if self.built else []
-        takes_any_size = any(len(x.shape) == 4 and x.shape[1] is None for x in specs)
-        return _ROWS_OF_ANY_SIZE if takes_any_size else None
+        def by_row(drawn: Any) -> list[Tensor]:
+            return [ops.moveaxis(outputs, 0, 1) for outputs in tree.flatten(drawn)]
 
-    def _over_batches(
+        def samples_step(x: Any, samples: Tensor, seed: Tensor, scales: Any) -> Any:
+            return by_row(self.prepare(x).samplers[0].stack(samples, seed))
+
+        def points_step(x: Any, samples: Tensor, seed: Tensor, scales: Any) -> Any:
+            sampler = self._in_one_pass(self.prepare(x), scales).samplers[0]
+            return by_row(sampler.stack(ONE_PASS_DRAWS, seed))
+
+        return self.run(points_step if one_pass else samples_step, x, samples, seed)
+
+    def ood_features(self, x: Any, samples: int = DEFAULT_SAMPLES) -> tuple[OodFeatures, Any]:
+        """Returns the first network's out-of-distribution features and its point predictions."""
+
+        def ood_step(x: Any, samples: Tensor, seed: Tensor, scales: Any) -> Any:
+            batch = self.prepare(x)
+            summary = self.summarise(batch, samples, seed, scales) if self.scores_anomalies else {}
+            return self._ood_features(batch, summary)
+
+        return self.run(ood_step, x, samples)
+
+    def novelty_scores(self, x: Any) -> NoveltyScores:
+        """Scores the rows' novelty without sampling. The model must have a detector."""
+
+        def novelty_step(x: Any, samples: Tensor, seed: Tensor, scales: Any) -> Any:
+            batch = self.prepare(x)
+            summary = self.summarise(batch, samples, seed, scales) if self.scores_anomalies else {}
+            features, points = self._ood_features(batch, summary)
+            _, outputs = self._detect(batch, features)
+            return outputs, points, batch.table.values if batch.table else ()
+
+        outputs, points, values = self.run(novelty_step, x)
+        return NoveltyScores(Familiarity(**as_fields(outputs)), points, values or None)
+
+    def drift_outputs(self, points: np.ndarray, class_names: ClassNames) -> dict[str, np.ndarray]:
+        """Names what drift tests watch of the point predictions."""
+        watched = {}
+        for (output, names), part in zip(class_names.items(), self.likelihood.parts(), strict=True):
+            own, points = np.split(points, [part.predicted_width()], axis=1)
+            for name, values in part.drift_outputs(own, names).items():
+                watched[f"{name}_{output}" if output else name] = values
+        return watched
+
+    def padding_masks(self, x: Any) -> list[np.ndarray | None]:
+        """Returns, for each output that has a padding mask, which positions are no padding."""
+
+        def padding_step(x: Any, samples: Tensor, seed: Tensor, scales: Any) -> Tensors:
+            return self._padding_masks(x)
+
+        masks = self.run(padding_step, x)
+        return [masks.get(str(index)) for index in range(len(self.likelihood.parts()))]
+
+    def unpadded_rows(self, x: Any) -> np.ndarray:
+        """Returns, for each row, whether any of its outputs has a position that is no padding."""
+
+        def unpadded_step(x: Any, samples: Tensor, seed: Tensor, scales: Any) -> Tensor:
+            masks, rows = self._padding_masks(x), ops.shape(tree.flatten(x)[0])[0]
+            if len(masks) < len(self.likelihood.parts()):
+                return ops.ones((rows,), "bool")
+            flat = [ops.reshape(mask, (rows, -1)) for mask in masks.values()]
+            return ops.any(ops.concatenate(flat, axis=1), axis=1)
+
+        return self.run(unpadded_step, x)
+
+    @contextmanager
+    def without_novelty(self) -> Iterator[None]:
+        """Makes the model predict as if it had no novelty detector, inside the block."""
+        detector, self.model.novelty = self.model.novelty, None
+        try:
+            yield
+        finally:
+            self.model.novelty = detector
+
+    def run(
         self,
-        method: Callable[..., Any],
+        step: Callable[..., Any],
         x: Any,
-        samples: int,
-        seed: int,
-        batch_size: int | None,
+        samples: int = DEFAULT_SAMPLES,
+        seed: int = 0,
+        batch_size: int | None = None,
         calibration: Calibration | None = None,
     ) -> Any:
+        """Runs `step(x, samples, seed, scales)` on every batch, and joins its outputs.
+
+        The step is traced once and kept under its name, so it must depend on nothing else.
+        """
         if not isinstance(samples, Integral) or not 1 <= samples <= _MAX_SAMPLES:
             raise ValueError(f"`samples` must be from 1 to {_MAX_SAMPLES:,}. Received: {samples!r}")
         if not isinstance(seed, Integral):
             raise ValueError(f"`seed` must be a whole number. Received: {seed!r}")
-        parts, scales = [], self.likelihood.scales(calibration or self.calibration)
-        for batch in batches(x, batch_size, self._most_batch_rows()):
-            if not self.built:
-                self.build(fit_data.input_shape(batch))
-            specs = self._input_specs()
-            if method.__name__ not in self._plain.traced:
-                self._plain.traced[method.__name__] = trace_once(method, specs, scales)
-            traced = self._plain.traced[method.__name__]
-            outputs = traced(conform(batch, specs), samples, seed, scales)
-            parts.append(tree.map_structure(to_array, outputs))
+        parts, scales = [], self.likelihood.scales(calibration or self.model.calibration)
+        scale_specs = tree.map_structure(lambda _: backend.spec((), "float32"), scales)
+        scalars = backend.spec((), "int32"), backend.spec((), "int64")
+        for batch in data.batches(x, batch_size, self._max_batch_rows()):
+            if not self.model.built:
+                self.model.build(data.input_shape(batch))
+            specs = self.input_specs
+            traced = self.traced(step.__name__, step, [specs, *scalars, scale_specs])
+            outputs = traced(data.conform(batch, specs), samples, seed, scales)
+            parts.append(tree.map_structure(data.to_array, outputs))
         if not parts:
             raise ValueError("`x` gave no batches to predict.")
         return tree.map_structure(lambda *arrays: np.concatenate(arrays), *parts)
+
+    def traced(self, name: str, function: Callable[..., Any], specs: Sequence[Any]) -> Any:
+        """Returns the function's graph, which is kept until the encoder or detector changes."""
+        encoder, detector = self._traced_with
+        if encoder is not self.model.encoder or detector is not self.model.novelty:
+            self._traced, self._traced_with = {}, (self.model.encoder, self.model.novelty)
+        if name not in self._traced:
+            self._traced[name] = backend.trace(function, specs)
+        return self._traced[name]
+
+    def result(self, summary: dict[str, Any], calibration: Calibration) -> Predictions:
+        """Turns the summary of all rows into what `predict_distribution` returns."""
+        return self.likelihood.result(summary, calibration)
+
+    # The steps of a prediction, on one batch of tensors.
+
+    def predict_step(self, x: Any, samples: Tensor, seed: Tensor, scales: Any) -> Tensors:
+        """Returns the summary of one batch under sampled networks."""
+        batch = self.prepare(x)
+        return self.with_novelty(batch, self.summarise(batch, samples, seed, scales), scales)
+
+    def encode(self, x: Any) -> Any:
+        """Returns raw rows as the networks take them."""
+        return self.model.encoder.encode(x) if self.model.encoder else x
+
+    def prepare(self, x: Any) -> Batch:
+        """Encodes the rows, and runs each network up to its first mask."""
+        encoder = self.model.encoder
+        if not (encoder and isinstance(encoder.specs, dict)):
+            features = self.encode(x)
+            return Batch(features, self.samplers(features))
+        table = TableBatch(encoder, x, encoder.read(x))
+        features = encoder.features(table.values)
+        return Batch(features, self.samplers(features), table)
+
+    def samplers(self, features: Any) -> list[Sampler]:
+        """Returns a sampler for each network, with all before its first mask computed."""
+        return [_sampler(member, features) for member in self.members]
+
+    def summarise(self, batch: Batch, samples: Tensor, seed: Tensor, scales: Any) -> Tensors:
+        """Reduces the sampled networks to tensors with one entry for each row."""
+        return self.likelihood.summarise(batch.samplers, scales, samples, seed)
+
+    def summarise_one_pass(self, batch: Batch, scales: Any) -> Tensors:
+        """Returns the same summary from means and variances, without sampling."""
+        return self.summarise(self._in_one_pass(batch, scales), ONE_PASS_DRAWS, 0, scales)
+
+    def with_novelty(self, batch: Batch, summary: Tensors, scales: Any) -> Tensors:
+        """Adds each row's novelty to its summary, and inflates unfamiliar rows' uncertainty."""
+        if self.model.novelty is None:
+            return summary
+        distance, outputs = self._detect(batch, self._ood_features(batch, summary)[0])
+        if not self.scores_anomalies:  # an anomaly score already says how unusual the row is
+            summary = self.likelihood.inflate_uncertainty(summary, ops.relu(distance - 1), scales)
+        return summary | outputs
+
+    def feature_errors(self, batch: Batch) -> Tensor | None:
+        """Returns each feature's reconstruction error, for a model that reconstructs them."""
+        return None
+
+    # Exports and files.
+
+    def export(
+        self,
+        filepath: str | Path,
+        format: str,
+        verbose: bool | None,
+        input_signature: Any,
+        one_pass: bool,
+        unknown: Mapping[str, Any],
+    ) -> None:
+        """Does the work of the model's `export`. `unknown` has the keywords that it refuses."""
+        if unknown:
+            raise ValueError(f"`export` has no use for {', '.join(unknown)}. Leave it out.")
+        if keras.backend.backend() != "tensorflow":
+            raise ValueError(
+                "Exporting needs the TensorFlow backend. Call `model.save('model.keras')`, then "
+                "load that file with KERAS_BACKEND=tensorflow and export it there."
+            )
+        from keras_lbd.models.export.exporter import export_model
+
+        export_model(self, Path(filepath), format, input_signature, one_pass)
+        if verbose:
+            print(f"Saved the model in {filepath}.")
+
+    def served(self, batch: Batch, summary: Tensors, scales: Any) -> Tensors:
+        """Returns what an export computes before it knows the level."""
+        return self.with_novelty(batch, summary, scales)
+
+    def endpoints(self) -> Endpoints:
+        """Returns the signatures that a SavedModel has beside those that predict."""
+        return self.model.encoder.endpoints() if self.model.encoder else {}
+
+    def manifest(self) -> dict[str, Any]:
+        """Returns what an export says of itself."""
+        return {
+            "format_version": FORMAT_VERSION,
+            "likelihood": self.likelihood.kind,
+            "level": self.model.calibration.level,
+            **self.likelihood.described(),
+            **(self.model.novelty.thresholds if self.model.novelty else {}),
+            **self.metadata,
+        }
+
+    def get_config(self) -> dict[str, Any]:
+        """Returns the part of a model's config that `restore` reads."""
+        model = self.model
+        return {
+            "name": model.name,
+            "dtype": keras.dtype_policies.serialize(model.dtype_policy),
+            "format_version": FORMAT_VERSION,
+            "calibration": asdict(model.calibration),
+            "metadata": json.dumps(self.metadata),  # as text, so that Keras builds nothing from it
+            "novelty": model.novelty and model.novelty.to_text(),
+            "background": None if model.background is None else as_text(model.background),
+        }
+
+    def _in_one_pass(self, batch: Batch, scales: Any) -> Batch:
+        self.check_one_pass()
+        widenings = [each.widening for each in self.likelihood.split(scales)]
+        samplers = [x.in_one_pass(member, widenings) for member, x in enumerate(batch.samplers)]
+        return replace(batch, samplers=samplers)
+
+    def _ood_features(self, batch: Batch, summary: Tensors) -> tuple[OodFeatures, Tensor]:
+        """Returns the first member's hidden features, and its prediction without dropout."""
+        first, detector = batch.samplers[0], self.model.novelty
+        if detector and detector.counted.size:
+            first = self.samplers(batch.features * detector.counted)[0]
+        outputs, hidden = first.prefix.unmasked()
+        contrast = contrast_of(tree.flatten(batch.features)[0])
+        if self.scores_anomalies:
+            anomaly = summary["anomaly_score"][:, None]
+            return OodFeatures(hidden, contrast, anomaly), anomaly
+        each = zip(first.likelihood.parts(), tree.flatten(outputs), strict=True)
+        means = [part.mean(own) for part, own in each]
+        points = [pooled(mean) if mean.ndim > 2 else mean for mean in means]
+        return OodFeatures(hidden, contrast, hidden[0][:, :0]), ops.concatenate(points, axis=1)
+
+    def _detect(self, batch: Batch, features: OodFeatures) -> tuple[Tensor, Tensors]:
+        errors = self.feature_errors(batch)
+        return self.model.novelty.apply(features, batch.features, batch.table, errors)
+
+    def _padding_masks(self, x: Any) -> Tensors:
+        masks = enumerate(self.prepare(x).samplers[0].prefix.padding_masks())
+        return {str(index): ops.cast(mask, "bool") for index, mask in masks if mask is not None}
+
+    def _max_batch_rows(self) -> int | None:
+        specs = tree.flatten(self.input_specs) if self.model.built else []
+        takes_any_size = any(len(x.shape) == 4 and x.shape[1] is None for x in specs)
+        return _MAX_ROWS_OF_ANY_SIZE if takes_any_size else None
+
+
+def _sampler(member: Any, features: Any) -> Sampler:
+    with Pass():
+        prefix = member.runner.prepare(features, False, is_sampled)
+    keeps = {layer: layer.keep_probability() for layer in member.runner.graph.training_masks()}
+
+    def draw(seed: Tensor, index: Tensor) -> Tensor:
+        with Sampling(seed, index, keeps):
+            return prefix()
+
+    return Sampler(member.likelihood, prefix, draw)
+
+
+def restore(make: Callable[..., Restored], config: dict[str, Any]) -> Restored:
+    """Makes a model from its config, with all that `Predictor.get_config` put there."""
+    config = dict(config)
+    if config.pop("format_version") > FORMAT_VERSION:
+        raise ValueError("This model was saved by a newer keras-lbd. Upgrade to open it.")
+    calibration = keras.saving.deserialize_keras_object(config.pop("calibration"))
+    metadata = json.loads(config.pop("metadata"))
+    novelty, background = config.pop("novelty", None), config.pop("background", None)
+    model: Any = make(**config)
+    model.calibration = Calibration.from_json(calibration)
+    model.novelty = NoveltyDetector.from_text(novelty) if novelty else None
+    model.background = from_text(background)["arr_0"] if background else None
+    model.metadata.update(metadata)
+    return model

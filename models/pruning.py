@@ -13,7 +13,7 @@ from keras import layers, ops
 from keras_lbd.layers.base import BayesianDropout
 from keras_lbd.layers.noise import Tensor
 from keras_lbd.layers.pruning import KeptFeatures, PruningMask
-from keras_lbd.models.bayesian import BayesianModel, like
+from keras_lbd.models.bayesian import BayesianModel
 
 WITH_KERNELS = (layers.Dense, layers.Conv2D)
 
@@ -55,10 +55,10 @@ class Chain:
     @classmethod
     def of(cls, model: BayesianModel) -> Self:
         """Finds the sites. An image's colours are none, and an MLP's inputs are one."""
-        graph, endings = model._runner.graph, model._runner.endings
-        body = [step for step in graph.steps if all(step is not x.last for x in endings)]
+        graph, heads = model.runner.graph, model.runner.heads
+        body = [step for step in graph.steps if all(step is not x.last for x in heads)]
         sites, maker, first_weights = [], "inputs", 0
-        for place, step in enumerate([*body, endings[0].last]):
+        for place, step in enumerate([*body, heads[0].last]):
             if not isinstance(layer := step.operation, WITH_KERNELS):
                 continue
             per_output = math.prod(layer.kernel.shape[:-1])
@@ -70,10 +70,10 @@ class Chain:
                 shape = step.inputs[0].shape
                 sites.append(Site(maker, place, len(shape), shape[-1], per_output // shape[-1]))
             maker = layer.name
-        heads = {ending.name: ending.last.operation for ending in endings}
+        outputs = {head.name: head.last.operation for head in heads}
         operations = [step.operation for step in body]
         return cls(
-            model.network.name, graph.inputs.shape[1:], operations, heads, sites, first_weights
+            model.network.name, graph.inputs.shape[1:], operations, outputs, sites, first_weights
         )
 
     def weights(self, units: Sequence[Any]) -> Any:
@@ -199,7 +199,7 @@ def cut(model: BayesianModel, search: Search, widths: Sequence[int]) -> Bayesian
     heads = [shrunk(head, None) for head in chain.heads.values()]
 
     network = chain.network([layer for layer, _ in copies], [layer for layer, _ in heads])
-    small = like(model, network, _copy(model.likelihood))
+    small = model.with_network(network, _copy(model.likelihood))
     for layer, weights in (*copies, *heads, (small.likelihood, model.likelihood.get_weights())):
         if weights:
             layer.set_weights(weights)

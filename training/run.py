@@ -72,7 +72,7 @@ def run(
         resumed: An unfinished run of the same plan, to carry on in.
         postprocess: A compared method's post-hoc step, which follows calibration.
     """
-    from keras_lbd.training.fit.assembly import calibrate
+    from keras_lbd.training.fit.calibrate import calibrate
     from keras_lbd.training.fit.members import make_checkpoints
     from keras_lbd.training.reports import card
     from keras_lbd.training.reports.pruning import SearchLogger, report_pruning
@@ -148,7 +148,7 @@ def _fit(
     """Fits the members with their loggers. If one diverges, logs its last good state."""
     import keras
 
-    from keras_lbd.training.fit.assembly import assemble
+    from keras_lbd.training.fit.calibrate import assemble
     from keras_lbd.training.fit.checkpoints import DivergedError
     from keras_lbd.training.fit.members import fit_members
     from keras_lbd.training.reports.result import log_divergence

@@ -12,10 +12,9 @@ import keras
 import numpy as np
 import pandas as pd
 
-from keras_lbd.models.asking import input_shape_of, inspect
+from keras_lbd.models.engine.sampling import DEFAULT_SAMPLES
+from keras_lbd.models.ensemble import Model
 from keras_lbd.models.export.files import SAVED_MODEL
-from keras_lbd.models.export.saved_model import DEFAULT_SAMPLES
-from keras_lbd.models.predictor import Predictor
 from keras_lbd.training.analysis.active_learning import check_count, labels_to_check, rows_to_label
 from keras_lbd.training.analysis.drift import (
     Comparison,
@@ -132,7 +131,7 @@ class TrainedModel:
     """
 
     def __init__(
-        self, model: Predictor, run_id: str | None = None, metrics: dict[str, float] | None = None
+        self, model: Model, run_id: str | None = None, metrics: dict[str, float] | None = None
     ) -> None:
         self.model, self.run_id, self.metrics = model, run_id, metrics or {}
 
@@ -370,7 +369,7 @@ class TrainedModel:
         with as_user_error():
             scores = task.score(model, rows)
             if model.novelty:
-                tally.add(familiarity := inspect(model, rows.x).familiarity)
+                tally.add(familiarity := model.predictor.novelty_scores(rows.x).familiarity)
                 scores.metrics.update(flagged_share(familiarity))
         warnings = model_coverage_warnings(model, scores, rows)
         return EvaluationReport(
@@ -394,18 +393,20 @@ class TrainedModel:
         if not (model.novelty and model.novelty.reference):
             raise UserError(
                 "This model keeps no summary of its training rows, so retrain it with "
-                "`lbd train`. Models from before 0.3.0 have none, and nor do recommenders, models "
-                "that were fitted by hand, or runs with --unfamiliar-share 0. With --config, pass "
+                "`lbd train`, or call its `calibrate`. Models from before 0.3.0 have none, and nor "
+                "do recommenders or runs with --unfamiliar-share 0. With --config, pass "
                 "--unfamiliar-share 0.01 too."
             )
         reference = Reference.from_text(model.novelty.reference)
-        comparison, tally, task = Comparison(reference), Tally(model), task_of(model)
+        comparison, tally = Comparison(reference), Tally(model)
+        class_names = reference.class_names or model.predictor.class_names
         for _, x in self._new_rows(data, reading).chunks():
             with as_user_error():
-                familiarity, gist, values = inspect(model, x)
+                familiarity, points, values = model.predictor.novelty_scores(x)
             tally.add(familiarity)
-            outputs = task.watched(model, gist) | {"novelty": familiarity.novelty}
-            comparison.add(columns_of(x, model.encoder, values), outputs)  # type: ignore[arg-type]
+            outputs = model.predictor.drift_outputs(points, class_names)
+            outputs["novelty"] = np.asarray(familiarity.novelty)
+            comparison.add(columns_of(x, model.encoder, values), outputs)
         findings = comparison.findings(tally.rows, tally.flagged, tally.usual_share)
         return DriftReport(findings, tally, reference)
 
@@ -439,7 +440,7 @@ class TrainedModel:
         return task_of(model).read_labelled(model, new)
 
     def _new_rows(self, data: Any, reading: TableOptions) -> NewRows:
-        return NewRows(self._as_rows(data), reading, self._spec(), input_shape_of(self.model))
+        return NewRows(self._as_rows(data), reading, self._spec(), self.model.predictor.row_shape)
 
     def _spec(self) -> DataSpec:
         """Reads the metadata at each call, because a user may edit it."""
@@ -472,7 +473,7 @@ def _reading(
     )
 
 
-def _load_model(path: Path) -> Predictor:
+def _load_model(path: Path) -> Model:
     try:
         model = keras.saving.load_model(path.resolve(), safe_mode=True)
     except (OSError, KeyError, TypeError, ValueError, zipfile.BadZipFile) as error:
@@ -481,6 +482,6 @@ def _load_model(path: Path) -> Predictor:
             f"Cannot open {path.name}: {reason}\nIf it is damaged, export it again. If it has "
             "layers of your own, import them and use `keras_lbd.load` from Python."
         ) from error
-    if not isinstance(model, Predictor):
+    if not isinstance(model, Model):
         raise UserError(f"{path.name} holds a plain Keras model. Wrap it in BayesianModel first.")
     return model

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-import tensorflow as tf
 from keras import ops
 
 from keras_lbd.layers.noise import Tensor
@@ -19,7 +18,7 @@ _is_plain = ContextVar("keras_lbd_plain_arithmetic", default=False)
 
 @contextmanager
 def plain_arithmetic() -> Iterator[None]:
-    """Has these functions do without their own operations, for as long as the block lasts."""
+    """Makes these functions use only basic operations inside the block."""
     token = _is_plain.set(True)
     try:
         yield
@@ -27,9 +26,14 @@ def plain_arithmetic() -> Iterator[None]:
         _is_plain.reset(token)
 
 
+def is_plain() -> bool:
+    """Returns whether the caller is inside `plain_arithmetic`."""
+    return _is_plain.get()
+
+
 def erf(x: Tensor) -> Tensor:
     """Gives the error function."""
-    if not _is_plain.get():
+    if not is_plain():
         return ops.erf(x)
     t, series = 1 / (1 + _SHRINK * ops.abs(x)), 0.0
     for coefficient in _COEFFICIENTS:
@@ -40,13 +44,6 @@ def erf(x: Tensor) -> Tensor:
 
 def expm1(x: Tensor) -> Tensor:
     """Gives `exp(x) - 1`, precisely near 0 too."""
-    if not _is_plain.get():
+    if not is_plain():
         return ops.expm1(x)
     return ops.where(ops.abs(x) < _SMALL, x * (1 + x / 2 * (1 + x / 3)), ops.exp(x) - 1)
-
-
-def asinh(x: tf.Tensor) -> tf.Tensor:
-    """Gives the inverse hyperbolic sine of float64 values."""
-    if not _is_plain.get():
-        return tf.asinh(x)
-    return tf.sign(x) * tf.math.log(tf.abs(x) + tf.sqrt(x * x + 1))

@@ -3,7 +3,8 @@
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import keras
 import numpy as np
@@ -13,37 +14,43 @@ from keras_lbd.layers.base import LearnableDropout
 from keras_lbd.layers.graph import dropout_layers
 from keras_lbd.layers.kl import DEFAULT_ENTROPY_WEIGHT
 from keras_lbd.layers.noise import Tensor
-from keras_lbd.models.engine.batches import rows_per_batch, subsample
+from keras_lbd.models.backend import backend
+from keras_lbd.models.engine.data import conform, rows_per_batch, subsample
 from keras_lbd.models.engine.padding import apply_mask
 from keras_lbd.models.engine.sampling import Sampler
 
 AUTO = "auto"
 
 
-class EntropyControlConfig(NamedTuple):
-    """Where the weight starts, the temperature that a network should need, and the bounds.
+@dataclass(frozen=True)
+class EntropyControlConfig:
+    """Where the entropy weight starts, the temperature that it aims at, and its bounds.
 
     The best networks need a temperature a little above 1. Below the paper's weight of 1, their NLL
     gains nothing and the sampled networks cease to disagree.
     """
 
     start: float = DEFAULT_ENTROPY_WEIGHT
-    aim: float = 1.1
-    least: float = 1.0
-    most: float = 1e5
+    target_temperature: float = 1.1
+    min_weight: float = 1.0
+    max_weight: float = 1e5
 
 
 # An ensemble's members want less dropout, since averaging does part of its work.
-AS_MEMBER = EntropyControlConfig(start=1.0, aim=1.4, least=0.25, most=4.0)
-# On pretrained features that aim drives the rates near 0.5, which leaves an ensemble too unsure.
-ON_FEATURES = EntropyControlConfig(start=0.25, aim=2.0, least=0.25, most=4.0)
+AS_MEMBER = EntropyControlConfig(start=1.0, target_temperature=1.4, min_weight=0.25, max_weight=4.0)
+# On pretrained features that target drives the rates near 0.5, which leaves an ensemble too unsure.
+ON_FEATURES = EntropyControlConfig(
+    start=0.25, target_temperature=2.0, min_weight=0.25, max_weight=4.0
+)
 # A convnet on few photographs is overconfident at any rate, and high ones leave it underfitted.
-ON_FEW_PHOTOGRAPHS = EntropyControlConfig(start=1.0, aim=2.0, least=1.0, most=4.0)
-# Near a rate of 0 the sampled networks no longer disagree, so there the aim is lower by a margin.
+ON_FEW_PHOTOGRAPHS = EntropyControlConfig(
+    start=1.0, target_temperature=2.0, min_weight=1.0, max_weight=4.0
+)
+# Near a rate of 0 the sampled networks no longer disagree, so there the target is a little lower.
 _NEAR_ZERO, _MARGIN = 0.05, 0.2
 _HIGHEST_RATE = 0.45  # the weight pulls towards 0.5, so past this a larger one does nothing
-_LOG_SOFTNESS = np.array([-0.35, -0.05, 0.25])  # where the NLL is measured, around the aim
-_RISE, _FALL = 1.5, 0.75  # of the log weight, for each unit of log temperature off the aim
+_LOG_TEMPERATURES = np.array([-0.35, -0.05, 0.25])  # where the NLL is measured, around the target
+_RISE, _FALL = 1.5, 0.75  # of the log weight, for each unit of log temperature off the target
 
 _STEPS_BETWEEN_UPDATES = 64
 _SAMPLES, _MAX_ROWS, _MAX_KEPT_ROWS = 4, 256, 2048
@@ -54,59 +61,54 @@ class SteeredWeight(keras.layers.Layer):
 
     def __init__(self) -> None:
         super().__init__(name="steered_weight", dtype="float32")
-        start, self.aim, self.least, self.most = EntropyControlConfig()
+        self.settings = EntropyControlConfig()
+        start = keras.initializers.Constant(math.log(self.settings.start))
         self.log_weight = self.add_weight(
-            (), keras.initializers.Constant(math.log(start)), trainable=False, autocast=False,
-            name="log_weight",
-        )  # fmt: skip
+            (), start, trainable=False, autocast=False, name="log_weight"
+        )
         self.built = True
 
     def value(self) -> Tensor:
-        """Gives the weight as it stands."""
+        """Returns the weight as it stands."""
         return ops.exp(self.log_weight)
 
+    def configure(self, settings: EntropyControlConfig) -> None:
+        """Takes new settings, and goes back to their start."""
+        self.settings = settings
+        self.log_weight.assign(math.log(settings.start))
 
-def set_course(model: Any, course: EntropyControlConfig) -> Any:
-    """Gives a steered entropy weight the course that suits the network, and returns the model."""
-    if (steered := model._steered) is not None:
-        steered.log_weight.assign(math.log(course.start))
-        steered.aim, steered.least, steered.most = course.aim, course.least, course.most
-    return model
-
-
-def copy_course(source: Any, model: Any) -> Any:
-    """Gives a model the course of one with the same entropy weight, and returns it."""
-    if (steered := source._steered) is None:
-        return model
-    return set_course(
-        model,
-        EntropyControlConfig(float(steered.value()), steered.aim, steered.least, steered.most),
-    )
+    def state(self) -> EntropyControlConfig:
+        """Returns the settings with which another model would go on from here."""
+        return replace(self.settings, start=float(self.value()))
 
 
-def steering_losses(
-    sampler: Sampler, seed: Tensor, targets: Sequence[Tensor], aim: float
+def _summed_nlls(
+    sampler: Sampler, seed: Tensor, targets: Sequence[Tensor], target: float
 ) -> Tensor:
     """Sums `softened_nlls` over the network's outputs."""
     samples = [tree.flatten(sampler.draw(seed, index)) for index in range(_SAMPLES)]
     outputs = map(ops.stack, zip(*samples, strict=True))
-    each = zip(outputs, sampler.likelihood.parts(), targets, sampler.padding(), strict=True)
-    return sum(softened_nlls(x, part, y, aim, kept) for x, part, y, kept in each)
+    each = zip(
+        outputs, sampler.likelihood.parts(), targets, sampler.prefix.padding_masks(), strict=True
+    )
+    return sum(softened_nlls(x, part, y, target, kept) for x, part, y, kept in each)
 
 
 def softened_nlls(
-    outputs: Tensor, likelihood: Any, y: Tensor, aim: float, kept: Tensor | None = None
+    outputs: Tensor, likelihood: Any, y: Tensor, target: float, kept: Tensor | None = None
 ) -> Tensor:
-    """Gives the sampled networks' predictive NLL at each softness that steering compares."""
+    """Returns the sampled networks' predictive NLL at each temperature that is compared."""
     y = apply_mask(y, kept)
-    each = (likelihood.softened_nll(y, outputs, aim * math.exp(log)) for log in _LOG_SOFTNESS)
+    each = (
+        likelihood.softened_nll(y, outputs, target * math.exp(log)) for log in _LOG_TEMPERATURES
+    )
     return ops.stack([-ops.mean(apply_mask(ops.logsumexp(-nll, axis=0), kept)) for nll in each])
 
 
 def overconfidence(nlls: np.ndarray) -> float:
-    """Gives the log of the best temperature over the aim, from a parabola through the NLLs."""
+    """Returns the log of the best temperature over the target, from a parabola through the NLLs."""
     candidates = np.linspace(-0.5, 0.5, 101)
-    parabola = np.polynomial.Polynomial.fit(_LOG_SOFTNESS, nlls, 2)
+    parabola = np.polynomial.Polynomial.fit(_LOG_TEMPERATURES, nlls, 2)
     return float(candidates[parabola(candidates).argmin()])
 
 
@@ -118,16 +120,17 @@ def log_weight_change(overconfidence: float, highest_rate: float) -> float:
     return _RISE * error if highest_rate < _HIGHEST_RATE else 0.0
 
 
-class Steering(keras.callbacks.Callback):
+class EntropyControl(keras.callbacks.Callback):
     """Moves the model's entropy weight every few dozen steps, and logs it after each epoch.
 
     What it does depends only on the weights and the count of steps, so a fit resumes exactly.
     """
 
-    takes_blocks = True  # `fit` may still run many steps between two of its calls
+    allows_multiple_steps = True  # `fit` may still run many steps between two of its calls
 
-    def __init__(self, validation_data: Any) -> None:
+    def __init__(self, weight: SteeredWeight, validation_data: Any) -> None:
         super().__init__()
+        self._weight = weight
         rows = subsample(validation_data, _MAX_KEPT_ROWS)
         if rows is None or rows[1] is None:
             raise ValueError(
@@ -144,23 +147,37 @@ class Steering(keras.callbacks.Callback):
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         if (current := self._current_round()) > self._round:
             self._round = current
-            self._steer()
+            self._adjust()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        logs["entropy_weight"] = float(self.model._steered.value())
+        logs["entropy_weight"] = float(self._weight.value())
 
     def _current_round(self) -> int:
         return int(self.model.optimizer.iterations) // _STEPS_BETWEEN_UPDATES
 
-    def _steer(self) -> None:
+    def _adjust(self) -> None:
         learning = [x for x in dropout_layers(self.model) if isinstance(x, LearnableDropout)]
         chosen = np.random.default_rng(self._round).choice(self._count, self._size, replace=False)
         x, y = tree.map_structure(operator.itemgetter(chosen), self._rows)
-        nlls = self.model._softened_nlls(x, y, self._round, self.model._steered.aim)
+        nlls = self._nlls(x, y)
         if not (learning and np.isfinite(nlls).all()):
             return
         highest_rate = max(float(layer.rate.mean()) for layer in learning)
         change = log_weight_change(overconfidence(nlls), highest_rate)
-        steered = self.model._steered
-        bounds = np.log([steered.least, steered.most])
-        steered.log_weight.assign(np.clip(float(steered.log_weight) + change, *bounds))
+        settings, log_weight = self._weight.settings, self._weight.log_weight
+        bounds = np.log([settings.min_weight, settings.max_weight])
+        log_weight.assign(np.clip(float(log_weight) + change, *bounds))
+
+    def _nlls(self, x: Any, y: Any) -> np.ndarray:
+        """Returns the rows' NLL at three temperatures around the target."""
+        predictor, target = self.model.predictor, self._weight.settings.target_temperature
+
+        def measure(x: Any, targets: Sequence[Tensor], seed: Tensor) -> Tensor:
+            (sampler,) = predictor.samplers(x)
+            return _summed_nlls(sampler, seed, targets, target)
+
+        specs, targets = predictor.input_specs, tuple(predictor.likelihood.split(y))
+        target_specs = tuple(backend.spec((None, *each.shape[1:]), each.dtype) for each in targets)
+        name = f"entropy control at {target} on {[(y.shape[1:], y.dtype) for y in targets]}"
+        traced = predictor.traced(name, measure, [specs, target_specs, backend.spec((), "int64")])
+        return ops.convert_to_numpy(traced(conform(x, specs), targets, self._round))

@@ -2,23 +2,24 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import keras
 from keras import KerasTensor, ops, tree
 
-from keras_lbd.layers.graph import Graph, Values
-from keras_lbd.layers.noise import Tensor
-from keras_lbd.models.engine.tracing import final_operation
+from keras_lbd.layers.graph import Graph, Step, Values
+from keras_lbd.layers.noise import Pass, Tensor
+from keras_lbd.models.backend import backend
 
-_SQUASHES = {keras.activations.softmax: "softmax", keras.activations.sigmoid: "sigmoid"}
+_FINAL_ACTIVATIONS = {keras.activations.softmax: "softmax", keras.activations.sigmoid: "sigmoid"}
 
 
-class Ending:
+class OutputHead:
     """One output of a network.
 
     Attributes:
         last: The step that makes it.
-        squash: `"softmax"` or `"sigmoid"` if it ends in one, which is then left out.
+        final_activation: `"softmax"` or `"sigmoid"` if it ends in one, which is then left out.
         skips_activation: Whether the last step is run without its activation.
     """
 
@@ -28,36 +29,36 @@ class Ending:
         self.last = self._makers[id(output)]
         is_read = any(x is output for step in graph.steps for x in step.inputs)
         self.skips_activation = _activation(self.last.operation) is not None and not is_read
-        self.squash = self._find_squash()
+        self.final_activation = self._find_final_activation()
 
     def keep_final_activation(self) -> None:
         """Treats a final softmax or sigmoid as part of the network after all."""
-        self.squash, self.skips_activation = None, False
+        self.final_activation, self.skips_activation = None, False
 
     def raw(self, values: Values) -> Tensor:
         """Gives the logits or regression outputs, in float32."""
-        if self.squash is None or self.skips_activation:
+        if self.final_activation is None or self.skips_activation:
             return ops.cast(values[id(self.output)], "float32")
-        if type(self.last.operation).__name__.lower() == self.squash:
+        if type(self.last.operation).__name__.lower() == self.final_activation:
             return ops.cast(values[id(self.last.inputs[0])], "float32")
-        # The logits are out of reach behind or inside other steps, so undo the squash instead.
+        # The logits are out of reach behind or inside other steps, so invert the activation.
         probabilities = ops.cast(values[id(self.output)], "float32")
         logits = ops.log(ops.maximum(probabilities, 1e-30))
-        if self.squash == "sigmoid":
+        if self.final_activation == "sigmoid":
             logits -= ops.log(ops.maximum(1 - probabilities, 1e-7))
         return logits
 
-    def _find_squash(self) -> str | None:
+    def _find_final_activation(self) -> str | None:
         """Looks behind the last steps too, as long as they only reshape or cast."""
         step = self.last
         while _keeps_values(step.operation) and id(step.inputs[0]) in self._makers:
             step = self._makers[id(step.inputs[0])]
         is_wrapper = isinstance(step.operation, keras.layers.TimeDistributed)
         operation = step.operation.layer if is_wrapper else step.operation
-        return _activation(operation) or final_operation(step)
+        return _activation(operation) or _final_operation(step)
 
 
-def endings_of(graph: Graph, network: keras.Layer) -> list[Ending]:
+def output_heads(graph: Graph, network: keras.Layer) -> list[OutputHead]:
     """Names the outputs as Keras does: by their keys in a dict, or else by their layers."""
     count = len(graph.outputs)
     if isinstance(graph.structure, dict):
@@ -66,7 +67,7 @@ def endings_of(graph: Graph, network: keras.Layer) -> list[Ending]:
         names = list(getattr(network, "output_names", ()))
     if len(set(names)) != count:
         names = [f"output_{number}" for number in range(1, count + 1)]
-    return [Ending(graph, x, name) for x, name in zip(graph.outputs, names, strict=True)]
+    return [OutputHead(graph, x, name) for x, name in zip(graph.outputs, names, strict=True)]
 
 
 @contextmanager
@@ -80,10 +81,26 @@ def without_activation(layer: keras.Layer) -> Iterator[None]:
 
 
 def _activation(operation: keras.Operation) -> str | None:
-    return _SQUASHES.get(getattr(operation, "activation", None))
+    return _FINAL_ACTIVATIONS.get(getattr(operation, "activation", None))
 
 
 def _keeps_values(operation: keras.Operation) -> bool:
     if isinstance(operation, keras.layers.Activation):
         return operation.activation is keras.activations.linear
     return type(operation).__name__ in ("Cast", "Flatten", "Identity", "Reshape", "Squeeze")
+
+
+def _final_operation(step: Step) -> str | None:
+    """Returns `"softmax"` or `"sigmoid"` if the step ends in one, however deep inside."""
+    if (name := type(step.operation).__name__.lower()) in ("softmax", "sigmoid"):
+        return name
+    if type(step.operation) is keras.layers.Dense:
+        return None
+
+    def run(*inputs: Any) -> Any:
+        values = {id(symbol): x for symbol, x in zip(step.inputs, inputs, strict=True)}
+        with Pass():
+            step.run(values, training=False)
+        return values[id(tree.flatten(step.outputs)[0])]
+
+    return backend.final_activation(run, step.inputs)

@@ -8,7 +8,7 @@ import keras
 from keras import ops, tree
 
 from keras_lbd.layers.estimators import Estimator
-from keras_lbd.layers.noise import Draw, Pass, Tensor, Training, Twin
+from keras_lbd.layers.noise import AntitheticMode, Draw, Pass, Tensor, Training
 from keras_lbd.models.engine.padding import aligned, apply_mask
 from keras_lbd.models.engine.runner import NetworkRunner
 
@@ -58,7 +58,7 @@ def training_pass(
             # First, and with its updates thrown away: the real pass then starts from the same seed
             # states, so both see the same noise, and only it moves BatchNorm statistics.
             state = [(variable, variable.value) for variable in network.variables]
-            with keras.StatelessScope(state, collect_losses=True) as scope, Twin():
+            with keras.StatelessScope(state, collect_losses=True) as scope, AntitheticMode():
                 twin_outputs = tree.map_structure(ops.stop_gradient, finish())
             baseline += _total(scope.losses)
         outputs, kept = finish.with_kept()

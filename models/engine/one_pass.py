@@ -15,9 +15,10 @@ from keras_lbd.layers.base import BayesianDropout
 from keras_lbd.layers.gates import ColumnGates
 from keras_lbd.layers.graph import Step, Values
 from keras_lbd.layers.noise import Pass, Tensor
+from keras_lbd.models.backend.arithmetic import erf
 from keras_lbd.models.engine.advice import STOCK_DROPOUT
-from keras_lbd.models.engine.heads import Ending, without_activation
-from keras_lbd.models.engine.sampling import ONE_PASS_DRAWS, rectified
+from keras_lbd.models.engine.heads import OutputHead, without_activation
+from keras_lbd.models.engine.sampling import ONE_PASS_DRAWS
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def has_rule(activation: Any) -> bool:
 
 def relu(_: Any, x: Moments) -> Moments:
     """Rectifies. What the positions share passes in proportion to the mean slope."""
-    mean, variance, slope = rectified(x.mean, x.variance)
+    mean, variance, slope = relu_moments(x.mean, x.variance)
     if x.shared is None:
         return Moments(mean, variance)
     shared = x.shared * slope
@@ -211,22 +212,22 @@ _MAX_JOINT_OUTPUTS = ONE_PASS_DRAWS // 2  # more cannot be given uncorrelated po
 _MIN_PIVOT = 1e-5  # of the largest variance; a smaller one is float32's rounding
 
 
-def obstacle(steps: Sequence[Step], endings: Sequence[Ending], may_pad: bool) -> str | None:
+def obstacle(steps: Sequence[Step], heads: Sequence[OutputHead], may_pad: bool) -> str | None:
     """Names the first of the steps that moments cannot pass, if there is one."""
     for step in steps:
         layer = step.operation
         name = f"{layer.name!r} ({type(layer).__name__})"
-        if _rule(step, endings) is None:
+        if _rule(step, heads) is None:
             return name
         if may_pad and isinstance(layer, keras.layers.GlobalAveragePooling1D):
             return f"{name} over padded steps"
-        if not has_rule(activation := _activation(step, endings)):
+        if not has_rule(activation := _activation(step, heads)):
             return f"the {getattr(activation, '__name__', 'own')} activation of {name}"
     return None
 
 
 def output_moments(
-    steps: Sequence[Step], values: Values, endings: Sequence[Ending]
+    steps: Sequence[Step], values: Values, heads: Sequence[OutputHead]
 ) -> list[tuple[Tensor, Tensor]]:
     """Gives each raw output's mean and spread, from the `values` that no mask reaches."""
     carried: dict[int, Moments] = {}
@@ -236,13 +237,13 @@ def output_moments(
 
     with Pass():
         for step in steps:
-            rule, given = _rule(step, endings), (*step.args, *step.kwargs.values())[0]
+            rule, given = _rule(step, heads), (*step.args, *step.kwargs.values())[0]
             assert rule is not None
             result = rule(step.operation, tree.map_structure(of, given))
-            if _activation(step, endings) is keras.activations.relu:
+            if _activation(step, heads) is keras.activations.relu:
                 result = relu(None, result)
             carried[id(step.outputs)] = result
-    outputs = (carried.get(id(x.output)) or Moments(x.raw(values)) for x in endings)
+    outputs = (carried.get(id(x.output)) or Moments(x.raw(values)) for x in heads)
     return [(x.mean, _spread(x)) for x in outputs]
 
 
@@ -265,17 +266,31 @@ def _spread(x: Moments) -> Tensor:
     return ops.concatenate(columns, axis=2)
 
 
-def _rule(step: Step, endings: Sequence[Ending]) -> Rule | None:
-    is_squash = type(step.operation).__name__ in ("Softmax", "Sigmoid")
-    if is_squash and _ends_in_squash(step, endings):
+def _rule(step: Step, heads: Sequence[OutputHead]) -> Rule | None:
+    is_activation = type(step.operation).__name__ in ("Softmax", "Sigmoid")
+    if is_activation and _is_final_activation(step, heads):
         return unchanged
     return rule_for(step.operation)
 
 
-def _activation(step: Step, endings: Sequence[Ending]) -> object:
-    return None if _ends_in_squash(step, endings) else getattr(step.operation, "activation", None)
+def _activation(step: Step, heads: Sequence[OutputHead]) -> object:
+    return (
+        None if _is_final_activation(step, heads) else getattr(step.operation, "activation", None)
+    )
 
 
-def _ends_in_squash(step: Step, endings: Sequence[Ending]) -> bool:
+def _is_final_activation(step: Step, heads: Sequence[OutputHead]) -> bool:
     """A final softmax or sigmoid is the likelihood's to apply."""
-    return any(step is ending.last and ending.squash for ending in endings)
+    return any(step is head.last and head.final_activation for head in heads)
+
+
+def relu_moments(mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the mean and variance of `relu(x)` for a normal `x`, and how likely it is above 0."""
+    std = ops.sqrt(variance + 1e-30)
+    z = ops.clip(mean / std, -6.0, 6.0)
+    above = erf(z * math.sqrt(0.5)) * 0.5 + 0.5
+    density = ops.exp(ops.square(z) * -0.5 - math.log(2 * math.pi) / 2)
+    standard_mean = z * above + density
+    # In standard units, so that no two large numbers cancel.
+    standard_variance = above + standard_mean * (z - standard_mean)
+    return mean * above + std * density, variance * ops.relu(standard_variance), above

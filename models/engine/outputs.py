@@ -7,8 +7,8 @@ import keras
 from keras import metrics, ops
 
 from keras_lbd.layers.noise import Tensor
-from keras_lbd.models.engine.heads import Ending
-from keras_lbd.models.engine.padding import kept_of, with_padding
+from keras_lbd.models.engine.heads import OutputHead
+from keras_lbd.models.engine.padding import padding_mask_of, with_padding
 from keras_lbd.models.engine.runner import NetworkRunner
 from keras_lbd.models.likelihoods.base import BaseLikelihood
 from keras_lbd.models.likelihoods.joint import Joint
@@ -16,40 +16,40 @@ from keras_lbd.models.likelihoods.joint import Joint
 
 def attach_likelihood(runner: NetworkRunner, likelihood: BaseLikelihood) -> None:
     """Puts the runner's outputs in the likelihood's order, and checks that each suits its own."""
-    endings = {ending.name: ending for ending in runner.endings}
+    heads = {head.name: head for head in runner.heads}
     is_named = isinstance(likelihood, Joint) and likelihood.is_named
     # A dict of outputs has no order that a list could follow.
-    is_unordered = len(endings) > 1 and isinstance(runner.graph.structure, dict)
+    is_unordered = len(heads) > 1 and isinstance(runner.graph.structure, dict)
     if isinstance(likelihood, Joint) and not is_named and not is_unordered:
-        likelihood.names = tuple(endings) if len(endings) == len(likelihood.names) else ()
-    given = set(likelihood.names) if isinstance(likelihood, Joint) else set(list(endings)[:1])
-    if given != set(endings):
-        example = dict.fromkeys(endings, "gaussian") if len(endings) > 1 else "gaussian"
+        likelihood.names = tuple(heads) if len(heads) == len(likelihood.names) else ()
+    given = set(likelihood.names) if isinstance(likelihood, Joint) else set(list(heads)[:1])
+    if given != set(heads):
+        example = dict.fromkeys(heads, "gaussian") if len(heads) > 1 else "gaussian"
         raise ValueError(
-            f"The network has the outputs {list(endings)}, and each needs one likelihood, as in "
+            f"The network has the outputs {list(heads)}, and each needs one likelihood, as in "
             f"`likelihood={example!r}`."
         )
     if isinstance(likelihood, Joint):
-        runner.endings = [endings[name] for name in likelihood.names]
-    for ending, part in zip(runner.endings, likelihood.parts(), strict=True):
-        _attach(ending, part)
+        runner.heads = [heads[name] for name in likelihood.names]
+    for head, part in zip(runner.heads, likelihood.parts(), strict=True):
+        _attach(head, part)
 
 
-def _attach(ending: Ending, likelihood: BaseLikelihood) -> None:
-    likelihood.attach(ending.output.shape)
-    if likelihood.squash is None:
-        ending.keep_final_activation()  # a regressor may well squash its prediction
-    elif ending.squash not in (None, likelihood.squash):
+def _attach(head: OutputHead, likelihood: BaseLikelihood) -> None:
+    likelihood.attach(head.output.shape)
+    if likelihood.final_activation is None:
+        head.keep_final_activation()  # a regressor may well bound its prediction
+    elif head.final_activation not in (None, likelihood.final_activation):
         raise ValueError(
-            f"The network's {likelihood.width} output(s) end in a {ending.squash}, which does "
-            f"not suit the {likelihood.kind!r} likelihood. Remove the activation, or use "
+            f"The network's {likelihood.width} output(s) end in a {head.final_activation}, which "
+            f"does not suit the {likelihood.kind!r} likelihood. Remove the activation, or use "
             "'categorical' for one class out of several and 'bernoulli' for yes-or-no outputs."
         )
 
 
-def for_each_output(weights: Any, endings: Sequence[Ending], default: Any = None) -> list[Tensor]:
+def for_each_output(weights: Any, heads: Sequence[OutputHead], default: Any = None) -> list[Tensor]:
     """Lists sample or loss weights by output. They come by name, in order, or once for all."""
-    names = [ending.name for ending in endings]
+    names = [head.name for head in heads]
     if isinstance(weights, Mapping) and set(weights) <= set(names):
         return [weights.get(name, default) for name in names]
     if isinstance(weights, list | tuple) and len(weights) == len(names):
@@ -84,7 +84,7 @@ class OfSecondClass(keras.Metric):
     def update_state(self, y_true: Tensor, y_pred: Tensor, sample_weight: Any = None) -> None:
         is_one_hot = len(y_true.shape) == len(y_pred.shape) and y_true.shape[-1] == 2
         if y_pred.shape[-1] == 2 and not is_one_hot:
-            y_pred = with_padding(y_pred[..., 1:], kept_of(y_pred))
+            y_pred = with_padding(y_pred[..., 1:], padding_mask_of(y_pred))
             y_true = ops.reshape(ops.cast(y_true, y_pred.dtype), ops.shape(y_pred))
         self.metric.update_state(y_true, y_pred, sample_weight=sample_weight)
 
@@ -114,3 +114,22 @@ def for_two_classes(given: Any) -> Any:
     elif not isinstance(metric, _BINARY):
         return given
     return OfSecondClass(metric, given if isinstance(given, str) else metric.name)
+
+
+def adapt_metrics(given: Any, likelihood: BaseLikelihood, runner: NetworkRunner | None) -> Any:
+    """Shows binary metrics one probability, where a categorical output predicts two."""
+    parts = likelihood.parts()
+    if len(parts) == 1:
+        is_categorical = parts[0].kind == "categorical" and not isinstance(given, dict)
+        return for_two_classes(given) if is_categorical else given
+    if not (given and runner):
+        return given
+    kinds = {x.name: part.kind for x, part in zip(runner.heads, parts, strict=True)}
+    if not isinstance(given, dict):
+        if len(given) != len(parts):
+            return given  # Keras says what is wrong
+        given = dict(zip(runner.output_names, given, strict=True))
+    return {
+        name: for_two_classes(own) if kinds.get(name) == "categorical" else own
+        for name, own in given.items()
+    }

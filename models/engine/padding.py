@@ -25,7 +25,7 @@ class _Marker(keras.Layer):
 _READER, _MARKER = _Reader(name="reader", autocast=False), _Marker(name="marker", autocast=False)
 
 
-def kept_of(x: Tensor) -> Tensor | None:
+def padding_mask_of(x: Tensor) -> Tensor | None:
     """Says which positions of `x` are no padding, or gives None if it has no mask."""
     return _READER(x)
 

@@ -13,8 +13,8 @@ from keras_lbd.layers.base import BayesianDropout
 from keras_lbd.layers.graph import Graph, Step, Values, nested_layers
 from keras_lbd.layers.noise import Pass, Tensor
 from keras_lbd.models.engine import one_pass
-from keras_lbd.models.engine.heads import endings_of, without_activation
-from keras_lbd.models.engine.padding import aligned, apply_mask, kept_of
+from keras_lbd.models.engine.heads import output_heads, without_activation
+from keras_lbd.models.engine.padding import aligned, apply_mask, padding_mask_of
 
 _MAX_HIDDEN_LAYERS, _MAX_UNITS = 4, 512
 
@@ -24,12 +24,12 @@ class NetworkRunner:
 
     Attributes:
         graph: The network's steps.
-        endings: Its outputs, in the order in which they are given.
+        heads: Its outputs, in the order in which they are given.
     """
 
     def __init__(self, network: keras.Layer, input_shape: Any) -> None:
         self.graph = Graph(network, input_shape)
-        self.endings = endings_of(self.graph, network)
+        self.heads = output_heads(self.graph, network)
 
     def prepare(
         self, x: Any, training: bool, is_random: Callable[[BayesianDropout], bool], copies: int = 1
@@ -45,19 +45,24 @@ class NetworkRunner:
     def run(self, steps: Sequence[Step], values: Values, training: bool) -> Values:
         """Runs the steps, and adds what they make to `values`."""
         for step in steps:
-            skips = any(step is ending.last and ending.skips_activation for ending in self.endings)
+            skips = any(step is head.last and head.skips_activation for head in self.heads)
             with without_activation(step.operation) if skips else nullcontext():
                 step.run(values, training)
         return values
 
     def raw_outputs(self, values: Values) -> Any:
         """Picks the outputs from the values of a whole pass."""
-        outputs = tuple(ending.raw(values) for ending in self.endings)
-        return outputs if outputs[1:] else outputs[0]
+        outputs = tuple(head.raw(values) for head in self.heads)
+        return outputs if len(outputs) > 1 else outputs[0]
 
-    def kept(self, values: Values) -> list[Tensor | None]:
+    def padding_masks(self, values: Values) -> list[Tensor | None]:
         """Says, for each output with a padding mask, which of its positions count."""
-        return [kept_of(values[id(ending.output)]) for ending in self.endings]
+        return [padding_mask_of(values[id(head.output)]) for head in self.heads]
+
+    @property
+    def output_names(self) -> list[str]:
+        """The outputs' names, in the order in which the network gives them."""
+        return tree.flatten(self.as_the_network_gives([head.name for head in self.heads]))
 
     @property
     def may_pad(self) -> bool:
@@ -65,28 +70,34 @@ class NetworkRunner:
         parts = nested_layers([step.operation for step in self.graph.steps])
         return any(isinstance(x, keras.layers.Masking) or getattr(x, "mask_zero", 0) for x in parts)
 
+    @property
+    def embeds_inputs(self) -> bool:
+        """Whether the network has an embedding, so that its inputs are likely ids."""
+        parts = nested_layers([step.operation for step in self.graph.steps])
+        return any(isinstance(layer, keras.layers.Embedding) for layer in parts)
+
     def one_pass_obstacle(self) -> str | None:
         """Names a layer behind a mask that means and variances cannot pass, if there is one."""
         _, random = self.graph.split(is_sampled)
-        return one_pass.obstacle(random, self.endings, self.may_pad)
+        return one_pass.obstacle(random, self.heads, self.may_pad)
 
     def as_the_network_gives(self, parts: Sequence[Any]) -> Any:
-        """Puts one value for each ending in the structure of the network's own outputs."""
-        by_output = {id(x.output): part for x, part in zip(self.endings, parts, strict=True)}
+        """Puts one value for each head in the structure of the network's own outputs."""
+        by_output = {id(x.output): part for x, part in zip(self.heads, parts, strict=True)}
         packed = tree.map_structure(lambda x: by_output[id(x)], self.graph.structure)
-        return packed if parts[1:] else parts[0]
+        return packed if len(parts) > 1 else parts[0]
 
-    def by_ending(self, structure: Any) -> list[Any]:
+    def by_head(self, structure: Any) -> list[Any]:
         """Undoes `as_the_network_gives`."""
         by_output = dict(zip(map(id, self.graph.outputs), tree.flatten(structure), strict=True))
-        return [by_output[id(ending.output)] for ending in self.endings]
+        return [by_output[id(head.output)] for head in self.heads]
 
-    def _hidden_features(self, values: Values) -> list[Tensor]:
+    def hidden_features(self, values: Values) -> list[Tensor]:
         """Gives the inputs of the last layers with kernels, never counting the first."""
         steps = [step for step in self.graph.steps if hasattr(step.operation, "kernel")]
-        chosen = steps[1:] or [self.endings[0].last]
+        chosen = steps[1:] or [self.heads[0].last]
         read = list(dict.fromkeys(id(step.inputs[0]) for step in chosen))[-_MAX_HIDDEN_LAYERS:]
-        layers = (pooled(values[key], kept_of(values[key])) for key in read)
+        layers = (pooled(values[key], padding_mask_of(values[key])) for key in read)
         return [units[:, :: math.ceil(units.shape[1] / _MAX_UNITS)] for units in layers]
 
 
@@ -113,35 +124,35 @@ class CachedPrefix:
         """Gives the same for several copies of the batch, one after another."""
         if copies == 1:
             return self
-        endings = self.runner.endings
-        read = [x for step in (*self.steps, *(x.last for x in endings)) for x in step.inputs]
-        needed = set(map(id, [*read, *(x.output for x in endings)])) & set(self.values)
+        heads = self.runner.heads
+        read = [x for step in (*self.steps, *(x.last for x in heads)) for x in step.inputs]
+        needed = set(map(id, [*read, *(x.output for x in heads)])) & set(self.values)
         values = {key: _repeated(x, copies) for key, x in self.values.items() if key in needed}
         return replace(self, values=values)
 
     def moments(self) -> list[tuple[Tensor, Tensor]]:
         """Gives each raw output's mean and spread over all masks, in one pass."""
-        return one_pass.output_moments(self.steps, self.values, self.runner.endings)
+        return one_pass.output_moments(self.steps, self.values, self.runner.heads)
 
     def __call__(self) -> Any:
         """Runs the other steps, and gives the raw outputs."""
         return self.runner.raw_outputs(self.finish())
 
     def with_kept(self) -> tuple[Any, list[Tensor | None]]:
-        """Also says which positions of each output are no padding."""
+        """Runs the other steps, and returns the raw outputs and their padding masks."""
         values = self.finish()
-        return self.runner.raw_outputs(values), self.runner.kept(values)
+        return self.runner.raw_outputs(values), self.runner.padding_masks(values)
 
-    def kept(self) -> list[Tensor | None]:
-        """Says only that. A traced function then drops the rest of the pass."""
+    def padding_masks(self) -> list[Tensor | None]:
+        """Returns only the outputs' padding masks. A traced function drops the rest of the pass."""
         with Pass():
             return self.with_kept()[1]
 
     def unmasked(self) -> tuple[Any, list[Tensor]]:
-        """Runs them with no masks, and also gives the last hidden layers' features."""
+        """Runs the other steps without dropout, and returns the outputs and hidden features."""
         with Pass():
             values = self.finish()
-        return self.runner.raw_outputs(values), self.runner._hidden_features(values)
+        return self.runner.raw_outputs(values), self.runner.hidden_features(values)
 
 
 def is_sampled(layer: BayesianDropout) -> bool:

@@ -1,104 +1,111 @@
 """What a model's exports compute, whatever their format."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from keras import ops, tree
 
-from keras_lbd.layers.noise import Tensor
-from keras_lbd.models.engine.sampling import ONE_PASS_DRAWS
-from keras_lbd.models.engine.tracing import ON_TENSORFLOW
+from keras_lbd.layers.base import BayesianDropout
+from keras_lbd.layers.noise import Pass, Sampling, Tensor
+from keras_lbd.models.encoders import Endpoints
+from keras_lbd.models.engine.runner import CachedPrefix
+from keras_lbd.models.engine.sampling import DEFAULT_SAMPLES
 from keras_lbd.models.export.files import SAVED_MODEL, format_of
 from keras_lbd.models.export.portable import write_portable
 from keras_lbd.models.export.saved_model import (
-    DEFAULT_SAMPLES,
-    Endpoints,
     Serving,
     write_saved_model,
 )
 from keras_lbd.models.likelihoods.base import Tensors
+from keras_lbd.models.predictor import Batch, Predictor
 
 # For so few rows of so narrow a network, a loop over the samples would take most of the time.
 _FEW_ROWS, _NARROW = 16, 1024
 
 
-def export_model(model: Any, path: Path, format: str, input_signature: Any, one_pass: bool) -> None:
+def export_model(
+    predictor: Predictor, path: Path, format: str, input_signature: Any, one_pass: bool
+) -> None:
     """Does the work of `Predictor.export`."""
     format = format_of(path, format)
-    if not ON_TENSORFLOW:
-        raise ValueError(
-            "Exporting needs the TensorFlow backend. Call `model.save('model.keras')`, then "
-            "load that file with KERAS_BACKEND=tensorflow and export it there."
-        )
-    if not model.built:
+    if not predictor.model.built:
         raise ValueError("Train the model, or call it once, before exporting it.")
     if one_pass:
-        model._check_one_pass()
+        predictor.check_one_pass()
     serving = Serving(
-        answer=partial(_answer, model),
-        fixed_answer=partial(_fixed_answer, model),
-        finish=partial(_outputs, model),
-        level=model.calibration.level,
-        has_every_level=model.calibration.has_every_level,
-        has_one_pass=not model._one_pass_obstacle(),
+        answer=partial(_answer, predictor),
+        fixed_answer=partial(_fixed_answer, predictor),
+        finish=partial(_outputs, predictor),
+        level=predictor.model.calibration.level,
+        has_every_level=predictor.model.calibration.has_every_level,
+        has_one_pass=not predictor.one_pass_obstacle(),
         prefers_one_pass=one_pass,
-        values_per_sample=model._values_per_sample(),
-        specs=model._input_specs(),
-        others=model._other_endpoints() | _explaining_endpoints(model),
-        background=model._plain.background,
+        values_per_sample=predictor.values_per_sample,
+        specs=predictor.input_specs,
+        others=predictor.endpoints() | _explaining_endpoints(predictor),
+        background=predictor.model.background,
     )
     if format == SAVED_MODEL:
-        write_saved_model(model, serving, input_signature, model._manifest(), path)
+        write_saved_model(predictor.model, serving, input_signature, predictor.manifest(), path)
     else:
-        write_portable(serving, input_signature, model._manifest(), path, format)
+        write_portable(serving, input_signature, predictor.manifest(), path, format)
 
 
-def _answer(model: Any, x: Any, samples: Tensor, seed: Tensor, one_pass: Tensor) -> Tensors:
-    """Holds every way to predict, so that reading and judging the rows are traced only once."""
-    batch, scales = model._batch(x), model.likelihood.scales(model.calibration)
+def _answer(
+    predictor: Predictor, x: Any, samples: Tensor, seed: Tensor, one_pass: Tensor
+) -> Tensors:
+    """Holds every way to predict, so that encoding the rows and novelty are traced only once."""
+    batch, scales = predictor.prepare(x), predictor.likelihood.scales(predictor.model.calibration)
 
     def in_a_loop() -> tuple[Tensors, Any]:
-        return model._summary(batch, samples, seed, scales), scales
+        return predictor.summarise(batch, samples, seed, scales), scales
 
     def sampled() -> tuple[Tensors, Any]:
-        if batch.samplers[0].widest > _NARROW:
+        if batch.samplers[0].prefix.widest > _NARROW:
             return in_a_loop()
         is_usual = ops.equal(samples, DEFAULT_SAMPLES) & ops.equal(seed, 0)
         are_few = ops.shape(tree.flatten(x)[0])[0] <= _FEW_ROWS
-        return ops.cond(is_usual & are_few, partial(_with_constant_masks, model, batch), in_a_loop)
+        return ops.cond(
+            is_usual & are_few, partial(_with_constant_masks, predictor, batch), in_a_loop
+        )
 
-    if model._one_pass_obstacle():  # then it may have layers that mind how rows are batched, too
+    if predictor.one_pass_obstacle():  # then it may have layers that mind how rows are batched, too
         summary = in_a_loop()
     else:
-        summary = ops.cond(one_pass, partial(_in_one_pass, model, batch), sampled)
-    return model._served(batch, *summary) | _encoded(model, x, batch)
+        summary = ops.cond(one_pass, partial(_in_one_pass, predictor, batch), sampled)
+    return predictor.served(batch, *summary) | _encoded(predictor, x, batch)
 
 
-def _encoded(model: Any, x: Any, batch: Any) -> Tensors:
+def _encoded(predictor: Predictor, x: Any, batch: Batch) -> Tensors:
     """Returns the rows' features and the values that were read, if the model can give reasons."""
-    if model._plain.background is None:
+    if predictor.model.background is None:
         return {}
     values = batch.table.values if batch.table else [x]
     values = ops.concatenate([ops.cast(each, "float64") for each in values], axis=1)
     return {"_features": batch.features, "_values": values}
 
 
-def _explaining_endpoints(model: Any) -> Endpoints:
+def _explaining_endpoints(predictor: Predictor) -> Endpoints:
     """Returns `without_dropout`, the members' mean answer for encoded rows, which reasons need."""
-    if (background := model._plain.background) is None:
+    if (background := predictor.model.background) is None:
         return {}
 
     def without_dropout(features: Tensor) -> Tensors:
         members = []
-        for sampler in model._samplers(features):
+        for sampler in predictor.samplers(features):
             outputs = zip(
-                sampler.likelihood.parts(), tree.flatten(sampler.unmasked()[0]), strict=True
+                sampler.likelihood.parts(), tree.flatten(sampler.prefix.unmasked()[0]), strict=True
             )
             means = [
-                ops.cast(part.mean(output / model.calibration.of(index).temperature), "float64")
+                ops.cast(
+                    part.mean(output / predictor.model.calibration.of(index).temperature), "float64"
+                )
                 for index, (part, output) in enumerate(outputs)
             ]
             # An output may have an answer at each position.
@@ -110,22 +117,86 @@ def _explaining_endpoints(model: Any) -> Endpoints:
     return {"without_dropout": (without_dropout, spec)}
 
 
-def _fixed_answer(model: Any, x: Any, one_pass: bool) -> Tensors:
-    batch, summarise = model._batch(x), _in_one_pass if one_pass else _with_constant_masks
-    return model._served(batch, *summarise(model, batch))
+def _fixed_answer(predictor: Predictor, x: Any, one_pass: bool) -> Tensors:
+    batch, summarise = predictor.prepare(x), _in_one_pass if one_pass else _with_constant_masks
+    return predictor.served(batch, *summarise(predictor, batch))
 
 
-def _in_one_pass(model: Any, batch: Any) -> tuple[Tensors, Any]:
-    scales = model.likelihood.scales(model.calibration.suited(one_pass=True))
-    return model._summary(model._in_one_pass(batch, scales), ONE_PASS_DRAWS, 0, scales), scales
+def _in_one_pass(predictor: Predictor, batch: Batch) -> tuple[Tensors, Any]:
+    scales = predictor.likelihood.scales(predictor.model.calibration.for_mode(one_pass=True))
+    return predictor.summarise_one_pass(batch, scales), scales
 
 
-def _with_constant_masks(model: Any, batch: Any) -> tuple[Tensors, Any]:
-    scales = model.likelihood.scales(model.calibration)
-    fixed = [x.with_constant_masks(DEFAULT_SAMPLES, i) for i, x in enumerate(batch.samplers)]
-    return model._summary(replace(batch, samplers=fixed), DEFAULT_SAMPLES, 0, scales), scales
+def _with_constant_masks(predictor: Predictor, batch: Batch) -> tuple[Tensors, Any]:
+    scales = predictor.likelihood.scales(predictor.model.calibration)
+    fixed = []
+    for member, sampler in enumerate(batch.samplers):
+        indices = range(member * DEFAULT_SAMPLES, (member + 1) * DEFAULT_SAMPLES)
+        fixed.append(replace(sampler, drawn=_stack_with_constant_masks(sampler.prefix, indices)))
+    return predictor.summarise(replace(batch, samplers=fixed), DEFAULT_SAMPLES, 0, scales), scales
 
 
-def _outputs(model: Any, summary: Tensors, level: Tensor, one_pass: bool) -> Tensors:
-    outputs = model.likelihood.served(summary, model.calibration.suited(one_pass), level)
+def _outputs(predictor: Predictor, summary: Tensors, level: Tensor, one_pass: bool) -> Tensors:
+    outputs = predictor.likelihood.served(
+        summary, predictor.model.calibration.for_mode(one_pass), level
+    )
     return {name: values for name, values in outputs.items() if not name.startswith("_")}
+
+
+# The default samples as a graph with no loop and nothing random, which any runtime can run.
+
+# For each row. Larger blocks need more memory, and smaller ones make a larger graph.
+_BLOCK_VALUES, _MIN_BLOCK = 2**14, 5
+
+
+class ConstantMasks(Pass):
+    """Runs the networks that seed 0 gives these indices, on as many copies of the batch."""
+
+    def __init__(self, indices: Sequence[int]) -> None:
+        self._indices, self._masks_drawn = list(indices), 0
+
+    def masked(self, layer: BayesianDropout, inputs: Tensor) -> Tensor:
+        if not layer.samples_at_prediction:
+            return inputs
+        shape = [1, *layer.mask_shape(inputs)[1:]]
+        self._masks_drawn += 1
+        with tf.init_scope():  # computed now, and not by the graph
+            noise = _noise(self._indices, self._masks_drawn, shape)
+            masks = np.asarray(layer.mask(noise, layer.keep_probability()))
+        by_network = _by_network(inputs, len(masks)) * ops.cast(masks, inputs.dtype)
+        return ops.reshape(by_network, (-1, *inputs.shape[1:]))
+
+
+def _stack_with_constant_masks(prefix: CachedPrefix, indices: range) -> Any:
+    """Returns the raw outputs of those samples; `(samples, rows, ...)`."""
+    if math.isinf(prefix.widest):
+        raise ValueError(
+            "Masks can be constants only if the inputs have a fixed size. Give the network one, "
+            "or use the SavedModel."
+        )
+    size = max(_BLOCK_VALUES // int(prefix.widest), _MIN_BLOCK)
+    blocks = []
+    for start in range(0, len(indices), size):
+        block = indices[start : start + size]
+        with ConstantMasks(block):
+            outputs = tree.flatten(prefix.copied(len(block))())
+        blocks.append([_by_network(x, len(block)) for x in outputs])
+    stacks = tuple(map(ops.concatenate, map(list, zip(*blocks, strict=True))))
+    return stacks if len(stacks) > 1 else stacks[0]
+
+
+@tf.function(
+    input_signature=[tf.TensorSpec(shape, "int64") for shape in ([None], [], [None])],
+    autograph=False,
+)
+def _noise(indices: Tensor, number: Tensor, shape: Tensor) -> Tensor:
+    """One graph draws for all the networks, since a call for each would slow an export."""
+    return tf.map_fn(
+        lambda index: Sampling(0, index).noise_of(number, shape),
+        indices,
+        fn_output_signature=tf.float32,
+    )
+
+
+def _by_network(x: Tensor, networks: int) -> Tensor:
+    return ops.reshape(x, (networks, -1, *x.shape[1:]))

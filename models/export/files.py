@@ -1,11 +1,14 @@
 """The formats of an export, and how one is put in place only once it is complete."""
 
 import hashlib
+import keyword
+import re
 import shutil
 import signal
 import tempfile
 import threading
-from collections.abc import Iterator
+import unicodedata
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -191,3 +194,21 @@ def _unwinding_on_sigterm() -> Iterator[None]:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if received:
             signal.raise_signal(signal.SIGTERM)
+
+
+def signature_names(columns: Iterable[str]) -> dict[str, str]:
+    """Returns a unique name for each column, valid in a signature: `C6H6(GT)` gives `c6h6_gt`."""
+    names: dict[str, str] = {}
+    taken = {"samples", "seed", "self"}
+    for column in columns:
+        plain = unicodedata.normalize("NFKD", column).encode("ascii", "ignore").decode()
+        stem = re.sub(r"[^a-z0-9]+", "_", plain.lower()).strip("_")
+        if not stem[:1].isalpha() or keyword.iskeyword(stem):
+            stem = f"column_{stem}".rstrip("_")
+        name, number = stem, 1
+        while name in taken:
+            number += 1
+            name = f"{stem}_{number}"
+        taken.add(name)
+        names[column] = name
+    return names

@@ -2,11 +2,8 @@
 
 import errno
 import json
-import keyword
 import os
-import re
-import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +13,9 @@ import tensorflow as tf
 from keras import tree
 
 from keras_lbd.layers.graph import nested_layers
-from keras_lbd.models.export.files import MANIFEST, drafted
+from keras_lbd.models.encoders import Endpoints
+from keras_lbd.models.engine.sampling import DEFAULT_SAMPLES
+from keras_lbd.models.export.files import MANIFEST, drafted, signature_names
 
 _MAX_VALUES = 2**20  # of rows times samples
 _MIN_ROWS = 32  # with fewer, drawing the masks would take most of the time
@@ -48,11 +47,6 @@ def in_chunks(
 
     _, parts = tf.while_loop(lambda index, _: index < count, add, (0, parts), parallel_iterations=1)
     return {name: tf.ensure_shape(each.concat(), shapes[name]) for name, each in parts.items()}
-
-
-DEFAULT_SAMPLES = 50
-
-Endpoints = dict[str, tuple[Callable[..., Any], tf.TensorSpec]]  # functions of one input, by name
 
 
 @dataclass(frozen=True)
@@ -220,21 +214,3 @@ def _as_os_error(error: tf.errors.OpError) -> Exception:
     """TensorFlow gives a failed write's cause only as text."""
     causes = (code for code in errno.errorcode if f"; {os.strerror(code)}" in error.message)
     return OSError(code, os.strerror(code)) if (code := next(causes, None)) else error
-
-
-def signature_names(columns: Iterable[str]) -> dict[str, str]:
-    """A unique name for each column that is valid in a signature: `C6H6(GT)` gives `c6h6_gt`."""
-    names: dict[str, str] = {}
-    taken = {"samples", "seed", "self"}
-    for column in columns:
-        plain = unicodedata.normalize("NFKD", column).encode("ascii", "ignore").decode()
-        stem = re.sub(r"[^a-z0-9]+", "_", plain.lower()).strip("_")
-        if not stem[:1].isalpha() or keyword.iskeyword(stem):
-            stem = f"column_{stem}".rstrip("_")
-        name, number = stem, 1
-        while name in taken:
-            number += 1
-            name = f"{stem}_{number}"
-        taken.add(name)
-        names[column] = name
-    return names

@@ -23,7 +23,9 @@ class BaseLikelihood(keras.layers.Layer):
     """The distribution of the target, given a network's raw outputs."""
 
     kind: str  # the name that users give
-    squash: str | None = None  # the final activation that `mean` applies, so the network need not
+    final_activation: str | None = (
+        None  # the final activation that `mean` applies, so the network need not
+    )
     ignore_label: int | None = None
     keeps_samples = False  # whether `summarise` holds all samples of a batch at once
 
@@ -65,7 +67,7 @@ class BaseLikelihood(keras.layers.Layer):
         return {}
 
     def scales(self, calibration: Calibration) -> Any:
-        """Gives the scales that `summarise` and `humbled` take."""
+        """Gives the scales that `summarise` and `inflate_uncertainty` take."""
         return calibration.scales()
 
     def mean(self, outputs: Tensor) -> Tensor:
@@ -93,9 +95,17 @@ class BaseLikelihood(keras.layers.Layer):
         """Reduces the sampled networks of all members to tensors with one entry for each row."""
         raise NotImplementedError
 
-    def humbled(self, summary: Tensors, excess: Tensor, scales: Any) -> Tensors:
+    def inflate_uncertainty(self, summary: Tensors, excess: Tensor, scales: Any) -> Tensors:
         """Makes the summary less sure, the more a row's distance exceeds the threshold."""
         return summary
+
+    def drift_outputs(
+        self, points: np.ndarray, class_names: Sequence[str]
+    ) -> dict[str, np.ndarray]:
+        """Names what drift tests watch of `(rows, width)` point predictions. Text is a category."""
+        if points.shape[1] == 1:
+            return {"prediction": points[:, 0]}
+        return {f"prediction_{index}": values for index, values in enumerate(points.T)}
 
     def result(self, summary: dict[str, Any], calibration: Calibration) -> Prediction:
         """Turns the summary of all rows into what `predict_distribution` returns."""

@@ -17,7 +17,7 @@ class Bernoulli(ClassLikelihood):
     """An independent sigmoid for each output."""
 
     kind = "bernoulli"
-    squash = "sigmoid"
+    final_activation = "sigmoid"
     has_labels = True
 
     @property

@@ -9,11 +9,13 @@ import numpy as np
 from keras import ops
 
 from keras_lbd.layers.noise import Tensor
-from keras_lbd.models.engine.sampling import Sampler, summed
+from keras_lbd.models.backend import backend
+from keras_lbd.models.engine.sampling import Sampler
 from keras_lbd.models.likelihoods.base import BaseLikelihood, Tensors, inflation_weight
 from keras_lbd.models.posthoc.calibration import Calibration, Scales
 from keras_lbd.models.posthoc.held_out import HeldOut
-from keras_lbd.models.predictions import ClassPrediction, both_answers
+from keras_lbd.models.posthoc.temperature import TemperatureScaling
+from keras_lbd.models.predictions import ClassPrediction, as_fields, both_answers
 
 
 class ClassLikelihood(BaseLikelihood):
@@ -28,17 +30,19 @@ class ClassLikelihood(BaseLikelihood):
     def summarise(
         self, samplers: Sequence[Sampler], scales: Scales, samples: Tensor, seed: Tensor
     ) -> Tensors:
+        scaling = TemperatureScaling(scales.temperature)
+
         def member_sums(member: int) -> tuple[Tensor, Tensor]:
             def one(index: Tensor) -> tuple[Tensor, Tensor]:
                 logits = samplers[member].draw(seed, member * samples + index)
-                probabilities = self.mean(logits / scales.temperature)
+                probabilities = self.mean(scaling.apply(logits))
                 return probabilities, self.entropy(probabilities)
 
             if (drawn := samplers[member].drawn) is not None:
-                each = self.mean(drawn / scales.temperature)
+                each = self.mean(scaling.apply(drawn))
                 return ops.sum(each, axis=0), ops.sum(self.entropy(each), axis=0)
 
-            return summed(one, samples)
+            return backend.sum_map(one, samples)
 
         count = ops.cast(samples, "float32") * len(samplers)
         sums = [member_sums(member) for member in range(len(samplers))]
@@ -47,25 +51,27 @@ class ClassLikelihood(BaseLikelihood):
         information = ops.relu(entropy - mean_entropy)
         return {"mean": mean, "entropy": entropy, "mutual_information": information}
 
-    def humbled(self, summary: Tensors, excess: Tensor, scales: Scales) -> Tensors:
+    def inflate_uncertainty(self, summary: Tensors, excess: Tensor, scales: Scales) -> Tensors:
         """Mixes in networks that are each sure of a random class, which keeps the likeliest."""
         mean, entropy = summary["mean"], summary["entropy"]
-        doubt = ops.reshape(inflation_weight(excess), (-1, *[1] * (len(entropy.shape) - 1)))
-        mean += doubt[..., None] * (self.mean(ops.zeros((self.width,))) - mean)
-        new_entropy = ops.where(doubt > 0, self.entropy(mean), entropy)
+        weight = ops.reshape(inflation_weight(excess), (-1, *[1] * (len(entropy.shape) - 1)))
+        mean += weight[..., None] * (self.mean(ops.zeros((self.width,))) - mean)
+        new_entropy = ops.where(weight > 0, self.entropy(mean), entropy)
         information = summary["mutual_information"]
-        information += new_entropy - entropy + doubt * (entropy - information)
+        information += new_entropy - entropy + weight * (entropy - information)
         return {"mean": mean, "entropy": new_entropy, "mutual_information": ops.relu(information)}
 
     def result(self, summary: dict[str, Any], calibration: Calibration) -> ClassPrediction:
-        return ClassPrediction(**summary, _calibration=calibration, _has_labels=self.has_labels)
+        return ClassPrediction(
+            **as_fields(summary), calibration=calibration, has_labels=self.has_labels
+        )
 
     def served(self, summary: Tensors, calibration: Calibration, level: Tensor) -> Tensors:
         mean = both_answers(summary["mean"]) if self.has_labels else summary["mean"]
         outputs = dict(summary)
         if calibration.set_thresholds:
             unfamiliar = summary.get("unfamiliar")
-            outputs["prediction_set"] = calibration.prediction_sets(mean, unfamiliar, level)
+            outputs["prediction_set"] = calibration.sets.apply(mean, unfamiliar, level)
         if calibration.costs:
             outputs["decision"] = calibration.decisions(mean)
         return outputs
@@ -86,7 +92,7 @@ class Categorical(ClassLikelihood):
         self.ignore_label = ignore_label
 
     @property
-    def squash(self) -> str:  # type: ignore[override]
+    def final_activation(self) -> str:  # type: ignore[override]
         """One output is a sigmoid unit."""
         return "sigmoid" if self.width == 1 else "softmax"
 
@@ -134,6 +140,14 @@ class Categorical(ClassLikelihood):
     def held_out(self, y: np.ndarray, outputs: np.ndarray) -> HeldOut:
         logits = np.asarray(self.logits(outputs))
         return HeldOut.of(self.class_indices(y, logits.ndim - 1), logits)
+
+    def drift_outputs(
+        self, points: np.ndarray, class_names: Sequence[str]
+    ) -> dict[str, np.ndarray]:
+        if not self.has_one_answer:  # the points are averages over an image's or sequence's places
+            return {f"share_{name}": x for name, x in zip(class_names, points.T, strict=True)}
+        likeliest = np.array(class_names, str)[points.argmax(axis=1)]
+        return {"prediction": likeliest, "raw confidence": points.max(axis=1)}
 
     def class_indices(self, y: np.ndarray, rank: int) -> np.ndarray:
         """Gives the targets of a prediction of that rank as indices, however they were given."""

@@ -7,16 +7,14 @@ mean. Methods that take a `Tensor` run inside exports too. Those that take array
 import math
 from dataclasses import dataclass
 
-import keras
 import numpy as np
-import tensorflow as tf
 from keras import ops
 from scipy import special
 
 from keras_lbd.layers.noise import Tensor
+from keras_lbd.models.backend import backend
 from keras_lbd.models.backend.arithmetic import erf
 
-_ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
 _BISECTIONS = 22  # as many as float32 can use
 _LARGEST_LOG_COUNT = 30.0
 _MAX_SKEW = 0.25
@@ -157,7 +155,7 @@ class Counts(Normal):
     def nll(self, y: Tensor, location: Tensor, scale: Tensor) -> Tensor:
         y, size = _precise(y), 1 / ops.square(_precise(scale))
         log_odds = _precise(location) - ops.log(size)
-        orders = _log_gamma(y + size) - _log_gamma(size) - _log_gamma(y + 1)
+        orders = backend.log_gamma(y + size) - backend.log_gamma(size) - backend.log_gamma(y + 1)
         return ops.cast(
             size * ops.softplus(log_odds) + y * ops.softplus(-log_odds) - orders, "float32"
         )
@@ -186,13 +184,12 @@ class Counts(Normal):
 
 def _precise(x: Tensor) -> Tensor:
     """A large count's terms nearly cancel, so they are in float64 where the backend has it."""
-    return ops.cast(x, "float64" if _ON_TENSORFLOW else "float32")
+    return ops.cast(x, backend.widest_float)
 
 
-def _log_gamma(x: Tensor) -> Tensor:
-    """`keras.ops` lacks it."""
-    if _ON_TENSORFLOW:
-        return tf.math.lgamma(x)
-    from jax.scipy.special import gammaln
-
-    return gammaln(x)
+def mixture_nlls(
+    family: Normal, y: np.ndarray, locations: np.ndarray, scales: np.ndarray
+) -> np.ndarray:
+    """Gives each target's `-log` density under an equal mixture, whose components come last."""
+    densities = family.log_density(y[..., None], locations, scales)
+    return np.log(locations.shape[-1]) - special.logsumexp(densities, axis=-1)

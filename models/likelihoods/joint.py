@@ -8,7 +8,7 @@ import keras
 
 from keras_lbd.layers.noise import Tensor
 from keras_lbd.models.engine.sampling import Sampler
-from keras_lbd.models.export.saved_model import signature_names
+from keras_lbd.models.export.files import signature_names
 from keras_lbd.models.likelihoods.base import BaseLikelihood, Tensors
 from keras_lbd.models.posthoc.calibration import Calibration
 
@@ -80,9 +80,11 @@ class Joint(BaseLikelihood):
             summaries.append(part.summarise(of_part, scales[index], samples, seed))
         return {_PARTS: tuple(summaries)}
 
-    def humbled(self, summary: Tensors, excess: Tensor, scales: Any) -> Tensors:
+    def inflate_uncertainty(self, summary: Tensors, excess: Tensor, scales: Any) -> Tensors:
         each = zip(self.parts(), summary[_PARTS], scales, strict=True)
-        return {_PARTS: tuple(part.humbled(own, excess, scale) for part, own, scale in each)}
+        return {
+            _PARTS: tuple(part.inflate_uncertainty(own, excess, scale) for part, own, scale in each)
+        }
 
     def result(self, summary: dict[str, Any], calibration: Calibration) -> Any:
         each = enumerate(zip(self.parts(), summary[_PARTS], strict=True))

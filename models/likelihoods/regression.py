@@ -16,7 +16,8 @@ from keras_lbd.models.likelihoods.distributions import Counts, Normal, Student
 from keras_lbd.models.likelihoods.target_scale import TargetScale
 from keras_lbd.models.posthoc.calibration import Calibration, Scales
 from keras_lbd.models.posthoc.held_out import HeldOut
-from keras_lbd.models.predictions import Mixture, Prediction, RegressionPrediction
+from keras_lbd.models.posthoc.temperature import VarianceScaling, stretch
+from keras_lbd.models.predictions import Mixture, Prediction, RegressionPrediction, as_fields
 
 _MAX_LOG_SPREAD = 2.0  # a factor of 7, past which the spread of a log target means nothing
 _COMPONENTS = ("_locations", "_scales")
@@ -51,7 +52,7 @@ class NumberLikelihood(BaseLikelihood):
 
     def softened_nll(self, y: Tensor, outputs: Tensor, softness: Tensor) -> Tensor:
         locations, scales = self.parameters(outputs)
-        samples = zip(ops.unstack(_stretch(locations, softness)), ops.unstack(scales), strict=True)
+        samples = zip(ops.unstack(stretch(locations, softness)), ops.unstack(scales), strict=True)
         return ops.stack([self._nll(y, location, softness * scale) for location, scale in samples])
 
     def _nll(self, y: Tensor, location: Tensor, scale: Tensor) -> Tensor:
@@ -70,13 +71,12 @@ class NumberLikelihood(BaseLikelihood):
     def summarise(
         self, samplers: Sequence[Sampler], scales: Scales, samples: Tensor, seed: Tensor
     ) -> Tensors:
-        all_locations, all_noise = [], []
-        for member, sampler in enumerate(samplers):
-            locations, noise = sampler.likelihood.parameters(sampler.stack(samples, seed, member))
-            all_locations.append(_stretch(locations, scales.spread))
-            all_noise.append(noise * scales.noise)
-        locations = _stretch(ops.concatenate(all_locations), scales.overall)
-        noise = ops.concatenate(all_noise) * scales.overall
+        members = [
+            sampler.likelihood.parameters(sampler.stack(samples, seed, member))
+            for member, sampler in enumerate(samplers)
+        ]
+        scaling = VarianceScaling(scales.spread, scales.noise, scales.overall)
+        locations, noise = scaling.apply(members)
         if locations.shape[-1] == 1:  # a single target loses its axis
             locations, noise = locations[..., 0], noise[..., 0]
         by_row = {
@@ -85,7 +85,7 @@ class NumberLikelihood(BaseLikelihood):
         }
         return Mixture(locations, noise, self.target, self.family).moments() | by_row
 
-    def humbled(self, summary: Tensors, excess: Tensor, scales: Scales) -> Tensors:
+    def inflate_uncertainty(self, summary: Tensors, excess: Tensor, scales: Scales) -> Tensors:
         """Widens each component, until far rows' intervals take in the training targets too."""
         mixture = self._mixture(summary)
         excess = ops.reshape(excess, (-1, *[1] * (len(mixture.scales.shape) - 2)))
@@ -107,7 +107,7 @@ class NumberLikelihood(BaseLikelihood):
 
     def result(self, summary: dict[str, Any], calibration: Calibration) -> Prediction:
         return RegressionPrediction(
-            **summary, _target=self.target, _calibration=calibration, _family=self.family
+            **as_fields(summary), target=self.target, calibration=calibration, family=self.family
         )
 
     def served(self, summary: Tensors, calibration: Calibration, level: Tensor) -> Tensors:
@@ -117,11 +117,6 @@ class NumberLikelihood(BaseLikelihood):
     def _mixture(self, summary: Tensors) -> Mixture:
         locations, scales = (ops.moveaxis(summary[name], -1, 0) for name in _COMPONENTS)
         return Mixture(locations, scales, self.target, self.family)
-
-
-def _stretch(locations: Tensor, factor: Tensor) -> Tensor:
-    centre = ops.mean(locations, axis=0)
-    return centre + (locations - centre) * factor
 
 
 @keras.saving.register_keras_serializable("keras_lbd")

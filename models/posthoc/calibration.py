@@ -1,18 +1,20 @@
-"""Corrections to a model's predictive distribution, fitted on held-out rows."""
+"""A model's calibration: its temperature or scales, and its conformal scores, as it stores them."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from numbers import Real
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from keras import ops
+from scipy.special import softmax
 
 from keras_lbd.layers.noise import Tensor
+from keras_lbd.models.posthoc.conformal import LEVEL_STEPS, ConformalIntervals, ConformalSets
+from keras_lbd.models.posthoc.held_out import HeldOut
+from keras_lbd.models.posthoc.temperature import TemperatureScaling, VarianceScaling
 
-LEVEL_STEPS = 1000
-ROUNDING = 1e-5  # so that a row that ties with a threshold stays in, whatever float32 does
+_WIDENING_BOUNDS = (0.5, 5.0)
 
 
 class Scales(NamedTuple):
@@ -29,21 +31,16 @@ class Scales(NamedTuple):
 
 @dataclass(frozen=True)
 class Calibration:
-    """The defaults change nothing.
+    """All that calibration has fitted for a model. The defaults change nothing.
+
+    Files store these fields, so they stay flat. `scales`, `sets` and `intervals` apply them.
 
     Attributes:
-        temperature: Divides the logits of every sampled network.
-        spread_scale: Stretches the sampled means about their average.
-        noise_scale: Multiplies the noise.
-        overall_scale: Then stretches the whole distribution, the members' disagreement too.
+        temperature: As in `TemperatureScaling`.
+        spread_scale, noise_scale, overall_scale: As in `VarianceScaling`.
         level: The coverage of the exported intervals, and of the prediction sets.
-        half_widths: Conformal half-widths in predictive standard deviations, for the levels
-            0.001, 0.002, ... up to the highest that the held-out rows can vouch for.
-        set_thresholds: For each class, the least probability that puts it in a set at `level`.
-        signed_scores: The held-out rows' errors in those deviations, rising, for quantiles.
-        set_scores: The probabilities of their classes, falling, for sets at other levels. There
-            is one list, or one for each class.
-        holds_likeliest: Whether every set has the likeliest class.
+        half_widths, signed_scores: As in `ConformalIntervals`.
+        set_thresholds, set_scores, holds_likeliest: As in `ConformalSets`.
         costs: What it costs to miss each class, if the model makes decisions.
         target_mean, target_std: Of the held-out targets, on the scale that the network models.
         parts: For a model with several outputs, the calibration of each.
@@ -69,6 +66,34 @@ class Calibration:
     widening: float = 1.0
 
     @classmethod
+    def fit(
+        cls,
+        for_scales: HeldOut,
+        for_conformal: HeldOut,
+        level: float,
+        members: int = 1,
+        per_class: bool = False,
+        holds_likeliest: bool = True,
+    ) -> Self:
+        """Fits one output's temperature or scales, and then its conformal scores."""
+        held = for_conformal.each_row_once()
+        if held.noise is None:
+            temperature = TemperatureScaling.fit(for_scales, members)
+            probabilities = temperature.probabilities(held)
+            sets = ConformalSets.fit(held, probabilities, level, per_class, holds_likeliest)
+            return cls(temperature.temperature, **vars(sets))
+        scaling = VarianceScaling.fit(for_scales, members)
+        return cls(
+            spread_scale=scaling.spread,
+            noise_scale=scaling.noise,
+            overall_scale=scaling.overall,
+            level=level,
+            target_mean=float(held.y.mean()),
+            target_std=float(held.y.std()) or 1.0,
+            **vars(ConformalIntervals.fit(held, *scaling.moments(held), level)),
+        )
+
+    @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
         """Reads what `dataclasses.asdict` gave."""
         parts: Any = tuple(map(cls.from_json, stored.get("parts", ())))
@@ -78,7 +103,7 @@ class Calibration:
     @classmethod
     def joined(cls, parts: Sequence["Calibration"]) -> "Calibration":
         """Makes a model's calibration from those of its outputs."""
-        if not parts[1:]:
+        if len(parts) == 1:
             return parts[0]
         of_one_pass = [part.one_pass for part in parts if part.one_pass]
         one_pass = cls.joined(of_one_pass) if of_one_pass else None
@@ -86,12 +111,28 @@ class Calibration:
         return cls(level=parts[0].level, parts=own, one_pass=one_pass)
 
     def of(self, output: int) -> "Calibration":
-        """Gives the calibration of one of the model's outputs."""
+        """Returns the calibration of one of the model's outputs."""
         return self.parts[output] if self.parts else self
 
-    def suited(self, one_pass: bool) -> "Calibration":
-        """Gives the calibration for that way of predicting, or else the one that there is."""
+    def for_mode(self, one_pass: bool) -> "Calibration":
+        """Returns the calibration for that way of predicting, or else the one that there is."""
         return self.one_pass if one_pass and self.one_pass else self
+
+    @property
+    def sets(self) -> ConformalSets:
+        """The prediction sets of a classifier."""
+        return ConformalSets(self.level, self.set_scores, self.set_thresholds, self.holds_likeliest)
+
+    @property
+    def intervals(self) -> ConformalIntervals:
+        """The intervals and quantiles of a regressor."""
+        return ConformalIntervals(self.half_widths, self.signed_scores)
+
+    def nll(self, held: HeldOut) -> float:
+        """Returns the mean NLL of held-out rows, each under the one member that held it out."""
+        if held.noise is None:
+            return TemperatureScaling(self.temperature).nll(held)
+        return VarianceScaling(self.spread_scale, self.noise_scale).nll(held)
 
     @property
     def has_every_level(self) -> bool:
@@ -117,81 +158,43 @@ class Calibration:
         return math.ceil(round(highest / (1 - highest), 6))
 
     def scales(self) -> Scales:
-        """The scales, in float32."""
+        """Returns the scales in float32."""
         scales = self.temperature, self.spread_scale, self.noise_scale, self.overall_scale
         return Scales(*map(np.float32, (*scales, self.target_mean, self.target_std, self.widening)))
 
-    def half_width(self, level: float) -> float:
-        """Gives the conformal half-width for at least `level`."""
-        index = math.ceil(round(level * LEVEL_STEPS, 6)) - 1
-        return self.half_widths[index] if index < len(self.half_widths) else math.inf
-
-    def signed_score(self, probability: float) -> float:
-        """Gives the score that a new row's stays below with that probability."""
-        if not self.signed_scores:  # a model of format 1 knows only the errors' sizes
-            level = abs(2 * probability - 1)
-            return math.copysign(self.half_width(level), probability - 0.5) if level else 0.0
-        if probability < 0.5:
-            return order_statistic(self.signed_scores[::-1], 1 - probability, -math.inf)
-        return order_statistic(self.signed_scores, probability, math.inf)
-
-    def thresholds(self, level: float) -> tuple[float, ...]:
-        """Gives the least probability that puts a class in a set: one for all, or for each."""
-        if self.set_scores:
-            return tuple(order_statistic(x, level, 0.0) * (1 - ROUNDING) for x in self.set_scores)
-        if level != self.level:
-            raise ValueError(
-                f"This model keeps prediction sets only for the level {self.level:g}. Train or "
-                "calibrate it again, and it will keep them for every level."
-            )
-        return self.set_thresholds
-
-    def prediction_sets(
-        self, probabilities: Tensor, unfamiliar: Tensor | None = None, level: Tensor | None = None
-    ) -> Tensor:
-        """Says whether each class, along the last axis, is in the conformal set.
-
-        An unfamiliar row's set also takes all classes but those too unlikely to add up to
-        `1 - level`. Its flatter probabilities would otherwise empty it.
-        """
-        level = self.level if level is None else level
-        sets = probabilities >= look_up(self.thresholds, level)
-        if self.holds_likeliest:
-            sets |= probabilities >= ops.max(probabilities, axis=-1, keepdims=True)
-        if unfamiliar is None:
-            return sets
-        is_possible = probabilities >= (1 - level) / probabilities.shape[-1]
-        return sets | (is_possible & ops.reshape(unfamiliar, (-1, *[1] * (len(sets.shape) - 1))))
-
     def decisions(self, probabilities: Tensor) -> Tensor:
-        """Gives the class whose expected cost is least: the one that would cost most to miss."""
+        """Returns the class whose expected cost is least: the one that would cost most to miss."""
         return argmax(probabilities * np.array(self.costs, "float32"))
 
     def unscaled(self) -> "Calibration":
-        """Gives a calibration that corrects nothing, at the same level."""
+        """Returns a calibration that corrects nothing, at the same level."""
         return Calibration(level=self.level)
 
 
 def argmax(values: Tensor) -> Tensor:
-    """Is `argmax` over the last axis. Keras's own has operations that ONNX and LiteRT lack."""
+    """Returns `argmax` over the last axis. Keras's own has operations that ONNX and LiteRT lack."""
     return ops.top_k(values, 1)[1][..., 0]
 
 
-def conformal_rank(rows: int, level: float) -> int:
-    """The rank, from 1, of the score that a new row's stays within with probability `level`."""
-    return math.ceil(round((rows + 1) * level, 9))
+def fit_both_modes(
+    fit: Callable[[HeldOut], Calibration], sampled: HeldOut, in_one_pass: HeldOut | None
+) -> Calibration:
+    """Calibrates the sampled outputs, and those of one pass, widened to disagree as much."""
+    calibration = fit(sampled)
+    if in_one_pass is None:
+        return calibration
+    ours, theirs = (_disagreement(each) + 1e-12 for each in (in_one_pass, sampled))
+    widening = float(np.clip(math.sqrt(theirs / ours), *_WIDENING_BOUNDS))
+    centre = in_one_pass.outputs.mean(axis=1, keepdims=True)
+    widened = replace(in_one_pass, outputs=centre + widening * (in_one_pass.outputs - centre))
+    return replace(calibration, one_pass=replace(fit(widened), widening=widening))
 
 
-def order_statistic(scores: Sequence[float], level: float, beyond: float) -> float:
-    """Gives the sorted score of that rank, or `beyond` if they are too few to vouch for it."""
-    rank = conformal_rank(len(scores), level)
-    return scores[rank - 1] if rank <= len(scores) else beyond
-
-
-def look_up(function: Callable[[float], Any], level: Tensor) -> Tensor:
-    """Calls a function of the level. In an export the level is a tensor, so it reads a table."""
-    if isinstance(level, Real):
-        return np.array(function(float(level)), "float32")
-    table = np.array([function(step / LEVEL_STEPS) for step in range(1, LEVEL_STEPS)], "float32")
-    step = ops.cast(ops.ceil(level * LEVEL_STEPS - 1e-3), "int32")
-    return ops.take(table, ops.maximum(step, 1) - 1, axis=0)
+def _disagreement(held: HeldOut) -> float:
+    """Returns the locations' variance, or for classes about twice the mutual information."""
+    outputs = held.thinned().outputs
+    if held.noise is not None:
+        return float(outputs.var(axis=1).mean())
+    weights = softmax(outputs.mean(axis=1), axis=-1)
+    relative = outputs - (outputs * weights[:, None]).sum(axis=-1, keepdims=True)
+    return float((weights * relative.var(axis=1)).sum(axis=-1).mean())

@@ -1,5 +1,6 @@
-"""What sampled networks say of rows that they were not trained on."""
+"""The outputs of sampled networks on rows that they were not trained on."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -8,11 +9,12 @@ import numpy as np
 from keras_lbd.models.likelihoods.distributions import Normal
 
 _ARRAYS = ("rows", "y", "outputs", "noise", "weights")
+_MAX_FITTING_ROWS = 10_000
 
 
 @dataclass(frozen=True)
 class HeldOut:
-    """One output's answers. A row appears once for each member that was asked.
+    """One output's held-out rows. A row appears once for each member that held it out.
 
     Attributes:
         rows: A number that tells each row from the others.
@@ -33,14 +35,20 @@ class HeldOut:
     floor: float | None = None
 
     def __getitem__(self, index: np.ndarray | slice) -> "HeldOut":
-        return replace(self, **{name: array[index] for name, array in self._arrays().items()})  # type: ignore[arg-type]
+        arrays = {name: getattr(self, name) for name in _ARRAYS}
+        taken = {name: array[index] for name, array in arrays.items() if array is not None}
+        return replace(self, **taken)
+
+    def thinned(self) -> "HeldOut":
+        """Returns evenly spaced rows, few enough to fit two or three numbers quickly."""
+        return self[:: math.ceil(len(self.y) / _MAX_FITTING_ROWS)]
 
     def each_row_once(self) -> "HeldOut":
-        """With the first answer given for each row."""
+        """Returns the first appearance of each row."""
         return self[np.unique(self.rows, return_index=True)[1]]
 
     def pairs(self) -> tuple["HeldOut", "HeldOut"]:
-        """Gives the two answers for each row that two members held out."""
+        """Returns both appearances of each row that two members held out."""
         order = np.argsort(self.rows, kind="stable")
         pairs = np.flatnonzero(np.diff(self.rows[order]) == 0)
         return self[order[pairs]], self[order[pairs + 1]]
@@ -65,10 +73,7 @@ class HeldOut:
 
     @classmethod
     def join(cls, parts: Sequence["HeldOut"]) -> "HeldOut":
-        """All parts' rows, in order."""
-        names = parts[0]._arrays()
+        """Returns all parts' rows, in order."""
+        names = [name for name in _ARRAYS if getattr(parts[0], name) is not None]
         joined = {name: np.concatenate([getattr(part, name) for part in parts]) for name in names}
         return replace(parts[0], **joined)  # type: ignore[arg-type]
-
-    def _arrays(self) -> dict[str, np.ndarray]:
-        return {name: array for name in _ARRAYS if (array := getattr(self, name)) is not None}

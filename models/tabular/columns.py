@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_lbd.models.backend.arithmetic import asinh
+from keras_lbd.models.backend.tensorflow import asinh
 from keras_lbd.models.tabular import parsing
 from keras_lbd.models.tabular.parsing import SPELLINGS, Parsed
 from keras_lbd.models.tabular.vocabulary import MISSING, UNSEEN, Vocabulary

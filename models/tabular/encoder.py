@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_lbd.models.export.saved_model import Endpoints
+from keras_lbd.models.encoders import Endpoints
 from keras_lbd.models.tabular.columns import NUMBER, ColumnEncoder, ColumnEncoding, FitOptions
 
 

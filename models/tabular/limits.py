@@ -12,20 +12,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from keras_lbd.models.posthoc.limits import fit_ranges
 from keras_lbd.models.tabular import parsing
 from keras_lbd.models.tabular.encoder import TableEncoder, TableValues
 from keras_lbd.models.tabular.vocabulary import MISSING, UNSEEN, gap_code
 
 _UNSEEN_DISTANCE = 1.4  # the distance of one unseen category or unexpected gap
 
-_MIN_MARGIN, _MAX_MARGIN = 0.25, 2.0  # beyond a column's range, as a share of that range
-_TYPO_MARGIN = 5.0  # a lone value this far out does not widen the range
-_FLOOR_SHARE = 0.25  # of a positive column's least value, which a change of units goes under
 _MIN_YEARS = 20  # before or after its training rows, for a date or a year to be far
 _MAX_NEW_SHARE = 0.05
 _RANGE_PART, _CATEGORY_PART = 0.25, 0.5  # of the rows that may be flagged
 
-Ranges = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 
 _MAX_NAMED, _MAX_RAREST = 8, 3
 _MAX_CHARACTERS = 60
@@ -115,7 +112,7 @@ def fit_limits(
     is_timeline = np.array([column.name in timelines for column in encoder.measured], bool)
     year = np.array([column.encoder.year for column in encoder.measured])
     time_margins = is_timeline * _MIN_YEARS * year
-    ranges, is_far = _fit_ranges(numbers, groups, share * _RANGE_PART, time_margins)
+    ranges, is_far = fit_ranges(numbers, groups, share * _RANGE_PART, time_margins)
 
     gap_codes = np.array([gap_code(column) for column in encoder.coded], "int32")
     is_new = _new_levels(codes, groups) & (codes != gap_codes)
@@ -143,6 +140,36 @@ def fit_limits(
     cell_features = np.reshape(values.cell_features, (len(numbers), -1))
     as_new = TableValues(numbers, np.where(is_new, UNSEEN, codes), cell_features)
     return FittedLimits(limits, surprising, changing, as_new)
+
+
+def explain_unfamiliar(
+    limits: ColumnLimits,
+    table: Any,
+    of_cells: tf.Tensor,
+    unfamiliar: tf.Tensor,
+    counted: np.ndarray,
+    feature_errors: tf.Tensor | None,
+) -> dict[str, tf.Tensor]:
+    """Returns the outputs that say which cells make each row unfamiliar.
+
+    Args:
+        table: The batch's `encoder`, `cells` and `values`.
+        of_cells: What `limits.distances` gave.
+        counted: For each feature, whether it counts towards novelty; empty if all do.
+        feature_errors: For a VAE, each feature's reconstruction error. That picks the columns to
+            name where no cell breaks a limit; other models name the rarest cells.
+    """
+    encoder, values, owners = table.encoder, table.values, table.encoder.owners()
+    if feature_errors is None:
+        scores = rarities(encoder, limits, values)
+    else:
+        errors = tf.transpose(feature_errors)
+        scores = tf.transpose(tf.math.unsorted_segment_sum(errors, owners, owners.max() + 1))
+    if counted.size:
+        scores = tf.where(np.bincount(owners, counted) > 0, scores, -1.0)
+    blamed = blamed_cells(of_cells, scores, unfamiliar)
+    because = in_words(encoder, limits, table.cells, values, of_cells, blamed)
+    return {"unfamiliar_because": because, "_blamed": blamed}
 
 
 def find_gaps(values: TableValues, gap_codes: np.ndarray) -> tf.Tensor:
@@ -196,51 +223,6 @@ def in_words(
     text += tf.where(others > 0, "; and " + tf.strings.as_string(others) + " more", "")
     is_within_limits = (ranks[:, 0] >= 0) & (ranks[:, 0] <= 1)
     return tf.where(is_within_limits, "an unusual row, above all: " + text, text)
-
-
-def _fit_ranges(
-    numbers: np.ndarray, groups: np.ndarray, share: float, time_margins: np.ndarray
-) -> tuple[Ranges, np.ndarray]:
-    """Returns `low`, `high`, `floor` and `ceiling`, and which rows are far from the others."""
-    low, high, has_floor = np.zeros((3, numbers.shape[1]))
-    overshoot = np.zeros(len(numbers))
-    for index, column in enumerate(numbers.T):
-        if np.isnan(column).all():
-            continue
-        usual = _without_outliers(column)
-        low[index], high[index] = usual[0], usual[-1]
-        # Unless the least value is far from 0 beside the next, values near 0 are to be expected.
-        has_floor[index] = len(usual) > 1 and usual[0] > 10 * (usual[1] - usual[0])
-        if not time_margins[index]:
-            overshoot = np.fmax(overshoot, _overshoot(column, groups, usual))
-    margin = np.clip(np.quantile(overshoot, 1 - share, method="higher"), _MIN_MARGIN, _MAX_MARGIN)
-    width = np.where(high > low, high - low, np.maximum(np.abs(high), 1))
-    is_timeline = time_margins > 0
-    room = np.where(is_timeline, np.maximum(10 * width, time_margins), margin * width)
-    floor = np.maximum(low - room, np.where(has_floor > is_timeline, low * _FLOOR_SHARE, -np.inf))
-    return (low, high, floor, high + room), overshoot > margin
-
-
-def _without_outliers(column: np.ndarray) -> np.ndarray:
-    """Returns the distinct values in order, without the few that are far from all the rest."""
-    present = column[~np.isnan(column)]
-    low = np.quantile(present, 0.001, method="higher")
-    high = np.quantile(present, 0.999, method="lower")
-    room = _TYPO_MARGIN * (high - low) if high > low else np.inf
-    return np.unique(present[(present >= low - room) & (present <= high + room)])
-
-
-def _overshoot(column: np.ndarray, groups: np.ndarray, usual: np.ndarray) -> np.ndarray:
-    """Returns how far each row lies outside the range of the other groups, as a share of it."""
-    is_usual = (column >= usual[0]) & (column <= usual[-1])
-    overshoot = np.where(is_usual | np.isnan(column), 0.0, np.inf)
-    for extreme in (usual[0], usual[-1]):
-        own = groups == groups[np.argmax(column == extreme)]
-        if len(others := column[is_usual & ~own]):
-            beyond = np.maximum(column[own] - others.max(), others.min() - column[own])
-            width = np.ptp(others) or max(abs(others[0]), 1)
-            overshoot[own] = np.fmax(overshoot[own], beyond / width)
-    return overshoot
 
 
 def _new_levels(codes: np.ndarray, groups: np.ndarray) -> np.ndarray:

@@ -17,10 +17,11 @@ from keras_lbd.layers.kl import graph_kl
 from keras_lbd.layers.noise import Tensor, uniform
 from keras_lbd.models.arguments import require
 from keras_lbd.models.bayesian import BayesianModel
-from keras_lbd.models.engine import fit_data
+from keras_lbd.models.engine import data
 from keras_lbd.models.engine.entropy_control import AUTO
 from keras_lbd.models.engine.objective import Forward
 from keras_lbd.models.likelihoods.base import BaseLikelihood
+from keras_lbd.models.predictor import Predictor
 from keras_lbd.models.zoo.blocks import Activation, dense
 
 _LOG_STD_BOUND = 8.0
@@ -50,6 +51,13 @@ class Posterior:
         """The mixture's mean and standard deviation."""
         variance = ops.var(self.means, axis=0) + ops.mean(ops.exp(2 * self.log_stds), axis=0)
         return ops.mean(self.means, axis=0), ops.sqrt(variance)
+
+
+class AutoencoderPredictor(Predictor):
+    """What the predictors of the VAE and the recommender share."""
+
+    def one_pass_obstacle(self) -> str | None:
+        return "an autoencoder's latent units"
 
 
 class Autoencoder(BayesianModel):
@@ -97,8 +105,8 @@ class Autoencoder(BayesianModel):
         require("warm_up_steps", warm_up_steps, warm_up_steps >= 0, "at least 0")
         super().__init__(network, likelihood, prior_std=prior_std, **kwargs)
         self.decoder = decoder
-        self._is_mixture = any(layer.samples_at_prediction for layer in dropout_layers(network))
-        self.masks = self._masks_per_row = int(masks) if self._is_mixture else 1
+        self.is_mixture = any(layer.samples_at_prediction for layer in dropout_layers(network))
+        self.masks = self._masks_per_row = int(masks) if self.is_mixture else 1
         self.importance_weighted = bool(importance_weighted)
         self.beta, self.warm_up_steps = float(beta), int(warm_up_steps)
         self._training_state = _TrainingState()
@@ -119,7 +127,9 @@ class Autoencoder(BayesianModel):
             kwargs["validation_data"] = kwargs["validation_data"], None
         return super().fit(x, y, *args, **kwargs)
 
-    def calibrate(self, x: Any, y: Any = None, level: float = 0.9) -> None:
+    def calibrate(
+        self, x: Any, y: Any = None, level: float = 0.9, *, per_class: bool = False
+    ) -> None:
         """Refuses, since there is no target to calibrate on."""
         raise ValueError(
             "`calibrate` is for classifiers and regressors. For a VAE with a novelty threshold, "
@@ -139,17 +149,14 @@ class Autoencoder(BayesianModel):
 
     def _build_likelihood(self) -> None:
         if not self.decoder.built:
-            self.decoder.build((None, self._runner.graph.outputs[0].shape[-1] // 2))
+            self.decoder.build((None, self.runner.graph.outputs[0].shape[-1] // 2))
         self._decoder_graph = Graph(self.decoder)
         if not self.likelihood.built:
             self.likelihood.build(self.decoder.output_shape)
 
-    def _one_pass_obstacle(self) -> str | None:
-        return "an autoencoder's latent units"
-
     def _check_arrays(self, x: Any, y: Any, kept: Sequence[Any]) -> None:
         values = x.tocsr().data if issparse(x) else np.asarray(x)
-        fit_data.check_finite("x", values)
+        data.check_finite("x", values)
         self.likelihood.check_targets(values)
 
     def _forward(self, x: Any, training: bool) -> Forward:
@@ -157,7 +164,7 @@ class Autoencoder(BayesianModel):
         return super()._forward(x, training)
 
     def _prediction(self, forward: Forward) -> Tensor:
-        return self._expected_rows(self._posterior(forward).means[0])
+        return self.expected_rows(self._posterior(forward).means[0])
 
     def _nll_of(self, y: Any, forward: Forward, training: bool) -> Callable[[Tensor], Tensor]:
         x = ops.reshape(forward.inputs, (1, -1, self.likelihood.width))
@@ -171,7 +178,7 @@ class Autoencoder(BayesianModel):
             log_ratios = posterior.log_ratio(z)
             if outputs is forward.outputs:
                 self._training_state.latent_kl.update_state(ops.mean(log_ratios, axis=0))
-            each = self.likelihood.nll(x, self._decode(z)) + beta * log_ratios
+            each = self.likelihood.nll(x, self.decoder_outputs(z)) + beta * log_ratios
             if self.importance_weighted:
                 return math.log(forward.copies) - ops.logsumexp(-each, axis=0)
             return ops.mean(each, axis=0)
@@ -180,23 +187,23 @@ class Autoencoder(BayesianModel):
 
     def _kl(self) -> Tensor:
         of_masks = float(self.entropy_weight) * (self.num_examples or 1)
-        encoder = graph_kl(self._runner.graph, self.prior_std, of_masks)
+        encoder = graph_kl(self.runner.graph, self.prior_std, of_masks)
         return encoder + graph_kl(self._decoder_graph, self.prior_std, 0.0)
 
     def _posterior(self, forward: Forward, outputs: Tensor | None = None) -> Posterior:
         outputs = forward.outputs if outputs is None else outputs
         return Posterior.of(ops.reshape(outputs, (forward.copies, -1, outputs.shape[-1])))
 
-    def _decode(self, z: Tensor) -> Tensor:
+    def decoder_outputs(self, z: Tensor) -> Tensor:
         """The decoder's outputs for `(rows, latent units)`, or for several draws of them."""
         outputs = ops.cast(self.decoder(ops.reshape(z, (-1, z.shape[-1]))), "float32")
         return ops.reshape(outputs, (*ops.shape(z)[:-1], self.likelihood.width))
 
-    def _expected_rows(self, z: Tensor) -> Tensor:
-        return self._shaped(self.likelihood.mean(self._decode(z)))
+    def expected_rows(self, z: Tensor) -> Tensor:
+        return self.in_input_shape(self.likelihood.mean(self.decoder_outputs(z)))
 
-    def _shaped(self, rows: Tensor) -> Tensor:
-        return ops.reshape(rows, (-1, *self._runner.graph.inputs.shape[1:]))
+    def in_input_shape(self, rows: Tensor) -> Tensor:
+        return ops.reshape(rows, (-1, *self.runner.graph.inputs.shape[1:]))
 
 
 class _TrainingState(keras.layers.Layer):

@@ -9,7 +9,7 @@ from keras import layers
 from keras_lbd.layers.kl import DEFAULT_PRIOR_STD
 from keras_lbd.layers.strategies import make_dropout
 from keras_lbd.models.bayesian import BayesianModel
-from keras_lbd.models.engine.entropy_control import EntropyControlConfig, set_course
+from keras_lbd.models.engine.entropy_control import EntropyControlConfig
 from keras_lbd.models.zoo.blocks import (
     Activation,
     Scaling,
@@ -76,7 +76,5 @@ def convnet(
     for layer in head:
         network.add(layer)
     kwargs.update(prior_std=prior_std, entropy_weight=entropy_weight, num_examples=num_examples)
-    return set_course(
-        BayesianModel(network, estimator=estimator, **kwargs),
-        EntropyControlConfig(start=_ENTROPY_WEIGHT),
-    )
+    model = BayesianModel(network, estimator=estimator, **kwargs)
+    return model.configure_entropy_control(EntropyControlConfig(start=_ENTROPY_WEIGHT))

@@ -9,8 +9,8 @@ import keras
 from keras_lbd.layers.gates import ColumnGates
 from keras_lbd.layers.kl import DEFAULT_ENTROPY_WEIGHT, DEFAULT_PRIOR_STD
 from keras_lbd.models.arguments import require
-from keras_lbd.models.bayesian import BayesianModel, like
-from keras_lbd.models.export.saved_model import signature_names
+from keras_lbd.models.bayesian import BayesianModel
+from keras_lbd.models.export.files import signature_names
 from keras_lbd.models.likelihoods import OneLikelihood, make_likelihood
 from keras_lbd.models.likelihoods.regression import NumberLikelihood
 from keras_lbd.models.zoo.blocks import Activation, Scaling, dense, dense_body
@@ -143,4 +143,4 @@ def gated(model: BayesianModel, owners: Sequence[int]) -> BayesianModel:
         network = keras.Sequential([inputs, gates, *model.network.layers], name="mlp")
     else:
         network = keras.Model(inputs, model.network(gates(inputs)), name="gated_mlp")
-    return like(model, network)
+    return model.with_network(network)

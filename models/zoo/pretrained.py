@@ -9,7 +9,7 @@ import keras
 from keras import layers, tree
 
 from keras_lbd.layers.resizing import AntialiasedResizing
-from keras_lbd.models.bayesian import BayesianModel, like
+from keras_lbd.models.bayesian import BayesianModel
 
 _PREFERRED_OUTPUTS = ("pooled_output", "sequence_output")
 _MAX_STAGES = 3
@@ -74,7 +74,7 @@ def fine_tunable(extractor: keras.Model, head: BayesianModel) -> BayesianModel:
     # Raw features are small and uneven, so a new head would learn slowly from them.
     standardised = layers.BatchNormalization(momentum=_MOMENTUM)
     stack = [images, extractor, standardised, *head.network.layers]
-    return like(head, keras.Sequential(stack, name="fine_tuned"))
+    return head.with_network(keras.Sequential(stack, name="fine_tuned"))
 
 
 def packed(extractor: keras.Model) -> bytes:

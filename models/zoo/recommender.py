@@ -7,18 +7,21 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 from keras import ops
 
 from keras_lbd.layers.noise import Tensor
 from keras_lbd.layers.strategies import make_dropout
 from keras_lbd.models.arguments import require
-from keras_lbd.models.engine.sampling import Sampler
-from keras_lbd.models.export.saved_model import DEFAULT_SAMPLES
+from keras_lbd.models.engine.sampling import DEFAULT_SAMPLES, Sampler
 from keras_lbd.models.likelihoods.base import Tensors
 from keras_lbd.models.likelihoods.categorical import Multinomial
 from keras_lbd.models.predictor import Batch
-from keras_lbd.models.zoo.autoencoder import Autoencoder, Posterior, dense_decoder
+from keras_lbd.models.zoo.autoencoder import (
+    Autoencoder,
+    AutoencoderPredictor,
+    Posterior,
+    dense_decoder,
+)
 from keras_lbd.models.zoo.blocks import Activation, dense
 
 MAX_RECOMMENDED = 100
@@ -74,9 +77,41 @@ def recommender(
     )
 
 
+class RecommenderPredictor(AutoencoderPredictor):
+    """Predicts the item that a user will pick next."""
+
+    def samplers(self, features: Any) -> list[Sampler]:
+        (encoder,) = super().samplers(features)
+
+        def draw(seed: Tensor, index: Tensor) -> Tensor:
+            return self.model.decoder_outputs(Posterior.of(encoder.draw(seed, index)).means)
+
+        return [replace(encoder, draw=draw)]
+
+    def summarise(self, batch: Batch, samples: Tensor, seed: Tensor, scales: Tensor) -> Tensors:
+        return super().summarise(batch, samples if self.model.is_mixture else 1, seed, scales)
+
+    def top_unseen_step(
+        self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor
+    ) -> dict[str, Any]:
+        return top_unseen(self.predict_step(x, samples, seed, scales)["mean"], x)
+
+    def served(self, batch: Batch, summary: Tensors, scales: Any) -> Tensors:
+        outputs = super().served(batch, summary, scales)
+        outputs |= top_unseen(outputs["mean"], batch.features)
+        if ids := self.metadata.get("items"):
+            import tensorflow as tf  # for its strings; only an export gets here
+
+            outputs["top_item_ids"] = tf.gather(["", *ids], outputs["top_items"] + 1)
+        return outputs
+
+
 @keras.saving.register_keras_serializable("keras_lbd")
 class Recommender(Autoencoder):
     """Its `predict_distribution` is a classifier's, over the item that a user will pick next."""
+
+    _PREDICTOR = RecommenderPredictor
+    predictor: RecommenderPredictor
 
     def recommend(
         self, x: Any, top: int = 10, samples: int = DEFAULT_SAMPLES, seed: int = 0
@@ -87,29 +122,8 @@ class Recommender(Autoencoder):
         Items are columns of `x`. A user with too few unseen items gets -1 for the rest.
         """
         require("top", top, 1 <= top <= MAX_RECOMMENDED, f"from 1 to {MAX_RECOMMENDED}")
-        found = self._over_batches(self._top_unseen, x, samples, seed, None)
+        found = self.predictor.run(self.predictor.top_unseen_step, x, samples, seed)
         return found["top_items"][:, :top], found["top_scores"][:, :top]
-
-    def _samplers(self, features: Any) -> list[Sampler]:
-        (encoder,) = super()._samplers(features)
-
-        def draw(seed: Tensor, index: Tensor) -> Tensor:
-            return self._decode(Posterior.of(encoder.draw(seed, index)).means)
-
-        return [replace(encoder, draw=draw)]
-
-    def _summary(self, batch: Batch, samples: Tensor, seed: Tensor, scales: Tensor) -> Tensors:
-        return super()._summary(batch, samples if self._is_mixture else 1, seed, scales)
-
-    def _top_unseen(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> dict[str, Any]:
-        return top_unseen(self._answer(x, samples, seed, scales)["mean"], x)
-
-    def _served(self, batch: Batch, summary: Tensors, scales: Any) -> Tensors:
-        outputs = super()._served(batch, summary, scales)
-        outputs |= top_unseen(outputs["mean"], batch.features)
-        if ids := self.metadata.get("items"):
-            outputs["top_item_ids"] = tf.gather(["", *ids], outputs["top_items"] + 1)
-        return outputs
 
 
 def top_unseen(scores: Tensor, seen: Tensor) -> Tensors:

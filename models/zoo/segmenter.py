@@ -9,7 +9,7 @@ from keras import layers
 
 from keras_lbd.layers.kl import DEFAULT_PRIOR_STD
 from keras_lbd.models.bayesian import BayesianModel
-from keras_lbd.models.engine.entropy_control import EntropyControlConfig, set_course
+from keras_lbd.models.engine.entropy_control import EntropyControlConfig
 from keras_lbd.models.likelihoods.categorical import Categorical
 from keras_lbd.models.zoo.blocks import (
     Activation,
@@ -80,7 +80,7 @@ def segmenter(
     entropy_weight = usual_weight if entropy_weight is None else entropy_weight
     kwargs.update(prior_std=prior_std, entropy_weight=entropy_weight, num_examples=num_examples)
     model = BayesianModel(network, Categorical(ignore_label), estimator=estimator, **kwargs)
-    return set_course(model, EntropyControlConfig(start=usual_weight))
+    return model.configure_entropy_control(EntropyControlConfig(start=usual_weight))
 
 
 def _through(stack: Sequence[keras.Layer], x: Any) -> Any:

@@ -6,23 +6,28 @@ from typing import Any, Self
 
 import keras
 import numpy as np
-import tensorflow as tf
 from keras import ops
 from numpy.typing import ArrayLike
 
 from keras_lbd.layers.dropout import to_normal
 from keras_lbd.layers.noise import SEED_DTYPE, Tensor, uniform
 from keras_lbd.models.arguments import require
-from keras_lbd.models.encoders import Encoder, encoder_config, with_encoder
+from keras_lbd.models.backend import backend
+from keras_lbd.models.encoders import Encoder, Endpoints, encoder_config, with_encoder
 from keras_lbd.models.engine.objective import Forward
-from keras_lbd.models.export.saved_model import DEFAULT_SAMPLES, Endpoints
+from keras_lbd.models.engine.sampling import DEFAULT_SAMPLES
 from keras_lbd.models.likelihoods.base import Tensors
 from keras_lbd.models.likelihoods.bernoulli import Pixels
 from keras_lbd.models.likelihoods.measurements import Measurements
 from keras_lbd.models.posthoc.calibration import Calibration
-from keras_lbd.models.predictions import VaePrediction
-from keras_lbd.models.predictor import Batch
-from keras_lbd.models.zoo.autoencoder import Autoencoder, Posterior, dense_decoder
+from keras_lbd.models.predictions import VaePrediction, as_fields
+from keras_lbd.models.predictor import Batch, ClassNames
+from keras_lbd.models.zoo.autoencoder import (
+    Autoencoder,
+    AutoencoderPredictor,
+    Posterior,
+    dense_decoder,
+)
 from keras_lbd.models.zoo.blocks import Activation, Scaling, as_shape, dense, dense_body
 
 Decoded = np.ndarray | dict[str, np.ndarray]  # rows, or a table's columns
@@ -96,100 +101,33 @@ def vae(
     return Vae(keras.Sequential(stack, name="encoder"), observations, decoder=decoder, **kwargs)
 
 
-def set_encoder(model: "Vae", encoder: Encoder | None) -> None:
-    """Makes a VAE that was trained on encoded features take the raw rows."""
-    model.encoder = encoder
-    model._plain.traced.clear()
+class VaePredictor(AutoencoderPredictor):
+    """Reconstructs rows and scores how unusual they are."""
 
+    scores_anomalies = True
 
-@keras.saving.register_keras_serializable("keras_lbd")
-class Vae(Autoencoder):
-    """With an `encoder`, it predicts from and decodes to raw rows, such as a table's columns.
+    def drift_outputs(self, points: np.ndarray, class_names: ClassNames) -> dict[str, np.ndarray]:
+        return {"anomaly_score": points[:, 0]}
 
-    A VAE rebuilds extreme rows well if they follow the usual pattern, and so finds them likely.
-    `extreme_weight` adds that much of the numbers' own extremeness to the anomaly score.
-    """
-
-    _SCORES_ANOMALIES = True
-
-    def __init__(
-        self, *args: Any, encoder: Encoder | None = None, extreme_weight: float = 0.0, **kwargs: Any
-    ) -> None:
-        super().__init__(*args, **kwargs)
-        self.encoder, self.extreme_weight = encoder, extreme_weight
-
-    def encode(self, x: Any, samples: int = DEFAULT_SAMPLES, seed: int = 0) -> np.ndarray:
-        """Returns each row's posterior mean, over sampled masks; `(rows, latent units)`."""
-        return self._over_batches(self._encoded, x, samples, seed, None)
-
-    def decode(self, z: ArrayLike) -> Decoded:
-        """Returns the expected row for each point of the latent space."""
-        z, latent = np.asarray(z, "float32"), self.decoder.input_shape[-1]
-        require("z", z.shape, z.shape[1:] == (latent,), f"of the shape (rows, {latent})")
-        rows = ops.convert_to_numpy(self._expected_rows(z))
-        return self.encoder.decode(rows) if self.encoder else rows
-
-    def generate(self, rows: int = 16, seed: int = 0) -> Decoded:
-        """Decodes points drawn from the prior."""
-        latent = self.decoder.input_shape[-1]
-        return self.decode(np.random.default_rng(seed).normal(size=(rows, latent)))
-
-    def anomaly_score(self, x: Any, samples: int = DEFAULT_SAMPLES, seed: int = 0) -> np.ndarray:
-        """Estimates `-log p(x)` for each row, in nats. Higher is more unusual."""
-        return self._over_batches(self._anomaly_score, x, samples, seed, None)
-
-    def compute_loss(
-        self,
-        x: Any = None,
-        y: Any = None,
-        y_pred: Any = None,
-        sample_weight: Any = None,
-        training: bool = True,
-    ) -> Tensor:
-        if not training and isinstance(self.likelihood, Pixels):
-            # The prediction was of the grey pixels, but the loss must be like training's.
-            x, y_pred = self._binarised(self._features(x), training), None
-        return super().compute_loss(x, y, y_pred, sample_weight, training)
-
-    def get_config(self) -> dict[str, Any]:
-        own = {"extreme_weight": self.extreme_weight} | encoder_config(self.encoder)
-        return super().get_config() | own
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Self:
-        return super().from_config(with_encoder(config))
-
-    def _forward(self, x: Any, training: bool) -> Forward:
-        x = self._features(x)
-        return super()._forward(self._binarised(x, training) if training else x, training)
-
-    def _binarised(self, x: Tensor, training: bool) -> Tensor:
-        if not isinstance(self.likelihood, Pixels):
-            return x
-        return self.likelihood.binarised(x, self._training_state.noise(x, training, stream=1))
-
-    def _input_specs(self) -> Any:
-        return self.encoder.specs if self.encoder else super()._input_specs()
-
-    def _over_batches(self, method: Callable[..., Any], x: Any, *args: Any) -> Any:
+    def run(self, step: Callable[..., Any], x: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(self.likelihood, Pixels) and isinstance(x, np.ndarray):
             self.likelihood.check_scale(x)
-        return super()._over_batches(method, x, *args)
+        return super().run(step, x, *args, **kwargs)
 
-    def _features(self, x: Any) -> Tensor:
-        return self.encoder.encode(x) if self.encoder else ops.cast(x, "float32")
+    def encode(self, x: Any) -> Tensor:
+        return self.model.encoder.encode(x) if self.model.encoder else ops.cast(x, "float32")
 
     def _sampled_posterior(self, batch: Batch, samples: Tensor, seed: Tensor) -> Posterior:
-        components = ops.minimum(samples, _MAX_COMPONENTS if self._is_mixture else 1)
+        components = ops.minimum(samples, _MAX_COMPONENTS if self.model.is_mixture else 1)
         return Posterior.of(batch.samplers[0].stack(components, seed))
 
-    def _encoded(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> Tensor:
-        return self._sampled_posterior(self._batch(x), samples, seed).moments()[0]
+    def latent_step(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> Tensor:
+        return self._sampled_posterior(self.prepare(x), samples, seed).moments()[0]
 
-    def _anomaly_score(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> Tensor:
-        return self._summary(self._batch(x), samples, seed, scales)["anomaly_score"]
+    def anomaly_step(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> Tensor:
+        return self.summarise(self.prepare(x), samples, seed, scales)["anomaly_score"]
 
-    def _summary(self, batch: Batch, samples: Tensor, seed: Tensor, scales: Tensor) -> Tensors:
+    def summarise(self, batch: Batch, samples: Tensor, seed: Tensor, scales: Tensor) -> Tensors:
         """Importance sampling from the mixture. All rows share the noise, as they do the masks."""
         posterior = self._sampled_posterior(batch, samples, seed)
         x = ops.reshape(batch.features, (-1, self.likelihood.width))
@@ -204,7 +142,7 @@ class Vae(Autoencoder):
             noise = to_normal(uniform((posterior.means.shape[-1],), key, per_replica=False))
             mask = index % components
             z = posterior.means[mask] + ops.exp(posterior.log_stds[mask]) * noise
-            outputs = self._decode(z)
+            outputs = self.model.decoder_outputs(z)
             log_weight = -self.likelihood.nll(x, outputs) - posterior.log_ratio(z[None])[0]
             return log_weight, log_weight, self.likelihood.mean(outputs)
 
@@ -216,7 +154,7 @@ class Vae(Autoencoder):
         count, (latent, latent_std) = ops.cast(draws, "float32"), posterior.moments()
         nll = ops.log(count) - log_total
         return {
-            "mean": self._shaped(total_mean / count),
+            "mean": self.model.in_input_shape(total_mean / count),
             "anomaly_score": nll + ops.sum(self._extremes(x), axis=1),
             "_nll": nll,
             "bound": total_logs / count,
@@ -224,27 +162,97 @@ class Vae(Autoencoder):
             "latent_std": latent_std,
         }
 
-    def _misfits(self, batch: Batch) -> Tensor | None:
+    def feature_errors(self, batch: Batch) -> Tensor | None:
         if batch.table is None or not isinstance(self.likelihood, Measurements):
             return None
-        centre = Posterior.of(batch.samplers[0].unmasked()[0]).means
-        return self.likelihood.misfits(batch.features, self._decode(centre)) + self._extremes(
-            batch.features
-        )
+        centre = Posterior.of(batch.samplers[0].prefix.unmasked()[0]).means
+        return self.likelihood.misfits(
+            batch.features, self.model.decoder_outputs(centre)
+        ) + self._extremes(batch.features)
 
     def _extremes(self, x: Tensor) -> Tensor:
-        """Gives what each feature adds to the anomaly score by being far from its mean."""
-        if not (self.extreme_weight and isinstance(self.likelihood, Measurements)):
+        """Returns what each feature adds to the anomaly score by being far from its mean."""
+        if not (self.model.extreme_weight and isinstance(self.likelihood, Measurements)):
             return ops.zeros_like(x[:, :1])
         standard = (x - self.likelihood.shift) / self.likelihood.scale
-        return ops.where(self.likelihood.indicators, 0.0, self.extreme_weight * standard**2 / 2)
+        return ops.where(
+            self.likelihood.indicators, 0.0, self.model.extreme_weight * standard**2 / 2
+        )
 
-    def _other_endpoints(self) -> Endpoints:
+    def endpoints(self) -> Endpoints:
         def decode(latent: Tensor) -> Tensors:
-            return {"mean": self._expected_rows(latent)}
+            return {"mean": self.model.expected_rows(latent)}
 
-        spec = tf.TensorSpec(self.decoder.input_shape, "float32", "latent")
-        return super()._other_endpoints() | {"decode": (decode, spec)}
+        spec = backend.spec(self.model.decoder.input_shape, "float32", "latent")
+        return super().endpoints() | {"decode": (decode, spec)}
 
-    def _result(self, summary: dict[str, Any], calibration: Calibration) -> VaePrediction:
-        return VaePrediction(**summary)
+    def result(self, summary: dict[str, Any], calibration: Calibration) -> VaePrediction:
+        return VaePrediction(**as_fields(summary))
+
+
+@keras.saving.register_keras_serializable("keras_lbd")
+class Vae(Autoencoder):
+    """With an `encoder`, it predicts from and decodes to raw rows, such as a table's columns.
+
+    A VAE rebuilds extreme rows well if they follow the usual pattern, and so finds them likely.
+    `extreme_weight` adds that much of the numbers' own extremeness to the anomaly score.
+    """
+
+    _PREDICTOR = VaePredictor
+    predictor: VaePredictor
+
+    def __init__(
+        self, *args: Any, encoder: Encoder | None = None, extreme_weight: float = 0.0, **kwargs: Any
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self.encoder, self.extreme_weight = encoder, extreme_weight
+
+    def encode(self, x: Any, samples: int = DEFAULT_SAMPLES, seed: int = 0) -> np.ndarray:
+        """Returns each row's posterior mean, over sampled masks; `(rows, latent units)`."""
+        return self.predictor.run(self.predictor.latent_step, x, samples, seed)
+
+    def decode(self, z: ArrayLike) -> Decoded:
+        """Returns the expected row for each point of the latent space."""
+        z, latent = np.asarray(z, "float32"), self.decoder.input_shape[-1]
+        require("z", z.shape, z.shape[1:] == (latent,), f"of the shape (rows, {latent})")
+        rows = ops.convert_to_numpy(self.expected_rows(z))
+        return self.encoder.decode(rows) if self.encoder else rows
+
+    def generate(self, rows: int = 16, seed: int = 0) -> Decoded:
+        """Decodes points drawn from the prior."""
+        latent = self.decoder.input_shape[-1]
+        return self.decode(np.random.default_rng(seed).normal(size=(rows, latent)))
+
+    def anomaly_score(self, x: Any, samples: int = DEFAULT_SAMPLES, seed: int = 0) -> np.ndarray:
+        """Estimates `-log p(x)` for each row, in nats. Higher is more unusual."""
+        return self.predictor.run(self.predictor.anomaly_step, x, samples, seed)
+
+    def compute_loss(
+        self,
+        x: Any = None,
+        y: Any = None,
+        y_pred: Any = None,
+        sample_weight: Any = None,
+        training: bool = True,
+    ) -> Tensor:
+        if not training and isinstance(self.likelihood, Pixels):
+            # The prediction was of the grey pixels, but the loss must be like training's.
+            x, y_pred = self._binarised(self.predictor.encode(x), training), None
+        return super().compute_loss(x, y, y_pred, sample_weight, training)
+
+    def get_config(self) -> dict[str, Any]:
+        own = {"extreme_weight": self.extreme_weight} | encoder_config(self.encoder)
+        return super().get_config() | own
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return super().from_config(with_encoder(config))
+
+    def _forward(self, x: Any, training: bool) -> Forward:
+        x = self.predictor.encode(x)
+        return super()._forward(self._binarised(x, training) if training else x, training)
+
+    def _binarised(self, x: Tensor, training: bool) -> Tensor:
+        if not isinstance(self.likelihood, Pixels):
+            return x
+        return self.likelihood.binarised(x, self._training_state.noise(x, training, stream=1))

@@ -12,7 +12,6 @@ from typer.testing import CliRunner
 
 import keras_lbd
 from keras_lbd.cli.app import app
-from keras_lbd.models.asking import predict_in_stages
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.sources import load_dataset
 from keras_lbd.training.errors import UserError
@@ -68,7 +67,7 @@ def test_from_training_to_drift(store):
     x = {
         name: later[name].to_numpy(float if name in ("tenure", "fee") else object) for name in later
     }
-    final, before, _ = predict_in_stages(run.model, x)
+    final, before, _ = run.model.predictor.predict_in_stages(x)
     np.testing.assert_array_equal(final.mean[~final.unfamiliar], before.mean[~final.unfamiliar])
 
     said = lbd("predict", "latest", "days.csv", "-o", "out.csv").stderr.splitlines()[-1]

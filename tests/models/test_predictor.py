@@ -10,7 +10,7 @@ from scipy import optimize, stats
 
 from keras_lbd.layers import LearnableBernoulliDropout
 from keras_lbd.models import BayesianModel, mlp_classifier, mlp_regressor
-from keras_lbd.models.export.saved_model import signature_names
+from keras_lbd.models.export.files import signature_names
 
 X = np.random.default_rng(0).normal(size=(50, 4)).astype("float32")
 
@@ -71,13 +71,19 @@ def test_bad_arguments_are_named(models, arguments, message):
         models["classes"].predict_distribution(**{"x": X} | arguments)
 
 
+SERVED = {
+    "classes": ("mean", "entropy", "mutual_information"),
+    "values": ("mean", "std", "epistemic_std"),
+}
+
+
 @pytest.mark.slow
 def test_exports_need_only_tensorflow(models, tmp_path, shell):
     for name, model in models.items():
         model.export(tmp_path / name)
         for case, (samples, seed) in {"default": (50, 0), "other": (7, 2**40)}.items():
             result = model.predict_distribution(X, samples, seed)
-            outputs = {k: v for k, v in vars(result).items() if k[0] != "_" and v is not None}
+            outputs = {key: getattr(result, key) for key in SERVED[name]}
             if name == "values":
                 outputs["lower"], outputs["upper"] = result.interval(0.9)
             np.savez(tmp_path / f"{name}-{case}.npz", **outputs)

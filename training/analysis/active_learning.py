@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from keras_lbd.models.asking import sketch
+from keras_lbd.models.ensemble import Model
 from keras_lbd.models.likelihoods.target_scale import TargetScale
 from keras_lbd.models.predictions import (
     ClassPrediction,
@@ -18,7 +18,6 @@ from keras_lbd.models.predictions import (
     both_answers,
     components_of,
 )
-from keras_lbd.models.predictor import Predictor
 from keras_lbd.models.tabular.encoder import TableEncoder
 from keras_lbd.training.data.dataset import Inputs, take
 from keras_lbd.training.data.new_rows import NewRows
@@ -77,8 +76,8 @@ def label_error_score(head: Head, prediction: Any, y: np.ndarray) -> Acquisition
     """Scores rows by the log of how much likelier the prediction is than the label."""
     if not isinstance(prediction, ClassPrediction):
         moments, mean = _standardised(prediction), prediction.mean
-        standardised = prediction._target.standardise_array(y)
-        errors = np.abs(prediction._family.score_of(standardised, moments["mean"], moments["std"]))
+        standardised = prediction.target.standardise_array(y)
+        errors = np.abs(prediction.family.score_of(standardised, moments["mean"], moments["std"]))
         return Acquisition(
             errors**2 / 2,
             lambda i: (
@@ -217,7 +216,7 @@ def diverse_subset(features: np.ndarray, count: int) -> tuple[np.ndarray, np.nda
     return np.flatnonzero(stands_for), stands_for[stands_for > 0]
 
 
-def rows_to_label(model: Predictor, new: NewRows, count: int) -> pd.DataFrame:
+def rows_to_label(model: Model, new: NewRows, count: int) -> pd.DataFrame:
     """Shortlists the most uncertain distinct rows, and picks `count` that differ."""
     heads, start = _checked_heads(model), 0
     has_classes = all(head.class_names for head in heads)
@@ -251,7 +250,7 @@ def rows_to_label(model: Predictor, new: NewRows, count: int) -> pd.DataFrame:
     )
 
 
-def labels_to_check(model: Predictor, new: NewRows, count: int) -> pd.DataFrame:
+def labels_to_check(model: Model, new: NewRows, count: int) -> pd.DataFrame:
     """Lists the `count` rows whose labels the model believes least, worst first."""
     heads, shortlist = _checked_heads(model), TopK(count)
     for cells, places, labelled in new.labelled_chunks():
@@ -267,7 +266,7 @@ def labels_to_check(model: Predictor, new: NewRows, count: int) -> pd.DataFrame:
     return _output_rows(shortlist.cells, shortlist.notes)
 
 
-def _checked_heads(model: Predictor) -> list[Head]:
+def _checked_heads(model: Model) -> list[Head]:
     if not all(part.has_one_answer for part in model.likelihood.parts()):
         raise UserError(
             "`lbd select` is for a classifier or regressor with one answer for each row and "
@@ -276,9 +275,9 @@ def _checked_heads(model: Predictor) -> list[Head]:
     return heads_of(model)
 
 
-def _predict(model: Predictor, x: Inputs) -> tuple[list[Any], np.ndarray]:
+def _predict(model: Model, x: Inputs) -> tuple[list[Any], np.ndarray]:
     with as_user_error():
-        prediction, features = sketch(model, x)
+        prediction, features = model.predictor.predict_with_features(x)
     return model.likelihood.split(prediction), features
 
 
@@ -289,7 +288,7 @@ def _notes(acquisition: Acquisition, familiarity: Familiarity, rows: np.ndarray)
     return pd.DataFrame({"reason": reasons})
 
 
-def _keys(model: Predictor, x: Any) -> list[bytes]:
+def _keys(model: Model, x: Any) -> list[bytes]:
     """Returns equal rows equal keys.
 
     A table's are encoded first, so spelling makes no difference.

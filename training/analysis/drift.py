@@ -1,149 +1,28 @@
 """Tests whether a batch of rows still looks like the training rows."""
 
-import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
-from itertools import pairwise
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import scipy  # which loads `stats` only when it is used
 
 from keras_lbd.models.encoders import Encoder
+from keras_lbd.models.posthoc.drift import (
+    GAP,
+    OTHER,
+    Cells,
+    Histogram,
+    Levels,
+    Reference,
+    array_columns,
+)
 from keras_lbd.models.tabular.columns import ColumnEncoding
 from keras_lbd.models.tabular.encoder import TableEncoder, TableValues
 from keras_lbd.models.tabular.vocabulary import MISSING, gap_code
 from keras_lbd.training.data.dataset import Inputs
-from keras_lbd.training.data.tables.schema import MIN_CATEGORY_ROWS
 from keras_lbd.training.evaluation.plots import Axes, Figure, blank_figure, plain
-
-GAP, OTHER = "(missing)", "(other)"
-
-_BINS = 20
-_MAX_LEVELS = 200  # fewer than the encoder tells apart
-
-
-class Levels(NamedTuple):
-    """A column of categories. The first two names are `GAP` and `OTHER`."""
-
-    codes: np.ndarray
-    names: Sequence[str]
-
-
-Cells = np.ndarray | Levels  # numbers with NaN for missing, text, or coded categories
-
-
-@dataclass(frozen=True)
-class Histogram:
-    """Its first cell counts missing values.
-
-    Attributes:
-        edges: For numbers, where each later cell ends; the last cell is open.
-        levels: For categories, the cells' names: `GAP`, `OTHER`, and then the commonest.
-        ignored: Categories that are in no cell.
-        total, spread: For numbers, their sum, and the standard deviation in training.
-    """
-
-    counts: Sequence[int]
-    edges: Sequence[float] = ()
-    levels: Sequence[str] = ()
-    ignored: Sequence[str] = ()
-    total: float = 0.0
-    spread: float = 0.0
-
-    @classmethod
-    def of(cls, cells: Cells) -> Self:
-        """Chooses cells that suit these values, and counts them."""
-        if isinstance(cells := _coded(cells), Levels):
-            return cls._of_levels(cells)
-        present = cells[np.isfinite(cells)]
-        edges = _edges(present) if len(present) else [0.0]
-        spread = float(present.std()) if len(present) else 0.0
-        return cls([0] * (len(edges) + 2), edges, spread=spread).plus(cells)
-
-    @classmethod
-    def _of_levels(cls, cells: Levels) -> Self:
-        """A new row's category is rare if it has under `least` training rows.
-
-        A training row's own does not count towards that, so categories of exactly `least` rows
-        are rare in training and not in a batch. Without this, a long tail would always drift.
-        """
-        gaps, unseen, *counts = np.bincount(cells.codes, minlength=len(cells.names)).tolist()
-        least = 1 + (sorted(counts)[-_MAX_LEVELS] if len(counts) >= _MAX_LEVELS else 0)
-        if unseen:  # the encoder has merged the categories that are too rare to store
-            least = max(least, MIN_CATEGORY_ROWS)
-        by_name = dict(zip(cells.names[2:], counts, strict=True))
-        common = {name: count for name, count in by_name.items() if count > least}
-        rare = unseen + sum(counts) - sum(common.values())
-        ignored = [name for name, count in by_name.items() if count == least]
-        return cls([gaps, rare, *common.values()], levels=[GAP, OTHER, *common], ignored=ignored)
-
-    def emptied(self) -> Self:
-        """Gives the same cells with nothing in them."""
-        return replace(self, counts=[0] * len(self.counts), total=0.0)
-
-    def plus(self, cells: Cells) -> Self:
-        """Counts more values."""
-        total = self.total
-        if isinstance(cells := _coded(cells), Levels):
-            places = dict.fromkeys(self.ignored, len(self.counts))
-            places |= {name: place for place, name in enumerate(self.levels) if place > 1}
-            found = np.array([0, 1, *(places.get(name, 1) for name in cells.names[2:])])[
-                cells.codes
-            ]
-        else:
-            found = np.where(np.isnan(cells), 0, 1 + np.searchsorted(self.edges, cells))
-            total += float(cells[np.isfinite(cells)].sum())
-        counts = np.bincount(found, minlength=len(self.counts))[: len(self.counts)]
-        return replace(self, counts=(counts + self.counts).tolist(), total=total)
-
-    def merged(self, kept: np.ndarray) -> Self:
-        """Keeps only the edges at those places."""
-        counts = np.add.reduceat(self.counts, [0, 1, *(kept + 2)])
-        return replace(self, counts=counts.tolist(), edges=np.take(self.edges, kept).tolist())
-
-    @property
-    def shares(self) -> np.ndarray:
-        """Gives each cell's share of the rows."""
-        return np.divide(self.counts, max(sum(self.counts), 1))
-
-    @property
-    def mean(self) -> float | None:
-        """Gives the mean of the numbers, if there are any."""
-        present = sum(self.counts[1:])
-        return self.total / present if self.edges and present else None
-
-    @property
-    def labels(self) -> list[str]:
-        """Names each cell."""
-        if self.levels:
-            return list(self.levels)
-        inner = (f"{low:.4g} to {high:.4g}" for low, high in pairwise(self.edges))
-        return [GAP, f"below {self.edges[0]:.4g}", *inner, f"above {self.edges[-1]:.4g}"]
-
-
-def _coded(cells: Cells) -> Cells:
-    if isinstance(cells, Levels):
-        return cells
-    if cells.dtype.kind != "U":
-        return cells.astype("float64")
-    names, codes = np.unique(cells, return_inverse=True)
-    return Levels(codes + 2, [GAP, OTHER, *names.tolist()])
-
-
-def _edges(values: np.ndarray) -> list[float]:
-    """Cuts between values, never at one, so that rounding moves no row to another cell."""
-    distinct, counts = np.unique(values, return_counts=True)
-    tolerance = 1e-5 * (np.abs(distinct).max() or 1)
-    steps = np.diff(distinct) if len(distinct) > 1 else [2 * tolerance]
-    cuts = np.concatenate([distinct[:1] - steps[0], distinct, distinct[-1:] + steps[-1]])
-    cuts = (cuts[:-1] + cuts[1:]) / 2  # the one before each value, and one after the last
-    quantiles = np.quantile(values, np.linspace(0, 1, _BINS + 1)[1:], method="lower")
-    after_quantiles = np.searchsorted(distinct, quantiles) + 1
-    before_common = np.flatnonzero(counts > max(len(values) / _BINS, 1))
-    return np.unique(cuts[[0, *after_quantiles, *before_common]]).tolist()
-
 
 _MIN_ROWS, _MAX_SKEW = 20, 0.05  # for a sum of ranks to be normal far into its tails
 _SHIFT_PART, _SPREAD_PART, _CELLS_PART = 0.5, 0.2, 0.3  # of a column's chance of a false alarm
@@ -201,48 +80,6 @@ def _rank_p_value(old: np.ndarray, new: np.ndarray, scores: np.ndarray) -> float
         return 1.0
     error = math.sqrt(variance * old.sum() * new.sum() / (rows - 1))
     return float(2 * scipy.stats.norm.sf(abs(new @ scores) / error))
-
-
-@dataclass(frozen=True)
-class Reference:
-    """Histograms by name.
-
-    Attributes:
-        columns: Those of the inputs, over the training rows.
-        answers: Those of the predictions and of novelty, over the first network's held-out rows.
-        judged_rows: How many held-out rows set the novelty threshold.
-        untested: The columns that tell the time, which always drift.
-    """
-
-    columns: dict[str, Histogram]
-    answers: dict[str, Histogram]
-    judged_rows: int
-    untested: list[str]
-
-    @classmethod
-    def of(
-        cls,
-        columns: Mapping[str, Cells],
-        answers: Mapping[str, Cells],
-        judged_rows: int,
-        untested: list[str],
-    ) -> Self:
-        """Summarises the values."""
-        of_columns = {name: Histogram.of(cells) for name, cells in columns.items()}
-        of_answers = {name: Histogram.of(cells) for name, cells in answers.items()}
-        return cls(of_columns, of_answers, judged_rows, untested)
-
-    def to_text(self) -> str:
-        """Gives JSON."""
-        return json.dumps(asdict(self))
-
-    @classmethod
-    def from_text(cls, text: str) -> Self:
-        """Reads what `to_text` gave."""
-        stored = json.loads(text)
-        for part in ("columns", "answers"):
-            stored[part] = {name: Histogram(**each) for name, each in stored[part].items()}
-        return cls(**stored)
 
 
 # A model meets every batch with the same sample of training rows, which may be an unlucky one.
@@ -336,8 +173,6 @@ def _flagged(flagged: int, rows: int) -> Histogram:
 
 Columns = dict[str, np.ndarray | Levels]
 
-_MAX_FEATURES, _MAX_CHANNELS = 5000, 4
-
 
 def columns_of(x: Inputs, encoder: Encoder | None, values: TableValues | None) -> Columns:
     """Gives a table's columns, a flat array's features, or each image's brightness and contrast."""
@@ -346,16 +181,7 @@ def columns_of(x: Inputs, encoder: Encoder | None, values: TableValues | None) -
         codes = zip(encoder.coded, np.asarray(values.codes).T, strict=True)
         columns: Columns = {column.name: cells for column, cells in numbers}
         return columns | {column.name: _levels(column, cells) for column, cells in codes}
-    x = np.asarray(x)
-    if x.ndim <= 2 and x[0].size <= _MAX_FEATURES:
-        return {f"feature {index}": cells for index, cells in enumerate(x.reshape(len(x), -1).T)}
-    flat = x.reshape(len(x), -1)
-    # Row by row, so that a large batch of bytes is never all turned into floats.
-    columns = {"brightness": flat.mean(1, "float64"), "contrast": np.array(list(map(np.std, flat)))}
-    if x.ndim > 2 and 1 < x.shape[-1] <= _MAX_CHANNELS:
-        means = x.reshape(len(x), -1, x.shape[-1]).mean(1, "float64")
-        columns |= {f"channel {index}": cells for index, cells in enumerate(means.T)}
-    return columns
+    return dict(array_columns(np.asarray(x)))
 
 
 def _levels(column: ColumnEncoding, codes: np.ndarray) -> Levels:

@@ -8,11 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from keras_lbd.models.asking import input_shape_of
-from keras_lbd.models.by_column import ByColumn
-from keras_lbd.models.posthoc.background import features_by_column
+from keras_lbd.models.ensemble import Model
+from keras_lbd.models.posthoc.attribution import ByColumn, features_by_column
 from keras_lbd.models.predictions import both_answers
-from keras_lbd.models.predictor import Predictor
 from keras_lbd.models.tabular.encoder import TableEncoder
 from keras_lbd.models.tabular.vocabulary import gap_code
 from keras_lbd.training.analysis import shapley
@@ -97,7 +95,7 @@ class Columns:
         owners: For each encoded feature, the number of its column.
     """
 
-    def __init__(self, model: Predictor) -> None:
+    def __init__(self, model: Model) -> None:
         if not has_columns(model):
             raise UserError(
                 "Only a classifier or regressor of tables, or of flat rows with up to "
@@ -109,7 +107,7 @@ class Columns:
             self.names = [column.name for column in self._table.read_order]
             self.owners = self._table.owners()
         else:
-            self.owners = np.arange(input_shape_of(model)[0])
+            self.owners = np.arange(model.predictor.row_shape[0])
             self.names = [f"feature {index}" for index in self.owners]
 
     def networks(self) -> list[ByColumn]:
@@ -155,17 +153,17 @@ class Columns:
         return cells
 
 
-def has_columns(model: Predictor) -> bool:
+def has_columns(model: Model) -> bool:
     """Returns whether the model takes a table or a short flat row, and has one answer a row."""
-    shape = input_shape_of(model)
+    shape = model.predictor.row_shape
     is_flat = len(shape) == 1 and (shape[0] or np.inf) <= MAX_ARRAY_FEATURES
-    is_flat = is_flat and model._input_specs().dtype.is_floating
+    is_flat = is_flat and model.predictor.input_specs.dtype.is_floating
     is_plain = all(part.has_one_answer for part in model.likelihood.parts())
     return is_plain and (isinstance(model.encoder, TableEncoder) or is_flat)
 
 
 def explain(
-    model: Predictor, rows: Rows, targets: Sequence[Scored], predictions: Sequence[Any], effort: int
+    model: Model, rows: Rows, targets: Sequence[Scored], predictions: Sequence[Any], effort: int
 ) -> dict[str, Any]:
     """Returns the columns' importance, the slices' scores and any warnings, as JSON values.
 
@@ -195,11 +193,11 @@ def explain(
 
 
 def reason_columns(
-    model: Predictor, x: Inputs, predictions: Sequence[Any], count: int
+    model: Model, x: Inputs, predictions: Sequence[Any], count: int
 ) -> dict[str, np.ndarray]:
     """Returns `reason_1`, `reason_2`, ... for each output. They explain the likeliest class."""
     columns, heads = Columns(model), heads_of(model)
-    if (background := model._plain.background) is None:
+    if (background := model.background) is None:
         raise UserError(
             "This model keeps no usual values to explain its answers against. Train it again, or "
             "for a model of your own, call `calibrate`."

@@ -125,7 +125,7 @@ def error_of(mean_loss: np.ndarray) -> np.ndarray:
 
 def covered(y: np.ndarray, prediction: ClassPrediction, level: float) -> np.ndarray | None:
     """Returns whether each row's set holds its class, or returns None for a model without sets."""
-    if not prediction._calibration.set_thresholds:
+    if not prediction.calibration.set_thresholds:
         return None
     return prediction.sets(level)[np.arange(len(y)), y]
 
@@ -182,7 +182,7 @@ def score(
     confusion = confusion_matrix(y, probabilities.argmax(axis=1), names)
     if not calibration.set_thresholds:
         return Scores(metrics, confusion_matrix=confusion)
-    sets = np.asarray(calibration.prediction_sets(probabilities, prediction.unfamiliar))
+    sets = np.asarray(calibration.sets.apply(probabilities, prediction.unfamiliar))
     holds = sets[np.arange(len(y)), y]
     metrics["set_coverage"] = average(holds, weights)
     metrics["set_size"] = average(sets.sum(axis=1), weights)

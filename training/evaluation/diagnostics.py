@@ -7,8 +7,9 @@ import numpy as np
 import scipy  # which loads `stats` only when it is used
 
 from keras_lbd.models.engine.advice import have_collapsed
-from keras_lbd.models.posthoc.calibration import Calibration, conformal_rank
-from keras_lbd.models.predictor import Predictor
+from keras_lbd.models.ensemble import Model
+from keras_lbd.models.posthoc.calibration import Calibration
+from keras_lbd.models.posthoc.conformal import conformal_rank
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.dataset import Rows
 from keras_lbd.training.evaluation.heads import heads_of
@@ -76,7 +77,7 @@ def baseline_warnings(
     ]
 
 
-def model_coverage_warnings(model: Predictor, scores: Scores, rows: Rows) -> list[str]:
+def model_coverage_warnings(model: Model, scores: Scores, rows: Rows) -> list[str]:
     """Warns if the model's intervals or sets cover too few of the scored rows."""
     count, heads = effective_rows(len(rows), rows.weights), heads_of(model)
     if len(heads) == 1:

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from keras_lbd.models.export.saved_model import signature_names
+from keras_lbd.models.ensemble import Model
+from keras_lbd.models.export.files import signature_names
 from keras_lbd.models.likelihoods.categorical import ClassLikelihood
 from keras_lbd.models.posthoc.calibration import Calibration
-from keras_lbd.models.predictor import Predictor
 from keras_lbd.training.data.dataset import DataSpec
 
 
@@ -42,7 +42,7 @@ class Head:
         return {self.named(name): value for name, value in values.items()}
 
 
-def heads_of(model: Predictor) -> list[Head]:
+def heads_of(model: Model) -> list[Head]:
     """Lists the model's outputs, under the names that the user gave the targets."""
     likelihood, spec = model.likelihood, DataSpec.from_metadata(model.metadata)
     if len(likelihood.parts()) == 1:
@@ -75,7 +75,7 @@ def merged(by_head: Mapping[Head, Mapping[str, Any]]) -> dict[str, Any]:
     return {names[head, name]: x for head, values in by_head.items() for name, x in values.items()}
 
 
-def targets_of(model: Predictor, y: np.ndarray) -> list[np.ndarray]:
+def targets_of(model: Model, y: np.ndarray) -> list[np.ndarray]:
     """Splits a data set's targets by output, with classes as whole numbers again."""
     each = zip(model.likelihood.parts(), model.likelihood.split(y), strict=True)
     return [

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from keras_lbd.models.likelihoods.distributions import mixture_nlls
 from keras_lbd.models.posthoc.calibration import Calibration
-from keras_lbd.models.predictions import RegressionPrediction, components_of, mixture_nlls
+from keras_lbd.models.predictions import RegressionPrediction, components_of
 from keras_lbd.training.evaluation.metrics import (
     Curve,
     Scores,

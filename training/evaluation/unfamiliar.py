@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from scipy.special import bdtrc
 
+from keras_lbd.models.ensemble import Model
 from keras_lbd.models.predictions import Familiarity
-from keras_lbd.models.predictor import Predictor
 from keras_lbd.models.tabular.encoder import TableEncoder
 from keras_lbd.training.evaluation.metrics import auroc
 
@@ -20,7 +20,7 @@ _SIGNIFICANCE = 0.001
 class Tally:
     """Counts the rows that were scored and flagged as unfamiliar so far, in all and by column."""
 
-    def __init__(self, model: Predictor) -> None:
+    def __init__(self, model: Model) -> None:
         self.usual_share = model.novelty.share if model.novelty else 0.0
         is_table = isinstance(model.encoder, TableEncoder)
         self._names = [column.name for column in model.encoder.read_order] if is_table else []  # type: ignore[union-attr]
@@ -32,9 +32,9 @@ class Tally:
         if familiarity.unfamiliar is not None:
             self.rows += len(familiarity.unfamiliar)
             self.flagged += int(familiarity.unfamiliar.sum())
-        if familiarity._blamed is not None:
+        if familiarity.blamed is not None:
             self.by_column += Counter(
-                dict(zip(self._names, familiarity._blamed.sum(0).tolist(), strict=True))
+                dict(zip(self._names, familiarity.blamed.sum(0).tolist(), strict=True))
             )
 
     @property
@@ -67,7 +67,7 @@ def novelty_columns(familiarity: Familiarity) -> dict[str, np.ndarray]:
     return {name: values for name in _OUTPUTS if (values := getattr(familiarity, name)) is not None}
 
 
-def novelty_names(model: Predictor) -> list[str]:
+def novelty_names(model: Model) -> list[str]:
     """Returns the names of the model's novelty outputs."""
     if model.novelty is None:
         return []

@@ -35,7 +35,7 @@ _DECAYS = np.array([[0.9], [0.99]], "float32")  # of Adam's two moments
 class HeldOutCallback(keras.callbacks.Callback):
     """Base class for callbacks that all members share, so that they are traced only once."""
 
-    takes_blocks = True
+    allows_multiple_steps = True
 
     def on_fold(self, rows: TrainingRows, member: int) -> Self:
         """Takes the rows for the next fit."""
@@ -127,7 +127,7 @@ class GateTraining(HeldOutCallback):
 
 def calibrated_nll(model: BayesianModel, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
     """Returns the unmasked network's mean NLL, at the temperature that makes it lowest."""
-    outputs, likelihood = tree.flatten(unmasked_pass(model._runner, x).outputs), model.likelihood
+    outputs, likelihood = tree.flatten(unmasked_pass(model.runner, x).outputs), model.likelihood
     return sum(map(_at_best_temperature, likelihood.parts(), likelihood.split(y), outputs))
 
 

@@ -19,7 +19,7 @@ from keras_lbd.models.optimizers import NormalizedGradientDescent
 from keras_lbd.models.pruning import Search, cut
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.errors import UserError
-from keras_lbd.training.fit.assembly import Calibrated, calibrate
+from keras_lbd.training.fit.calibrate import Calibrated, calibrate
 from keras_lbd.training.fit.callbacks import (
     CalibratedScore,
     GateTraining,

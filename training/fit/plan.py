@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from keras_lbd.models.bayesian import BayesianModel
-from keras_lbd.models.engine.entropy_control import AS_MEMBER, set_course
-from keras_lbd.models.ensemble import behind_backbone
-from keras_lbd.models.predictor import Predictor
+from keras_lbd.models.engine.entropy_control import AS_MEMBER
+from keras_lbd.models.ensemble import Model, behind_backbone
 from keras_lbd.models.tabular.encoder import TableEncoder
 from keras_lbd.models.zoo.mlp import gated
 from keras_lbd.models.zoo.pretrained import unpacked
@@ -62,7 +61,7 @@ class Plan:
         frozen = self._frozen_backbone
         return replace(self.dataset.test, x=frozen.test) if frozen else self.dataset.test  # type: ignore[arg-type]
 
-    def for_raw_rows(self, model: Predictor) -> Predictor:
+    def for_raw_rows(self, model: Model) -> Model:
         """Puts a frozen backbone before the model that was fitted to its features."""
         frozen = self._frozen_backbone
         return behind_backbone(model, unpacked(frozen.content)) if frozen else model
@@ -117,4 +116,4 @@ def make_plan(config: RunConfig, dataset: Dataset) -> Plan:
 
 def _for_table(build: Builder, gate_owners: list[int] | None, is_member: bool) -> BayesianModel:
     model = gated(build(), gate_owners) if gate_owners else build()
-    return set_course(model, AS_MEMBER) if is_member else model
+    return model.configure_entropy_control(AS_MEMBER) if is_member else model

@@ -139,12 +139,12 @@ def defaults(config: RunConfig, dataset: Dataset) -> Settings:
 
 def builder(config: RunConfig, dataset: Dataset, setup: Setup) -> Builder:
     """Builds an MLP on the features, or on the backbone itself if that is fine-tuned."""
-    from keras_lbd.models.engine.entropy_control import ON_FEATURES, set_course
+    from keras_lbd.models.engine.entropy_control import ON_FEATURES
     from keras_lbd.models.zoo.pretrained import fine_tunable, unpacked
 
     if not config.fine_tune:
         head = mlp.builder(config, dataset, setup)
-        return lambda: set_course(head(), ON_FEATURES)
+        return lambda: head().configure_entropy_control(ON_FEATURES)
 
     def build() -> Any:
         assert dataset.backbone is not None

@@ -41,13 +41,13 @@ def defaults(config: RunConfig, dataset: Dataset) -> Settings:
 def builder(config: RunConfig, dataset: Dataset, setup: Setup) -> Builder:
     """Builds a convnet that standardises its pixels itself."""
     from keras_lbd.models import convnet
-    from keras_lbd.models.engine.entropy_control import ON_FEW_PHOTOGRAPHS, set_course
+    from keras_lbd.models.engine.entropy_control import ON_FEW_PHOTOGRAPHS
 
     check_weights(np.repeat(config.hidden or (), 2).tolist(), per_pair=9)
     options: Settings = setup.options | {"standardise": array_scaling(setup.features)}
     build = partial(convnet, setup.shape, len(dataset.class_names), **options)
     if dataset.spec.is_image_folder and dataset.training_rows < _FEW_IMAGES:
-        return lambda: set_course(build(), ON_FEW_PHOTOGRAPHS)
+        return lambda: build().configure_entropy_control(ON_FEW_PHOTOGRAPHS)
     return build
 
 

@@ -77,7 +77,7 @@ def defaults(config: RunConfig, dataset: Dataset) -> Settings:
 def builder(config: RunConfig, dataset: Dataset, setup: Setup) -> Builder:
     """Builds a classifier, a regressor, or one network with an output for each target."""
     from keras_lbd.models import mlp_classifier, mlp_regressor
-    from keras_lbd.models.engine.entropy_control import EntropyControlConfig, set_course
+    from keras_lbd.models.engine.entropy_control import EntropyControlConfig
     from keras_lbd.models.zoo.mlp import mlp_for_targets
 
     check_weights([math.prod(setup.shape), *(config.hidden or ())])
@@ -98,10 +98,12 @@ def builder(config: RunConfig, dataset: Dataset, setup: Setup) -> Builder:
         y = dataset.train.y
         return lambda: mlp_regressor(setup.shape, likelihood=_likelihood(config, y), **options)
     course = (
-        EntropyControlConfig(aim=_IMAGE_AIM) if _are_images(dataset) else EntropyControlConfig()
+        EntropyControlConfig(target_temperature=_IMAGE_AIM)
+        if _are_images(dataset)
+        else EntropyControlConfig()
     )
     classes = len(dataset.class_names)
-    return lambda: set_course(mlp_classifier(setup.shape, classes, **options), course)
+    return lambda: mlp_classifier(setup.shape, classes, **options).configure_entropy_control(course)
 
 
 def _likelihood(config: RunConfig, y: np.ndarray) -> Any:

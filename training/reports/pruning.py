@@ -8,11 +8,10 @@ import keras
 import numpy as np
 from matplotlib.figure import Figure
 
-from keras_lbd.models.asking import sample_outputs
 from keras_lbd.models.bayesian import BayesianModel
-from keras_lbd.models.engine.batches import rows_per_batch
-from keras_lbd.models.export.saved_model import DEFAULT_SAMPLES
-from keras_lbd.models.predictor import Predictor
+from keras_lbd.models.engine.data import rows_per_batch
+from keras_lbd.models.engine.sampling import DEFAULT_SAMPLES
+from keras_lbd.models.ensemble import Model
 from keras_lbd.models.pruning import Chain
 from keras_lbd.training.evaluation.plots import units_over_time
 from keras_lbd.training.libraries import own_random_state
@@ -48,7 +47,7 @@ class SearchLogger(keras.callbacks.Callback):
 
 
 def report_pruning(
-    writer: Writer, build: Builder, features: Any, model: Predictor, logger: SearchLogger
+    writer: Writer, build: Builder, features: Any, model: Model, logger: SearchLogger
 ) -> tuple[str, Figure]:
     """Logs the size and speed, beside those of the unpruned network that `build` makes.
 
@@ -82,6 +81,6 @@ def _seconds(networks: dict[str, BayesianModel], features: Any) -> dict[str, flo
     for _ in range(_ROUNDS):
         for when, network in networks.items():
             started = time.perf_counter()
-            sample_outputs(network, x, DEFAULT_SAMPLES, seed=0)
+            network.predictor.sample_outputs(x, DEFAULT_SAMPLES, seed=0)
             seconds[when] = min(seconds[when], (time.perf_counter() - started) / len(x))
     return seconds

@@ -10,7 +10,7 @@ import numpy as np
 from keras_lbd.layers.base import LearnableDropout
 from keras_lbd.layers.gates import gates_of
 from keras_lbd.layers.graph import dropout_layers
-from keras_lbd.models.predictor import Predictor
+from keras_lbd.models.ensemble import Model
 from keras_lbd.models.tabular.encoder import TableEncoder
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.dataset import DataSpec
@@ -44,7 +44,7 @@ class RunResult:
 
     run_id: str
     config: RunConfig
-    model: Predictor
+    model: Model
     evaluation: Evaluation
     rates: dict[str, np.ndarray]
     notes: list[str]
@@ -88,7 +88,7 @@ class RunResult:
 
 
 def make_result(
-    run_id: str, config: RunConfig, model: Predictor, evaluation: Evaluation, notes: list[str]
+    run_id: str, config: RunConfig, model: Model, evaluation: Evaluation, notes: list[str]
 ) -> RunResult:
     """Adds the final dropout rates, and any warnings about them, to the evaluation."""
     rates = _final_rates(model)
@@ -134,7 +134,7 @@ def log_result(
 
 
 def log_divergence(
-    writer: RunWriter, error: DivergedError, config: RunConfig, last_good: Predictor | None
+    writer: RunWriter, error: DivergedError, config: RunConfig, last_good: Model | None
 ) -> DivergedError:
     """Logs the last good model, if there is one, and returns the error with its likely fix."""
     kept = ""
@@ -153,11 +153,11 @@ def log_divergence(
     )
 
 
-def _members(model: Predictor) -> list[Any]:
+def _members(model: Model) -> list[Any]:
     return list(getattr(model, "members", [model]))
 
 
-def _final_rates(model: Predictor) -> dict[str, np.ndarray]:
+def _final_rates(model: Model) -> dict[str, np.ndarray]:
     """Returns each layer's rates over all members, under the first member's layer names."""
     # Layers are matched by position, because Keras numbers those that a recipe left unnamed.
     members = [rates_by_layer(member) for member in _members(model)]
@@ -168,7 +168,7 @@ def _final_rates(model: Predictor) -> dict[str, np.ndarray]:
     }
 
 
-def _final_gates(model: Predictor) -> dict[str, float]:
+def _final_gates(model: Model) -> dict[str, float]:
     """Returns each column's keep probability, averaged over the members, highest first."""
     layers = [gates for member in getattr(model, "members", ()) if (gates := gates_of(member))]
     if not (layers and isinstance(model.encoder, TableEncoder)):

@@ -1,6 +1,6 @@
 """The registry of tasks. A task is a kind of likelihood, its metrics and its output columns."""
 
-from keras_lbd.models.predictor import Predictor
+from keras_lbd.models.ensemble import Model
 from keras_lbd.training.evaluation.heads import heads_of
 from keras_lbd.training.tasks.base import Task
 from keras_lbd.training.tasks.classification import Classification
@@ -21,12 +21,12 @@ TASKS: dict[str, Task] = {
 }
 
 
-def task_of(model: Predictor) -> Task:
+def task_of(model: Model) -> Task:
     """Tells the task from the model itself."""
     return next(task for task in TASKS.values() if task.recognises(model))
 
 
-def fitted_scales(model: Predictor) -> dict[str, float]:
+def fitted_scales(model: Model) -> dict[str, float]:
     """Returns the scales that calibration fitted for each of the model's outputs, by name."""
     task = task_of(model)
     return {

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from keras_lbd.models.export.saved_model import DEFAULT_SAMPLES, rows_at_once
+from keras_lbd.models.engine.sampling import DEFAULT_SAMPLES
+from keras_lbd.models.ensemble import Model
+from keras_lbd.models.export.saved_model import rows_at_once
 from keras_lbd.models.predictions import Familiarity
-from keras_lbd.models.predictor import Predictor
 from keras_lbd.training.config.fields import Job
 from keras_lbd.training.config.options import PredictOptions
 from keras_lbd.training.config.run_config import RunConfig
@@ -94,11 +95,11 @@ class Task:
     curve_axes = CLASS_AXES
     usual_output = "predictions.csv"
 
-    def recognises(self, model: Predictor) -> bool:
+    def recognises(self, model: Model) -> bool:
         """Returns whether the model does this task."""
         raise NotImplementedError
 
-    def summary_metrics(self, model: Predictor, metrics: Mapping[str, float]) -> list[str]:
+    def summary_metrics(self, model: Model, metrics: Mapping[str, float]) -> list[str]:
         """Names the few metrics that matter most, of those that were measured."""
         wanted = (*(self.default_summary or self.compared_metrics), "unfamiliar", *OOD_METRICS)
         return [name for name in dict.fromkeys(wanted) if name in metrics]
@@ -109,7 +110,7 @@ class Task:
 
     def evaluate(
         self,
-        model: Predictor,
+        model: Model,
         test: Rows,
         ood_inputs: Inputs | None,
         rows: TrainingRows,
@@ -118,42 +119,38 @@ class Task:
         """Scores the test rows, which nothing else reads. Nothing found here changes the model."""
         raise NotImplementedError
 
-    def read_labelled(self, model: Predictor, new: NewRows) -> tuple[Rows, Notes]:
+    def read_labelled(self, model: Model, new: NewRows) -> tuple[Rows, Notes]:
         """Reads the rows for `lbd evaluate`, with whatever labels the task needs, and notes."""
         return new.labelled()
 
-    def score(self, model: Predictor, rows: Rows) -> Scores:
+    def score(self, model: Model, rows: Rows) -> Scores:
         """Computes the test metrics, for `lbd evaluate`."""
         raise NotImplementedError
 
     def predict_chunks(
-        self, model: Predictor, new: NewRows, options: PredictOptions, tally: Tally
+        self, model: Model, new: NewRows, options: PredictOptions, tally: Tally
     ) -> Iterator[pd.DataFrame]:
         """Yields the rows that `lbd predict` writes, a few thousand at a time."""
-        kept = model._values_per_sample() * (options.samples or DEFAULT_SAMPLES)
+        kept = model.predictor.values_per_sample * (options.samples or DEFAULT_SAMPLES)
         for cells, x in new.chunks(int(rows_at_once(kept))):
             with as_user_error():
                 outputs, familiarity = self.outputs(model, x, options)
             tally.add(familiarity)
             yield join_outputs(cells, outputs | novelty_columns(familiarity))
 
-    def outputs(self, model: Predictor, x: Inputs, options: PredictOptions) -> OutputColumns:
+    def outputs(self, model: Model, x: Inputs, options: PredictOptions) -> OutputColumns:
         """Returns the task's own columns for `lbd predict`, and each row's novelty."""
         raise NotImplementedError
 
-    def served_columns(self, model: Predictor) -> list[ServedColumn]:
+    def served_columns(self, model: Model) -> list[ServedColumn]:
         """Describes the task's own columns of the MLflow model."""
         raise NotImplementedError
 
-    def watched(self, model: Predictor, gist: np.ndarray) -> dict[str, np.ndarray]:
-        """Names the parts of a point prediction that `lbd drift` tests. Text is a category."""
-        raise NotImplementedError
-
-    def validate(self, model: Predictor, x: Any, y: Any, samples: int) -> dict[str, float]:
+    def validate(self, model: Model, x: Any, y: Any, samples: int) -> dict[str, float]:
         """Computes an epoch's metrics under sampled masks, named apart from Keras's own."""
         raise NotImplementedError
 
-    def plots(self, model: Predictor, x: Any, y: Any, samples: int) -> dict[str, Figure]:
+    def plots(self, model: Model, x: Any, y: Any, samples: int) -> dict[str, Figure]:
         """Draws figures of validation rows, for the end of a user's own `fit`."""
         return {}
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from keras_lbd.models.ensemble import Model
 from keras_lbd.models.likelihoods.categorical import ClassLikelihood
 from keras_lbd.models.predictions import ClassPrediction, both_answers, selected
-from keras_lbd.models.predictor import Predictor
 from keras_lbd.training.config.fields import Job
 from keras_lbd.training.config.options import PredictOptions
 from keras_lbd.training.data.dataset import DataSpec
@@ -39,13 +39,13 @@ class Classification(Supervised):
         "cost_of_prediction",
     )  # fmt: skip
 
-    def recognises(self, model: Predictor) -> bool:
+    def recognises(self, model: Model) -> bool:
         return isinstance(model.likelihood, ClassLikelihood)
 
     def compiled_metrics(self) -> list[Any]:
         return ["accuracy"]
 
-    def summary_metrics(self, model: Predictor, metrics: Mapping[str, float]) -> list[str]:
+    def summary_metrics(self, model: Model, metrics: Mapping[str, float]) -> list[str]:
         """Puts the lowest recalls after the accuracy, which can hide them."""
         accuracy, *others = super().summary_metrics(model, metrics)
         recalls = sorted(
@@ -116,10 +116,6 @@ class Classification(Supervised):
         stem = head.named("probability")
         return columns + [replace(mean, name=f"{stem}_{x}", index=i) for i, x in enumerate(names)]
 
-    def watched_of(self, head: Head, gist: np.ndarray) -> dict[str, np.ndarray]:
-        names = np.array(head.class_names, str)
-        return {"prediction": names[gist.argmax(axis=1)], "raw confidence": gist.max(axis=1)}
-
     def score_baseline(
         self, head: Head, y: np.ndarray, predicted: np.ndarray, weights: Weights
     ) -> dict[str, float]:
@@ -148,7 +144,7 @@ def _for_each_label(head: Head) -> list[ServedColumn]:
     return columns
 
 
-def class_names(model: Predictor, classes: int) -> np.ndarray:
+def class_names(model: Model, classes: int) -> np.ndarray:
     """Returns the user's names, or the classes' numbers for a model that has none."""
     return np.array(DataSpec.from_metadata(model.metadata).class_names or range(classes), object)
 

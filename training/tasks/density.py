@@ -7,10 +7,10 @@ from typing import Any, cast
 
 import numpy as np
 
-from keras_lbd.models.export.saved_model import DEFAULT_SAMPLES
+from keras_lbd.models.engine.sampling import DEFAULT_SAMPLES
+from keras_lbd.models.ensemble import Model
 from keras_lbd.models.likelihoods.bernoulli import Pixels
 from keras_lbd.models.predictions import VaePrediction
-from keras_lbd.models.predictor import Predictor
 from keras_lbd.models.zoo.blocks import image_shape
 from keras_lbd.models.zoo.vae import Vae
 from keras_lbd.training.config.fields import Job
@@ -53,12 +53,12 @@ class Density(Task):
     progress_metrics = ("val_negative_bound",)
     detectors: Mapping[str, str] = {"anomaly score": "ood_auroc", "novelty": "ood_auroc_novelty"}
 
-    def recognises(self, model: Predictor) -> bool:
+    def recognises(self, model: Model) -> bool:
         return isinstance(model, Vae)
 
     def evaluate(
         self,
-        model: Predictor,
+        model: Model,
         test: Rows,
         ood_inputs: Inputs | None,
         rows: TrainingRows,
@@ -81,32 +81,29 @@ class Density(Task):
         figures["anomaly_scores"] = plots.anomalies(scored, thresholds.get("anomaly_threshold"))
         return Evaluation(scores, figures=figures)
 
-    def read_labelled(self, model: Predictor, new: NewRows) -> tuple[Rows, Notes]:
+    def read_labelled(self, model: Model, new: NewRows) -> tuple[Rows, Notes]:
         new = replace(new, data=new.data[0]) if isinstance(new.data, tuple) else new
         schema = new.schema()
         x = apply_schema.read_inputs(new.data, schema, new.options) if schema else new.arrays()[1]
         return Rows(x, np.zeros(count_rows(x))), ()
 
-    def score(self, model: Predictor, rows: Rows) -> Scores:
+    def score(self, model: Model, rows: Rows) -> Scores:
         if isinstance(model.likelihood, Pixels):  # binarising would hide a wrong scale
             model.likelihood.check_scale(np.asarray(rows.x))
         return Scores(density_metrics(model, rows.x, _IMPORTANCE_SAMPLES))
 
-    def outputs(self, model: Predictor, x: Inputs, options: PredictOptions) -> OutputColumns:
+    def outputs(self, model: Model, x: Inputs, options: PredictOptions) -> OutputColumns:
         prediction = _predict(model, x, options.samples or DEFAULT_SAMPLES)
         latent = {f"latent_{unit}": z for unit, z in enumerate(prediction.latent.T, start=1)}
         return {"anomaly_score": prediction.anomaly_score} | latent, prediction
 
-    def watched(self, model: Predictor, gist: np.ndarray) -> dict[str, np.ndarray]:
-        return {"anomaly_score": gist[:, 0]}
-
-    def served_columns(self, model: Predictor) -> list[ServedColumn]:
+    def served_columns(self, model: Model) -> list[ServedColumn]:
         return list(map(ServedColumn, ("anomaly_score", "bound", "latent", "latent_std")))
 
-    def validate(self, model: Predictor, x: Any, y: Any, samples: int) -> dict[str, float]:
+    def validate(self, model: Model, x: Any, y: Any, samples: int) -> dict[str, float]:
         return validation_names(density_metrics(model, x, samples), ("nll",))
 
-    def plots(self, model: Predictor, x: Any, y: Any, samples: int) -> dict[str, Figure]:
+    def plots(self, model: Model, x: Any, y: Any, samples: int) -> dict[str, Figure]:
         """Draws the latent space, reconstructions and samples. Any labels `y` colour the first."""
         vae, rows = cast(Vae, model), _subsample(x)
         x, labels = take(x, rows), y[rows] if np.ndim(y) == 1 else None
@@ -136,7 +133,7 @@ def _subsample(x: Any) -> slice:
     return slice(None, None, math.ceil(count_rows(x) / _MAX_SCORED_ROWS))
 
 
-def density_metrics(model: Predictor, x: Inputs, samples: int) -> dict[str, float]:
+def density_metrics(model: Model, x: Inputs, samples: int) -> dict[str, float]:
     """Estimates the NLL, the bound and the active latent units, on a subsample of the rows."""
     x = take(x, _subsample(x))
     if isinstance(model.likelihood, Pixels):
@@ -144,13 +141,13 @@ def density_metrics(model: Predictor, x: Inputs, samples: int) -> dict[str, floa
         x = np.asarray(model.likelihood.binarised(x, noise))
     prediction = _predict(model, x, samples)
     return {
-        "nll": float(np.mean(cast(np.ndarray, prediction._nll))),
+        "nll": float(np.mean(cast(np.ndarray, prediction.nll))),
         "bound": float(prediction.bound.mean()),
         "active_units": float(np.sum(prediction.latent.var(axis=0) > _ACTIVE_VARIANCE)),
     }
 
 
-def _predict(model: Predictor, x: Any, samples: int) -> VaePrediction:
+def _predict(model: Model, x: Any, samples: int) -> VaePrediction:
     return cast(VaePrediction, model.predict_distribution(x, samples))
 
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from keras_lbd.models.ensemble import Model
 from keras_lbd.models.likelihoods.categorical import ClassLikelihood
-from keras_lbd.models.predictor import Predictor
 from keras_lbd.training.config.fields import Job
 from keras_lbd.training.evaluation.heads import Head, heads_of
 from keras_lbd.training.evaluation.metrics import Scores, Weights
@@ -27,13 +27,13 @@ class MultiOutput(Supervised):
     compared_metrics = ("nll", "accuracy", "roc_auc", "coverage", *OOD_METRICS)
     progress_metrics = ("val_nll",)
 
-    def recognises(self, model: Predictor) -> bool:
+    def recognises(self, model: Model) -> bool:
         return len(model.likelihood.parts()) > 1
 
     def task_for(self, head: Head) -> Supervised:
         return _CLASSES if isinstance(head.likelihood, ClassLikelihood) else _NUMBERS
 
-    def summary_metrics(self, model: Predictor, metrics: Mapping[str, float]) -> list[str]:
+    def summary_metrics(self, model: Model, metrics: Mapping[str, float]) -> list[str]:
         """Shows each target's own error, and then what holds for them all."""
         by_target = [x.named("roc_auc" if x.class_names else "rmse") for x in heads_of(model)]
         shared = ("accuracy", "nll", "coverage", "set_coverage", "cost", "cost_of_prediction")

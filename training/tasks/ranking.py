@@ -9,10 +9,10 @@ import pandas as pd
 from scipy.sparse import csr_array
 
 from keras_lbd.layers.graph import dropout_layers
-from keras_lbd.models.engine.batches import rows_per_batch
-from keras_lbd.models.export.saved_model import DEFAULT_SAMPLES
+from keras_lbd.models.engine.data import rows_per_batch
+from keras_lbd.models.engine.sampling import DEFAULT_SAMPLES
+from keras_lbd.models.ensemble import Model
 from keras_lbd.models.predictions import ClassPrediction
-from keras_lbd.models.predictor import Predictor
 from keras_lbd.models.zoo.recommender import MAX_RECOMMENDED, Recommender, top_unseen
 from keras_lbd.training.config.fields import Job
 from keras_lbd.training.config.options import PredictOptions
@@ -53,12 +53,12 @@ class Ranking(Task):
     compared_metrics = (HEADLINE, "recall_at_20", "recall_at_50", "nll")
     progress_metrics = ("val_negative_bound", f"val_{HEADLINE}")
 
-    def recognises(self, model: Predictor) -> bool:
+    def recognises(self, model: Model) -> bool:
         return isinstance(model, Recommender)
 
     def evaluate(
         self,
-        model: Predictor,
+        model: Model,
         test: Rows,
         ood_inputs: Inputs | None,
         rows: TrainingRows,
@@ -72,16 +72,16 @@ class Ranking(Task):
         evaluation.figures = self.plots(model, fitted, None, DEFAULT_SAMPLES)
         return evaluation
 
-    def read_labelled(self, model: Predictor, new: NewRows) -> tuple[Rows, Notes]:
+    def read_labelled(self, model: Model, new: NewRows) -> tuple[Rows, Notes]:
         _, x, notes = _read_users(new)
         rows, skipped = scorable_users(x)
         return rows, (*notes, *skipped)
 
-    def score(self, model: Predictor, rows: Rows) -> Scores:
+    def score(self, model: Model, rows: Rows) -> Scores:
         return Scores(means(by_user(model, hidden_items(rows.x))))
 
     def predict_chunks(
-        self, model: Predictor, new: NewRows, options: PredictOptions, tally: Tally
+        self, model: Model, new: NewRows, options: PredictOptions, tally: Tally
     ) -> Iterator[pd.DataFrame]:
         """Yields a row for each user and recommended item, with the user's uncertainty."""
         top = _DEFAULT_TOP if options.top is None else options.top
@@ -115,17 +115,17 @@ class Ranking(Task):
             outputs["known_items"] = known_items[start + row]
             yield join_outputs(pd.DataFrame(pairs), outputs)
 
-    def served_columns(self, model: Predictor) -> list[ServedColumn]:
+    def served_columns(self, model: Model) -> list[ServedColumn]:
         items = ServedColumn("top_items", "top_item_ids", "text")
         uncertainties = map(ServedColumn, ("entropy", "mutual_information"))
         return [*uncertainties, items, ServedColumn("top_scores")]
 
-    def validate(self, model: Predictor, x: Any, y: Any, samples: int) -> dict[str, float]:
+    def validate(self, model: Model, x: Any, y: Any, samples: int) -> dict[str, float]:
         users = hide_items(csr_array(x), seed=0)
         metrics = means(by_user(model, users, samples)) if users[0].nnz else {}
         return validation_names(metrics, unmasked=metrics)
 
-    def plots(self, model: Predictor, x: Any, y: Any, samples: int) -> dict[str, Figure]:
+    def plots(self, model: Model, x: Any, y: Any, samples: int) -> dict[str, Figure]:
         users = (csr_array(x) > 0).sum(axis=0)
         return {"rate_by_popularity": item_rates(users, dropout_layers(model)[0].rate)}
 
@@ -138,7 +138,7 @@ def hidden_items(x: Any) -> Hidden:
     return shown, hidden
 
 
-def by_user(model: Predictor, users: Hidden, samples: int = DEFAULT_SAMPLES) -> dict[str, Any]:
+def by_user(model: Model, users: Hidden, samples: int = DEFAULT_SAMPLES) -> dict[str, Any]:
     """Returns each user's metrics."""
 
     def scores(x: Any) -> np.ndarray:

@@ -5,10 +5,10 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_lbd.models.ensemble import Model
 from keras_lbd.models.likelihoods.regression import NumberLikelihood
-from keras_lbd.models.posthoc.calibration import LEVEL_STEPS
+from keras_lbd.models.posthoc.conformal import LEVEL_STEPS
 from keras_lbd.models.predictions import RegressionPrediction
-from keras_lbd.models.predictor import Predictor
 from keras_lbd.training.config.fields import Job
 from keras_lbd.training.config.options import PredictOptions
 from keras_lbd.training.errors import UserError
@@ -35,7 +35,7 @@ class Regression(Supervised):
     progress_metrics = ("val_nll", "val_rmse")
     curve_axes = CurveAxes("interval level", "coverage", "RMSE")
 
-    def recognises(self, model: Predictor) -> bool:
+    def recognises(self, model: Model) -> bool:
         return isinstance(model.likelihood, NumberLikelihood)
 
     def compiled_metrics(self) -> list[Any]:
@@ -71,9 +71,6 @@ class Regression(Supervised):
             for name in _SERVED
         ]
 
-    def watched_of(self, head: Head, gist: np.ndarray) -> dict[str, np.ndarray]:
-        return {"prediction": gist[:, 0]}
-
     def score_baseline(
         self, head: Head, y: np.ndarray, predicted: np.ndarray, weights: Weights
     ) -> dict[str, float]:
@@ -85,8 +82,10 @@ def _check_level(head: Head, options: PredictOptions) -> None:
     calibration = head.calibration
     if not calibration.half_widths:
         return
-    scores = list(map(calibration.signed_score, options.quantile))
-    if not np.isfinite([*scores, calibration.half_width(options.level or calibration.level)]).all():
+    scores = list(map(calibration.intervals.signed_score, options.quantile))
+    if not np.isfinite(
+        [*scores, calibration.intervals.half_width(options.level or calibration.level)]
+    ).all():
         raise UserError(
             "This model was calibrated on too few rows to vouch for that. Its highest --level is "
             f"{len(calibration.half_widths) / LEVEL_STEPS:g}, "

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 from keras import tree
 
-from keras_lbd.models.asking import inspect, unhumbled
-from keras_lbd.models.engine.batches import batches
-from keras_lbd.models.export.saved_model import DEFAULT_SAMPLES
+from keras_lbd.models.engine.data import batches
+from keras_lbd.models.engine.sampling import DEFAULT_SAMPLES
+from keras_lbd.models.ensemble import Model
 from keras_lbd.models.predictions import ClassPrediction, Familiarity
-from keras_lbd.models.predictor import Predictor
 from keras_lbd.training.config.fields import Job
 from keras_lbd.training.config.options import PredictOptions
 from keras_lbd.training.config.run_config import RunConfig
@@ -67,7 +66,7 @@ class Segmentation(Task):
     compared_metrics = ("nll", "accuracy", "mean_iou", "ece", "pavpu", *OOD_METRICS)
     usual_output = "maps.npz"
 
-    def recognises(self, model: Predictor) -> bool:
+    def recognises(self, model: Model) -> bool:
         return model.likelihood.kind == "categorical" and model.likelihood.rank == 4
 
     def compiled_metrics(self) -> list[Any]:
@@ -75,7 +74,7 @@ class Segmentation(Task):
 
     def evaluate(
         self,
-        model: Predictor,
+        model: Model,
         test: Rows,
         ood_inputs: Inputs | None,
         rows: TrainingRows,
@@ -85,7 +84,7 @@ class Segmentation(Task):
         maps, metrics = _scored(model, x, y, DEFAULT_SAMPLES)
         metrics |= flagged_share(familiarity := _familiarity(model, x))
         if ood_inputs is not None:
-            with unhumbled(model):  # or all three scores would measure novelty
+            with model.predictor.without_novelty():  # or all three scores would measure novelty
                 both = [_by_image(_pixel_maps(model, each)) for each in (x, ood_inputs)]
             metrics |= classification.detection_metrics(*both)
             metrics |= novelty_detection(familiarity, _familiarity(model, ood_inputs))
@@ -94,14 +93,14 @@ class Segmentation(Task):
         figures["segmentations"] = _segmentations(model, x, y, maps)
         return Evaluation(Scores(metrics), curves=curves, figures=figures)
 
-    def read_labelled(self, model: Predictor, new: NewRows) -> tuple[Rows, Notes]:
+    def read_labelled(self, model: Model, new: NewRows) -> tuple[Rows, Notes]:
         labels = new.spec.class_names, new.spec.ignored_labels or []
         return labelled_rows(*new.labelled_arrays(), *labels), ()
 
-    def score(self, model: Predictor, rows: Rows) -> Scores:
+    def score(self, model: Model, rows: Rows) -> Scores:
         return Scores(_scored(model, rows.x, rows.y, DEFAULT_SAMPLES)[1])
 
-    def outputs(self, model: Predictor, x: Inputs, options: PredictOptions) -> OutputColumns:
+    def outputs(self, model: Model, x: Inputs, options: PredictOptions) -> OutputColumns:
         """Returns each image's commonest class, mean uncertainty, and share of each class."""
         maps = _pixel_maps(model, x, options.samples or DEFAULT_SAMPLES)
         names = class_names(model, _classes(model))
@@ -112,13 +111,7 @@ class Segmentation(Task):
         commonest = {"prediction": with_native_types(names)[shares.argmax(axis=1)]}
         return means | commonest | by_class, _familiarity(model, x)
 
-    def watched(self, model: Predictor, gist: np.ndarray) -> dict[str, np.ndarray]:
-        names = class_names(model, gist.shape[1])
-        return {f"share_{name}": shares for name, shares in zip(names, gist.T, strict=True)}
-
-    def maps(
-        self, model: Predictor, new: NewRows, samples: int, tally: Tally
-    ) -> dict[str, np.ndarray]:
+    def maps(self, model: Model, new: NewRows, samples: int, tally: Tally) -> dict[str, np.ndarray]:
         """Returns the arrays that `lbd predict` writes to an `.npz` file."""
         cells, x = new.arrays()
         with as_user_error():
@@ -129,7 +122,7 @@ class Segmentation(Task):
         pixels = vars(maps) | {"prediction": labels[maps.prediction]}
         return pixels | names | novelty_columns(familiarity)
 
-    def served_columns(self, model: Predictor) -> list[ServedColumn]:
+    def served_columns(self, model: Model) -> list[ServedColumn]:
         labels = with_native_types(class_names(model, _classes(model))).tolist()
         return [
             ServedColumn("confidence", "mean", "highest"),
@@ -137,12 +130,12 @@ class Segmentation(Task):
             ServedColumn("prediction", "mean", "likeliest", labels=labels),
         ]
 
-    def validate(self, model: Predictor, x: Any, y: Any, samples: int) -> dict[str, float]:
+    def validate(self, model: Model, x: Any, y: Any, samples: int) -> dict[str, float]:
         if (y := _class_indices(model, y)).max() < 0:
             return {}
         return validation_names(_scored(model, x, y, samples)[1], ("nll", "accuracy"))
 
-    def plots(self, model: Predictor, x: Any, y: Any, samples: int) -> dict[str, Figure]:
+    def plots(self, model: Model, x: Any, y: Any, samples: int) -> dict[str, Figure]:
         y = _class_indices(model, y)
         maps = _pixel_maps(model, x, samples)
         figures = {"segmentations": _segmentations(model, x, y, maps)}
@@ -152,7 +145,7 @@ class Segmentation(Task):
         return figures
 
 
-def _segmentations(model: Predictor, x: Any, y: np.ndarray, maps: PixelMaps) -> Figure:
+def _segmentations(model: Model, x: Any, y: np.ndarray, maps: PixelMaps) -> Figure:
     shown = np.unique(np.linspace(0, len(y) - 1, _SHOWN_IMAGES).astype(int))
     maps = PixelMaps(*(part[shown] for part in vars(maps).values()))
     names = list(map(str, class_names(model, _classes(model))))
@@ -175,32 +168,32 @@ def _curves(y: np.ndarray, maps: PixelMaps) -> dict[str, Any]:
     }
 
 
-def _pixel_maps(model: Predictor, x: Inputs, samples: int = DEFAULT_SAMPLES) -> PixelMaps:
+def _pixel_maps(model: Model, x: Inputs, samples: int = DEFAULT_SAMPLES) -> PixelMaps:
     """Returns the answer for every pixel, with classes as indices."""
     return PixelMaps.join(map(PixelMaps.of, _predictions(model, x, samples)))
 
 
-def _familiarity(model: Predictor, x: Inputs) -> Familiarity:
-    return inspect(model, x).familiarity if model.novelty else Familiarity()
+def _familiarity(model: Model, x: Inputs) -> Familiarity:
+    return model.predictor.novelty_scores(x).familiarity if model.novelty else Familiarity()
 
 
-def _classes(model: Predictor) -> int:
+def _classes(model: Model) -> int:
     return max(model.likelihood.width, 2)
 
 
-def _class_indices(model: Predictor, y: np.ndarray) -> np.ndarray:
+def _class_indices(model: Model, y: np.ndarray) -> np.ndarray:
     """Converts a user's masks, which may be one-hot or have another ignore label, to indices."""
     if y.ndim == 4:
         y = y[..., 0] if y.shape[-1] == 1 else y.argmax(axis=-1)
     return np.where(y == model.likelihood.ignore_label, -1, y.astype(int))
 
 
-def _predictions(model: Predictor, x: Inputs, samples: int) -> Iterator[Any]:
+def _predictions(model: Model, x: Inputs, samples: int) -> Iterator[Any]:
     return (model.predict_distribution(batch, samples) for batch in batches(x, None))
 
 
 def _scored(
-    model: Predictor, x: Inputs, y: np.ndarray, samples: int
+    model: Model, x: Inputs, y: np.ndarray, samples: int
 ) -> tuple[PixelMaps, dict[str, float]]:
     parts, losses, start = [], [], 0
     for prediction in _predictions(model, x, samples):

@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_lbd.models.asking import kept_positions, predict_in_stages
-from keras_lbd.models.export.saved_model import DEFAULT_SAMPLES
+from keras_lbd.models.engine.sampling import DEFAULT_SAMPLES
+from keras_lbd.models.ensemble import Model
 from keras_lbd.models.likelihoods.regression import NumberLikelihood
 from keras_lbd.models.predictions import selected
-from keras_lbd.models.predictor import Predictor
 from keras_lbd.models.tabular.encoder import TableEncoder
 from keras_lbd.training.analysis.explain import (
     Scored,
@@ -61,7 +60,7 @@ class HeadPrediction(NamedTuple):
 
     def scores(self, weights: Weights) -> Scores:
         """Computes its test metrics, under their plain names."""
-        calibration, names = self.prediction._calibration, self.head.class_names
+        calibration, names = self.prediction.calibration, self.head.class_names
         return self.kind.metrics.score(self.y, self.prediction, calibration, names, weights)
 
 
@@ -80,19 +79,19 @@ class Supervised(Task):
 
     def evaluate(
         self,
-        model: Predictor,
+        model: Model,
         test: Rows,
         ood_inputs: Inputs | None,
         rows: TrainingRows,
         config: RunConfig,
     ) -> Evaluation:
-        stages = predict_in_stages(model, test.x)
+        stages = model.predictor.predict_in_stages(test.x)
         final, calibrated, raw = (self._by_head(model, test.y, each) for each in stages)
         evaluation = Evaluation(self._scores(final, test.weights))
         if config.calibrate:
             evaluation.others["uncalibrated"] = self._scores(raw, test.weights).metrics
         if ood_inputs is not None:
-            other = predict_in_stages(model, take(ood_inputs, slice(_MAX_OTHER_ROWS)))
+            other = model.predictor.predict_in_stages(take(ood_inputs, slice(_MAX_OTHER_ROWS)))
             # Before novelty inflates the uncertainty, or all three scores would measure novelty.
             first, unusual = calibrated[0], model.likelihood.split(other.calibrated)[0]
             evaluation.scores.metrics.update(
@@ -115,7 +114,7 @@ class Supervised(Task):
             evaluation.warnings += [] if short else evaluation.explanation["warnings"]
         return evaluation
 
-    def read_labelled(self, model: Predictor, new: NewRows) -> tuple[Rows, Notes]:
+    def read_labelled(self, model: Model, new: NewRows) -> tuple[Rows, Notes]:
         """Refuses targets to which the model can give no likelihood."""
         rows, notes = new.labelled()
         for head, y in zip(heads_of(model), targets_of(model, rows.y), strict=True):
@@ -123,16 +122,16 @@ class Supervised(Task):
                 check_values(y, head.likelihood.kind, head.likelihood.target.transform, head.name)
         return rows, notes
 
-    def score(self, model: Predictor, rows: Rows) -> Scores:
+    def score(self, model: Model, rows: Rows) -> Scores:
         predictions = self._by_head(model, rows.y, model.predict_distribution(rows.x))
         return self._scores(predictions, rows.weights)
 
-    def explain(self, model: Predictor, rows: Rows) -> dict[str, Any]:
+    def explain(self, model: Model, rows: Rows) -> dict[str, Any]:
         """Measures which columns matter on labelled rows, for `lbd explain`."""
         predictions = self._by_head(model, rows.y, model.predict_distribution(rows.x))
         return _explain(model, rows, predictions, _EFFORT_IF_ASKED)
 
-    def outputs(self, model: Predictor, x: Inputs, options: PredictOptions) -> OutputColumns:
+    def outputs(self, model: Model, x: Inputs, options: PredictOptions) -> OutputColumns:
         samples = options.samples or DEFAULT_SAMPLES
         prediction = model.predict_distribution(x, samples, one_pass=options.one_pass)
         parts = model.likelihood.split(prediction)
@@ -141,21 +140,14 @@ class Supervised(Task):
         reasons = reason_columns(model, x, parts, options.reasons) if options.reasons else {}
         return columns | reasons, parts[0]
 
-    def served_columns(self, model: Predictor) -> list[ServedColumn]:
+    def served_columns(self, model: Model) -> list[ServedColumn]:
         by_head = {
             head: {column.name: column for column in self.task_for(head).served(head)}
             for head in heads_of(model)
         }
         return [replace(column, name=name) for name, column in merged(by_head).items()]
 
-    def watched(self, model: Predictor, gist: np.ndarray) -> dict[str, np.ndarray]:
-        watched: dict[str, np.ndarray] = {}
-        for head in heads_of(model):
-            part, gist = np.split(gist, [len(head.class_names) or 1], axis=1)
-            watched |= head.with_names(self.task_for(head).watched_of(head, part))
-        return watched
-
-    def validate(self, model: Predictor, x: Any, y: Any, samples: int) -> dict[str, float]:
+    def validate(self, model: Model, x: Any, y: Any, samples: int) -> dict[str, float]:
         metrics: dict[str, float] = {}
         for head, kind, *scored in self._validated(model, x, y, samples):
             of_head = kind.metrics.uncertainty_metrics(*scored)
@@ -164,7 +156,7 @@ class Supervised(Task):
             )
         return metrics
 
-    def plots(self, model: Predictor, x: Any, y: Any, samples: int) -> dict[str, Figure]:
+    def plots(self, model: Model, x: Any, y: Any, samples: int) -> dict[str, Figure]:
         return {
             head.served("reliability"): reliability_diagram(
                 {"model": kind.metrics.reliability_curve(*scored)},
@@ -174,7 +166,7 @@ class Supervised(Task):
             for head, kind, *scored in self._validated(model, x, y, samples)
         }
 
-    def _by_head(self, model: Predictor, y: np.ndarray, prediction: Any) -> list[HeadPrediction]:
+    def _by_head(self, model: Model, y: np.ndarray, prediction: Any) -> list[HeadPrediction]:
         parts = model.likelihood.split(prediction)
         return [
             self._for_head(head, target, part)
@@ -222,12 +214,12 @@ class Supervised(Task):
             )
         evaluation.others |= {name: self._joined(metrics) for name, metrics in by_baseline.items()}
 
-    def _validated(
-        self, model: Predictor, x: Any, y: Any, samples: int
-    ) -> Iterator[HeadPrediction]:
+    def _validated(self, model: Model, x: Any, y: Any, samples: int) -> Iterator[HeadPrediction]:
         """Takes a user's own targets, and leaves out padded positions."""
-        split, padded = model.likelihood.split, model._runner.may_pad
-        kept = kept_positions(model, x) if padded else [None] * len(model.likelihood.parts())
+        split, padded = model.likelihood.split, model.runner.may_pad
+        kept = (
+            model.predictor.padding_masks(x) if padded else [None] * len(model.likelihood.parts())
+        )
         parts = split(model.predict_distribution(x, samples))
         for head, target, part, counts in zip(heads_of(model), split(y), parts, kept, strict=True):
             if counts is not None:
@@ -249,10 +241,6 @@ class Supervised(Task):
 
     def served(self, head: Head) -> list[ServedColumn]:
         """Describes those columns for the MLflow model."""
-        raise NotImplementedError
-
-    def watched_of(self, head: Head, gist: np.ndarray) -> dict[str, np.ndarray]:
-        """Names the parts of one output's point prediction that `lbd drift` tests."""
         raise NotImplementedError
 
     def score_baseline(
@@ -283,7 +271,7 @@ def _add_curves(evaluation: Evaluation, result: HeadPrediction, uncalibrated: An
 
 
 def _explain(
-    model: Predictor, rows: Rows, predictions: list[HeadPrediction], effort: int
+    model: Model, rows: Rows, predictions: list[HeadPrediction], effort: int
 ) -> dict[str, Any]:
     targets = [Scored(each.y, each.kind.metrics) for each in predictions]
     return explain(model, rows, targets, [each.prediction for each in predictions], effort)

@@ -19,14 +19,14 @@ import numpy as np
 import pandas as pd
 import tensorflow as tf
 from keras import tree
-from mlflow.models import Model, ModelSignature
+from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema, TensorSpec
 from mlflow.types.schema import AnyType, Array, DataType
 
-from keras_lbd.models.asking import input_shape_of
-from keras_lbd.models.export.saved_model import DEFAULT_SAMPLES, input_names, read_manifest
-from keras_lbd.models.posthoc.calibration import LEVEL_STEPS
-from keras_lbd.models.predictor import Predictor
+from keras_lbd.models.engine.sampling import DEFAULT_SAMPLES
+from keras_lbd.models.ensemble import Model
+from keras_lbd.models.export.saved_model import input_names, read_manifest
+from keras_lbd.models.posthoc.conformal import LEVEL_STEPS
 from keras_lbd.models.tabular.columns import ColumnEncoding
 from keras_lbd.models.tabular.encoder import TableEncoder
 from keras_lbd.models.tabular.vocabulary import Vocabulary
@@ -57,14 +57,16 @@ _TYPES = {
 _NO_PROJECT_FILES = {"MLFLOW_UV_AUTO_DETECT": "false", "MLFLOW_LOG_UV_FILES": "false"}
 
 
-def config_of(model: Predictor) -> dict[str, Any]:
+def config_of(model: Model) -> dict[str, Any]:
     """Returns what `served_model.py` must know, as JSON values."""
     novelty = [
         ServedColumn(each, form="text" if each == "unfamiliar_because" else "value")
         for each in novelty_names(model)
     ]
     columns = list(map(asdict, task_of(model).served_columns(model) + novelty))
-    arrays = {} if isinstance(model.encoder, TableEncoder) else input_names(model._input_specs())
+    arrays = (
+        {} if isinstance(model.encoder, TableEncoder) else input_names(model.predictor.input_specs)
+    )
     config = {
         "columns": columns,
         "headers": _headers(model),
@@ -88,7 +90,7 @@ def write_code(folder: Path) -> Path:
     return path
 
 
-def example_of(model: Predictor) -> Any:
+def example_of(model: Model) -> Any:
     """Makes up one row, since a real one would go to everyone who gets the model.
 
     A table's row has each column's rounded mean or commonest level. An array is all zeros.
@@ -97,17 +99,15 @@ def example_of(model: Predictor) -> Any:
         row = model.encoder.decode(np.zeros((1, len(model.encoder.indicators))))
         cells = {k: x if isinstance(x, str) else float(f"{x:.3g}") for k, (x,) in row.items()}
         return pd.DataFrame([cells], dtype=object)  # MLflow takes a number for a string only so
-    shape = input_shape_of(model)
-    if not shape or None in shape or not model._input_specs().dtype.is_floating:
+    shape = model.predictor.row_shape
+    if not shape or None in shape or not model.predictor.input_specs.dtype.is_floating:
         return None
-    return np.zeros((1, *shape), model._input_specs().dtype.name)
+    return np.zeros((1, *shape), model.predictor.input_specs.dtype.name)
 
 
-def signature_of(
-    model: Predictor, config: dict[str, Any], returns: dict[str, Any]
-) -> ModelSignature:
+def signature_of(model: Model, config: dict[str, Any], returns: dict[str, Any]) -> ModelSignature:
     """Returns the MLflow signature. `returns` has the dtype and shape of each exported output."""
-    specs = model._input_specs()
+    specs = model.predictor.input_specs
     if config["arrays"]:
         each = zip(config["arrays"], tree.flatten(specs), strict=True)
         inputs: list[Any] = [
@@ -135,7 +135,7 @@ def signature_of(
     return ModelSignature(Schema(inputs), Schema(outputs), ParamSchema(params))
 
 
-def description_of(model: Predictor, run_id: str, signature: ModelSignature) -> str:
+def description_of(model: Model, run_id: str, signature: ModelSignature) -> str:
     """Returns Markdown on how to load and serve the model."""
     uri = f"runs:/{run_id}/model"
     usage = [
@@ -154,7 +154,7 @@ def description_of(model: Predictor, run_id: str, signature: ModelSignature) -> 
     return f"{takes} {gives}\n\n{pages.code(usage)}"
 
 
-def _table_inputs(model: Predictor, config: dict[str, Any]) -> list[ColSpec]:
+def _table_inputs(model: Model, config: dict[str, Any]) -> list[ColSpec]:
     """Declares a table's columns so that a CSV request is read as a JSON request is.
 
     Most have any type, since MLflow would refuse a DataFrame's whole numbers for a double or a
@@ -187,7 +187,7 @@ def _has_levels_that_pandas_changes(column: ColumnEncoding) -> bool:
     return bool((codes != codes[:, :1]).any())
 
 
-def _levels_lost_in_csv(model: Predictor) -> dict[str, str]:
+def _levels_lost_in_csv(model: Model) -> dict[str, str]:
     """Returns, for each column that has one, a level such as `None` that pandas reads as a gap."""
     columns = model.encoder.coded if isinstance(model.encoder, TableEncoder) else []
     return {
@@ -209,7 +209,7 @@ def _as_pandas_reads(column: ColumnEncoding) -> dict[str, Any]:
     return dict(zip(texts, row, strict=True))
 
 
-def _level_range(model: Predictor) -> list[float]:
+def _level_range(model: Model) -> list[float]:
     """Returns the lowest and highest level at which the export gives finite bounds."""
     calibration = model.calibration
     if not calibration.has_every_level:
@@ -218,9 +218,9 @@ def _level_range(model: Predictor) -> list[float]:
     return [1 / LEVEL_STEPS, min([LEVEL_STEPS - 1, *steps]) / LEVEL_STEPS]
 
 
-def _for_reasons(model: Predictor) -> dict[str, Any] | None:
+def _for_reasons(model: Model) -> dict[str, Any] | None:
     """Describes the columns and outputs that reasons speak of, if the model can give any."""
-    if not has_columns(model) or model._plain.background is None:
+    if not has_columns(model) or model.background is None:
         return None
     columns = Columns(model)
     outputs = [
@@ -247,25 +247,25 @@ def _column(name: str, values: np.ndarray) -> ColSpec:
     return ColSpec(kind, name)
 
 
-def _headers(model: Predictor) -> dict[str, str]:
+def _headers(model: Model) -> dict[str, str]:
     """Returns the column for each header that the training file spelt in another way."""
     return {x.header: x.name for x in _table_columns(model) if x.header is not None}
 
 
-def _table_columns(model: Predictor) -> tuple[Column, ...]:
+def _table_columns(model: Model) -> tuple[Column, ...]:
     schema = DataSpec.from_metadata(model.metadata).schema
     return schema.columns if schema else ()
 
 
 def log_model_file(writer: Writer, model: keras.Model, folder: str = "") -> None:
     """Logs the file that `lbd predict`, `evaluate` and `export` start from."""
-    tags = {store.MODEL_TAG: "true"} if isinstance(model, Predictor) and not folder else {}
+    tags = {store.MODEL_TAG: "true"} if isinstance(model, Model) and not folder else {}
     with writer.files("artifacts", folder=folder or None, tags=tags) as files:
         model.save(files / store.MODEL_FILE)
         writer.keep_model(files / store.MODEL_FILE)
 
 
-def log_servable(writer: RunWriter, model: Predictor, name: str, tags: Mapping[str, str]) -> None:
+def log_servable(writer: RunWriter, model: Model, name: str, tags: Mapping[str, str]) -> None:
     """Logs the export and an MLflow model that serves it, after `log_model_file`."""
     name = shortened(re.sub(r"[^\w-]+", "_", name))  # MLflow allows few other characters
     with tempfile.TemporaryDirectory() as scratch:
@@ -295,7 +295,7 @@ def log_servable(writer: RunWriter, model: Predictor, name: str, tags: Mapping[s
 
 def _forget_sources(folder: Path) -> None:
     """Removes from `MLmodel` the paths that its files were copied from, which loading ignores."""
-    description = Model.load(folder)
+    description = mlflow.models.Model.load(folder)
     flavor = description.flavors[mlflow.pyfunc.FLAVOR_NAME]
     flavor["model_code_path"] = Path(flavor["model_code_path"]).name
     for artifact in flavor["artifacts"].values():

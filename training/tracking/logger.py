@@ -20,9 +20,7 @@ from mlflow.utils.autologging_utils import autologging_is_disabled
 
 from keras_lbd.layers.graph import dropout_layers
 from keras_lbd.models.bayesian import BayesianModel
-from keras_lbd.models.engine.batches import subsample
-from keras_lbd.models.engine.tracing import ON_TENSORFLOW
-from keras_lbd.models.trainer import validation_data_of
+from keras_lbd.models.engine.data import subsample
 from keras_lbd.training.evaluation.plots import rate_histograms, rates_over_time
 from keras_lbd.training.tasks import fitted_scales, task_of
 from keras_lbd.training.tracking import artifacts, store
@@ -128,7 +126,7 @@ class MlflowLogger(keras.callbacks.Callback):
         self._sample: tuple[Any, Any] | None = None
         if isinstance(self.model, BayesianModel) and self._max_rows:
             given = self._validation_data
-            data = validation_data_of(self.model) if given is None else given
+            data = self.model.fit_state.validation_data if given is None else given
             self._sample = subsample(data, self._max_rows)
         if not self._prefix:
             self._writer.params(self._params())
@@ -181,9 +179,9 @@ class MlflowLogger(keras.callbacks.Callback):
             self.run_id = writer.run_id
             if self._abandon:
                 self._abandon.detach()
-        status = "FAILED"
+        status, can_export = "FAILED", keras.backend.backend() == "tensorflow"
         try:
-            if self._save(writer, model) and isinstance(writer, RunWriter) and ON_TENSORFLOW:
+            if self._save(writer, model) and isinstance(writer, RunWriter) and can_export:
                 scales = fitted_scales(model).items()
                 writer.metrics({f"{self._prefix}calibration/{name}": x for name, x in scales})
                 if not self._prefix:

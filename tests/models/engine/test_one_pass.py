@@ -11,7 +11,7 @@ from keras_lbd.layers.graph import dropout_layers
 from keras_lbd.layers.noise import Pass
 from keras_lbd.models import BayesianModel, vae
 from keras_lbd.models.backend import arithmetic
-from keras_lbd.models.engine import sampling
+from keras_lbd.models.engine.one_pass import relu_moments
 
 CHANNELS = (None, 1, 1, None)
 
@@ -81,7 +81,7 @@ def test_moments_match_enumeration_where_they_are_exact(name):
     mean, covariance = enumerated(network, x[0])
     answer = BayesianModel(network, "gaussian").predict_distribution(x, one_pass=True)
     np.testing.assert_allclose(answer.mean.ravel(), mean, atol=1e-5)
-    drawn = answer._locations.reshape(len(mean), -1)
+    drawn = answer.locations.reshape(len(mean), -1)
     np.testing.assert_allclose(np.cov(drawn, bias=True), covariance, rtol=1e-3, atol=1e-6)
     assert answer.epistemic_std.min() > 0.01
 
@@ -92,7 +92,7 @@ def test_a_rectified_normal_matches_integration(mean):
         density = stats.norm(mean, 1.3).pdf
         return integrate.quad(lambda x: x**power * density(x), 0, 60, points=[abs(mean)])[0]
 
-    ours = sampling.rectified(np.float32(mean), np.float32(1.3**2))
+    ours = relu_moments(np.float32(mean), np.float32(1.3**2))
     np.testing.assert_allclose(ours[:2], [moment(1), moment(2) - moment(1) ** 2], atol=2e-5)
 
 

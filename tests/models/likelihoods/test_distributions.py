@@ -11,7 +11,6 @@ from keras_lbd.models.likelihoods import LIKELIHOODS
 from keras_lbd.models.likelihoods.distributions import Counts, Normal, Student
 from keras_lbd.models.likelihoods.target_scale import TargetScale
 from keras_lbd.models.posthoc.calibration import Calibration
-from keras_lbd.models.posthoc.fitting import calibrate
 from keras_lbd.models.posthoc.held_out import HeldOut
 from keras_lbd.models.predictions import Mixture
 
@@ -70,7 +69,7 @@ def test_a_counts_conformal_bounds_are_counts_and_cover(level):
         y = RANDOM.poisson(RANDOM.gamma(2, np.exp(locations[:, 0]) / 2)).astype(float)
         return HeldOut(np.arange(count), y, locations, np.full((count, 1), 0.2), family=Counts())
 
-    found, new = calibrate(rows(4000), rows(4000), 1, level, False), rows(20_000)
+    found, new = Calibration.fit(rows(4000), rows(4000), level), rows(20_000)
     assert 0.2 * found.noise_scale == pytest.approx(2**-0.5, rel=0.05)
     components = (np.float32(x.T) for x in (new.outputs, new.noise * found.noise_scale))
     mixture = Mixture(*components, TargetScale(), Counts())

@@ -7,7 +7,13 @@ from keras_lbd.models.likelihoods.categorical import Categorical
 from keras_lbd.models.likelihoods.regression import Gaussian
 from keras_lbd.models.likelihoods.target_scale import TargetScale
 from keras_lbd.models.posthoc.calibration import Calibration
-from keras_lbd.models.posthoc.novelty import Cloud, Novelty, exceeded_by, fit_thresholds, verdict
+from keras_lbd.models.posthoc.novelty import (
+    Mahalanobis,
+    NoveltyDetector,
+    exceeded_by,
+    fit_thresholds,
+    novelty_outputs,
+)
 from keras_lbd.models.predictions import Mixture
 
 SCALES = Calibration().scales()
@@ -21,7 +27,7 @@ def test_a_small_clouds_distance_is_scipys_mahalanobis():
     covariance = np.cov(unit.T, bias=True)
     covariance += 0.05 * np.trace(covariance) / 4 * np.eye(4)
     expected = cdist(new_unit, [unit.mean(0)], "mahalanobis", VI=np.linalg.inv(covariance)) / 2
-    found = Cloud.around(np.float32(rows)).distances(np.float32(new))
+    found = Mahalanobis.fit(np.float32(rows)).distances(np.float32(new))
     np.testing.assert_allclose(found, expected[:, 0], rtol=1e-4)
 
 
@@ -39,49 +45,53 @@ def test_all_causes_together_flag_the_share_whatever_the_members_scales(by_colum
     usual, limit = fit_thresholds(scores, random.random(12_000) < by_columns, 0.05)
     fresh = np.float32(random.lognormal(0, 0.4, (100_000, 4)))
     cells = np.float32(2 * (random.random((100_000, 1)) < by_columns))
-    judged = verdict(Novelty([], usual, limit, 0.05, np.empty(0)).distance(fresh, cells))
+    judged = novelty_outputs(
+        NoveltyDetector([], usual, limit, 0.05, np.empty(0)).distance(fresh, cells)
+    )
     assert np.mean(judged["unfamiliar"]) == pytest.approx(0.05, abs=0.007)
     np.testing.assert_array_equal(judged["unfamiliar"], judged["novelty"] > 0.5)
 
 
 def test_a_score_that_overflowed_is_unfamiliar():
-    novelty = Novelty([], np.zeros(3, "float32"), np.ones(3, "float32"), 0.01, np.empty(0))
-    judged = verdict(novelty.distance(np.float32([[0, 0, np.nan], [np.inf, 0, 0]]), None))
+    novelty = NoveltyDetector([], np.zeros(3, "float32"), np.ones(3, "float32"), 0.01, np.empty(0))
+    judged = novelty_outputs(novelty.distance(np.float32([[0, 0, np.nan], [np.inf, 0, 0]]), None))
     np.testing.assert_allclose(judged["novelty"], 1, atol=1e-5)
 
 
-def test_humbled_classes_are_a_mixture_with_sure_networks():
+def test_inflated_classes_are_a_mixture_with_sure_networks():
     likelihood, draws = Categorical(), np.float32([[0.9, 0.08, 0.02], [0.6, 0.3, 0.1]])
     likelihood.build((None, 3))
     mean, each = draws.mean(0), stats.entropy(draws, axis=1).mean()
     one = {"mean": mean, "entropy": stats.entropy(mean)}
     one["mutual_information"] = one["entropy"] - each
     summary = {name: np.float32([value] * 5) for name, value in one.items()}
-    humbled = {
-        name: np.asarray(x) for name, x in likelihood.humbled(summary, EXCESS, SCALES).items()
+    inflated = {
+        name: np.asarray(x)
+        for name, x in likelihood.inflate_uncertainty(summary, EXCESS, SCALES).items()
     }
-    assert all((humbled[name][0] == summary[name][0]).all() for name in summary)
-    assert (humbled["mean"].argmax(1) == 0).all()
-    assert (np.diff(humbled["mean"].max(1)) < 0).all()
+    assert all((inflated[name][0] == summary[name][0]).all() for name in summary)
+    assert (inflated["mean"].argmax(1) == 0).all()
+    assert (np.diff(inflated["mean"].max(1)) < 0).all()
 
     doubt = 0.999 / 2  # at an excess of 1
     mixed = (1 - doubt) * mean + doubt / 3
-    np.testing.assert_allclose(humbled["mean"][2], mixed, rtol=1e-5)
+    np.testing.assert_allclose(inflated["mean"][2], mixed, rtol=1e-5)
     information = stats.entropy(mixed) - (1 - doubt) * each
-    assert humbled["mutual_information"][2] == pytest.approx(information, rel=1e-5)
+    assert inflated["mutual_information"][2] == pytest.approx(information, rel=1e-5)
 
-    sets = Calibration(set_thresholds=(0.7,) * 3).prediction_sets(humbled["mean"], EXCESS > 0)
+    sets = Calibration(set_thresholds=(0.7,) * 3).prediction_sets(inflated["mean"], EXCESS > 0)
     assert np.sum(sets, axis=1).tolist() == [1, 3, 3, 3, 3]
 
 
 @pytest.mark.parametrize("log", [False, True])
-def test_humbled_intervals_widen_until_they_hold_the_usual_targets(log):
+def test_inflated_intervals_widen_until_they_hold_the_usual_targets(log):
     likelihood = Gaussian(TargetScale(1.0, 0.3, log))
     means, stds = np.float32([[3.9, 4.1]] * 5), np.full((5, 2), 0.1, "float32")
     summary = Mixture(means.T, stds.T, likelihood.target).moments()
     summary |= {"_locations": means, "_scales": stds}
     arrays = {
-        name: np.asarray(x) for name, x in likelihood.humbled(summary, EXCESS, SCALES).items()
+        name: np.asarray(x)
+        for name, x in likelihood.inflate_uncertainty(summary, EXCESS, SCALES).items()
     }
     lower, upper = likelihood.result(arrays, Calibration()).interval(0.9)
     assert all((arrays[name][0] == np.asarray(summary[name])[0]).all() for name in summary)

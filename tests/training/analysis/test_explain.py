@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from keras_lbd.models import BayesianModel, mlp_classifier, mlp_regressor
-from keras_lbd.models.posthoc.background import make_background
+from keras_lbd.models.posthoc.attribution import make_background
 from keras_lbd.training.analysis.explain import (
     Cells,
     Columns,
@@ -27,7 +27,7 @@ SLOPES = np.array([3.0, -2.0, 1.0, 0.0, 0.0], "float32")
 
 
 def with_background(model):
-    model._plain.background = make_background(X, np.arange(5))
+    model.background = make_background(X, np.arange(5))
     return model
 
 
@@ -61,10 +61,10 @@ def behind_other_layers():
 def test_values_are_close_to_the_exact_ones_and_add_up(make):
     keras.utils.set_random_seed(0)
     model, rows, classes = with_background(make()), X[:3], np.array([2, 0, 1])
-    (ours,) = shapley_values(Columns(model).networks(), rows, model._plain.background, [classes])
+    (ours,) = shapley_values(Columns(model).networks(), rows, model.background, [classes])
     for row, values, own in zip(rows, ours, classes, strict=True):
         answer = lambda x, own=own: np.asarray(model(x))[:, own]  # noqa: E731
-        exact = exact_shapley(answer, row, model._plain.background)
+        exact = exact_shapley(answer, row, model.background)
         np.testing.assert_allclose(values, exact, atol=0.05 * np.abs(exact).max())
         assert values.sum() == pytest.approx(exact.sum(), abs=1e-5)
 

@@ -1,11 +1,7 @@
-"""A network with no masks, as a function of a sum with one term for each column.
-
-Explaining an answer takes many passes that differ in a few columns. An MLP's first layer is linear,
-so each column's term is computed once, and a pass costs only the later layers.
-"""
+"""What explanations need of a model: background rows, and a fast way to vary a few columns."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import keras
 import numpy as np
@@ -15,14 +11,45 @@ from keras_lbd.layers.base import BayesianDropout
 from keras_lbd.layers.gates import ColumnGates
 from keras_lbd.layers.graph import Step
 from keras_lbd.layers.noise import Pass
-from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.posthoc.calibration import Calibration
 
+if TYPE_CHECKING:
+    from keras_lbd.models.bayesian import BayesianModel
+
+_ROWS, _ROWS_IF_WIDE, _WIDE_COLUMNS = 32, 8, 128
+_MAX_SORTED_ROWS = 10_000
 _FEATURE_BY_FEATURE = (BayesianDropout, ColumnGates, keras.layers.Normalization)
 
 
+def make_background(features: np.ndarray, owners: np.ndarray) -> np.ndarray:
+    """Makes up rows to explain against: each column has evenly spread values in its own order.
+
+    The columns are thus independent, and no training row is given away.
+
+    Args:
+        features: The training rows as the networks take them; `(rows, features)`.
+        owners: The number of each feature's column.
+    """
+    features = np.asarray(features[:: len(features) // _MAX_SORTED_ROWS + 1], "float32")
+    count = _ROWS if owners.max() < _WIDE_COLUMNS else _ROWS_IF_WIDE
+    places = ((np.arange(count) + 0.5) / count * len(features)).astype(int)
+    background, random = np.empty((count, len(owners)), "float32"), np.random.default_rng(0)
+    for own in features_by_column(owners):
+        cells = features[:, own]
+        background[:, own] = cells[random.permutation(np.lexsort(cells.T[::-1])[places])]
+    return background
+
+
+def features_by_column(owners: np.ndarray) -> list[np.ndarray]:
+    """Lists the positions of each column's features."""
+    return np.split(np.argsort(owners, kind="stable"), np.cumsum(np.bincount(owners))[:-1])
+
+
 class ByColumn:
-    """One network.
+    """A network without dropout, as a function of a sum with one term for each column.
+
+    An explanation takes many passes that differ in a few columns. An MLP's first layer is linear,
+    so each column's term is computed once, and a pass costs only the later layers.
 
     Args:
         columns: The positions of each column's features.
@@ -32,10 +59,10 @@ class ByColumn:
     """
 
     def __init__(
-        self, network: BayesianModel, columns: Sequence[np.ndarray], calibration: Calibration
+        self, network: "BayesianModel", columns: Sequence[np.ndarray], calibration: Calibration
     ) -> None:
         self._network, self._columns, self._calibration = network, columns, calibration
-        self._runner, steps = network._runner, network._runner.graph.steps
+        self.runner, steps = network.runner, network.runner.graph.steps
         first = next(
             i for i, x in enumerate(steps) if not isinstance(x.operation, _FEATURE_BY_FEATURE)
         )
@@ -50,35 +77,35 @@ class ByColumn:
         self.width = self._kernel.shape[1]
 
     def terms(self, features: np.ndarray) -> np.ndarray:
-        """Gives `(rows, columns, width)`."""
+        """Returns `(rows, columns, width)`."""
         if self._dense:
             with Pass():
-                values = self._runner.run(self._before, self._runner.graph.feed(features), False)
+                values = self.runner.run(self._before, self.runner.graph.feed(features), False)
             features = np.asarray(values[id(self._dense.inputs[0])])
         each = [features[:, own] @ self._kernel[own] for own in self._columns]
         return np.stack(each, axis=1, dtype="float32")
 
     def answers(self, sums: np.ndarray) -> list[np.ndarray]:
-        """Gives each output's calibrated probabilities or values, for sums of terms."""
+        """Returns each output's calibrated probabilities or values, for sums of terms."""
         flat = sums.reshape(-1, self.width)
         if self._dense:
             layer = self._dense.operation
             flat = ops.add(flat, layer.bias) if layer.use_bias else ops.convert_to_tensor(flat)
             values = {id(self._dense.outputs): layer.activation(flat)}
         else:
-            values = self._runner.graph.feed(flat)
+            values = self.runner.graph.feed(flat)
         with Pass():
-            outputs = self._runner.raw_outputs(self._runner.run(self._after, values, False))
+            outputs = self.runner.raw_outputs(self.runner.run(self._after, values, False))
         each = enumerate(zip(self._network.likelihood.parts(), tree.flatten(outputs), strict=True))
         means = (part.mean(own / self._calibration.of(i).temperature) for i, (part, own) in each)
         return [np.asarray(mean).reshape(*sums.shape[:-1], -1) for mean in means]
 
 
 def _starts_an_mlp(steps: Sequence[Step], first: int, network: Any) -> bool:
-    """Says whether that step is a dense layer that alone reads the inputs, and is no output."""
-    made = [network._runner.graph.inputs, *(step.outputs for step in steps[:first])]
+    """Returns whether that step is a dense layer that alone reads the inputs, and is no output."""
+    made = [network.runner.graph.inputs, *(step.outputs for step in steps[:first])]
     is_chain = all(steps[i].inputs[0] is x for i, x in enumerate(made))
     later = {id(x) for step in steps[first + 1 :] for x in step.inputs}
-    is_output = any(ending.last is steps[first] for ending in network._runner.endings)
+    is_output = any(head.last is steps[first] for head in network.runner.heads)
     is_dense = type(steps[first].operation) is keras.layers.Dense
     return is_dense and is_chain and not is_output and not later & set(map(id, made))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
-from keras_lbd.models.posthoc.fitting import calibrate
+from keras_lbd.models.posthoc.calibration import Calibration
 from keras_lbd.models.posthoc.held_out import HeldOut
 
 
@@ -17,13 +17,13 @@ def classifier(rows, seed, sharpness=1.0, bias=(0, 0, 0)):
 
 def test_the_temperature_undoes_overconfidence():
     held = classifier(10_000, 0, sharpness=3)
-    assert calibrate(held, held, 1, 0.9, False).temperature == pytest.approx(3, rel=0.05)
+    assert Calibration.fit(held, held, 0.9).temperature == pytest.approx(3, rel=0.05)
 
 
 @pytest.mark.parametrize("per_class", [False, True])
 def test_sets_cover_all_rows_or_each_class(per_class):
     first, second, new = (classifier(20_000, seed, bias=(2, 2, -1)) for seed in range(3))
-    found = calibrate(first, second, 1, 0.9, per_class)
+    found = Calibration.fit(first, second, 0.9, per_class=per_class)
     sets = softmax(new.outputs[:, 0] / found.temperature, axis=1) >= found.set_thresholds
     covered = sets[np.arange(20_000), new.y]
     assert covered.mean() == pytest.approx(0.9, abs=0.01)
@@ -36,7 +36,7 @@ def test_spread_and_noise_scales_are_recovered():
     y = random.normal(0, np.hypot(2 * spread[:, 0], 0.6))
     means = spread * np.random.default_rng(1).standard_normal((6000, 200))
     held = HeldOut(np.arange(6000), y, means, np.full(means.shape, 0.2))
-    found = calibrate(held, held, 1, 0.9, False)
+    found = Calibration.fit(held, held, 0.9)
     assert (found.spread_scale, found.noise_scale) == pytest.approx((2, 3), rel=0.12)
 
 
@@ -44,10 +44,10 @@ def test_conformal_intervals_have_the_exact_finite_sample_coverage():
     """With 19 rows the 90% bound is the 18th score, which covers 18 / 20 of new rows on average."""
     errors = np.arange(1.0, 20)
     held = HeldOut(np.arange(19), errors, np.zeros((19, 1)), np.ones((19, 1)))
-    found = calibrate(held, held, 1, 0.9, False)
-    assert found.half_width(0.9) * found.noise_scale == pytest.approx(18)
-    assert found.half_width(0.95) * found.noise_scale == pytest.approx(19)
-    assert found.half_width(0.951) == np.inf
+    found = Calibration.fit(held, held, 0.9)
+    assert found.intervals.half_width(0.9) * found.noise_scale == pytest.approx(18)
+    assert found.intervals.half_width(0.95) * found.noise_scale == pytest.approx(19)
+    assert found.intervals.half_width(0.951) == np.inf
 
 
 def test_an_ensembles_scale_allows_for_what_averaging_removes():
@@ -57,9 +57,9 @@ def test_an_ensembles_scale_allows_for_what_averaging_removes():
     answers = [
         HeldOut(np.arange(rows), y, member[:, None], np.ones((rows, 1))) for member in members[:2]
     ]
-    found = calibrate(HeldOut.join(answers), answers[0], 5, 0.9, False)
+    found = Calibration.fit(HeldOut.join(answers), answers[0], 0.9, members=5)
     std = found.overall_scale * np.sqrt(found.noise_scale**2 + members.var(axis=0))
-    covered = np.abs(y - members.mean(axis=0)) <= found.half_width(0.9) * std
+    covered = np.abs(y - members.mean(axis=0)) <= found.intervals.half_width(0.9) * std
     assert covered.mean() == pytest.approx(0.9, abs=0.015)
 
 
@@ -69,7 +69,7 @@ def test_an_ensembles_temperature_allows_for_what_averaging_softens(own_error):
     errors = random.normal(0, own_error, (5, *truth.outputs.shape))
     members = [HeldOut(truth.rows, truth.y, truth.outputs + error) for error in errors]
     whole = HeldOut(truth.rows, truth.y, np.concatenate([x.outputs for x in members], axis=1))
-    wanted = calibrate(whole, whole, 1, 0.9, False).temperature
+    wanted = Calibration.fit(whole, whole, 0.9).temperature
     one, two = members[0], HeldOut.join(members[:2])
-    alone, paired = (calibrate(held, one, 5, 0.9, False).temperature for held in (one, two))
+    alone, paired = (Calibration.fit(held, one, 0.9, members=5).temperature for held in (one, two))
     assert 0 < paired - wanted < 0.2 * (alone - wanted)

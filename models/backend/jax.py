@@ -1,0 +1,75 @@
+"""The JAX backend. The code sees the whole batch however it is spread over devices."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import keras
+from jax.scipy.special import gammaln
+
+from keras_lbd.layers.noise import Tensor
+from keras_lbd.models.backend.base import Backend, Function
+
+_TRACED_SIZE = 256  # for an axis of any size; nothing is computed, and it can be halved often
+_CALLS = ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint")
+_RESHAPES = ("convert_element_type", "copy", "reshape", "squeeze")
+
+
+class JaxBackend(Backend):
+    """Adds what needs JAX itself."""
+
+    def log_gamma(self, x: Tensor) -> Tensor:
+        return gammaln(x)
+
+    def final_activation(self, function: Function, inputs: Sequence[Any]) -> str | None:
+        """JAX has no primitive for softmax, so this looks for `exp(x) / sum(exp(x), axis=-1)`."""
+        specs = [
+            jax.ShapeDtypeStruct([size or _TRACED_SIZE for size in x.shape], x.dtype)
+            for x in inputs
+        ]
+        with keras.StatelessScope():  # so that no traced value is left in a variable
+            (last,) = _output_nodes(jax.make_jaxpr(function)(*specs).jaxpr, [])
+        if last.name == "logistic":
+            return "sigmoid"
+        if last.name != "div":
+            return None
+        exponential, total = last.inputs
+        while total.name == "broadcast_in_dim":
+            total = total.inputs[0]
+        is_softmax = (
+            (exponential.name, total.name) == ("exp", "reduce_sum")
+            and total.inputs[0] is exponential
+            and tuple(total.params["axes"])
+            == (total.rank,)  # the one axis that it lost was the last
+        )
+        return "softmax" if is_softmax else None
+
+
+class _Node(NamedTuple):
+    """The primitive that made a value, with its parameters and the nodes of its inputs."""
+
+    name: str
+    params: dict[str, Any]
+    inputs: list["_Node"]
+    rank: int
+
+
+def _output_nodes(jaxpr: Any, arguments: Sequence[_Node]) -> list[_Node]:
+    """Returns the nodes of a jaxpr's outputs. It follows calls, and skips reshapes and casts."""
+    nodes = dict(zip(map(id, jaxpr.invars), arguments, strict=False))
+
+    def nodes_of(variables: Sequence[Any]) -> list[_Node]:
+        return [nodes.get(id(x), _Node("input", {}, [], 0)) for x in variables]
+
+    for equation in jaxpr.eqns:
+        name, params, inputs = equation.primitive.name, equation.params, nodes_of(equation.invars)
+        if name in _CALLS:
+            called = params.get("jaxpr") or params["call_jaxpr"]
+            outputs = _output_nodes(getattr(called, "jaxpr", called), inputs)
+        elif name in _RESHAPES:
+            outputs = inputs[:1]
+        else:
+            ranks = (getattr(x.aval, "ndim", 0) for x in equation.outvars)
+            outputs = [_Node(name, params, inputs, rank) for rank in ranks]
+        nodes.update(zip(map(id, equation.outvars), outputs, strict=True))
+    return nodes_of(jaxpr.outvars)

@@ -1,0 +1,110 @@
+"""Limits on numeric inputs: the range that each has had, and how far beyond it is too far.
+
+The margin is chosen by leaving out one group of rows at a time, so that few ordinary rows pass it.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from keras import ops
+
+from keras_lbd.layers.noise import Tensor
+
+_MIN_MARGIN, _MAX_MARGIN = 0.25, 2.0  # beyond a column's range, as a share of that range
+_TYPO_MARGIN = 5.0  # a lone value this far out does not widen the range
+_FLOOR_SHARE = 0.25  # of a positive column's least value, which a change of units goes under
+# An array's feature may be a flag or a pixel that is nearly always 0, so its range says less.
+_MAX_ARRAY_MARGIN = 20.0
+_ARRAY_PART = 0.25  # of the rows that may be flagged
+
+
+@dataclass(frozen=True)
+class ArrayLimits:
+    """The limits of each feature of a `(rows, features)` array.
+
+    Attributes:
+        low, high: The range of the values that were seen.
+        floor, ceiling: Beyond these, a value is far out of that range.
+    """
+
+    low: np.ndarray
+    high: np.ndarray
+    floor: np.ndarray
+    ceiling: np.ndarray
+
+    @classmethod
+    def fit(cls, x: np.ndarray, share: float) -> tuple[Self, np.ndarray]:
+        """Returns limits that under `share` of rows break, and which rows break the others'."""
+        groups, no_times = np.arange(len(x)), np.zeros(x.shape[1])
+        ranges, is_far = fit_ranges(
+            x.astype("float64"), groups, share * _ARRAY_PART, no_times, _MAX_ARRAY_MARGIN
+        )
+        return cls(*ranges), is_far
+
+    def distances(self, x: Tensor) -> Tensor:
+        """Returns 0 for a value in its range, and above 1 for one that is far out of it."""
+        x = ops.cast(x, "float32")
+        above = (x - np.float32(self.high)) / np.float32(self.ceiling - self.high)
+        below = (np.float32(self.low) - x) / np.float32(self.low - self.floor)
+        return ops.relu(ops.maximum(above, below))
+
+
+Ranges = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
+
+
+def fit_ranges(
+    numbers: np.ndarray,
+    groups: np.ndarray,
+    share: float,
+    time_margins: np.ndarray,
+    max_margin: float = _MAX_MARGIN,
+) -> tuple[Ranges, np.ndarray]:
+    """Returns `low`, `high`, `floor` and `ceiling`, and which rows are far from the others.
+
+    Args:
+        numbers: `(rows, columns)`, with NaN for missing.
+        groups: Rows with the same number are alike, so they are left out together.
+        share: The share of ordinary rows that may be far.
+        time_margins: For a column that tells the time, how far is far; otherwise 0.
+        max_margin: The most that the limits may lie beyond a range, as a share of it.
+    """
+    low, high, has_floor = np.zeros((3, numbers.shape[1]))
+    overshoot = np.zeros(len(numbers))
+    for index, column in enumerate(numbers.T):
+        if np.isnan(column).all():
+            continue
+        usual = _without_outliers(column)
+        low[index], high[index] = usual[0], usual[-1]
+        # Unless the least value is far from 0 beside the next, values near 0 are to be expected.
+        has_floor[index] = len(usual) > 1 and usual[0] > 10 * (usual[1] - usual[0])
+        if not time_margins[index]:
+            overshoot = np.fmax(overshoot, _overshoot(column, groups, usual))
+    margin = np.clip(np.quantile(overshoot, 1 - share, method="higher"), _MIN_MARGIN, max_margin)
+    width = np.where(high > low, high - low, np.maximum(np.abs(high), 1))
+    is_timeline = time_margins > 0
+    room = np.where(is_timeline, np.maximum(10 * width, time_margins), margin * width)
+    floor = np.maximum(low - room, np.where(has_floor > is_timeline, low * _FLOOR_SHARE, -np.inf))
+    return (low, high, floor, high + room), overshoot > margin
+
+
+def _without_outliers(column: np.ndarray) -> np.ndarray:
+    """Returns the different values in order, less the few that are far from all the rest."""
+    present = column[~np.isnan(column)]
+    low = np.quantile(present, 0.001, method="higher")
+    high = np.quantile(present, 0.999, method="lower")
+    room = _TYPO_MARGIN * (high - low) if high > low else np.inf
+    return np.unique(present[(present >= low - room) & (present <= high + room)])
+
+
+def _overshoot(column: np.ndarray, groups: np.ndarray, usual: np.ndarray) -> np.ndarray:
+    """Returns how far each row lies outside the range of the other groups, as a share of it."""
+    is_usual = (column >= usual[0]) & (column <= usual[-1])
+    overshoot = np.where(is_usual | np.isnan(column), 0.0, np.inf)
+    for extreme in (usual[0], usual[-1]):
+        own = groups == groups[np.argmax(column == extreme)]
+        if len(others := column[is_usual & ~own]):
+            beyond = np.maximum(column[own] - others.max(), others.min() - column[own])
+            width = np.ptp(others) or max(abs(others[0]), 1)
+            overshoot[own] = np.fmax(overshoot[own], beyond / width)
+    return overshoot
