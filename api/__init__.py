@@ -8,10 +8,20 @@ from wrapt import register_post_import_hook
 if TYPE_CHECKING:
     from keras_lbd.notebook import load, train
     from keras_lbd.training.comparison.methods import Method, register_method
+    from keras_lbd.training.data.tables.column_types import ColumnType, register_column_type
     from keras_lbd.training.recipes import register_recipe
     from keras_lbd.training.recipes.base import Recipe
 
-__all__ = ["Method", "Recipe", "load", "register_method", "register_recipe", "train"]
+__all__ = [
+    "ColumnType",
+    "Method",
+    "Recipe",
+    "load",
+    "register_column_type",
+    "register_method",
+    "register_recipe",
+    "train",
+]
 
 # Each is imported on first use, so that `import keras_lbd` is fast.
 _MODULES = {
@@ -19,6 +29,8 @@ _MODULES = {
     "train": "notebook",
     "Method": "training.comparison.methods",
     "register_method": "training.comparison.methods",
+    "ColumnType": "training.data.tables.column_types",
+    "register_column_type": "training.data.tables.column_types",
     "Recipe": "training.recipes",
     "register_recipe": "training.recipes",
 }

@@ -1,4 +1,4 @@
-"""Recipes and methods that are registered from outside the package."""
+"""Recipes, methods and column types that are registered from outside the package."""
 
 import json
 import sys
@@ -13,7 +13,7 @@ from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.recipes import RECIPES
 
-EXAMPLE = Path(__file__).parents[2] / "examples/custom_recipe.py"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 # As in a notebook, these registrations are in no file that a worker could import.
 SCRIPT = """
 import dataclasses, runpy, sys
@@ -24,7 +24,9 @@ def overheat(model, rows, config):
     model.calibration = dataclasses.replace(model.calibration, temperature=50.0)
     return model
 
-runpy.run_path(sys.argv.pop(1))
+examples = sys.argv.pop(1)
+runpy.run_path(f"{examples}/custom_recipe.py")
+runpy.run_path(f"{examples}/custom_column_type.py")["paints"](600).to_csv("paints.csv", index=False)
 keras_lbd.register_method(keras_lbd.Method("hot", {"dropout": "lbd"}, overheat))
 main()
 """
@@ -41,24 +43,15 @@ def registries():
 
 @pytest.mark.slow
 def test_registrations_reach_a_comparisons_workers(shell, store, tmp_path):
-    flags = [
-        "compare",
-        "digits",
-        "--model",
-        "skip",
-        "--dropout",
-        "pair,hot",
-        "--seeds",
-        "1",
-        "--json",
-    ]
-    result = json.loads(shell(tmp_path, sys.executable, "-c", SCRIPT, EXAMPLE, *flags).stdout)
+    data = ["paints.csv", "--target", "tone", "--type", "paint=colour"]
+    flags = ["compare", *data, "--model", "skip", "--dropout", "pair,hot", "--seeds", "1", "--json"]
+    result = json.loads(shell(tmp_path, sys.executable, "-c", SCRIPT, EXAMPLES, *flags).stdout)
     assert [row["name"] for row in result["ranking"]] == ["pair", "hot"]
     pair, hot = (store.get_run(row["run_ids"][0]).data for row in result["ranking"])
     assert [pair.params[name] for name in ("model", "dropout", "folds")] == ["skip", "none", "2"]
     assert pair.metrics["test_accuracy"] > 0.9
     assert hot.metrics["calibration/temperature"] == 50
-    assert hot.metrics["test_nll"] > 1.5
+    assert hot.metrics["test_nll"] > 0.5
 
 
 def test_a_methods_rate_can_be_tuned(registries):

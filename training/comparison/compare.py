@@ -21,6 +21,7 @@ from keras_lbd.training.comparison.records import METHOD_SETTINGS_TAG
 from keras_lbd.training.config.fields import Role
 from keras_lbd.training.config.run_config import RunConfig, settings_with
 from keras_lbd.training.data.dataset import Dataset, Inputs, data_tags, fingerprint
+from keras_lbd.training.data.tables.column_types import CUSTOM_TYPES, register_column_type
 from keras_lbd.training.recipes import RECIPES, recipe_of
 from keras_lbd.training.tracking import store
 from keras_lbd.training.tracking.delivery import uninterrupted
@@ -89,7 +90,8 @@ class Comparison:
         recipes = [recipe_of(child.config) for child in self.children]
         # A worker has not run the user's registrations. Unlike pickle, cloudpickle can also send it
         # a function that was defined in a script or a notebook.
-        registered = cloudpickle.dumps((recipes, self._methods))
+        column_types = [type(each) for each in CUSTOM_TYPES.values()]
+        registered = cloudpickle.dumps((recipes, self._methods, column_types))
         work = partial(_train, *self._data, registered, _store_settings(), self._parent.info)
         with self._running(), closing(run_jobs(work, self.missing())) as outcomes:
             for child, error in outcomes:
@@ -164,7 +166,9 @@ def _train(
     from keras_lbd.training.fit.plan import make_plan
     from keras_lbd.training.run import run
 
-    recipes, methods = cloudpickle.loads(registered)
+    recipes, methods, column_types = cloudpickle.loads(registered)
+    for column_type in column_types:
+        register_column_type(column_type)
     RECIPES.update({recipe.name: recipe for recipe in recipes})
     method = methods[child.variant]
     os.environ.update(settings)

@@ -52,7 +52,7 @@ class Network(Enum):
     BACKBONE = "{flag} is for a pretrained network from --backbone, not for --model {model}."
 
 
-class Job(Enum):
+class TaskTrait(Enum):
     """Properties that only some tasks have, or only on some data."""
 
     NOISE = "{flag} is for regression and the VAE, and this run is neither."
@@ -76,7 +76,7 @@ class Strategy(Enum):
     ESTIMATOR = "{flag} has no effect with --dropout {dropout}, which needs no estimator."
 
 
-Need = Data | Network | Job | Strategy
+Need = Data | Network | TaskTrait | Strategy
 
 STRATEGIES = {
     name: {Strategy[trait.upper()] for trait in entry["has"]}

@@ -10,10 +10,10 @@ from typing import Any, Self
 from keras_lbd.training.config.fields import (
     STRATEGIES,
     Data,
-    Job,
     Network,
     Role,
     Strategy,
+    TaskTrait,
     normalised,
     setting,
 )
@@ -92,7 +92,7 @@ class RunConfig:
     )
     ignore_label: int | None = setting(
         "Data", None, "The label of unlabelled pixels.",
-        requires=[Data.ARRAYS], applies_to=[Job.MASKS],
+        requires=[Data.ARRAYS], applies_to=[TaskTrait.MASKS],
     )
 
     target: str | tuple[str, ...] | None = _of_columns(
@@ -100,7 +100,7 @@ class RunConfig:
     )
     weight: str | None = setting(
         "Tables", None, "A column that says how much each row counts.",
-        requires=[Data.TABLE, Data.ROWS, Job.COVERAGE],
+        requires=[Data.TABLE, Data.ROWS, TaskTrait.COVERAGE],
     )
     drop: tuple[str, ...] = _of_columns((), "A column to leave out. Repeatable.")
     type: tuple[str, ...] = _of_columns(
@@ -118,19 +118,19 @@ class RunConfig:
     date_order: str | None = _of_spelling(None, "dmy, mdy or ymd.")
     bins: int | None = setting(
         "Tables", None, "Quantile bins for each number; 0 for none." + _BY_DATA,
-        Role.BY_MODEL, applies_to=[Job.COLUMNS], least=0, most=256,
+        Role.BY_MODEL, applies_to=[TaskTrait.COLUMNS], least=0, most=256,
     )
     pad_rare_categories: bool = setting(
         "", False, "Keep an idle input for each rare category, so that older checkpoints fit.",
-        applies_to=[Job.COLUMNS],
+        applies_to=[TaskTrait.COLUMNS],
     )
     gates: bool | None = setting(
         "Tables", None, "Learn how much of each column to keep, from held-out rows.",
-        Role.BY_MODEL, applies_to=[Job.GATES],
+        Role.BY_MODEL, applies_to=[TaskTrait.GATES],
     )
     baselines: bool = setting(
         "Tables", True, "Also score a linear model and gradient boosting.",
-        Role.UNNAMED, applies_to=[Job.BASELINES],
+        Role.UNNAMED, applies_to=[TaskTrait.BASELINES],
     )
 
     user_column: str | None = _of_pairs(None, "The column of user ids.")
@@ -146,16 +146,16 @@ class RunConfig:
         "Model", None,
         "For regression: constant noise, noise that varies, outliers or counts. bernoulli is for "
         "a VAE.",
-        Role.BY_MODEL, [Job.NOISE],
+        Role.BY_MODEL, [TaskTrait.NOISE],
         choices=("gaussian", "heteroscedastic", "student_t", "negative_binomial", "bernoulli"),
     )
     target_transform: str = setting(
         "Model", "none", "log suits a positive, skewed target, and log1p one with zeros too.",
-        requires=[Job.TARGET_VALUES], choices=("none", "log", "log1p"),
+        requires=[TaskTrait.TARGET_VALUES], choices=("none", "log", "log1p"),
     )
     floor_at_zero: bool = setting(
         "Model", True, "Predict nothing negative for a target that never is, and crowds 0.",
-        applies_to=[Job.TARGET_VALUES],
+        applies_to=[TaskTrait.TARGET_VALUES],
     )
 
     prune: float | None = setting(
@@ -173,7 +173,7 @@ class RunConfig:
     )
     augment: bool | None = setting(
         "Images", None, "Flip, shift and crop the images in training. By default, for a folder.",
-        Role.BY_MODEL, applies_to=[Job.IMAGES],
+        Role.BY_MODEL, applies_to=[TaskTrait.IMAGES],
     )
 
     latent: int | None = _of_latents("Latent units." + _BY_DATA, least=1, most=4096)
@@ -190,7 +190,7 @@ class RunConfig:
     )
     extreme_weight: float = setting(
         "VAE", 1.0, "How much a table's extreme numbers add to the anomaly score.",
-        applies_to=[Network.DENSITY, Job.COLUMNS], least=0, hidden=True,
+        applies_to=[Network.DENSITY, TaskTrait.COLUMNS], least=0, hidden=True,
     )
 
     dropout: str = setting(
@@ -240,33 +240,34 @@ class RunConfig:
     )
     best_when_calibrated: bool = setting(
         "Training", True, "Judge an epoch by its NLL after calibration, not before.",
-        applies_to=[Job.COVERAGE], hidden=True,
+        applies_to=[TaskTrait.COVERAGE], hidden=True,
     )
     seed: int = setting(
         "Training", 0, "For weights, masks and folds.", Role.UNNAMED, least=0, below=2**31
     )
 
     calibrate: bool = setting(
-        "Uncertainty", True, "Calibrate on held-out rows.", applies_to=[Job.CALIBRATION]
+        "Uncertainty", True, "Calibrate on held-out rows.", applies_to=[TaskTrait.CALIBRATION]
     )
     level: float = setting(
         "Uncertainty", 0.9, "The coverage of intervals and prediction sets.",
-        applies_to=[Job.COVERAGE], above=0, most=0.999,
+        applies_to=[TaskTrait.COVERAGE], above=0, most=0.999,
     )
     per_class: bool = setting(
-        "Uncertainty", False, "Make prediction sets cover every class.", applies_to=[Job.CLASS_SETS]
+        "Uncertainty", False, "Make prediction sets cover every class.",
+        applies_to=[TaskTrait.CLASS_SETS],
     )
     likeliest_in_set: bool = setting(
         "Uncertainty", True, "Put the likeliest class in every prediction set.",
-        applies_to=[Job.CLASS_SETS], hidden=True,
+        applies_to=[TaskTrait.CLASS_SETS], hidden=True,
     )
     cost: tuple[str, ...] = setting(
         "Uncertainty", (), "CLASS=N: missing that class costs N, any other 1. Repeatable.",
-        Role.UNNAMED, requires=[Job.CLASS_SETS],
+        Role.UNNAMED, requires=[TaskTrait.CLASS_SETS],
     )
     sharpen_ensemble: bool = setting(
         "Uncertainty", True, "Lower an ensemble's temperature by what averaging gains.",
-        applies_to=[Job.CLASS_SETS], hidden=True,
+        applies_to=[TaskTrait.CLASS_SETS], hidden=True,
     )
     unfamiliar_share: float = setting(
         "Uncertainty", 0.01, "The share of ordinary rows to flag as unfamiliar; 0 for no novelty.",
@@ -274,7 +275,7 @@ class RunConfig:
     )
     explain: bool = setting(
         "Uncertainty", True, "Measure which columns matter, and where the model is weak.",
-        Role.UNNAMED, applies_to=[Job.COVERAGE],
+        Role.UNNAMED, applies_to=[TaskTrait.COVERAGE],
     )
 
     experiment: str | None = setting("Tracking", None, "The MLflow experiment.", Role.LABEL)

@@ -5,7 +5,7 @@ from itertools import chain
 
 import keras
 
-from keras_lbd.training.config.fields import STRATEGIES, Job, Need, Network, Strategy
+from keras_lbd.training.config.fields import STRATEGIES, Need, Network, Strategy, TaskTrait
 from keras_lbd.training.config.merging import is_turned_off, refuse_unusable, unusable
 from keras_lbd.training.config.options import check_costs
 from keras_lbd.training.config.run_config import RunConfig
@@ -26,20 +26,22 @@ def run_lacks(config: RunConfig, dataset: Dataset) -> set[Need]:
     """Finds all that a run lacks, of the things that settings may need."""
     has = {*recipe_of(config, dataset).has, *STRATEGIES[config.dropout]}
     has |= _task_traits(dataset)
-    return data_lacks(config) | {need for need in (*Network, *Job, *Strategy) if need not in has}
+    return data_lacks(config) | {
+        need for need in (*Network, *TaskTrait, *Strategy) if need not in has
+    }
 
 
-def _task_traits(dataset: Dataset) -> set[Job]:
+def _task_traits(dataset: Dataset) -> set[TaskTrait]:
     """Returns what the task has on this data, of the things that settings may need."""
     has = set(TASKS[dataset.task].has)
     for classes in dataset.spec.targets.values():
         has.update(TASKS["classification" if classes else "regression"].has)
     if dataset.is_table:
-        has.add(Job.COLUMNS)
-    if Job.COVERAGE in has and dataset.is_table:
-        has |= {Job.BASELINES, Job.GATES}
-    if Job.COVERAGE in has and dataset.has_image_axes:
-        has.add(Job.IMAGES)
+        has.add(TaskTrait.COLUMNS)
+    if TaskTrait.COVERAGE in has and dataset.is_table:
+        has |= {TaskTrait.BASELINES, TaskTrait.GATES}
+    if TaskTrait.COVERAGE in has and dataset.has_image_axes:
+        has.add(TaskTrait.IMAGES)
     return has
 
 
@@ -56,7 +58,7 @@ def with_defaults(config: RunConfig, dataset: Dataset) -> tuple[RunConfig, dict[
 
     defaults = recipe.defaults(config, dataset)
     _check_activation(config.activation)
-    if Job.TARGET_VALUES not in lacking:
+    if TaskTrait.TARGET_VALUES not in lacking:
         for rows in filter(len, (dataset.train, dataset.test)):
             for name, y in dataset.numeric_targets(rows).items():
                 check_values(y, config.likelihood, config.target_transform, name)
@@ -65,7 +67,7 @@ def with_defaults(config: RunConfig, dataset: Dataset) -> tuple[RunConfig, dict[
         what = "A streamed run" if dataset.stream else f"The {config.model}"
         raise UserError(f"{what} trains a single network. Use --folds 1.")
     defaults = _FALLBACKS | defaults
-    if Job.IMAGES not in lacking:
+    if TaskTrait.IMAGES not in lacking:
         defaults.setdefault("augment", dataset.spec.is_image_folder)
     keeps_best = defaults.get("keep_best") if config.keep_best is None else config.keep_best
     if config.patience and not keeps_best:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from keras_lbd.training.config.fields import Job
+from keras_lbd.training.config.fields import TaskTrait
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data import splits
 from keras_lbd.training.data.dataset import Rows
@@ -38,7 +38,7 @@ def _with_gating_rows(fold: Fold, rows: Rows, is_shared: np.ndarray, seed: int) 
 def _single_fold(rows: Rows, task: Task, seed: int) -> list[Fold]:
     share = min(task.held_out_share, _MAX_HELD_OUT_ROWS / len(rows))
     fit, held = splits.hold_out(rows, share, seed, task.stratifies)
-    if Job.COVERAGE not in task.has:
+    if TaskTrait.COVERAGE not in task.has:
         return [Fold(fit, held, held)]
     # At random and not by class or time, because the conformal rows must be like new ones.
     validation, conformal = _divide(replace(rows[held], ordered=False), 0.5, seed)
@@ -49,8 +49,8 @@ def _folds(rows: Rows, task: Task, config: RunConfig) -> list[Fold]:
     seed = config.seed
     parts = splits.folds(rows, config.folds or 1, seed, task.stratifies)
     # --no-sharpen-ensemble does not apply to a single number.
-    is_wanted = config.sharpen_ensemble or Job.TARGET_VALUES in task.has
-    folds, measures_gain = [], is_wanted and Job.COVERAGE in task.has
+    is_wanted = config.sharpen_ensemble or TaskTrait.TARGET_VALUES in task.has
+    folds, measures_gain = [], is_wanted and TaskTrait.COVERAGE in task.has
     for (fit, held), (_, following) in zip(parts, parts[1:] + parts[:1], strict=True):
         # Rows that two members hold out show how much averaging will shrink the error.
         # Later rows are harder to predict than folds suggest, so there nothing is shrunk.

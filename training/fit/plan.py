@@ -13,7 +13,7 @@ from keras_lbd.models.ensemble import Model, behind_backbone
 from keras_lbd.models.tabular.encoder import TableEncoder
 from keras_lbd.models.zoo.mlp import gated
 from keras_lbd.models.zoo.pretrained import unpacked
-from keras_lbd.training.config.fields import Job, Network, Role
+from keras_lbd.training.config.fields import Network, Role, TaskTrait
 from keras_lbd.training.config.merging import unusable
 from keras_lbd.training.config.run_config import RunConfig, settings_with
 from keras_lbd.training.data.dataset import Backbone, Dataset, Rows
@@ -80,7 +80,7 @@ class Plan:
         """Whether the best epoch is the one whose NLL is lowest after calibration."""
         config = self.config
         is_wanted = config.keep_best and config.calibrate and config.best_when_calibrated
-        return bool(is_wanted) and Job.COVERAGE in self.task.has
+        return bool(is_wanted) and TaskTrait.COVERAGE in self.task.has
 
 
 def make_plan(config: RunConfig, dataset: Dataset) -> Plan:

@@ -11,7 +11,7 @@ from keras_lbd.models.engine.sampling import DEFAULT_SAMPLES
 from keras_lbd.models.ensemble import Model
 from keras_lbd.models.export.saved_model import rows_at_once
 from keras_lbd.models.predictions import Familiarity
-from keras_lbd.training.config.fields import Job
+from keras_lbd.training.config.fields import TaskTrait
 from keras_lbd.training.config.options import PredictOptions
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.dataset import Inputs, Rows
@@ -75,7 +75,7 @@ class Task:
     Training and calibration are in `fit/`, which reads only the attributes.
     """
 
-    has: tuple[Job, ...] = ()  # of the things that only some tasks have
+    has: tuple[TaskTrait, ...] = ()  # of the things that only some tasks have
     monitor = ("val_nll", "min")  # what `keep_best` goes by
     held_out_share = 0.2  # of a single network's rows
     stratifies = False  # whether those hold each class in proportion

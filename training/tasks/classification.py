@@ -10,7 +10,7 @@ import numpy as np
 from keras_lbd.models.ensemble import Model
 from keras_lbd.models.likelihoods.categorical import ClassLikelihood
 from keras_lbd.models.predictions import ClassPrediction, both_answers, selected
-from keras_lbd.training.config.fields import Job
+from keras_lbd.training.config.fields import TaskTrait
 from keras_lbd.training.config.options import PredictOptions
 from keras_lbd.training.data.dataset import DataSpec
 from keras_lbd.training.errors import UserError
@@ -29,7 +29,7 @@ class Classification(Supervised):
     """Classification. It also serves a user's own model with several yes-or-no labels."""
 
     metrics = classification
-    has = (Job.CALIBRATION, Job.COVERAGE, Job.CLASS_SETS)
+    has = (TaskTrait.CALIBRATION, TaskTrait.COVERAGE, TaskTrait.CLASS_SETS)
     stratifies = True
     scales = ("temperature",)
     predict_flags = ("level", "reasons", "one_pass")

@@ -13,7 +13,7 @@ from keras_lbd.models.likelihoods.bernoulli import Pixels
 from keras_lbd.models.predictions import VaePrediction
 from keras_lbd.models.zoo.blocks import image_shape
 from keras_lbd.models.zoo.vae import Vae
-from keras_lbd.training.config.fields import Job
+from keras_lbd.training.config.fields import TaskTrait
 from keras_lbd.training.config.options import PredictOptions
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.dataset import DataSpec, Inputs, Rows, count_rows, take
@@ -48,7 +48,7 @@ class Density(Task):
 
     monitor = ("val_negative_bound", "min")
     held_out_share = 0.1
-    has = (Job.NOISE,)
+    has = (TaskTrait.NOISE,)
     compared_metrics = ("nll", "bound", "active_units", *OOD_METRICS)
     progress_metrics = ("val_negative_bound",)
     detectors: Mapping[str, str] = {"anomaly score": "ood_auroc", "novelty": "ood_auroc_novelty"}

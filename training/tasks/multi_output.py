@@ -6,7 +6,7 @@ import numpy as np
 
 from keras_lbd.models.ensemble import Model
 from keras_lbd.models.likelihoods.categorical import ClassLikelihood
-from keras_lbd.training.config.fields import Job
+from keras_lbd.training.config.fields import TaskTrait
 from keras_lbd.training.evaluation.heads import Head, heads_of
 from keras_lbd.training.evaluation.metrics import Scores, Weights
 from keras_lbd.training.tasks.base import OOD_METRICS
@@ -22,7 +22,7 @@ _MAX_SUMMARY_ROWS = 12
 class MultiOutput(Supervised):
     """Several targets. Each one's metrics and columns end in its name."""
 
-    has = (Job.CALIBRATION, Job.COVERAGE)
+    has = (TaskTrait.CALIBRATION, TaskTrait.COVERAGE)
     predict_flags = ("level", "quantile", "reasons", "one_pass")
     compared_metrics = ("nll", "accuracy", "roc_auc", "coverage", *OOD_METRICS)
     progress_metrics = ("val_nll",)

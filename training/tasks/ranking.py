@@ -14,7 +14,7 @@ from keras_lbd.models.engine.sampling import DEFAULT_SAMPLES
 from keras_lbd.models.ensemble import Model
 from keras_lbd.models.predictions import ClassPrediction
 from keras_lbd.models.zoo.recommender import MAX_RECOMMENDED, Recommender, top_unseen
-from keras_lbd.training.config.fields import Job
+from keras_lbd.training.config.fields import TaskTrait
 from keras_lbd.training.config.options import PredictOptions
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.dataset import Catalogue, Inputs, Rows
@@ -47,7 +47,7 @@ class Ranking(Task):
     monitor = (f"val_{HEADLINE}", "max")
     held_out_share = 0.1
     logged_rows = 100
-    has = (Job.BASELINES,)
+    has = (TaskTrait.BASELINES,)
     predict_flags = ("top",)
     headline = Headline(HEADLINE, "NDCG@100", sign=-1)
     compared_metrics = (HEADLINE, "recall_at_20", "recall_at_50", "nll")

@@ -9,7 +9,7 @@ from keras_lbd.models.ensemble import Model
 from keras_lbd.models.likelihoods.regression import NumberLikelihood
 from keras_lbd.models.posthoc.conformal import LEVEL_STEPS
 from keras_lbd.models.predictions import RegressionPrediction
-from keras_lbd.training.config.fields import Job
+from keras_lbd.training.config.fields import TaskTrait
 from keras_lbd.training.config.options import PredictOptions
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.evaluation import regression
@@ -26,7 +26,7 @@ class Regression(Supervised):
     """Regression. The networks model the standardised target, and predict in the user's units."""
 
     metrics = regression
-    has = (Job.CALIBRATION, Job.COVERAGE, Job.NOISE, Job.TARGET_VALUES)
+    has = (TaskTrait.CALIBRATION, TaskTrait.COVERAGE, TaskTrait.NOISE, TaskTrait.TARGET_VALUES)
     monitor = ("val_rmse", "min")  # the NLL mostly shows the noise, which calibration will set
     scales = ("spread", "noise", "overall")
     compared_metrics = ("nll", "rmse", "crps", "coverage", "interval_width", *OOD_METRICS)

@@ -11,7 +11,7 @@ from keras_lbd.models.engine.data import batches
 from keras_lbd.models.engine.sampling import DEFAULT_SAMPLES
 from keras_lbd.models.ensemble import Model
 from keras_lbd.models.predictions import ClassPrediction, Familiarity
-from keras_lbd.training.config.fields import Job
+from keras_lbd.training.config.fields import TaskTrait
 from keras_lbd.training.config.options import PredictOptions
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.arrays import labelled_rows
@@ -62,7 +62,7 @@ class Segmentation(Task):
     held_out_share = 0.1
     scales = ("temperature",)
     logged_rows = 8
-    has = (Job.MASKS, Job.CALIBRATION)
+    has = (TaskTrait.MASKS, TaskTrait.CALIBRATION)
     compared_metrics = ("nll", "accuracy", "mean_iou", "ece", "pavpu", *OOD_METRICS)
     usual_output = "maps.npz"
 

@@ -51,17 +51,17 @@ _EFFORT_IN_A_RUN, _EFFORT_IF_ASKED = 1, 20  # for the importance of columns
 
 
 class HeadPrediction(NamedTuple):
-    """One output's targets and prediction, and the task that knows their kind."""
+    """One output's targets and prediction, and the task that scores them."""
 
     head: Head
-    kind: "Supervised"
+    task: "Supervised"
     y: np.ndarray
     prediction: Any
 
     def scores(self, weights: Weights) -> Scores:
         """Computes its test metrics, under their plain names."""
         calibration, names = self.prediction.calibration, self.head.class_names
-        return self.kind.metrics.score(self.y, self.prediction, calibration, names, weights)
+        return self.task.metrics.score(self.y, self.prediction, calibration, names, weights)
 
 
 class Supervised(Task):
@@ -95,7 +95,7 @@ class Supervised(Task):
             # Before novelty inflates the uncertainty, or all three scores would measure novelty.
             first, unusual = calibrated[0], model.likelihood.split(other.calibrated)[0]
             evaluation.scores.metrics.update(
-                first.kind.metrics.detection_metrics(first.prediction, unusual)
+                first.task.metrics.detection_metrics(first.prediction, unusual)
             )
             unusual = model.likelihood.split(other.final)[0]
             evaluation.scores.metrics.update(novelty_detection(final[0].prediction, unusual))
@@ -149,8 +149,8 @@ class Supervised(Task):
 
     def validate(self, model: Model, x: Any, y: Any, samples: int) -> dict[str, float]:
         metrics: dict[str, float] = {}
-        for head, kind, *scored in self._validated(model, x, y, samples):
-            of_head = kind.metrics.uncertainty_metrics(*scored)
+        for head, task, *scored in self._validated(model, x, y, samples):
+            of_head = task.metrics.uncertainty_metrics(*scored)
             metrics |= head.with_names(
                 validation_names(of_head, ("nll", "accuracy", "rmse", "mae"))
             )
@@ -159,11 +159,11 @@ class Supervised(Task):
     def plots(self, model: Model, x: Any, y: Any, samples: int) -> dict[str, Figure]:
         return {
             head.served("reliability"): reliability_diagram(
-                {"model": kind.metrics.reliability_curve(*scored)},
-                kind.curve_axes,
+                {"model": task.metrics.reliability_curve(*scored)},
+                task.curve_axes,
                 "validation rows",
             )
-            for head, kind, *scored in self._validated(model, x, y, samples)
+            for head, task, *scored in self._validated(model, x, y, samples)
         }
 
     def _by_head(self, model: Model, y: np.ndarray, prediction: Any) -> list[HeadPrediction]:
@@ -174,8 +174,8 @@ class Supervised(Task):
         ]
 
     def _for_head(self, head: Head, y: np.ndarray, prediction: Any) -> HeadPrediction:
-        kind = self.task_for(head)
-        return HeadPrediction(head, kind, *kind.flatten(head, y, prediction))
+        task = self.task_for(head)
+        return HeadPrediction(head, task, *task.flatten(head, y, prediction))
 
     def _scores(self, predictions: list[HeadPrediction], weights: Weights) -> Scores:
         return predictions[0].scores(weights)
@@ -195,20 +195,20 @@ class Supervised(Task):
         from keras_lbd.training.evaluation.baselines import predict_baselines  # slow to import
 
         by_baseline: dict[str, dict[Head, dict[str, float]]] = {}
-        for (head, kind, y, ours), train_y in zip(
+        for (head, task, y, ours), train_y in zip(
             final, targets_of(model, rows.raw.y), strict=True
         ):
             train = replace(rows.raw, y=train_y)
             baselines = predict_baselines(train, test.x, len(head.class_names), model.encoder)
             for name, predicted in baselines.items():
-                by_baseline.setdefault(name, {})[head] = kind.score_baseline(
+                by_baseline.setdefault(name, {})[head] = task.score_baseline(
                     head, y, predicted, test.weights
                 )
             losses = {
-                k: kind.metrics.losses(y, x) for k, x in ({"": ours.mean} | baselines).items()
+                k: task.metrics.losses(y, x) for k, x in ({"": ours.mean} | baselines).items()
             }
-            errors = {k: kind.metrics.error_of(average(x, test.weights)) for k, x in losses.items()}
-            metric = head.named(kind.metrics.ERROR)
+            errors = {k: task.metrics.error_of(average(x, test.weights)) for k, x in losses.items()}
+            metric = head.named(task.metrics.ERROR)
             evaluation.warnings += diagnostics.baseline_warnings(
                 losses, errors, metric, rows.raw.ordered
             )
@@ -251,21 +251,21 @@ class Supervised(Task):
 
 
 def _add_curves(evaluation: Evaluation, result: HeadPrediction, uncalibrated: Any) -> None:
-    head, kind, y, prediction = result
-    reliability = {"model": kind.metrics.reliability_curve(y, prediction)}
+    head, task, y, prediction = result
+    reliability = {"model": task.metrics.reliability_curve(y, prediction)}
     if uncalibrated is not None:
-        reliability["before calibration"] = kind.metrics.reliability_curve(y, uncalibrated)
+        reliability["before calibration"] = task.metrics.reliability_curve(y, uncalibrated)
     curves = {
         "reliability": reliability,
-        "deferral": kind.metrics.risk_coverage_curve(y, prediction),
+        "deferral": task.metrics.risk_coverage_curve(y, prediction),
     }
     evaluation.curves |= head.with_names(curves)
     if head.name:  # one figure is enough for each of several targets
         title = f"test rows: {plain(head.name[:30])}"
-        figure = reliability_diagram(reliability, kind.curve_axes, title)
+        figure = reliability_diagram(reliability, task.curve_axes, title)
         evaluation.figures[head.served("reliability")] = figure
         return
-    evaluation.figures |= calibration_figures(curves, kind.curve_axes)
+    evaluation.figures |= calibration_figures(curves, task.curve_axes)
     if matrix := evaluation.scores.confusion_matrix:
         evaluation.figures["confusion"] = confusion_figure(matrix)
 
@@ -273,7 +273,7 @@ def _add_curves(evaluation: Evaluation, result: HeadPrediction, uncalibrated: An
 def _explain(
     model: Model, rows: Rows, predictions: list[HeadPrediction], effort: int
 ) -> dict[str, Any]:
-    targets = [Scored(each.y, each.kind.metrics) for each in predictions]
+    targets = [Scored(each.y, each.task.metrics) for each in predictions]
     return explain(model, rows, targets, [each.prediction for each in predictions], effort)
 
 
