@@ -10,6 +10,7 @@ from keras_lbd.layers import (
 from keras_lbd.models import ensemble, optimizers  # noqa: F401  (register classes for `load_model`)
 from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.conversion import convert
+from keras_lbd.models.likelihoods import register_likelihood
 from keras_lbd.models.likelihoods.custom import Likelihood
 from keras_lbd.models.zoo.convnet import convnet
 from keras_lbd.models.zoo.mlp import mlp_classifier, mlp_regressor
@@ -25,6 +26,7 @@ __all__ = [
     "mlp_classifier",
     "mlp_regressor",
     "recommender",
+    "register_likelihood",
     "segmenter",
     "vae",
 ]

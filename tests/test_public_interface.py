@@ -33,6 +33,8 @@ PACKAGES = (
     "keras_lbd.training",
 )
 RETURNED = (TrainedModel, ClassPrediction, RegressionPrediction, VaePrediction, Vae, Recommender)
+# Fields of a prediction that the reference does not list, and that are for the package itself.
+INTERNAL = ("blamed", "calibration", "family", "has_labels", "locations", "nll", "scales", "target")
 # Of the public classes, whose other methods are for Keras or for each other.
 MEMBERS = (
     "rate",
@@ -75,7 +77,7 @@ def current():
                     found[f"{name}.{member}"] = arguments(getattr(value, member))
     for kind in RETURNED:
         for member in {*vars(kind), *getattr(kind, "__dataclass_fields__", ())}:
-            if not member.startswith("_") and not member.endswith("_config"):
+            if not (member.startswith("_") or member.endswith("_config") or member in INTERNAL):
                 found[f"{kind.__name__}.{member}"] = arguments(getattr(kind, member, None))
     for name, command in get_command(app).commands.items():
         found[f"lbd {name}"] = " ".join(

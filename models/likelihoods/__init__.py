@@ -1,12 +1,15 @@
 """What a network's outputs say about the target. Each family summarises its own samples."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+import keras
 
 from keras_lbd.models.arguments import require
 from keras_lbd.models.likelihoods.base import BaseLikelihood
 from keras_lbd.models.likelihoods.bernoulli import Bernoulli
 from keras_lbd.models.likelihoods.categorical import Categorical
+from keras_lbd.models.likelihoods.custom import Likelihood
 from keras_lbd.models.likelihoods.joint import Joint
 from keras_lbd.models.likelihoods.regression import (
     Gaussian,
@@ -19,9 +22,46 @@ LIKELIHOODS: dict[str, type[BaseLikelihood]] = {
     family.kind: family
     for family in (Categorical, Bernoulli, Gaussian, Heteroscedastic, StudentT, NegativeBinomial)
 }
+_BUILT_IN = tuple(LIKELIHOODS)
 
 OneLikelihood = str | BaseLikelihood
 Likelihoods = OneLikelihood | Sequence[OneLikelihood] | Mapping[str, OneLikelihood]
+
+
+def register_likelihood(name: str) -> Callable[[type[Likelihood]], type[Likelihood]]:
+    """Returns a class decorator that lets `likelihood=` and `--likelihood` take a name.
+
+    It also registers the class with Keras, so that saved models open wherever it is defined.
+
+    Args:
+        name: It replaces an earlier likelihood of that name, unless that is built in.
+
+    Example:
+        >>> from keras import ops
+        >>> from keras_lbd.models import Likelihood, mlp_regressor, register_likelihood
+        >>> @register_likelihood("unit_normal")
+        ... class UnitNormal(Likelihood):
+        ...     def mean(self, outputs):
+        ...         return outputs
+        ...
+        ...     def std(self, outputs):
+        ...         return ops.ones_like(outputs)
+        ...
+        ...     def log_prob(self, y, outputs):
+        ...         return -ops.square(y - outputs) / 2 - 0.919
+        >>> mlp_regressor(3, likelihood="unit_normal").likelihood.kind
+        'unit_normal'
+    """
+    is_free = isinstance(name, str) and name.isidentifier() and name.islower()
+    require("name", name, is_free and name not in _BUILT_IN, "a new name in lower case")
+
+    def register(family: type[Likelihood]) -> type[Likelihood]:
+        require("The class", family, issubclass(family, Likelihood), "a `Likelihood`")
+        family.kind = name  # type: ignore[assignment, method-assign]
+        LIKELIHOODS[name] = family
+        return keras.saving.register_keras_serializable("keras_lbd_likelihoods", name)(family)
+
+    return register
 
 
 def make_likelihood(given: Any) -> BaseLikelihood:

@@ -1,11 +1,17 @@
 """The base class for a user's own likelihood."""
 
+from dataclasses import asdict
+from typing import Any, Self
+
+import keras
+import numpy as np
 from keras import ops
 
 from keras_lbd.layers.base import Shape
 from keras_lbd.layers.noise import Tensor
 from keras_lbd.models.likelihoods.base import shaped_like
 from keras_lbd.models.likelihoods.regression import NumberLikelihood
+from keras_lbd.models.likelihoods.target_scale import TargetScale
 
 
 class Likelihood(NumberLikelihood):
@@ -15,9 +21,18 @@ class Likelihood(NumberLikelihood):
     axis. Training uses `log_prob`. Prediction and calibration use `mean` and `std`, so intervals
     are symmetric. It is a Keras layer, so it may add weights in `build(output_shape)`.
 
+    Attributes:
+        outputs_per_target: How many outputs the zoo's networks give it for each target.
+
     Example:
+        >>> import keras
+        >>> import numpy as np
+        >>> from keras import ops
+        >>> from keras_lbd.models import Likelihood, mlp_regressor
         >>> @keras.saving.register_keras_serializable()
         ... class Laplace(Likelihood):
+        ...     outputs_per_target = 2
+        ...
         ...     def mean(self, outputs):
         ...         return outputs[..., :1]
         ...
@@ -27,27 +42,36 @@ class Likelihood(NumberLikelihood):
         ...     def log_prob(self, y, outputs):
         ...         scale = self.std(outputs) / 2**0.5
         ...         return -ops.abs(y - self.mean(outputs)) / scale - ops.log(2 * scale)
-        >>> model = BayesianModel(network, likelihood=Laplace())
+        >>> x = np.random.default_rng(0).normal(size=(100, 3))
+        >>> model = mlp_regressor(3, likelihood=Laplace(), hidden=(8,))
+        >>> model.compile(optimizer="adam")
+        >>> history = model.fit(x, x.sum(axis=1), verbose=0)
+        >>> model.predict_distribution(x[:5]).std.shape
+        (5,)
     """
+
+    @classmethod
+    def for_targets(cls, y: np.ndarray, transform: str, non_negative: bool) -> NumberLikelihood:
+        return Standardised(cls(), TargetScale.of(y, transform, non_negative))
 
     @property
     def kind(self) -> str:  # type: ignore[override]
-        """The class's name, for messages and logs."""
+        """The name that it was registered under, or else the class's name."""
         return type(self).__name__
 
     def predicted_width(self) -> int:
         return self._targets
 
     def log_prob(self, y: Tensor, outputs: Tensor) -> Tensor:
-        """Gives the log density of each target. `y` is float32, in the shape of the mean."""
+        """Returns the log density of each target. `y` is float32, in the shape of the mean."""
         raise NotImplementedError(f"{self.kind} must define `log_prob(self, y, outputs)`.")
 
     def mean(self, outputs: Tensor) -> Tensor:
-        """Gives each target's expected value."""
+        """Returns each target's expected value."""
         raise NotImplementedError(f"{self.kind} must define `mean(self, outputs)`.")
 
     def std(self, outputs: Tensor) -> Tensor:
-        """Gives each target's standard deviation."""
+        """Returns each target's standard deviation."""
         raise NotImplementedError(f"{self.kind} must define `std(self, outputs)`.")
 
     def attach(self, output_shape: Shape) -> None:
@@ -74,3 +98,35 @@ class Likelihood(NumberLikelihood):
 
     def nll(self, y: Tensor, outputs: Tensor) -> Tensor:
         return -ops.sum(self.log_prob(shaped_like(y, self.mean(outputs)), outputs), axis=-1)
+
+
+@keras.saving.register_keras_serializable("keras_lbd")
+class Standardised(NumberLikelihood):
+    """Applies a user's likelihood to standardised targets, so that a run works in any units."""
+
+    def __init__(self, inner: Likelihood, target: TargetScale, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.inner, self.target, self.kind = inner, target, inner.kind
+        self.outputs_per_target = inner.outputs_per_target
+        self.output_initializer = inner.output_initializer
+
+    def build(self, output_shape: Shape) -> None:
+        super().build(output_shape)
+        self.inner.attach(output_shape)
+
+    def parameters(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        return self.inner.parameters(outputs)
+
+    def nll(self, y: Tensor, outputs: Tensor) -> Tensor:
+        deviation = shaped_like(self.target.deviation(y), self.inner.mean(outputs))
+        log_prob = self.inner.log_prob(self.target.standardise(deviation), outputs)
+        return ops.sum(self.target.log_stretch(deviation) - log_prob, axis=-1)
+
+    def get_config(self) -> dict[str, Any]:
+        inner = keras.saving.serialize_keras_object(self.inner)
+        return super().get_config() | {"inner": inner, "target": asdict(self.target)}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        inner = keras.saving.deserialize_keras_object(config["inner"])
+        return cls(**config | {"inner": inner, "target": TargetScale(**config["target"])})

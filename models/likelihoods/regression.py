@@ -1,5 +1,6 @@
 """Likelihoods of numbers: Gaussian noise, Student's t, and counts."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
@@ -31,6 +32,11 @@ class NumberLikelihood(BaseLikelihood):
     keeps_samples = True
     outputs_per_target = 1
     output_initializer = "glorot_uniform"
+
+    @classmethod
+    def for_targets(cls, y: np.ndarray, transform: str, non_negative: bool) -> "NumberLikelihood":
+        """Returns a likelihood of this family whose network starts at the scale of the targets."""
+        raise NotImplementedError
 
     def predicted_width(self) -> int:
         return self.width // self.outputs_per_target
@@ -131,6 +137,10 @@ class Gaussian(NumberLikelihood):
         super().__init__(**kwargs)
         self.target = target if isinstance(target, TargetScale) else TargetScale(**target or {})
 
+    @classmethod
+    def for_targets(cls, y: np.ndarray, transform: str, non_negative: bool) -> NumberLikelihood:
+        return cls(TargetScale.of(y, transform, non_negative))
+
     def build(self, output_shape: Shape) -> None:
         super().build(output_shape)
         self.log_noise = self.add_weight((self.width,), "zeros", autocast=False, name="log_noise")
@@ -195,6 +205,10 @@ class NegativeBinomial(NumberLikelihood):
     def __init__(self, log_usual: float = 0.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.log_usual = float(log_usual)
+
+    @classmethod
+    def for_targets(cls, y: np.ndarray, transform: str, non_negative: bool) -> NumberLikelihood:
+        return cls(math.log(max(y.mean(), 1 / len(y))))
 
     def build(self, output_shape: Shape) -> None:
         super().build(output_shape)

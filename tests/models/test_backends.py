@@ -1,5 +1,7 @@
 """What must hold on every backend. CI runs this file on JAX as well."""
 
+import sys
+
 import keras
 import numpy as np
 import pytest
@@ -67,3 +69,24 @@ def test_a_calibrated_model_covers_with_and_without_sampling(kind, tmp_path):
         assert covered.mean() == pytest.approx(0.8, abs=0.05)
         assert result.unfamiliar.mean() < 0.03
     assert model.predict_distribution(30 * x).unfamiliar.mean() > 0.9
+
+
+WITHOUT_TENSORFLOW = """
+import sys
+sys.modules["tensorflow"] = None  # importing it now fails
+import keras_lbd.layers, keras_lbd.models, keras, numpy as np
+
+x = np.random.default_rng(0).normal(size=(200, 3)).astype("float32")
+model = keras_lbd.models.mlp_regressor(3, hidden=(4,), entropy_weight="auto")
+model.compile("adam")
+model.fit(x, x[:, 0], batch_size=2, validation_split=0.2, verbose=0)
+model.calibrate(x, x[:, 0])
+model.save("model.keras")
+print(keras.saving.load_model("model.keras").predict_distribution(x[:5]).interval()[0].shape)
+"""
+
+
+@pytest.mark.slow
+def test_the_core_trains_and_predicts_on_jax_without_tensorflow(tmp_path, shell, monkeypatch):
+    monkeypatch.setenv("KERAS_BACKEND", "jax")
+    assert shell(tmp_path, sys.executable, "-c", WITHOUT_TENSORFLOW).stdout.strip() == "(5,)"

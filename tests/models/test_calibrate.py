@@ -6,6 +6,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
+import keras_lbd
 from keras_lbd.layers import LearnableBernoulliDropout
 from keras_lbd.models import BayesianModel, convert, mlp_classifier, mlp_regressor
 from keras_lbd.models.engine.advice import CollapsedRatesWarning
@@ -146,6 +147,45 @@ def test_yes_or_no_labels_get_a_set_each():
     assert covered(model.predict_distribution(x[750:]), y[750:], 0.9).mean() == pytest.approx(
         0.9, abs=0.03
     )
+
+
+def test_a_far_input_is_flagged_even_if_the_network_ignores_it(tmp_path):
+    x = RANDOM.normal(size=(3000, 3)).astype("float32")
+    model = mlp_regressor(3, hidden=(8,))
+    first = next(layer for layer in model.network.layers if isinstance(layer, layers.Dense))
+    first.kernel.assign(first.kernel * np.float32([[1], [1], [0]]))
+    model.calibrate(x[:1000], x[:1000, 0])
+    model = reloaded(model, tmp_path)
+    assert model.predict_distribution(x[1000:]).unfamiliar.mean() < 0.025
+    assert model.predict_distribution(x[1000:] + np.float32([0, 0, 50])).unfamiliar.all()
+
+
+def test_sets_by_class_cover_a_rare_class_too():
+    y = (RANDOM.random(8000) < 0.05).astype(int)
+    x = np.float32(y + RANDOM.normal(size=8000))[:, None]
+    logit = layers.Dense(
+        1, kernel_initializer="ones", bias_initializer=keras.initializers.Constant(-3.4)
+    )
+    model, coverage = BayesianModel(keras.Sequential([keras.Input((1,)), logit])), {}
+    for per_class in (False, True):
+        model.calibrate(x[:4000], y[:4000], per_class=per_class)
+        is_covered = covered(model.predict_distribution(x[4000:]), y[4000:], None)
+        coverage[per_class] = is_covered[y[4000:] == 1].mean()
+    assert coverage[False] < 0.3
+    assert coverage[True] > 0.82
+
+
+@pytest.mark.parametrize("shape", [(3,), (8, 8)])
+def test_a_calibrated_model_tests_batches_for_drift(shape, tmp_path):
+    x = RANDOM.random((1500, *shape)).astype("float32")
+    model = mlp_classifier(shape, 3, hidden=(8,))
+    model.calibrate(x[:1000], RANDOM.integers(3, size=1000))
+    model.metadata["class_names"] = ["a", "b", "c"]  # naming them later is no drift
+    model.save(tmp_path / "model.keras")
+    trained = keras_lbd.load(tmp_path / "model.keras")
+    assert not trained.drift(x[1000:], log=False)["drifted"]
+    x[:, 1] /= 3
+    assert trained.drift(x[1000:], log=False)["columns"][0] in ("feature 1", "brightness")
 
 
 X, Y = np.zeros((40, 2), "float32"), np.arange(40) % 2
