@@ -1,4 +1,4 @@
-"""Tests whether a batch of rows still looks like the training rows."""
+"""Tests a batch of rows for drift from the training rows, and plots what changed most."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -27,9 +27,120 @@ from keras_lbd.training.evaluation.plots import Axes, Figure, blank_figure, plai
 _MIN_ROWS, _MAX_SKEW = 20, 0.05  # for a sum of ranks to be normal far into its tails
 _SHIFT_PART, _SPREAD_PART, _CELLS_PART = 0.5, 0.2, 0.3  # of a column's chance of a false alarm
 
+# A model meets every batch with the same sample of training rows, which may be an unlucky one.
+# At this level, false alarms stay under 5% for nearly every model, and not just on average.
+FALSE_ALARMS = 0.01
+
+_MIN_NOTED_SHIFT = 0.1  # in standard deviations
+
+Columns = dict[str, np.ndarray | Levels]
+
+_MAX_PANELS, _PANELS_ACROSS = 6, 3
+_MAX_BARS = 9
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The result of one drift test. Its p-value is corrected for the number of tests."""
+
+    name: str
+    is_column: bool
+    training: Histogram
+    batch: Histogram
+    p_value: float
+
+    @property
+    def drifted(self) -> bool:
+        """Whether the change is more than chance."""
+        return self.p_value < FALSE_ALARMS
+
+    @property
+    def effect(self) -> float:
+        """The largest change in the share of rows in one bin, or below one value."""
+        change = self.batch.shares - self.training.shares
+        below = np.cumsum(change[1:]) if self.training.edges else np.empty(0)
+        return float(np.abs([*change, *below]).max())
+
+    @property
+    def shift(self) -> float | None:
+        """The change in the mean, in standard deviations of the training rows."""
+        if self.training.mean is None or self.batch.mean is None or not self.training.spread:
+            return None
+        return (self.batch.mean - self.training.mean) / self.training.spread
+
+    @property
+    def change(self) -> str:
+        """A few words on what changed most."""
+        old, new = self.training.shares, self.batch.shares
+        cell = int(np.abs(new - old).round(6).argmax())
+        if cell and self.shift is not None and abs(self.shift) >= _MIN_NOTED_SHIFT:
+            return f"mean {self.training.mean:.5g} -> {self.batch.mean:.5g} ({self.shift:+.1f} sd)"
+        return f"{self.training.labels[cell]}: {old[cell]:.1%} -> {new[cell]:.1%}"
+
+    def to_json(self) -> dict[str, Any]:
+        """Returns the fields that `--json` shows."""
+        names = ("name", "is_column", "drifted", "p_value", "effect", "shift", "change")
+        return {name: getattr(self, name) for name in names}
+
+
+class Comparison:
+    """Counts a batch into the reference's bins, in memory that does not grow with the batch."""
+
+    def __init__(self, reference: Reference) -> None:
+        self.reference = reference
+        self._columns = {name: each.emptied() for name, each in reference.columns.items()}
+        self._answers = {name: each.emptied() for name, each in reference.answers.items()}
+
+    def add(self, columns: Mapping[str, Cells], answers: Mapping[str, Cells]) -> None:
+        """Counts a chunk of rows."""
+        self._columns = {name: each.plus(columns[name]) for name, each in self._columns.items()}
+        self._answers = {name: each.plus(answers[name]) for name, each in self._answers.items()}
+
+    def findings(self, rows: int, flagged: int, usual_share: float) -> list[Finding]:
+        """Runs all tests, given how many rows were unfamiliar. The largest drifts come first."""
+        reference = self.reference
+        tests = [(name, True, old, self._columns[name]) for name, old in reference.columns.items()]
+        tests += [
+            (name, False, old, self._answers[name]) for name, old in reference.answers.items()
+        ]
+        p_values = [p_value(old, new) for _, _, old, new in tests]
+
+        # The networks of an ensemble differ a little in their share, hence twice the usual one.
+        judged = reference.judged_rows
+        allowed = math.ceil(min(2 * usual_share, (1 + usual_share) / 2) * judged)
+        p_values.append(more_often_p_value(allowed, judged, flagged, rows))
+        usual = _flagged(round(usual_share * 10**6), 10**6)
+        tests.append(("unfamiliar", False, usual, _flagged(flagged, rows)))
+
+        corrected = holm(p_values).tolist()
+        found = [Finding(*test, p) for test, p in zip(tests, corrected, strict=True)]
+        return sorted(found, key=lambda each: (not each.drifted, -each.effect))
+
+
+def columns_of(x: Inputs, encoder: Encoder | None, values: TableValues | None) -> Columns:
+    """Returns a table's columns, an array's features, or images' brightness and contrast."""
+    if isinstance(encoder, TableEncoder) and values is not None:
+        numbers = zip(encoder.measured, np.asarray(values.numbers).T, strict=True)
+        codes = zip(encoder.coded, np.asarray(values.codes).T, strict=True)
+        columns: Columns = {column.name: cells for column, cells in numbers}
+        return columns | {column.name: _levels(column, cells) for column, cells in codes}
+    return dict(array_columns(np.asarray(x)))
+
+
+def worst_columns(findings: Sequence[Finding]) -> Figure:
+    """Plots the batch beside the training rows, for the first few findings."""
+    shown = sorted(findings, key=lambda each: (not each.drifted, not each.is_column))[:_MAX_PANELS]
+    down, across = math.ceil(len(shown) / _PANELS_ACROSS), min(len(shown), _PANELS_ACROSS)
+    figure = blank_figure(figsize=(4.2 * across, 3.2 * down + 0.5), dpi=110, layout="constrained")
+    for number, finding in enumerate(shown, start=1):
+        _draw(figure.add_subplot(down, across, number), finding)
+    handles, labels = figure.axes[0].get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside upper center", ncols=2, frameon=False)
+    return figure
+
 
 def p_value(training: Histogram, batch: Histogram) -> float:
-    """Tests for a change in any one cell and, for numbers, in their level and their spread."""
+    """Tests for a change in any one bin and, for numbers, in their location and their spread."""
     old, new = np.array(training.counts), np.array(batch.counts)
     if training.levels:
         return exact_p_value(old, old.sum(), new, new.sum())
@@ -53,19 +164,19 @@ def exact_p_value(old: np.ndarray, old_rows: int, new: np.ndarray, new_rows: int
 
 
 def more_often_p_value(old: int, old_rows: int, new: int, new_rows: int) -> float:
-    """Runs Fisher's test of whether a thing has become commoner."""
+    """Runs Fisher's one-sided test of whether a count has become a larger share of the rows."""
     return float(scipy.stats.hypergeom.cdf(old, old_rows + new_rows, old + new, old_rows))
 
 
 def holm(p_values: Sequence[float]) -> np.ndarray:
-    """Corrects p-values for their number, whatever their dependence."""
+    """Corrects p-values for multiple testing by Holm's method, which allows any dependence."""
     order = np.argsort(p_values)
     stepped = np.array(p_values)[order] * np.arange(len(order), 0, -1)
     return np.minimum(np.maximum.accumulate(stepped), 1)[np.argsort(order)]
 
 
 def _with_tails(counts: np.ndarray) -> np.ndarray:
-    """Adds, to the single cells, the number of values up to each edge."""
+    """Returns the bins' counts, followed by the cumulative count up to each edge."""
     return np.concatenate([counts, np.cumsum(counts[1:])[1:-2]])
 
 
@@ -82,127 +193,13 @@ def _rank_p_value(old: np.ndarray, new: np.ndarray, scores: np.ndarray) -> float
     return float(2 * scipy.stats.norm.sf(abs(new @ scores) / error))
 
 
-# A model meets every batch with the same sample of training rows, which may be an unlucky one.
-# At this level, false alarms stay under 5% for nearly every model, and not just on average.
-FALSE_ALARMS = 0.01
-
-_MIN_NOTED_SHIFT = 0.1  # in standard deviations
-
-
-@dataclass(frozen=True)
-class Finding:
-    """One test. Its p-value is corrected for the number of tests."""
-
-    name: str
-    is_column: bool
-    training: Histogram
-    batch: Histogram
-    p_value: float
-
-    @property
-    def drifted(self) -> bool:
-        """Whether the change is more than chance."""
-        return self.p_value < FALSE_ALARMS
-
-    @property
-    def effect(self) -> float:
-        """Gives the largest change in the share of rows in one cell, or below one value."""
-        change = self.batch.shares - self.training.shares
-        below = np.cumsum(change[1:]) if self.training.edges else np.empty(0)
-        return float(np.abs([*change, *below]).max())
-
-    @property
-    def shift(self) -> float | None:
-        """Gives the change in the mean, in standard deviations of the training rows."""
-        if self.training.mean is None or self.batch.mean is None or not self.training.spread:
-            return None
-        return (self.batch.mean - self.training.mean) / self.training.spread
-
-    @property
-    def change(self) -> str:
-        """Says what changed most."""
-        old, new = self.training.shares, self.batch.shares
-        cell = int(np.abs(new - old).round(6).argmax())
-        if cell and self.shift is not None and abs(self.shift) >= _MIN_NOTED_SHIFT:
-            return f"mean {self.training.mean:.5g} -> {self.batch.mean:.5g} ({self.shift:+.1f} sd)"
-        return f"{self.training.labels[cell]}: {old[cell]:.1%} -> {new[cell]:.1%}"
-
-    def to_json(self) -> dict[str, Any]:
-        """Gives what `--json` shows of it."""
-        names = ("name", "is_column", "drifted", "p_value", "effect", "shift", "change")
-        return {name: getattr(self, name) for name in names}
-
-
-class Comparison:
-    """A batch beside the training rows. Its memory does not grow with the batch."""
-
-    def __init__(self, reference: Reference) -> None:
-        self.reference = reference
-        self._columns = {name: each.emptied() for name, each in reference.columns.items()}
-        self._answers = {name: each.emptied() for name, each in reference.answers.items()}
-
-    def add(self, columns: Mapping[str, Cells], answers: Mapping[str, Cells]) -> None:
-        """Counts a chunk of rows."""
-        self._columns = {name: each.plus(columns[name]) for name, each in self._columns.items()}
-        self._answers = {name: each.plus(answers[name]) for name, each in self._answers.items()}
-
-    def findings(self, rows: int, flagged: int, usual_share: float) -> list[Finding]:
-        """Tests everything, given how many rows were unfamiliar. Large drifts come first."""
-        reference = self.reference
-        tests = [(name, True, old, self._columns[name]) for name, old in reference.columns.items()]
-        tests += [
-            (name, False, old, self._answers[name]) for name, old in reference.answers.items()
-        ]
-        p_values = [p_value(old, new) for _, _, old, new in tests]
-
-        # The networks of an ensemble differ a little in their share, hence twice the usual one.
-        judged = reference.judged_rows
-        allowed = math.ceil(min(2 * usual_share, (1 + usual_share) / 2) * judged)
-        p_values.append(more_often_p_value(allowed, judged, flagged, rows))
-        usual = _flagged(round(usual_share * 10**6), 10**6)
-        tests.append(("unfamiliar", False, usual, _flagged(flagged, rows)))
-
-        corrected = holm(p_values).tolist()
-        found = [Finding(*test, p) for test, p in zip(tests, corrected, strict=True)]
-        return sorted(found, key=lambda each: (not each.drifted, -each.effect))
-
-
 def _flagged(flagged: int, rows: int) -> Histogram:
     return Histogram([flagged, rows - flagged], levels=["flagged", "familiar"])
-
-
-Columns = dict[str, np.ndarray | Levels]
-
-
-def columns_of(x: Inputs, encoder: Encoder | None, values: TableValues | None) -> Columns:
-    """Gives a table's columns, a flat array's features, or each image's brightness and contrast."""
-    if isinstance(encoder, TableEncoder) and values is not None:
-        numbers = zip(encoder.measured, np.asarray(values.numbers).T, strict=True)
-        codes = zip(encoder.coded, np.asarray(values.codes).T, strict=True)
-        columns: Columns = {column.name: cells for column, cells in numbers}
-        return columns | {column.name: _levels(column, cells) for column, cells in codes}
-    return dict(array_columns(np.asarray(x)))
 
 
 def _levels(column: ColumnEncoding, codes: np.ndarray) -> Levels:
     names = [GAP, OTHER, *(level[0] for level in column.levels)]
     return Levels(np.where(codes == gap_code(column), 0, codes - MISSING), names)
-
-
-_MAX_PANELS, _PANELS_ACROSS = 6, 3
-_MAX_BARS = 9
-
-
-def worst_columns(findings: Sequence[Finding]) -> Figure:
-    """Sets the batch beside the training rows, for the first few findings."""
-    shown = sorted(findings, key=lambda each: (not each.drifted, not each.is_column))[:_MAX_PANELS]
-    down, across = math.ceil(len(shown) / _PANELS_ACROSS), min(len(shown), _PANELS_ACROSS)
-    figure = blank_figure(figsize=(4.2 * across, 3.2 * down + 0.5), dpi=110, layout="constrained")
-    for number, finding in enumerate(shown, start=1):
-        _draw(figure.add_subplot(down, across, number), finding)
-    handles, labels = figure.axes[0].get_legend_handles_labels()
-    figure.legend(handles, labels, loc="outside upper center", ncols=2, frameon=False)
-    return figure
 
 
 def _draw(axes: Axes, finding: Finding) -> None:
@@ -222,7 +219,7 @@ def _draw(axes: Axes, finding: Finding) -> None:
 
 
 def _bars(finding: Finding) -> tuple[list[str], np.ndarray, np.ndarray]:
-    """Picks the categories that changed most, or merges a number's cells into fewer."""
+    """Picks the categories that changed most, or merges a number's bins into fewer."""
     training, batch = finding.training, finding.batch
     if training.edges:
         kept = np.unique(np.linspace(0, len(training.edges) - 1, _MAX_BARS - 3).round().astype(int))
