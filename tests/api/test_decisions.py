@@ -197,8 +197,8 @@ def test_a_mistake_shows_before_training(target, settings, message):
 
 def test_arrays_may_have_several_targets_and_one_hot_is_still_one():
     x, config = np.random.default_rng(0).normal(size=(40, 3)), RunConfig("arrays")
-    assert load_dataset(config, (x, x[:, :2])).targets == {"0": (), "1": ()}
-    assert load_dataset(config, (x, (x > 0).astype(int))).targets["2"] == ("0", "1")
+    assert load_dataset(config, (x, x[:, :2])).spec.targets == {"0": (), "1": ()}
+    assert load_dataset(config, (x, (x > 0).astype(int))).spec.targets["2"] == ("0", "1")
     assert load_dataset(config, (x, np.eye(3)[x.argmax(axis=1)])).task == "classification"
 
 

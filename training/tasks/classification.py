@@ -71,7 +71,7 @@ class Classification(Supervised):
         flat = {
             name: part.ravel() for name, part in zip(_UNCERTAINTIES, uncertainties, strict=True)
         }
-        flat |= {"mean": mean.reshape(-1, mean.shape[-1]), "_has_labels": False}
+        flat |= {"mean": mean.reshape(-1, mean.shape[-1]), "has_labels": False}
         return y.ravel().astype(int), replace(prediction, **flat)
 
     def columns(
