@@ -5,11 +5,10 @@ import pandas as pd
 import tensorflow as tf
 
 import keras_lbd
-from keras_lbd.training.data.tables.column_types import ColumnType, register_column_type
 
 
-@register_column_type
-class Colour(ColumnType):
+@keras_lbd.register_column_type
+class Colour(keras_lbd.ColumnType):
     """A colour in hexadecimal, which becomes its red, green and blue parts."""
 
     name = "colour"

@@ -102,12 +102,9 @@ class ColumnType(ColumnReader):
 
     Example:
         >>> import tensorflow as tf
-        >>> from keras_lbd.training.data.tables.column_types import (
-        ...     ColumnType,
-        ...     register_column_type,
-        ... )
-        >>> @register_column_type
-        ... class Size(ColumnType):
+        >>> import keras_lbd
+        >>> @keras_lbd.register_column_type
+        ... class Size(keras_lbd.ColumnType):
         ...     name = "pixel_size"
         ...     pattern = "[0-9]+ by [0-9]+ px"
         ...     expected = "sizes such as 640 by 480 px"
@@ -196,12 +193,9 @@ def register_column_type(cls: _Type) -> _Type:
         cls: The class. It is instantiated once, without arguments.
 
     Example:
-        >>> from keras_lbd.training.data.tables.column_types import (
-        ...     ColumnType,
-        ...     register_column_type,
-        ... )
-        >>> @register_column_type
-        ... class Length(ColumnType):
+        >>> import keras_lbd
+        >>> @keras_lbd.register_column_type
+        ... class Length(keras_lbd.ColumnType):
         ...     name = "length"
         ...
         ...     def encode(self, texts, state):
