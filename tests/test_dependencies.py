@@ -1,4 +1,4 @@
-"""The bounds on dependencies, and the guard against their deprecations."""
+"""What an install brings, the bounds on it, and the guard against its deprecations."""
 
 import tomllib
 import warnings
@@ -21,6 +21,18 @@ def test_a_dependency_is_bounded_below_a_release_that_may_break_it(text):
     bounds = {each.operator: Version(each.version) for each in Requirement(text).specifier}
     assert bounds[">="].major > 0 or bounds["<"].major == 0  # a 0.x breaks at any minor version
     assert "<" in bounds
+
+
+def test_a_plain_uv_run_installs_no_group_and_so_no_extra():
+    assert PROJECT["tool"]["uv"]["default-groups"] == []
+
+
+@pytest.mark.parametrize(("platform", "has_cuda"), [("linux", True), ("darwin", False)])
+def test_the_gpu_extra_adds_cuda_to_the_same_tensorflow_on_linux(platform, has_cuda):
+    (cuda,) = map(Requirement, PROJECT["project"]["optional-dependencies"]["gpu"])
+    (plain,) = (x for x in map(Requirement, GROUPS[0]) if x.name == "tensorflow")
+    assert (cuda.name, cuda.extras, cuda.specifier) == (plain.name, {"and-cuda"}, plain.specifier)
+    assert cuda.marker.evaluate({"sys_platform": platform}) == has_cuda
 
 
 @pytest.mark.parametrize("category", [DeprecationWarning, PendingDeprecationWarning, FutureWarning])
