@@ -29,9 +29,7 @@ class TensorFlowBackend(Backend):
 
     def trace(self, function: Function, specs: Sequence[Any]) -> Function:
         # XLA would compile again for each batch size, and is no faster at large matrix products.
-        # TensorFlow counts traces by code object, so without `partial` it would take several
-        # models for one that retraces.
-        return tf.function(partial(function), input_signature=list(specs), autograph=False)
+        return _new_function(function, input_signature=list(specs))
 
     def stack_map(self, function: Function, count: Tensor, outputs: int) -> Any:
         types = (tf.float32,) * outputs if outputs > 1 else tf.float32
@@ -84,7 +82,7 @@ class TensorFlowBackend(Backend):
     def fuse_steps(self, model: keras.Model, train_function: Function) -> Function:
         # Keras's `steps_per_execution` saves the returns to Python, but still launches XLA once
         # for each step. For a small network, the launch costs several times as much as the step.
-        pull = tf.function(_pull, autograph=False)
+        read_batches = _new_function(_read_batches)
         runners: dict[str, Function] = {}
 
         def fused(iterator: Any) -> Any:
@@ -93,7 +91,7 @@ class TensorFlowBackend(Backend):
                 return train_function(iterator)
             if (key := f"{steps} of {specs}") not in runners:
                 runners[key] = _step_runner(model, specs, steps)
-            rows, sizes = pull(iterator, steps)
+            rows, sizes = read_batches(iterator, steps)
             start, logs = 0, None
             for size, same_size in groupby(sizes.numpy().tolist()):
                 count = len(list(same_size))
@@ -147,11 +145,19 @@ def asinh(x: tf.Tensor) -> tf.Tensor:
     return tf.sign(x) * tf.math.log(tf.abs(x) + tf.sqrt(x * x + 1))
 
 
+def _new_function(function: Function, **options: Any) -> Function:
+    """Returns a `tf.function` whose traces are counted apart from those of other models.
+
+    TensorFlow counts them by code object, so without `partial` it would warn of retracing.
+    """
+    return tf.function(partial(function), autograph=False, **options)
+
+
 def _can_be_stacked(spec: Any) -> bool:
     return isinstance(spec, tf.TensorSpec) and spec.shape.rank and spec.shape[1:].is_fully_defined()
 
 
-def _pull(iterator: tf.data.Iterator, limit: int) -> tuple[list[tf.Tensor], tf.Tensor]:
+def _read_batches(iterator: tf.data.Iterator, limit: int) -> tuple[list[tf.Tensor], tf.Tensor]:
     """Returns up to `limit` batches, joined along their rows, and the size of each."""
 
     def store(count: tf.Tensor, batch: tf.experimental.Optional, arrays: Any) -> Any:
@@ -183,7 +189,6 @@ def _step_runner(model: keras.Model, specs: Any, steps: int) -> Function:
     """Trains on `count` batches of `size` rows, which begin at row `start` of `rows`."""
     shapes = [spec.shape[1:].as_list() for spec in tf.nest.flatten(specs)]
 
-    @tf.function(autograph=False, jit_compile=True)
     def train(blocks: list[tf.Tensor], count: tf.Tensor) -> Any:
         def step(index: tf.Tensor) -> tuple[tf.Tensor]:
             batch = [tf.gather(block, index) for block in blocks]
@@ -193,14 +198,16 @@ def _step_runner(model: keras.Model, specs: Any, steps: int) -> Function:
         tf.while_loop(lambda index: index < count, step, (0,))
         return model.get_metrics_result()
 
+    compiled = _new_function(train, jit_compile=True)
+
     def run(rows: list[tf.Tensor], span: tf.Tensor) -> Any:
         start, count, size = tf.unstack(span)
         # Always a full block, padded with rows that no step reads: one shape, one compilation.
         index = start + tf.reshape(tf.range(steps * size) % (count * size), (steps, size))
-        return train([tf.gather(part, index) for part in rows], count)
+        return compiled([tf.gather(part, index) for part in rows], count)
 
     signature = [
         tf.TensorSpec((None, *shape), spec.dtype)
         for shape, spec in zip(shapes, tf.nest.flatten(specs), strict=True)
     ]
-    return tf.function(run, (signature, tf.TensorSpec((3,), "int32")), autograph=False)
+    return _new_function(run, input_signature=(signature, tf.TensorSpec((3,), "int32")))

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from keras_lbd.layers import LearnableBernoulliDropout
 from keras_lbd.models import BayesianModel
-from keras_lbd.models.engine import speed
+from keras_lbd.models.backend import tensorflow as tensorflow_backend
 
 X = np.random.default_rng(0).normal(size=(325, 3)).astype("float32")
 Y = X.argmax(axis=1)
@@ -31,13 +31,13 @@ def test_fused_steps_give_the_weights_of_single_steps(batch_size, monkeypatch):
         "shuffle": False,
         "sample_weight": X[:, 0] ** 2,
     }
-    fused, make_runner = [], speed._step_runner
+    fused, make_runner = [], tensorflow_backend._step_runner
 
     def counting_runner(*arguments):
         run = make_runner(*arguments)
         return lambda rows, span: fused.append(int(span[1])) or run(rows, span)
 
-    monkeypatch.setattr(speed, "_step_runner", counting_runner)
+    monkeypatch.setattr(tensorflow_backend, "_step_runner", counting_runner)
     histories = [model.fit(X, Y, verbose=0, **options).history for model in (fast, slow)]
     assert (max(fused), sum(fused)) == (32, int(fast.optimizer.iterations))
     assert int(fast.optimizer.iterations) == 2 * np.ceil(len(X) / batch_size)
@@ -78,3 +78,13 @@ def test_a_layer_that_xla_cannot_compile_still_trains():
     losses = model.fit(X, Y, epochs=3, verbose=0).history["nll"]
     assert not model.jit_compile
     assert losses[-1] < losses[0]
+
+
+@pytest.mark.slow
+def test_fitting_many_models_draws_no_warning_about_retracing(caplog):
+    """TensorFlow warns at the fifth trace of one piece of code, whichever models they are for."""
+    for _ in range(5):
+        model = BayesianModel(keras.Sequential([keras.Input((1,)), keras.layers.Dense(2)]))
+        model.compile("sgd", jit_compile=True)
+        model.fit(np.zeros((2, 1)), np.arange(2), verbose=0)
+    assert "retracing" not in caplog.text
