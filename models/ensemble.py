@@ -1,4 +1,4 @@
-"""Trained networks that predict as one model, from raw inputs."""
+"""An ensemble of trained networks that predicts as one model, from raw inputs."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import keras
 import numpy as np
+from keras import tree
 
 from keras_lbd.layers.noise import Tensor
 from keras_lbd.models.arguments import check_file_name
@@ -25,7 +26,7 @@ class Ensemble(keras.Model):
     # What `predict_distribution` applies beside the weights. A run or `calibrate` fits them.
     calibration = Calibration()
     novelty: NoveltyDetector | None = None
-    background: np.ndarray | None = None  # made-up rows, which explanations compare a row with
+    background: np.ndarray | None = None  # synthetic rows, the baseline of explanations
     encoder: Encoder | None = None
 
     def __init__(
@@ -54,7 +55,8 @@ class Ensemble(keras.Model):
 
     def call(self, inputs: Any) -> Tensor:
         features = self.predictor.encode(inputs)
-        return sum(member(features) for member in self.members) / len(self.members)
+        predictions = [member(features) for member in self.members]
+        return tree.map_structure(lambda *each: sum(each) / len(each), *predictions)
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         raise ValueError("An ensemble is trained one fold at a time. Train its `members` instead.")
@@ -103,7 +105,7 @@ Model = BayesianModel | Ensemble  # whatever has `predict_distribution`
 
 
 def behind_backbone(model: Model, backbone: keras.Model) -> Ensemble:
-    """Returns a model that predicts for images what `model` does for their backbone features."""
+    """Returns a model of images that applies `model` to the features from `backbone`."""
     whole = Ensemble(model.predictor.members, ImageEncoder(backbone))
     whole.calibration, whole.novelty = model.calibration, model.novelty
     whole.metadata.update(model.metadata)
