@@ -15,6 +15,13 @@ Shape = tuple[int | None, ...]
 
 RATE_SHARING = ("unit", "channel", "layer")
 
+# Stored weights mean what these constants say, so changing one needs a migration.
+LOGIT_BOUND = 10.0
+SHARED_GAIN = 30.0
+OFFSET_GAIN = 3.0
+
+MIN_START, MAX_START = 1e-4, 1 - 1e-4  # the initial rates that the logit bound allows
+
 
 class BayesianDropout(keras.layers.Layer):
     """Multiplies its input by a random mask whose mean is one.
@@ -78,7 +85,7 @@ class BayesianDropout(keras.layers.Layer):
 
     def call(self, inputs: Tensor, training: bool = False) -> Tensor:
         if (active := current_pass()) is None:
-            return self._call_alone(inputs) if training else inputs
+            return self._call_in_plain_model(inputs) if training else inputs
         return active.masked(self, inputs)
 
     @property
@@ -90,33 +97,33 @@ class BayesianDropout(keras.layers.Layer):
 
     @property
     def needs_estimator(self) -> bool:
-        """Whether part of the rates' gradient cannot be had by backpropagation."""
+        """Whether the rates need a gradient estimator, because the mask is discrete."""
         return False
 
     def keep_probability(self) -> Tensor:
-        """`1 - rate`, in float32 whatever the dtype policy."""
+        """Returns `1 - rate`, in float32 whatever the dtype policy."""
         return ops.full(self.rate_shape, 1 - self.initial_rate, "float32")
 
     def mask(self, noise: Tensor, keep: Tensor) -> Tensor:
-        """The multiplier for uniform `noise`. Its mean square is `1 / keep`."""
+        """Returns the multiplier for uniform `noise`. Its mean square is `1 / keep`."""
         return ops.cast(noise < keep, "float32") * (1 / keep)
 
     def entropy(self, keep: Tensor) -> Tensor:
-        """The entropy in nats of one unit's mask."""
+        """Returns the entropy of one unit's mask, in nats."""
         return -keep * ops.log(keep) - (1 - keep) * ops.log(ops.maximum(1 - keep, 1e-30))
 
     def total_entropy(self) -> Tensor:
-        """The entropy of one example's whole mask: once per unit, even where rates are shared."""
+        """Returns the entropy of one example's mask. Each unit counts, even if rates are shared."""
         return ops.mean(self.entropy(self.keep_probability())) * math.prod(self.units_shape)
 
     def mask_shape(self, inputs: Tensor) -> tuple[Any, ...]:
-        """`noise_shape`, with its gaps filled from `inputs`."""
+        """Returns `noise_shape`, with each None replaced by that axis's size in `inputs`."""
         sizes = ops.shape(inputs)
         pattern = self._noise_pattern(len(sizes))
         return tuple(wanted or size for wanted, size in zip(pattern, sizes, strict=True))
 
     def draw_noise(self, inputs: Tensor) -> Tensor:
-        """Fresh uniform noise for `inputs`. Advances the layer's seed."""
+        """Returns fresh uniform noise for `inputs`, and advances the layer's seed."""
         return uniform(self.mask_shape(inputs), self.seed_generator.next())
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
@@ -130,26 +137,19 @@ class BayesianDropout(keras.layers.Layer):
             "seed": self.seed,
         }
 
-    def _call_alone(self, inputs: Tensor) -> Tensor:
-        """A training call outside a `BayesianModel`: ordinary dropout at the current rates."""
+    def _call_in_plain_model(self, inputs: Tensor) -> Tensor:
+        """Applies ordinary dropout at the current rates, outside a `BayesianModel`."""
         keep = ops.stop_gradient(self.keep_probability())
         return self.apply_noise(inputs, self.draw_noise(inputs), keep)
 
     def apply_noise(self, inputs: Tensor, noise: Tensor, keep: Tensor) -> Tensor:
+        """Returns `inputs` times the mask that `noise` and `keep` give."""
         mask = ops.cast(self.mask(noise, keep), self.compute_dtype)
         return ops.cast(inputs, self.compute_dtype) * mask
 
     def _noise_pattern(self, rank: int) -> Shape:
         given = self.noise_shape or ()
         return (1,) * (rank - len(given)) + given if given else (None,) * rank
-
-
-# Stored weights mean what these constants say, so changing one needs a migration.
-LOGIT_BOUND = 10.0
-SHARED_GAIN = 30.0
-OFFSET_GAIN = 3.0
-
-MIN_START, MAX_START = 1e-4, 1 - 1e-4  # of a rate; inside what the bound allows
 
 
 class LearnableDropout(BayesianDropout):
@@ -187,7 +187,7 @@ class LearnableDropout(BayesianDropout):
         self.offsets = self._add_zeros("offsets", self.rate_shape) if self.rate_shape else None
 
     def logits(self) -> Tensor:
-        """The log-odds of keeping each unit."""
+        """Returns the log-odds of keeping each unit."""
         free = self._start + SHARED_GAIN * self.shared
         if self.offsets is not None:
             free += OFFSET_GAIN * self.offsets
@@ -196,7 +196,7 @@ class LearnableDropout(BayesianDropout):
     def keep_probability(self) -> Tensor:
         return ops.sigmoid(self.logits())
 
-    def _call_alone(self, inputs: Tensor) -> Tensor:
+    def _call_in_plain_model(self, inputs: Tensor) -> Tensor:
         if self.trainable:
             warnings.warn(
                 f"The dropout rates of {self.name!r} cannot learn in a plain Keras model, so they "
@@ -204,7 +204,7 @@ class LearnableDropout(BayesianDropout):
                 "instead, or set `trainable=False` on the layer to keep its rates.",
                 stacklevel=2,
             )
-        return super()._call_alone(inputs)
+        return super()._call_in_plain_model(inputs)
 
     def _add_zeros(self, name: str, shape: tuple[int, ...]) -> keras.Variable:
         return self.add_weight(

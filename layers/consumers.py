@@ -1,7 +1,7 @@
-"""Follows each mask through a network to the kernels that consume it.
+"""Finds the kernels that each dropout mask reaches, for the KL term.
 
-What travels is the mask's mean square, `1 / p`: one number for each element of a tensor, and 0 for
-elements that the mask does not cover.
+It propagates the mask's mean square, `1 / p`, through the graph. These "moments" hold one number
+for each element of a tensor, which is 0 for elements that the mask does not cover.
 """
 
 import warnings
@@ -18,7 +18,7 @@ from keras_lbd.layers.noise import Tensor
 
 Moments = dict[BayesianDropout, Tensor]  # each broadcasts to the tensor that it describes
 
-# Operations are told by name, because the classes behind `keras.ops` functions are not public.
+# Operations are recognised by name, since the classes behind `keras.ops` functions are not public.
 _REARRANGING = {
     "Concatenate", "ExpandDims", "Flatten", "GetItem", "Permute", "RepeatVector", "Reshape",
     "Squeeze", "Stack", "Transpose",
@@ -27,7 +27,7 @@ _REARRANGING = {
 
 @dataclass(frozen=True)
 class Kernel:
-    """A kernel, and the axis along which it meets its input's channels."""
+    """A kernel, with the axes along which it and its input hold the input channels."""
 
     variable: keras.Variable
     row_axis: int
@@ -35,7 +35,7 @@ class Kernel:
     groups: int = 1
 
     def weighted_square_norm(self, moments: Tensor) -> Tensor:
-        """`sum_k moments[k] * ||row k||^2`."""
+        """Returns `sum_k moments[k] * ||row k||^2`."""
         squares = ops.square(ops.cast(self.variable, "float32"))
         if self.groups > 1:  # each group of filters reads its own block of channels
             rows, filters = squares.shape[-2:]
@@ -45,7 +45,7 @@ class Kernel:
 
 
 def find_consumers(graph: Graph) -> list[tuple[Kernel, Moments]]:
-    """Every kernel that a mask reaches, with each mask's moments on the kernel's rows."""
+    """Returns every kernel that a mask reaches, with each mask's moments on the kernel's rows."""
     carried: dict[int, Moments] = defaultdict(dict)
     consumed: dict[int, tuple[Kernel, Moments]] = {}
 
@@ -57,7 +57,7 @@ def find_consumers(graph: Graph) -> list[tuple[Kernel, Moments]]:
     for step in graph.steps:
         for mask, consumer in _declared_consumers(step.operation):
             for kernel in kernels_of(consumer):
-                consume(kernel, {mask: _fit_rows(_own_moment(mask), kernel)})
+                consume(kernel, {mask: _fit_rows(_mask_moment(mask), kernel)})
         if kernel_inputs := list(_kernel_inputs(step)):
             for kernel, x in kernel_inputs:
                 consume(kernel, carried[id(x)])
@@ -67,7 +67,7 @@ def find_consumers(graph: Graph) -> list[tuple[Kernel, Moments]]:
     return list(consumed.values())
 
 
-def warn_of_lost_masks(graph: Graph) -> None:
+def warn_of_unconsumed_masks(graph: Graph) -> None:
     """Warns of every mask that reaches no kernel we can identify."""
     found = {mask for _, moments in find_consumers(graph) for mask in moments}
     for mask in graph.training_masks():
@@ -89,7 +89,7 @@ def _declared_consumers(
 
 
 def kernels_of(layer: keras.Operation) -> list[Kernel]:
-    """The kernels that a layer applies to its first input."""
+    """Returns the kernels that a layer applies to its first input."""
     channel_axis = 1 if getattr(layer, "data_format", None) == "channels_first" else -1
     match layer:
         case layers.Dense():
@@ -117,7 +117,7 @@ def kernels_of(layer: keras.Operation) -> list[Kernel]:
 
 
 def _kernel_inputs(step: Step) -> Iterator[tuple[Kernel, KerasTensor]]:
-    """Each kernel that the step applies, with the tensor it is applied to."""
+    """Yields each kernel that the step applies, with the tensor that it is applied to."""
     layer = step.operation
     if isinstance(layer, layers.MultiHeadAttention):
         given = dict(zip(("query", "value", "key"), step.args, strict=False)) | step.kwargs
@@ -129,9 +129,9 @@ def _kernel_inputs(step: Step) -> Iterator[tuple[Kernel, KerasTensor]]:
 
 
 def _carry(step: Step, output: KerasTensor | None, carried: dict[int, Moments]) -> Moments:
-    """The moments on the output of a step that applies no kernel we know."""
+    """Returns the moments on the output of a step that applies no known kernel."""
     operation, moments = step.operation, Moments()
-    if output is None or _hides_kernels(operation):
+    if output is None or _has_kernels(operation):
         return moments
     for mask in dict.fromkeys(mask for x in step.inputs for mask in carried[id(x)]):
         arriving = {id(x): carried[id(x)].get(mask) for x in step.inputs}
@@ -142,15 +142,19 @@ def _carry(step: Step, output: KerasTensor | None, carried: dict[int, Moments]) 
             moved = [_pass_through(arriving[id(x)], x, output, operation) for x in masked]
         for moment in (moment for moment in moved if moment is not None):
             _merge(moments, mask, moment)
-    if isinstance(operation, BayesianDropout) and operation.initial_rate and not step.never_trains:
-        _merge(moments, operation, _own_moment(operation))
+    if (
+        isinstance(operation, BayesianDropout)
+        and operation.initial_rate
+        and not step.is_inference_only
+    ):
+        _merge(moments, operation, _mask_moment(operation))
     return moments
 
 
 def _pass_through(
     moment: Tensor, x: KerasTensor, output: KerasTensor, operation: keras.Operation
 ) -> Tensor | None:
-    """Activations, normalisation and sums keep units in place; pooling keeps only channels."""
+    """Returns the moments after an elementwise step, or their channel means after pooling."""
     if x.shape[1:] == output.shape[1:]:
         return moment
     axis = 1 if getattr(operation, "data_format", None) == "channels_first" else -1
@@ -176,17 +180,17 @@ def _rearrange(step: Step, moments: dict[int, Tensor | None]) -> Tensor | None:
         return None
 
 
-def _hides_kernels(operation: keras.Operation) -> bool:
+def _has_kernels(operation: keras.Operation) -> bool:
     return any("kernel" in weight.name for weight in getattr(operation, "weights", ()))
 
 
-def _own_moment(mask: BayesianDropout) -> Tensor:
+def _mask_moment(mask: BayesianDropout) -> Tensor:
     leading = (1,) * (1 + len(mask.units_shape) - len(mask.rate_shape))
     return ops.reshape(1 / mask.keep_probability(), leading + mask.rate_shape)
 
 
 def _fit_rows(moment: Tensor, kernel: Kernel) -> Tensor:
-    """A declared consumer may see the mask's units flattened."""
+    """Reshapes the moments to the kernel's rows, since a declared consumer may flatten first."""
     flattened = ops.reshape(moment, (1, -1))
     rows = kernel.variable.shape[kernel.row_axis]
     if flattened.shape[1] == rows:
@@ -198,7 +202,7 @@ def _fit_rows(moment: Tensor, kernel: Kernel) -> Tensor:
 
 
 def _merge(moments: Moments, mask: BayesianDropout, moment: Tensor) -> None:
-    """A mask that arrives by two paths still counts once."""
+    """Adds a mask's moments. A mask that arrives by two paths still counts once."""
     known = moments.get(mask)
     moments[mask] = moment if known is None else ops.where(known > 0, known, moment)
 

@@ -26,11 +26,17 @@ class LearnableBernoulliDropout(LearnableDropout):
         seed: Seeds the masks drawn in training.
         **kwargs: Keras's own arguments, such as `name`, `dtype` and `trainable`.
 
+    Input shape:
+        Any shape, with the batch first. The output has the same shape.
+
     Example:
+        >>> import keras
+        >>> from keras_lbd.layers import LearnableBernoulliDropout
         >>> dropout = LearnableBernoulliDropout(initial_rate=0.2)
-        >>> x = dropout(keras.layers.Dense(128, "relu")(x))
-        >>> dropout.rate.shape
-        (128,)
+        >>> hidden = keras.layers.Dense(16, "relu")
+        >>> network = keras.Sequential([keras.Input((4,)), hidden, dropout, keras.layers.Dense(3)])
+        >>> dropout.rate.shape, round(float(dropout.rate.mean()), 2)
+        ((16,), 0.2)
     """
 
     @property
@@ -62,7 +68,7 @@ class ConcreteDropout(LearnableDropout):
 
 
 def to_normal(noise: Tensor) -> Tensor:
-    """Standard normal noise from uniform noise."""
+    """Turns uniform noise into standard normal noise."""
     return math.sqrt(2) * ops.erfinv(ops.clip(2 * noise - 1, -1 + 2e-7, 1 - 2e-7))
 
 
@@ -86,12 +92,12 @@ class LearnableGaussianDropout(LearnableDropout):
 
 @keras.saving.register_keras_serializable("keras_lbd")
 class MonteCarloDropout(BayesianDropout):
-    """A fixed rate, sampled at prediction too (Gal and Ghahramani, 2016)."""
+    """Dropout at a fixed rate, which is sampled at prediction too (Gal and Ghahramani, 2016)."""
 
 
 @keras.saving.register_keras_serializable("keras_lbd")
 class StandardDropout(BayesianDropout):
-    """A fixed rate, off at prediction."""
+    """Dropout at a fixed rate, which is off at prediction."""
 
     samples_at_prediction = False
 

@@ -1,6 +1,6 @@
 """Unbiased estimates of the gradient that passes through Bernoulli masks.
 
-With `u` uniform, the mask is `z = 1[u < p]` and its antithetic twin is `z' = 1[1 - u < p]`. Every
+With `u` uniform, the mask is `z = 1[u < p]` and its antithetic mask is `z' = 1[1 - u < p]`. Every
 estimate of d E[L] / d logit is a loss signal times a score, example by example:
 
     arm        (L(z) - L(z')) * (1/2 - u)                          Yin and Zhou, 2019
@@ -18,17 +18,18 @@ from keras_lbd.layers.noise import Draw, Tensor
 
 @dataclass(frozen=True)
 class Estimator:
-    """A score, from the noise and the keep probability, and whether its signal needs the twin."""
+    """A score function, and whether its signal needs a second pass with antithetic masks."""
 
     score: Callable[[Tensor, Tensor], Tensor]
     antithetic: bool
 
     def surrogate(self, draws: Sequence[Draw], signal: Tensor) -> Tensor:
-        """A term whose value is zero and whose gradient is the estimate.
+        """Returns a term whose value is zero and whose gradient is the estimate.
 
         Args:
             draws: The noise of the pass.
-            signal: Each example's share of the loss, less its twin's if antithetic; `(batch,)`.
+            signal: Each example's share of the loss, less that of the antithetic pass if there is
+                one; `(batch,)`.
         """
         total = 0.0
         for draw in draws:

@@ -1,4 +1,4 @@
-"""A keep probability for each column of a table."""
+"""Learned gates that scale each column of a table, for feature selection."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,18 +9,19 @@ from keras import ops
 
 from keras_lbd.layers.noise import Tensor
 
-_START = 1.0  # of the logits; stored weights mean what this says
+_START = 1.0  # the initial logit; stored weights are offsets from it
 
 
 @keras.saving.register_keras_serializable("keras_lbd")
 class ColumnGates(keras.layers.Layer):
     """Multiplies a column's features by their keep probability. Nothing is sampled.
 
-    The training loss would open every gate, so the optimizer does not see them. Held-out rows
-    train them instead, and the layer keeps what that needs, so that it is checkpointed.
+    The training loss would open every gate, so the gates are not trainable weights. They are
+    trained on held-out rows instead, and the layer stores that optimizer's moments so that
+    checkpoints include them.
 
     Args:
-        owners: For each feature, the number of its gate.
+        owners: For each feature, the index of its gate.
     """
 
     def __init__(self, owners: Sequence[int], **kwargs: Any) -> None:
@@ -32,7 +33,7 @@ class ColumnGates(keras.layers.Layer):
         self.built = True
 
     def keep(self) -> Tensor:
-        """Gives each feature's keep probability."""
+        """Returns each feature's keep probability."""
         return ops.take(ops.sigmoid(_START + self.offsets), self.owners)
 
     def call(self, inputs: Tensor) -> Tensor:
@@ -52,6 +53,6 @@ def inherit_gates(model: Any, earlier: Sequence[Any]) -> None:
 
 
 def gates_of(model: Any) -> ColumnGates | None:
-    """Finds the gates of one network."""
+    """Returns the gates of a model's network, or None if it has none."""
     layers = getattr(model.network, "layers", ())
     return next((layer for layer in layers if isinstance(layer, ColumnGates)), None)

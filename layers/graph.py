@@ -1,4 +1,4 @@
-"""A network as a flat list of steps, which can be walked, or run in two parts."""
+"""Flattens a Keras network into a list of steps, which can be inspected or run in two parts."""
 
 import inspect
 from collections.abc import Callable, Iterable
@@ -16,7 +16,7 @@ Values = dict[int, Tensor]  # by the id of the symbolic tensor
 
 
 def nested_layers(root: Any) -> list[keras.Layer]:
-    """`root` and every layer inside it, each once, in the order they were attached."""
+    """Returns `root` and every layer inside it, each once, in the order they were attached."""
     found: dict[int, keras.Layer] = {}
 
     def visit(item: Any) -> None:
@@ -33,7 +33,7 @@ def nested_layers(root: Any) -> list[keras.Layer]:
 
 
 def dropout_layers(root: Any) -> list[BayesianDropout]:
-    """Our dropout layers inside `root`, at any depth."""
+    """Returns the keras-lbd dropout layers inside `root`, at any depth."""
     return [layer for layer in nested_layers(root) if isinstance(layer, BayesianDropout)]
 
 
@@ -51,12 +51,12 @@ class Step:
         return [x for x in tree.flatten((self.args, self.kwargs)) if isinstance(x, KerasTensor)]
 
     @property
-    def never_trains(self) -> bool:
+    def is_inference_only(self) -> bool:
         """Whether it is part of a call such as `base(x, training=False)`."""
         return self.kwargs.get("training") is False
 
     def arguments(self, values: Values) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The call's arguments, with each symbolic tensor that has a value replaced by it."""
+        """Returns the call's arguments, with symbolic tensors replaced by their `values`."""
         return _substitute((self.args, self.kwargs), values)
 
     def run(self, values: Values, training: bool) -> None:
@@ -64,7 +64,7 @@ class Step:
         args, kwargs = self.arguments(values)
         if isinstance(self.operation, keras.Layer):
             kwargs = {"training": training} | kwargs
-        with Pass() if training and self.never_trains else nullcontext():
+        with Pass() if training and self.is_inference_only else nullcontext():
             values.update(_bind(self.outputs, self.operation(*args, **kwargs)))
 
 
@@ -80,7 +80,7 @@ class Graph:
 
     def __init__(self, network: keras.Layer, input_shape: Any = None) -> None:
         self.steps: list[Step] = []
-        if is_transparent(network):
+        if is_graph_model(network):
             self.inputs = inputs_of(network)
         else:
             self.inputs = tree.map_shape_structure(
@@ -92,15 +92,15 @@ class Graph:
         self._standardise = keras.Model(self.inputs, tree.flatten(self.inputs), name=network.name)
 
     def training_masks(self) -> list[BayesianDropout]:
-        """Lists our dropout layers, less those that are off in training."""
-        return dropout_layers([step.operation for step in self.steps if not step.never_trains])
+        """Returns the keras-lbd dropout layers that are active in training."""
+        return dropout_layers([step.operation for step in self.steps if not step.is_inference_only])
 
     def feed(self, x: Any) -> Values:
-        """The values of the graph's inputs."""
+        """Returns the values of the graph's inputs for the batch `x`."""
         return _bind(self.inputs, self._standardise(x))
 
     def split(self, is_random: Callable[[BayesianDropout], bool]) -> tuple[list[Step], list[Step]]:
-        """The steps that no random mask reaches, which need to run only once, and the others."""
+        """Returns the steps that no random mask reaches, which run only once, and the others."""
         fixed, random, reached = [], [], set[int]()
         for step in self.steps:
             if any(id(x) in reached for x in step.inputs) or any(
@@ -114,22 +114,24 @@ class Graph:
 
     def _add(self, operation: keras.Operation, args: Any, kwargs: dict[str, Any]) -> Any:
         """Appends the steps of one call, and returns its symbolic outputs."""
-        if not (is_transparent(operation) and len(args) == 1 and _is_plain_call(kwargs)):
-            outputs = operation.compute_output_spec(*args, **_taken_by(operation, kwargs))
-            self.steps.append(Step(operation, args, kwargs, tree.map_structure(_like, outputs)))
+        if not (is_graph_model(operation) and len(args) == 1 and _is_plain_call(kwargs)):
+            outputs = operation.compute_output_spec(*args, **_accepted_kwargs(operation, kwargs))
+            self.steps.append(
+                Step(operation, args, kwargs, tree.map_structure(_new_symbol, outputs))
+            )
             return self.steps[-1].outputs
         inputs, steps, outputs = _record(operation)
-        ours = _bind(inputs, args[0])
+        inlined = _bind(inputs, args[0])
         for step in steps:
-            inner_args, inner_kwargs = step.arguments(ours)
+            inner_args, inner_kwargs = step.arguments(inlined)
             if isinstance(step.operation, keras.Layer) and kwargs.get("training") is not None:
                 inner_kwargs = {"training": kwargs["training"]} | inner_kwargs
-            ours.update(_bind(step.outputs, self._add(step.operation, inner_args, inner_kwargs)))
-        return _substitute(outputs, ours)
+            inlined.update(_bind(step.outputs, self._add(step.operation, inner_args, inner_kwargs)))
+        return _substitute(outputs, inlined)
 
 
-def is_transparent(network: Any) -> bool:
-    """Whether it is a built Sequential or functional model that runs its graph and nothing else."""
+def is_graph_model(network: Any) -> bool:
+    """Returns whether it is a built Sequential or functional model that only runs its graph."""
     return (
         isinstance(network, keras.Sequential | keras.Function)
         and type(network).call.__module__.startswith("keras.")
@@ -138,7 +140,7 @@ def is_transparent(network: Any) -> bool:
     )
 
 
-class _StandIn(keras.Operation):
+class _Placeholder(keras.Operation):
     """Takes an operation's place in a clone, so that cloning leaves the user's layers untouched."""
 
     def __init__(self, original: keras.Operation) -> None:
@@ -146,18 +148,18 @@ class _StandIn(keras.Operation):
         self.original = original
 
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
-        taken = _taken_by(self.original, kwargs)
-        return tree.map_structure(_like, self.original.compute_output_spec(*args, **taken))
+        taken = _accepted_kwargs(self.original, kwargs)
+        return tree.map_structure(_new_symbol, self.original.compute_output_spec(*args, **taken))
 
 
 def _record(model: keras.Model) -> tuple[Any, list[Step], Any]:
-    """A model's inputs, own steps and outputs. Cloning is the public way to visit its graph."""
+    """Returns a model's inputs, steps and outputs. Cloning is the public way to visit its graph."""
     steps = []
 
     def visit(operation: keras.Operation, *args: Any, **kwargs: Any) -> Any:
         if isinstance(model, keras.Sequential) or _has_default_training(operation, kwargs):
             kwargs.pop("training", None)
-        steps.append(Step(operation, args, kwargs, _StandIn(operation)(*args, **kwargs)))
+        steps.append(Step(operation, args, kwargs, _Placeholder(operation)(*args, **kwargs)))
         return steps[-1].outputs
 
     outputs = model.outputs if isinstance(model, keras.Sequential) else model.output
@@ -168,22 +170,23 @@ def _record(model: keras.Model) -> tuple[Any, list[Step], Any]:
 
 
 def _has_default_training(operation: keras.Operation, kwargs: dict[str, Any]) -> bool:
-    """Keras 3.15 records a layer's default for `training` as if the user had passed it.
+    """Returns whether the call's `training` argument is only the layer's default.
 
-    Obeying that would keep `GaussianNoise` off in training, and `RandomFlip` on at prediction.
+    Keras 3.15 records that default as if the user had passed it. Obeying it would keep
+    `GaussianNoise` off in training, and `RandomFlip` on at prediction.
     """
     parameter = inspect.signature(operation.call).parameters.get("training")
     return parameter is not None and kwargs.get("training") is parameter.default
 
 
-def _taken_by(operation: keras.Operation, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Any layer may be called with `training`, but only some can be asked for a shape with it."""
+def _accepted_kwargs(operation: keras.Operation, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Returns the keywords for `compute_output_spec`, which may not accept `training`."""
     takes_training = "training" in inspect.signature(operation.call).parameters
     return {name: value for name, value in kwargs.items() if name != "training" or takes_training}
 
 
 def inputs_of(model: keras.Model) -> Any:
-    """The symbolic inputs of a transparent model, in the structure that it takes."""
+    """Returns a graph model's symbolic inputs, in the structure that it takes."""
     return model.inputs[0] if isinstance(model, keras.Sequential) else model.input
 
 
@@ -191,8 +194,8 @@ def _is_plain_call(kwargs: dict[str, Any]) -> bool:
     return all(name == "training" or value is None for name, value in kwargs.items())
 
 
-def _like(x: KerasTensor | None) -> KerasTensor | None:
-    """A new symbolic tensor with the shape and type of `x`."""
+def _new_symbol(x: KerasTensor | None) -> KerasTensor | None:
+    """Returns a new symbolic tensor with the shape and dtype of `x`."""
     return None if x is None else KerasTensor(x.shape, x.dtype)
 
 

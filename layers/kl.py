@@ -5,8 +5,8 @@ import math
 import keras
 from keras import ops
 
-from keras_lbd.layers.consumers import find_consumers, warn_of_lost_masks
-from keras_lbd.layers.graph import Graph, is_transparent, nested_layers
+from keras_lbd.layers.consumers import find_consumers, warn_of_unconsumed_masks
+from keras_lbd.layers.graph import Graph, is_graph_model, nested_layers
 from keras_lbd.layers.noise import Tensor
 
 DEFAULT_PRIOR_STD = 1.0
@@ -26,19 +26,33 @@ def kl_divergence(
     `p_k`. Trainable kernels with no mask before them count with `p = 1`. The result is not divided
     by the number of examples. Gradients reach both the kernels and the rates.
 
+    Args:
+        network: A built Keras model or layer.
+        prior_std: The standard deviation of the Gaussian prior on each kernel weight.
+        entropy_weight: The weight of the masks' entropy, which pulls the rates towards 0.5.
+
+    Returns:
+        A scalar tensor, in nats.
+
     Example:
-        >>> penalty = kl_divergence(network, prior_std=1.0, entropy_weight=1.0) / len(x)
+        >>> import keras
+        >>> from keras_lbd.layers import LearnableBernoulliDropout, kl_divergence
+        >>> dense = keras.layers.Dense(1, kernel_initializer="ones")
+        >>> network = keras.Sequential([keras.Input((4,)), LearnableBernoulliDropout(0.5), dense])
+        >>> kl = kl_divergence(network, prior_std=1.0, entropy_weight=1.0)
+        >>> round(float(kl), 2)  # 4 * (1 - log 2)
+        1.23
     """
     if not network.built:
         raise ValueError("`network` must be built: give it a `keras.Input`, or call it once.")
-    shape = None if is_transparent(network) else network.get_build_config()["input_shape"]
+    shape = None if is_graph_model(network) else network.get_build_config()["input_shape"]
     graph = Graph(network, shape)
-    warn_of_lost_masks(graph)
+    warn_of_unconsumed_masks(graph)
     return graph_kl(graph, prior_std, entropy_weight)
 
 
 def graph_kl(graph: Graph, prior_std: float, entropy_weight: float) -> Tensor:
-    """`kl_divergence` for a network that has been flattened already."""
+    """Returns `kl_divergence` for a network whose `Graph` has been built already."""
     operations = [step.operation for step in graph.steps]
     entropy = sum((mask.total_entropy() for mask in graph.training_masks()), ops.zeros(()))
     if prior_std == math.inf:

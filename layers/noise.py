@@ -20,9 +20,11 @@ Tensor = Any  # of whichever backend Keras runs on
 
 SEED_DTYPE = "int64" if keras.backend.backend() == "tensorflow" else "uint32"
 
+_current: ContextVar["Pass | None"] = ContextVar("keras_lbd_pass", default=None)
+
 
 def uniform(shape: Sequence[Any], seed: Tensor, *, per_replica: bool = True) -> Tensor:
-    """Float32 values in [0, 1) from a seed of two integers.
+    """Returns float32 values in [0, 1), from a seed of two integers.
 
     The replicas of a `tf.distribute` strategy hold equal seeds, so with `per_replica` all but the
     first get streams of their own. JAX needs no such help: it draws for the whole batch at once.
@@ -51,27 +53,28 @@ def uniform(shape: Sequence[Any], seed: Tensor, *, per_replica: bool = True) -> 
     return tf.cast(bits & (2**24 - 1), "float32") * 2**-24
 
 
-_current: ContextVar["Pass | None"] = ContextVar("keras_lbd_pass", default=None)
-
-
 def current_pass() -> "Pass | None":
-    """The pass under way, or None outside a `BayesianModel`."""
+    """Returns the active pass, or None outside a `BayesianModel`."""
     return _current.get()
 
 
 class Pass:
-    """A pass with no masks at all, and the base of the others."""
+    """A forward pass without dropout, and the base class of the passes with it."""
 
     def noise(self, layer: "BayesianDropout", inputs: Tensor) -> Tensor | None:
-        """The uniform noise from which `layer` makes its mask, or None to leave `inputs` whole."""
+        """Returns the uniform noise for the layer's mask, or None to apply no mask."""
         return None
 
     def masked(self, layer: "BayesianDropout", inputs: Tensor) -> Tensor:
-        """Gives the layer's output in this pass."""
+        """Returns the layer's output in this pass."""
         noise = self.noise(layer, inputs)
-        return inputs if noise is None else layer.apply_noise(inputs, noise, self._keep(layer))
+        return (
+            inputs
+            if noise is None
+            else layer.apply_noise(inputs, noise, self._keep_probability(layer))
+        )
 
-    def _keep(self, layer: "BayesianDropout") -> Tensor:
+    def _keep_probability(self, layer: "BayesianDropout") -> Tensor:
         return layer.keep_probability()
 
     def __enter__(self) -> Self:
@@ -91,7 +94,7 @@ class Draw:
 
 
 class Training(Pass):
-    """Fresh noise for every example. `draws` collects what the gradient estimator needs."""
+    """A pass with fresh noise for every example. `draws` collects it for the estimator."""
 
     def __init__(self) -> None:
         self.draws: list[Draw] = []
@@ -104,7 +107,7 @@ class Training(Pass):
 
 
 class AntitheticMode(Pass):
-    """The antithetic twin of a `Training` pass that starts from the same seed state."""
+    """A pass with the noise `1 - u`, where a `Training` pass from the same seed state has `u`."""
 
     def noise(self, layer: "BayesianDropout", inputs: Tensor) -> Tensor:
         noise = layer.draw_noise(inputs)
@@ -112,17 +115,17 @@ class AntitheticMode(Pass):
 
 
 class Sampling(Pass):
-    """The `index`-th network sampled from `seed`. All rows share its masks.
+    """A pass through the `index`-th network sampled from `seed`. All rows share its masks.
 
-    `keeps` may hold layers' keep probabilities, so that a loop need not compute them each time.
+    `keep_probabilities` may hold those of the layers, so that a loop need not recompute them.
     """
 
     _MAX_MASKS = 4096  # per pass; keeps the noise of different samples apart
 
     def __init__(
-        self, seed: Tensor, index: Tensor, keeps: Mapping[Any, Tensor] | None = None
+        self, seed: Tensor, index: Tensor, keep_probabilities: Mapping[Any, Tensor] | None = None
     ) -> None:
-        self._keeps = keeps or {}
+        self._keep_probabilities = keep_probabilities or {}
         self._seed = ops.cast(seed, SEED_DTYPE)
         self._first = ops.cast(index, SEED_DTYPE) * self._MAX_MASKS
         self._masks_drawn = 0
@@ -137,5 +140,9 @@ class Sampling(Pass):
         """Draws the noise of one of this network's masks, which are numbered from 1."""
         return uniform(shape, ops.stack([self._seed, self._first + number]), per_replica=False)
 
-    def _keep(self, layer: "BayesianDropout") -> Tensor:
-        return self._keeps[layer] if layer in self._keeps else layer.keep_probability()
+    def _keep_probability(self, layer: "BayesianDropout") -> Tensor:
+        return (
+            self._keep_probabilities[layer]
+            if layer in self._keep_probabilities
+            else layer.keep_probability()
+        )

@@ -8,7 +8,7 @@ from keras import ops
 from keras_lbd.layers.base import BayesianDropout, Shape
 from keras_lbd.layers.noise import Tensor, current_pass
 
-_START, _BOUND = 2.0, 8.0  # of the logits
+_START, _BOUND = 2.0, 8.0  # the initial logit, and the largest
 
 
 class PruningMask(BayesianDropout):
@@ -18,7 +18,7 @@ class PruningMask(BayesianDropout):
     and so is never stored.
 
     Args:
-        gain: By how much a logit's steps exceed the optimizer's. Large steps tell units apart.
+        gain: Multiplies the optimizer's steps on the logits, so that units separate quickly.
     """
 
     samples_at_prediction = False
@@ -42,7 +42,7 @@ class PruningMask(BayesianDropout):
         return True
 
     def logits(self) -> Tensor:
-        """The log-odds of keeping each unit."""
+        """Returns the log-odds of keeping each unit."""
         return _BOUND * ops.tanh((_START + self.gain * self.offsets) / _BOUND)
 
     def keep_probability(self) -> Tensor:
@@ -54,7 +54,7 @@ class PruningMask(BayesianDropout):
 
 @keras.saving.register_keras_serializable("keras_lbd")
 class KeptFeatures(keras.layers.Layer):
-    """Picks `count` features. Their positions are a weight, since each member has its own."""
+    """Selects `count` features. Their indices are a weight, since they differ between members."""
 
     def __init__(self, count: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)

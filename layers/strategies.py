@@ -30,8 +30,15 @@ def make_dropout(
         initial_rate, rate_sharing, noise_shape, seed: These are as in `LearnableBernoulliDropout`.
         **kwargs: Keras's own arguments, such as `name`, and for `"concrete"` its `temperature`.
 
+    Returns:
+        A layer whose output has the shape of its input.
+
     Example:
-        >>> x = make_dropout("mc", 0.1, noise_shape=(None, 1, 1, None))(x)
+        >>> import keras
+        >>> from keras_lbd.layers import make_dropout
+        >>> dropout = make_dropout("mc", 0.1, noise_shape=(None, 1, 1, None))  # drops channels
+        >>> dropout(keras.Input((8, 8, 3))).shape
+        (None, 8, 8, 3)
     """
     if strategy not in STRATEGIES:
         raise ValueError(

@@ -2,12 +2,9 @@
 
 import keras  # noqa: F401  (first, because importing it sets off the hook in the package root)
 
-from keras_lbd.layers import (
-    gates,  # noqa: F401  (as the next line does)
-    pruning,  # noqa: F401  (as the next line does)
-    resizing,  # noqa: F401  (as the next line does)
-)
-from keras_lbd.models import ensemble, optimizers  # noqa: F401  (register classes for `load_model`)
+# Importing these modules registers their classes, which `load_model` needs.
+from keras_lbd.layers import gates, pruning, resizing  # noqa: F401
+from keras_lbd.models import ensemble, optimizers  # noqa: F401
 from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.conversion import convert
 from keras_lbd.models.likelihoods import register_likelihood

@@ -6,7 +6,7 @@ from typing import Any
 
 
 def require(name: str, value: Any, holds: bool, expected: str) -> None:
-    """Refuses an argument unless `holds`."""
+    """Raises a ValueError that says what the argument must be, unless `holds` is true."""
     if not holds:
         raise ValueError(f"`{name}` must be {expected}. Received: {value!r}")
 

@@ -14,9 +14,9 @@ from keras import ops, tree
 from keras.callbacks import History
 from scipy.sparse import issparse
 
-from keras_lbd.layers.consumers import warn_of_lost_masks
+from keras_lbd.layers.consumers import warn_of_unconsumed_masks
 from keras_lbd.layers.estimators import ESTIMATORS
-from keras_lbd.layers.graph import inputs_of, is_transparent
+from keras_lbd.layers.graph import inputs_of, is_graph_model
 from keras_lbd.layers.kl import DEFAULT_ENTROPY_WEIGHT, DEFAULT_PRIOR_STD, graph_kl
 from keras_lbd.layers.noise import Tensor
 from keras_lbd.models.arguments import check_file_name, named_arguments, require
@@ -31,8 +31,12 @@ from keras_lbd.models.engine.entropy_control import (
     SteeredWeight,
 )
 from keras_lbd.models.engine.outputs import adapt_metrics, attach_likelihood, for_each_output
-from keras_lbd.models.engine.padding import apply_mask, padding_mask_of, with_padding
-from keras_lbd.models.engine.runner import NetworkRunner
+from keras_lbd.models.engine.runner import (
+    NetworkRunner,
+    apply_mask,
+    padding_mask_of,
+    with_padding_mask,
+)
 from keras_lbd.models.engine.sampling import DEFAULT_SAMPLES
 from keras_lbd.models.likelihoods import Likelihoods, make_likelihood
 from keras_lbd.models.posthoc.calibrate import calibrate_model
@@ -43,13 +47,13 @@ from keras_lbd.models.predictor import Predictor, restore
 
 
 class FitState:
-    """What a model keeps during and after `fit`, which Keras must neither track nor save."""
+    """The state of `fit`, kept in a plain object so that Keras neither tracks nor saves it."""
 
-    last_pass: Any = None  # from `call` to `compute_loss`
-    validation_data: Any = None  # for callbacks, which Keras does not show it to
+    last_pass: Any = None  # `call` leaves its forward pass here for `compute_loss`
+    validation_data: Any = None  # for callbacks, since Keras does not pass it to them
     loss_weights: Any = None
     has_unbuilt_metrics = False
-    listeners: Sequence[Any] = ()  # the last fit's callbacks that want to hear of `calibrate`
+    listeners: Sequence[Any] = ()  # the last fit's callbacks that have `on_calibrated`
 
 
 @keras.saving.register_keras_serializable("keras_lbd")
@@ -69,8 +73,9 @@ class BayesianModel(keras.Model):
         likelihood: `"categorical"`, `"bernoulli"`, `"gaussian"`, `"heteroscedastic"`,
             `"student_t"`, `"negative_binomial"` or a `Likelihood` of your own. For several outputs,
             a dict of those by output name, or a list.
-        estimator: For the rates' gradient: `"disarm"`, `"arm"` or `"reinforce"`.
-        prior_std: Of the Gaussian prior on each kernel weight. Smaller is stronger weight decay.
+        estimator: The estimator of the rates' gradient: `"disarm"`, `"arm"` or `"reinforce"`.
+        prior_std: The standard deviation of the Gaussian prior on each kernel weight. Smaller
+            values give stronger weight decay.
         entropy_weight: How hard rates are pulled towards 0.5. The paper's objective has 1. With
             `"auto"`, the validation data raises it while the model is overconfident.
         num_examples: The size of the training set. `fit` counts it when it can.
@@ -95,16 +100,16 @@ class BayesianModel(keras.Model):
     # What `predict_distribution` applies beside the weights. A run or `calibrate` fits them.
     calibration = Calibration()
     novelty: NoveltyDetector | None = None
-    background: np.ndarray | None = None  # made-up rows, which explanations compare a row with
+    background: np.ndarray | None = None  # synthetic rows, the baseline of explanations
     encoder: Encoder | None = None
 
     runner: NetworkRunner
     steps_per_execution: int
     jit_compile: bool
 
-    _PREDICTOR = Predictor
-    _DATA_TERM = "nll"
-    _ADDS_LAYERS = False  # a subclass that does must build itself: Keras locks a built model
+    _PREDICTOR_CLASS = Predictor
+    _LOSS_METRIC_NAME = "nll"
+    _BUILDS_ITSELF = False  # for a subclass that adds layers, since Keras locks a built model
     _masks_per_row = 1
     _output_trackers: Sequence[keras.Metric] = ()
     _steered: SteeredWeight | None = None
@@ -129,7 +134,7 @@ class BayesianModel(keras.Model):
         countable = isinstance(num_examples, Integral) and num_examples > 0
         require("num_examples", num_examples, num_examples is None or countable, "a count")
         super().__init__(**kwargs | {"autocast": False})
-        self.predictor = self._PREDICTOR(self, [self])
+        self.predictor = self._PREDICTOR_CLASS(self, [self])
         self.fit_state = FitState()
         self.num_examples = num_examples and int(num_examples)
         self._counts_examples = num_examples is None
@@ -141,14 +146,22 @@ class BayesianModel(keras.Model):
         self.entropy_weight = AUTO if entropy_weight == AUTO else float(entropy_weight)
         if entropy_weight == AUTO:
             self._steered = SteeredWeight()
-        self._nll_tracker = keras.metrics.Mean(name=self._DATA_TERM)
+        self._nll_tracker = keras.metrics.Mean(name=self._LOSS_METRIC_NAME)
         self._kl_tracker = keras.metrics.Mean(name="kl")
-        if is_transparent(network) and not self._ADDS_LAYERS:
+        if is_graph_model(network) and not self._BUILDS_ITSELF:
             self.build(tree.map_structure(lambda x: x.shape, inputs_of(network)))
 
     @property
     def metadata(self) -> dict[str, Any]:
-        """JSON values that are saved and exported with the model, such as `class_names`."""
+        """JSON values that are saved and exported with the model, such as `class_names`.
+
+        Example:
+            >>> from keras_lbd.models import mlp_classifier
+            >>> model = mlp_classifier(4, num_classes=2, hidden=(8,))
+            >>> model.metadata["class_names"] = ["no", "yes"]
+            >>> model.metadata
+            {'class_names': ['no', 'yes']}
+        """
         return self.predictor.metadata
 
     @property
@@ -158,12 +171,12 @@ class BayesianModel(keras.Model):
 
     @property
     def output_shape(self) -> Any:
-        """The shape of what `predict` gives."""
+        """The shape of the output of `predict`."""
         shapes = [
             (None, *x.output.shape[1:-1], part.predicted_width())
             for x, part in zip(self.runner.heads, self.likelihood.parts(), strict=True)
         ]
-        return self.runner.as_the_network_gives(shapes)
+        return self.runner.pack_outputs(shapes)
 
     @property
     def output_names(self) -> list[str] | None:
@@ -179,7 +192,7 @@ class BayesianModel(keras.Model):
         self._build_likelihood()
         if len(heads := self.runner.heads) > 1:
             self._output_trackers = [keras.metrics.Mean(name=f"{x.name}_nll") for x in heads]
-        warn_of_lost_masks(self.runner.graph)
+        warn_of_unconsumed_masks(self.runner.graph)
         warn_of_unsampled_dropout(self.runner.graph)
 
     def call(self, inputs: Any, training: bool = False) -> Any:
@@ -242,7 +255,7 @@ class BayesianModel(keras.Model):
         if not self.built and (shape := data.input_shape(x)) is not None:
             with backend.distribution_scope(self):
                 self.build(shape)
-        callbacks = speed.listed(given["callbacks"])
+        callbacks = speed.callback_list(given["callbacks"])
         for callback in callbacks:
             check_file_name(getattr(callback, "filepath", ""))
         self._check_and_count(x, y, split)
@@ -265,7 +278,7 @@ class BayesianModel(keras.Model):
             limits = given["steps_per_epoch"], given["validation_steps"]
             self._update(_fit_steps=speed.steps_per_execution(self, given["callbacks"], limits))
             self.steps_per_execution = self._fit_steps
-            self.predict_function = None  # a callback's `predict` must be traced for as many
+            self.predict_function = None  # a callback's `predict` needs the same step count
         if isinstance(given["callbacks"], list | tuple):
             # A logger must save the weights that `EarlyStopping` restores.
             given["callbacks"] = sorted(given["callbacks"], key=_runs_last)
@@ -289,7 +302,7 @@ class BayesianModel(keras.Model):
         training: bool = True,
     ) -> Tensor:
         if self.num_examples is None:
-            raise ValueError(data.ASK_FOR_COUNT.format(reason="only `fit` can count"))
+            raise ValueError(data.MISSING_COUNT_MESSAGE.format(reason="only `fit` can count"))
         last_pass = self.fit_state.last_pass
         if last_pass is None or last_pass[0] is not tree.flatten(y_pred)[0]:
             self(x, training=training)
@@ -308,21 +321,23 @@ class BayesianModel(keras.Model):
             tracker.update_state(losses, sample_weight=terms.counts)
         nll = ops.sum(terms.losses) / ops.maximum(rows, 1)  # a replica may get none
         loss = nll + kl + objective.total_penalty(self) + terms.surrogate
-        return backend.replica_share(objective.after_the_twin(loss, terms.surrogate), rows)
+        return backend.replica_share(objective.after_antithetic_pass(loss, terms.surrogate), rows)
 
     def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
         runner, targets = self.runner, self.likelihood.split(y)
         weights = for_each_output(sample_weight, runner.heads)
-        predictions = runner.by_head(y_pred)
+        predictions = runner.unpack_outputs(y_pred)
         for index, part in enumerate(self.likelihood.parts()):
-            kept = padding_mask_of(predictions[index])
-            if kept is not None:
-                targets[index] = apply_mask(targets[index], kept)
-                weights[index] = objective.weighted(ops.cast(kept, "float32"), weights[index])
+            padding_mask = padding_mask_of(predictions[index])
+            if padding_mask is not None:
+                targets[index] = apply_mask(targets[index], padding_mask)
+                weights[index] = objective.weighted(
+                    ops.cast(padding_mask, "float32"), weights[index]
+                )
             if part.ignore_label is not None:
                 targets[index], labelled = part.labelled(targets[index], predictions[index])
                 weights[index] = objective.weighted(labelled, weights[index])
-        y, sample_weight = map(runner.as_the_network_gives, (targets, weights))
+        y, sample_weight = map(runner.pack_outputs, (targets, weights))
         return super().compute_metrics(x, y, y_pred, sample_weight)
 
     def make_train_function(self, force: bool = False) -> None:
@@ -336,7 +351,7 @@ class BayesianModel(keras.Model):
                 self.train_function: Any = backend.fuse_steps(self, self.train_function)
 
     def make_test_function(self, force: bool = False) -> None:
-        # XLA would compile afresh for each size of batch, which a mere forward pass never repays.
+        # XLA would compile afresh for each size of batch, which costs more than it saves here.
         usual = self.jit_compile
         self.jit_compile = usual and not (backend.xla_is_optional and self._auto_xla)
         try:
@@ -345,7 +360,7 @@ class BayesianModel(keras.Model):
             self.jit_compile = usual
 
     def configure_entropy_control(self, config: EntropyControlConfig) -> Self:
-        """Sets where `entropy_weight="auto"` starts and what it aims at, and returns the model."""
+        """Sets the start, target and bounds of `entropy_weight="auto"`, and returns the model."""
         if self._steered is not None:
             self._steered.configure(config)
         return self
@@ -425,10 +440,7 @@ class BayesianModel(keras.Model):
             >>> import numpy as np
             >>> from keras_lbd.models import mlp_classifier
             >>> x = np.random.default_rng(0).normal(size=(200, 4))
-            >>> y = (x[:, 0] > 0).astype(int)
             >>> model = mlp_classifier(4, num_classes=2, hidden=(16,))
-            >>> model.compile(optimizer="adam")
-            >>> history = model.fit(x[:100], y[:100], verbose=0)
             >>> result = model.predict_distribution(x[:5], samples=20)
             >>> result.mean.shape, result.entropy.shape
             ((5, 2), (5,))
@@ -452,27 +464,26 @@ class BayesianModel(keras.Model):
         `serving_default` takes raw inputs and returns `mean` and the uncertainty outputs, from 50
         samples and seed 0. `sample` also takes `samples` (int32) and `seed` (int64). For a
         calibrated model, `at_level` takes those and `level` (float32). `one_pass` samples nothing.
-        An ONNX or LiteRT file answers as `serving_default` does.
+        An ONNX or LiteRT file has the outputs of `serving_default`.
 
         Args:
             filepath: A new file, a new or empty folder, or an earlier export.
-            format: `"tf_saved_model"`, `"onnx"` or `"litert"`. The heads `.onnx` and `.tflite`
-                choose theirs.
-            verbose: Whether to say where the model went.
+            format: `"tf_saved_model"`, `"onnx"` or `"litert"`. By default, the suffix `.onnx` or
+                `.tflite` chooses the format.
+            verbose: Whether to print where the model was saved.
             input_signature: As in Keras: specs that name the inputs, or fix more of their shape.
-            one_pass: Whether the default answer is that of one pass.
+            one_pass: Whether the default signature predicts in one pass, without sampling.
 
         Example:
+            >>> import tempfile
             >>> import numpy as np
-            >>> from keras_lbd.models import mlp_classifier
-            >>> x = np.random.default_rng(0).normal(size=(200, 4))
-            >>> y = (x[:, 0] > 0).astype(int)
-            >>> model = mlp_classifier(4, num_classes=2, hidden=(16,))
-            >>> model.compile(optimizer="adam")
-            >>> history = model.fit(x[:100], y[:100], verbose=0)
-            >>> model.export("saved_model")
             >>> import tensorflow as tf
-            >>> tf.saved_model.load("saved_model").serve(x[:5].astype("float32"))["mean"].shape
+            >>> from keras_lbd.models import mlp_classifier
+            >>> model = mlp_classifier(4, num_classes=2, hidden=(8,))
+            >>> with tempfile.TemporaryDirectory() as folder:
+            ...     model.export(folder)
+            ...     saved = tf.saved_model.load(folder)
+            >>> saved.serve(np.ones((5, 4), "float32"))["mean"].shape
             TensorShape([5, 2])
         """
         self.predictor.export(filepath, format, verbose, input_signature, one_pass, kwargs)
@@ -533,15 +544,21 @@ class BayesianModel(keras.Model):
 
     def _prediction(self, forward: objective.Forward) -> Any:
         each = zip(
-            self.likelihood.parts(), tree.flatten(forward.outputs), forward.kept, strict=True
+            self.likelihood.parts(),
+            tree.flatten(forward.outputs),
+            forward.padding_masks,
+            strict=True,
         )
-        means = [with_padding(part.mean(outputs), kept) for part, outputs, kept in each]
-        return self.runner.as_the_network_gives(means)
+        means = [
+            with_padding_mask(part.mean(outputs), padding_mask)
+            for part, outputs, padding_mask in each
+        ]
+        return self.runner.pack_outputs(means)
 
     def _nll_of(self, y: Any, forward: objective.Forward, training: bool) -> Callable[[Any], Any]:
         """Returns the batch's losses as a function of the network's outputs, for both passes."""
         targets = map(
-            apply_mask, map(ops.convert_to_tensor, self.likelihood.split(y)), forward.kept
+            apply_mask, map(ops.convert_to_tensor, self.likelihood.split(y)), forward.padding_masks
         )
         nlls = [partial(x.nll, y) for x, y in zip(self.likelihood.parts(), targets, strict=True)]
         return lambda outputs: [nll(x) for nll, x in zip(nlls, tree.flatten(outputs), strict=True)]
@@ -568,8 +585,8 @@ class BayesianModel(keras.Model):
         for shape, target in zip(split(self.output_shape), split(y), strict=True):
             # An axis of any length, such as time, is as long as in the targets.
             sizes = zip(shape, chain(target.shape, repeat(1)), strict=False)
-            predictions.append(ops.zeros([own or of_target for own, of_target in sizes]))
-        self.compute_metrics(None, y, self.runner.as_the_network_gives(predictions))
+            predictions.append(ops.zeros([size or target_size for size, target_size in sizes]))
+        self.compute_metrics(None, y, self.runner.pack_outputs(predictions))
         self.reset_metrics()
         self.fit_state.has_unbuilt_metrics = False
 
@@ -586,12 +603,12 @@ class BayesianModel(keras.Model):
             )
             self._update(num_examples=count * data.data_shards())
 
-    def _check_arrays(self, x: Any, y: Any, kept: Sequence[np.ndarray | None]) -> None:
+    def _check_arrays(self, x: Any, y: Any, padding_masks: Sequence[Any]) -> None:
         data.check_finite("x", x)
-        data.check_targets(y, self.likelihood, kept)
+        data.check_targets(y, self.likelihood, padding_masks)
 
     def _update(self, **settings: Any) -> None:
-        """Changes settings that are baked into the traced steps, which then must be traced anew."""
+        """Changes settings that the traced steps depend on, and discards those steps if needed."""
         for name, value in settings.items():
             if getattr(self, name) != value:
                 setattr(self, name, value)

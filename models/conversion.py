@@ -1,4 +1,4 @@
-"""Copies a Keras model, with our dropout layers in it."""
+"""Converts a trained Keras model into a copy with keras-lbd's dropout layers."""
 
 import sys
 from typing import Any
@@ -8,7 +8,7 @@ from keras import layers, tree
 
 from keras_lbd.layers.base import MAX_START, MIN_START, BayesianDropout
 from keras_lbd.layers.consumers import kernels_of
-from keras_lbd.layers.graph import Graph, Step, is_transparent, nested_layers
+from keras_lbd.layers.graph import Graph, Step, is_graph_model, nested_layers
 from keras_lbd.layers.strategies import make_dropout
 from keras_lbd.models.engine.advice import STOCK_DROPOUT
 
@@ -30,28 +30,40 @@ def convert(
 
     Args:
         model: A built model. Layers inside a custom layer are copied as they are.
-        dropout: The strategy.
+        dropout: The strategy, as in `make_dropout`.
         rate: The initial rate. By default that of the layer replaced, or 0.1.
         verbose: Whether to say, on stderr, how many layers it added and where.
 
+    Returns:
+        An uncompiled Keras model with the same inputs and outputs.
+
     Example:
-        >>> model = BayesianModel(convert(trained), likelihood="categorical")
-        >>> model.compile(keras.optimizers.Adam(1e-4))
-        >>> model.fit(x, y, epochs=3)
+        >>> import keras
+        >>> import numpy as np
+        >>> from keras_lbd.models import BayesianModel, convert
+        >>> hidden = [keras.layers.Dense(8, "relu"), keras.layers.Dropout(0.2)]
+        >>> trained = keras.Sequential([keras.Input((4,)), *hidden, keras.layers.Dense(3)])
+        >>> model = BayesianModel(convert(trained, verbose=False), likelihood="categorical")
+        >>> type(model.network.layers[1]).__name__
+        'LearnableBernoulliDropout'
+        >>> model.predict_distribution(np.ones((5, 4))).mean.shape
+        (5, 3)
     """
     make_dropout(dropout, _INSERTED_RATE if rate is None else rate)  # checks both arguments
-    if not is_transparent(model):
+    if not is_graph_model(model):
         raise ValueError(
             "`convert` needs a built Sequential or functional model. Give a Sequential model a "
             "`keras.Input`. In a subclassed model, use `LearnableBernoulliDropout` yourself, and "
             "name the layers that consume it with a method `dropout_consumers()`."
         )
     steps = Graph(model).steps
-    open_steps = [step for step in steps if not (model.trainable_weights and _is_frozen(step))]
-    has_dropout = any(_has_reachable_dropout(step.operation) for step in open_steps)
-    open_layers = {id(layer) for step in open_steps for layer in nested_layers(step.operation)}
-    places = set() if has_dropout else _places_to_insert(steps, open_layers)
-    converter = _Converter(dropout, rate, open_layers, places)
+    editable_steps = [step for step in steps if not (model.trainable_weights and _is_frozen(step))]
+    has_dropout = any(_has_reachable_dropout(step.operation) for step in editable_steps)
+    editable_layers = {
+        id(layer) for step in editable_steps for layer in nested_layers(step.operation)
+    }
+    insert_before = set() if has_dropout else _layers_needing_dropout(steps, editable_layers)
+    converter = _Converter(dropout, rate, editable_layers, insert_before)
     copy = converter.copy(model)
     for original, copied in converter.copied:
         _copy_state(original, copied)
@@ -65,11 +77,11 @@ def convert(
 
 
 def _is_frozen(step: Step) -> bool:
-    return step.never_trains or not getattr(step.operation, "trainable", True)
+    return step.is_inference_only or not getattr(step.operation, "trainable", True)
 
 
 def _has_reachable_dropout(layer: Any) -> bool:
-    if isinstance(layer, layers.TimeDistributed) and is_transparent(layer.layer):
+    if isinstance(layer, layers.TimeDistributed) and is_graph_model(layer.layer):
         return any(map(_has_reachable_dropout, _chain(layer.layer)))
     if isinstance(layer, layers.Pipeline):
         return any(map(_has_reachable_dropout, layer.layers))
@@ -79,7 +91,7 @@ def _has_reachable_dropout(layer: Any) -> bool:
 
 
 def _chain(model: keras.Model) -> list[keras.Layer]:
-    """Lists the model's layers if each reads only the one before it, and else nothing."""
+    """Returns the model's layers if each reads only the one before it, and otherwise no layers."""
     graph = Graph(model)
     read = [[id(x) for x in step.inputs] for step in graph.steps]
     made = [[id(x)] for x in (graph.inputs, *(step.outputs for step in graph.steps[:-1]))]
@@ -87,26 +99,28 @@ def _chain(model: keras.Model) -> list[keras.Layer]:
     return [step.operation for step in graph.steps] if is_chain else []
 
 
-def _places_to_insert(steps: list[Step], open_layers: set[int]) -> set[int]:
-    """The ids of the open layers whose kernels read another kernel's output."""
-    hidden, places = set[int](), set[int]()
+def _layers_needing_dropout(steps: list[Step], editable_layers: set[int]) -> set[int]:
+    """Returns the ids of the editable layers whose kernels read another kernel's output."""
+    hidden, insert_before = set[int](), set[int]()
     for step in steps:
         has_kernel = bool(kernels_of(step.operation))
         if has_kernel and id(step.inputs[0]) in hidden:
-            places.add(id(step.operation))
-        hides = any("kernel" in weight.name for weight in getattr(step.operation, "weights", ()))
+            insert_before.add(id(step.operation))
+        has_kernels = any(
+            "kernel" in weight.name for weight in getattr(step.operation, "weights", ())
+        )
         embeds = isinstance(step.operation, layers.Embedding)
-        if hides or embeds or any(id(x) in hidden for x in step.inputs):
+        if has_kernels or embeds or any(id(x) in hidden for x in step.inputs):
             hidden.update(map(id, tree.flatten(step.outputs)))
-    if not places & open_layers:
+    if not insert_before & editable_layers:
         raise ValueError(
             "The model has no hidden layer for dropout to follow, but in frozen parts. Add one."
         )
-    return places & open_layers
+    return insert_before & editable_layers
 
 
 def _noise_shape(layer: keras.Layer, spatial_axes: int) -> tuple[int | None, ...] | None:
-    """Gives the shape that drops whole channels of the layer's input, or else the layer's own."""
+    """Returns the noise shape that drops whole channels, or without spatial axes the layer's."""
     if not spatial_axes:
         return getattr(layer, "noise_shape", None)
     shared = (1,) * spatial_axes
@@ -115,11 +129,11 @@ def _noise_shape(layer: keras.Layer, spatial_axes: int) -> tuple[int | None, ...
 
 
 def _copy_state(original: keras.Layer, copy: keras.Layer) -> None:
-    """An adapted vocabulary is in neither a layer's config nor its weights."""
-    for theirs, ours in zip(_lookups(original), _lookups(copy), strict=True):
-        is_weighted = theirs.output_mode == "tf_idf"
-        weights = {"idf_weights": theirs.idf_weights.numpy()} if is_weighted else {}
-        ours.set_vocabulary(theirs.get_vocabulary(), **weights)
+    """Copies the weights, and any adapted vocabulary, which is in neither config nor weights."""
+    for source, target in zip(_lookups(original), _lookups(copy), strict=True):
+        is_weighted = source.output_mode == "tf_idf"
+        weights = {"idf_weights": source.idf_weights.numpy()} if is_weighted else {}
+        target.set_vocabulary(source.get_vocabulary(), **weights)
     copy.set_weights(original.get_weights())
     for layer in nested_layers(copy):
         if isinstance(layer, layers.Normalization):
@@ -127,16 +141,16 @@ def _copy_state(original: keras.Layer, copy: keras.Layer) -> None:
 
 
 def _copy_trainable(original: keras.Layer, copy: keras.Layer) -> None:
-    """Gives each sublayer and each variable its original's flag.
+    """Copies `trainable` to each sublayer and each variable.
 
     A config has only the layer's own flag, which does not reach sublayers that `build` makes.
     """
     # Outer layers come first, because setting a layer's flag overwrites those inside it.
     with_weights = ([x for x in nested_layers(root) if x.weights] for root in (original, copy))
-    for theirs, ours in zip(*with_weights, strict=True):
-        ours.trainable = theirs.trainable
-    for theirs, ours in zip(original.weights, copy.weights, strict=True):
-        ours.trainable = theirs.trainable
+    for source, target in zip(*with_weights, strict=True):
+        target.trainable = source.trainable
+    for source, target in zip(original.weights, copy.weights, strict=True):
+        target.trainable = source.trainable
 
 
 def _lookups(layer: keras.Layer) -> list[keras.Layer]:
@@ -145,12 +159,22 @@ def _lookups(layer: keras.Layer) -> list[keras.Layer]:
 
 
 class _Converter:
-    """`open_layers` may be changed, and `places` get dropout before them. Both hold ids."""
+    """Copies layers and models, and replaces or inserts dropout as it goes.
+
+    Args:
+        editable_layers: The ids of the layers that may be changed.
+        insert_before: The ids of the layers that get a new dropout layer before them.
+    """
 
     def __init__(
-        self, strategy: str, rate: float | None, open_layers: set[int], places: set[int]
+        self, strategy: str, rate: float | None, editable_layers: set[int], insert_before: set[int]
     ) -> None:
-        self._strategy, self._rate, self._open, self._places = strategy, rate, open_layers, places
+        self._strategy, self._rate, self._editable, self._insert_before = (
+            strategy,
+            rate,
+            editable_layers,
+            insert_before,
+        )
         self._copies: dict[int, Any] = {}  # so that a shared layer stays shared
         self._inserted: dict[int, BayesianDropout] = {}
         self._changed: list[str] = []
@@ -160,7 +184,7 @@ class _Converter:
     def summary(self) -> str:
         count, names = len(self._changed), ", ".join(self._changed[:_MAX_NAMED])
         more = f" and {count - _MAX_NAMED} more" if count > _MAX_NAMED else ""
-        where = "before" if self._places else "in place of"
+        where = "before" if self._insert_before else "in place of"
         return f"Added {count} dropout layer{'s' * (count != 1)}, {where} {names}{more}."
 
     def copy(self, original: Any) -> Any:
@@ -169,11 +193,11 @@ class _Converter:
         return self._copies[id(original)]
 
     def _make_copy(self, original: Any) -> Any:
-        if is_transparent(original):
+        if is_graph_model(original):
             copy = self._copy_model(original)
             self.copied_models.append((original, copy))
             return copy
-        if id(original) in self._open and _has_reachable_dropout(original):
+        if id(original) in self._editable and _has_reachable_dropout(original):
             return self._converted(original)
         # The code of a `Lambda` in memory is the user's own, so there is nothing to guard against.
         options = {"safe_mode": False} if isinstance(original, layers.Lambda) else {}
@@ -192,23 +216,23 @@ class _Converter:
         return keras.models.clone_model(plain, clone_function=lambda x: x, call_function=self._call)
 
     def _converted(self, original: keras.Layer) -> keras.Layer:
-        """Makes ours of a dropout layer, or of those that a wrapper holds."""
+        """Returns the replacement for a dropout layer, or for a wrapper that holds some."""
         if isinstance(original, _DROPOUT):
             return self._replacement(original, time_axes=0)
         if isinstance(original, layers.Pipeline):
             return keras.Sequential(list(map(self.copy, original.layers)), name=original.name)
         if isinstance(original, layers.TimeDistributed):
-            return keras.Sequential(self._in_time(original.layer), name=original.name)
+            return keras.Sequential(self._time_distributed(original.layer), name=original.name)
         config = {name: value for name, value in original.get_config().items() if name != "layer"}
         return type(original)(self.copy(original.layer), **config)
 
-    def _in_time(self, inner: keras.Layer) -> list[keras.Layer]:
+    def _time_distributed(self, inner: keras.Layer) -> list[keras.Layer]:
         """Wraps each layer by itself, so that our dropout draws all steps' masks at once."""
         return [
             self._replacement(layer, time_axes=1)
-            if isinstance(layer, _DROPOUT) and id(layer) in self._open
+            if isinstance(layer, _DROPOUT) and id(layer) in self._editable
             else layers.TimeDistributed(self.copy(layer), name=layer.name)
-            for layer in (_chain(inner) if is_transparent(inner) else [inner])
+            for layer in (_chain(inner) if is_graph_model(inner) else [inner])
         ]
 
     def _replacement(self, original: keras.Layer, time_axes: int) -> BayesianDropout:
@@ -224,15 +248,19 @@ class _Converter:
         return copy(*args, **kwargs)
 
     def _with_dropout(self, original: Any) -> list[Any]:
-        if id(original) not in self._places:
+        if id(original) not in self._insert_before:
             return [self.copy(original)]
         if id(original) not in self._inserted:
-            is_in_time = isinstance(original, layers.TimeDistributed)
-            inner = original.layer if is_in_time else original
+            is_time_distributed = isinstance(original, layers.TimeDistributed)
+            inner = original.layer if is_time_distributed else original
             noise_shape = _noise_shape(inner, len(getattr(inner, "kernel_size", ())))
             self._changed.append(original.name)
             self._inserted[id(original)] = self._dropout(
-                f"{original.name}_dropout", _INSERTED_RATE, noise_shape, int(is_in_time), original
+                f"{original.name}_dropout",
+                _INSERTED_RATE,
+                noise_shape,
+                int(is_time_distributed),
+                original,
             )
         return [self._inserted[id(original)], self.copy(original)]
 

@@ -1,4 +1,4 @@
-"""What stands between a model's raw inputs and its networks, and how that is stored."""
+"""Encoders, which turn a model's raw inputs into its networks' features, and their configs."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -46,7 +46,7 @@ class ArrayEncoder:
         self.specs = backend.spec((None, *shape), "float64")
 
     def encode(self, x: Any) -> Tensor:
-        """Gives the rows less their offsets, in float32."""
+        """Returns the rows minus their offsets, in float32."""
         precise = x if isinstance(x, np.ndarray) else ops.cast(x, "float64")
         return ops.cast(precise - self.offsets, "float32")
 
@@ -69,11 +69,11 @@ class ImageEncoder:
         self.specs = backend.spec(backbone.input_shape, "float32")
 
     def encode(self, x: Any) -> Tensor:
-        """Gives each image's features."""
+        """Returns each image's features."""
         return self.backbone(x, training=False)
 
     def decode(self, features: np.ndarray) -> np.ndarray:
-        """Is refused, since features cannot be turned back into images."""
+        """Raises a ValueError, since features cannot be turned back into images."""
         raise ValueError("A backbone's features cannot be decoded.")
 
     def endpoints(self) -> Endpoints:
@@ -91,7 +91,7 @@ def encoder_config(encoder: Encoder | None) -> dict[str, Any]:
 
 
 def with_encoder(config: dict[str, Any]) -> dict[str, Any]:
-    """Gives a model's config the encoder that it describes, in place of the description."""
+    """Returns a model's config with the encoder itself in place of its description."""
     config = dict(config)
     if "backbone" in config:
         config["encoder"] = ImageEncoder(

@@ -1,4 +1,4 @@
-"""The one optimiser in the zoo that Keras lacks."""
+"""Normalised gradient descent, which Keras lacks."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from keras_lbd.layers.noise import Tensor
 
 @keras.saving.register_keras_serializable("keras_lbd")
 class NormalizedGradientDescent(keras.optimizers.Optimizer):
-    """Steps of length `learning_rate` against the gradient, for each variable on its own."""
+    """Moves each variable against its gradient, by a step of length `learning_rate`."""
 
     def __init__(self, learning_rate: Any = 0.01, **kwargs: Any) -> None:
         super().__init__(learning_rate=learning_rate, **kwargs)

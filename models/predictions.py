@@ -1,4 +1,4 @@
-"""What `predict_distribution` returns."""
+"""The classes that `predict_distribution` returns."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -12,63 +12,16 @@ from keras_lbd.models.likelihoods.distributions import Normal
 from keras_lbd.models.likelihoods.target_scale import TargetScale
 from keras_lbd.models.posthoc.calibration import Calibration
 
-
-@dataclass(frozen=True)
-class Mixture:
-    """`locations` and `scales` are standardised, with the components along the first axis."""
-
-    locations: Tensor
-    scales: Tensor
-    target: TargetScale
-    family: Normal = field(default_factory=Normal)
-
-    def moments(self) -> dict[str, Tensor]:
-        """`mean`, `std` and `epistemic_std`, in the target's units."""
-        means, variances = self.target.moments(*self.family.moments(self.locations, self.scales))
-        spread = ops.var(means, axis=0)
-        return {
-            "mean": self.target.absolute(ops.mean(means, axis=0)),
-            "std": ops.sqrt(spread + ops.mean(variances, axis=0)),
-            "epistemic_std": ops.sqrt(spread),
-        }
-
-    def standardised_moments(self) -> tuple[Tensor, Tensor]:
-        """The mean and standard deviation on the scale that the network models."""
-        moments = replace(self, target=TargetScale()).moments()
-        return moments["mean"], moments["std"]
-
-    def interval(self, level: Tensor, calibration: Calibration) -> tuple[Tensor, Tensor]:
-        """The conformal interval if one was fitted, or else the central one; target's units."""
-        if not calibration.half_widths:
-            return self._own_quantile((1 - level) / 2), self._own_quantile((1 + level) / 2)
-        moments = self.standardised_moments()
-        lower, upper = calibration.intervals.apply(self.family, *moments, level)
-        return self._in_units(lower), self._in_units(upper)
-
-    def quantile(self, probability: float, calibration: Calibration) -> Tensor:
-        """Returns the conformal quantile if one was fitted, or else the mixture's own."""
-        if not calibration.half_widths:
-            return self._own_quantile(probability)
-        score = calibration.intervals.signed_score(probability)
-        return self._in_units(self.family.value_at(score, *self.standardised_moments()))
-
-    def _own_quantile(self, probability: float) -> Tensor:
-        return self._in_units(self.family.quantile(probability, self.locations, self.scales))
-
-    def _in_units(self, standardised: Tensor) -> Tensor:
-        return self.target.absolute(self.target.restore(standardised))
-
-
 _CHUNK_ROWS = 8192
 
 
 @dataclass(frozen=True, kw_only=True)
 class Familiarity:
-    """What every answer says of its rows. All are None for a model that has no threshold.
+    """The out-of-distribution scores of a prediction. All are None for an uncalibrated model.
 
     Attributes:
-        novelty: From 0 to 1, rising with the distance from the training rows; `(rows,)`.
-        unfamiliar: Whether the row is past the threshold, where `novelty` is a half.
+        novelty: A score from 0 to 1 that rises with the distance from the training rows; `(rows,)`.
+        unfamiliar: Whether the row is past the threshold, where `novelty` is 0.5; `(rows,)`.
         unfamiliar_because: For a table, text that names the columns; empty for a familiar row.
     """
 
@@ -80,12 +33,22 @@ class Familiarity:
 
 @dataclass(frozen=True)
 class ClassPrediction(Familiarity):
-    """A classifier's answer.
+    """The predictive distribution of a classifier, segmenter or recommender.
+
+    A segmenter's or a sequence model's arrays have its positions as further axes after the rows.
 
     Attributes:
-        mean: Class probabilities, averaged over the sampled networks; `(rows, classes)`.
-        entropy: Of `mean`, in nats: the total uncertainty; `(rows,)`.
-        mutual_information: The part of it that comes from the networks' disagreement.
+        mean: The class probabilities, averaged over the sampled networks; `(rows, classes)`.
+        entropy: The entropy of `mean` in nats, which is the total uncertainty; `(rows,)`.
+        mutual_information: Its epistemic part, from the networks' disagreement; `(rows,)`.
+
+    Example:
+        >>> import numpy as np
+        >>> from keras_lbd.models import mlp_classifier
+        >>> model = mlp_classifier(4, num_classes=3, hidden=(8,))
+        >>> result = model.predict_distribution(np.ones((5, 4)))
+        >>> result.mean.shape, result.entropy.shape, result.mutual_information.shape
+        ((5, 3), (5,), (5,))
     """
 
     mean: np.ndarray
@@ -95,10 +58,24 @@ class ClassPrediction(Familiarity):
     has_labels: bool = field(default=False, repr=False, kw_only=True)  # each yes or no
 
     def sets(self, level: float | None = None) -> np.ndarray:
-        """Returns whether each class is in the conformal prediction set, in the shape of `mean`.
+        """Returns whether each class is in each row's conformal prediction set.
 
-        A yes-or-no output gets a last axis for no and yes. The sets should hold the share `level`
-        of the true classes, which is by default the level that the model was calibrated for.
+        Args:
+            level: The share of the true classes that the sets should hold. By default it is the
+                level that the model was calibrated for.
+
+        Returns:
+            Booleans in the shape of `mean`. A yes-or-no output gets a last axis for no and yes.
+
+        Example:
+            >>> import numpy as np
+            >>> from keras_lbd.models import mlp_classifier
+            >>> x = np.random.default_rng(0).normal(size=(100, 3))
+            >>> model = mlp_classifier(3, num_classes=3, hidden=(8,))
+            >>> model.calibrate(x, x.argmax(axis=1))
+            >>> sets = model.predict_distribution(x[:5]).sets(0.8)
+            >>> sets.shape, sets.dtype.name
+            ((5, 3), 'bool')
         """
         if not self.calibration.set_thresholds:
             raise ValueError("Only a calibrated model has sets. Call `model.calibrate(x, y)`.")
@@ -110,12 +87,21 @@ class ClassPrediction(Familiarity):
 
 @dataclass(frozen=True)
 class RegressionPrediction(Familiarity):
-    """A regressor's answer, in the target's units; `(rows,)`, or `(rows, targets)` for several.
+    """The predictive distribution of a regressor, in the target's units.
+
+    Each array has the shape `(rows,)`, or `(rows, targets)` for several targets.
 
     Attributes:
         mean: The predicted value.
-        std: The total uncertainty: the sampled networks' spread and the noise.
-        epistemic_std: The spread alone.
+        std: The total uncertainty: the sampled networks' spread and the aleatoric noise.
+        epistemic_std: The sampled networks' spread alone.
+
+    Example:
+        >>> import numpy as np
+        >>> from keras_lbd.models import mlp_regressor
+        >>> result = mlp_regressor(4, hidden=(8,)).predict_distribution(np.ones((5, 4)))
+        >>> result.mean.shape, bool((result.epistemic_std < result.std).all())
+        ((5,), True)
     """
 
     mean: np.ndarray
@@ -131,17 +117,45 @@ class RegressionPrediction(Familiarity):
         """Returns the `(lower, upper)` bounds that should hold the share `level` of the targets.
 
         They are conformal for a calibrated model, and otherwise the mixture's quantiles.
+
+        Args:
+            level: A probability between 0 and 1.
+
+        Returns:
+            Two arrays in the shape of `mean`.
+
+        Example:
+            >>> import numpy as np
+            >>> from keras_lbd.models import mlp_regressor
+            >>> result = mlp_regressor(4, hidden=(8,)).predict_distribution(np.ones((5, 4)))
+            >>> lower, upper = result.interval(0.9)
+            >>> lower.shape, bool((lower < upper).all())
+            ((5,), True)
         """
         check_level("level", level)
         lower, upper = self._in_chunks(lambda each: each.interval(level, self.calibration))
         return lower, upper
 
     def quantile(self, probability: float) -> np.ndarray:
-        """Returns the value that the target should stay below with that probability."""
+        """Returns the value that the target should stay below with that probability.
+
+        Args:
+            probability: A probability between 0 and 1, such as 0.5 for the median.
+
+        Returns:
+            An array in the shape of `mean`.
+
+        Example:
+            >>> import numpy as np
+            >>> from keras_lbd.models import mlp_regressor
+            >>> result = mlp_regressor(4, hidden=(8,)).predict_distribution(np.ones((5, 4)))
+            >>> bool((result.quantile(0.5) < result.quantile(0.95)).all())
+            True
+        """
         check_level("probability", probability)
         return self._in_chunks(lambda each: [each.quantile(probability, self.calibration)])[0]
 
-    def _in_chunks(self, bounds_of: Callable[[Mixture], Any]) -> np.ndarray:
+    def _in_chunks(self, bounds_of: Callable[["Mixture"], Any]) -> np.ndarray:
         chunks = []
         for start in range(0, max(len(self.mean), 1), _CHUNK_ROWS):
             rows = slice(start, start + _CHUNK_ROWS)
@@ -155,7 +169,7 @@ class RegressionPrediction(Familiarity):
 
 @dataclass(frozen=True)
 class VaePrediction(Familiarity):
-    """A VAE's answer.
+    """A VAE's reconstructions, anomaly scores and latent codes.
 
     Attributes:
         mean: The reconstruction, averaged over samples; for a table, of its encoded features.
@@ -163,6 +177,14 @@ class VaePrediction(Familiarity):
             table, it also has half the sum of the squared standardised numbers.
         bound: The semi-implicit lower bound on `log p(x)`; `(rows,)`.
         latent, latent_std: The posterior's mean and spread; `(rows, latent units)`.
+
+    Example:
+        >>> import numpy as np
+        >>> from keras_lbd.models import vae
+        >>> model = vae(6, latent=2, hidden=(8,))
+        >>> result = model.predict_distribution(np.ones((5, 6)), samples=4)
+        >>> result.mean.shape, result.anomaly_score.shape, result.latent.shape
+        ((5, 6), (5,), (5, 2))
     """
 
     mean: np.ndarray
@@ -177,19 +199,71 @@ Prediction = ClassPrediction | RegressionPrediction | VaePrediction
 Predictions = Prediction | dict[str, Prediction] | list[Prediction]  # for several outputs
 
 
+@dataclass(frozen=True)
+class Mixture:
+    """A regressor's predictive distribution: an equal mixture over the sampled networks.
+
+    `locations` and `scales` are standardised, with the components along the first axis.
+    """
+
+    locations: Tensor
+    scales: Tensor
+    target: TargetScale
+    family: Normal = field(default_factory=Normal)
+
+    def moments(self) -> dict[str, Tensor]:
+        """Returns `mean`, `std` and `epistemic_std`, in the target's units."""
+        means, variances = self.target.moments(*self.family.moments(self.locations, self.scales))
+        spread = ops.var(means, axis=0)
+        return {
+            "mean": self.target.absolute(ops.mean(means, axis=0)),
+            "std": ops.sqrt(spread + ops.mean(variances, axis=0)),
+            "epistemic_std": ops.sqrt(spread),
+        }
+
+    def standardised_moments(self) -> tuple[Tensor, Tensor]:
+        """Returns the mean and standard deviation on the scale that the network models."""
+        moments = replace(self, target=TargetScale()).moments()
+        return moments["mean"], moments["std"]
+
+    def interval(self, level: Tensor, calibration: Calibration) -> tuple[Tensor, Tensor]:
+        """Returns the conformal interval if one was fitted, or else the central interval."""
+        if not calibration.half_widths:
+            return self._mixture_quantile((1 - level) / 2), self._mixture_quantile((1 + level) / 2)
+        moments = self.standardised_moments()
+        lower, upper = calibration.intervals.apply(self.family, *moments, level)
+        return self._in_target_units(lower), self._in_target_units(upper)
+
+    def quantile(self, probability: float, calibration: Calibration) -> Tensor:
+        """Returns the conformal quantile if one was fitted, or else the mixture's own."""
+        if not calibration.half_widths:
+            return self._mixture_quantile(probability)
+        score = calibration.intervals.signed_score(probability)
+        return self._in_target_units(self.family.value_at(score, *self.standardised_moments()))
+
+    def _mixture_quantile(self, probability: float) -> Tensor:
+        return self._in_target_units(self.family.quantile(probability, self.locations, self.scales))
+
+    def _in_target_units(self, standardised: Tensor) -> Tensor:
+        return self.target.absolute(self.target.restore(standardised))
+
+
 def as_fields(summary: dict[str, Any]) -> dict[str, Any]:
-    """Names a summary's arrays as a prediction does. A leading `_` only keeps one from exports."""
+    """Returns a summary's arrays by field name, without the `_` that hides some from exports."""
     return {name.removeprefix("_"): values for name, values in summary.items()}
 
 
 def check_level(name: str, level: float) -> None:
-    """Refuses what is no probability."""
+    """Raises a ValueError unless `level` lies strictly between 0 and 1."""
     if not 0 < level < 1:
         raise ValueError(f"`{name}` must lie between 0 and 1, such as 0.9. Received: {level!r}")
 
 
 def both_answers(yes: Any) -> Any:
-    """Returns the probabilities of no and yes along a new last axis, or a lone label's own."""
+    """Returns the probabilities of no and yes along a last axis, given those of yes.
+
+    `(..., labels)` becomes `(..., labels, 2)`, and `(..., 1)` becomes `(..., 2)`.
+    """
     both = ops.stack([1 - yes, yes], axis=-1)
     return both[..., 0, :] if yes.shape[-1] == 1 else both
 
@@ -201,7 +275,7 @@ def components_of(prediction: RegressionPrediction) -> Mixture:
 
 
 def selected(prediction: Any, choose: Callable[[np.ndarray], np.ndarray]) -> Any:
-    """Returns a prediction of the chosen rows or positions. It says nothing of their novelty."""
+    """Returns a prediction of the chosen rows or positions, without their novelty scores."""
     dropped = dict.fromkeys(vars(Familiarity()))
     arrays = (name for name, x in vars(prediction).items() if isinstance(x, np.ndarray))
     chosen = {name: choose(getattr(prediction, name)) for name in arrays if name not in dropped}

@@ -37,14 +37,14 @@ from keras_lbd.models.predictions import Familiarity, Predictions, as_fields
 
 FORMAT_VERSION = 3
 _MAX_SAMPLES = 100_000
-_MAX_ROWS_OF_ANY_SIZE = 32  # in a batch of images that the network may enlarge
+_MAX_VARIABLE_SIZE_IMAGES = 32  # in a batch of images that the network may enlarge
 
 ClassNames = dict[str, list[str]]  # by output; a single output has an empty name
 Restored = TypeVar("Restored")
 
 
 class TableBatch(NamedTuple):
-    """A table's `encoder`, a batch's `cells` as they arrived, and the `values` that it read."""
+    """A batch of a table: its `encoder`, its raw `cells`, and their parsed `values`."""
 
     encoder: Any
     cells: Mapping[str, Any]
@@ -53,7 +53,7 @@ class TableBatch(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
-    """Rows as the networks take them, a sampler for each network, and for a table its cells."""
+    """A batch's encoded `features`, a sampler for each network, and its `table` if it is one."""
 
     features: Any
     samplers: list[Sampler]
@@ -61,7 +61,7 @@ class Batch:
 
 
 class Stages(NamedTuple):
-    """A prediction as users get it, before novelty inflated it, and before calibration."""
+    """A prediction at three stages: final, before novelty inflates it, and before calibration."""
 
     final: Any
     calibrated: Any
@@ -69,11 +69,11 @@ class Stages(NamedTuple):
 
 
 class NoveltyScores(NamedTuple):
-    """What the first network finds in one pass without dropout.
+    """The first network's novelty scores and predictions, from one pass without dropout.
 
     Attributes:
         points: Its class probabilities, predicted values or anomaly scores; `(rows, outputs)`.
-        values: For a table, what its encoder read.
+        values: For a table, the parsed values of its cells.
     """
 
     familiarity: Familiarity
@@ -84,10 +84,10 @@ class NoveltyScores(NamedTuple):
 class Predictor:
     """Predicts with an equal mixture of a model's networks, under its calibration.
 
-    It is no Keras object, so that Keras neither tracks nor saves what it holds.
+    It is not a Keras object, so that Keras neither tracks nor saves what it holds.
 
     Args:
-        model: Has the `likelihood`, `encoder`, `calibration`, `novelty` and `background`.
+        model: Holds the `likelihood`, `encoder`, `calibration`, `novelty` and `background`.
         members: The `BayesianModel` of each network.
     """
 
@@ -99,7 +99,7 @@ class Predictor:
         self._traced: dict[str, Callable[..., Any]] = {}
         self._traced_with: tuple[Any, Any] = None, None
 
-    # What the model is like.
+    # Properties of the model.
 
     @property
     def likelihood(self) -> BaseLikelihood:
@@ -126,14 +126,14 @@ class Predictor:
 
     @property
     def values_per_sample(self) -> int:
-        """How many numbers a summary holds for each row and sample."""
+        """The number of values that a summary holds for each row and sample."""
         shapes = (head.output.shape[1:] for x in self.members for head in x.runner.heads)
         sizes = (math.prod(size or 1 for size in shape) for shape in shapes)
         return self.likelihood.keeps_samples * sum(sizes)
 
     @property
     def class_names(self) -> ClassNames:
-        """Each output's class names, or else the classes' numbers. A number has none."""
+        """Each output's class names, or else their indices. A regression output has none."""
         parts = self.likelihood.parts()
         given = {"": self.metadata.get("class_names")}
         if len(parts) > 1:
@@ -146,7 +146,7 @@ class Predictor:
         }
 
     def one_pass_obstacle(self) -> str | None:
-        """Names what keeps the model from predicting in one pass, if anything does."""
+        """Returns the name of what prevents one-pass prediction, or None if nothing does."""
         return self.members[0].runner.one_pass_obstacle()
 
     def check_one_pass(self) -> None:
@@ -168,7 +168,7 @@ class Predictor:
         *,
         one_pass: bool = False,
     ) -> Predictions:
-        """Does the work of `predict_distribution`."""
+        """Implements `predict_distribution`."""
 
         def one_pass_step(x: Any, samples: Tensor, seed: Tensor, scales: Any) -> Tensors:
             batch = self.prepare(x)
@@ -252,16 +252,16 @@ class Predictor:
         return NoveltyScores(Familiarity(**as_fields(outputs)), points, values or None)
 
     def drift_outputs(self, points: np.ndarray, class_names: ClassNames) -> dict[str, np.ndarray]:
-        """Names what drift tests watch of the point predictions."""
-        watched = {}
+        """Returns the named columns that drift tests compare, from the point predictions."""
+        outputs = {}
         for (output, names), part in zip(class_names.items(), self.likelihood.parts(), strict=True):
-            own, points = np.split(points, [part.predicted_width()], axis=1)
-            for name, values in part.drift_outputs(own, names).items():
-                watched[f"{name}_{output}" if output else name] = values
-        return watched
+            part_points, points = np.split(points, [part.predicted_width()], axis=1)
+            for name, values in part.drift_outputs(part_points, names).items():
+                outputs[f"{name}_{output}" if output else name] = values
+        return outputs
 
     def padding_masks(self, x: Any) -> list[np.ndarray | None]:
-        """Returns, for each output that has a padding mask, which positions are no padding."""
+        """Returns each output's padding mask, which is true at real positions, or None."""
 
         def padding_step(x: Any, samples: Tensor, seed: Tensor, scales: Any) -> Tensors:
             return self._padding_masks(x)
@@ -270,7 +270,7 @@ class Predictor:
         return [masks.get(str(index)) for index in range(len(self.likelihood.parts()))]
 
     def unpadded_rows(self, x: Any) -> np.ndarray:
-        """Returns, for each row, whether any of its outputs has a position that is no padding."""
+        """Returns, for each row, whether any of its outputs has a position that is not padding."""
 
         def unpadded_step(x: Any, samples: Tensor, seed: Tensor, scales: Any) -> Tensor:
             masks, rows = self._padding_masks(x), ops.shape(tree.flatten(x)[0])[0]
@@ -342,7 +342,7 @@ class Predictor:
         return self.with_novelty(batch, self.summarise(batch, samples, seed, scales), scales)
 
     def encode(self, x: Any) -> Any:
-        """Returns raw rows as the networks take them."""
+        """Returns the networks' input features for raw rows."""
         return self.model.encoder.encode(x) if self.model.encoder else x
 
     def prepare(self, x: Any) -> Batch:
@@ -356,7 +356,7 @@ class Predictor:
         return Batch(features, self.samplers(features), table)
 
     def samplers(self, features: Any) -> list[Sampler]:
-        """Returns a sampler for each network, with all before its first mask computed."""
+        """Returns a sampler for each network, with the layers before its first mask already run."""
         return [_sampler(member, features) for member in self.members]
 
     def summarise(self, batch: Batch, samples: Tensor, seed: Tensor, scales: Any) -> Tensors:
@@ -391,7 +391,7 @@ class Predictor:
         one_pass: bool,
         unknown: Mapping[str, Any],
     ) -> None:
-        """Does the work of the model's `export`. `unknown` has the keywords that it refuses."""
+        """Implements the model's `export`. `unknown` holds extra keywords, which it refuses."""
         if unknown:
             raise ValueError(f"`export` has no use for {', '.join(unknown)}. Leave it out.")
         if keras.backend.backend() != "tensorflow":
@@ -405,8 +405,8 @@ class Predictor:
         if verbose:
             print(f"Saved the model in {filepath}.")
 
-    def served(self, batch: Batch, summary: Tensors, scales: Any) -> Tensors:
-        """Returns what an export computes before it knows the level."""
+    def export_summary(self, batch: Batch, summary: Tensors, scales: Any) -> Tensors:
+        """Returns the part of an export's outputs that does not depend on the level."""
         return self.with_novelty(batch, summary, scales)
 
     def endpoints(self) -> Endpoints:
@@ -414,12 +414,12 @@ class Predictor:
         return self.model.encoder.endpoints() if self.model.encoder else {}
 
     def manifest(self) -> dict[str, Any]:
-        """Returns what an export says of itself."""
+        """Returns the description of the model that is stored in an export."""
         return {
             "format_version": FORMAT_VERSION,
             "likelihood": self.likelihood.kind,
             "level": self.model.calibration.level,
-            **self.likelihood.described(),
+            **self.likelihood.manifest_entries(),
             **(self.model.novelty.thresholds if self.model.novelty else {}),
             **self.metadata,
         }
@@ -454,7 +454,7 @@ class Predictor:
             anomaly = summary["anomaly_score"][:, None]
             return OodFeatures(hidden, contrast, anomaly), anomaly
         each = zip(first.likelihood.parts(), tree.flatten(outputs), strict=True)
-        means = [part.mean(own) for part, own in each]
+        means = [part.mean(raw) for part, raw in each]
         points = [pooled(mean) if mean.ndim > 2 else mean for mean in means]
         return OodFeatures(hidden, contrast, hidden[0][:, :0]), ops.concatenate(points, axis=1)
 
@@ -469,16 +469,18 @@ class Predictor:
     def _max_batch_rows(self) -> int | None:
         specs = tree.flatten(self.input_specs) if self.model.built else []
         takes_any_size = any(len(x.shape) == 4 and x.shape[1] is None for x in specs)
-        return _MAX_ROWS_OF_ANY_SIZE if takes_any_size else None
+        return _MAX_VARIABLE_SIZE_IMAGES if takes_any_size else None
 
 
 def _sampler(member: Any, features: Any) -> Sampler:
     with Pass():
         prefix = member.runner.prepare(features, False, is_sampled)
-    keeps = {layer: layer.keep_probability() for layer in member.runner.graph.training_masks()}
+    keep_probabilities = {
+        layer: layer.keep_probability() for layer in member.runner.graph.training_masks()
+    }
 
     def draw(seed: Tensor, index: Tensor) -> Tensor:
-        with Sampling(seed, index, keeps):
+        with Sampling(seed, index, keep_probabilities):
             return prefix()
 
     return Sampler(member.likelihood, prefix, draw)

@@ -1,4 +1,4 @@
-"""Functions that ONNX or LiteRT lack, and that such an export gets as plain arithmetic."""
+"""Functions that ONNX or LiteRT lack, with versions in basic operations for those exports."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -32,7 +32,7 @@ def is_plain() -> bool:
 
 
 def erf(x: Tensor) -> Tensor:
-    """Gives the error function."""
+    """Returns the error function."""
     if not is_plain():
         return ops.erf(x)
     t, series = 1 / (1 + _SHRINK * ops.abs(x)), 0.0
@@ -43,7 +43,7 @@ def erf(x: Tensor) -> Tensor:
 
 
 def expm1(x: Tensor) -> Tensor:
-    """Gives `exp(x) - 1`, precisely near 0 too."""
+    """Returns `exp(x) - 1`, precisely near 0 too."""
     if not is_plain():
         return ops.expm1(x)
     return ops.where(ops.abs(x) < _SMALL, x * (1 + x / 2 * (1 + x / 3)), ops.exp(x) - 1)

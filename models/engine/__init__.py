@@ -1,1 +1,1 @@
-"""How a training step is computed, and made fast."""
+"""The parts of `BayesianModel` that run a network, compute its loss and sample it."""

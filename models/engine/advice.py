@@ -1,4 +1,4 @@
-"""Warnings about a network whose sampled predictions would not disagree."""
+"""Warnings about networks that would have little or no epistemic uncertainty."""
 
 import warnings
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ from keras_lbd.layers.base import LearnableDropout
 from keras_lbd.layers.graph import Graph, dropout_layers, nested_layers
 
 STOCK_DROPOUT = (layers.Dropout, layers.GaussianDropout, layers.AlphaDropout)
-_COLLAPSED_BELOW = 0.002
+_COLLAPSE_THRESHOLD = 0.002
 
 
 class CollapsedRatesWarning(UserWarning):
@@ -19,13 +19,13 @@ class CollapsedRatesWarning(UserWarning):
 
 
 def warn_of_unsampled_dropout(graph: Graph) -> None:
-    """Names Keras's own dropout. Beside ours, that of a frozen base is left in peace."""
+    """Warns of Keras's own dropout layers, except in a frozen base if the network has ours too."""
     has_ours = bool(dropout_layers([step.operation for step in graph.steps]))
     names = [
         repr(step.operation.name)
         for step in graph.steps
         if any(map(_drops_unsampled, nested_layers(step.operation)))
-        and not (has_ours and (step.never_trains or not step.operation.trainable))
+        and not (has_ours and (step.is_inference_only or not step.operation.trainable))
     ]
     if names:
         warnings.warn(
@@ -38,12 +38,12 @@ def warn_of_unsampled_dropout(graph: Graph) -> None:
 
 
 def have_collapsed(rates: Iterable[np.ndarray]) -> bool:
-    """Says whether there are layers, and the usual unit of each is all but never dropped."""
-    return max((float(np.median(rate)) for rate in rates), default=1) < _COLLAPSED_BELOW
+    """Returns whether there are layers, and the median rate of each is nearly 0."""
+    return max((float(np.median(rate)) for rate in rates), default=1) < _COLLAPSE_THRESHOLD
 
 
 def warn_of_collapse(network: keras.Layer) -> None:
-    """Warns if all of the network's dropout is learned, and has gone."""
+    """Warns if the network learns its dropout rates, and all have fallen to nearly 0."""
     masks = dropout_layers(network)
     learns = any(isinstance(layer, LearnableDropout) and layer.trainable for layer in masks)
     if learns and have_collapsed(layer.rate for layer in masks):

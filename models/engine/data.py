@@ -19,7 +19,7 @@ from keras_lbd.models.likelihoods.base import BaseLikelihood
 
 _BATCH_VALUES = 2**20  # per batch of inputs, by default
 _MAX_BATCH_ROWS = 2048
-ASK_FOR_COUNT = (
+MISSING_COUNT_MESSAGE = (
     "The KL term is divided by the number of training examples, which {reason}. "
     "Give it as `BayesianModel(..., num_examples=N)`."
 )
@@ -150,7 +150,9 @@ def count_examples(x: Any, validation_split: float) -> int:
         return int(x.reduce(0, lambda count, batch: count + shape(tree.flatten(batch)[0])[0]))
     if isinstance(x, keras.utils.PyDataset) and x.num_batches:
         return _rows(x[0]) * (x.num_batches - 1) + _rows(x[x.num_batches - 1])
-    raise ValueError(ASK_FOR_COUNT.format(reason="a stream of unknown length does not tell"))
+    raise ValueError(
+        MISSING_COUNT_MESSAGE.format(reason="a stream of unknown length does not tell")
+    )
 
 
 def validation_rows(x: Any, y: Any, validation_split: float, validation_data: Any) -> Any:
@@ -176,16 +178,16 @@ def check_finite(name: str, arrays: Any) -> None:
             raise ValueError(f"`{name}` has a NaN or infinite value in row {row}. Fill or drop it.")
 
 
-def check_targets(y: Any, likelihood: BaseLikelihood, kept: Sequence[Any] = ()) -> None:
+def check_targets(y: Any, likelihood: BaseLikelihood, padding_masks: Sequence[Any] = ()) -> None:
     """Refuses targets that the likelihood cannot have produced. Padding may hold anything."""
     if y is None:
         raise ValueError("The targets are missing: pass `y`, or a data set of `(x, y)` batches.")
-    for part, given, counts in zip_longest(likelihood.parts(), likelihood.split(y), kept):
+    for part, given, mask in zip_longest(likelihood.parts(), likelihood.split(y), padding_masks):
         targets = np.asarray(given)
         if targets.dtype.kind not in "biuf":
             raise ValueError(f"`y` must hold numbers. Received values such as {targets.flat[0]!r}")
-        if counts is not None and targets.shape[: counts.ndim] == counts.shape:
-            targets = targets[counts]
+        if mask is not None and targets.shape[: mask.ndim] == mask.shape:
+            targets = targets[mask]
         check_finite("y", targets)
         if part.built:
             part.check_targets(targets)

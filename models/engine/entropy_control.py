@@ -16,15 +16,27 @@ from keras_lbd.layers.kl import DEFAULT_ENTROPY_WEIGHT
 from keras_lbd.layers.noise import Tensor
 from keras_lbd.models.backend import backend
 from keras_lbd.models.engine.data import conform, rows_per_batch, subsample
-from keras_lbd.models.engine.padding import apply_mask
+from keras_lbd.models.engine.runner import apply_mask
 from keras_lbd.models.engine.sampling import Sampler
 
 AUTO = "auto"
 
+# Near a rate of 0 the sampled networks no longer disagree, so the target temperature is lowered.
+_NEAR_ZERO, _MARGIN = 0.05, 0.2
+_MAX_USEFUL_RATE = 0.45  # the weight pulls towards 0.5, so past this a larger one does nothing
+_LOG_TEMPERATURES = np.array([-0.35, -0.05, 0.25])  # where the NLL is measured, around the target
+_GAIN_UP, _GAIN_DOWN = (
+    1.5,
+    0.75,
+)  # the log weight's step per unit of log temperature error
+
+_STEPS_BETWEEN_UPDATES = 64
+_SAMPLES, _MAX_ROWS, _MAX_VALIDATION_ROWS = 4, 256, 2048
+
 
 @dataclass(frozen=True)
 class EntropyControlConfig:
-    """Where the entropy weight starts, the temperature that it aims at, and its bounds.
+    """The entropy weight's initial value and bounds, and the target temperature.
 
     The best networks need a temperature a little above 1. Below the paper's weight of 1, their NLL
     gains nothing and the sampled networks cease to disagree.
@@ -46,14 +58,6 @@ ON_FEATURES = EntropyControlConfig(
 ON_FEW_PHOTOGRAPHS = EntropyControlConfig(
     start=1.0, target_temperature=2.0, min_weight=1.0, max_weight=4.0
 )
-# Near a rate of 0 the sampled networks no longer disagree, so there the target is a little lower.
-_NEAR_ZERO, _MARGIN = 0.05, 0.2
-_HIGHEST_RATE = 0.45  # the weight pulls towards 0.5, so past this a larger one does nothing
-_LOG_TEMPERATURES = np.array([-0.35, -0.05, 0.25])  # where the NLL is measured, around the target
-_RISE, _FALL = 1.5, 0.75  # of the log weight, for each unit of log temperature off the target
-
-_STEPS_BETWEEN_UPDATES = 64
-_SAMPLES, _MAX_ROWS, _MAX_KEPT_ROWS = 4, 256, 2048
 
 
 class SteeredWeight(keras.layers.Layer):
@@ -69,55 +73,17 @@ class SteeredWeight(keras.layers.Layer):
         self.built = True
 
     def value(self) -> Tensor:
-        """Returns the weight as it stands."""
+        """Returns the current entropy weight."""
         return ops.exp(self.log_weight)
 
     def configure(self, settings: EntropyControlConfig) -> None:
-        """Takes new settings, and goes back to their start."""
+        """Takes new settings, and resets the weight to their initial value."""
         self.settings = settings
         self.log_weight.assign(math.log(settings.start))
 
     def state(self) -> EntropyControlConfig:
-        """Returns the settings with which another model would go on from here."""
+        """Returns the settings with which another model would start from the current weight."""
         return replace(self.settings, start=float(self.value()))
-
-
-def _summed_nlls(
-    sampler: Sampler, seed: Tensor, targets: Sequence[Tensor], target: float
-) -> Tensor:
-    """Sums `softened_nlls` over the network's outputs."""
-    samples = [tree.flatten(sampler.draw(seed, index)) for index in range(_SAMPLES)]
-    outputs = map(ops.stack, zip(*samples, strict=True))
-    each = zip(
-        outputs, sampler.likelihood.parts(), targets, sampler.prefix.padding_masks(), strict=True
-    )
-    return sum(softened_nlls(x, part, y, target, kept) for x, part, y, kept in each)
-
-
-def softened_nlls(
-    outputs: Tensor, likelihood: Any, y: Tensor, target: float, kept: Tensor | None = None
-) -> Tensor:
-    """Returns the sampled networks' predictive NLL at each temperature that is compared."""
-    y = apply_mask(y, kept)
-    each = (
-        likelihood.softened_nll(y, outputs, target * math.exp(log)) for log in _LOG_TEMPERATURES
-    )
-    return ops.stack([-ops.mean(apply_mask(ops.logsumexp(-nll, axis=0), kept)) for nll in each])
-
-
-def overconfidence(nlls: np.ndarray) -> float:
-    """Returns the log of the best temperature over the target, from a parabola through the NLLs."""
-    candidates = np.linspace(-0.5, 0.5, 101)
-    parabola = np.polynomial.Polynomial.fit(_LOG_TEMPERATURES, nlls, 2)
-    return float(candidates[parabola(candidates).argmin()])
-
-
-def log_weight_change(overconfidence: float, highest_rate: float) -> float:
-    """Says how far to move the log of the weight, given the highest of the layers' mean rates."""
-    error = overconfidence + (_MARGIN if highest_rate < _NEAR_ZERO else 0)
-    if error < 0:
-        return _FALL * error
-    return _RISE * error if highest_rate < _HIGHEST_RATE else 0.0
 
 
 class EntropyControl(keras.callbacks.Callback):
@@ -131,7 +97,7 @@ class EntropyControl(keras.callbacks.Callback):
     def __init__(self, weight: SteeredWeight, validation_data: Any) -> None:
         super().__init__()
         self._weight = weight
-        rows = subsample(validation_data, _MAX_KEPT_ROWS)
+        rows = subsample(validation_data, _MAX_VALIDATION_ROWS)
         if rows is None or rows[1] is None:
             raise ValueError(
                 '`entropy_weight="auto"` is steered by held-out rows. Give `fit` a '
@@ -181,3 +147,45 @@ class EntropyControl(keras.callbacks.Callback):
         name = f"entropy control at {target} on {[(y.shape[1:], y.dtype) for y in targets]}"
         traced = predictor.traced(name, measure, [specs, target_specs, backend.spec((), "int64")])
         return ops.convert_to_numpy(traced(conform(x, specs), targets, self._round))
+
+
+def _summed_nlls(
+    sampler: Sampler, seed: Tensor, targets: Sequence[Tensor], target: float
+) -> Tensor:
+    """Sums `nlls_at_temperatures` over the network's outputs."""
+    samples = [tree.flatten(sampler.draw(seed, index)) for index in range(_SAMPLES)]
+    outputs = map(ops.stack, zip(*samples, strict=True))
+    each = zip(
+        outputs, sampler.likelihood.parts(), targets, sampler.prefix.padding_masks(), strict=True
+    )
+    return sum(
+        nlls_at_temperatures(x, part, y, target, padding_mask) for x, part, y, padding_mask in each
+    )
+
+
+def nlls_at_temperatures(
+    outputs: Tensor, likelihood: Any, y: Tensor, target: float, padding_mask: Tensor | None = None
+) -> Tensor:
+    """Returns the sampled networks' predictive NLL at each temperature that is compared."""
+    y = apply_mask(y, padding_mask)
+    each = (
+        likelihood.softened_nll(y, outputs, target * math.exp(log)) for log in _LOG_TEMPERATURES
+    )
+    return ops.stack(
+        [-ops.mean(apply_mask(ops.logsumexp(-nll, axis=0), padding_mask)) for nll in each]
+    )
+
+
+def overconfidence(nlls: np.ndarray) -> float:
+    """Returns the log of the best temperature over the target, from a parabola through the NLLs."""
+    candidates = np.linspace(-0.5, 0.5, 101)
+    parabola = np.polynomial.Polynomial.fit(_LOG_TEMPERATURES, nlls, 2)
+    return float(candidates[parabola(candidates).argmin()])
+
+
+def log_weight_change(overconfidence: float, highest_rate: float) -> float:
+    """Returns the step for the log of the weight, given the highest of the layers' mean rates."""
+    error = overconfidence + (_MARGIN if highest_rate < _NEAR_ZERO else 0)
+    if error < 0:
+        return _GAIN_DOWN * error
+    return _GAIN_UP * error if highest_rate < _MAX_USEFUL_RATE else 0.0

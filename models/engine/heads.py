@@ -18,25 +18,25 @@ class OutputHead:
     """One output of a network.
 
     Attributes:
-        last: The step that makes it.
-        final_activation: `"softmax"` or `"sigmoid"` if it ends in one, which is then left out.
+        last: The step that produces it.
+        final_activation: `"softmax"` or `"sigmoid"` if it ends in one, which `raw` then undoes.
         skips_activation: Whether the last step is run without its activation.
     """
 
     def __init__(self, graph: Graph, output: KerasTensor, name: str) -> None:
         self.output, self.name = output, name
-        self._makers = {id(x): step for step in graph.steps for x in tree.flatten(step.outputs)}
-        self.last = self._makers[id(output)]
+        self._producers = {id(x): step for step in graph.steps for x in tree.flatten(step.outputs)}
+        self.last = self._producers[id(output)]
         is_read = any(x is output for step in graph.steps for x in step.inputs)
         self.skips_activation = _activation(self.last.operation) is not None and not is_read
         self.final_activation = self._find_final_activation()
 
     def keep_final_activation(self) -> None:
-        """Treats a final softmax or sigmoid as part of the network after all."""
+        """Makes `raw` return the output after its final softmax or sigmoid."""
         self.final_activation, self.skips_activation = None, False
 
     def raw(self, values: Values) -> Tensor:
-        """Gives the logits or regression outputs, in float32."""
+        """Returns the logits or regression outputs, in float32."""
         if self.final_activation is None or self.skips_activation:
             return ops.cast(values[id(self.output)], "float32")
         if type(self.last.operation).__name__.lower() == self.final_activation:
@@ -49,17 +49,17 @@ class OutputHead:
         return logits
 
     def _find_final_activation(self) -> str | None:
-        """Looks behind the last steps too, as long as they only reshape or cast."""
+        """Returns the final activation, looking past steps that only reshape or cast."""
         step = self.last
-        while _keeps_values(step.operation) and id(step.inputs[0]) in self._makers:
-            step = self._makers[id(step.inputs[0])]
+        while _only_reshapes(step.operation) and id(step.inputs[0]) in self._producers:
+            step = self._producers[id(step.inputs[0])]
         is_wrapper = isinstance(step.operation, keras.layers.TimeDistributed)
         operation = step.operation.layer if is_wrapper else step.operation
         return _activation(operation) or _final_operation(step)
 
 
 def output_heads(graph: Graph, network: keras.Layer) -> list[OutputHead]:
-    """Names the outputs as Keras does: by their keys in a dict, or else by their layers."""
+    """Returns the outputs, named as Keras names them: by dict key, or else by layer."""
     count = len(graph.outputs)
     if isinstance(graph.structure, dict):
         names = [str(path[0]) for path, _ in tree.flatten_with_path(graph.structure)]
@@ -72,7 +72,7 @@ def output_heads(graph: Graph, network: keras.Layer) -> list[OutputHead]:
 
 @contextmanager
 def without_activation(layer: keras.Layer) -> Iterator[None]:
-    """Makes the layer linear for as long as the block lasts."""
+    """Makes the layer's activation linear inside the block."""
     activation, layer.activation = layer.activation, keras.activations.linear
     try:
         yield
@@ -84,7 +84,7 @@ def _activation(operation: keras.Operation) -> str | None:
     return _FINAL_ACTIVATIONS.get(getattr(operation, "activation", None))
 
 
-def _keeps_values(operation: keras.Operation) -> bool:
+def _only_reshapes(operation: keras.Operation) -> bool:
     if isinstance(operation, keras.layers.Activation):
         return operation.activation is keras.activations.linear
     return type(operation).__name__ in ("Cast", "Flatten", "Identity", "Reshape", "Squeeze")

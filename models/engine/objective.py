@@ -9,61 +9,60 @@ from keras import ops, tree
 
 from keras_lbd.layers.estimators import Estimator
 from keras_lbd.layers.noise import AntitheticMode, Draw, Pass, Tensor, Training
-from keras_lbd.models.engine.padding import aligned, apply_mask
-from keras_lbd.models.engine.runner import NetworkRunner
+from keras_lbd.models.engine.runner import NetworkRunner, aligned, apply_mask
 
 
 @dataclass(frozen=True)
 class Forward:
-    """What a pass leaves for the loss.
+    """The results of a forward pass that the loss needs.
 
     Attributes:
-        inputs: What the network was given.
-        outputs: Its raw outputs. With several `copies`, all rows under one mask each, then again.
-        kept: For each output, which positions are no padding; or None for all.
+        inputs: The network's inputs.
+        outputs: Its raw outputs. With several `copies`, the batch repeats, with new masks.
+        padding_masks: For each output, a mask that is true at real positions, or None.
         draws: The noise behind the masks whose rates need an estimator.
-        twin_outputs: The outputs under the antithetic masks, if the estimator needs them.
-        penalty_signal: The `add_loss` terms that masks reach, less the twin's. They belong to no
-            one example, so they enter the signal of each.
+        antithetic_outputs: The outputs under the antithetic masks, if the estimator needs them.
+        penalty_signal: The `add_loss` terms that masks reach, less those of the antithetic pass.
+            They belong to no one example, so they enter the signal of each.
     """
 
     inputs: Tensor
     outputs: Any
-    kept: Sequence[Tensor | None]
+    padding_masks: Sequence[Tensor | None]
     copies: int = 1
     draws: Sequence[Draw] = ()
-    twin_outputs: Tensor | None = None
+    antithetic_outputs: Tensor | None = None
     penalty_signal: Tensor = 0.0
 
 
 def unmasked_pass(runner: NetworkRunner, x: Tensor) -> Forward:
-    """The pass behind `predict` and validation."""
+    """Runs the network without dropout, for `predict` and validation."""
     with Pass():
-        return Forward(x, *runner.prepare(x, False, lambda layer: False).with_kept())
+        return Forward(x, *runner.prepare(x, False, lambda layer: False).outputs_and_masks())
 
 
 def training_pass(
     runner: NetworkRunner, network: keras.Layer, estimator: Estimator, x: Tensor, copies: int
 ) -> Forward:
-    """A pass with fresh masks, preceded by its antithetic twin if the estimator needs one.
+    """Runs a pass with fresh masks, after one with antithetic masks if the estimator needs it.
 
     Each example gets `copies` independent masks.
     """
     with Training() as real:
-        finish = runner.prepare(x, True, lambda layer: layer.needs_estimator or copies > 1, copies)
+        prefix = runner.prepare(x, True, lambda layer: layer.needs_estimator or copies > 1, copies)
         if not any(layer.needs_estimator for layer in runner.graph.training_masks()):
-            return Forward(x, *finish.with_kept(), copies)
-        baseline, twin_outputs = total_penalty(network), None
+            return Forward(x, *prefix.outputs_and_masks(), copies)
+        baseline, antithetic_outputs = total_penalty(network), None
         if estimator.antithetic:
             # First, and with its updates thrown away: the real pass then starts from the same seed
             # states, so both see the same noise, and only it moves BatchNorm statistics.
             state = [(variable, variable.value) for variable in network.variables]
             with keras.StatelessScope(state, collect_losses=True) as scope, AntitheticMode():
-                twin_outputs = tree.map_structure(ops.stop_gradient, finish())
+                antithetic_outputs = tree.map_structure(ops.stop_gradient, prefix())
             baseline += _total(scope.losses)
-        outputs, kept = finish.with_kept()
+        outputs, masks = prefix.outputs_and_masks()
     penalty_signal = total_penalty(network) - baseline
-    return Forward(x, outputs, kept, copies, real.draws, twin_outputs, penalty_signal)
+    return Forward(x, outputs, masks, copies, real.draws, antithetic_outputs, penalty_signal)
 
 
 class DataTerms(NamedTuple):
@@ -89,42 +88,48 @@ def data_terms(
     sample_weights: Sequence[Tensor | None],
     loss_weights: Sequence[float],
 ) -> DataTerms:
-    """Scores the pass, and its twin. Both kinds of weights have an entry for each output."""
+    """Returns the batch's likelihood terms. Both kinds of weights have an entry for each output."""
 
     def losses_of(outputs: Any) -> tuple[list[Tensor], Tensor]:
-        each = zip(tree.flatten(nll_of(outputs)), forward.kept, sample_weights, strict=True)
-        by_output = [_per_example(apply_mask(nll, kept), weights) for nll, kept, weights in each]
+        each = zip(
+            tree.flatten(nll_of(outputs)), forward.padding_masks, sample_weights, strict=True
+        )
+        by_output = [_per_example(apply_mask(nll, mask), weights) for nll, mask, weights in each]
         return by_output, sum(x * weight for x, weight in zip(by_output, loss_weights, strict=True))
 
     by_output, losses = losses_of(forward.outputs)
     counts = ops.ones_like(losses)
-    if all(kept is not None for kept in forward.kept):
-        steps = sum(_per_example(ops.cast(kept, "float32"), None) for kept in forward.kept)
+    if all(mask is not None for mask in forward.padding_masks):
+        steps = sum(_per_example(ops.cast(mask, "float32"), None) for mask in forward.padding_masks)
         counts = ops.minimum(steps, 1)
-    signal = losses if forward.twin_outputs is None else losses - losses_of(forward.twin_outputs)[1]
+    signal = (
+        losses
+        if forward.antithetic_outputs is None
+        else losses - losses_of(forward.antithetic_outputs)[1]
+    )
     signal = signal / ops.maximum(ops.sum(counts), 1) + forward.penalty_signal
     # All of an example's masks enter its loss, so each gets the whole signal.
     surrogate = estimator.surrogate(forward.draws, ops.tile(signal, forward.copies))
     return DataTerms(by_output, losses, counts, surrogate)
 
 
-def after_the_twin(loss: Tensor, surrogate: Tensor) -> Tensor:
-    """Gives the same loss, whose gradients all wait for the twin pass.
+def after_antithetic_pass(loss: Tensor, surrogate: Tensor) -> Tensor:
+    """Returns the same loss, with gradients that depend on the antithetic pass.
 
-    TensorFlow's graph optimiser may otherwise let a weight be updated before the twin reads it.
+    TensorFlow's graph optimiser may otherwise update a weight before that pass has read it.
     """
     return loss * (1 + ops.stop_gradient(surrogate))
 
 
 def weighted(terms: Tensor, sample_weight: Tensor | None) -> Tensor:
-    """`terms` times the weight of their example, or of their position."""
+    """Returns `terms` times the weight of their example, or of their position."""
     if sample_weight is None:
         return terms
     return terms * aligned(ops.cast(sample_weight, "float32"), terms)
 
 
 def total_penalty(layer: keras.Layer) -> Tensor:
-    """The sum of the layer's regularisers and `add_loss` terms so far in this call."""
+    """Returns the sum of the layer's regularisers and `add_loss` terms so far in this call."""
     return _total(layer.losses)
 
 

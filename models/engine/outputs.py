@@ -8,10 +8,22 @@ from keras import metrics, ops
 
 from keras_lbd.layers.noise import Tensor
 from keras_lbd.models.engine.heads import OutputHead
-from keras_lbd.models.engine.padding import padding_mask_of, with_padding
-from keras_lbd.models.engine.runner import NetworkRunner
+from keras_lbd.models.engine.runner import NetworkRunner, padding_mask_of, with_padding_mask
 from keras_lbd.models.likelihoods.base import BaseLikelihood
 from keras_lbd.models.likelihoods.joint import Joint
+
+# On one sigmoid unit, these compare the label with the probability of the second class.
+_BINARY = (
+    metrics.AUC, metrics.BinaryAccuracy, metrics.BinaryCrossentropy, metrics.BinaryIoU,
+    metrics.FalseNegatives, metrics.FalsePositives, metrics.FBetaScore, metrics.MeanAbsoluteError,
+    metrics.MeanSquaredError, metrics.Precision, metrics.PrecisionAtRecall, metrics.Recall,
+    metrics.RecallAtPrecision, metrics.RootMeanSquaredError, metrics.SensitivityAtSpecificity,
+    metrics.SpecificityAtSensitivity, metrics.TrueNegatives, metrics.TruePositives,
+)  # fmt: skip
+_BINARY_FUNCTIONS = (
+    metrics.binary_accuracy, metrics.binary_crossentropy, metrics.mean_absolute_error,
+    metrics.mean_squared_error,
+)  # fmt: skip
 
 
 def attach_likelihood(runner: NetworkRunner, likelihood: BaseLikelihood) -> None:
@@ -48,7 +60,7 @@ def _attach(head: OutputHead, likelihood: BaseLikelihood) -> None:
 
 
 def for_each_output(weights: Any, heads: Sequence[OutputHead], default: Any = None) -> list[Tensor]:
-    """Lists sample or loss weights by output. They come by name, in order, or once for all."""
+    """Returns sample or loss weights as a list by output, from a dict, a list or one value."""
     names = [head.name for head in heads]
     if isinstance(weights, Mapping) and set(weights) <= set(names):
         return [weights.get(name, default) for name in names]
@@ -59,47 +71,23 @@ def for_each_output(weights: Any, heads: Sequence[OutputHead], default: Any = No
     return [default if weights is None else weights] * len(names)
 
 
-# On one sigmoid unit, these compare the label with the probability of the second class.
-_BINARY = (
-    metrics.AUC, metrics.BinaryAccuracy, metrics.BinaryCrossentropy, metrics.BinaryIoU,
-    metrics.FalseNegatives, metrics.FalsePositives, metrics.FBetaScore, metrics.MeanAbsoluteError,
-    metrics.MeanSquaredError, metrics.Precision, metrics.PrecisionAtRecall, metrics.Recall,
-    metrics.RecallAtPrecision, metrics.RootMeanSquaredError, metrics.SensitivityAtSpecificity,
-    metrics.SpecificityAtSensitivity, metrics.TrueNegatives, metrics.TruePositives,
-)  # fmt: skip
-_BINARY_FUNCTIONS = (
-    metrics.binary_accuracy, metrics.binary_crossentropy, metrics.mean_absolute_error,
-    metrics.mean_squared_error,
-)  # fmt: skip
-
-
-@keras.saving.register_keras_serializable("keras_lbd")
-class OfSecondClass(keras.Metric):
-    """Shows a metric only the second of two probabilities, unless the targets are one-hot."""
-
-    def __init__(self, metric: keras.Metric, name: str) -> None:
-        super().__init__(name=name)
-        self.metric = metric
-
-    def update_state(self, y_true: Tensor, y_pred: Tensor, sample_weight: Any = None) -> None:
-        is_one_hot = len(y_true.shape) == len(y_pred.shape) and y_true.shape[-1] == 2
-        if y_pred.shape[-1] == 2 and not is_one_hot:
-            y_pred = with_padding(y_pred[..., 1:], padding_mask_of(y_pred))
-            y_true = ops.reshape(ops.cast(y_true, y_pred.dtype), ops.shape(y_pred))
-        self.metric.update_state(y_true, y_pred, sample_weight=sample_weight)
-
-    def result(self) -> Tensor:
-        return self.metric.result()
-
-    def reset_state(self) -> None:
-        self.metric.reset_state()
-
-    def get_config(self) -> dict[str, Any]:
-        return {"metric": keras.saving.serialize_keras_object(self.metric), "name": self.name}
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Self:
-        return cls(keras.saving.deserialize_keras_object(config["metric"]), config["name"])
+def adapt_metrics(given: Any, likelihood: BaseLikelihood, runner: NetworkRunner | None) -> Any:
+    """Adapts binary metrics to the categorical outputs, which predict two probabilities."""
+    parts = likelihood.parts()
+    if len(parts) == 1:
+        is_categorical = parts[0].kind == "categorical" and not isinstance(given, dict)
+        return for_two_classes(given) if is_categorical else given
+    if not (given and runner):
+        return given
+    kinds = {x.name: part.kind for x, part in zip(runner.heads, parts, strict=True)}
+    if not isinstance(given, dict):
+        if len(given) != len(parts):
+            return given  # Keras says what is wrong
+        given = dict(zip(runner.output_names, given, strict=True))
+    return {
+        name: for_two_classes(entry) if kinds.get(name) == "categorical" else entry
+        for name, entry in given.items()
+    }
 
 
 def for_two_classes(given: Any) -> Any:
@@ -116,20 +104,30 @@ def for_two_classes(given: Any) -> Any:
     return OfSecondClass(metric, given if isinstance(given, str) else metric.name)
 
 
-def adapt_metrics(given: Any, likelihood: BaseLikelihood, runner: NetworkRunner | None) -> Any:
-    """Shows binary metrics one probability, where a categorical output predicts two."""
-    parts = likelihood.parts()
-    if len(parts) == 1:
-        is_categorical = parts[0].kind == "categorical" and not isinstance(given, dict)
-        return for_two_classes(given) if is_categorical else given
-    if not (given and runner):
-        return given
-    kinds = {x.name: part.kind for x, part in zip(runner.heads, parts, strict=True)}
-    if not isinstance(given, dict):
-        if len(given) != len(parts):
-            return given  # Keras says what is wrong
-        given = dict(zip(runner.output_names, given, strict=True))
-    return {
-        name: for_two_classes(own) if kinds.get(name) == "categorical" else own
-        for name, own in given.items()
-    }
+@keras.saving.register_keras_serializable("keras_lbd")
+class OfSecondClass(keras.Metric):
+    """Passes a binary metric only the second class's probability, unless targets are one-hot."""
+
+    def __init__(self, metric: keras.Metric, name: str) -> None:
+        super().__init__(name=name)
+        self.metric = metric
+
+    def update_state(self, y_true: Tensor, y_pred: Tensor, sample_weight: Any = None) -> None:
+        is_one_hot = len(y_true.shape) == len(y_pred.shape) and y_true.shape[-1] == 2
+        if y_pred.shape[-1] == 2 and not is_one_hot:
+            y_pred = with_padding_mask(y_pred[..., 1:], padding_mask_of(y_pred))
+            y_true = ops.reshape(ops.cast(y_true, y_pred.dtype), ops.shape(y_pred))
+        self.metric.update_state(y_true, y_pred, sample_weight=sample_weight)
+
+    def result(self) -> Tensor:
+        return self.metric.result()
+
+    def reset_state(self) -> None:
+        self.metric.reset_state()
+
+    def get_config(self) -> dict[str, Any]:
+        return {"metric": keras.saving.serialize_keras_object(self.metric), "name": self.name}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return cls(keras.saving.deserialize_keras_object(config["metric"]), config["name"])

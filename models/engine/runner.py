@@ -1,4 +1,7 @@
-"""Runs a network for its raw outputs, computing what lies before the first mask only once."""
+"""Runs a network for its raw outputs and their padding masks.
+
+The layers before the first dropout mask give the same values in every pass, so they run only once.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,13 +17,12 @@ from keras_lbd.layers.graph import Graph, Step, Values, nested_layers
 from keras_lbd.layers.noise import Pass, Tensor
 from keras_lbd.models.engine import one_pass
 from keras_lbd.models.engine.heads import output_heads, without_activation
-from keras_lbd.models.engine.padding import aligned, apply_mask, padding_mask_of
 
 _MAX_HIDDEN_LAYERS, _MAX_UNITS = 4, 512
 
 
 class NetworkRunner:
-    """A network's logits or regression outputs, in float32: one tensor, or a tuple of several.
+    """Computes a network's logits or regression outputs in float32: one tensor, or a tuple.
 
     Attributes:
         graph: The network's steps.
@@ -43,7 +45,7 @@ class NetworkRunner:
         return CachedPrefix(self, random, values, training).copied(copies)
 
     def run(self, steps: Sequence[Step], values: Values, training: bool) -> Values:
-        """Runs the steps, and adds what they make to `values`."""
+        """Runs the steps, and adds their outputs to `values`."""
         for step in steps:
             skips = any(step is head.last and head.skips_activation for head in self.heads)
             with without_activation(step.operation) if skips else nullcontext():
@@ -56,13 +58,13 @@ class NetworkRunner:
         return outputs if len(outputs) > 1 else outputs[0]
 
     def padding_masks(self, values: Values) -> list[Tensor | None]:
-        """Says, for each output with a padding mask, which of its positions count."""
+        """Returns each output's padding mask, which is true at real positions, or None."""
         return [padding_mask_of(values[id(head.output)]) for head in self.heads]
 
     @property
     def output_names(self) -> list[str]:
         """The outputs' names, in the order in which the network gives them."""
-        return tree.flatten(self.as_the_network_gives([head.name for head in self.heads]))
+        return tree.flatten(self.pack_outputs([head.name for head in self.heads]))
 
     @property
     def may_pad(self) -> bool:
@@ -77,23 +79,23 @@ class NetworkRunner:
         return any(isinstance(layer, keras.layers.Embedding) for layer in parts)
 
     def one_pass_obstacle(self) -> str | None:
-        """Names a layer behind a mask that means and variances cannot pass, if there is one."""
+        """Returns the name of a layer that prevents one-pass prediction, or None."""
         _, random = self.graph.split(is_sampled)
         return one_pass.obstacle(random, self.heads, self.may_pad)
 
-    def as_the_network_gives(self, parts: Sequence[Any]) -> Any:
-        """Puts one value for each head in the structure of the network's own outputs."""
+    def pack_outputs(self, parts: Sequence[Any]) -> Any:
+        """Packs one value for each head into the structure of the network's outputs."""
         by_output = {id(x.output): part for x, part in zip(self.heads, parts, strict=True)}
         packed = tree.map_structure(lambda x: by_output[id(x)], self.graph.structure)
         return packed if len(parts) > 1 else parts[0]
 
-    def by_head(self, structure: Any) -> list[Any]:
-        """Undoes `as_the_network_gives`."""
+    def unpack_outputs(self, structure: Any) -> list[Any]:
+        """Undoes `pack_outputs`."""
         by_output = dict(zip(map(id, self.graph.outputs), tree.flatten(structure), strict=True))
         return [by_output[id(head.output)] for head in self.heads]
 
     def hidden_features(self, values: Values) -> list[Tensor]:
-        """Gives the inputs of the last layers with kernels, never counting the first."""
+        """Returns the pooled inputs of the last few layers with kernels, except the first one's."""
         steps = [step for step in self.graph.steps if hasattr(step.operation, "kernel")]
         chosen = steps[1:] or [self.heads[0].last]
         read = list(dict.fromkeys(id(step.inputs[0]) for step in chosen))[-_MAX_HIDDEN_LAYERS:]
@@ -103,7 +105,7 @@ class NetworkRunner:
 
 @dataclass(frozen=True)
 class CachedPrefix:
-    """A batch's `values` before the first mask, and the `steps` that are left."""
+    """A batch's `values` before the first mask, and the `steps` that are left to run."""
 
     runner: NetworkRunner
     steps: Sequence[Step]
@@ -111,17 +113,19 @@ class CachedPrefix:
     training: bool
 
     @property
-    def widest(self) -> float:
-        """The most values that one of those steps makes for a row; infinite if that varies."""
-        made = (x for step in self.steps for x in tree.flatten(step.outputs) if x is not None)
-        return max((math.prod(size or math.inf for size in x.shape[1:]) for x in made), default=1)
+    def max_width(self) -> float:
+        """The most values that a remaining step outputs for one row, or infinity if that varies."""
+        outputs = (x for step in self.steps for x in tree.flatten(step.outputs) if x is not None)
+        return max(
+            (math.prod(size or math.inf for size in x.shape[1:]) for x in outputs), default=1
+        )
 
-    def finish(self) -> Values:
-        """Runs the other steps."""
+    def run_remaining(self) -> Values:
+        """Runs the remaining steps, and returns the values of all tensors."""
         return self.runner.run(self.steps, dict(self.values), self.training)
 
     def copied(self, copies: int) -> "CachedPrefix":
-        """Gives the same for several copies of the batch, one after another."""
+        """Returns the prefix of several copies of the batch, one after another."""
         if copies == 1:
             return self
         heads = self.runner.heads
@@ -131,32 +135,32 @@ class CachedPrefix:
         return replace(self, values=values)
 
     def moments(self) -> list[tuple[Tensor, Tensor]]:
-        """Gives each raw output's mean and spread over all masks, in one pass."""
+        """Returns each raw output's mean and spread over all masks, in one pass."""
         return one_pass.output_moments(self.steps, self.values, self.runner.heads)
 
     def __call__(self) -> Any:
-        """Runs the other steps, and gives the raw outputs."""
-        return self.runner.raw_outputs(self.finish())
+        """Runs the remaining steps, and returns the raw outputs."""
+        return self.runner.raw_outputs(self.run_remaining())
 
-    def with_kept(self) -> tuple[Any, list[Tensor | None]]:
-        """Runs the other steps, and returns the raw outputs and their padding masks."""
-        values = self.finish()
+    def outputs_and_masks(self) -> tuple[Any, list[Tensor | None]]:
+        """Runs the remaining steps, and returns the raw outputs and their padding masks."""
+        values = self.run_remaining()
         return self.runner.raw_outputs(values), self.runner.padding_masks(values)
 
     def padding_masks(self) -> list[Tensor | None]:
         """Returns only the outputs' padding masks. A traced function drops the rest of the pass."""
         with Pass():
-            return self.with_kept()[1]
+            return self.outputs_and_masks()[1]
 
     def unmasked(self) -> tuple[Any, list[Tensor]]:
         """Runs the other steps without dropout, and returns the outputs and hidden features."""
         with Pass():
-            values = self.finish()
+            values = self.run_remaining()
         return self.runner.raw_outputs(values), self.runner.hidden_features(values)
 
 
 def is_sampled(layer: BayesianDropout) -> bool:
-    """Says whether the layer's mask is random at prediction."""
+    """Returns whether the layer's mask is random at prediction."""
     return layer.samples_at_prediction
 
 
@@ -164,12 +168,65 @@ def _repeated(x: Tensor, copies: int) -> Tensor:
     return ops.concatenate([x] * copies)
 
 
-def pooled(x: Tensor, kept: Tensor | None = None) -> Tensor:
-    """Averages over any positions that are kept, and gives `(rows, channels)` in float32."""
+def pooled(x: Tensor, padding_mask: Tensor | None = None) -> Tensor:
+    """Averages over the positions that are not padding. Returns `(rows, channels)` in float32."""
     x, positions = ops.cast(x, "float32"), tuple(range(1, x.ndim - 1))
     if not positions:
         return x
-    if kept is None:
+    if padding_mask is None:
         return ops.mean(x, axis=positions)
-    share = ops.mean(aligned(ops.cast(kept, "float32"), x), axis=positions)
-    return ops.divide_no_nan(ops.mean(apply_mask(x, kept), axis=positions), share)
+    share = ops.mean(aligned(ops.cast(padding_mask, "float32"), x), axis=positions)
+    return ops.divide_no_nan(ops.mean(apply_mask(x, padding_mask), axis=positions), share)
+
+
+# Keras's padding masks. Only a layer has a public way to read or set one, hence these two layers.
+
+
+class _MaskReader(keras.Layer):
+    def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor | None:
+        return mask
+
+    def compute_mask(self, inputs: Tensor, previous_mask: Tensor | None) -> None:
+        return None
+
+
+class _MaskSetter(keras.Layer):
+    def call(self, inputs: list[Tensor]) -> Tensor:
+        return ops.copy(inputs[0])
+
+    def compute_mask(self, inputs: list[Tensor], previous_mask: Tensor | None) -> Tensor:
+        return inputs[1]
+
+
+_MASK_READER, _MASK_SETTER = (
+    _MaskReader(name="reader", autocast=False),
+    _MaskSetter(name="marker", autocast=False),
+)
+
+
+def padding_mask_of(x: Tensor) -> Tensor | None:
+    """Returns the Keras mask of `x`, which is true at real positions, or None if it has none."""
+    return _MASK_READER(x)
+
+
+def with_padding_mask(x: Tensor, padding_mask: Tensor | None) -> Tensor:
+    """Returns `x` with the padding mask attached, so that Keras's metrics obey it."""
+    return x if padding_mask is None else _MASK_SETTER([x, padding_mask])
+
+
+def aligned(padding_mask: Tensor, like: Tensor) -> Tensor:
+    """Adds axes to a mask or to weights, until they broadcast to `like`."""
+    if len(padding_mask.shape) > len(like.shape):
+        padding_mask = ops.squeeze(padding_mask, -1)
+    while len(padding_mask.shape) < len(like.shape):
+        padding_mask = ops.expand_dims(padding_mask, -1)
+    return padding_mask
+
+
+def apply_mask(x: Tensor, padding_mask: Tensor | None) -> Tensor:
+    """Returns `x` with 0 at the padded positions, even where they held NaN."""
+    return (
+        x
+        if padding_mask is None
+        else ops.where(aligned(ops.cast(padding_mask, "bool"), x), x, ops.zeros_like(x))
+    )

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from keras_lbd.models.engine.runner import CachedPrefix
 
 DEFAULT_SAMPLES = 50
-ONE_PASS_DRAWS = 32  # the points that stand for each member's sampled outputs in one pass
+ONE_PASS_DRAWS = 32  # the fixed points that replace each member's samples in one pass
 
 
 @dataclass(frozen=True)
@@ -49,23 +49,27 @@ class Sampler:
         """Returns a sampler whose draws are fixed points around the mean output of one pass."""
         means, spreads = zip(*self.prefix.moments(), strict=True)
         each = zip(means, widenings, strict=True)
-        points = [_normal_points(ONE_PASS_DRAWS, x.shape[-1], member) * by for x, by in each]
+        points = [
+            _normal_points(ONE_PASS_DRAWS, x.shape[-1], member) * factor for x, factor in each
+        ]
 
-        def at(chosen: Sequence[Tensor]) -> Tensor:
-            outputs = tuple(map(_around, means, spreads, chosen))
+        def outputs_at(chosen: Sequence[Tensor]) -> Tensor:
+            outputs = tuple(map(_shift_and_scale, means, spreads, chosen))
             return outputs if len(outputs) > 1 else outputs[0]
 
         def draw(seed: Tensor, index: Tensor) -> Tensor:
             chosen = ops.reshape(index % ONE_PASS_DRAWS, (1,))
-            return tree.map_structure(lambda x: x[0], at([ops.take(z, chosen, 0) for z in points]))
+            return tree.map_structure(
+                lambda x: x[0], outputs_at([ops.take(z, chosen, 0) for z in points])
+            )
 
-        # An answer for every pixel is too large to hold at all points at once.
+        # A prediction for every pixel is too large to hold at all points at once.
         is_small = all(len(x.shape) == 2 for x in means)
-        return replace(self, draw=draw, drawn=at(points) if is_small else None)
+        return replace(self, draw=draw, drawn=outputs_at(points) if is_small else None)
 
 
 def _normal_points(count: int, width: int, seed: int) -> np.ndarray:
-    """Gives `(count, width)` points that stand for independent standard normals.
+    """Returns `(count, width)` fixed points that approximate independent standard normals.
 
     Each column has exactly mean 0 and variance 1. Columns are uncorrelated, if there are few.
     """
@@ -80,8 +84,8 @@ def _normal_points(count: int, width: int, seed: int) -> np.ndarray:
     return (points / points.std(axis=0)).astype("float32")
 
 
-def _around(mean: Tensor, spread: Tensor, points: Tensor) -> Tensor:
-    """Moves `(count, width)` standard points to each row's outputs; `(count, rows, ...)`."""
+def _shift_and_scale(mean: Tensor, spread: Tensor, points: Tensor) -> Tensor:
+    """Maps `(count, width)` standard points to each row's outputs; `(count, rows, ...)`."""
     count, width = points.shape
     if len(spread.shape) == len(mean.shape):
         return mean + spread * ops.reshape(points, (count, *[1] * (len(mean.shape) - 1), width))

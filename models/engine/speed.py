@@ -6,7 +6,7 @@ from typing import Any
 import keras
 from keras import layers, tree
 
-from keras_lbd.layers.graph import Graph, is_transparent, nested_layers
+from keras_lbd.layers.graph import Graph, is_graph_model, nested_layers
 from keras_lbd.models.backend import backend
 
 _MAX_STEPS_PER_EXECUTION = 32
@@ -15,8 +15,8 @@ MAX_FUSED_PARAMETERS = 200_000  # above this, launching XLA costs little beside 
 _BATCH_HOOKS = [
     f"on_{phase}batch_{moment}" for phase in ("", "train_", "test_") for moment in ("begin", "end")
 ]
-# These hook into batches, but do not mind how many pass between two calls.
-_INDIFFERENT_CALLBACKS = (keras.callbacks.ProgbarLogger, keras.callbacks.TerminateOnNaN)
+# These hook into batches, but still work if several steps run between two calls.
+_MULTI_STEP_CALLBACKS = (keras.callbacks.ProgbarLogger, keras.callbacks.TerminateOnNaN)
 _STOCK_LAYERS = (
     layers.InputLayer, layers.Dense, layers.Flatten, layers.Normalization,
     layers.BatchNormalization, layers.Activation, layers.ELU, layers.LeakyReLU, layers.PReLU,
@@ -27,12 +27,12 @@ _STOCK_LAYERS = (
 def steps_per_execution(
     model: keras.Model, callbacks: Any, step_limits: Sequence[int | None]
 ) -> int:
-    """How many steps may run between two returns to Python.
+    """Returns the number of steps that may run between two returns to Python.
 
     Keras overshoots a step limit that this does not divide, and calls batch hooks only once per
     execution. Under `tf.distribute` it fails on more than one.
     """
-    if backend.has_replicas(model) or any(map(_watches_batches, listed(callbacks))):
+    if backend.has_replicas(model) or any(map(_has_batch_hooks, callback_list(callbacks))):
         return 1
     limits = [limit for limit in step_limits if limit]
     candidates = range(_MAX_STEPS_PER_EXECUTION, 0, -1)
@@ -40,7 +40,7 @@ def steps_per_execution(
 
 
 def should_use_xla(model: keras.Model, graph: Graph) -> bool:
-    """Whether XLA can compile the model, and is likely to be faster."""
+    """Returns whether XLA can compile the model, and is likely to be faster."""
     if not backend.xla_is_optional:
         return True
     if backend.has_replicas(model):
@@ -58,11 +58,11 @@ def should_use_xla(model: keras.Model, graph: Graph) -> bool:
 
 
 def _is_stock(operation: keras.Operation) -> bool:
-    """Whether it is of a kind known to compile, so that the cost of a trial can be saved."""
+    """Returns whether the operation is known to compile, so that no trial is needed."""
     activation = getattr(operation, "activation", keras.activations.linear)
     is_ours = type(operation).__module__.startswith("keras_lbd.")
     return activation.__module__.startswith("keras.") and (
-        is_ours or type(operation) in _STOCK_LAYERS or is_transparent(operation)
+        is_ours or type(operation) in _STOCK_LAYERS or is_graph_model(operation)
     )
 
 
@@ -70,15 +70,15 @@ def _is_slow_under_cpu_xla(layer: keras.Layer) -> bool:
     return isinstance(layer, layers.RNN) or "Conv" in type(layer).__name__
 
 
-def listed(callbacks: Any) -> list[keras.callbacks.Callback]:
-    """Lists the callbacks, in whatever form `fit` was given them."""
+def callback_list(callbacks: Any) -> list[keras.callbacks.Callback]:
+    """Returns the callbacks as a flat list, in whatever form `fit` was given them."""
     if isinstance(callbacks, keras.callbacks.CallbackList):
         return callbacks.callbacks
     return tree.flatten(callbacks or [])
 
 
-def _watches_batches(callback: keras.callbacks.Callback) -> bool:
-    if isinstance(callback, _INDIFFERENT_CALLBACKS) or getattr(
+def _has_batch_hooks(callback: keras.callbacks.Callback) -> bool:
+    if isinstance(callback, _MULTI_STEP_CALLBACKS) or getattr(
         callback, "allows_multiple_steps", False
     ):
         return False

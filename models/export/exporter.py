@@ -26,29 +26,33 @@ from keras_lbd.models.likelihoods.base import Tensors
 from keras_lbd.models.predictor import Batch, Predictor
 
 # For so few rows of so narrow a network, a loop over the samples would take most of the time.
-_FEW_ROWS, _NARROW = 16, 1024
+_MAX_UNROLLED_ROWS, _MAX_UNROLLED_WIDTH = 16, 1024
+
+# A block's values per row, and its fewest samples. Larger blocks need more memory, and smaller ones
+# make a larger graph.
+_BLOCK_VALUES, _MIN_BLOCK = 2**14, 5
 
 
 def export_model(
     predictor: Predictor, path: Path, format: str, input_signature: Any, one_pass: bool
 ) -> None:
-    """Does the work of `Predictor.export`."""
+    """Writes the model to `path` as a SavedModel, an ONNX file or a LiteRT file."""
     format = format_of(path, format)
     if not predictor.model.built:
         raise ValueError("Train the model, or call it once, before exporting it.")
     if one_pass:
         predictor.check_one_pass()
     serving = Serving(
-        answer=partial(_answer, predictor),
-        fixed_answer=partial(_fixed_answer, predictor),
-        finish=partial(_outputs, predictor),
+        summarise=partial(_summarise, predictor),
+        summarise_default=partial(_summarise_default, predictor),
+        to_outputs=partial(_outputs, predictor),
         level=predictor.model.calibration.level,
         has_every_level=predictor.model.calibration.has_every_level,
         has_one_pass=not predictor.one_pass_obstacle(),
         prefers_one_pass=one_pass,
         values_per_sample=predictor.values_per_sample,
         specs=predictor.input_specs,
-        others=predictor.endpoints() | _explaining_endpoints(predictor),
+        extra_endpoints=predictor.endpoints() | _explaining_endpoints(predictor),
         background=predictor.model.background,
     )
     if format == SAVED_MODEL:
@@ -57,29 +61,29 @@ def export_model(
         write_portable(serving, input_signature, predictor.manifest(), path, format)
 
 
-def _answer(
+def _summarise(
     predictor: Predictor, x: Any, samples: Tensor, seed: Tensor, one_pass: Tensor
 ) -> Tensors:
-    """Holds every way to predict, so that encoding the rows and novelty are traced only once."""
+    """Summarises a batch by sampling or in one pass. One graph has both, to trace the rest once."""
     batch, scales = predictor.prepare(x), predictor.likelihood.scales(predictor.model.calibration)
 
     def in_a_loop() -> tuple[Tensors, Any]:
         return predictor.summarise(batch, samples, seed, scales), scales
 
     def sampled() -> tuple[Tensors, Any]:
-        if batch.samplers[0].prefix.widest > _NARROW:
+        if batch.samplers[0].prefix.max_width > _MAX_UNROLLED_WIDTH:
             return in_a_loop()
-        is_usual = ops.equal(samples, DEFAULT_SAMPLES) & ops.equal(seed, 0)
-        are_few = ops.shape(tree.flatten(x)[0])[0] <= _FEW_ROWS
+        is_default = ops.equal(samples, DEFAULT_SAMPLES) & ops.equal(seed, 0)
+        are_few = ops.shape(tree.flatten(x)[0])[0] <= _MAX_UNROLLED_ROWS
         return ops.cond(
-            is_usual & are_few, partial(_with_constant_masks, predictor, batch), in_a_loop
+            is_default & are_few, partial(_with_constant_masks, predictor, batch), in_a_loop
         )
 
-    if predictor.one_pass_obstacle():  # then it may have layers that mind how rows are batched, too
+    if predictor.one_pass_obstacle():  # its layers may also depend on how rows are batched
         summary = in_a_loop()
     else:
         summary = ops.cond(one_pass, partial(_in_one_pass, predictor, batch), sampled)
-    return predictor.served(batch, *summary) | _encoded(predictor, x, batch)
+    return predictor.export_summary(batch, *summary) | _encoded(predictor, x, batch)
 
 
 def _encoded(predictor: Predictor, x: Any, batch: Batch) -> Tensors:
@@ -92,7 +96,7 @@ def _encoded(predictor: Predictor, x: Any, batch: Batch) -> Tensors:
 
 
 def _explaining_endpoints(predictor: Predictor) -> Endpoints:
-    """Returns `without_dropout`, the members' mean answer for encoded rows, which reasons need."""
+    """Returns the `without_dropout` signature, which explanations call on encoded rows."""
     if (background := predictor.model.background) is None:
         return {}
 
@@ -108,7 +112,7 @@ def _explaining_endpoints(predictor: Predictor) -> Endpoints:
                 )
                 for index, (part, output) in enumerate(outputs)
             ]
-            # An output may have an answer at each position.
+            # An output may have a prediction at each position.
             flat = [ops.reshape(mean, (ops.shape(features)[0], -1)) for mean in means]
             members.append(ops.concatenate(flat, axis=1))
         return {"mean": sum(members) / len(members)}
@@ -117,9 +121,9 @@ def _explaining_endpoints(predictor: Predictor) -> Endpoints:
     return {"without_dropout": (without_dropout, spec)}
 
 
-def _fixed_answer(predictor: Predictor, x: Any, one_pass: bool) -> Tensors:
+def _summarise_default(predictor: Predictor, x: Any, one_pass: bool) -> Tensors:
     batch, summarise = predictor.prepare(x), _in_one_pass if one_pass else _with_constant_masks
-    return predictor.served(batch, *summarise(predictor, batch))
+    return predictor.export_summary(batch, *summarise(predictor, batch))
 
 
 def _in_one_pass(predictor: Predictor, batch: Batch) -> tuple[Tensors, Any]:
@@ -137,7 +141,7 @@ def _with_constant_masks(predictor: Predictor, batch: Batch) -> tuple[Tensors, A
 
 
 def _outputs(predictor: Predictor, summary: Tensors, level: Tensor, one_pass: bool) -> Tensors:
-    outputs = predictor.likelihood.served(
+    outputs = predictor.likelihood.export_outputs(
         summary, predictor.model.calibration.for_mode(one_pass), level
     )
     return {name: values for name, values in outputs.items() if not name.startswith("_")}
@@ -145,12 +149,9 @@ def _outputs(predictor: Predictor, summary: Tensors, level: Tensor, one_pass: bo
 
 # The default samples as a graph with no loop and nothing random, which any runtime can run.
 
-# For each row. Larger blocks need more memory, and smaller ones make a larger graph.
-_BLOCK_VALUES, _MIN_BLOCK = 2**14, 5
-
 
 class ConstantMasks(Pass):
-    """Runs the networks that seed 0 gives these indices, on as many copies of the batch."""
+    """A pass through the networks of seed 0 at `indices`, each on its own copy of the batch."""
 
     def __init__(self, indices: Sequence[int]) -> None:
         self._indices, self._masks_drawn = list(indices), 0
@@ -169,12 +170,12 @@ class ConstantMasks(Pass):
 
 def _stack_with_constant_masks(prefix: CachedPrefix, indices: range) -> Any:
     """Returns the raw outputs of those samples; `(samples, rows, ...)`."""
-    if math.isinf(prefix.widest):
+    if math.isinf(prefix.max_width):
         raise ValueError(
             "Masks can be constants only if the inputs have a fixed size. Give the network one, "
             "or use the SavedModel."
         )
-    size = max(_BLOCK_VALUES // int(prefix.widest), _MIN_BLOCK)
+    size = max(_BLOCK_VALUES // int(prefix.max_width), _MIN_BLOCK)
     blocks = []
     for start in range(0, len(indices), size):
         block = indices[start : start + size]
@@ -190,7 +191,7 @@ def _stack_with_constant_masks(prefix: CachedPrefix, indices: range) -> Any:
     autograph=False,
 )
 def _noise(indices: Tensor, number: Tensor, shape: Tensor) -> Tensor:
-    """One graph draws for all the networks, since a call for each would slow an export."""
+    """Returns one mask's noise for all the networks, since a call for each would slow an export."""
     return tf.map_fn(
         lambda index: Sampling(0, index).noise_of(number, shape),
         indices,

@@ -1,4 +1,4 @@
-"""The formats of an export, and how one is put in place only once it is complete."""
+"""The export formats, and atomic writing that never overwrites a user's files."""
 
 import hashlib
 import keyword
@@ -22,21 +22,30 @@ _NAMES = {
     SAVED_MODEL: SAVED_MODEL, "saved_model": SAVED_MODEL, "savedmodel": SAVED_MODEL,
     ONNX: ONNX, LITERT: LITERT, "tflite": LITERT,
 }  # fmt: skip
-_ENDINGS = {".onnx": ONNX, ".tflite": LITERT, ".litert": LITERT}
-_OTHER_ENDINGS = (".xml", ".keras", ".h5")
+_FORMAT_BY_SUFFIX = {".onnx": ONNX, ".tflite": LITERT, ".litert": LITERT}
+_REFUSED_SUFFIXES = (".xml", ".keras", ".h5")
 _PACKAGES = {ONNX: ("tf2onnx", "onnxruntime"), LITERT: ("ai_edge_litert",)}
+
+MANIFEST = Path("assets.extra/keras_lbd.json")
+DRAFT = "new"  # the name of an export while it is in its scratch folder
+
+_CHECKSUMS = MANIFEST.with_name("checksums.txt")
+_KERAS_FILE = MANIFEST.with_name("model.keras")
+_GRAPH = Path("saved_model.pb")
+_SCRATCH_PREFIX, _LOCK = ".export-", "lock"
+_SCRATCH_CONTENTS = (DRAFT, _LOCK, _GRAPH.name, _KERAS_FILE.name)
 
 
 def format_of(path: Path, asked: str) -> str:
-    """Settles the format, from the file's ending unless another than the default is asked for."""
+    """Returns the format that was asked for, or by default the one that the suffix implies."""
     if (format := _NAMES.get(str(asked).strip().lower())) is None:
         raise ValueError(
             f"The format must be {SAVED_MODEL}, {ONNX} or {LITERT}. Received: {asked!r}"
         )
-    ending = path.suffix.lower()
+    suffix = path.suffix.lower()
     if format == SAVED_MODEL:
-        format = _ENDINGS.get(ending, format)
-    if ending in _OTHER_ENDINGS or _ENDINGS.get(ending, format) != format:
+        format = _FORMAT_BY_SUFFIX.get(suffix, format)
+    if suffix in _REFUSED_SUFFIXES or _FORMAT_BY_SUFFIX.get(suffix, format) != format:
         raise ValueError(
             f"{path.name!r} is no name for the format {format}. Name a folder for a SavedModel, "
             "a .onnx file for ONNX, or a .tflite file for LiteRT."
@@ -47,16 +56,6 @@ def format_of(path: Path, asked: str) -> str:
             f"`pip install 'keras-lbd[{format}]'`."
         )
     return format
-
-
-MANIFEST = Path("assets.extra/keras_lbd.json")
-DRAFT = "new"  # the name of an export while it is in its scratch folder
-
-_CHECKSUMS = MANIFEST.with_name("checksums.txt")
-_KERAS_FILE = MANIFEST.with_name("model.keras")
-_GRAPH = Path("saved_model.pb")
-_SCRATCH_PREFIX, _LOCK = ".export-", "lock"
-_SCRATCH_CONTENTS = (DRAFT, _LOCK, _GRAPH.name, _KERAS_FILE.name)
 
 
 @contextmanager
@@ -156,7 +155,7 @@ def _checksums(folder: Path, files: list[Path]) -> set[str]:
 
 
 def _is_scratch(path: Path) -> bool:
-    """A folder of the user's may have a similar name, so its contents must be ours too."""
+    """Returns whether the path is an export's scratch folder, by its name and its contents."""
     if not (path.name.startswith(_SCRATCH_PREFIX) and path.is_dir()) or path.is_symlink():
         return False
     return all(

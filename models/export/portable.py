@@ -15,18 +15,22 @@ from keras_lbd.models.export.saved_model import Serving
 
 MANIFEST_KEY = "keras_lbd.json"  # in the file's metadata
 
+_UNSUPPORTED_LIKELIHOODS = ("multinomial",)
+_TRIAL_ROWS, _TOLERANCE = 3, 1e-3
+_USE_SAVED_MODEL = "Use the SavedModel."
+
 Arrays = dict[str, np.ndarray]
 
 
 class Runtime:
-    """One format. Its packages are extras, so each method imports what it needs."""
+    """Converts to one format, and runs it. Its packages are extras, so methods import them."""
 
     def convert(self, function: Any, manifest: str) -> bytes:
-        """Gives the file's content. Inputs and outputs keep the function's names."""
+        """Returns the file's content. Inputs and outputs keep the function's names."""
         raise NotImplementedError
 
     def run(self, content: bytes, inputs: Arrays) -> Arrays:
-        """Gives the outputs."""
+        """Runs the converted model on the inputs, and returns its outputs."""
         raise NotImplementedError
 
     def reason(self, error: Exception) -> str:
@@ -57,7 +61,7 @@ class Onnx(Runtime):
         return model.SerializeToString()
 
     def _keep_constants_inside(self, graph: Any, function: Any) -> None:
-        """The converter leaves large ones, such as a `Normalization` layer's, as inputs."""
+        """Embeds the large constants, such as `Normalization`'s, that tf2onnx leaves as inputs."""
         from onnx.numpy_helper import from_array
 
         captured = {x.name: value for value, x in function.get_concrete_function().graph.captures}
@@ -111,15 +115,10 @@ class LiteRt(Runtime):
 RUNTIMES = {ONNX: Onnx(), LITERT: LiteRt()}
 
 
-_KINDS_WITHOUT = ("multinomial",)
-_TRIAL_ROWS, _TOLERANCE = 3, 1e-3
-_INSTEAD = "Use the SavedModel."
-
-
 def write_portable(
     serving: Serving, input_signature: Any, manifest: dict[str, Any], file: Path, format: str
 ) -> None:
-    """Exports to a new file, or over an earlier export, once its runtime has agreed with ours."""
+    """Exports to a new file or over an earlier export, after checking the runtime's outputs."""
     inputs = serving.inputs(input_signature)
     _check_portable(serving, inputs, manifest, format)
     if file.exists() and not (file.is_file() and _is_empty_or_ours(file.read_bytes())):
@@ -127,21 +126,22 @@ def write_portable(
 
     @tf.function(input_signature=inputs, autograph=False)
     def serve(*x: tf.Tensor) -> dict[str, tf.Tensor]:
-        summary = serving.fixed_answer(serving.packed(x), serving.prefers_one_pass)
-        outputs = serving.finish(summary, serving.level, serving.prefers_one_pass)
+        summary = serving.summarise_default(serving.pack_inputs(x), serving.prefers_one_pass)
+        outputs = serving.to_outputs(summary, serving.level, serving.prefers_one_pass)
         return {name: x for name, x in sorted(outputs.items()) if x.dtype != tf.string}
 
     with plain_arithmetic():
         serve.get_concrete_function()
     runtime, rows = RUNTIMES[format], _trial_rows(inputs)
     try:
-        content = runtime.convert(serve, json.dumps(manifest | serving.described(inputs)))
-        answers = runtime.run(content, rows)
+        content = runtime.convert(serve, json.dumps(manifest | serving.manifest_entries(inputs)))
+        converted_outputs = runtime.run(content, rows)
     except Exception as error:  # each converter and runtime has errors of its own
         raise ValueError(
-            f"{TITLES[format]} cannot run this network ({runtime.reason(error)}). {_INSTEAD}"
+            f"{TITLES[format]} cannot run this network ({runtime.reason(error)}). "
+            f"{_USE_SAVED_MODEL}"
         ) from error
-    _check_agreement(answers, serve(*rows.values()), format)
+    _check_agreement(converted_outputs, serve(*rows.values()), format)
     with scratch_folder(file.resolve().parent) as scratch:
         draft = scratch / DRAFT
         draft.write_bytes(content)
@@ -152,12 +152,14 @@ def _check_portable(
     serving: Serving, inputs: list[tf.TensorSpec], manifest: dict[str, Any], format: str
 ) -> None:
     title = TITLES[format]
-    if manifest["likelihood"] in _KINDS_WITHOUT or "decode" in serving.others:
-        raise ValueError(f"Only classifiers and regressors are exported to {title}. {_INSTEAD}")
+    if manifest["likelihood"] in _UNSUPPORTED_LIKELIHOODS or "decode" in serving.extra_endpoints:
+        raise ValueError(
+            f"Only classifiers and regressors are exported to {title}. {_USE_SAVED_MODEL}"
+        )
     if texts := [spec.name for spec in inputs if spec.dtype == tf.string]:
         raise ValueError(
             f"{title} cannot read text by the rules that this model was trained with, as it would "
-            f"have to for {texts[0]!r}. {_INSTEAD}"
+            f"have to for {texts[0]!r}. {_USE_SAVED_MODEL}"
         )
     if format != ONNX and any(spec.dtype == tf.float64 for spec in inputs):
         raise ValueError(
@@ -178,12 +180,14 @@ def _trial_rows(inputs: list[tf.TensorSpec]) -> dict[str, np.ndarray]:
     return rows
 
 
-def _check_agreement(theirs: dict[str, np.ndarray], ours: dict[str, Any], format: str) -> None:
-    """A converter may change what a graph computes, and raise nothing."""
-    for name in (name for name, x in ours.items() if x.dtype.is_floating):
-        expected = ours[name].numpy()
+def _check_agreement(actual: dict[str, np.ndarray], reference: dict[str, Any], format: str) -> None:
+    """Raises a ValueError if the converter has silently changed what the graph computes."""
+    for name in (name for name, x in reference.items() if x.dtype.is_floating):
+        expected = reference[name].numpy()
         scale = max(np.abs(expected[np.isfinite(expected)]).max(initial=0), 1)
-        if theirs[name].shape != expected.shape or not np.allclose(
-            theirs[name], expected, rtol=0, atol=_TOLERANCE * scale, equal_nan=True
+        if actual[name].shape != expected.shape or not np.allclose(
+            actual[name], expected, rtol=0, atol=_TOLERANCE * scale, equal_nan=True
         ):
-            raise ValueError(f"{TITLES[format]} gets this network's {name} wrong. {_INSTEAD}")
+            raise ValueError(
+                f"{TITLES[format]} gets this network's {name} wrong. {_USE_SAVED_MODEL}"
+            )

@@ -23,73 +23,47 @@ _MIN_ROWS = 32  # with fewer, drawing the masks would take most of the time
 Outputs = dict[str, tf.Tensor]
 
 
-def rows_at_once(values_per_row: Any) -> tf.Tensor:
-    """Says how many rows to summarise together, if each keeps that many numbers."""
-    return tf.cast(tf.maximum(_MAX_VALUES // tf.maximum(values_per_row, 1), _MIN_ROWS), "int32")
-
-
-def in_chunks(
-    function: Callable[[list[tf.Tensor]], Outputs], inputs: list[tf.Tensor], size: tf.Tensor
-) -> Outputs:
-    """Calls the function on `size` rows at a time, inside a graph, and joins what it gives."""
-    any_rows = [tf.TensorSpec((None, *x.shape[1:]), x.dtype) for x in inputs]
-    traced = tf.function(function, autograph=False).get_concrete_function(any_rows)
-    count = tf.maximum(-(-tf.shape(inputs[0])[0] // size), 1)
-    shapes = {name: (None, *x.shape[1:]) for name, x in traced.structured_outputs.items()}
-    parts = {
-        name: tf.TensorArray(x.dtype, count, infer_shape=False, element_shape=shapes[name])
-        for name, x in traced.structured_outputs.items()
-    }
-
-    def add(index: tf.Tensor, parts: dict[str, tf.TensorArray]) -> Any:
-        outputs = traced([x[index * size : (index + 1) * size] for x in inputs])
-        return index + 1, {name: parts[name].write(index, x) for name, x in outputs.items()}
-
-    _, parts = tf.while_loop(lambda index, _: index < count, add, (0, parts), parallel_iterations=1)
-    return {name: tf.ensure_shape(each.concat(), shapes[name]) for name, each in parts.items()}
-
-
 @dataclass(frozen=True)
 class Serving:
-    """What a model offers to an export.
+    """The functions and settings that a model provides to an export.
 
     Attributes:
-        answer: From raw inputs, a sample count, a seed and whether to take one pass, gives a
-            summary.
-        fixed_answer: Gives the default summary from raw inputs and the last of those alone.
-        finish: From a summary, a level and whether it is of one pass, gives the outputs.
+        summarise: Returns the summary for `(x, samples, seed, one_pass)`.
+        summarise_default: Returns the default summary for `(x, one_pass)`, with constant masks.
+        to_outputs: Returns the export's outputs for `(summary, level, one_pass)`.
         has_every_level: Whether the level may be an input.
-        prefers_one_pass: Whether the default answer is that of one pass.
-        values_per_sample: How many numbers a summary holds for each row and sample.
-        specs: Of the raw inputs.
-        background: Encoded rows to explain answers against, if the model has any.
+        prefers_one_pass: Whether the default signature predicts in one pass.
+        values_per_sample: The number of values that a summary holds for each row and sample.
+        specs: The specs of the raw inputs.
+        extra_endpoints: Further signatures, by name.
+        background: Encoded background rows for explanations, if the model has any.
     """
 
-    answer: Callable[..., Any]
-    fixed_answer: Callable[..., Any]
-    finish: Callable[..., Any]
+    summarise: Callable[..., Any]
+    summarise_default: Callable[..., Any]
+    to_outputs: Callable[..., Any]
     level: float
     has_every_level: bool
     has_one_pass: bool
     prefers_one_pass: bool
     values_per_sample: int
     specs: Any
-    others: Endpoints
+    extra_endpoints: Endpoints
     background: Any = None
 
     def inputs(self, signature: Any) -> list[tf.TensorSpec]:
-        """Gives an export's own inputs, flat and named, or as a user's `input_signature` asks."""
+        """Returns an export's own inputs, flat and named, or as a user's `input_signature` asks."""
         each = zip(tree.flatten(self.specs), input_names(self.specs).values(), strict=True)
         inputs = [tf.TensorSpec(spec.shape, spec.dtype, name) for spec, name in each]
-        return inputs if signature is None else _as_asked(inputs, signature)
+        return inputs if signature is None else _apply_signature(inputs, signature)
 
-    def packed(self, tensors: Sequence[tf.Tensor]) -> Any:
-        """Gives those inputs' values in the structure and types that the model takes."""
+    def pack_inputs(self, tensors: Sequence[tf.Tensor]) -> Any:
+        """Returns the flat inputs in the structure and dtypes that the model takes."""
         each = zip(tensors, tree.flatten(self.specs), strict=True)
         return tree.pack_sequence_as(self.specs, [tf.cast(x, spec.dtype) for x, spec in each])
 
-    def described(self, inputs: Sequence[tf.TensorSpec]) -> dict[str, Any]:
-        """Gives a manifest the input of each column."""
+    def manifest_entries(self, inputs: Sequence[tf.TensorSpec]) -> dict[str, Any]:
+        """Returns the manifest's entry that maps each column to its input."""
         if not isinstance(self.specs, dict):
             return {}
         names = tree.pack_sequence_as(self.specs, [spec.name for spec in inputs])
@@ -105,26 +79,30 @@ def write_saved_model(
 ) -> None:
     """Exports to a new or empty folder, or over an earlier export."""
     inputs = serving.inputs(input_signature)
-    manifest = manifest | serving.described(inputs)
+    manifest = manifest | serving.manifest_entries(inputs)
     sampling = [tf.TensorSpec((), "int32", "samples"), tf.TensorSpec((), "int64", "seed")]
     any_rows = [tf.TensorSpec((None, *x.shape[1:]), x.dtype) for x in inputs]
 
-    def summary(x: list[tf.Tensor], samples: tf.Tensor, *how: tf.Tensor) -> Any:
+    def summary(x: list[tf.Tensor], samples: tf.Tensor, *options: tf.Tensor) -> Any:
         tf.debugging.assert_positive(samples, "`samples` must be at least 1")
-        return serving.answer(serving.packed(x), samples, *how)
+        return serving.summarise(serving.pack_inputs(x), samples, *options)
 
     # As a concrete function it is traced once, and not again while the archive is written.
-    answer = tf.function(summary, autograph=False).get_concrete_function(
+    summarise = tf.function(summary, autograph=False).get_concrete_function(
         any_rows, *sampling, tf.TensorSpec((), "bool")
     )
 
     def sampled(x: list[tf.Tensor], samples: tf.Tensor, seed: tf.Tensor, level: Any) -> Any:
-        def of(rows: list[tf.Tensor]) -> Any:
-            return serving.finish(answer(rows, samples, seed, tf.constant(False)), level, False)
+        def predict_chunk(rows: list[tf.Tensor]) -> Any:
+            return serving.to_outputs(
+                summarise(rows, samples, seed, tf.constant(False)), level, False
+            )
 
         if not serving.values_per_sample:
-            return of(x)
-        return in_chunks(of, x, rows_at_once(tf.cast(samples, "int64") * serving.values_per_sample))
+            return predict_chunk(x)
+        return in_chunks(
+            predict_chunk, x, rows_at_once(tf.cast(samples, "int64") * serving.values_per_sample)
+        )
 
     @tf.function(input_signature=inputs + sampling, autograph=False)
     def sample(*tensors: tf.Tensor) -> Any:
@@ -143,10 +121,12 @@ def write_saved_model(
 
     def one_pass(*x: tf.Tensor) -> Any:
         unused = tf.constant(1), tf.constant(0, "int64")
-        return serving.finish(answer(list(x), *unused, tf.constant(True)), serving.level, True)
+        return serving.to_outputs(
+            summarise(list(x), *unused, tf.constant(True)), serving.level, True
+        )
 
     def encode(*x: tf.Tensor) -> Any:
-        read = answer(list(x), tf.constant(1), tf.constant(0, "int64"), tf.constant(False))
+        read = summarise(list(x), tf.constant(1), tf.constant(0, "int64"), tf.constant(False))
         background = tf.constant(serving.background)
         return {"features": read["_features"], "values": read["_values"], "background": background}
 
@@ -166,7 +146,7 @@ def write_saved_model(
             archive.add_endpoint("at_level", at_level, [*inputs, *sampling, level])
         if serving.background is not None:
             archive.add_endpoint("encode", encode, inputs)
-        for name, (function, spec) in serving.others.items():
+        for name, (function, spec) in serving.extra_endpoints.items():
             archive.add_endpoint(name, function, [spec])
         try:
             archive.write_out(str(draft), verbose=False)
@@ -178,39 +158,65 @@ def write_saved_model(
         (draft / MANIFEST).write_text(json.dumps(manifest, indent=2), encoding="utf-8")
 
 
+def rows_at_once(values_per_row: Any) -> tf.Tensor:
+    """Returns how many rows to summarise together, if each needs that many values."""
+    return tf.cast(tf.maximum(_MAX_VALUES // tf.maximum(values_per_row, 1), _MIN_ROWS), "int32")
+
+
+def in_chunks(
+    function: Callable[[list[tf.Tensor]], Outputs], inputs: list[tf.Tensor], size: tf.Tensor
+) -> Outputs:
+    """Calls the function on `size` rows at a time, inside a graph, and joins its outputs."""
+    any_rows = [tf.TensorSpec((None, *x.shape[1:]), x.dtype) for x in inputs]
+    traced = tf.function(function, autograph=False).get_concrete_function(any_rows)
+    count = tf.maximum(-(-tf.shape(inputs[0])[0] // size), 1)
+    shapes = {name: (None, *x.shape[1:]) for name, x in traced.structured_outputs.items()}
+    parts = {
+        name: tf.TensorArray(x.dtype, count, infer_shape=False, element_shape=shapes[name])
+        for name, x in traced.structured_outputs.items()
+    }
+
+    def add(index: tf.Tensor, parts: dict[str, tf.TensorArray]) -> Any:
+        outputs = traced([x[index * size : (index + 1) * size] for x in inputs])
+        return index + 1, {name: parts[name].write(index, x) for name, x in outputs.items()}
+
+    _, parts = tf.while_loop(lambda index, _: index < count, add, (0, parts), parallel_iterations=1)
+    return {name: tf.ensure_shape(each.concat(), shapes[name]) for name, each in parts.items()}
+
+
 def input_names(specs: Any) -> dict[str, str]:
-    """Gives the signature's name for each of the model's inputs, in their flat order."""
+    """Returns the signature's name for each of the model's inputs, in their flat order."""
     if isinstance(specs, dict):
         names = signature_names(specs)
         return {column: names[column] for (column, *_), _ in tree.flatten_with_path(specs)}
     flat = tree.flatten(specs)
-    return signature_names(spec.name for spec in flat) if flat[1:] else {"inputs": "inputs"}
+    return signature_names(spec.name for spec in flat) if len(flat) > 1 else {"inputs": "inputs"}
 
 
-def _as_asked(inputs: list[tf.TensorSpec], signature: Any) -> list[tf.TensorSpec]:
+def _apply_signature(inputs: list[tf.TensorSpec], signature: Any) -> list[tf.TensorSpec]:
     """Takes the names, shapes and types of a user's `input_signature`, if the model can."""
     asked = tree.flatten(signature)
     if len(asked) != len(inputs) or not all(
-        ours.shape.is_compatible_with(theirs.shape)
-        for ours, theirs in zip(inputs, asked, strict=True)
+        spec.shape.is_compatible_with(wanted.shape)
+        for spec, wanted in zip(inputs, asked, strict=True)
     ):
         raise ValueError(f"`input_signature` must fit the inputs, {inputs}. Received: {signature}")
     return [
         tf.TensorSpec(
-            ours.shape.merge_with(theirs.shape),
-            theirs.dtype or ours.dtype,
-            theirs.name or ours.name,
+            spec.shape.merge_with(wanted.shape),
+            wanted.dtype or spec.dtype,
+            wanted.name or spec.name,
         )
-        for ours, theirs in zip(inputs, asked, strict=True)
+        for spec, wanted in zip(inputs, asked, strict=True)
     ]
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
-    """Reads what an export says of itself."""
+    """Returns the description of the model that is stored in an export."""
     return json.loads((folder / MANIFEST).read_bytes())
 
 
 def _as_os_error(error: tf.errors.OpError) -> Exception:
-    """TensorFlow gives a failed write's cause only as text."""
+    """Returns the OSError behind a failed write, which TensorFlow reports only as text."""
     causes = (code for code in errno.errorcode if f"; {os.strerror(code)}" in error.message)
     return OSError(code, os.strerror(code)) if (code := next(causes, None)) else error

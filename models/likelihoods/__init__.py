@@ -1,4 +1,4 @@
-"""What a network's outputs say about the target. Each family summarises its own samples."""
+"""Likelihoods, which turn a network's outputs into a distribution of the target."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""What all likelihoods share. They are always computed in float32."""
+"""The base class of all likelihoods, which always compute in float32."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,16 +16,14 @@ from keras_lbd.models.predictions import Prediction
 
 Tensors = dict[str, Tensor]
 
-_MAX_DOUBT = 0.999  # so that float32 still tells which class was likeliest
+_MAX_INFLATION = 0.999  # so that float32 still shows which class was likeliest
 
 
 class BaseLikelihood(keras.layers.Layer):
     """The distribution of the target, given a network's raw outputs."""
 
     kind: str  # the name that users give
-    final_activation: str | None = (
-        None  # the final activation that `mean` applies, so the network need not
-    )
+    final_activation: str | None = None  # which `mean` applies, so the network need not
     ignore_label: int | None = None
     keeps_samples = False  # whether `summarise` holds all samples of a batch at once
 
@@ -36,13 +34,13 @@ class BaseLikelihood(keras.layers.Layer):
         self.rank, self.width = len(output_shape), output_shape[-1] or 1
 
     def attach(self, output_shape: Shape) -> None:
-        """Readies it for a network's output. One that was loaded from a file is built already."""
+        """Prepares it for a network's output shape, and builds it unless it is built already."""
         self.rank, self.width = len(output_shape), output_shape[-1] or 1
         if not self.built:
             self.build(output_shape)
 
     def parts(self) -> Sequence["BaseLikelihood"]:
-        """Gives the likelihood of each of the network's outputs."""
+        """Returns the likelihood of each of the network's outputs."""
         return (self,)
 
     @property
@@ -51,42 +49,42 @@ class BaseLikelihood(keras.layers.Layer):
         return False
 
     def predicted_width(self) -> int:
-        """Gives the length of the last axis of `mean`."""
+        """Returns the length of the last axis of `mean`."""
         return self.width
 
     def split(self, structure: Any) -> list[Any]:
-        """Lists what belongs to each output, of the targets or predictions as users have them."""
+        """Splits targets or predictions, in the user's structure, into a list by output."""
         return [structure]
 
     def pack(self, parts: Sequence[Any]) -> Any:
         """Undoes `split`."""
         return parts[0]
 
-    def described(self) -> dict[str, Any]:
-        """Gives what an export's manifest says of the outputs."""
+    def manifest_entries(self) -> dict[str, Any]:
+        """Returns the entries that describe the outputs in an export's manifest."""
         return {}
 
     def scales(self, calibration: Calibration) -> Any:
-        """Gives the scales that `summarise` and `inflate_uncertainty` take."""
+        """Returns the scales that `summarise` and `inflate_uncertainty` take."""
         return calibration.scales()
 
     def mean(self, outputs: Tensor) -> Tensor:
-        """Probabilities, or the predicted value."""
+        """Returns the probabilities, or the predicted value."""
         raise NotImplementedError
 
     def nll(self, y: Tensor, outputs: Tensor) -> Tensor:
-        """`-log p(y | outputs)` in nats, with the shape of `outputs` less its last axis."""
+        """Returns `-log p(y | outputs)` in nats, in the shape of `outputs` less its last axis."""
         raise NotImplementedError
 
-    def softened_nll(self, y: Tensor, outputs: Tensor, softness: Tensor) -> Tensor:
-        """Gives `nll` for sampled `(samples, rows, ...)` outputs, made less sure by a factor."""
-        return ops.stack([self.nll(y, each / softness) for each in ops.unstack(outputs)])
+    def softened_nll(self, y: Tensor, outputs: Tensor, temperature: Tensor) -> Tensor:
+        """Returns `nll` for sampled `(samples, rows, ...)` outputs, at a temperature."""
+        return ops.stack([self.nll(y, each / temperature) for each in ops.unstack(outputs)])
 
     def check_targets(self, y: np.ndarray) -> None:
         """Raises a ValueError for finite targets that this likelihood cannot have produced."""
 
     def held_out(self, y: np.ndarray, outputs: np.ndarray) -> HeldOut:
-        """Makes a row to calibrate on of each target, from `(rows, samples, ...)` raw outputs."""
+        """Returns one calibration row for each target, from `(rows, samples, ...)` outputs."""
         raise NotImplementedError
 
     def summarise(
@@ -96,13 +94,16 @@ class BaseLikelihood(keras.layers.Layer):
         raise NotImplementedError
 
     def inflate_uncertainty(self, summary: Tensors, excess: Tensor, scales: Any) -> Tensors:
-        """Makes the summary less sure, the more a row's distance exceeds the threshold."""
+        """Raises each row's uncertainty by the `excess` of its novelty over the threshold."""
         return summary
 
     def drift_outputs(
         self, points: np.ndarray, class_names: Sequence[str]
     ) -> dict[str, np.ndarray]:
-        """Names what drift tests watch of `(rows, width)` point predictions. Text is a category."""
+        """Returns the named columns that drift tests compare, from `(rows, width)` predictions.
+
+        A column of text is treated as categorical.
+        """
         if points.shape[1] == 1:
             return {"prediction": points[:, 0]}
         return {f"prediction_{index}": values for index, values in enumerate(points.T)}
@@ -111,18 +112,18 @@ class BaseLikelihood(keras.layers.Layer):
         """Turns the summary of all rows into what `predict_distribution` returns."""
         raise NotImplementedError
 
-    def served(self, summary: Tensors, calibration: Calibration, level: Tensor) -> Tensors:
+    def export_outputs(self, summary: Tensors, calibration: Calibration, level: Tensor) -> Tensors:
         """Turns a summary into the outputs of an export."""
         return summary
 
 
 def inflation_weight(excess: Tensor) -> Tensor:
-    """Rises from 0 to nearly 1, slowly at first, since many rows just past a threshold are fine."""
-    return _MAX_DOUBT * ops.square(excess) / (1 + ops.square(excess))
+    """Returns a weight from 0 to nearly 1, which rises slowly at first to spare borderline rows."""
+    return _MAX_INFLATION * ops.square(excess) / (1 + ops.square(excess))
 
 
 def shaped_like(y: Tensor, outputs: Tensor) -> Tensor:
-    """Targets in float32 with the outputs' shape; broadcasting here would be a silent mistake."""
+    """Returns the targets in float32 and the outputs' shape. It refuses to broadcast them."""
     y = ops.cast(y, "float32")
     if len(y.shape) < len(outputs.shape):
         y = ops.expand_dims(y, -1)

@@ -60,7 +60,7 @@ class Pixels(Bernoulli):
         return super().nll(ops.clip(y / self.max_value, 0, 1), outputs)
 
     def binarised(self, x: Tensor, noise: Tensor) -> Tensor:
-        """Each pixel fully on or off, by uniform `noise`."""
+        """Returns each pixel fully on or off, at random by the uniform `noise`."""
         return ops.cast(noise * self.max_value < x, "float32") * self.max_value
 
     def check_targets(self, y: np.ndarray) -> None:

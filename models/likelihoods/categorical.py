@@ -24,7 +24,7 @@ class ClassLikelihood(BaseLikelihood):
     has_labels = False  # whether each output is a yes-or-no label of its own
 
     def entropy(self, probabilities: Tensor) -> Tensor:
-        """In nats; removes the last axis."""
+        """Returns the entropy over the last axis, in nats."""
         return -ops.sum(probabilities * ops.log(ops.maximum(probabilities, 1e-30)), axis=-1)
 
     def summarise(
@@ -52,7 +52,7 @@ class ClassLikelihood(BaseLikelihood):
         return {"mean": mean, "entropy": entropy, "mutual_information": information}
 
     def inflate_uncertainty(self, summary: Tensors, excess: Tensor, scales: Scales) -> Tensors:
-        """Mixes in networks that are each sure of a random class, which keeps the likeliest."""
+        """Mixes in the uniform distribution as epistemic uncertainty. The likeliest class stays."""
         mean, entropy = summary["mean"], summary["entropy"]
         weight = ops.reshape(inflation_weight(excess), (-1, *[1] * (len(entropy.shape) - 1)))
         mean += weight[..., None] * (self.mean(ops.zeros((self.width,))) - mean)
@@ -66,7 +66,7 @@ class ClassLikelihood(BaseLikelihood):
             **as_fields(summary), calibration=calibration, has_labels=self.has_labels
         )
 
-    def served(self, summary: Tensors, calibration: Calibration, level: Tensor) -> Tensors:
+    def export_outputs(self, summary: Tensors, calibration: Calibration, level: Tensor) -> Tensors:
         mean = both_answers(summary["mean"]) if self.has_labels else summary["mean"]
         outputs = dict(summary)
         if calibration.set_thresholds:
@@ -93,7 +93,7 @@ class Categorical(ClassLikelihood):
 
     @property
     def final_activation(self) -> str:  # type: ignore[override]
-        """One output is a sigmoid unit."""
+        """A sigmoid for a single output, and otherwise a softmax."""
         return "sigmoid" if self.width == 1 else "softmax"
 
     @property
@@ -117,7 +117,7 @@ class Categorical(ClassLikelihood):
         return -ops.sum(ops.cast(y, "float32") * ops.log_softmax(logits), axis=-1) * labelled
 
     def labelled(self, y: Tensor, outputs: Tensor) -> tuple[Tensor, Tensor]:
-        """Targets with class 0 in place of `ignore_label`, and 1 wherever there was a label."""
+        """Returns the targets with 0 in place of `ignore_label`, and a mask of the labelled."""
         if len(y.shape) == len(outputs.shape) and y.shape[-1] == 1:
             y = ops.squeeze(y, -1)
         if self.ignore_label is None or len(y.shape) == len(outputs.shape):
@@ -150,13 +150,13 @@ class Categorical(ClassLikelihood):
         return {"prediction": likeliest, "raw confidence": points.max(axis=1)}
 
     def class_indices(self, y: np.ndarray, rank: int) -> np.ndarray:
-        """Gives the targets of a prediction of that rank as indices, however they were given."""
+        """Returns the targets as class indices. `rank` is that of the prediction."""
         if y.ndim == rank:
             y = y[..., 0] if y.shape[-1] == 1 else y.argmax(axis=-1)
         return y.astype(int)
 
     def logits(self, outputs: Tensor) -> Tensor:
-        """One for each class."""
+        """Returns one logit for each class, even for a single sigmoid unit."""
         if self.width > 1:
             return outputs
         return ops.concatenate([ops.zeros_like(outputs), outputs], axis=-1)

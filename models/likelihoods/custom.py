@@ -21,6 +21,9 @@ class Likelihood(NumberLikelihood):
     axis. Training uses `log_prob`. Prediction and calibration use `mean` and `std`, so intervals
     are symmetric. It is a Keras layer, so it may add weights in `build(output_shape)`.
 
+    `outputs` has the shape `(rows, ..., targets * outputs_per_target)`. `y` and the three results
+    have the shape `(rows, ..., targets)`.
+
     Attributes:
         outputs_per_target: How many outputs the zoo's networks give it for each target.
 
@@ -44,7 +47,7 @@ class Likelihood(NumberLikelihood):
         ...         return -ops.abs(y - self.mean(outputs)) / scale - ops.log(2 * scale)
         >>> x = np.random.default_rng(0).normal(size=(100, 3))
         >>> model = mlp_regressor(3, likelihood=Laplace(), hidden=(8,))
-        >>> model.compile(optimizer="adam")
+        >>> model.compile(optimizer="adam", jit_compile=False)  # XLA pays off in longer fits
         >>> history = model.fit(x, x.sum(axis=1), verbose=0)
         >>> model.predict_distribution(x[:5]).std.shape
         (5,)
@@ -75,7 +78,7 @@ class Likelihood(NumberLikelihood):
         raise NotImplementedError(f"{self.kind} must define `std(self, outputs)`.")
 
     def attach(self, output_shape: Shape) -> None:
-        """Tries the three methods, since a lost axis would broadcast into a wrong loss."""
+        """Checks the three methods' shapes, since a lost axis would broadcast to a wrong loss."""
         super().attach(output_shape)
         self.built = True
         outputs = ops.ones((3, *(size or 1 for size in output_shape[1:])))
@@ -129,4 +132,5 @@ class Standardised(NumberLikelihood):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         inner = keras.saving.deserialize_keras_object(config["inner"])
-        return cls(**config | {"inner": inner, "target": TargetScale(**config["target"])})
+        config = config | {"inner": inner, "target": TargetScale(**config["target"])}
+        return cls(**config)

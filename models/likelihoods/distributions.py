@@ -1,4 +1,4 @@
-"""The shapes that a regressor's noise can have.
+"""The families of a regressor's aleatoric noise: normal, Student's t and negative binomial.
 
 Each sampled network gives a location and a scale for each target, and the family says what those
 mean. Methods that take a `Tensor` run inside exports too. Those that take arrays score rows.
@@ -16,7 +16,7 @@ from keras_lbd.models.backend import backend
 from keras_lbd.models.backend.arithmetic import erf
 
 _BISECTIONS = 22  # as many as float32 can use
-_LARGEST_LOG_COUNT = 30.0
+_MAX_LOG_COUNT = 30.0
 _MAX_SKEW = 0.25
 
 
@@ -27,64 +27,64 @@ class Normal:
     step = 0.0  # between two values that the target can have
 
     def moments(self, locations: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-        """Gives each component's mean and standard deviation."""
+        """Returns each component's mean and standard deviation."""
         return locations, scales
 
     def widened(self, locations: Tensor, scales: Tensor, variance: Tensor) -> Tensor:
-        """Gives the scales that have that much more variance."""
+        """Returns the scales after adding `variance` to each component."""
         return ops.sqrt(ops.square(scales) + variance)
 
     def value_at(self, score: Tensor, mean: Tensor, std: Tensor) -> Tensor:
-        """Gives the target that has a conformal score."""
+        """Returns the target whose conformal score is `score`. It inverts `score_of`."""
         return mean + score * std
 
     def score_of(self, y: np.ndarray, mean: np.ndarray, std: np.ndarray) -> np.ndarray:
-        """Gives a target's conformal score, which is roughly a standard normal."""
+        """Returns a target's conformal score, which is roughly a standard normal."""
         return (y - mean) / std
 
     def quantile(self, probability: float, locations: Tensor, scales: Tensor) -> Tensor:
-        """Gives the quantile of the mixture whose components lie along the first axis."""
+        """Returns the quantile of the mixture whose components lie along the first axis."""
         # It lies between the lowest and the highest of the components' own.
         each = locations + float(self._standard_quantile(probability)) * scales
 
         def bisect(_: Tensor, bounds: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
             low, high = bounds
             middle = (low + high) / 2
-            balance = ops.mean(self._balance((middle - locations) / scales), axis=0)
-            is_short = balance < 2 * probability - 1
-            return ops.where(is_short, middle, low), ops.where(is_short, high, middle)
+            signed_cdf = ops.mean(self._signed_cdf((middle - locations) / scales), axis=0)
+            is_too_low = signed_cdf < 2 * probability - 1
+            return ops.where(is_too_low, middle, low), ops.where(is_too_low, high, middle)
 
         low, high = ops.fori_loop(0, _BISECTIONS, bisect, (ops.min(each, 0), ops.max(each, 0)))
         return (low + high) / 2
 
     def nll(self, y: Tensor, location: Tensor, scale: Tensor) -> Tensor:
-        """Gives each target's `-log` density, for training."""
+        """Returns each target's `-log` density, for training."""
         return (ops.square((y - location) / scale) + math.log(2 * math.pi)) / 2 + ops.log(scale)
 
     def log_density(self, y: np.ndarray, locations: np.ndarray, scales: np.ndarray) -> np.ndarray:
-        """Gives the log density under each component."""
+        """Returns the log density under each component."""
         return -(np.square((y - locations) / scales) + math.log(2 * math.pi)) / 2 - np.log(scales)
 
     def cdf(self, y: np.ndarray, locations: np.ndarray, scales: np.ndarray) -> np.ndarray:
-        """Gives each component's probability of a value up to `y`."""
+        """Returns each component's probability of a value up to `y`."""
         return special.ndtr((y - locations) / scales)
 
     def points(self, locations: np.ndarray, scales: np.ndarray, each: int) -> np.ndarray:
-        """Gives `each` values that stand for every component; `(rows, each, components)`."""
+        """Returns `each` representative values of every component; `(rows, each, components)`."""
         count = each * locations.shape[-1]
         standard = self._standard_quantile((np.arange(count) + 0.5) / count).reshape(each, -1)
         standard[1::2] = standard[1::2, ::-1]  # so that no component gets only lower neighbours
         return locations[:, None] + scales[:, None] * standard
 
     def rough_scale(self, errors: np.ndarray) -> float:
-        """Guesses by how much the scales are too small, from the errors in those scales."""
+        """Returns a first estimate of the factor on the scales, from the errors over them."""
         return math.sqrt(np.mean(np.square(errors)))
 
     def _standard_quantile(self, probability: Tensor) -> np.ndarray:
         return special.ndtri(probability)
 
-    def _balance(self, standard: Tensor) -> Tensor:
-        """Gives the probability below a standard value, less that above it."""
+    def _signed_cdf(self, standard: Tensor) -> Tensor:
+        """Returns `2 * cdf - 1` at a standardised value."""
         return erf(standard / math.sqrt(2))
 
 
@@ -113,7 +113,7 @@ class Student(Normal):
     def _standard_quantile(self, probability: Tensor) -> np.ndarray:
         return special.stdtrit(4, probability)
 
-    def _balance(self, standard: Tensor) -> Tensor:
+    def _signed_cdf(self, standard: Tensor) -> Tensor:
         sine = standard / ops.sqrt(4 + ops.square(standard))
         return sine * (3 - ops.square(sine)) / 2
 
@@ -129,7 +129,7 @@ class Counts(Normal):
     step = 1.0
 
     def moments(self, locations: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-        means = ops.exp(ops.clip(locations, -_LARGEST_LOG_COUNT, _LARGEST_LOG_COUNT))
+        means = ops.exp(ops.clip(locations, -_MAX_LOG_COUNT, _MAX_LOG_COUNT))
         return means, ops.sqrt(means + ops.square(scales * means))
 
     def widened(self, locations: Tensor, scales: Tensor, variance: Tensor) -> Tensor:
@@ -147,24 +147,26 @@ class Counts(Normal):
         return (root - 1 + np.minimum(spread**2, _MAX_SKEW)) / spread
 
     def quantile(self, probability: float, locations: Tensor, scales: Tensor) -> Tensor:
-        """Approximates it from the mixture's mean and variance."""
+        """Approximates the quantile from the mixture's mean and variance."""
         means, stds = self.moments(locations, scales)
         std = ops.sqrt(ops.var(means, axis=0) + ops.mean(ops.square(stds), axis=0))
         return self.value_at(float(special.ndtri(probability)), ops.mean(means, axis=0), std)
 
     def nll(self, y: Tensor, location: Tensor, scale: Tensor) -> Tensor:
-        y, size = _precise(y), 1 / ops.square(_precise(scale))
-        log_odds = _precise(location) - ops.log(size)
-        orders = backend.log_gamma(y + size) - backend.log_gamma(size) - backend.log_gamma(y + 1)
+        y, size = _in_widest_float(y), 1 / ops.square(_in_widest_float(scale))
+        log_odds = _in_widest_float(location) - ops.log(size)
+        log_coefficient = (
+            backend.log_gamma(y + size) - backend.log_gamma(size) - backend.log_gamma(y + 1)
+        )
         return ops.cast(
-            size * ops.softplus(log_odds) + y * ops.softplus(-log_odds) - orders, "float32"
+            size * ops.softplus(log_odds) + y * ops.softplus(-log_odds) - log_coefficient, "float32"
         )
 
     def log_density(self, y: np.ndarray, locations: np.ndarray, scales: np.ndarray) -> np.ndarray:
         size = np.asarray(scales, "float64") ** -2
         log_odds = locations - np.log(size)
-        orders = special.gammaln(y + size) - special.gammaln(size) - special.gammaln(y + 1)
-        return orders - size * np.logaddexp(0, log_odds) - y * np.logaddexp(0, -log_odds)
+        log_coefficient = special.gammaln(y + size) - special.gammaln(size) - special.gammaln(y + 1)
+        return log_coefficient - size * np.logaddexp(0, log_odds) - y * np.logaddexp(0, -log_odds)
 
     def cdf(self, y: np.ndarray, locations: np.ndarray, scales: np.ndarray) -> np.ndarray:
         size = np.asarray(scales, "float64") ** -2
@@ -172,9 +174,9 @@ class Counts(Normal):
         return np.where(y < 0, 0.0, below)
 
     def points(self, locations: np.ndarray, scales: np.ndarray, each: int) -> np.ndarray:
-        """Draws them, since a count's quantiles are slow to compute."""
+        """Returns random draws, since a count's quantiles are slow to compute."""
         random, size = np.random.default_rng(0), np.asarray(scales[:, None], "float64") ** -2
-        means = np.exp(np.minimum(locations[:, None], _LARGEST_LOG_COUNT))
+        means = np.exp(np.minimum(locations[:, None], _MAX_LOG_COUNT))
         rates = random.gamma(size, means / size, (len(locations), each, locations.shape[-1]))
         return random.poisson(np.minimum(rates, 1e15)).astype("float64")
 
@@ -182,14 +184,14 @@ class Counts(Normal):
         return 1.0
 
 
-def _precise(x: Tensor) -> Tensor:
-    """A large count's terms nearly cancel, so they are in float64 where the backend has it."""
+def _in_widest_float(x: Tensor) -> Tensor:
+    """Casts to float64 where the backend has it, since a large count's terms nearly cancel."""
     return ops.cast(x, backend.widest_float)
 
 
 def mixture_nlls(
     family: Normal, y: np.ndarray, locations: np.ndarray, scales: np.ndarray
 ) -> np.ndarray:
-    """Gives each target's `-log` density under an equal mixture, whose components come last."""
+    """Returns each target's `-log` density under an equal mixture, whose components come last."""
     densities = family.log_density(y[..., None], locations, scales)
     return np.log(locations.shape[-1]) - special.logsumexp(densities, axis=-1)

@@ -12,7 +12,7 @@ from keras_lbd.models.export.files import signature_names
 from keras_lbd.models.likelihoods.base import BaseLikelihood, Tensors
 from keras_lbd.models.posthoc.calibration import Calibration
 
-_PARTS = "_parts"  # in a summary, beside what is said of the whole row
+_PARTS = "_parts"  # the key of the outputs' summaries, beside the row's novelty scores
 
 
 @keras.saving.register_keras_serializable("keras_lbd")
@@ -61,7 +61,7 @@ class Joint(BaseLikelihood):
     def pack(self, parts: Sequence[Any]) -> Any:
         return dict(zip(self.names, parts, strict=True)) if self.is_named else list(parts)
 
-    def described(self) -> dict[str, Any]:
+    def manifest_entries(self) -> dict[str, Any]:
         return {"outputs": signature_names(self.names)}
 
     def scales(self, calibration: Calibration) -> Any:
@@ -83,26 +83,32 @@ class Joint(BaseLikelihood):
     def inflate_uncertainty(self, summary: Tensors, excess: Tensor, scales: Any) -> Tensors:
         each = zip(self.parts(), summary[_PARTS], scales, strict=True)
         return {
-            _PARTS: tuple(part.inflate_uncertainty(own, excess, scale) for part, own, scale in each)
+            _PARTS: tuple(
+                part.inflate_uncertainty(entries, excess, scale) for part, entries, scale in each
+            )
         }
 
     def result(self, summary: dict[str, Any], calibration: Calibration) -> Any:
         each = enumerate(zip(self.parts(), summary[_PARTS], strict=True))
-        shared = _of_the_row(summary)
-        return self.pack([part.result(own | shared, calibration.of(i)) for i, (part, own) in each])
+        shared = _row_level_outputs(summary)
+        return self.pack(
+            [part.result(entries | shared, calibration.of(i)) for i, (part, entries) in each]
+        )
 
-    def served(self, summary: Tensors, calibration: Calibration, level: Tensor) -> Tensors:
-        shared, outputs = _of_the_row(summary), Tensors()
+    def export_outputs(self, summary: Tensors, calibration: Calibration, level: Tensor) -> Tensors:
+        shared, outputs = _row_level_outputs(summary), Tensors()
         names = signature_names(self.names).values()
         for index, (part, name) in enumerate(zip(self.parts(), names, strict=True)):
-            own = part.served(summary[_PARTS][index] | shared, calibration.of(index), level)
-            outputs |= {f"{key}_{name}": x for key, x in own.items() if key not in shared}
+            entries = part.export_outputs(
+                summary[_PARTS][index] | shared, calibration.of(index), level
+            )
+            outputs |= {f"{key}_{name}": x for key, x in entries.items() if key not in shared}
         return outputs | shared
 
     def get_config(self) -> dict[str, Any]:
         likelihoods = [keras.saving.serialize_keras_object(part) for part in self.parts()]
-        own = {"likelihoods": likelihoods, "names": list(self.names), "is_named": self.is_named}
-        return super().get_config() | own
+        entries = {"likelihoods": likelihoods, "names": list(self.names), "is_named": self.is_named}
+        return super().get_config() | entries
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
@@ -110,5 +116,5 @@ class Joint(BaseLikelihood):
         return cls(**config | {"likelihoods": likelihoods})
 
 
-def _of_the_row(summary: Tensors) -> Tensors:
+def _row_level_outputs(summary: Tensors) -> Tensors:
     return {name: values for name, values in summary.items() if name != _PARTS}

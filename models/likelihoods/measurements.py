@@ -1,4 +1,4 @@
-"""The flat rows of numbers and flags that a VAE reconstructs."""
+"""The likelihood of the flat rows of numbers and flags that a VAE reconstructs."""
 
 import math
 from collections.abc import Sequence
@@ -42,10 +42,12 @@ class Measurements(BaseLikelihood):
 
     def nll(self, y: Tensor, outputs: Tensor) -> Tensor:
         at_best = math.log(2 * math.pi) / 2 + ops.log(self._std() * self.scale)
-        return ops.sum(self.misfits(y, outputs) + ops.where(self.indicators, 0.0, at_best), axis=-1)
+        return ops.sum(
+            self.feature_errors(y, outputs) + ops.where(self.indicators, 0.0, at_best), axis=-1
+        )
 
-    def misfits(self, y: Tensor, outputs: Tensor) -> Tensor:
-        """Gives each feature's `-log` density, less what a perfect fit would have."""
+    def feature_errors(self, y: Tensor, outputs: Tensor) -> Tensor:
+        """Returns each feature's `-log` density, less what a perfect fit would have."""
         gaussian = ops.square(((y - self.shift) / self.scale - outputs) / self._std()) / 2
         if not self.indicators.any():
             return gaussian

@@ -46,7 +46,7 @@ class NumberLikelihood(BaseLikelihood):
         return self.rank == 2 and self.predicted_width() == 1
 
     def parameters(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
-        """Gives the standardised location and scale, both of the same shape."""
+        """Returns the standardised location and scale, both of the same shape."""
         raise NotImplementedError
 
     def mean(self, outputs: Tensor) -> Tensor:
@@ -56,10 +56,14 @@ class NumberLikelihood(BaseLikelihood):
     def nll(self, y: Tensor, outputs: Tensor) -> Tensor:
         return self._nll(y, *self.parameters(outputs))
 
-    def softened_nll(self, y: Tensor, outputs: Tensor, softness: Tensor) -> Tensor:
+    def softened_nll(self, y: Tensor, outputs: Tensor, temperature: Tensor) -> Tensor:
         locations, scales = self.parameters(outputs)
-        samples = zip(ops.unstack(stretch(locations, softness)), ops.unstack(scales), strict=True)
-        return ops.stack([self._nll(y, location, softness * scale) for location, scale in samples])
+        samples = zip(
+            ops.unstack(stretch(locations, temperature)), ops.unstack(scales), strict=True
+        )
+        return ops.stack(
+            [self._nll(y, location, temperature * scale) for location, scale in samples]
+        )
 
     def _nll(self, y: Tensor, location: Tensor, scale: Tensor) -> Tensor:
         deviation = shaped_like(self.target.deviation(y), location)
@@ -116,7 +120,7 @@ class NumberLikelihood(BaseLikelihood):
             **as_fields(summary), target=self.target, calibration=calibration, family=self.family
         )
 
-    def served(self, summary: Tensors, calibration: Calibration, level: Tensor) -> Tensors:
+    def export_outputs(self, summary: Tensors, calibration: Calibration, level: Tensor) -> Tensors:
         lower, upper = self._mixture(summary).interval(level, calibration)
         return summary | {"lower": lower, "upper": upper}
 

@@ -51,7 +51,7 @@ class TargetScale:
         return math.exp(self.shift) if self.log else self.shift
 
     def deviation(self, y: Tensor) -> Tensor:
-        """Subtracts the origin, and gives float32."""
+        """Returns the targets minus the origin, in float32."""
         if self.origin:
             return ops.cast(ops.cast(y, "float64") + (self.lift - self.origin), "float32")
         return ops.cast(y, "float32") + self.lift
@@ -88,15 +88,15 @@ class TargetScale:
         return np.maximum(y, 0) if self.non_negative else y
 
     def log_stretch(self, deviation: Tensor) -> Tensor:
-        """What a density's `-log` gains when it is put in the target's own units."""
+        """Returns the log-Jacobian that converts a standardised NLL to the target's units."""
         return math.log(self.scale) + (ops.log(deviation + self.origin) if self.log else 0.0)
 
     def log_stretch_array(self, y: np.ndarray) -> np.ndarray:
-        """Gives the same for the targets themselves."""
+        """Returns `log_stretch` for an array of the targets themselves."""
         return math.log(self.scale) + (np.log(y + self.lift) if self.log else np.zeros_like(y))
 
     def moments(self, mean: Tensor, std: Tensor) -> tuple[Tensor, Tensor]:
-        """Gives a standardised Gaussian's mean, as a deviation, and its variance."""
+        """Returns a standardised Gaussian's mean, as a deviation, and its variance."""
         variance = ops.square(std * self.scale)
         if not self.log:
             return self.restore(mean), variance

@@ -1,4 +1,4 @@
-"""What explanations need of a model: background rows, and a fast way to vary a few columns."""
+"""Background rows for Shapley values, and a fast way to predict with some columns replaced."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -22,7 +22,7 @@ _FEATURE_BY_FEATURE = (BayesianDropout, ColumnGates, keras.layers.Normalization)
 
 
 def make_background(features: np.ndarray, owners: np.ndarray) -> np.ndarray:
-    """Makes up rows to explain against: each column has evenly spread values in its own order.
+    """Returns synthetic background rows: each column's quantiles, shuffled separately.
 
     The columns are thus independent, and no training row is given away.
 
@@ -34,9 +34,9 @@ def make_background(features: np.ndarray, owners: np.ndarray) -> np.ndarray:
     count = _ROWS if owners.max() < _WIDE_COLUMNS else _ROWS_IF_WIDE
     places = ((np.arange(count) + 0.5) / count * len(features)).astype(int)
     background, random = np.empty((count, len(owners)), "float32"), np.random.default_rng(0)
-    for own in features_by_column(owners):
-        cells = features[:, own]
-        background[:, own] = cells[random.permutation(np.lexsort(cells.T[::-1])[places])]
+    for column in features_by_column(owners):
+        cells = features[:, column]
+        background[:, column] = cells[random.permutation(np.lexsort(cells.T[::-1])[places])]
     return background
 
 
@@ -82,7 +82,7 @@ class ByColumn:
             with Pass():
                 values = self.runner.run(self._before, self.runner.graph.feed(features), False)
             features = np.asarray(values[id(self._dense.inputs[0])])
-        each = [features[:, own] @ self._kernel[own] for own in self._columns]
+        each = [features[:, column] @ self._kernel[column] for column in self._columns]
         return np.stack(each, axis=1, dtype="float32")
 
     def answers(self, sums: np.ndarray) -> list[np.ndarray]:
@@ -97,7 +97,7 @@ class ByColumn:
         with Pass():
             outputs = self.runner.raw_outputs(self.runner.run(self._after, values, False))
         each = enumerate(zip(self._network.likelihood.parts(), tree.flatten(outputs), strict=True))
-        means = (part.mean(own / self._calibration.of(i).temperature) for i, (part, own) in each)
+        means = (part.mean(raw / self._calibration.of(i).temperature) for i, (part, raw) in each)
         return [np.asarray(mean).reshape(*sums.shape[:-1], -1) for mean in means]
 
 

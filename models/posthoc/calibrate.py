@@ -36,27 +36,8 @@ _MAX_FLAT_FEATURES = 5000
 _MAX_BACKGROUND_FEATURES = 255  # an array with more is taken for an image
 
 
-class _Reservoir:
-    """A random sample of a stream, of bounded size. Its pieces are indexed by their first axis."""
-
-    def __init__(self) -> None:
-        self.pieces: list[Any] = []
-        self._keys: list[np.ndarray] = []
-        self._cut, self._random = 1.0, np.random.default_rng(0)
-
-    def add(self, piece: Any, count: int, limit: int) -> None:
-        keys = self._random.random(count)
-        self.pieces.append(_taken(piece, keys < self._cut))
-        self._keys.append(keys[keys < self._cut])
-        while sum(map(len, self._keys)) > limit:
-            self._cut /= 2
-            stays = [keys < self._cut for keys in self._keys]
-            self.pieces = list(map(_taken, self.pieces, stays))
-            self._keys = list(map(operator.getitem, self._keys, stays))
-
-
 def calibrate_model(model: Any, x: Any, y: Any, level: float, per_class: bool) -> None:
-    """Does the work of `calibrate`. It changes the model only once all has been fitted."""
+    """Implements `BayesianModel.calibrate`. Bad rows raise before the model is changed."""
     check_level("level", level)
     predictor: Predictor = model.predictor
     outputs: dict[bool, list[_Reservoir]] = defaultdict(
@@ -67,8 +48,10 @@ def calibrate_model(model: Any, x: Any, y: Any, level: float, per_class: bool) -
         for inputs, targets in _labelled_batches(model, x, y):
             for one_pass in [False] if predictor.one_pass_obstacle() else [False, True]:
                 held_out = _held_out(predictor, inputs, targets, rows, one_pass)
-                for kept, held in zip(outputs[one_pass], held_out, strict=True):
-                    kept.add(held, len(held.y), _MAX_VALUES // math.prod(held.outputs.shape[1:]))
+                for reservoir, held in zip(outputs[one_pass], held_out, strict=True):
+                    reservoir.add(
+                        held, len(held.y), _MAX_VALUES // math.prod(held.outputs.shape[1:])
+                    )
             summary, count = _summarise_rows(predictor, inputs), len(targets[0])
             by_row.add(summary, count, min(_MAX_ROWS, _MAX_VALUES // (summary.flat.shape[1] + 1)))
             rows += count
@@ -80,17 +63,36 @@ def calibrate_model(model: Any, x: Any, y: Any, level: float, per_class: bool) -
         )
 
     # Rows are divided whole, since the positions of one row are not independent.
-    places = np.random.default_rng(0).permutation(rows) / rows
-    fit, parts = partial(_fit_output, places=places, level=level, per_class=per_class), []
+    ranks = np.random.default_rng(0).permutation(rows) / rows
+    fit, parts = partial(_fit_output, ranks=ranks, level=level, per_class=per_class), []
     for index in range(len(model.likelihood.parts())):
-        joined = {mode: HeldOut.join(own[index].pieces) for mode, own in outputs.items()}
+        joined = {mode: HeldOut.join(each[index].pieces) for mode, each in outputs.items()}
         parts.append(fit_both_modes(fit, joined[False], joined.get(True)))
-    summary = _joined(by_row.pieces)
-    _describe(model, x, span)
+    summary = _concatenate(by_row.pieces)
+    _record_image_metadata(model, x, span)
     model.novelty = _fit_detector(predictor, summary)
     model.calibration = Calibration.joined(parts)
     if 0 < (width := summary.flat.shape[1]) <= _MAX_BACKGROUND_FEATURES:
         model.background = make_background(summary.flat, np.arange(width))
+
+
+class _Reservoir:
+    """A random sample of a stream, of bounded size. Its pieces are indexed by their first axis."""
+
+    def __init__(self) -> None:
+        self.pieces: list[Any] = []
+        self._keys: list[np.ndarray] = []
+        self._threshold, self._random = 1.0, np.random.default_rng(0)
+
+    def add(self, piece: Any, count: int, limit: int) -> None:
+        keys = self._random.random(count)
+        self.pieces.append(_take_rows(piece, keys < self._threshold))
+        self._keys.append(keys[keys < self._threshold])
+        while sum(map(len, self._keys)) > limit:
+            self._threshold /= 2
+            stays = [keys < self._threshold for keys in self._keys]
+            self.pieces = list(map(_take_rows, self.pieces, stays))
+            self._keys = list(map(operator.getitem, self._keys, stays))
 
 
 class _RowSummary(NamedTuple):
@@ -144,29 +146,29 @@ def _labelled_batches(model: Any, x: Any, y: Any) -> Iterator[tuple[Any, list[np
         positions = max(math.prod(each.shape[1:]) for each in targets)
         size = data.rows_per_batch(max(positions * widest * DEFAULT_SAMPLES // 16, 1))
         for start in range(0, len(targets[0]), size):
-            yield _taken((inputs, targets), slice(start, start + size))
+            yield _take_rows((inputs, targets), slice(start, start + size))
 
 
 def _held_out(
     predictor: Predictor, x: Any, targets: list[np.ndarray], start: int, one_pass: bool
 ) -> Iterator[HeldOut]:
     """Yields each output's held-out rows, numbered from `start`."""
-    likelihood, kept = predictor.likelihood, predictor.padding_masks(x)
-    data.check_targets(likelihood.pack(targets), likelihood, kept)
+    likelihood, masks = predictor.likelihood, predictor.padding_masks(x)
+    data.check_targets(likelihood.pack(targets), likelihood, masks)
     sampled = predictor.sample_outputs(x, one_pass=one_pass)
-    for part, y, outputs, counts in zip(likelihood.parts(), targets, sampled, kept, strict=True):
+    for part, y, outputs, mask in zip(likelihood.parts(), targets, sampled, masks, strict=True):
         held = part.held_out(y, outputs)
         if not np.isfinite(held.outputs).all():
             raise ValueError("The model predicts NaN for these rows, so it cannot be calibrated.")
         per_row = len(held.y) // len(y)
         is_used = held.y != part.ignore_label
-        if counts is not None:
-            is_used &= np.repeat(counts.ravel(), len(held.y) // counts.size)
+        if mask is not None:
+            is_used &= np.repeat(mask.ravel(), len(held.y) // mask.size)
         yield replace(held, rows=start + held.rows // per_row)[is_used]
 
 
-def _fit_output(held: HeldOut, places: np.ndarray, level: float, per_class: bool) -> Calibration:
-    for_scales = places[held.rows] < _SCALES_SHARE
+def _fit_output(held: HeldOut, ranks: np.ndarray, level: float, per_class: bool) -> Calibration:
+    for_scales = ranks[held.rows] < _SCALES_SHARE
     held, scored = replace(held, rows=np.arange(len(held.y))), int((~for_scales).sum())
     if conformal_rank(scored, level) > scored or not for_scales.any():
         needed = math.ceil(level / (1 - level) / (1 - _SCALES_SHARE)) + 1
@@ -178,9 +180,9 @@ def _fit_output(held: HeldOut, places: np.ndarray, level: float, per_class: bool
 
 
 def _fit_detector(predictor: Predictor, summary: _RowSummary) -> NoveltyDetector:
-    """Fits it with half of the rows standing in for the training rows, and half held out."""
+    """Fits the novelty detector, with half of the rows in place of the training rows."""
     count, flat = len(summary.keys), summary.flat
-    stands_in = np.random.default_rng(0).permutation(count) < count / 2
+    is_reference = np.random.default_rng(0).permutation(count) < count / 2
     inputs = InputSummary(summary.keys, dict(array_columns(flat) if flat.size else summary.columns))
     # Whole numbers that go to an embedding are ids, whose size means nothing.
     if flat.size and not predictor.members[0].runner.embeds_inputs:
@@ -188,15 +190,15 @@ def _fit_detector(predictor: Predictor, summary: _RowSummary) -> NoveltyDetector
         inputs = replace(inputs, limits=limits, breaks_limits=breaks_limits)
 
     def features_of(member: int, rows: np.ndarray, **_: bool) -> tuple[OodFeatures, np.ndarray]:
-        return _taken((summary.features, summary.points), rows)
+        return _take_rows((summary.features, summary.points), rows)
 
-    folds = [(np.flatnonzero(stands_in), np.flatnonzero(~stands_in))]
+    folds = [(np.flatnonzero(is_reference), np.flatnonzero(~is_reference))]
     outputs = predictor.class_names, predictor.drift_outputs
     return NoveltyDetector.fit(features_of, folds, inputs, DEFAULT_SHARE, *outputs)
 
 
-def _describe(model: Any, x: Any, span: tuple[float, float]) -> None:
-    """Notes what `lbd predict` needs to read image files, unless the user has said it."""
+def _record_image_metadata(model: Any, x: Any, span: tuple[float, float]) -> None:
+    """Records what `lbd predict` needs to read image files, unless the user has set it."""
     if names := getattr(x, "class_names", None):  # as `image_dataset_from_directory` gives them
         model.metadata.setdefault("class_names", list(names))
     specs = model.predictor.input_specs
@@ -208,11 +210,11 @@ def _describe(model: Any, x: Any, span: tuple[float, float]) -> None:
         model.metadata.setdefault("pixel_range", [0, 1 if span[1] <= 1 else 255])
 
 
-def _taken(piece: Any, index: Any) -> Any:
+def _take_rows(piece: Any, index: Any) -> Any:
     if isinstance(piece, HeldOut):
         return piece[index]
     return tree.map_structure(operator.itemgetter(index), piece)
 
 
-def _joined(pieces: list[Any]) -> Any:
+def _concatenate(pieces: list[Any]) -> Any:
     return tree.map_structure(lambda *arrays: np.concatenate(arrays), *pieces)

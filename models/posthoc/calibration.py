@@ -42,10 +42,10 @@ class Calibration:
         half_widths, signed_scores: As in `ConformalIntervals`.
         set_thresholds, set_scores, holds_likeliest: As in `ConformalSets`.
         costs: What it costs to miss each class, if the model makes decisions.
-        target_mean, target_std: Of the held-out targets, on the scale that the network models.
+        target_mean, target_std: The held-out targets' moments, on the network's scale.
         parts: For a model with several outputs, the calibration of each.
-        one_pass: The same, fitted to the answers of one pass.
-        widening: Multiplies the spread of one pass, which lacks what hidden units vary together.
+        one_pass: The same, fitted to one-pass predictions.
+        widening: Multiplies the one-pass spread, which ignores correlations between hidden units.
     """
 
     temperature: float = 1.0
@@ -95,7 +95,7 @@ class Calibration:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
-        """Reads what `dataclasses.asdict` gave."""
+        """Restores a calibration from the output of `dataclasses.asdict`."""
         parts: Any = tuple(map(cls.from_json, stored.get("parts", ())))
         one_pass: Any = stored.get("one_pass") and cls.from_json(stored["one_pass"])
         return cls(**stored | {"parts": parts, "one_pass": one_pass})
@@ -107,15 +107,15 @@ class Calibration:
             return parts[0]
         of_one_pass = [part.one_pass for part in parts if part.one_pass]
         one_pass = cls.joined(of_one_pass) if of_one_pass else None
-        own = tuple(replace(part, one_pass=None) for part in parts)
-        return cls(level=parts[0].level, parts=own, one_pass=one_pass)
+        sampled_parts = tuple(replace(part, one_pass=None) for part in parts)
+        return cls(level=parts[0].level, parts=sampled_parts, one_pass=one_pass)
 
     def of(self, output: int) -> "Calibration":
         """Returns the calibration of one of the model's outputs."""
         return self.parts[output] if self.parts else self
 
     def for_mode(self, one_pass: bool) -> "Calibration":
-        """Returns the calibration for that way of predicting, or else the one that there is."""
+        """Returns the one-pass calibration if it is asked for and exists, or else this one."""
         return self.one_pass if one_pass and self.one_pass else self
 
     @property
@@ -140,7 +140,7 @@ class Calibration:
         return all(part.half_widths or part.set_scores for part in self.parts or [self])
 
     def conformal_rows(self, class_index: int | None = None) -> int | None:
-        """Counts the rows behind the conformal scores, or gives None if there are no scores.
+        """Returns the number of rows behind the conformal scores, or None if there are none.
 
         It is a lower bound where the model keeps fewer scores than it had rows.
 
@@ -153,7 +153,7 @@ class Calibration:
             return sum(map(len, self.set_scores)) + len(self.signed_scores)
         if not (self.half_widths or self.set_thresholds):
             return None
-        # A model of format 1 keeps no scores, but n rows vouch for no level above n / (n + 1).
+        # A model of format 1 keeps no scores, but n rows support no level above n / (n + 1).
         highest = len(self.half_widths) / LEVEL_STEPS or self.level
         return math.ceil(round(highest / (1 - highest), 6))
 
@@ -163,7 +163,7 @@ class Calibration:
         return Scales(*map(np.float32, (*scales, self.target_mean, self.target_std, self.widening)))
 
     def decisions(self, probabilities: Tensor) -> Tensor:
-        """Returns the class whose expected cost is least: the one that would cost most to miss."""
+        """Returns the class with the least expected cost."""
         return argmax(probabilities * np.array(self.costs, "float32"))
 
     def unscaled(self) -> "Calibration":
@@ -179,12 +179,12 @@ def argmax(values: Tensor) -> Tensor:
 def fit_both_modes(
     fit: Callable[[HeldOut], Calibration], sampled: HeldOut, in_one_pass: HeldOut | None
 ) -> Calibration:
-    """Calibrates the sampled outputs, and those of one pass, widened to disagree as much."""
+    """Calibrates the sampled outputs, and the one-pass outputs after matching their spread."""
     calibration = fit(sampled)
     if in_one_pass is None:
         return calibration
-    ours, theirs = (_disagreement(each) + 1e-12 for each in (in_one_pass, sampled))
-    widening = float(np.clip(math.sqrt(theirs / ours), *_WIDENING_BOUNDS))
+    of_one_pass, of_samples = (_disagreement(each) + 1e-12 for each in (in_one_pass, sampled))
+    widening = float(np.clip(math.sqrt(of_samples / of_one_pass), *_WIDENING_BOUNDS))
     centre = in_one_pass.outputs.mean(axis=1, keepdims=True)
     widened = replace(in_one_pass, outputs=centre + widening * (in_one_pass.outputs - centre))
     return replace(calibration, one_pass=replace(fit(widened), widening=widening))

@@ -25,8 +25,8 @@ class ConformalSets:
 
     Attributes:
         level: The coverage that sets have unless another is asked for.
-        set_scores: The held-out rows' probabilities of their own class, falling. There is one
-            list, or one for each class.
+        set_scores: The held-out rows' probabilities of their true class, descending. There is
+            one list, or one for each class.
         set_thresholds: For each class, the least probability that puts it in a set at `level`.
         holds_likeliest: Whether every set has the likeliest class.
     """
@@ -90,8 +90,8 @@ class ConformalIntervals:
 
     Attributes:
         half_widths: The half-width for each of the levels 0.001, 0.002, ..., up to the highest
-            that the held-out rows can vouch for.
-        signed_scores: The held-out rows' errors, rising, for quantiles.
+            that the held-out rows can support.
+        signed_scores: The held-out rows' errors, ascending, for quantiles.
     """
 
     half_widths: tuple[float, ...] = ()
@@ -125,7 +125,7 @@ class ConformalIntervals:
         return self.half_widths[index] if index < len(self.half_widths) else math.inf
 
     def signed_score(self, probability: float) -> float:
-        """Returns the score that a new row's stays below with that probability."""
+        """Returns the quantile of the signed scores at that probability."""
         if not self.signed_scores:  # a model of format 1 knows only the errors' sizes
             level = abs(2 * probability - 1)
             return math.copysign(self.half_width(level), probability - 0.5) if level else 0.0
@@ -135,12 +135,12 @@ class ConformalIntervals:
 
 
 def conformal_rank(rows: int, level: float) -> int:
-    """Returns the rank, from 1, of the score that a new row's stays within at that level."""
+    """Returns the rank, from 1, of the held-out score that gives coverage at `level`."""
     return math.ceil(round((rows + 1) * level, 9))
 
 
 def order_statistic(scores: Sequence[float], level: float, beyond: float) -> float:
-    """Returns the sorted score of that rank, or `beyond` if they are too few to vouch for it."""
+    """Returns the sorted score at the conformal rank, or `beyond` if there are too few scores."""
     rank = conformal_rank(len(scores), level)
     return scores[rank - 1] if rank <= len(scores) else beyond
 
@@ -155,9 +155,9 @@ def _look_up(function: Callable[[float], Any], level: Tensor) -> Tensor:
 
 
 def _ranked(scores: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
-    """Sorts the scores, and keeps only as many as there are levels.
+    """Returns the scores sorted, and thinned to at most one for each level.
 
-    Weighted rows give the quantiles of as many equal rows as they are worth.
+    Weighted scores are replaced by their quantiles, as many as their effective sample size.
     """
     if weights is not None and len(scores):
         worth = round(weights.sum() ** 2 / np.square(weights).sum())

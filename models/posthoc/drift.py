@@ -27,12 +27,12 @@ Cells = np.ndarray | Levels  # numbers with NaN for missing, text, or coded cate
 
 @dataclass(frozen=True)
 class Histogram:
-    """Its first cell counts missing values.
+    """The counts of one column's values in bins. The first bin counts missing values.
 
     Attributes:
-        edges: For numbers, where each later cell ends; the last cell is open.
-        levels: For categories, the cells' names: `GAP`, `OTHER`, and then the commonest.
-        ignored: Categories that are in no cell.
+        edges: For numbers, where each later bin ends; the last bin is open.
+        levels: For categories, the bins' names: `GAP`, `OTHER`, and then the commonest.
+        ignored: Categories that are in no bin.
         total, spread: For numbers, their sum, and the standard deviation in training.
     """
 
@@ -45,7 +45,7 @@ class Histogram:
 
     @classmethod
     def of(cls, cells: Cells) -> Self:
-        """Chooses cells that suit these values, and counts them."""
+        """Chooses bins that suit these values, and counts them."""
         if isinstance(cells := _coded(cells), Levels):
             return cls._of_levels(cells)
         present = cells[np.isfinite(cells)]
@@ -55,27 +55,28 @@ class Histogram:
 
     @classmethod
     def _of_levels(cls, cells: Levels) -> Self:
-        """A new row's category is rare if it has under `least` training rows.
+        """Counts categories, with the rare ones together in `OTHER`.
 
-        A training row's own does not count towards that, so categories of exactly `least` rows
-        are rare in training and not in a batch. Without this, a long tail would always drift.
+        A new row's category is rare if it has fewer than `min_rows` training rows. A training row
+        is not counted towards its own category, so categories of exactly `min_rows` rows are rare
+        in training but not in a batch. Without this, a long tail would always drift.
         """
         gaps, unseen, *counts = np.bincount(cells.codes, minlength=len(cells.names)).tolist()
-        least = 1 + (sorted(counts)[-_MAX_LEVELS] if len(counts) >= _MAX_LEVELS else 0)
+        min_rows = 1 + (sorted(counts)[-_MAX_LEVELS] if len(counts) >= _MAX_LEVELS else 0)
         if unseen:  # the encoder has merged the categories that are too rare to store
-            least = max(least, MIN_CATEGORY_ROWS)
+            min_rows = max(min_rows, MIN_CATEGORY_ROWS)
         by_name = dict(zip(cells.names[2:], counts, strict=True))
-        common = {name: count for name, count in by_name.items() if count > least}
+        common = {name: count for name, count in by_name.items() if count > min_rows}
         rare = unseen + sum(counts) - sum(common.values())
-        ignored = [name for name, count in by_name.items() if count == least]
+        ignored = [name for name, count in by_name.items() if count == min_rows]
         return cls([gaps, rare, *common.values()], levels=[GAP, OTHER, *common], ignored=ignored)
 
     def emptied(self) -> Self:
-        """Returns the same cells with nothing in them."""
+        """Returns a histogram with the same bins and no counts."""
         return replace(self, counts=[0] * len(self.counts), total=0.0)
 
     def plus(self, cells: Cells) -> Self:
-        """Counts more values."""
+        """Returns the histogram with more values counted."""
         total = self.total
         if isinstance(cells := _coded(cells), Levels):
             places = dict.fromkeys(self.ignored, len(self.counts))
@@ -89,25 +90,25 @@ class Histogram:
         counts = np.bincount(found, minlength=len(self.counts))[: len(self.counts)]
         return replace(self, counts=(counts + self.counts).tolist(), total=total)
 
-    def merged(self, kept: np.ndarray) -> Self:
-        """Keeps only the edges at those places."""
-        counts = np.add.reduceat(self.counts, [0, 1, *(kept + 2)])
-        return replace(self, counts=counts.tolist(), edges=np.take(self.edges, kept).tolist())
+    def merged(self, positions: np.ndarray) -> Self:
+        """Returns a coarser histogram, with only the edges at those positions."""
+        counts = np.add.reduceat(self.counts, [0, 1, *(positions + 2)])
+        return replace(self, counts=counts.tolist(), edges=np.take(self.edges, positions).tolist())
 
     @property
     def shares(self) -> np.ndarray:
-        """Returns each cell's share of the rows."""
+        """Each bin's share of the rows."""
         return np.divide(self.counts, max(sum(self.counts), 1))
 
     @property
     def mean(self) -> float | None:
-        """Returns the mean of the numbers, if there are any."""
+        """The mean of the numbers, or None if there are none."""
         present = sum(self.counts[1:])
         return self.total / present if self.edges and present else None
 
     @property
     def labels(self) -> list[str]:
-        """Names each cell."""
+        """A label for each bin."""
         if self.levels:
             return list(self.levels)
         inner = (f"{low:.4g} to {high:.4g}" for low, high in pairwise(self.edges))
@@ -124,7 +125,7 @@ def _coded(cells: Cells) -> Cells:
 
 
 def _edges(values: np.ndarray) -> list[float]:
-    """Cuts between values, never at one, so that rounding moves no row to another cell."""
+    """Returns bin edges that lie between values, so that rounding moves no row to another bin."""
     distinct, counts = np.unique(values, return_counts=True)
     tolerance = 1e-5 * (np.abs(distinct).max() or 1)
     steps = np.diff(distinct) if len(distinct) > 1 else [2 * tolerance]
@@ -138,13 +139,13 @@ def _edges(values: np.ndarray) -> list[float]:
 
 @dataclass(frozen=True)
 class Reference:
-    """Histograms by name.
+    """The histograms that later batches are compared with, by name.
 
     Attributes:
         columns: Those of the inputs, over the training rows.
         answers: Those of the predictions and of novelty, over the first network's held-out rows.
         judged_rows: How many held-out rows set the novelty threshold.
-        untested: The columns that tell the time, which always drift.
+        untested: The date and time columns, which always drift.
         class_names: The names that `answers` gives each output's classes. Older files have none.
     """
 
@@ -158,23 +159,23 @@ class Reference:
     def of(
         cls,
         columns: Mapping[str, Cells],
-        answers: Mapping[str, Cells],
+        outputs: Mapping[str, Cells],
         judged_rows: int,
         untested: list[str],
         class_names: dict[str, list[str]] | None = None,
     ) -> Self:
-        """Summarises the values."""
+        """Builds the histograms of the inputs and of the outputs."""
         of_columns = {name: Histogram.of(cells) for name, cells in columns.items()}
-        of_answers = {name: Histogram.of(cells) for name, cells in answers.items()}
-        return cls(of_columns, of_answers, judged_rows, untested, class_names)
+        of_outputs = {name: Histogram.of(cells) for name, cells in outputs.items()}
+        return cls(of_columns, of_outputs, judged_rows, untested, class_names)
 
     def to_text(self) -> str:
-        """Returns JSON."""
+        """Returns the reference as JSON."""
         return json.dumps({name: x for name, x in asdict(self).items() if x is not None})
 
     @classmethod
     def from_text(cls, text: str) -> Self:
-        """Reads what `to_text` gave."""
+        """Restores a reference from the output of `to_text`."""
         stored = json.loads(text)
         for part in ("columns", "answers"):
             stored[part] = {name: Histogram(**each) for name, each in stored[part].items()}

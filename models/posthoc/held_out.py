@@ -59,7 +59,7 @@ class HeldOut:
 
     @classmethod
     def of(cls, y: np.ndarray, outputs: np.ndarray, noise: np.ndarray | None = None) -> "HeldOut":
-        """Makes a row of each of `(rows, ...)` targets, with its `(rows, samples, ...)` outputs.
+        """Returns one row for each of the `(rows, ...)` targets, with its sampled outputs.
 
         Each is numbered by its place in `y.ravel()`.
         """

@@ -18,6 +18,8 @@ _FLOOR_SHARE = 0.25  # of a positive column's least value, which a change of uni
 _MAX_ARRAY_MARGIN = 20.0
 _ARRAY_PART = 0.25  # of the rows that may be flagged
 
+Ranges = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
+
 
 @dataclass(frozen=True)
 class ArrayLimits:
@@ -35,7 +37,7 @@ class ArrayLimits:
 
     @classmethod
     def fit(cls, x: np.ndarray, share: float) -> tuple[Self, np.ndarray]:
-        """Returns limits that under `share` of rows break, and which rows break the others'."""
+        """Returns limits that under `share` of rows exceed, and which of these rows do."""
         groups, no_times = np.arange(len(x)), np.zeros(x.shape[1])
         ranges, is_far = fit_ranges(
             x.astype("float64"), groups, share * _ARRAY_PART, no_times, _MAX_ARRAY_MARGIN
@@ -48,9 +50,6 @@ class ArrayLimits:
         above = (x - np.float32(self.high)) / np.float32(self.ceiling - self.high)
         below = (np.float32(self.low) - x) / np.float32(self.low - self.floor)
         return ops.relu(ops.maximum(above, below))
-
-
-Ranges = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 
 
 def fit_ranges(
@@ -66,7 +65,7 @@ def fit_ranges(
         numbers: `(rows, columns)`, with NaN for missing.
         groups: Rows with the same number are alike, so they are left out together.
         share: The share of ordinary rows that may be far.
-        time_margins: For a column that tells the time, how far is far; otherwise 0.
+        time_margins: For a date or time column, the least margin; otherwise 0.
         max_margin: The most that the limits may lie beyond a range, as a share of it.
     """
     low, high, has_floor = np.zeros((3, numbers.shape[1]))
@@ -74,37 +73,39 @@ def fit_ranges(
     for index, column in enumerate(numbers.T):
         if np.isnan(column).all():
             continue
-        usual = _without_outliers(column)
-        low[index], high[index] = usual[0], usual[-1]
+        inliers = _without_outliers(column)
+        low[index], high[index] = inliers[0], inliers[-1]
         # Unless the least value is far from 0 beside the next, values near 0 are to be expected.
-        has_floor[index] = len(usual) > 1 and usual[0] > 10 * (usual[1] - usual[0])
+        has_floor[index] = len(inliers) > 1 and inliers[0] > 10 * (inliers[1] - inliers[0])
         if not time_margins[index]:
-            overshoot = np.fmax(overshoot, _overshoot(column, groups, usual))
+            overshoot = np.fmax(overshoot, _overshoot(column, groups, inliers))
     margin = np.clip(np.quantile(overshoot, 1 - share, method="higher"), _MIN_MARGIN, max_margin)
     width = np.where(high > low, high - low, np.maximum(np.abs(high), 1))
     is_timeline = time_margins > 0
-    room = np.where(is_timeline, np.maximum(10 * width, time_margins), margin * width)
-    floor = np.maximum(low - room, np.where(has_floor > is_timeline, low * _FLOOR_SHARE, -np.inf))
-    return (low, high, floor, high + room), overshoot > margin
+    allowance = np.where(is_timeline, np.maximum(10 * width, time_margins), margin * width)
+    floor = np.maximum(
+        low - allowance, np.where(has_floor > is_timeline, low * _FLOOR_SHARE, -np.inf)
+    )
+    return (low, high, floor, high + allowance), overshoot > margin
 
 
 def _without_outliers(column: np.ndarray) -> np.ndarray:
-    """Returns the different values in order, less the few that are far from all the rest."""
+    """Returns the sorted distinct values, without the few that are far from all the rest."""
     present = column[~np.isnan(column)]
     low = np.quantile(present, 0.001, method="higher")
     high = np.quantile(present, 0.999, method="lower")
-    room = _TYPO_MARGIN * (high - low) if high > low else np.inf
-    return np.unique(present[(present >= low - room) & (present <= high + room)])
+    allowance = _TYPO_MARGIN * (high - low) if high > low else np.inf
+    return np.unique(present[(present >= low - allowance) & (present <= high + allowance)])
 
 
-def _overshoot(column: np.ndarray, groups: np.ndarray, usual: np.ndarray) -> np.ndarray:
+def _overshoot(column: np.ndarray, groups: np.ndarray, inliers: np.ndarray) -> np.ndarray:
     """Returns how far each row lies outside the range of the other groups, as a share of it."""
-    is_usual = (column >= usual[0]) & (column <= usual[-1])
-    overshoot = np.where(is_usual | np.isnan(column), 0.0, np.inf)
-    for extreme in (usual[0], usual[-1]):
-        own = groups == groups[np.argmax(column == extreme)]
-        if len(others := column[is_usual & ~own]):
-            beyond = np.maximum(column[own] - others.max(), others.min() - column[own])
+    is_inlier = (column >= inliers[0]) & (column <= inliers[-1])
+    overshoot = np.where(is_inlier | np.isnan(column), 0.0, np.inf)
+    for extreme in (inliers[0], inliers[-1]):
+        in_group = groups == groups[np.argmax(column == extreme)]
+        if len(others := column[is_inlier & ~in_group]):
+            beyond = np.maximum(column[in_group] - others.max(), others.min() - column[in_group])
             width = np.ptp(others) or max(abs(others[0]), 1)
-            overshoot[own] = np.fmax(overshoot[own], beyond / width)
+            overshoot[in_group] = np.fmax(overshoot[in_group], beyond / width)
     return overshoot

@@ -23,8 +23,8 @@ from keras_lbd.models.posthoc.limits import ArrayLimits
 if TYPE_CHECKING:
     from keras_lbd.models.tabular.limits import ColumnLimits
 
-DEFAULT_SHARE = 0.01  # of ordinary rows, that is flagged
-SIZE, FAINTNESS, DIRECTION, ANOMALY = range(4)  # a row's scores; only a VAE has the last
+DEFAULT_SHARE = 0.01  # the share of ordinary rows that is flagged
+SIZE, LOW_CONTRAST, DIRECTION, ANOMALY = range(4)  # a row's scores; only a VAE has the last
 
 _ROWS_PER_CENTRE, _MAX_CENTRES = 100, 32
 _MIN_ROWS = 5  # in a cluster, so that no centre gives a training row away
@@ -32,6 +32,19 @@ _SHRINKAGE = 0.05  # of the mean variance, so that a unit that was always off is
 _MAX_DISTANCE = 1e6
 _MAX_ROWS = 10_000  # to fit the clusters, and over all members to set the thresholds
 _FEW_ROWS = 50  # held out, which by chance may all lie close together
+
+# For the thresholds.
+_SCALE_PART = 0.05  # of the flagged rows, for each of the two scores of a row's scale
+_MIN_SCALE_LIMIT = 5.0  # in steps from the median to the 90th percentile
+_MIN_MAIN_PART = 0.2
+_POOLING_PRIOR_ROWS = 200
+_TAIL_SHARE = 0.2
+_TIE_MARGIN = 0.01  # so that rows which tie with the threshold stay familiar
+
+# For repeated rows.
+_FEW_PATTERNS = 20
+_COMMON_SHARE, _MIN_COMMON_COPIES = 0.01, 10
+_REPEATED_PART = 0.5  # of the share to flag, that copies of training rows may take at most
 
 
 @dataclass(frozen=True)
@@ -101,10 +114,13 @@ class OodFeatures(NamedTuple):
     anomaly: Tensor
 
     def scores(self, layers: Sequence[Mahalanobis]) -> Tensor:
-        """Returns `(rows, scores)`. Directions are blind to a row's scale, hence the first two."""
+        """Returns each row's feature norm, low contrast, Mahalanobis distance and anomaly score.
+
+        The distances ignore a row's scale, which the first two scores make up for.
+        """
         each = [layer.distances(h) for layer, h in zip(layers, self.hidden, strict=True)]
-        faintness = -ops.log(ops.maximum(self.contrast, 1e-30))
-        scores = ops.stack([_lengths(self.hidden[0]), faintness, sum(each) / len(each)], axis=1)
+        low_contrast = -ops.log(ops.maximum(self.contrast, 1e-30))
+        scores = ops.stack([_lengths(self.hidden[0]), low_contrast, sum(each) / len(each)], axis=1)
         # LiteRT cannot join a tensor that has no columns.
         return ops.concatenate([scores, self.anomaly], axis=1) if self.anomaly.shape[1] else scores
 
@@ -137,12 +153,12 @@ class InputSummary:
     """What a detector needs to know of the rows' inputs, whether arrays or a table.
 
     Attributes:
-        keys: For each row, a number that only its copies share; see `row_keys`.
+        keys: Each row's hash, from `row_keys`.
         columns: The values whose histograms are kept for drift tests, by name.
         limits: The limits of each input, if there are any.
         breaks_limits: For each row, whether it breaks the limits that the other rows set.
         counted: As in `NoveltyDetector`.
-        untested: The columns that tell the time, which always drift.
+        untested: The date and time columns, which always drift.
     """
 
     keys: np.ndarray
@@ -155,7 +171,7 @@ class InputSummary:
 
 @dataclass(frozen=True)
 class NoveltyDetector:
-    """Tells rows that are unlike the training rows. It holds summaries, and none of the rows.
+    """Detects out-of-distribution rows. It stores summaries, and none of the training rows.
 
     Attributes:
         layers: One for each hidden layer in `OodFeatures`.
@@ -191,14 +207,16 @@ class NoveltyDetector:
             folds: For each member, the rows that it was fitted to and the rows that it held out.
             share: The share of ordinary rows to flag.
             class_names: Each output's class names.
-            drift_outputs: Names what drift tests watch of point predictions, given `class_names`.
+            drift_outputs: Returns the columns that drift tests compare, from point predictions.
         """
         layers, scores, points, distinct_scores, distinct_rows = [], [], [], [], []
         for member, (fitted, held) in enumerate(folds):
             held = _thinned(held, _MAX_ROWS // len(folds))
             clustered, is_distinct = separate_copies(inputs.keys, fitted, held)
-            own, _ = features_of(member, _thinned(clustered, _MAX_ROWS), hidden_only=True)
-            layers.append([Mahalanobis.fit(hidden) for hidden in own.hidden])
+            training_features, _ = features_of(
+                member, _thinned(clustered, _MAX_ROWS), hidden_only=True
+            )
+            layers.append([Mahalanobis.fit(hidden) for hidden in training_features.hidden])
             features, predicted = features_of(member, held, as_new=True)
             scores.append(np.asarray(features.scores(layers[-1])))
             points.append(predicted)
@@ -213,8 +231,8 @@ class NoveltyDetector:
         flagged = np.zeros(len(scored), bool) if breaks is None else breaks[scored]
         usual, limit = fit_thresholds(distinct_scores, flagged, share)
         if len(scored) < _FEW_ROWS:  # then no more than the share of its own rows may be flagged
-            own_limit = np.quantile(first_members_scores(folds[0][0]), 1 - share, axis=0)
-            limit = np.fmax(limit, own_limit, dtype="float32")
+            training_limit = np.quantile(first_members_scores(folds[0][0]), 1 - share, axis=0)
+            limit = np.fmax(limit, training_limit, dtype="float32")
         repeated, familiar_share = repeated_rows(inputs.keys, share)
         if len(repeated):
             limit = raised_limit(usual, limit, first_members_scores(repeated), familiar_share)
@@ -252,12 +270,16 @@ class NoveltyDetector:
 
     @property
     def thresholds(self) -> dict[str, float]:
-        """Returns the thresholds that users see."""
+        """The thresholds that an export's manifest shows."""
         has_anomaly = len(self.limit) > ANOMALY
         return {"anomaly_threshold": float(self.limit[ANOMALY])} if has_anomaly else {}
 
     def distance(self, scores: Tensor, of_cells: Tensor | None) -> Tensor:
-        """Returns each row's distance: its largest part, or above 1 all parts' excess together."""
+        """Returns each row's distance from the training rows, where 1 is the threshold.
+
+        Each score is scaled so that its own threshold is 1. The distance is the largest of them,
+        or once any is above 1, 1 plus the sum of their excesses.
+        """
         of_scale, main = ops.split(
             (scores - self.usual) / (self.limit - self.usual), [DIRECTION], 1
         )
@@ -265,13 +287,11 @@ class NoveltyDetector:
         parts = ops.concatenate([of_scale, 1 + ops.elu(main - 1)], axis=1)
         if of_cells is not None:
             parts = ops.concatenate([parts, of_cells], axis=1)
-        parts = ops.where(
-            parts < _MAX_DISTANCE, parts, _MAX_DISTANCE
-        )  # also where a network overflowed
+        parts = ops.where(parts < _MAX_DISTANCE, parts, _MAX_DISTANCE)  # replaces NaN too
         return ops.minimum(ops.max(parts, axis=1), 1) + ops.sum(ops.relu(parts - 1), axis=1)
 
     def to_text(self) -> str:
-        """Packs it for a model's config."""
+        """Serialises the detector for a model's config."""
         arrays = {name: getattr(self, name) for name in ("usual", "limit", "share", "counted")}
         arrays["reference"] = np.frombuffer(self.reference.encode(), "uint8")
         for number, layer in enumerate(self.layers):
@@ -280,7 +300,7 @@ class NoveltyDetector:
 
     @classmethod
     def from_text(cls, text: str) -> Self:
-        """Unpacks what `to_text` gave."""
+        """Restores a detector from the output of `to_text`."""
         arrays = from_text(text)
         numbers = range(sum(name.startswith("centres_") for name in arrays))
         layers = [Mahalanobis(arrays[f"whitening_{n}"], arrays[f"centres_{n}"]) for n in numbers]
@@ -315,25 +335,18 @@ def _thinned(rows: np.ndarray, limit: int) -> np.ndarray:
 
 
 def as_text(*arrays: Any, **named: Any) -> str:
-    """Packs the arrays. Those without a name are called `arr_0`, `arr_1`, and so on."""
+    """Returns the arrays as base64 text. Unnamed ones are called `arr_0`, `arr_1`, and so on."""
     packed = io.BytesIO()
     np.savez_compressed(packed, *arrays, **named)
     return base64.b64encode(packed.getvalue()).decode()
 
 
 def from_text(text: str) -> dict[str, np.ndarray]:
-    """Unpacks what `as_text` gave."""
+    """Restores the arrays from the output of `as_text`."""
     return dict(np.load(io.BytesIO(base64.b64decode(text)), allow_pickle=False))
 
 
 # Thresholds.
-
-_SCALE_PART = 0.05  # of the flagged rows, for each of the two scores of a row's scale
-_MIN_SCALE_LIMIT = 5.0  # in steps from the median to the 90th percentile
-_MIN_MAIN_PART = 0.2
-_ROWS_TO_TRUST = 200
-_TAIL_SHARE = 0.2
-_PAST_TIES = 0.01  # so that rows which tie with the threshold stay familiar
 
 
 def fit_thresholds(
@@ -349,7 +362,7 @@ def fit_thresholds(
     """
     usual = [np.nanmedian(each, axis=0) for each in scores]
     steps = [np.fmin(each - median, 1e30) for each, median in zip(scores, usual, strict=True)]
-    units = _units(steps, usual[0])
+    units = _score_scales(steps, usual[0])
     pooled = np.concatenate([each / unit for each, unit in zip(steps, units, strict=True)])
     of_scale, main = np.split(pooled, [DIRECTION], axis=1)
 
@@ -364,42 +377,41 @@ def fit_thresholds(
     return usual[0].astype("float32"), (usual[0] + limits * units[0]).astype("float32")
 
 
-def _units(steps: Sequence[np.ndarray], usual: np.ndarray) -> list[np.ndarray]:
+def _score_scales(steps: Sequence[np.ndarray], usual: np.ndarray) -> list[np.ndarray]:
     """Returns each network's step from median to 90th percentile, pooled if its rows are few."""
     shared = np.quantile(np.concatenate(steps), 0.9, axis=0)
     least = 1e-3 * (1 + np.abs(usual))  # so that rounding cannot tell copies of one row apart
     units = []
     for each in steps:
-        own, trust = np.quantile(each, 0.9, axis=0), len(each) / (len(each) + _ROWS_TO_TRUST)
-        units.append(np.maximum(trust * own + (1 - trust) * shared, least))
+        member_scale, weight = (
+            np.quantile(each, 0.9, axis=0),
+            len(each) / (len(each) + _POOLING_PRIOR_ROWS),
+        )
+        units.append(np.maximum(weight * member_scale + (1 - weight) * shared, least))
     return units
 
 
 def exceeded_by(values: np.ndarray, share: float) -> float:
-    """Returns what a new value exceeds with probability `share`, on average over the sample.
+    """Returns the threshold that a new value exceeds with probability `share`.
 
     Where the values are too few to show it, their tail is taken to be exponential.
     """
     if len(values) < 2:
         return _MIN_SCALE_LIMIT
     if (expected := share * (len(values) + 1)) >= 1:
-        return float(np.quantile(values, 1 - share, method="weibull")) + _PAST_TIES
+        return float(np.quantile(values, 1 - share, method="weibull")) + _TIE_MARGIN
     count = math.ceil(len(values) * _TAIL_SHARE)
     start, *tail = np.sort(values)[-count - 1 :]
     reach = ((count + 1) / expected) ** (1 / count) - 1
-    return float(start + reach * np.sum(tail - start)) + _PAST_TIES
+    return float(start + reach * np.sum(tail - start)) + _TIE_MARGIN
 
 
 # Repeated rows. A new row is either a copy of a training row or a row never seen. Distinct held-out
 # rows stand for the second kind, and set the threshold. It is then raised to let in the first kind.
 
-_FEW_PATTERNS = 20
-_COMMON_SHARE, _MIN_COMMON_COPIES = 0.01, 10
-_REPEATED_PART = 0.5  # of the share to flag, that copies of training rows may take at most
-
 
 def row_keys(x: Any) -> np.ndarray:
-    """Returns a number for each row of one or several arrays, which only its copies share."""
+    """Returns a 64-bit hash of each row of one or several arrays, to find duplicates."""
     keys = []
     for parts in zip(*map(np.asarray, tree.flatten(x)), strict=True):
         digest = hashlib.blake2b(digest_size=8)
@@ -425,12 +437,12 @@ def separate_copies(
     _, first, pattern, counts = np.unique(
         keys, return_index=True, return_inverse=True, return_counts=True
     )
-    is_judged = first[pattern[held]] == held
+    is_first_copy = first[pattern[held]] == held
     is_common = counts[pattern] >= max(_COMMON_SHARE * len(keys), _MIN_COMMON_COPIES)
-    unseen = fit[~np.isin(pattern[fit], pattern[held[is_judged]])]
-    if len(counts) <= _FEW_PATTERNS or not (is_judged.any() and len(unseen)):
+    unseen = fit[~np.isin(pattern[fit], pattern[held[is_first_copy]])]
+    if len(counts) <= _FEW_PATTERNS or not (is_first_copy.any() and len(unseen)):
         return fit, np.ones(len(held), bool)
-    return np.concatenate([unseen, np.setdiff1d(np.flatnonzero(is_common), unseen)]), is_judged
+    return np.concatenate([unseen, np.setdiff1d(np.flatnonzero(is_common), unseen)]), is_first_copy
 
 
 def repeated_rows(keys: np.ndarray, share: float) -> tuple[np.ndarray, float]:
@@ -447,5 +459,5 @@ def raised_limit(
     usual: np.ndarray, limit: np.ndarray, scores: np.ndarray, familiar_share: float
 ) -> np.ndarray:
     """Raises each score's threshold until that share of the `(rows, scores)` is below it."""
-    needed = usual + (1 + _PAST_TIES) * (np.quantile(scores, familiar_share, axis=0) - usual)
+    needed = usual + (1 + _TIE_MARGIN) * (np.quantile(scores, familiar_share, axis=0) - usual)
     return np.fmax(limit, needed, dtype="float32")

@@ -19,7 +19,7 @@ from keras_lbd.models.posthoc.held_out import HeldOut
 
 _LOG_SCALE_BOUNDS = (-3.0, 3.0)
 _MAX_SHARPENING = 0.75  # the lowest factor on the temperature that a pair of members may show
-_MAX_OWN_SHARE = 0.75  # of a member's squared error, that averaging may be taken to remove
+_MAX_INDEPENDENT_SHARE = 0.75  # of a member's squared error, that averaging may be taken to remove
 
 
 @dataclass(frozen=True)
@@ -105,8 +105,8 @@ class VarianceScaling:
 
     def apply(self, members: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
         """Scales each member's `(samples, rows, ...)` locations and noise, and joins them."""
-        locations = ops.concatenate([stretch(own, self.spread) for own, _ in members])
-        noise = ops.concatenate([own * self.noise for _, own in members])
+        locations = ops.concatenate([stretch(values, self.spread) for values, _ in members])
+        noise = ops.concatenate([values * self.noise for _, values in members])
         return stretch(locations, self.overall), noise * self.overall
 
     def moments(self, held: HeldOut) -> tuple[np.ndarray, np.ndarray]:
@@ -148,7 +148,7 @@ def _ensemble_scale(held: HeldOut, scaling: VarianceScaling, members: int) -> fl
         (std_a**2 + std_b**2) / 2 + np.square(mean_a - mean_b) / 4
     )
     squared = (first.average(together) / max(first.average(alone), 1e-12)) ** 2  # for K = 2
-    share = np.clip(2 * (1 - squared) / (1 + squared), 0, _MAX_OWN_SHARE)
+    share = np.clip(2 * (1 - squared) / (1 + squared), 0, _MAX_INDEPENDENT_SHARE)
     removed = share * (1 - 1 / members)
     scale = math.sqrt((1 - removed) / (1 + removed))
     # Counts get half of the step, so that their whole bounds err towards covering more.

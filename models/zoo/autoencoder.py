@@ -29,39 +29,41 @@ _LOG_STD_BOUND = 8.0
 
 @dataclass(frozen=True)
 class Posterior:
-    """An equal mixture. Both parts are `(masks, rows, latent units)`."""
+    """The posterior, an equal mixture of Gaussians. Both fields are `(masks, rows, latent)`."""
 
     means: Tensor
     log_stds: Tensor
 
     @classmethod
     def of(cls, outputs: Tensor) -> Self:
-        """From the encoder's outputs: all the means, then all the log standard deviations."""
+        """Reads the encoder's outputs: all the means, then all the log standard deviations."""
         means, free = ops.split(outputs, 2, axis=-1)
         return cls(means, _LOG_STD_BOUND * ops.tanh(free / _LOG_STD_BOUND))
 
     def log_ratio(self, z: Tensor) -> Tensor:
-        """`log q(z | x) - log p(z)` for `z` of shape `(draws, rows, latent units)`."""
+        """Returns `log q(z | x) - log p(z)` for `z` of the shape `(draws, rows, latent)`."""
         errors = (z[:, None] - self.means) * ops.exp(-self.log_stds)
         components = -ops.sum(ops.square(errors) / 2 + self.log_stds, axis=-1)
         masks = ops.cast(ops.shape(self.means)[0], "float32")
         return ops.logsumexp(components, axis=1) - ops.log(masks) + ops.sum(ops.square(z), -1) / 2
 
     def moments(self) -> tuple[Tensor, Tensor]:
-        """The mixture's mean and standard deviation."""
+        """Returns the mixture's mean and standard deviation."""
         variance = ops.var(self.means, axis=0) + ops.mean(ops.exp(2 * self.log_stds), axis=0)
         return ops.mean(self.means, axis=0), ops.sqrt(variance)
 
 
 class AutoencoderPredictor(Predictor):
-    """What the predictors of the VAE and the recommender share."""
+    """The base class of the VAE's and the recommender's predictors."""
 
     def one_pass_obstacle(self) -> str | None:
         return "an autoencoder's latent units"
 
 
 class Autoencoder(BayesianModel):
-    """With K masks `m_k` for a row, and `z_k ~ q(z | x, m_k)`, the row's loss is
+    """The base class of the VAE and the recommender.
+
+    With K masks `m_k` for a row, and `z_k ~ q(z | x, m_k)`, the row's loss is
 
         mean_k [ -log p(x | z_k) + beta * (log mean_j q(z_k | x, m_j) - log p(z_k)) ]
 
@@ -70,20 +72,20 @@ class Autoencoder(BayesianModel):
 
     Args:
         network: The encoder. It returns each latent unit's mean, then each one's log spread.
-        likelihood: Of a flattened row, given the decoder's outputs.
-        decoder: From latent units to one output for each of a row's values.
+        likelihood: The likelihood of a flattened row, given the decoder's outputs.
+        decoder: A model from latent units to one output for each of a row's values.
         masks: K. It is 1, the ordinary bound, if no masks are sampled at prediction.
         importance_weighted: Whether the loss is `-log mean_k exp(-[...])` instead: the tighter
             bound of Burda et al. (2016), from the same draws.
         beta: The weight of the latent KL term.
         warm_up_steps: Over how many training steps that weight rises from 0.
-        entropy_weight: Of each mask's Bernoulli KL towards rate 0.5. The masks are a row's own
-            latent variables, so unlike the weights' KL it is not divided by `num_examples`.
+        entropy_weight: The weight of each mask's Bernoulli KL towards rate 0.5. The masks are a
+            row's latent variables, so that term is not divided by `num_examples`.
         prior_std: As in `BayesianModel`, but by default the weights have no prior.
     """
 
-    _DATA_TERM = "negative_bound"
-    _ADDS_LAYERS = True
+    _LOSS_METRIC_NAME = "negative_bound"
+    _BUILDS_ITSELF = True
 
     def __init__(
         self,
@@ -115,14 +117,14 @@ class Autoencoder(BayesianModel):
 
     @property
     def output_shape(self) -> Any:
-        """That of the inputs, which it rebuilds."""
+        """The shape of the reconstruction, which is that of the inputs."""
         return self.input_shape
 
     def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
         return super().compute_metrics(x, x if y is None else y, y_pred, sample_weight)
 
     def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
-        """As `BayesianModel.fit`. Targets are not needed, here or in `validation_data`."""
+        """Trains as `BayesianModel.fit` does, but needs no targets, even in `validation_data`."""
         if hasattr(kwargs.get("validation_data"), "shape"):
             kwargs["validation_data"] = kwargs["validation_data"], None
         return super().fit(x, y, *args, **kwargs)
@@ -154,7 +156,7 @@ class Autoencoder(BayesianModel):
         if not self.likelihood.built:
             self.likelihood.build(self.decoder.output_shape)
 
-    def _check_arrays(self, x: Any, y: Any, kept: Sequence[Any]) -> None:
+    def _check_arrays(self, x: Any, y: Any, padding_masks: Sequence[Any]) -> None:
         values = x.tocsr().data if issparse(x) else np.asarray(x)
         data.check_finite("x", values)
         self.likelihood.check_targets(values)
@@ -168,9 +170,11 @@ class Autoencoder(BayesianModel):
 
     def _nll_of(self, y: Any, forward: Forward, training: bool) -> Callable[[Tensor], Tensor]:
         x = ops.reshape(forward.inputs, (1, -1, self.likelihood.width))
-        # Drawn once, so that the twin pass differs in nothing but its masks.
+        # Drawn once, so that the antithetic pass differs in nothing but its masks.
         noise = to_normal(self._training_state.noise(self._posterior(forward).means, training))
-        beta = self.beta * (self._training_state.warmth(self.warm_up_steps) if training else 1.0)
+        beta = self.beta * (
+            self._training_state.advance_warm_up(self.warm_up_steps) if training else 1.0
+        )
 
         def losses(outputs: Tensor) -> Tensor:
             posterior = self._posterior(forward, outputs)
@@ -195,19 +199,21 @@ class Autoencoder(BayesianModel):
         return Posterior.of(ops.reshape(outputs, (forward.copies, -1, outputs.shape[-1])))
 
     def decoder_outputs(self, z: Tensor) -> Tensor:
-        """The decoder's outputs for `(rows, latent units)`, or for several draws of them."""
+        """Returns the decoder's raw outputs for `(rows, latent)` codes, or several draws."""
         outputs = ops.cast(self.decoder(ops.reshape(z, (-1, z.shape[-1]))), "float32")
         return ops.reshape(outputs, (*ops.shape(z)[:-1], self.likelihood.width))
 
     def expected_rows(self, z: Tensor) -> Tensor:
+        """Returns the mean reconstruction of each latent code, in the shape of the inputs."""
         return self.in_input_shape(self.likelihood.mean(self.decoder_outputs(z)))
 
     def in_input_shape(self, rows: Tensor) -> Tensor:
+        """Reshapes flat rows to the shape of the inputs."""
         return ops.reshape(rows, (-1, *self.runner.graph.inputs.shape[1:]))
 
 
 class _TrainingState(keras.layers.Layer):
-    """The noise that is no mask, the count of steps, and the latent KL term's metric."""
+    """Holds the seed of the latent noise, the step count, and the latent KL term's metric."""
 
     def __init__(self) -> None:
         super().__init__(name="training_state")
@@ -220,11 +226,11 @@ class _TrainingState(keras.layers.Layer):
         self.built = True
 
     def noise(self, like: Tensor, training: bool, stream: int = 0) -> Tensor:
-        """Uniform. Validation gets the same from each `stream`, so that epochs can be compared."""
+        """Returns uniform noise. In validation it is fixed, so that epochs can be compared."""
         seed = self.seed_generator.next() if training else ops.array([0, stream])
         return uniform(ops.shape(like), seed)
 
-    def warmth(self, warm_up_steps: int) -> Tensor:
+    def advance_warm_up(self, warm_up_steps: int) -> Tensor:
         """Counts a step, and returns the share of the warm-up that is then done."""
         steps = self.steps + 1
         self.steps.assign(steps)
@@ -234,7 +240,7 @@ class _TrainingState(keras.layers.Layer):
 def dense_decoder(
     latent: int, hidden: Sequence[int], outputs: int, activation: Activation, l2: float
 ) -> keras.Model:
-    """The mirror image of an encoder with those `hidden` widths."""
+    """Returns the decoder that mirrors an encoder with those `hidden` widths."""
     require("latent", latent, latent >= 1, "at least 1")
     widths = enumerate(reversed(hidden), start=1)
     stack = [dense(width, activation, l2, f"decoder_{number}") for number, width in widths]

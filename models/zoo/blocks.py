@@ -20,7 +20,7 @@ _RECTIFIERS = ("relu", "relu6", "leaky_relu", "elu", "celu", "gelu", "silu", "sw
 
 
 def _matching_initializer(activation: Activation) -> keras.Initializer:
-    """Variance 2 / fan-in for rectifiers, 1 / fan-in for sigmoid and SELU, and else Glorot's."""
+    """Returns He's initializer for rectifiers, LeCun's for sigmoid and SELU, and else Glorot's."""
     name = keras.activations.get(activation).__name__
     if name in _RECTIFIERS:
         return keras.initializers.HeNormal()
@@ -30,12 +30,12 @@ def _matching_initializer(activation: Activation) -> keras.Initializer:
 
 
 def as_shape(input_shape: int | Sequence[int]) -> tuple[int, ...]:
-    """One example's shape, which users may give as a single number."""
+    """Returns one example's shape as a tuple. Users may give it as a single number."""
     return tuple(np.atleast_1d(input_shape).tolist())
 
 
 def image_shape(shape: Sequence[int]) -> tuple[int, int, int] | None:
-    """Height, width and channels, if rows of `shape` can be images; a flat one must be square."""
+    """Returns `(height, width, channels)` if rows of `shape` can be images, and otherwise None."""
     if len(shape) == 1:
         side = math.isqrt(shape[0])
         return (side, side, 1) if side >= 8 and side**2 == shape[0] else None
@@ -45,7 +45,7 @@ def image_shape(shape: Sequence[int]) -> tuple[int, int, int] | None:
 def input_layers(
     shape: tuple[int, ...], standardise: Scaling | None, wanted: tuple[int, ...]
 ) -> list[keras.Layer]:
-    """Layers that standardise raw inputs by `(mean, std)`, and give them the `wanted` shape."""
+    """Returns layers that standardise raw inputs by `(mean, std)`, and reshape them to `wanted`."""
     stack = []
     if standardise is not None:
         mean, std = (np.asarray(part, "float64") for part in standardise)
@@ -57,11 +57,15 @@ def input_layers(
 
 
 def dense(
-    width: int, activation: Activation, l2: float, name: str, start: Any = None
+    width: int, activation: Activation, l2: float, name: str, initializer: Any = None
 ) -> keras.Layer:
-    """A dense layer whose initial weights come from `start`, or else match its activation."""
-    start = start or _matching_initializer(activation)
-    options = {"kernel_initializer": start, "kernel_regularizer": l2_penalty(l2), "name": name}
+    """Returns a dense layer. By default its initializer matches its activation."""
+    initializer = initializer or _matching_initializer(activation)
+    options = {
+        "kernel_initializer": initializer,
+        "kernel_regularizer": l2_penalty(l2),
+        "name": name,
+    }
     return layers.Dense(width, activation, **options)
 
 
@@ -75,7 +79,7 @@ def dense_body(
     rate: float,
     input_rate: float,
 ) -> list[keras.Layer]:
-    """An MLP from its input to the dropout after its last hidden layer."""
+    """Returns an MLP's layers, from its input to the dropout after its last hidden layer."""
     shape = as_shape(input_shape)
     stack = [keras.Input(shape), *input_layers(shape, standardise, (math.prod(shape),))]
     if input_rate:
@@ -87,7 +91,7 @@ def dense_body(
 
 
 def convolution(width: int, activation: Activation, l2: float, name: str) -> list[keras.Layer]:
-    """A 3x3 convolution, BatchNorm and the activation."""
+    """Returns a 3x3 convolution, BatchNorm and the activation."""
     options = {"kernel_regularizer": l2_penalty(l2), "use_bias": False, "name": name}
     return [
         layers.Conv2D(width, 3, padding="same", **options),
@@ -97,12 +101,12 @@ def convolution(width: int, activation: Activation, l2: float, name: str) -> lis
 
 
 def channel_dropout(strategy: str, rate: float, name: str) -> keras.Layer:
-    """Drops whole channels of an image, each at its own rate."""
+    """Returns a layer that drops whole channels of an image, each at its own rate."""
     return make_dropout(strategy, rate, noise_shape=(None, 1, 1, None), name=name)
 
 
 def l2_penalty(l2: float) -> keras.Regularizer | None:
-    """A kernel's regulariser, or none for 0."""
+    """Returns a kernel regulariser, or None if `l2` is 0."""
     return keras.regularizers.L2(l2) if l2 else None
 
 

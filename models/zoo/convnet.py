@@ -51,10 +51,16 @@ def convnet(
         num_classes: How many classes there are; at least 2.
         hidden: Each block's channels. From the third on, a block has two convolutions.
 
+    Returns:
+        An uncompiled model from `(rows, *input_shape)` to probabilities `(rows, num_classes)`.
+
     Example:
-        >>> model = convnet((32, 32, 3), 10, standardise=(128, 64))
-        >>> model.compile(optimizer="adam", metrics=["accuracy"])
-        >>> model.fit(images, labels, epochs=5)
+        >>> import numpy as np
+        >>> from keras_lbd.models import convnet
+        >>> images = np.random.default_rng(0).integers(256, size=(5, 8, 8, 3))
+        >>> model = convnet((8, 8, 3), num_classes=10, hidden=(4, 8), standardise=(128, 64))
+        >>> model.predict_distribution(images, samples=4).mean.shape
+        (5, 10)
     """
     shape, stack = image_input(input_shape, num_classes, hidden, standardise)
     for number, width in enumerate(hidden, start=1):

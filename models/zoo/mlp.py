@@ -50,10 +50,18 @@ def mlp_classifier(
         estimator, prior_std, entropy_weight, num_examples: These are as in `BayesianModel`.
         **kwargs: Keras's own arguments, such as `name` and `dtype`.
 
+    Returns:
+        An uncompiled model from `(rows, *input_shape)` to probabilities `(rows, num_classes)`.
+
     Example:
-        >>> model = mlp_classifier(64, 10, hidden=(256, 256))
+        >>> import numpy as np
+        >>> from keras_lbd.models import mlp_classifier
+        >>> x = np.random.default_rng(0).normal(size=(64, 3))
+        >>> model = mlp_classifier(3, num_classes=3, hidden=(8,))
         >>> model.compile(optimizer="adam", metrics=["accuracy"])
-        >>> model.fit(x, y, epochs=30)
+        >>> history = model.fit(x, x.argmax(axis=1), epochs=2, verbose=0)
+        >>> model.predict_distribution(x[:5]).mean.shape
+        (5, 3)
     """
     require("num_classes", num_classes, num_classes >= 2, "at least 2")
     stack = dense_body(input_shape, standardise, hidden, activation, l2, dropout, rate, input_rate)
@@ -90,11 +98,19 @@ def mlp_regressor(
         likelihood: `"gaussian"` learns a constant noise, and `"heteroscedastic"` one that depends
             on the input. `"student_t"` resists outliers, and `"negative_binomial"` is for counts.
 
+    Returns:
+        An uncompiled model from `(rows, *input_shape)` to `(rows, num_targets)`.
+
     Example:
-        >>> model = mlp_regressor(8, likelihood="heteroscedastic")
+        >>> import numpy as np
+        >>> from keras_lbd.models import mlp_regressor
+        >>> x = np.random.default_rng(0).normal(size=(64, 3))
+        >>> model = mlp_regressor(3, likelihood="heteroscedastic", hidden=(8,))
         >>> model.compile(optimizer="adam")
-        >>> model.fit(x, y, epochs=100)
-        >>> lower, upper = model.predict_distribution(x).interval(0.9)
+        >>> history = model.fit(x, x.sum(axis=1), epochs=2, verbose=0)
+        >>> lower, upper = model.predict_distribution(x[:5]).interval(0.9)
+        >>> lower.shape
+        (5,)
     """
     family: Any = make_likelihood(likelihood)
     is_for_numbers = isinstance(family, NumberLikelihood)
@@ -128,16 +144,16 @@ def mlp_for_targets(
     names = signature_names(targets).values()
     for number, (name, target) in enumerate(zip(names, targets.values(), strict=True), start=1):
         if isinstance(target, int):
-            width, start = (1 if target == 2 else target), "glorot_uniform"
+            width, initializer = (1 if target == 2 else target), "glorot_uniform"
         else:
-            width, start = target.outputs_per_target, target.output_initializer
-        outputs[name] = dense(width, None, l2, f"output_{number}", start)(features)
+            width, initializer = target.outputs_per_target, target.output_initializer
+        outputs[name] = dense(width, None, l2, f"output_{number}", initializer)(features)
         likelihoods[name] = "categorical" if isinstance(target, int) else target
     return BayesianModel(keras.Model(inputs, outputs, name="mlp"), likelihoods, **kwargs)
 
 
 def gated(model: BayesianModel, owners: Sequence[int]) -> BayesianModel:
-    """Gives a model of the same layers, behind gates. `owners` numbers each feature's gate."""
+    """Returns a model of the same layers behind gates. `owners` has each feature's gate index."""
     inputs, gates = keras.Input((len(owners),)), ColumnGates(owners, name="gates")
     if isinstance(model.network, keras.Sequential):
         network = keras.Sequential([inputs, gates, *model.network.layers], name="mlp")

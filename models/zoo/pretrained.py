@@ -38,7 +38,7 @@ def feature_extractor(
         shapes = [x.shape for x in backbone.inputs]
         raise ValueError(f"It must take one batch of images, but it takes {shapes}")
     pooled = list(map(_pooled, _feature_maps(backbone)))
-    features = layers.Concatenate()(pooled) if pooled[1:] else pooled[0]
+    features = layers.Concatenate()(pooled) if len(pooled) > 1 else pooled[0]
     # As a plain model, one of stock layers opens without keras-hub.
     core = keras.Model(backbone.inputs[0], features, name="pretrained")
     x = images = keras.Input((None, None, channels))
@@ -53,7 +53,7 @@ def feature_extractor(
 
 
 def _feature_maps(backbone: keras.Model) -> list[keras.KerasTensor]:
-    """Earlier stages know more of texture, and are less bound to the classes it was trained on."""
+    """Returns the last few stages, since earlier ones depend less on the pretraining classes."""
     if stages := getattr(backbone, "pyramid_outputs", None):
         return list(stages.values())[-_MAX_STAGES:]  # keras-hub lists them from first to last
     outputs = backbone.outputs[-1] if isinstance(backbone, keras.Sequential) else backbone.output
@@ -68,7 +68,7 @@ def _pooled(x: keras.KerasTensor) -> keras.KerasTensor:
 
 
 def fine_tunable(extractor: keras.Model, head: BayesianModel) -> BayesianModel:
-    """Gives one network of the extractor and the head's layers, all of which train."""
+    """Returns one model of the extractor and the head's layers, all of which are trainable."""
     extractor.trainable = True
     images = keras.Input(extractor.input_shape[1:])
     # Raw features are small and uneven, so a new head would learn slowly from them.
@@ -78,14 +78,14 @@ def fine_tunable(extractor: keras.Model, head: BayesianModel) -> BayesianModel:
 
 
 def packed(extractor: keras.Model) -> bytes:
-    """Gives its `.keras` file, in which it can go to other processes and machines."""
+    """Returns the extractor as the bytes of a `.keras` file, to send to other processes."""
     with tempfile.TemporaryDirectory() as folder:
         extractor.save(file := Path(folder, "backbone.keras"))
         return file.read_bytes()
 
 
 def unpacked(content: bytes) -> keras.Model:
-    """Opens a fresh copy of what `packed` gave."""
+    """Loads a fresh copy of the extractor from the output of `packed`."""
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder, "backbone.keras")).write_bytes(content)
         return keras.saving.load_model(file, safe_mode=True)

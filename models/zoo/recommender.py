@@ -52,14 +52,22 @@ def recommender(
 
     Args:
         num_items: The size of the catalogue.
+        latent: The number of latent units.
         entropy_weight: Holds the rates near 0.5. Training loss rewards removing input noise, so
             with 0 they fall, and rankings get worse.
 
+    Returns:
+        An uncompiled model from interactions to item probabilities, both `(users, num_items)`.
+
     Example:
-        >>> model = recommender(num_items=x.shape[1], warm_up_steps=500)
-        >>> model.compile(optimizer="adam")
-        >>> model.fit(x, epochs=30, batch_size=128)
-        >>> items, probabilities = model.recommend(x, top=10)
+        >>> import numpy as np
+        >>> from keras_lbd.models import recommender
+        >>> x = (np.random.default_rng(0).random((32, 20)) < 0.2).astype("float32")
+        >>> model = recommender(num_items=20, latent=2, hidden=(8,))
+        >>> model.compile(optimizer="adam", jit_compile=False)  # XLA pays off in longer fits
+        >>> history = model.fit(x, epochs=2, verbose=0)
+        >>> model.predict_distribution(x[:5]).mean.shape
+        (5, 20)
     """
     require("num_items", num_items, num_items >= 2, "at least 2")
     decoder = dense_decoder(latent, hidden, num_items, activation, l2)
@@ -96,8 +104,8 @@ class RecommenderPredictor(AutoencoderPredictor):
     ) -> dict[str, Any]:
         return top_unseen(self.predict_step(x, samples, seed, scales)["mean"], x)
 
-    def served(self, batch: Batch, summary: Tensors, scales: Any) -> Tensors:
-        outputs = super().served(batch, summary, scales)
+    def export_summary(self, batch: Batch, summary: Tensors, scales: Any) -> Tensors:
+        outputs = super().export_summary(batch, summary, scales)
         outputs |= top_unseen(outputs["mean"], batch.features)
         if ids := self.metadata.get("items"):
             import tensorflow as tf  # for its strings; only an export gets here
@@ -108,18 +116,32 @@ class RecommenderPredictor(AutoencoderPredictor):
 
 @keras.saving.register_keras_serializable("keras_lbd")
 class Recommender(Autoencoder):
-    """Its `predict_distribution` is a classifier's, over the item that a user will pick next."""
+    """A multinomial VAE. `predict_distribution` gives the probabilities of a user's next item."""
 
-    _PREDICTOR = RecommenderPredictor
+    _PREDICTOR_CLASS = RecommenderPredictor
     predictor: RecommenderPredictor
 
     def recommend(
         self, x: Any, top: int = 10, samples: int = DEFAULT_SAMPLES, seed: int = 0
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Returns each user's `top` unseen items, best first, and their probabilities.
+        """Returns each user's best unseen items, best first, and their probabilities.
 
-        Both have the shape `(users, top)`.
-        Items are columns of `x`. A user with too few unseen items gets -1 for the rest.
+        Args:
+            x: The users' interactions, dense or as a SciPy sparse array; `(users, items)`.
+            top: The number of items for each user, from 1 to 100.
+            samples: The number of networks to sample.
+            seed: The same seed gives the same networks.
+
+        Returns:
+            The items, as column indices of `x`, and their probabilities. Both are `(users, top)`,
+            or narrower if the catalogue is. A user with too few unseen items gets -1 for the rest.
+
+        Example:
+            >>> from keras_lbd.models import recommender
+            >>> model = recommender(num_items=4, latent=2, hidden=(8,))
+            >>> items, probabilities = model.recommend([[1, 1, 0, 1]], top=2)
+            >>> items.tolist()
+            [[2, -1]]
         """
         require("top", top, 1 <= top <= MAX_RECOMMENDED, f"from 1 to {MAX_RECOMMENDED}")
         found = self.predictor.run(self.predictor.top_unseen_step, x, samples, seed)
@@ -127,7 +149,7 @@ class Recommender(Autoencoder):
 
 
 def top_unseen(scores: Tensor, seen: Tensor) -> Tensors:
-    """The best items that are 0 in `seen`, with their scores."""
+    """Returns the best items that are 0 in `seen`, with their scores."""
     scores = ops.where(seen > 0, -math.inf, scores)
     best, items = ops.top_k(scores, min(MAX_RECOMMENDED, scores.shape[-1]))
     exists = best > -math.inf

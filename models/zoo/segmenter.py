@@ -52,36 +52,45 @@ def segmenter(
         ignore_label: The target of unlabelled pixels, which count in neither loss nor metrics.
         hidden: The channels at each level, finest first.
 
+    Returns:
+        An uncompiled model from images to probabilities `(rows, height, width, num_classes)`.
+
     Example:
-        >>> model = segmenter((90, 120, 3), 11, ignore_label=255)
-        >>> model.compile(optimizer="adam")
-        >>> model.fit(images, masks, batch_size=8, epochs=25)
+        >>> import numpy as np
+        >>> from keras_lbd.models import segmenter
+        >>> images = np.random.default_rng(0).random((2, 8, 12, 3))
+        >>> model = segmenter((8, 12, 3), num_classes=5, ignore_label=255, hidden=(4, 8))
+        >>> result = model.predict_distribution(images, samples=4)
+        >>> result.mean.shape, result.entropy.shape
+        ((2, 8, 12, 5), (2, 8, 12))
     """
     shape, stack = image_input(input_shape, num_classes, hidden, standardise)
 
-    def finish(x: Any, level: int, name: str) -> Any:
-        x = _through(convolution(hidden[level], activation, l2, f"conv_{name}"), x)
+    def end_block(x: Any, level: int, name: str) -> Any:
+        x = _apply_layers(convolution(hidden[level], activation, l2, f"conv_{name}"), x)
         is_coarse = level >= len(hidden) - 2
         return channel_dropout(dropout, rate, f"dropout_{name}")(x) if is_coarse else x
 
     inputs = keras.Input(shape)
-    skips = [finish(_through(stack, inputs), 0, "down_1")]
+    skips = [end_block(_apply_layers(stack, inputs), 0, "down_1")]
     for level in range(1, len(hidden)):
         first = convolution(hidden[level], activation, l2, f"conv_down_{level + 1}_first")
-        skips.append(finish(_through([pooling(), *first], skips[-1]), level, f"down_{level + 1}"))
+        skips.append(
+            end_block(_apply_layers([pooling(), *first], skips[-1]), level, f"down_{level + 1}")
+        )
     x = skips.pop()
     for level, skip in reversed(list(enumerate(skips))):
         x = layers.Conv2DTranspose(hidden[level], 2, 2, kernel_regularizer=l2_penalty(l2))(x)
         x = layers.Cropping2D([(0, x.shape[axis] - skip.shape[axis]) for axis in (1, 2)])(x)
-        x = finish(layers.Concatenate()([x, skip]), level, f"up_{level + 1}")
+        x = end_block(layers.Concatenate()([x, skip]), level, f"up_{level + 1}")
     output = layers.Conv2D(num_classes, 1, kernel_regularizer=l2_penalty(l2), name="output")
     network = keras.Model(inputs, output(x), name="segmenter")
-    usual_weight = x.shape[1] * x.shape[2] / _PIXELS_PER_ENTROPY_WEIGHT
-    entropy_weight = usual_weight if entropy_weight is None else entropy_weight
+    default_weight = x.shape[1] * x.shape[2] / _PIXELS_PER_ENTROPY_WEIGHT
+    entropy_weight = default_weight if entropy_weight is None else entropy_weight
     kwargs.update(prior_std=prior_std, entropy_weight=entropy_weight, num_examples=num_examples)
     model = BayesianModel(network, Categorical(ignore_label), estimator=estimator, **kwargs)
-    return model.configure_entropy_control(EntropyControlConfig(start=usual_weight))
+    return model.configure_entropy_control(EntropyControlConfig(start=default_weight))
 
 
-def _through(stack: Sequence[keras.Layer], x: Any) -> Any:
+def _apply_layers(stack: Sequence[keras.Layer], x: Any) -> Any:
     return reduce(lambda x, layer: layer(x), stack, x)

@@ -74,11 +74,18 @@ def vae(
         beta: The weight of the latent KL term.
         warm_up_steps: Over how many training steps that weight rises from 0.
 
+    Returns:
+        An uncompiled model that reconstructs `(rows, *input_shape)`, and trains without targets.
+
     Example:
-        >>> model = vae((28, 28), latent=16, warm_up_steps=500)
-        >>> model.compile(optimizer="adam")
-        >>> model.fit(images, epochs=20)
-        >>> scores = model.anomaly_score(images)
+        >>> import numpy as np
+        >>> from keras_lbd.models import vae
+        >>> images = np.random.default_rng(0).random((32, 4, 4))
+        >>> model = vae((4, 4), latent=2, hidden=(8,))
+        >>> model.compile(optimizer="adam", jit_compile=False)  # XLA pays off in longer fits
+        >>> history = model.fit(images, epochs=2, verbose=0)
+        >>> model.anomaly_score(images[:5]).shape
+        (5,)
     """
     shape = as_shape(input_shape)
     observations: Any = likelihood
@@ -94,7 +101,7 @@ def vae(
     decoder = dense_decoder(latent, hidden, math.prod(shape), activation, l2)
     stack = dense_body(shape, standardise, hidden, activation, l2, dropout, rate, input_rate)
     small = keras.initializers.VarianceScaling(0.1)  # so that the first posteriors are the prior
-    stack.append(dense(2 * latent, None, l2, "posterior", start=small))
+    stack.append(dense(2 * latent, None, l2, "posterior", initializer=small))
     kwargs.update(importance_weighted=importance_weighted)
     kwargs.update(masks=masks, beta=beta, warm_up_steps=warm_up_steps, estimator=estimator)
     kwargs.update(prior_std=prior_std, entropy_weight=entropy_weight, num_examples=num_examples)
@@ -128,7 +135,7 @@ class VaePredictor(AutoencoderPredictor):
         return self.summarise(self.prepare(x), samples, seed, scales)["anomaly_score"]
 
     def summarise(self, batch: Batch, samples: Tensor, seed: Tensor, scales: Tensor) -> Tensors:
-        """Importance sampling from the mixture. All rows share the noise, as they do the masks."""
+        """Estimates `log p(x)` by importance sampling. All rows share the noise and the masks."""
         posterior = self._sampled_posterior(batch, samples, seed)
         x = ops.reshape(batch.features, (-1, self.likelihood.width))
         components = ops.shape(posterior.means)[0]
@@ -155,7 +162,7 @@ class VaePredictor(AutoencoderPredictor):
         nll = ops.log(count) - log_total
         return {
             "mean": self.model.in_input_shape(total_mean / count),
-            "anomaly_score": nll + ops.sum(self._extremes(x), axis=1),
+            "anomaly_score": nll + ops.sum(self._outlier_penalty(x), axis=1),
             "_nll": nll,
             "bound": total_logs / count,
             "latent": latent,
@@ -166,11 +173,11 @@ class VaePredictor(AutoencoderPredictor):
         if batch.table is None or not isinstance(self.likelihood, Measurements):
             return None
         centre = Posterior.of(batch.samplers[0].prefix.unmasked()[0]).means
-        return self.likelihood.misfits(
+        return self.likelihood.feature_errors(
             batch.features, self.model.decoder_outputs(centre)
-        ) + self._extremes(batch.features)
+        ) + self._outlier_penalty(batch.features)
 
-    def _extremes(self, x: Tensor) -> Tensor:
+    def _outlier_penalty(self, x: Tensor) -> Tensor:
         """Returns what each feature adds to the anomaly score by being far from its mean."""
         if not (self.model.extreme_weight and isinstance(self.likelihood, Measurements)):
             return ops.zeros_like(x[:, :1])
@@ -192,13 +199,15 @@ class VaePredictor(AutoencoderPredictor):
 
 @keras.saving.register_keras_serializable("keras_lbd")
 class Vae(Autoencoder):
-    """With an `encoder`, it predicts from and decodes to raw rows, such as a table's columns.
+    """A variational autoencoder with dropout in its encoder network. `vae` builds one.
 
-    A VAE rebuilds extreme rows well if they follow the usual pattern, and so finds them likely.
-    `extreme_weight` adds that much of the numbers' own extremeness to the anomaly score.
+    Args:
+        encoder: Converts raw rows, such as a table's columns, to features and back.
+        extreme_weight: The weight, in the anomaly score, of the squared standardised values. A VAE
+            alone finds extreme rows likely if they follow the usual correlations.
     """
 
-    _PREDICTOR = VaePredictor
+    _PREDICTOR_CLASS = VaePredictor
     predictor: VaePredictor
 
     def __init__(
@@ -208,23 +217,80 @@ class Vae(Autoencoder):
         self.encoder, self.extreme_weight = encoder, extreme_weight
 
     def encode(self, x: Any, samples: int = DEFAULT_SAMPLES, seed: int = 0) -> np.ndarray:
-        """Returns each row's posterior mean, over sampled masks; `(rows, latent units)`."""
+        """Returns each row's latent code: its posterior mean, averaged over sampled masks.
+
+        Args:
+            x: The rows; `(rows, *input_shape)`.
+            samples: The number of masks to sample.
+            seed: The same seed gives the same masks.
+
+        Returns:
+            An array of the shape `(rows, latent)`.
+
+        Example:
+            >>> import numpy as np
+            >>> from keras_lbd.models import vae
+            >>> vae(6, latent=2, hidden=(8,)).encode(np.ones((5, 6))).shape
+            (5, 2)
+        """
         return self.predictor.run(self.predictor.latent_step, x, samples, seed)
 
     def decode(self, z: ArrayLike) -> Decoded:
-        """Returns the expected row for each point of the latent space."""
+        """Returns the expected row for each point of the latent space.
+
+        Args:
+            z: The latent codes; `(rows, latent)`.
+
+        Returns:
+            An array of the shape `(rows, *input_shape)`, or for a table a dict of columns.
+
+        Example:
+            >>> from keras_lbd.models import vae
+            >>> vae((4, 4), latent=2, hidden=(8,)).decode([[0.0, 1.0]]).shape
+            (1, 4, 4)
+        """
         z, latent = np.asarray(z, "float32"), self.decoder.input_shape[-1]
         require("z", z.shape, z.shape[1:] == (latent,), f"of the shape (rows, {latent})")
         rows = ops.convert_to_numpy(self.expected_rows(z))
         return self.encoder.decode(rows) if self.encoder else rows
 
     def generate(self, rows: int = 16, seed: int = 0) -> Decoded:
-        """Decodes points drawn from the prior."""
+        """Returns new rows, decoded from points that are drawn from the prior.
+
+        Args:
+            rows: The number of rows.
+            seed: The same seed gives the same rows.
+
+        Returns:
+            An array of the shape `(rows, *input_shape)`, or for a table a dict of columns.
+
+        Example:
+            >>> from keras_lbd.models import vae
+            >>> vae((4, 4), latent=2, hidden=(8,)).generate(3, seed=0).shape
+            (3, 4, 4)
+        """
         latent = self.decoder.input_shape[-1]
         return self.decode(np.random.default_rng(seed).normal(size=(rows, latent)))
 
     def anomaly_score(self, x: Any, samples: int = DEFAULT_SAMPLES, seed: int = 0) -> np.ndarray:
-        """Estimates `-log p(x)` for each row, in nats. Higher is more unusual."""
+        """Estimates `-log p(x)` for each row, in nats. Higher is more unusual.
+
+        Args:
+            x: The rows; `(rows, *input_shape)`.
+            samples: The number of importance samples.
+            seed: The same seed gives the same samples.
+
+        Returns:
+            An array of the shape `(rows,)`.
+
+        Example:
+            >>> import numpy as np
+            >>> from keras_lbd.models import vae
+            >>> model = vae(3, latent=2, likelihood="gaussian", hidden=(8,))
+            >>> usual, far = model.anomaly_score(np.array([[0.0, 0, 0], [50, -50, 50]]))
+            >>> bool(usual < far)
+            True
+        """
         return self.predictor.run(self.predictor.anomaly_step, x, samples, seed)
 
     def compute_loss(
@@ -241,8 +307,8 @@ class Vae(Autoencoder):
         return super().compute_loss(x, y, y_pred, sample_weight, training)
 
     def get_config(self) -> dict[str, Any]:
-        own = {"extreme_weight": self.extreme_weight} | encoder_config(self.encoder)
-        return super().get_config() | own
+        settings = {"extreme_weight": self.extreme_weight} | encoder_config(self.encoder)
+        return super().get_config() | settings
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
