@@ -14,13 +14,13 @@ X = np.random.default_rng(0).normal(size=(2400, 4)).astype("float32")
 
 
 class Network(keras.Model):
-    def __init__(self, activation, ending):
+    def __init__(self, activation, last_layers):
         super().__init__()
-        self.drop, self.ending = LearnableBernoulliDropout(), ending
+        self.drop, self.last_layers = LearnableBernoulliDropout(), last_layers
         self.head = layers.Dense(3, activation)
 
     def call(self, x):
-        return self.ending(self.head(self.drop(x)))
+        return self.last_layers(self.head(self.drop(x)))
 
     def dropout_consumers(self):
         return [(self.drop, self.head)]
@@ -41,9 +41,9 @@ class Network(keras.Model):
     ],
 )
 def test_a_subclassed_networks_final_activation_is_applied_once(
-    likelihood, activation, ending, is_missing
+    likelihood, activation, last_layers, is_missing
 ):
-    network = Network(activation, ending)
+    network = Network(activation, last_layers)
     final = ops.softmax if likelihood == "categorical" else ops.sigmoid
     expected = final(network(X[:5])) if is_missing else network(X[:5])
     np.testing.assert_allclose(BayesianModel(network, likelihood)(X[:5]), expected, atol=1e-5)

@@ -16,9 +16,8 @@ X = RANDOM.normal(size=(100, 3)).astype("float32")
 Y = X.argmax(axis=1)
 
 
-def network(*ending):
-    keras.utils.set_random_seed(0)
-    return keras.Sequential([keras.Input((3,)), layers.Dense(8, "relu"), Dropout(), *ending])
+def network(*last_layers):
+    return keras.Sequential([keras.Input((3,)), layers.Dense(8, "relu"), Dropout(), *last_layers])
 
 
 def classifier(**compile_options):
@@ -28,7 +27,7 @@ def classifier(**compile_options):
 
 
 @pytest.mark.parametrize(
-    "ending",
+    "last_layers",
     [
         lambda: [layers.Dense(3, "softmax")],
         lambda: [layers.Dense(3), layers.Softmax()],
@@ -43,8 +42,8 @@ def classifier(**compile_options):
         lambda: [layers.Dense(3), layers.Lambda(lambda x: keras.ops.softmax(x))],
     ],
 )
-def test_a_final_softmax_is_not_applied_twice(ending):
-    model = BayesianModel(network(*ending()))
+def test_a_final_softmax_is_not_applied_twice(last_layers):
+    model = BayesianModel(network(*last_layers()))
     probabilities = np.asarray(model.network(X))
     np.testing.assert_allclose(probabilities.sum(axis=1), 1, rtol=1e-5)
     np.testing.assert_allclose(model(X), probabilities, rtol=1e-5)

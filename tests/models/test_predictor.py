@@ -17,7 +17,6 @@ X = np.random.default_rng(0).normal(size=(50, 4)).astype("float32")
 
 @pytest.fixture(scope="module")
 def models():
-    keras.utils.set_random_seed(0)
     return {
         "classes": mlp_classifier(4, 3, hidden=[16]),
         "values": mlp_regressor(4, hidden=[16, 8]),

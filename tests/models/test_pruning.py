@@ -29,7 +29,6 @@ def kernel_weights(model):
 
 @pytest.mark.parametrize("name", NETWORKS)
 def test_the_cut_network_computes_what_the_masked_one_did(name, tmp_path):
-    keras.utils.set_random_seed(0)
     model, random = NETWORKS[name](), np.random.default_rng(0)
     for weight in model.weights:
         if weight.name != "kernel":
@@ -50,7 +49,6 @@ def test_the_cut_network_computes_what_the_masked_one_did(name, tmp_path):
 
 
 def test_the_masks_gradient_matches_enumeration():
-    keras.utils.set_random_seed(0)
     model = mlp_classifier(3, 2, hidden=(), num_examples=1)
     search = Search(model, share=1.0, steps=1, learning_rate=0.15)
     search.compile()

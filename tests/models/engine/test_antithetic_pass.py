@@ -114,7 +114,7 @@ def needed_by(operation):
 
 
 @pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="It reads a TF graph")
-def test_no_weight_can_be_updated_before_the_twin_has_read_it():
+def test_no_weight_is_updated_before_the_antithetic_pass_has_read_it():
     """The graph optimiser may drop any order that is not one of values."""
     head = keras.layers.Dense(2, name="head")
     network = keras.Sequential([keras.Input((3,)), LearnableBernoulliDropout(), head])

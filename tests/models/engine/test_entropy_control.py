@@ -5,7 +5,11 @@ from scipy import stats
 from scipy.special import softmax
 
 from keras_lbd.models import mlp_classifier, vae
-from keras_lbd.models.engine.entropy_control import log_weight_change, overconfidence, softened_nlls
+from keras_lbd.models.engine.entropy_control import (
+    log_weight_change,
+    nlls_at_temperatures,
+    overconfidence,
+)
 from keras_lbd.models.likelihoods.categorical import Categorical
 from keras_lbd.models.likelihoods.regression import Gaussian
 
@@ -20,7 +24,7 @@ def test_it_finds_the_temperature_that_made_the_targets(temperature):
     values = np.float32(stats.norm(0, temperature).rvs(20_000, RANDOM))
     for likelihood, outputs, targets in ((Categorical(), logits, y), (Gaussian(), means, values)):
         likelihood.build(outputs.shape)
-        nlls = np.asarray(softened_nlls(outputs[None], likelihood, targets, 1.1))
+        nlls = np.asarray(nlls_at_temperatures(outputs[None], likelihood, targets, 1.1))
         assert overconfidence(nlls) == pytest.approx(np.log(temperature / 1.1), abs=0.06)
 
 

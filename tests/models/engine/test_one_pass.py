@@ -11,6 +11,7 @@ from keras_lbd.layers.graph import dropout_layers
 from keras_lbd.layers.noise import Pass
 from keras_lbd.models import BayesianModel, vae
 from keras_lbd.models.backend import arithmetic
+from keras_lbd.models.backend.tensorflow import asinh
 from keras_lbd.models.engine.one_pass import relu_moments
 
 CHANNELS = (None, 1, 1, None)
@@ -97,18 +98,19 @@ def test_a_rectified_normal_matches_integration(mean):
 
 
 @pytest.mark.parametrize(
-    ("name", "exact"), [("erf", special.erf), ("expm1", np.expm1), ("asinh", np.arcsinh)]
+    ("function", "exact"),
+    [(arithmetic.erf, special.erf), (arithmetic.expm1, np.expm1), (asinh, np.arcsinh)],
 )
-def test_plain_arithmetic(name, exact):
+def test_plain_arithmetic(function, exact):
     x = np.linspace(-5, 5, 1001, dtype="float32")
     with arithmetic.plain_arithmetic():
-        np.testing.assert_allclose(getattr(arithmetic, name)(x), exact(x), 1e-6, 1e-6)
+        np.testing.assert_allclose(function(x), exact(x), 1e-6, 1e-6)
 
 
 def test_a_deep_network_comes_close_to_its_samples():
     hidden = [layers.Dense(64), layers.LayerNormalization(), layers.ReLU()]
-    ending = [make_dropout("lbd", 0.3), layers.Dense(4, "softmax")]
-    model = BayesianModel(unsettled(keras.Input((40,)), make_dropout("lbd"), *hidden, *ending))
+    last_layers = [make_dropout("lbd", 0.3), layers.Dense(4, "softmax")]
+    model = BayesianModel(unsettled(keras.Input((40,)), make_dropout("lbd"), *hidden, *last_layers))
     x = np.random.default_rng(0).normal(size=(100, 40))
     sampled, quick = (
         model.predict_distribution(x, 2000),

@@ -60,8 +60,7 @@ def assert_alike(theirs, ours):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("make", [classifier_of_images, ensemble_of_regressors])
-def test_each_runtime_alone_gives_the_saved_models_answers(make, tmp_path):
-    keras.utils.set_random_seed(0)
+def test_onnx_and_litert_match_the_saved_model_without_tensorflow(make, tmp_path):
     model, x = make()
     model.metadata["class_names"] = ["a", "b", "c"]
     model.export(tmp_path / "saved")
@@ -89,7 +88,7 @@ def test_each_runtime_alone_gives_the_saved_models_answers(make, tmp_path):
     np.testing.assert_allclose(quick["mean"], in_python.mean, atol=1e-5)
 
 
-def test_a_regressors_export_answers_alike_in_chunks(tmp_path, monkeypatch):
+def test_a_regressors_export_predicts_the_same_in_chunks(tmp_path, monkeypatch):
     monkeypatch.setattr(saved_model, "_MAX_VALUES", 1)
     model = mlp_regressor(2, hidden=(4,))
     model.export(tmp_path)

@@ -109,7 +109,7 @@ def test_outliers_move_a_gaussian_fit_and_not_students():
     assert errors["student_t"] < 0.1 < 0.8 < errors["gaussian"]
 
 
-def test_a_likelihood_of_ones_own_trains_calibrates_and_is_saved(tmp_path):
+def test_a_custom_likelihood_trains_calibrates_and_is_saved(tmp_path):
     x, y = RANDOM.normal(size=(1200, 2)).astype("float32"), RANDOM.laplace(0, 3, 1200)
     model = BayesianModel(keras.Sequential([keras.Input((2,)), keras.layers.Dense(2)]), Laplace())
     model.compile("adam", run_eagerly=True)

@@ -15,9 +15,8 @@ X = RANDOM.normal(size=(100, 3)).astype("float32")
 Y = X.argmax(axis=1)
 
 
-def network(*ending):
-    keras.utils.set_random_seed(0)
-    return keras.Sequential([keras.Input((3,)), layers.Dense(8, "relu"), Dropout(), *ending])
+def network(*last_layers):
+    return keras.Sequential([keras.Input((3,)), layers.Dense(8, "relu"), Dropout(), *last_layers])
 
 
 def nll_of(model, y, **options):

@@ -20,7 +20,7 @@ SCALES = Calibration().scales()
 EXCESS = np.float32([0, 0.1, 1, 10, 1e6])
 
 
-def test_a_small_clouds_distance_is_scipys_mahalanobis():
+def test_one_clusters_distance_is_scipys_mahalanobis():
     random = np.random.default_rng(0)
     rows, new = np.split(1 + random.normal(size=(160, 4)) @ random.normal(size=(4, 4)), [150])
     unit, new_unit = (x / np.linalg.norm(x, axis=1, keepdims=True) for x in (rows, new))
@@ -58,7 +58,7 @@ def test_a_score_that_overflowed_is_unfamiliar():
     np.testing.assert_allclose(judged["novelty"], 1, atol=1e-5)
 
 
-def test_inflated_classes_are_a_mixture_with_sure_networks():
+def test_inflated_probabilities_are_a_mixture_with_one_hot_predictions():
     likelihood, draws = Categorical(), np.float32([[0.9, 0.08, 0.02], [0.6, 0.3, 0.1]])
     likelihood.build((None, 3))
     mean, each = draws.mean(0), stats.entropy(draws, axis=1).mean()
@@ -73,13 +73,13 @@ def test_inflated_classes_are_a_mixture_with_sure_networks():
     assert (inflated["mean"].argmax(1) == 0).all()
     assert (np.diff(inflated["mean"].max(1)) < 0).all()
 
-    doubt = 0.999 / 2  # at an excess of 1
-    mixed = (1 - doubt) * mean + doubt / 3
+    weight = 0.999 / 2  # at an excess of 1
+    mixed = (1 - weight) * mean + weight / 3
     np.testing.assert_allclose(inflated["mean"][2], mixed, rtol=1e-5)
-    information = stats.entropy(mixed) - (1 - doubt) * each
+    information = stats.entropy(mixed) - (1 - weight) * each
     assert inflated["mutual_information"][2] == pytest.approx(information, rel=1e-5)
 
-    sets = Calibration(set_thresholds=(0.7,) * 3).prediction_sets(inflated["mean"], EXCESS > 0)
+    sets = Calibration(set_thresholds=(0.7,) * 3).sets.apply(inflated["mean"], EXCESS > 0)
     assert np.sum(sets, axis=1).tolist() == [1, 3, 3, 3, 3]
 
 

@@ -11,11 +11,11 @@ def test_only_copies_share_a_key():
     assert row_keys(x)[0] == row_keys(x)[2]
 
 
-def test_a_held_out_row_counts_once_and_only_a_common_one_is_in_the_cloud():
+def test_a_held_out_row_counts_once_and_is_clustered_only_if_common():
     keys = np.r_[np.arange(100), [0] * 50, 1, 99]
     fit, held = np.r_[50:100, 150], np.r_[:50, 100:150, 151]
-    in_cloud, is_judged = separate_copies(keys, fit, held)
-    assert held[is_judged].tolist() == list(range(50))
+    in_cloud, is_first_copy = separate_copies(keys, fit, held)
+    assert held[is_first_copy].tolist() == list(range(50))
     assert set(keys[in_cloud]) == {0, *range(50, 100)}
 
 

@@ -28,7 +28,6 @@ def test_it_learns_tastes_from_sparse_rows_and_recommends_only_unseen_items():
     random = np.random.default_rng(0)
     tastes = random.integers(0, 3, 300)
     x = (np.arange(24) // 8 == tastes[:, None]) & (random.random((300, 24)) < 0.6)
-    keras.utils.set_random_seed(0)
     model = recommender(24, 4, hidden=(16,))
     model.compile(keras.optimizers.Adam(0.02))
     model.fit(csr_array(x, dtype="float32"), epochs=10, verbose=0)

@@ -183,7 +183,6 @@ def test_every_strategy_gives_every_weight_a_gradient(strategy):
 def test_it_learns_without_targets_and_survives_saving(tmp_path):
     random = np.random.default_rng(0)
     x = np.repeat(np.eye(4, dtype="float32")[random.integers(0, 4, 1024)], 4, 1).reshape(-1, 4, 4)
-    keras.utils.set_random_seed(0)
     model = vae((4, 4), 2, hidden=(16,), warm_up_steps=50)
     model.compile(keras.optimizers.Adam(0.02))
     history = model.fit(x, epochs=8, validation_data=x[:64], verbose=0).history

@@ -1,6 +1,6 @@
 """What works on a `keras.Model` works on a `BayesianModel`, or is refused with the fix.
 
-Each habit is run on both, around equal networks. With no dropout and no prior, the two have the
+Each use is run on both, around equal networks. With no dropout and no prior, the two have the
 same loss, and so must give the same numbers.
 """
 
@@ -71,7 +71,7 @@ def compiled(make_network, is_ours, metrics=None, **options):
 
 
 def trained(model, *data, **options):
-    """Gives the losses and the weights after a fit."""
+    """Returns the losses and the weights after a fit."""
     losses = model.fit(*data or (X, Y), **QUIET | options).history["loss"]
     return losses, model.get_weights()
 
@@ -123,7 +123,7 @@ def in_a_wrapper(make, folder):
 
 
 BINARY = ["accuracy", "binary_accuracy", "AUC", "Precision", "Recall", "mse"]
-HABITS = {
+USES = {
     "fit": lambda make, _: trained(make(one_unit), epochs=2),
     "sample weights": lambda make, _: trained(make(one_unit), sample_weight=WEIGHTS),
     "class weights": lambda make, _: trained(make(one_unit), class_weight={0: 3.0, 1: 0.5}),
@@ -162,15 +162,15 @@ HABITS = {
 }
 
 
-@pytest.mark.parametrize("habit", HABITS)
-def test_a_habit_gives_what_it_gives_in_keras(habit, tmp_path):
+@pytest.mark.parametrize("use", USES)
+def test_it_behaves_as_a_keras_model_does(use, tmp_path):
     theirs, ours = (
-        HABITS[habit](lambda net, *a, b=is_ours, **k: compiled(net, b, *a, **k), tmp_path)
+        USES[use](lambda net, *a, b=is_ours, **k: compiled(net, b, *a, **k), tmp_path)
         for is_ours in (False, True)
     )
     keras.tree.assert_same_structure(ours, theirs)
-    for own, expected in zip(*map(keras.tree.flatten, (ours, theirs)), strict=True):
-        np.testing.assert_allclose(own, expected, rtol=1e-4, atol=1e-6)
+    for actual, expected in zip(*map(keras.tree.flatten, (ours, theirs)), strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-6)
 
 
 REFUSED = {

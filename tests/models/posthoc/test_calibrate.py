@@ -1,4 +1,4 @@
-"""`BayesianModel.calibrate`, judged on fresh rows after saving and loading."""
+"""`BayesianModel.calibrate`, checked on fresh rows after saving and loading."""
 
 import keras
 import numpy as np
@@ -11,7 +11,11 @@ from keras_lbd.layers import LearnableBernoulliDropout
 from keras_lbd.models import BayesianModel, convert, mlp_classifier, mlp_regressor
 from keras_lbd.models.engine.advice import CollapsedRatesWarning
 
-RANDOM = np.random.default_rng(0)
+
+@pytest.fixture
+def rng():
+    """A fresh generator for each test, so that no test's data depends on the tests before it."""
+    return np.random.default_rng(0)
 
 
 def reloaded(model, folder):
@@ -26,28 +30,27 @@ def covered(result, y, level):
     return np.take_along_axis(result.sets(level), y[..., None], axis=-1)[..., 0]
 
 
-def series(rows):
-    x = RANDOM.normal(size=(rows, 6, 1)).astype("float32")
-    return x, x[:, -2:, 0].sum(axis=1) + RANDOM.laplace(0, 0.3, rows)
+def series(rng, rows):
+    x = rng.normal(size=(rows, 6, 1)).astype("float32")
+    return x, x[:, -2:, 0].sum(axis=1) + rng.laplace(0, 0.3, rows)
 
 
-def images(rows):
-    y = RANDOM.integers(4, size=rows)
-    x = RANDOM.normal(0, 1, (rows, 6, 6, 1)) + 0.6 * (
+def images(rng, rows):
+    y = rng.integers(4, size=rows)
+    x = rng.normal(0, 1, (rows, 6, 6, 1)) + 0.6 * (
         np.arange(6)[:, None, None] == y[:, None, None, None]
     )
     return x.astype("float32"), y
 
 
 @pytest.mark.slow
-def test_a_recurrent_regressor_covers_at_every_level_and_in_its_export(tmp_path):
-    keras.utils.set_random_seed(0)
+def test_a_recurrent_regressor_covers_at_every_level_and_in_its_export(tmp_path, rng):
     stack = [keras.Input((6, 1)), layers.LSTM(8), LearnableBernoulliDropout(), layers.Dense(1)]
     model = BayesianModel(keras.Sequential(stack), "gaussian")
     model.compile(keras.optimizers.Adam(0.02))
-    model.fit(*series(500), epochs=3, verbose=0)
-    model.calibrate(tf.data.Dataset.from_tensor_slices(series(3000)).batch(1000), level=0.8)
-    model, (x, y) = reloaded(model, tmp_path), series(5000)
+    model.fit(*series(rng, 500), epochs=3, verbose=0)
+    model.calibrate(tf.data.Dataset.from_tensor_slices(series(rng, 3000)).batch(1000), level=0.8)
+    model, (x, y) = reloaded(model, tmp_path), series(rng, 5000)
     result = model.predict_distribution(x)
     for level in (0.5, 0.8, 0.95):
         assert covered(result, y, level).mean() == pytest.approx(level, abs=0.03)
@@ -66,14 +69,13 @@ def test_a_recurrent_regressor_covers_at_every_level_and_in_its_export(tmp_path)
 
 
 @pytest.mark.slow
-def test_a_converted_convolutional_classifier_covers(tmp_path):
-    keras.utils.set_random_seed(0)
+def test_a_converted_convolutional_classifier_covers(tmp_path, rng):
     stack = [keras.Input((6, 6, 1)), layers.Conv2D(4, 3, activation="relu"), layers.Flatten()]
     model = BayesianModel(convert(keras.Sequential([*stack, layers.Dense(4, "softmax")])))
     model.compile(keras.optimizers.Adam(0.02))
-    model.fit(*images(200), epochs=15, verbose=0)
-    model.calibrate(*images(3000))
-    x, y = images(5000)
+    model.fit(*images(rng, 200), epochs=15, verbose=0)
+    model.calibrate(*images(rng, 3000))
+    x, y = images(rng, 5000)
     result = reloaded(model, tmp_path).predict_distribution(x)
     assert model.calibration.temperature > 1.2  # it has overfitted its 200 rows
     assert covered(result, y, None).mean() == pytest.approx(0.9, abs=0.03)
@@ -82,13 +84,11 @@ def test_a_converted_convolutional_classifier_covers(tmp_path):
 
 
 @pytest.mark.slow
-def test_each_of_two_outputs_is_calibrated_where_there_is_no_padding(tmp_path):
+def test_each_of_two_outputs_is_calibrated_where_there_is_no_padding(tmp_path, rng):
     def rows(count):
-        tokens = RANDOM.integers(1, 9, (count, 4)) * (
-            np.arange(4) <= RANDOM.integers(4, size=(count, 1))
-        )
-        tags = np.where(tokens > 0, (tokens + RANDOM.integers(3, size=tokens.shape)) % 5, -1)
-        return tokens, {"tag": tags, "Size (m)": 100 + 10 * RANDOM.normal(size=count)}
+        tokens = rng.integers(1, 9, (count, 4)) * (np.arange(4) <= rng.integers(4, size=(count, 1)))
+        tags = np.where(tokens > 0, (tokens + rng.integers(3, size=tokens.shape)) % 5, -1)
+        return tokens, {"tag": tags, "Size (m)": 100 + 10 * rng.normal(size=count)}
 
     tokens = keras.Input((4,), dtype="int32")
     hidden = LearnableBernoulliDropout()(layers.Embedding(9, 4, mask_zero=True)(tokens))
@@ -118,10 +118,9 @@ def test_each_of_two_outputs_is_calibrated_where_there_is_no_padding(tmp_path):
 
 
 @pytest.mark.slow
-def test_collapsed_rates_get_a_warning_and_calibration_then_flags_far_rows():
-    keras.utils.set_random_seed(0)
-    x = RANDOM.normal(size=(3000, 6)).astype("float32")
-    y = 1000 + x[:, 0] + 0.1 * RANDOM.normal(size=3000)
+def test_collapsed_rates_get_a_warning_and_calibration_then_flags_far_rows(rng):
+    x = rng.normal(size=(3000, 6)).astype("float32")
+    y = 1000 + x[:, 0] + 0.1 * rng.normal(size=3000)
     model = mlp_regressor(6, hidden=(32,), rate=0.001, entropy_weight=0)
     model.network.layers[-1].bias.assign([1000.0])
     model.compile(keras.optimizers.Adam(0.01))
@@ -135,9 +134,9 @@ def test_collapsed_rates_get_a_warning_and_calibration_then_flags_far_rows():
     assert 3 * np.median(near.std) < np.median(far.std) < 30
 
 
-def test_yes_or_no_labels_get_a_set_each():
-    x = RANDOM.normal(size=(1500, 3)).astype("float32")
-    y = (x + RANDOM.normal(size=x.shape) > 0).astype(int)
+def test_yes_or_no_labels_get_a_set_each(rng):
+    x = rng.normal(size=(1500, 3)).astype("float32")
+    y = (x + rng.normal(size=x.shape) > 0).astype(int)
     network = keras.Sequential(
         [keras.Input((3,)), layers.Dense(3, "sigmoid", kernel_initializer="identity")]
     )
@@ -149,8 +148,8 @@ def test_yes_or_no_labels_get_a_set_each():
     )
 
 
-def test_a_far_input_is_flagged_even_if_the_network_ignores_it(tmp_path):
-    x = RANDOM.normal(size=(3000, 3)).astype("float32")
+def test_a_far_input_is_flagged_even_if_the_network_ignores_it(tmp_path, rng):
+    x = rng.normal(size=(3000, 3)).astype("float32")
     model = mlp_regressor(3, hidden=(8,))
     first = next(layer for layer in model.network.layers if isinstance(layer, layers.Dense))
     first.kernel.assign(first.kernel * np.float32([[1], [1], [0]]))
@@ -160,9 +159,9 @@ def test_a_far_input_is_flagged_even_if_the_network_ignores_it(tmp_path):
     assert model.predict_distribution(x[1000:] + np.float32([0, 0, 50])).unfamiliar.all()
 
 
-def test_sets_by_class_cover_a_rare_class_too():
-    y = (RANDOM.random(8000) < 0.05).astype(int)
-    x = np.float32(y + RANDOM.normal(size=8000))[:, None]
+def test_sets_by_class_cover_a_rare_class_too(rng):
+    y = (rng.random(8000) < 0.05).astype(int)
+    x = np.float32(y + rng.normal(size=8000))[:, None]
     logit = layers.Dense(
         1, kernel_initializer="ones", bias_initializer=keras.initializers.Constant(-3.4)
     )
@@ -176,10 +175,10 @@ def test_sets_by_class_cover_a_rare_class_too():
 
 
 @pytest.mark.parametrize("shape", [(3,), (8, 8)])
-def test_a_calibrated_model_tests_batches_for_drift(shape, tmp_path):
-    x = RANDOM.random((1500, *shape)).astype("float32")
+def test_a_calibrated_model_tests_batches_for_drift(shape, tmp_path, rng):
+    x = rng.random((1500, *shape)).astype("float32")
     model = mlp_classifier(shape, 3, hidden=(8,))
-    model.calibrate(x[:1000], RANDOM.integers(3, size=1000))
+    model.calibrate(x[:1000], rng.integers(3, size=1000))
     model.metadata["class_names"] = ["a", "b", "c"]  # naming them later is no drift
     model.save(tmp_path / "model.keras")
     trained = keras_lbd.load(tmp_path / "model.keras")
