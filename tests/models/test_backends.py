@@ -14,20 +14,20 @@ X = np.random.default_rng(0).normal(size=(2400, 4)).astype("float32")
 
 
 class Network(keras.Model):
-    def __init__(self, activation, last_layers):
+    def __init__(self, activation, last_op):
         super().__init__()
-        self.drop, self.last_layers = LearnableBernoulliDropout(), last_layers
+        self.drop, self.last_op = LearnableBernoulliDropout(), last_op
         self.head = layers.Dense(3, activation)
 
     def call(self, x):
-        return self.last_layers(self.head(self.drop(x)))
+        return self.last_op(self.head(self.drop(x)))
 
     def dropout_consumers(self):
         return [(self.drop, self.head)]
 
 
 @pytest.mark.parametrize(
-    ("likelihood", "activation", "ending", "is_missing"),
+    ("likelihood", "activation", "last_op", "is_missing"),
     [
         ("categorical", "softmax", lambda x: x, False),
         ("categorical", None, ops.softmax, False),
@@ -41,9 +41,9 @@ class Network(keras.Model):
     ],
 )
 def test_a_subclassed_networks_final_activation_is_applied_once(
-    likelihood, activation, last_layers, is_missing
+    likelihood, activation, last_op, is_missing
 ):
-    network = Network(activation, last_layers)
+    network = Network(activation, last_op)
     final = ops.softmax if likelihood == "categorical" else ops.sigmoid
     expected = final(network(X[:5])) if is_missing else network(X[:5])
     np.testing.assert_allclose(BayesianModel(network, likelihood)(X[:5]), expected, atol=1e-5)
