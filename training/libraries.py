@@ -4,6 +4,7 @@ import gc
 import logging
 import os
 import random
+import shutil
 import sys
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
@@ -38,11 +39,26 @@ def import_tensorflow(without: Collection[str] = ()) -> None:
     try:
         with library_output_hidden():
             import keras  # noqa: F401
+
+            # Its first look for a GPU prints an error on a machine that has none.
+            if tensorflow := sys.modules.get("tensorflow"):
+                tensorflow.config.list_physical_devices()
     finally:
         for name in hidden:
             del sys.modules[name]
         gc.freeze()
         gc.enable()
+
+
+def device_note() -> str:
+    """Says which device a run uses, and how to use a GPU that TensorFlow has not found."""
+    from keras_lbd.models.backend import backend
+
+    if name := backend.gpu_name():
+        return f"Training on the GPU ({name})."
+    if shutil.which("nvidia-smi") and "CUDA_VISIBLE_DEVICES" not in os.environ:
+        return "Training on the CPU. To use this machine's GPU, install the extra `gpu`."
+    return "Training on the CPU."
 
 
 @contextmanager

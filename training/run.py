@@ -10,7 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from keras_lbd.training.data.dataset import Inputs, data_tags
-from keras_lbd.training.libraries import import_tensorflow
+from keras_lbd.training.libraries import device_note, import_tensorflow
 from keras_lbd.training.observer import Observer
 from keras_lbd.training.request import Request
 
@@ -45,7 +45,7 @@ def train(request: Request, observer: Observer) -> "RunResult":
     from keras_lbd.training.fit.plan import make_plan
 
     plan = make_plan(config, dataset)
-    observer.noted(plan.notes)
+    observer.noted([*plan.notes, device_note()])
     observer.warn(request.warnings(plan.unused))
     observer.planned(len(plan.rows.folds), plan.config.epochs or 0, plan.task.progress_metrics)
     return run(plan, ood_inputs, observer, resumed=resumed)

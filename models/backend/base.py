@@ -51,9 +51,9 @@ class Backend:
         """Returns `"softmax"` or `"sigmoid"` if that is the function's last operation."""
         return None
 
-    def has_gpu(self) -> bool:
-        """Returns whether training runs on a GPU. Only the choice of XLA depends on it."""
-        return False
+    def gpu_name(self) -> str | None:
+        """Returns the name of the GPU that training runs on, or None on the CPU."""
+        return None
 
     def compiles_with_xla(self, model: keras.Model, inputs: Any) -> bool:
         """Returns whether XLA can translate the training pass and its gradient. Runs neither."""

@@ -18,6 +18,10 @@ _RESHAPES = ("convert_element_type", "copy", "reshape", "squeeze")
 class JaxBackend(Backend):
     """Adds what needs JAX itself."""
 
+    def gpu_name(self) -> str | None:
+        device = jax.devices()[0]
+        return None if device.platform == "cpu" else device.device_kind
+
     def log_gamma(self, x: Tensor) -> Tensor:
         return gammaln(x)
 

@@ -61,8 +61,10 @@ class TensorFlowBackend(Backend):
             operation = operation.inputs[0].op
         return {"Softmax": "softmax", "Sigmoid": "sigmoid"}.get(operation.type)
 
-    def has_gpu(self) -> bool:
-        return bool(tf.config.list_physical_devices("GPU"))
+    def gpu_name(self) -> str | None:
+        if not (gpus := tf.config.get_visible_devices("GPU")):
+            return None
+        return tf.config.experimental.get_device_details(gpus[0]).get("device_name", gpus[0].name)
 
     def compiles_with_xla(self, model: keras.Model, inputs: Any) -> bool:
 

@@ -50,7 +50,7 @@ def should_use_xla(model: keras.Model, graph: Graph) -> bool:
         return False  # every new length would be compiled afresh
     if not all(layer.supports_jit for layer in parts):
         return False
-    if not backend.has_gpu() and any(map(_is_slow_under_cpu_xla, parts)):
+    if not backend.gpu_name() and any(map(_is_slow_under_cpu_xla, parts)):
         return False
     operations = [*parts, *(step.operation for step in graph.steps)]
     trusted = all(_is_stock(operation) for operation in operations if operation is not model)

@@ -90,7 +90,7 @@ def _encoded(predictor: Predictor, x: Any, batch: Batch) -> Tensors:
     """Returns the rows' features and the values that were read, if the model can give reasons."""
     if predictor.model.background is None:
         return {}
-    values = batch.table.values if batch.table else [x]
+    values = batch.table.values[:2] if batch.table else [x]
     values = ops.concatenate([ops.cast(each, "float64") for each in values], axis=1)
     return {"_features": batch.features, "_values": values}
 

@@ -22,7 +22,7 @@ LIKELIHOODS: dict[str, type[BaseLikelihood]] = {
     family.kind: family
     for family in (Categorical, Bernoulli, Gaussian, Heteroscedastic, StudentT, NegativeBinomial)
 }
-_BUILT_IN = tuple(LIKELIHOODS)
+CUSTOM_LIKELIHOODS: dict[str, type[Likelihood]] = {}
 
 OneLikelihood = str | BaseLikelihood
 Likelihoods = OneLikelihood | Sequence[OneLikelihood] | Mapping[str, OneLikelihood]
@@ -53,12 +53,12 @@ def register_likelihood(name: str) -> Callable[[type[Likelihood]], type[Likeliho
         'unit_normal'
     """
     is_free = isinstance(name, str) and name.isidentifier() and name.islower()
-    require("name", name, is_free and name not in _BUILT_IN, "a new name in lower case")
+    require("name", name, is_free and name not in LIKELIHOODS, "a new name in lower case")
 
     def register(family: type[Likelihood]) -> type[Likelihood]:
         require("The class", family, issubclass(family, Likelihood), "a `Likelihood`")
         family.kind = name  # type: ignore[assignment, method-assign]
-        LIKELIHOODS[name] = family
+        CUSTOM_LIKELIHOODS[name] = family
         return keras.saving.register_keras_serializable("keras_lbd_likelihoods", name)(family)
 
     return register
@@ -74,6 +74,12 @@ def make_likelihood(given: Any) -> BaseLikelihood:
         return Joint(list(map(make_likelihood, each)), list(names), is_named)
     if isinstance(given, BaseLikelihood):
         return given
-    is_known = isinstance(given, str) and given in LIKELIHOODS
-    require("likelihood", given, is_known, f"one of {tuple(LIKELIHOODS)}, or a `Likelihood`")
-    return LIKELIHOODS[given]()
+    return family_of(given)()
+
+
+def family_of(name: Any) -> Any:
+    """Returns the class of a built-in or registered likelihood."""
+    families = LIKELIHOODS | CUSTOM_LIKELIHOODS
+    is_known = isinstance(name, str) and name in families
+    require("likelihood", name, is_known, f"one of {tuple(families)}, or a `Likelihood`")
+    return families[name]

@@ -104,7 +104,12 @@ def test_a_whole_run_goes_through_the_server_and_holds_no_path(
     assert {"MLmodel", "config.json", "report.html", "model.keras"} <= {x.name for x in files}
     contents = {str(file): file.read_bytes() for file in files}
     contents |= {"run": repr(run.to_dictionary()).encode(), "model": repr(logged).encode()}
-    folders = (private.name, f"{tempfile.gettempdir()}/", f"{sys.prefix}/", sys.argv[0])
+    folders = (
+        private.name,
+        f"{tempfile.gettempdir()}/",
+        f"{sys.prefix}/",
+        str(Path(__file__).parent),
+    )
     assert not [(name, x) for name in contents for x in folders if x.encode() in contents[name]]
 
 

@@ -43,7 +43,10 @@ def new_rows(make_houses):
 def written(trained, new_rows, shell):
     folder, result, *_ = trained
     new_rows.to_csv(folder / "new.csv", index=False)
-    shell(folder, "lbd", "predict", result["run_id"][:6], "new.csv", "--output", "out.csv")
+    command = ["lbd", "predict", result["run_id"][:6], "new.csv", "--output", "out.csv"]
+    # The training file has decimal commas, so that 1.072 could also be a thousand and 72.
+    assert "Pass --decimal" in shell(folder, *command, expect=2).stderr
+    shell(folder, *command, "--decimal", ".")
     return pd.read_csv(folder / "out.csv")
 
 
@@ -54,6 +57,7 @@ def numbers(written):
 def test_training_says_what_it_decided_and_beats_a_linear_model(trained):
     _, result, messages, _ = trained
     assert "an id" in messages
+    assert "Training on the " in messages
     assert "Task: regression" in messages
     assert result["metrics"]["rmse"] < result["compared_with"]["linear"]["rmse"]
     assert set(result["compared_with"]) == {"uncalibrated", "linear", "boosting"}
@@ -61,7 +65,7 @@ def test_training_says_what_it_decided_and_beats_a_linear_model(trained):
 
 def test_intervals_cover_new_rows(trained, shell, make_houses):
     folder = trained[0]
-    make_houses(3000, seed=2).to_csv(folder / "more.csv", index=False)
+    make_houses(3000, seed=2).to_csv(folder / "more.csv", index=False, sep=";", decimal=",")
     done = shell(folder, "lbd", "evaluate", "latest", "more.csv", "--json")
     assert 0.86 < json.loads(done.stdout)["metrics"]["coverage"] < 0.95
 

@@ -5,6 +5,8 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
 
 import keras_lbd
@@ -82,3 +84,32 @@ def test_a_recipe_replaces_only_a_users_own(registries):
     for summary in ("first", "second"):
         keras_lbd.register_recipe(replace(RECIPES["mlp"], name="mine", summary=summary))
     assert RECIPES["mine"].summary == "second"
+
+
+def test_a_registered_likelihood_trains_in_the_targets_own_units(store, tmp_path):
+    from keras import ops
+
+    from keras_lbd.models import Likelihood, register_likelihood
+
+    @register_likelihood("laplace")
+    class Laplace(Likelihood):
+        outputs_per_target = 2
+
+        def mean(self, outputs):
+            return outputs[..., :1]
+
+        def std(self, outputs):
+            return ops.softplus(outputs[..., 1:]) + 1e-3
+
+        def log_prob(self, y, outputs):
+            scale = self.std(outputs) / 2**0.5
+            return -ops.abs(y - self.mean(outputs)) / scale - ops.log(2 * scale)
+
+    random = np.random.default_rng(0)
+    table = pd.DataFrame({"x": random.normal(size=1500)})
+    table["y"] = 50_000 + 3000 * table.x + random.laplace(0, 500, len(table))
+    quick = {"folds": 1, "epochs": 3, "baselines": False, "explain": False, "verbose": False}
+    run = keras_lbd.train(table[:700], "y", likelihood="laplace", **quick)
+    metrics = keras_lbd.load(run.run_id).evaluate(table[700:])
+    assert metrics["rmse"] < 1.25 * 500 * 2**0.5
+    assert metrics["coverage"] == pytest.approx(0.9, abs=0.08)

@@ -19,7 +19,7 @@ from mlflow.entities import Run
 from keras_lbd.training.comparison.methods import Variant
 from keras_lbd.training.comparison.records import METHOD_SETTINGS_TAG
 from keras_lbd.training.config.fields import Role
-from keras_lbd.training.config.run_config import RunConfig, settings_with
+from keras_lbd.training.config.run_config import RunConfig, registered_likelihoods, settings_with
 from keras_lbd.training.data.dataset import Dataset, Inputs, data_tags, fingerprint
 from keras_lbd.training.data.tables.column_types import CUSTOM_TYPES, register_column_type
 from keras_lbd.training.recipes import RECIPES, recipe_of
@@ -91,7 +91,9 @@ class Comparison:
         # A worker has not run the user's registrations. Unlike pickle, cloudpickle can also send it
         # a function that was defined in a script or a notebook.
         column_types = [type(each) for each in CUSTOM_TYPES.values()]
-        registered = cloudpickle.dumps((recipes, self._methods, column_types))
+        registered = cloudpickle.dumps(
+            (recipes, self._methods, column_types, registered_likelihoods())
+        )
         work = partial(_train, *self._data, registered, _store_settings(), self._parent.info)
         with self._running(), closing(run_jobs(work, self.missing())) as outcomes:
             for child, error in outcomes:
@@ -163,10 +165,13 @@ def _train(
     parent: Any,
     child: Child,
 ) -> None:
+    from keras_lbd.models import register_likelihood
     from keras_lbd.training.fit.plan import make_plan
     from keras_lbd.training.run import run
 
-    recipes, methods, column_types = cloudpickle.loads(registered)
+    recipes, methods, column_types, likelihoods = cloudpickle.loads(registered)
+    for name, family in likelihoods.items():
+        register_likelihood(name)(family)
     for column_type in column_types:
         register_column_type(column_type)
     RECIPES.update({recipe.name: recipe for recipe in recipes})

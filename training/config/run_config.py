@@ -1,7 +1,8 @@
 """The one description of a run. The command line makes its flags from these fields."""
 
 import json
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, fields
 from functools import partial
 from pathlib import PureWindowsPath
@@ -41,6 +42,7 @@ _IMPLIED_BY_FORMAT_1 = {
 # These are listed here as well as where they are built, to catch a typo before TensorFlow loads.
 ESTIMATORS = ("disarm", "arm", "reinforce")
 OPTIMIZERS = ("adam", "rmsprop", "sgd", "ngd")
+_LIKELIHOODS = ("gaussian", "heteroscedastic", "student_t", "negative_binomial", "bernoulli")
 
 _BY_DATA = " By default it suits the data."
 _ZOO = Role.NETWORK | Role.BY_MODEL
@@ -52,6 +54,18 @@ _of_spelling = partial(
 _of_pairs = partial(setting, "Recommender", requires=[Data.PAIRS])
 _of_latents = partial(setting, "VAE", None, role=_ZOO, requires=[Network.LATENT])
 _of_training = partial(setting, "Training", None, role=Role.BY_MODEL)
+
+
+def registered_likelihoods() -> dict[str, Any]:
+    """Returns the user's likelihoods by name. Whoever has one has imported the models already."""
+    return getattr(sys.modules.get("keras_lbd.models.likelihoods"), "CUSTOM_LIKELIHOODS", {})
+
+
+class _LikelihoodNames:
+    """The choices of `--likelihood`, which grow as the user registers more."""
+
+    def __iter__(self) -> Iterator[str]:
+        return iter((*_LIKELIHOODS, *registered_likelihoods()))
 
 
 @dataclass(frozen=True)
@@ -147,7 +161,7 @@ class RunConfig:
         "For regression: constant noise, noise that varies, outliers or counts. bernoulli is for "
         "a VAE.",
         Role.BY_MODEL, [TaskTrait.NOISE],
-        choices=("gaussian", "heteroscedastic", "student_t", "negative_binomial", "bernoulli"),
+        choices=_LikelihoodNames(),
     )
     target_transform: str = setting(
         "Model", "none", "log suits a positive, skewed target, and log1p one with zeros too.",

@@ -234,7 +234,7 @@ def _timelines(encoder: TableEncoder, values: TableValues, split_by: str | None)
     return [
         column.name
         for column, cells in zip(encoder.measured, np.asarray(values.numbers).T, strict=True)
-        if column.kind == "date"
+        if column.encoder.is_timeline
         or (split_by and name_key(column.name) == name_key(split_by))
         or _tell_the_time(cells[~np.isnan(cells)])
     ]

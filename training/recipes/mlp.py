@@ -107,15 +107,11 @@ def builder(config: RunConfig, dataset: Dataset, setup: Setup) -> Builder:
 
 
 def _likelihood(config: RunConfig, y: np.ndarray) -> Any:
-    from keras_lbd.models.likelihoods import LIKELIHOODS
-    from keras_lbd.models.likelihoods.target_scale import TargetScale
+    from keras_lbd.models.likelihoods import family_of
 
-    family: Any = LIKELIHOODS[str(config.likelihood)]
-    if config.likelihood == COUNTS:
-        return family(math.log(max(y.mean(), 1 / len(y))))
     has_floor = config.floor_at_zero and crowds_zero(y) and config.target_transform != "log"
     has_floor |= config.target_transform == "log1p"
-    return family(TargetScale.of(y, config.target_transform, has_floor))
+    return family_of(config.likelihood).for_targets(y, config.target_transform, has_floor)
 
 
 def check_likelihood(config: RunConfig) -> None:

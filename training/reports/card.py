@@ -10,6 +10,7 @@ import numpy as np
 from keras_lbd.training import pages
 from keras_lbd.training.config.run_config import RunConfig, logged_path, with_logged_paths
 from keras_lbd.training.data.dataset import TEST_TAG, TRAINING_TAG, Dataset
+from keras_lbd.training.data.tables.values import reader_of
 from keras_lbd.training.evaluation.metrics import explained, format_number, in_words
 from keras_lbd.training.reports.result import RunResult
 from keras_lbd.training.tasks import fitted_scales
@@ -45,10 +46,10 @@ def data_inputs(
     config: RunConfig, dataset: Dataset, tags: Mapping[str, str]
 ) -> dict[str, dict[str, str]]:
     """Describes the training and test rows as MLflow's inputs."""
+    used = dataset.spec.schema.features if dataset.spec.schema else ()
     columns = [
-        {"name": x, "type": "double" if kind == "number" else "string"}
-        for x, kind, _ in _columns(dataset)
-        if kind != "dropped"
+        {"name": column.name, "type": "double" if reader_of(column).is_numeric else "string"}
+        for column in used
     ]
     parts = {
         "training": (config.data, tags[TRAINING_TAG], dataset.training_rows),

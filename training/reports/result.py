@@ -20,7 +20,7 @@ from keras_lbd.training.fit.checkpoints import DivergedError
 from keras_lbd.training.tasks import fitted_scales, task_of
 from keras_lbd.training.tasks.base import Evaluation
 from keras_lbd.training.tracking import artifacts, store
-from keras_lbd.training.tracking.logger import MemberLogger, rate_figures, rates_by_layer
+from keras_lbd.training.tracking.logger import MemberLogger, rates_by_layer
 from keras_lbd.training.tracking.writer import RunWriter
 
 _MAX_LOGGED_CLASSES = _MAX_LOGGED_GATES = 100
@@ -129,7 +129,7 @@ def log_result(
         store.CONFUSION_FILE: evaluation.scores.confusion_matrix,
     }
     writer.documents(documents | {name: other for name, other in others.items() if other})
-    figures = rate_figures(logger, result.rates) | evaluation.figures
+    figures = logger.rate_figures(result.rates) | evaluation.figures
     return writer.figures(figures | ({"gates": column_gates(gates)} if gates else {}))
 
 

@@ -131,6 +131,19 @@ class MlflowLogger(keras.callbacks.Callback):
         if not self._prefix:
             self._writer.params(self._params())
 
+    def rate_figures(self, rates: dict[str, np.ndarray]) -> dict[str, Any]:
+        """Draws the rates over the last fit, and histograms of `rates`."""
+        if not self._history or not all(np.isfinite(rate).all() for rate in rates.values()):
+            return {}
+        history = {
+            layer: [(epoch, *point) for epoch, point in sorted(points.items())]
+            for layer, points in self._history.items()
+        }
+        return {
+            "rates_over_time": rates_over_time(history),
+            "rate_histograms": rate_histograms(rates),
+        }
+
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         if not self._history:
             self._log_overview(self._record_rates(epoch), epoch)
@@ -239,7 +252,7 @@ class MlflowLogger(keras.callbacks.Callback):
         return metrics
 
     def _log_plots(self) -> None:
-        figures = rate_figures(self, rates_by_layer(self.model))
+        figures = self.rate_figures(rates_by_layer(self.model))
         if self._sample and _is_finite(self.model):
             figures |= task_of(self.model).plots(self.model, *self._sample, self._samples)
         self._writer.figures(figures, self._prefix)
@@ -301,17 +314,3 @@ def rates_by_layer(model: keras.Layer) -> dict[str, np.ndarray]:
         seen[layer.name] += 1
         rates[layer.name + (f"_{seen[layer.name]}" if seen[layer.name] > 1 else "")] = layer.rate
     return rates
-
-
-def rate_figures(logger: MlflowLogger, rates: dict[str, np.ndarray]) -> dict[str, Any]:
-    """Draws the rates over the logger's last fit, and histograms of `rates`."""
-    if not logger._history or not all(np.isfinite(rate).all() for rate in rates.values()):
-        return {}
-    history = {
-        layer: [(epoch, *point) for epoch, point in sorted(points.items())]
-        for layer, points in logger._history.items()
-    }
-    return {
-        "rates_over_time": rates_over_time(history),
-        "rate_histograms": rate_histograms(rates),
-    }
