@@ -39,6 +39,9 @@ _IMPLIED_BY_FORMAT_1 = {
     "weight_decay": 0.0,
 }
 
+# The same for the settings that format 3 added.
+_IMPLIED_BY_FORMAT_2 = {"cross_conformal": False, "drop_leaks": False, "many_categories": False}
+
 # These are listed here as well as where they are built, to catch a typo before TensorFlow loads.
 ESTIMATORS = ("disarm", "arm", "reinforce")
 OPTIMIZERS = ("adam", "rmsprop", "sgd", "ngd")
@@ -136,6 +139,14 @@ class RunConfig:
     )
     pad_rare_categories: bool = setting(
         "", False, "Keep an idle input for each rare category, so that older checkpoints fit.",
+        applies_to=[TaskTrait.COLUMNS],
+    )
+    many_categories: bool = setting(
+        "", True, "Learn every category that has rows enough, and not only the commonest 256.",
+        applies_to=[TaskTrait.COLUMNS],
+    )
+    drop_leaks: bool = setting(
+        "", True, "Leave out a column whose values or gaps give the target away.",
         applies_to=[TaskTrait.COLUMNS],
     )
     gates: bool | None = setting(
@@ -279,6 +290,10 @@ class RunConfig:
         "Uncertainty", (), "CLASS=N: missing that class costs N, any other 1. Repeatable.",
         Role.UNNAMED, requires=[TaskTrait.CLASS_SETS],
     )
+    cross_conformal: bool = setting(
+        "", True, "On few rows, choose each member's epoch on other rows than calibrate it.",
+        applies_to=[TaskTrait.COVERAGE],
+    )
     sharpen_ensemble: bool = setting(
         "Uncertainty", True, "Lower an ensemble's temperature by what averaging gains.",
         applies_to=[TaskTrait.CLASS_SETS], hidden=True,
@@ -341,6 +356,8 @@ def migrate(stored: Mapping[str, Any]) -> dict[str, Any]:
         raise UserError("This config was written by a newer keras-lbd. Upgrade to use it.")
     if version < 2:
         settings = _IMPLIED_BY_FORMAT_1 | settings
+    if version < 3:
+        settings = _IMPLIED_BY_FORMAT_2 | settings
     if version < 3 and settings.get("bins") is not None:  # it is a table's run
         settings.setdefault("pad_rare_categories", True)
     return settings

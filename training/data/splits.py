@@ -25,15 +25,22 @@ class Fold:
 
     Attributes:
         fit: To train on.
-        validation: To choose the epoch and fit the calibration scales.
+        validation: To choose the epoch, and unless the fold is nested to fit the scales.
         conformal: To fit intervals and sets. For a single network, apart from `validation`.
         gating: To train the column gates, and help choose the epoch. They are in no other part.
+        is_nested: Whether it is one of several whose `conformal` rows have chosen nothing.
     """
 
     fit: np.ndarray
     validation: np.ndarray
     conformal: np.ndarray
     gating: np.ndarray = field(default_factory=lambda: np.arange(0))
+    is_nested: bool = False
+
+    @property
+    def scaling(self) -> np.ndarray:
+        """The rows that fit the temperature or the scales."""
+        return self.conformal if self.is_nested else self.validation
 
 
 @dataclass(frozen=True)

@@ -145,10 +145,10 @@ def _out_of_fold(
     pieces, is_for_scales, is_conformal = [], [], []
     for member, fold in zip(members, rows.folds, strict=True):
         network.set_weights(member.get_weights())  # so that sampling is traced only once
-        # An ensemble's conformal rows are among its validation rows.
-        for chosen in filter(len, (fold.validation, np.setdiff1d(fold.conformal, fold.validation))):
+        # An ensemble's conformal rows are among those that fit the scales.
+        for chosen in filter(len, (fold.scaling, np.setdiff1d(fold.conformal, fold.scaling))):
             pieces.append(_held_out(network, rows, one_pass, chosen))
-            is_for_scales.append(np.isin(pieces[-1][0].rows, fold.validation))
+            is_for_scales.append(np.isin(pieces[-1][0].rows, fold.scaling))
             is_conformal.append(np.isin(pieces[-1][0].rows, fold.conformal))
     joined = list(map(HeldOut.join, zip(*pieces, strict=True)))
     return joined, np.concatenate(is_for_scales), np.concatenate(is_conformal)

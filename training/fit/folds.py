@@ -13,6 +13,7 @@ from keras_lbd.training.tasks.base import Task
 
 _MAX_HELD_OUT_ROWS = 5_000  # for a single network
 _SHARED_SHARE, _MAX_SHARED_ROWS = 0.25, 200  # of a fold, which a second member holds out too
+_MAX_NESTED_ROWS = 200  # with more, choosing the epoch on a fold barely flatters its scores
 _GATING_SHARE = 0.6  # of the validation rows that no second member holds out
 
 
@@ -28,11 +29,12 @@ def make_folds(rows: Rows, task: Task, config: RunConfig) -> list[Fold]:
 
 
 def _with_gating_rows(fold: Fold, rows: Rows, is_shared: np.ndarray, seed: int) -> Fold:
-    """Returns the gates some of the validation rows, on which nothing is then calibrated."""
+    """Gives the gates some of the validation rows, on which nothing is then calibrated."""
     free = fold.validation[~is_shared[fold.validation]]
     gating = free[_divide(replace(rows[free], ordered=False), _GATING_SHARE, seed)[1]]
     validation, conformal = (np.setdiff1d(x, gating) for x in (fold.validation, fold.conformal))
-    return Fold(fold.fit, validation, conformal, gating) if len(conformal) else fold
+    gated = replace(fold, validation=validation, conformal=conformal, gating=gating)
+    return gated if len(conformal) else fold
 
 
 def _single_fold(rows: Rows, task: Task, seed: int) -> list[Fold]:
@@ -48,6 +50,9 @@ def _single_fold(rows: Rows, task: Task, seed: int) -> list[Fold]:
 def _folds(rows: Rows, task: Task, config: RunConfig) -> list[Fold]:
     seed = config.seed
     parts = splits.folds(rows, config.folds or 1, seed, task.stratifies)
+    is_small = len(rows) < _MAX_NESTED_ROWS and config.cross_conformal
+    if is_small and len(parts) > 2 and TaskTrait.COVERAGE in task.has:
+        return _nested_folds(rows, parts, seed)
     # --no-sharpen-ensemble does not apply to a single number.
     is_wanted = config.sharpen_ensemble or TaskTrait.TARGET_VALUES in task.has
     folds, measures_gain = [], is_wanted and TaskTrait.COVERAGE in task.has
@@ -60,6 +65,20 @@ def _folds(rows: Rows, task: Task, config: RunConfig) -> list[Fold]:
             folds.append(Fold(np.setdiff1d(fit, shared), np.concatenate([held, shared]), held))
         else:
             folds.append(Fold(fit, held, held))
+    return folds
+
+
+def _nested_folds(rows: Rows, parts: list[splits.Split], seed: int) -> list[Fold]:
+    """Returns folds for cross-conformal prediction (Vovk, 2015), which holds on small tables.
+
+    An epoch that is chosen on a handful of rows fits them by luck, and their errors then look too
+    small. So each member chooses its epoch on half of the next fold, and is scored on its own.
+    """
+    folds = []
+    for (fit, held), (_, following) in zip(parts, parts[1:] + parts[:1], strict=True):
+        half = following[_divide(replace(rows[following], ordered=False), 0.5, seed)[1]]
+        validation = half if len(half) else following
+        folds.append(Fold(np.setdiff1d(fit, validation), validation, held, is_nested=True))
     return folds
 
 
