@@ -71,7 +71,9 @@ def novelty_names(model: Model) -> list[str]:
     """Returns the names of the model's novelty outputs."""
     if model.novelty is None:
         return []
-    return list(_OUTPUTS if model.novelty.columns else _OUTPUTS[:2])
+    # An array may have limits too, but only a table has column names to give as the reason.
+    has_reasons = model.novelty.columns and isinstance(model.encoder, TableEncoder)
+    return list(_OUTPUTS if has_reasons else _OUTPUTS[:2])
 
 
 def flagged_share(familiarity: Familiarity) -> dict[str, float]:
