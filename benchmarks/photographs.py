@@ -47,7 +47,8 @@ def novelty_auroc(config: Any, dataset: Dataset) -> float:
 def measure(way: str) -> dict[str, Any]:
     if not (folder := RESULTS / "trashnet").exists():
         with tarfile.open(data_folder() / "photos/trashnet.tar.gz") as archive:
-            archive.extractall(RESULTS, filter="data")
+            archive.extraction_filter = getattr(tarfile, "data_filter", None)  # from Python 3.11.4
+            archive.extractall(RESULTS)
     request, started = Request({"data": str(folder), **WAYS[way]}), time.perf_counter()
     dataset, _ = request.load(config := request.config(), Observer())
     found: dict[str, Any] = {"all": fit_and_score(config, dataset)["model"]}

@@ -30,6 +30,12 @@ def folders_with(name):
     return pytest.mark.parametrize("stored", folders, ids=lambda x: str(x.relative_to(FIXTURES)))
 
 
+def unpack(path, folder):
+    with tarfile.open(path) as archive:
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # new in Python 3.11.4
+        archive.extractall(folder)
+
+
 @folders_with("classifier.keras")
 def test_a_model_predicts_as_it_did_and_keeps_its_optimizer(stored):
     expected = json.loads((stored / "classifier.json").read_text())
@@ -77,8 +83,7 @@ def test_a_pruned_model_or_a_backbone_predicts_as_it_did(stored):
 
 @folders_with("export.tar.xz")
 def test_an_export_predicts_as_it_did(stored, tmp_path):
-    with tarfile.open(stored / "export.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
+    unpack(stored / "export.tar.xz", tmp_path)
     expected = pd.read_csv(stored / "export_predictions.csv").fillna({"unfamiliar_because": ""})
     predicted = keras_lbd.load(tmp_path / "export").predict(expected[["Area (m²)", "town"]])
     pd.testing.assert_frame_equal(predicted, expected, check_dtype=False, rtol=1e-4)
@@ -101,7 +106,7 @@ def test_a_config_keeps_its_settings(stored):
 def test_every_stored_model_opens_in_a_fresh_process(tmp_path, shell):
     """Nothing but `import keras_lbd` may be needed for Keras to find the classes."""
     for export in FIXTURES.rglob("export.tar.xz"):
-        shutil.unpack_archive(export, tmp_path / export.parent.name, filter="data")
+        unpack(export, tmp_path / export.parent.name)
     files = [*FIXTURES.rglob("*.keras"), *tmp_path.rglob("*.keras")]
     script = """
 import sys, keras_lbd, keras
@@ -113,6 +118,7 @@ for file in sys.argv[1:]:
     assert set(kinds) == {"BayesianModel", "Ensemble", "Vae", "Recommender"}
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 @folders_with("run.json")
 def test_an_unfinished_run_resumes_and_ends_as_it_would_have(stored, store):

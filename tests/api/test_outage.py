@@ -113,6 +113,7 @@ def test_a_whole_run_goes_through_the_server_and_holds_no_path(
     assert not [(name, x) for name in contents for x in folders if x.encode() in contents[name]]
 
 
+@pytest.mark.exhaustive
 def test_a_fit_goes_on_and_each_point_arrives_once(server, monkeypatch, caplog):
     monkeypatch.setattr(writer, "_MIN_PAUSE_SECONDS", 0)
     monkeypatch.setattr(writer, "_PAUSE_PER_SECOND_LOST", 0)

@@ -124,6 +124,7 @@ def test_mlflow_serves_it_without_this_project(
     np.testing.assert_allclose(served[OUTPUTS], numbers(written), rtol=1e-5)
 
 
+@pytest.mark.exhaustive
 def test_a_recipe_trains_a_classifier_from_a_data_frame(store, make_houses, tmp_path):
     houses = make_houses(400).set_index(np.arange(400)[::-1])
     houses["kind"] = np.where(houses.pop("price") > 250_000, 7, 3)

@@ -22,6 +22,7 @@ def rows(count, seed):
     return table.assign(y=table.x0 + np.abs(table.x1) + random.normal(0, 0.2, count))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_a_pruned_table_model_is_small_calibrated_and_runs_in_onnx(store, tmp_path):
     options = {"epochs": 4, "folds": 2, "bins": 0, "baselines": False, "explain": False}

@@ -46,6 +46,7 @@ def refused(message, **arguments):
         keras_lbd.train(verbose=False, **arguments)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.skipif(sys.platform == "win32", reason="It sends POSIX signals")
 def test_a_run_that_is_stopped_twice_ends_like_one_that_never_was(
     store, tmp_path, background, make_houses

@@ -41,6 +41,7 @@ def customers(rows, seed, since):
     )
 
 
+@pytest.mark.exhaustive
 def test_about_one_ordinary_row_in_a_hundred_is_flagged_on_average():
     # A dozen held-out rows set one model's threshold, so its own share varies widely.
     rows, later, shares = customers(1500, 0, "2020-01-01"), customers(2000, 1, "2024-01-01"), []

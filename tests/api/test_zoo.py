@@ -67,6 +67,7 @@ def test_a_folder_of_images_trains_the_convnet(store, tmp_path):
     assert len(variants) == 2
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_masks_train_the_segmenter(store):
     x = np.random.default_rng(0).integers(0, 2, (30, 3, 3), "uint8").repeat(3, 1).repeat(4, 2)
@@ -100,6 +101,7 @@ def test_masks_train_the_segmenter(store):
         lbd("predict", "latest", "street.png", "--output", "maps.npz")
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_the_vae_finds_rows_that_break_a_tables_pattern(store):
     random = np.random.default_rng(0)

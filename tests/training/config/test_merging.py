@@ -33,6 +33,7 @@ def test_only_what_has_no_effect_is_warned_of(settings, ignored):
         assert getattr(plan.config, name) == settings[name]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_an_unused_setting_is_logged_nowhere(store, capsys):
     settings = {"dropout": "mc", "estimator": "arm", "bins": 8, "epochs": 1, "folds": 1}

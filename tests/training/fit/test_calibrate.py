@@ -37,6 +37,7 @@ def test_numbers_that_tell_the_time_may_move_on_but_lengths_may_not():
     assert in_centimetres["coverage"] > 0.9
 
 
+@pytest.mark.exhaustive
 def test_a_vae_of_pixels_flags_their_negatives():
     x = 255 * (np.random.default_rng(0).random((1400, 8, 8)) < 0.2).astype("uint8")
     model = trained((x[:1200], None), model="vae")
@@ -44,12 +45,14 @@ def test_a_vae_of_pixels_flags_their_negatives():
     assert model.predict(255 - x[1200:])["unfamiliar"].all()
 
 
+@pytest.mark.exhaustive
 def test_a_handful_of_held_out_rows_does_not_make_the_training_rows_unfamiliar():
     rows = pd.read_csv(Path(__file__).parents[2] / "fixtures/0.3.0/vae/data.csv")
     model = trained(rows, model="vae", hidden=(4,), latent=2)
     assert model.predict(rows)["unfamiliar"].mean() < 0.2
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "settings", [{"target": "y"}, {"target": "y", "folds": 3}, {"model": "vae"}]
 )

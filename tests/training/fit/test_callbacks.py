@@ -79,6 +79,7 @@ def test_only_the_default_length_may_end_early():
     assert not plan_for(keep_best=False).config.patience
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_useless_columns_close_and_are_logged_by_name(store):
     # A single network's gates learn from so few rows that chance moves them as much.
@@ -105,6 +106,7 @@ def test_a_members_gates_start_at_the_mean_of_the_earlier_members():
     np.testing.assert_allclose(starts, [0 * first, first, (first + second) / 2], atol=1e-6)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_a_pruned_members_search_starts_at_the_mean_of_the_earlier_members_gates():
     quick = {"epochs": 2, "hidden": 8, "dropout": "none", "unfamiliar_share": 0}
@@ -120,6 +122,7 @@ def test_a_pruned_members_search_starts_at_the_mean_of_the_earlier_members_gates
     np.testing.assert_allclose(starts, [0 * first, first, (first + second) / 2], atol=1e-6)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 @pytest.mark.parametrize("folds", [1, 2])
 def test_gates_and_a_steered_weight_resume_exactly(folds, tmp_path):

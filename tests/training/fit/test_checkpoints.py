@@ -24,6 +24,7 @@ class CopyAfter(keras.callbacks.TerminateOnNaN):
             shutil.copytree(self.folder, self.copy)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_a_streamed_vae_goes_on_from_the_middle_of_an_epoch(tmp_path, make_houses, monkeypatch):
     monkeypatch.setattr(checkpoints, "_SECONDS_WITHIN_AN_EPOCH", 0)

@@ -91,6 +91,7 @@ def two_input_segmenter():
 PIXELS = np.random.default_rng(0).integers(0, 2, (20, 8, 8)).astype("float32")
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("make", "data", "metric", "plot"),
     [
