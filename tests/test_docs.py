@@ -68,18 +68,8 @@ def is_runnable(page):
     return page.name != "development.md" and {"console", "python"} & dict(blocks(page)).keys()
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        pytest.param(
-            x,
-            id=x.name,
-            marks=getattr(pytest.mark, "slow" if "tutorial" in x.name else "exhaustive"),
-        )
-        for x in PAGES
-        if is_runnable(x)
-    ],
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("page", list(filter(is_runnable, PAGES)), ids=lambda page: page.name)
 def test_a_page_runs_and_shows_what_is_printed(page, store, monkeypatch):
     for screen in (console.results, console.messages):
         monkeypatch.setattr(screen, "_width", 100)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.exhaustive]
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -20,7 +20,6 @@ def figures(shell, store, tmp_path):
     return run
 
 
-@pytest.mark.exhaustive
 def test_classifier(figures, tmp_path):
     printed = figures("classifier.py")
     assert printed["accuracy"] > 0.94
@@ -28,21 +27,18 @@ def test_classifier(figures, tmp_path):
     assert (tmp_path / "saved_model/saved_model.pb").exists()
 
 
-@pytest.mark.exhaustive
 def test_regressor(figures):
     printed = figures("regressor.py")
     assert 0.86 < printed["coverage"] < 0.97
     assert printed["std at 2.5"] > 2 * printed["std at 0"]
 
 
-@pytest.mark.exhaustive
 def test_fine_tune(figures):
     printed = figures("fine_tune.py")
     assert printed["accuracy"] > 0.95
     assert printed["mutual information when wrong"] > 2 * printed["mutual information when right"]
 
 
-@pytest.mark.exhaustive
 def test_table(figures):
     assert figures("table.py")["accuracy"] >= 0.9
 

@@ -33,8 +33,11 @@ PACKAGES = (
     "keras_lbd.training",
 )
 RETURNED = (TrainedModel, ClassPrediction, RegressionPrediction, VaePrediction, Vae, Recommender)
-# Fields of a prediction that the reference does not list, and that are for the package itself.
-INTERNAL = ("blamed", "calibration", "family", "has_labels", "locations", "nll", "scales", "target")
+# Members that the reference does not list, and that are for the package itself.
+INTERNAL = (
+    *("blamed", "calibration", "family", "has_labels", "locations", "nll", "scales", "target"),
+    *("drift_report", "evaluation_report", "explanation_report", "from_file", "write_predictions"),
+)
 # Of the public classes, whose other methods are for Keras or for each other.
 MEMBERS = (
     "rate",

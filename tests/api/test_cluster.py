@@ -31,6 +31,7 @@ from keras_lbd.training.request import Request
 from keras_lbd.training.run import run
 
 pytestmark = [
+    pytest.mark.exhaustive,
     pytest.mark.slow,
     pytest.mark.skipif(sys.platform == "win32", reason="It sends POSIX signals"),
 ]

@@ -18,7 +18,7 @@ from keras_lbd.training.comparison.workers import run_jobs
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.sources import load_dataset
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.exhaustive]
 
 NAME = "<img src=x onerror=alert(1)>.csv"
 COMMAND = [

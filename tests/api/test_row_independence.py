@@ -90,7 +90,13 @@ def ways_to_predict(run):
     }
 
 
-@pytest.mark.parametrize("convention", CONVENTIONS)
+FIRST, *OTHERS = CONVENTIONS
+
+
+@pytest.mark.parametrize(
+    "convention",
+    [FIRST, *(pytest.param(name, marks=pytest.mark.exhaustive) for name in OTHERS)],
+)
 def test_a_rows_answer_is_its_own(convention, store):
     random, (dates, spell, separator) = np.random.default_rng(0), CONVENTIONS[convention]
     table = generated_table(random, dates, spell)

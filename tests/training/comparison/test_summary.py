@@ -11,7 +11,10 @@ def verdict_on(losses):
     return judge({f"s{index}": dict(enumerate(row)) for index, row in enumerate(losses)})
 
 
-@pytest.mark.parametrize(("strategies", "seeds"), [(3, 2), (3, 5), (6, 3), (6, 5)])
+@pytest.mark.parametrize(
+    ("strategies", "seeds"),
+    [(3, 2), (3, 5), *(pytest.param(6, n, marks=pytest.mark.exhaustive) for n in (3, 5))],
+)
 def test_equal_strategies_rarely_have_a_winner(strategies, seeds):
     trials = np.random.default_rng(0).normal(size=(1000, strategies, seeds))
     assert np.mean([verdict_on(losses).winner is not None for losses in trials]) <= 0.05
