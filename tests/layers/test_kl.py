@@ -11,7 +11,7 @@ from keras_lbd.layers import kl_divergence, make_dropout
 
 
 def scatter(*dropouts):
-    """Gives every unit its own rate, and returns the keep probabilities."""
+    """Assigns every unit its own rate, and returns the keep probabilities."""
     random = np.random.default_rng(0)
     for dropout in dropouts:
         for weight in dropout.trainable_weights:

@@ -95,8 +95,13 @@ def with_callbacks(make, folder):
     slows = callbacks.ReduceLROnPlateau(min_delta=9, patience=0)
     saves = [callbacks.ModelCheckpoint(folder / "best.keras"), callbacks.CSVLogger(folder / "log")]
     fit = trained(model, epochs=5, validation_split=0.25, callbacks=[stops, slows, *saves])
-    kept = keras.saving.load_model(folder / "best.keras")
-    return fit, of_yes(kept), pd.read_csv(folder / "log")["val_loss"], model.optimizer.learning_rate
+    loaded = keras.saving.load_model(folder / "best.keras")
+    return (
+        fit,
+        of_yes(loaded),
+        pd.read_csv(folder / "log")["val_loss"],
+        model.optimizer.learning_rate,
+    )
 
 
 def through_a_weights_file(make, folder):

@@ -75,7 +75,7 @@ def test_a_layer_called_with_training_off_stays_off():
 
 
 class Counting(keras.layers.Layer):
-    """Counts how often it runs, in a way that the twin's scope cannot discard."""
+    """Counts how often it runs, in a way that the antithetic pass cannot discard."""
 
     def __init__(self):
         super().__init__()

@@ -39,7 +39,7 @@ def enumerated(network, row):
     return weights @ outputs, np.cov(outputs.T, aweights=weights, bias=True)
 
 
-def unsettled(*stack):
+def randomised_network(*stack):
     keras.utils.set_random_seed(0)
     network, random = keras.Sequential(stack), np.random.default_rng(0)
     for weight in network.weights:
@@ -77,7 +77,7 @@ EXACT = {
 
 @pytest.mark.parametrize("name", EXACT)
 def test_moments_match_enumeration_where_they_are_exact(name):
-    network = unsettled(*EXACT[name]())
+    network = randomised_network(*EXACT[name]())
     x = np.random.default_rng(1).normal(size=(1, *network.input_shape[1:])).astype("float32")
     mean, covariance = enumerated(network, x[0])
     answer = BayesianModel(network, "gaussian").predict_distribution(x, one_pass=True)
@@ -110,7 +110,9 @@ def test_plain_arithmetic(function, exact):
 def test_a_deep_network_comes_close_to_its_samples():
     hidden = [layers.Dense(64), layers.LayerNormalization(), layers.ReLU()]
     last_layers = [make_dropout("lbd", 0.3), layers.Dense(4, "softmax")]
-    model = BayesianModel(unsettled(keras.Input((40,)), make_dropout("lbd"), *hidden, *last_layers))
+    model = BayesianModel(
+        randomised_network(keras.Input((40,)), make_dropout("lbd"), *hidden, *last_layers)
+    )
     x = np.random.default_rng(0).normal(size=(100, 40))
     sampled, quick = (
         model.predict_distribution(x, 2000),
@@ -123,7 +125,9 @@ def test_a_deep_network_comes_close_to_its_samples():
 def test_calibration_holds_and_is_stored(tmp_path):
     """Few inputs make the hidden units vary together, which one pass cannot see."""
     hidden = [make_dropout("mc", 0.3), layers.Dense(64, "relu"), layers.Dense(64, "relu")]
-    model = BayesianModel(unsettled(keras.Input((3,)), *hidden, layers.Dense(1)), "gaussian")
+    model = BayesianModel(
+        randomised_network(keras.Input((3,)), *hidden, layers.Dense(1)), "gaussian"
+    )
     random = np.random.default_rng(0)
     x = random.normal(size=(6000, 3))
     truth = model.predict_distribution(x)

@@ -73,7 +73,7 @@ def test_a_converted_convolutional_classifier_covers(tmp_path, rng):
     stack = [keras.Input((6, 6, 1)), layers.Conv2D(4, 3, activation="relu"), layers.Flatten()]
     model = BayesianModel(convert(keras.Sequential([*stack, layers.Dense(4, "softmax")])))
     model.compile(keras.optimizers.Adam(0.02))
-    model.fit(*images(rng, 200), epochs=15, verbose=0)
+    model.fit(*images(rng, 200), epochs=50, verbose=0)
     model.calibrate(*images(rng, 3000))
     x, y = images(rng, 5000)
     result = reloaded(model, tmp_path).predict_distribution(x)

@@ -45,17 +45,17 @@ def test_all_causes_together_flag_the_share_whatever_the_members_scales(by_colum
     usual, limit = fit_thresholds(scores, random.random(12_000) < by_columns, 0.05)
     fresh = np.float32(random.lognormal(0, 0.4, (100_000, 4)))
     cells = np.float32(2 * (random.random((100_000, 1)) < by_columns))
-    judged = novelty_outputs(
+    outputs = novelty_outputs(
         NoveltyDetector([], usual, limit, 0.05, np.empty(0)).distance(fresh, cells)
     )
-    assert np.mean(judged["unfamiliar"]) == pytest.approx(0.05, abs=0.007)
-    np.testing.assert_array_equal(judged["unfamiliar"], judged["novelty"] > 0.5)
+    assert np.mean(outputs["unfamiliar"]) == pytest.approx(0.05, abs=0.007)
+    np.testing.assert_array_equal(outputs["unfamiliar"], outputs["novelty"] > 0.5)
 
 
 def test_a_score_that_overflowed_is_unfamiliar():
     novelty = NoveltyDetector([], np.zeros(3, "float32"), np.ones(3, "float32"), 0.01, np.empty(0))
-    judged = novelty_outputs(novelty.distance(np.float32([[0, 0, np.nan], [np.inf, 0, 0]]), None))
-    np.testing.assert_allclose(judged["novelty"], 1, atol=1e-5)
+    outputs = novelty_outputs(novelty.distance(np.float32([[0, 0, np.nan], [np.inf, 0, 0]]), None))
+    np.testing.assert_allclose(outputs["novelty"], 1, atol=1e-5)
 
 
 def test_inflated_probabilities_are_a_mixture_with_one_hot_predictions():
