@@ -60,7 +60,7 @@ def test_training_says_what_it_decided_and_beats_a_linear_model(trained):
     assert "Training on the " in messages
     assert "Task: regression" in messages
     assert result["metrics"]["rmse"] < result["compared_with"]["linear"]["rmse"]
-    assert set(result["compared_with"]) == {"uncalibrated", "linear", "boosting"}
+    assert set(result["compared_with"]) == {"uncalibrated", "constant", "linear", "boosting"}
 
 
 def test_intervals_cover_new_rows(trained, shell, make_houses):

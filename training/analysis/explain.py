@@ -1,7 +1,7 @@
 """Explains a model by its columns: permutation importance, error by slice, and per-row reasons."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from types import ModuleType
 from typing import Any
 
@@ -15,11 +15,12 @@ from keras_lbd.models.tabular.encoder import TableEncoder
 from keras_lbd.models.tabular.vocabulary import gap_code
 from keras_lbd.training.analysis import shapley
 from keras_lbd.training.analysis.shapley import format_number
+from keras_lbd.training.analysis.slices import MAX_NAMED, Outcomes, mean_of, weak_slices
 from keras_lbd.training.data.dataset import Inputs, Rows, take
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.evaluation.diagnostics import SUBSET_SIGNIFICANCE, falls_short
 from keras_lbd.training.evaluation.heads import Head, heads_of
-from keras_lbd.training.evaluation.metrics import Weights, average, effective_rows
+from keras_lbd.training.evaluation.metrics import Weights, effective_rows
 
 MAX_ARRAY_FEATURES = 255  # an array with more is taken for an image
 
@@ -30,10 +31,10 @@ _MAX_ROWS, _MAX_CATEGORIES, _MAX_PAIRS = 2000, 100, 5
 _CHUNK_VALUES = 2**24  # rows x columns x shuffles x units, in memory at a time
 _MIN_CHUNK_ROWS, _MAX_SHUFFLES = 50, 5
 
-_MAX_LEVELS, _QUANTILES, _MAX_NAMED = 12, 4, 3
+_MAX_LEVELS, _QUANTILES = 12, 4
 _MIN_NAMED_ROWS = 3  # a rarer category may identify a person, and slices go on the card
 
-_SLICED_COLUMNS = 5
+_SLICED_COLUMNS, _SEARCHED_COLUMNS = 5, 50
 _MIN_STANDARD_ERRORS = 2  # by which a column's importance must exceed 0 for it to matter
 
 
@@ -79,12 +80,18 @@ class Scored:
 
 @dataclass(frozen=True)
 class Slice:
-    """The rows with one value or range of a column. `metrics` has their error and coverage."""
+    """The rows with one value or range of a column.
+
+    Attributes:
+        metrics: Their error and coverage.
+        recall: The recall of each class that they have.
+    """
 
     column: str
     value: str
     rows: int
     metrics: dict[str, float]
+    recall: dict[str, float] = field(default_factory=dict)
 
 
 class Columns:
@@ -179,8 +186,22 @@ def explain(
     important = [
         columns.names[i] for i in order if importance[i] > _MIN_STANDARD_ERRORS * errors[i]
     ]
-    sliced = {name: cells[name] for name in (important or names[:1])[:_SLICED_COLUMNS]}
-    slices = score_slices(sliced, heads, targets, predictions, rows.weights)
+    outcomes = list(map(_outcomes, heads, targets, predictions))
+    # A model can be weak along a column that it makes no use of, so those are searched too.
+    masks = [
+        (name, value, mask)
+        for name in dict.fromkeys([*important[:_SLICED_COLUMNS], *names[:_SEARCHED_COLUMNS]])
+        for value, mask in _slice_masks(cells[name])
+        if mask.any()
+    ]
+    weak, weak_columns = weak_slices(masks, outcomes, rows.weights)
+    leading = (important or names[:1])[:_SLICED_COLUMNS]
+    slices = [
+        _score_slice(name, value, mask, outcomes, rows.weights)
+        for name, value, mask in masks
+        if name in leading or name in weak_columns
+    ]
+    short = slice_warnings([x for x in slices if x.column in leading], heads, rows.weights)
     return {
         "importance": dict(zip(names, importance[order].tolist(), strict=True)),
         "standard_error": dict(zip(names, errors[order].tolist(), strict=True)),
@@ -188,7 +209,8 @@ def explain(
         "rows": used,
         "slices": list(map(asdict, slices)),
         "alike": collinearity_warnings(cells, important),
-        "warnings": slice_warnings(slices, heads, rows.weights),
+        "weak": weak,
+        "warnings": [*short, *weak],
     }
 
 
@@ -257,35 +279,24 @@ def permutation_importance(
     return importance, np.sqrt(np.square(by_row - importance[:, None]) @ shares**2), len(used)
 
 
-def score_slices(
-    cells: Mapping[str, Cells],
-    heads: Sequence[Head],
-    targets: Sequence[Scored],
-    predictions: Sequence[Any],
-    weights: Weights,
-) -> list[Slice]:
-    """Scores each slice of each of the columns."""
-    outcomes = []
-    for head, target, prediction in zip(heads, targets, predictions, strict=True):
-        means = prediction.mean.reshape(len(target.y), -1)
-        losses = target.losses(np.arange(len(target.y)), means)
-        covered = target.metrics.covered(target.y, prediction, head.calibration.level)
-        outcomes.append((head, target.metrics, losses, covered))
+def _outcomes(head: Head, target: Scored, prediction: Any) -> Outcomes:
+    means = prediction.mean.reshape(len(target.y), -1)
+    losses = target.losses(np.arange(len(target.y)), means)
+    covered = target.metrics.covered(target.y, prediction, head.calibration.level)
+    correct = means.argmax(axis=1) == target.y if head.class_names else None
+    return Outcomes(head, target.metrics, target.y, losses, covered, correct)
 
-    def scored(rows: np.ndarray) -> dict[str, float]:
-        found, own = {}, None if weights is None else weights[rows]
-        for head, metrics, losses, covered in outcomes:
-            found[head.named(metrics.ERROR)] = float(metrics.error_of(average(losses[rows], own)))
-            if covered is not None:
-                found[head.named("coverage")] = average(covered[rows], own)
-        return found
 
-    return [
-        Slice(name, value, int(rows.sum()), scored(rows))
-        for name, column in cells.items()
-        for value, rows in _slice_masks(column)
-        if rows.any()
-    ]
+def _score_slice(
+    column: str, value: str, rows: np.ndarray, outcomes: Sequence[Outcomes], weights: Weights
+) -> Slice:
+    metrics, recall = {}, dict[str, float]()
+    for each in outcomes:
+        metrics[each.head.named(each.metrics.ERROR)] = each.error(rows, weights)
+        if each.covered is not None:
+            metrics[each.head.named("coverage")] = mean_of(each.covered, rows, weights)
+        recall |= each.recalls(rows, weights)
+    return Slice(column, value, int(rows.sum()), metrics, recall)
 
 
 def slice_warnings(slices: Sequence[Slice], heads: Sequence[Head], weights: Weights) -> list[str]:
@@ -303,7 +314,7 @@ def slice_warnings(slices: Sequence[Slice], heads: Sequence[Head], weights: Weig
         )
         if not short:
             continue
-        where = ", ".join(f"{x:.0%} where {c} is {value}" for x, c, value in short[:_MAX_NAMED])
+        where = ", ".join(f"{x:.0%} where {c} is {value}" for x, c, value in short[:MAX_NAMED])
         what = "prediction sets" if head.class_names else "intervals"
         is_constant = head.likelihood.kind in ("gaussian", "student_t")
         fix = "Try --likelihood heteroscedastic." if is_constant else "Rely on them less there."

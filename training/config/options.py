@@ -80,6 +80,7 @@ class TableOptions:
         decimal: The decimal mark, `.` or `,`.
         date_order: How to read 01/02/2024: `dmy`, `mdy` or `ymd`.
         missing_in_targets: Whether `missing` applies to the targets too, as it does in a file.
+        drop_leaks: Whether to leave out a column whose values or gaps give the target away.
     """
 
     target: str | tuple[str, ...] | None = None
@@ -93,6 +94,7 @@ class TableOptions:
     date_order: str | None = None
     weight: str | None = None
     missing_in_targets: bool = True
+    drop_leaks: bool = True
 
     def __post_init__(self) -> None:
         _check_choice("--task", self.task, ("classification", "regression"))

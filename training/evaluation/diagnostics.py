@@ -11,7 +11,7 @@ from keras_lbd.models.ensemble import Model
 from keras_lbd.models.posthoc.calibration import Calibration
 from keras_lbd.models.posthoc.conformal import conformal_rank
 from keras_lbd.training.config.run_config import RunConfig
-from keras_lbd.training.data.dataset import Rows
+from keras_lbd.training.data.dataset import DataSpec, Rows
 from keras_lbd.training.evaluation.heads import heads_of
 from keras_lbd.training.evaluation.metrics import Scores, effective_rows
 
@@ -21,6 +21,8 @@ _SIGNIFICANCE = 0.05
 OVERALL_SIGNIFICANCE, SUBSET_SIGNIFICANCE = _SIGNIFICANCE / 2, _SIGNIFICANCE / 4
 _MIN_SHORTFALL = 0.02
 _CLEARLY_BETTER = 0.85  # of the network's error
+_SIGN_FLIPS, _MAX_BLOCKS = 2000, 500
+_MAX_NAMED_COLUMNS = 8
 
 
 def rate_warnings(
@@ -51,6 +53,46 @@ def rate_warnings(
             "A layer's dropout rates collapsed towards 1. Try a lower --learning-rate or --rate."
         ]
     return []
+
+
+def is_gain_beyond_chance(gains: np.ndarray, rows: Rows | None = None) -> bool:
+    """Returns whether the rows' gains over another model add up to more than chance explains.
+
+    It is a sign-flip test, which holds for few rows and for heavy tails. Rows count by their
+    weights, and those of one group count as one observation.
+    """
+    blocks = np.arange(len(gains))
+    if rows is not None and rows.weights is not None:
+        gains = gains * rows.weights
+    if rows is not None and rows.groups is not None and not rows.ordered:
+        blocks = np.unique(rows.groups, return_inverse=True)[1]
+    sums = np.bincount(blocks % _MAX_BLOCKS, gains)
+    flipped = np.random.default_rng(0).integers(2, size=(_SIGN_FLIPS, len(sums)))
+    # Flipping some signs leaves the total as high only if those gains add up to 0 or less.
+    return bool(np.mean(flipped @ sums > 0) > 1 - _SIGNIFICANCE)
+
+
+def no_skill_warning(
+    model: Model, constant: str, metric: str, ours: float, theirs: float, is_ahead: bool
+) -> str:
+    """Says that the model does not beat a `constant` answer, and names the columns left out."""
+    text = (
+        f"The model is no better than {constant}: its {metric} on the test rows is {ours:.4g} "
+        f"against {theirs:.4g}{', a lead that chance could explain' if is_ahead else ''}."
+    )
+    schema = DataSpec.from_metadata(model.metadata).schema
+    weight = schema.weight.name if schema and schema.weight else None
+    left_out = [
+        f"{column.name!r} ({column.reason})"
+        for column in (schema.columns if schema else ())
+        if column.is_dropped and column.name != weight
+    ]
+    text += " Do not rely on it. It needs more rows, more --epochs or more telling inputs."
+    if not left_out:
+        return text
+    more = len(left_out) - _MAX_NAMED_COLUMNS
+    names = ", ".join(left_out[:_MAX_NAMED_COLUMNS]) + (f" and {more} more" if more > 0 else "")
+    return f"{text} These columns were left out: {names}. To keep one, pass --type COLUMN=KIND."
 
 
 def baseline_warnings(

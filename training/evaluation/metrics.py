@@ -30,6 +30,13 @@ def average(values: np.ndarray, weights: Weights) -> float:
     return float(np.average(values, weights=weights))
 
 
+def class_shares(y: np.ndarray, classes: int, weights: Weights = None) -> np.ndarray:
+    """Returns each class's share of the rows. One that has none counts as half a row."""
+    counts = np.bincount(y, None if weights is None else weights / weights.mean(), classes)
+    counts = np.where(counts > 0, counts, 0.5)
+    return counts / counts.sum()
+
+
 def effective_rows(rows: int, weights: Weights) -> float:
     """Returns how many equal rows would give as precise a mean: Kish's effective sample size."""
     return rows if weights is None else float(weights.sum() ** 2 / np.square(weights).sum())

@@ -70,13 +70,18 @@ def _nll(scores: np.ndarray, wanted: np.ndarray) -> dict[str, np.ndarray]:
     return {"nll": losses.sum(axis=1, where=wanted) / wanted.sum(axis=1)}
 
 
+def popularity(x: csr_array) -> Scorer:
+    """Returns a scorer that ranks the items alike for everyone, by how many of `x` have each."""
+    counts = x.sum(axis=0)
+    return lambda shown: np.tile(counts, (shown.shape[0], 1))
+
+
 def baseline_scorers(x: csr_array, validation: tuple[csr_array, csr_array]) -> dict[str, Scorer]:
     """Fits popularity and EASE to the users `x`.
 
     EASE is tuned on `validation`, and left out if `x` is too large.
     """
-    counts = x.sum(axis=0)
-    scorers: dict[str, Scorer] = {"popularity": lambda shown: np.tile(counts, (shown.shape[0], 1))}
+    scorers = {"popularity": popularity(x)}
     side = min(x.shape)
     if side <= _MAX_EASE_SIDE and side * x.shape[1] <= _MAX_EASE_CELLS:
         scorers["ease"] = max(

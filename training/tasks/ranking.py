@@ -23,6 +23,7 @@ from keras_lbd.training.data.new_rows import NewRows, Notes
 from keras_lbd.training.data.splits import TrainingRows
 from keras_lbd.training.data.tables.writing import join_outputs
 from keras_lbd.training.errors import UserError
+from keras_lbd.training.evaluation.diagnostics import is_gain_beyond_chance, no_skill_warning
 from keras_lbd.training.evaluation.metrics import Headline, Scores
 from keras_lbd.training.evaluation.plots import Figure, item_rates
 from keras_lbd.training.evaluation.ranking import (
@@ -30,6 +31,7 @@ from keras_lbd.training.evaluation.ranking import (
     baseline_scorers,
     hide_items,
     means,
+    popularity,
     user_metrics,
 )
 from keras_lbd.training.evaluation.unfamiliar import Tally
@@ -65,7 +67,14 @@ class Ranking(Task):
         config: RunConfig,
     ) -> Evaluation:
         hidden, fitted = hidden_items(test.x), rows.features[rows.folds[0].fit]
-        evaluation = Evaluation(Scores(means(by_user(model, hidden))))
+        ours, constant = by_user(model, hidden), user_metrics(popularity(fitted), *hidden)
+        evaluation = Evaluation(Scores(means(ours)), {"popularity": means(constant)})
+        if not is_gain_beyond_chance(ours[HEADLINE] - constant[HEADLINE]):
+            own, other = ours[HEADLINE].mean(), constant[HEADLINE].mean()
+            words = "a constant (the most popular items for everyone)"
+            evaluation.warnings.append(
+                no_skill_warning(model, words, HEADLINE, own, other, own > other)
+            )
         if config.baselines:
             for name, scorer in baseline_scorers(fitted, validation_users(rows)).items():
                 evaluation.others[name] = means(user_metrics(scorer, *hidden))

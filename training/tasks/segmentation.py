@@ -25,7 +25,8 @@ from keras_lbd.training.evaluation.classification import (
     pixel_losses,
     segmentation_metrics,
 )
-from keras_lbd.training.evaluation.metrics import Scores
+from keras_lbd.training.evaluation.diagnostics import is_gain_beyond_chance, no_skill_warning
+from keras_lbd.training.evaluation.metrics import Scores, class_shares
 from keras_lbd.training.evaluation.plots import (
     CLASS_AXES,
     Figure,
@@ -81,7 +82,7 @@ class Segmentation(Task):
         config: RunConfig,
     ) -> Evaluation:
         x, y = np.asarray(test.x), test.y
-        maps, metrics = _scored(model, x, y, DEFAULT_SAMPLES)
+        maps, metrics, losses = _scored(model, x, y, DEFAULT_SAMPLES)
         metrics |= flagged_share(familiarity := _familiarity(model, x))
         if ood_inputs is not None:
             with model.predictor.without_novelty():  # or all three scores would measure novelty
@@ -91,7 +92,9 @@ class Segmentation(Task):
         curves = _curves(y, maps)
         figures = calibration_figures(curves, CLASS_AXES)
         figures["segmentations"] = _segmentations(model, x, y, maps)
-        return Evaluation(Scores(metrics), curves=curves, figures=figures)
+        evaluation = Evaluation(Scores(metrics), curves=curves, figures=figures)
+        _add_constant(evaluation, model, rows.raw.y, y, losses)
+        return evaluation
 
     def read_labelled(self, model: Model, new: NewRows) -> tuple[Rows, Notes]:
         labels = new.spec.class_names, new.spec.ignored_labels or []
@@ -194,15 +197,34 @@ def _predictions(model: Model, x: Inputs, samples: int) -> Iterator[Any]:
 
 def _scored(
     model: Model, x: Inputs, y: np.ndarray, samples: int
-) -> tuple[PixelMaps, dict[str, float]]:
+) -> tuple[PixelMaps, dict[str, float], np.ndarray]:
+    """Returns the maps, the metrics, and the log loss of each labelled pixel."""
     parts, losses, start = [], [], 0
     for prediction in _predictions(model, x, samples):
         parts.append(PixelMaps.of(prediction))
         end = start + len(prediction.mean)
         losses.append(pixel_losses(y[start:end], prediction))
         start = end
-    maps = PixelMaps.join(parts)
-    return maps, segmentation_metrics(y, maps, np.concatenate(losses))
+    maps, by_pixel = PixelMaps.join(parts), np.concatenate(losses)
+    return maps, segmentation_metrics(y, maps, by_pixel), by_pixel[:, 0]
+
+
+def _add_constant(
+    evaluation: Evaluation, model: Model, train_y: np.ndarray, y: np.ndarray, losses: np.ndarray
+) -> None:
+    """Scores the training pixels' class shares, and warns unless the model beats them."""
+    shares, truth = class_shares(train_y[train_y >= 0], _classes(model)), y[y >= 0]
+    constant, commonest = -np.log(shares)[truth], np.full_like(truth, shares.argmax())
+    own, other = evaluation.scores.metrics["nll"], float(constant.mean())
+    evaluation.others["constant"] = {
+        "nll": other,
+        "accuracy": float(np.mean(truth == commonest)),
+        "mean_iou": classification.mean_iou(truth, commonest),
+    }
+    images = np.repeat(np.arange(len(y)), (y >= 0).sum(axis=(1, 2)))
+    if not is_gain_beyond_chance(np.bincount(images, constant - losses)):
+        words = "a constant (guessing by the classes' shares)"
+        evaluation.warnings.append(no_skill_warning(model, words, "nll", own, other, own < other))
 
 
 def _by_image(maps: PixelMaps) -> ClassPrediction:

@@ -28,7 +28,7 @@ from keras_lbd.training.data.targets import check_values
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.evaluation import diagnostics
 from keras_lbd.training.evaluation.heads import Head, heads_of, merged, targets_of
-from keras_lbd.training.evaluation.metrics import Scores, Weights, average
+from keras_lbd.training.evaluation.metrics import Scores, Weights, average, class_shares
 from keras_lbd.training.evaluation.plots import (
     Figure,
     calibration_figures,
@@ -100,6 +100,7 @@ class Supervised(Task):
             unusual = model.likelihood.split(other.final)[0]
             evaluation.scores.metrics.update(novelty_detection(final[0].prediction, unusual))
         evaluation.scores.metrics.update(flagged_share(final[0].prediction))
+        self._add_constant(evaluation, model, final, rows.raw, test)
         evaluation.warnings += (
             short := diagnostics.model_coverage_warnings(model, evaluation.scores, test)
         )
@@ -111,7 +112,7 @@ class Supervised(Task):
             evaluation.explanation = _explain(model, test, final, _EFFORT_IN_A_RUN)
             evaluation.figures["importance"] = importance_figure(evaluation.explanation)
             # Where all rows are short, so is every slice.
-            evaluation.warnings += [] if short else evaluation.explanation["warnings"]
+            evaluation.warnings += evaluation.explanation["weak" if short else "warnings"]
         return evaluation
 
     def read_labelled(self, model: Model, new: NewRows) -> tuple[Rows, Notes]:
@@ -183,6 +184,35 @@ class Supervised(Task):
     def _joined(self, metrics: Mapping[Head, Mapping[str, float]]) -> dict[str, float]:
         """Puts the outputs' metrics under one model's names."""
         return merged({head: head.with_names(dict(of_head)) for head, of_head in metrics.items()})
+
+    def _add_constant(
+        self,
+        evaluation: Evaluation,
+        model: Model,
+        final: list[HeadPrediction],
+        train: Rows,
+        test: Rows,
+    ) -> None:
+        """Scores the training rows' mean or class shares, and warns unless the model beats them."""
+        scores = {}
+        for (head, task, y, ours), train_y in zip(final, targets_of(model, train.y), strict=True):
+            if head.class_names:
+                shares = class_shares(train_y, len(head.class_names), train.weights)
+                constant, words = np.tile(shares, (len(y), 1)), "guessing by the classes' shares"
+            else:
+                constant = np.full(y.shape, average(train_y, train.weights))
+                words = "always predicting the mean"
+            scores[head] = task.score_baseline(head, y, constant, test.weights)
+            losses = [task.metrics.losses(y, each) for each in (ours.mean, constant)]
+            if not diagnostics.is_gain_beyond_chance(losses[1] - losses[0], test):
+                own, other = (task.metrics.error_of(average(x, test.weights)) for x in losses)
+                words = f"a constant{f' for {head.name!r}' if head.name else ''} ({words})"
+                evaluation.warnings.append(
+                    diagnostics.no_skill_warning(
+                        model, words, task.metrics.ERROR, own, other, own < other
+                    )
+                )
+        evaluation.others["constant"] = self._joined(scores)
 
     def _add_baselines(
         self,

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-import scipy  # which loads `stats` only when it is used
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
@@ -24,10 +23,7 @@ from keras_lbd.training.data.tables.values import (
 )
 from keras_lbd.training.errors import UserError
 
-_SAMPLE_ROWS = 5_000
 _SERIAL_OF_1950, _SERIAL_OF_2100 = 18_264, 73_051
-_LEAK_SHARE = 0.98  # the share of the target's variation that a suspect column explains
-_ROWS_PER_LEVEL = 5  # with fewer, levels match any target by chance
 
 
 @dataclass(frozen=True)
@@ -85,19 +81,6 @@ def with_duplicates(
         return Groups(groups.numbers, notes=(note,))
     note = f"Duplicate rows ({copies:,}) stay in the same split as the rows that they repeat."
     return Groups(joined, notes=(note,))
-
-
-def leak_warnings(
-    x: dict[str, np.ndarray], columns: Iterable[Column], y: np.ndarray, schema: Schema
-) -> list[str]:
-    """Warns of each column that nearly determines the target, and so may leak it."""
-    rows = np.random.default_rng(0).permutation(len(y))[:_SAMPLE_ROWS]
-    return [
-        f"Column {column.name!r} all but equals the target {schema.target!r}. If it will not be "
-        f"known when you predict, leave it out with --drop '{column.name}'."
-        for column in columns
-        if _leaks_target(x[column.name][rows], column, y[rows], schema)
-    ]
 
 
 def copy_warnings(
@@ -195,43 +178,3 @@ def _near_duplicates(
         if first.lower() != level.lower() and (among is None or first in among):
             return first, level
     return None
-
-
-def _leaks_target(values: np.ndarray, column: Column, y: np.ndarray, schema: Schema) -> bool:
-    present = ~is_missing(values)
-    if present.mean() < 0.5 or np.ptp(y[present]) == 0:
-        return False
-    values, y = values[present], y[present]
-    levels = value_codes(values, column)
-    has_few_levels = levels.max() < len(y) / _ROWS_PER_LEVEL
-    is_number = values.dtype != object and levels.any()
-    if not schema.predicts_classes:
-        if is_number and _correlation(values, y) ** 2 >= _LEAK_SHARE:
-            return True
-        if not has_few_levels:
-            return False
-        error = y - pd.Series(y).groupby(levels).transform("mean")
-        return 1 - np.var(error) / np.var(y) >= _LEAK_SHARE
-    if is_number and not has_few_levels:
-        levels = _best_ranges(values, y)
-    elif not has_few_levels:
-        return False
-    right = pd.DataFrame({"level": levels, "y": y}).value_counts().groupby("level").max().sum()
-    # Against always guessing the commonest class, which is already right often.
-    return len(y) - right <= 2 * (1 - _LEAK_SHARE) * (len(y) - np.bincount(y).max())
-
-
-def _correlation(values: np.ndarray, y: np.ndarray) -> float:
-    """Returns the stronger of Pearson's and Spearman's correlation, to catch a logarithm too."""
-    ranks = scipy.stats.rankdata([values, y], axis=1)
-    return max(abs(np.corrcoef(pair)[0, 1]) for pair in ([values, y], ranks))
-
-
-def _best_ranges(values: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """Cuts the numbers into as many ranges as there are classes, and gives each row's range."""
-    from sklearn.tree import DecisionTreeClassifier  # slow to import, and only for training
-
-    column = values.reshape(-1, 1)
-    ranges = max(2, min(len(np.unique(y)), len(y) // _ROWS_PER_LEVEL))
-    tree = DecisionTreeClassifier(max_leaf_nodes=ranges, random_state=0)
-    return tree.fit(column, y).apply(column)

@@ -25,6 +25,7 @@ from keras_lbd.training.data.tables.features import (
     read_candidates,
     settle,
 )
+from keras_lbd.training.data.tables.leaks import without_leaks
 from keras_lbd.training.data.tables.schema import Schema
 from keras_lbd.training.data.tables.table import Source, Table, name_key
 from keras_lbd.training.data.tables.target import describe_labels, describe_target, describe_weights
@@ -57,6 +58,7 @@ def load_table(
     if test is None and test_fraction:
         kept, held = hold_out(rows, test_fraction, seed, stratify=schema.predicts_classes)
     features = [settle(feature, roles, kept) for feature in features]
+    features, leaks = without_leaks(features, y, kept, schema, roles, options.drop_leaks)
     schema = replace(
         schema,
         columns=tuple(feature.column for feature in features),
@@ -71,7 +73,7 @@ def load_table(
     else:
         test_rows, test_notes = read_labelled(test, schema, options)
         notes += [*test_notes, f"Testing on the {len(test_rows):,} rows given by --test."]
-    warnings = _warnings(rows, train, test_rows, schema, test is not None)
+    warnings = [*leaks, *_warnings(rows, train, test_rows, schema, test is not None)]
     targets = {part.target: part.class_names for part in schema.parts}
     spec = DataSpec(schema.task, schema.class_names, targets, schema)
     return Dataset(train, test_rows, spec, tuple(notes), (*table.origin.warnings, *warnings))
@@ -132,9 +134,7 @@ def _warnings(rows: Rows, train: Rows, test: Rows, schema: Schema, given_test: b
     for index, part in enumerate(schema.targets if schema.is_supervised else ()):
         all_y, y = (each.y.reshape(len(each), -1)[:, index] for each in (rows, train))
         y = y.astype(int) if part.predicts_classes else y
-        warnings += checks.total_warnings(all_y, part) + checks.leak_warnings(
-            x, schema.features, y, part
-        )
+        warnings += checks.total_warnings(all_y, part)
         warnings += checks.class_warnings(Rows(x, y), part)
     warnings += checks.spelling_warnings(x, schema) + checks.serial_date_warnings(x)
     if given_test:

@@ -119,7 +119,7 @@ def test_a_data_frame_and_parquet_say_what_is_missing(tmp_path):
     frame = table(y=["NA", "null", "DE", None], v=["NA", None, "FR"], n=["1.5", "NA"])
     frame.to_parquet(tmp_path / "t.parquet")
     for source in (frame, tmp_path / "t.parquet"):
-        data = load(source)
+        data = load(source, drop_leaks=False)  # the gaps of `n` follow the classes
         assert (data.class_names, len(data.train)) == (("DE", "NA", "null"), 90)
         assert len(set(codes(data, ["NA", "", "FR", "other"]))) == 4
         assert np.isnan(data.train.x["n"]).sum() == 30

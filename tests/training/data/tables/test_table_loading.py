@@ -195,19 +195,6 @@ def test_a_rare_class_stays_in_training():
     assert np.bincount(data.train.y)[1] == 1
 
 
-@pytest.mark.parametrize(
-    ("leak", "y"),
-    [
-        (np.log(SHUFFLED + 2), SHUFFLED + 2),
-        (["died", "lived"], [0, 1]),
-        (SHUFFLED + 0.5, SHUFFLED > 40),
-    ],
-)
-def test_a_column_that_gives_the_target_away_is_flagged(leak, y):
-    [warning] = load(table(leak=leak, y=y)).warnings
-    assert "--drop 'leak'" in warning
-
-
 def test_other_warnings():
     assert not load(table()).warnings
     assert "9 of the 9 test rows are copies" in load(table(), table()[:9]).warnings[0]
