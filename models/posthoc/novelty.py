@@ -322,7 +322,8 @@ def _stored_limits(arrays: dict[str, np.ndarray]) -> "ArrayLimits | ColumnLimits
         return ArrayLimits(**{each.name: arrays[each.name] for each in fields(ArrayLimits)})
     from keras_lbd.models.tabular.limits import ColumnLimits  # tables need TensorFlow
 
-    return ColumnLimits(**{each.name: arrays[each.name] for each in fields(ColumnLimits)})
+    stored = {each.name for each in fields(ColumnLimits)} & arrays.keys()
+    return ColumnLimits(**{name: arrays[name] for name in stored})
 
 
 def novelty_outputs(distance: Tensor) -> dict[str, Tensor]:

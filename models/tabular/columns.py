@@ -21,7 +21,7 @@ from keras_lbd.models.tabular import parsing
 from keras_lbd.models.tabular.parsing import SPELLINGS, Parsed
 from keras_lbd.models.tabular.vocabulary import MISSING, UNSEEN, Vocabulary
 
-_MAX_LEVELS = 256  # per column; rarer categories count as unseen
+MAX_ONE_HOT_LEVELS = 256  # per column
 _BIN_WEIGHT = 0.5  # below 1, so that the network prefers the smooth feature where that will do
 
 
@@ -35,7 +35,11 @@ class ColumnEncoding:
         kind: The name of its type: `number`, `category`, `boolean`, `date`, `time` or a custom one.
         missing_numbers: Values that mean "missing" in a number column.
         missing_words: The same for cells that are text, in lower case.
-        levels: For a category or boolean, the spellings of each value that has its own feature.
+        levels: For a category or boolean, the spellings of each value that is told apart, the
+            commonest first.
+        one_hot_levels: How many of the `levels` have a feature of their own, if not all.
+        effects: For a category with many `levels`, a few more features for each.
+        explained_share: The share of a numeric target's variance that the `effects` explain.
         centre, scale: Standardise the column.
         fill: Takes the place of a missing value.
         flags_missing: Whether a feature says that the value was missing.
@@ -70,6 +74,19 @@ class ColumnEncoding:
     keeps_case: bool = False
     state: Any = None
     width: int = 0
+    one_hot_levels: int | None = None
+    effects: list[list[float]] = field(default_factory=list)
+    explained_share: float = 0.0
+
+    @property
+    def one_hot_width(self) -> int:
+        """How many levels have a feature of their own."""
+        return len(self.levels) if self.one_hot_levels is None else self.one_hot_levels
+
+    @property
+    def effect_width(self) -> int:
+        """How many effects each level has."""
+        return len(self.effects[0]) if self.effects else 0
 
     @property
     def encoder(self) -> "ColumnEncoder":
@@ -93,11 +110,13 @@ class FitOptions(NamedTuple):
         bins: The number of quantile bins for each number.
         min_rows: How many rows a category needs to be stored.
         pad_rare: Whether each rarer category still gets a feature, which is always 0.
+        all_levels: Whether to store more than `MAX_ONE_HOT_LEVELS` categories.
     """
 
     bins: int
     min_rows: int
     pad_rare: bool = False
+    all_levels: bool = False
 
 
 class ColumnEncoder:
@@ -334,7 +353,10 @@ class TimeEncoder(ContinuousEncoder):
 
 
 class CategoryEncoder(ColumnEncoder):
-    """Categories, one-hot encoded. Unseen and rare ones are all zeros, or set `flags_other`."""
+    """Categories, as one-hot features and then any effects.
+
+    Unseen and rare ones are all zeros, or set `flags_other`.
+    """
 
     has_levels = True
     allows_unseen = True
@@ -346,24 +368,42 @@ class CategoryEncoder(ColumnEncoder):
         return Vocabulary(columns).codes(parsing.strip(cells))
 
     def features(self, values: tf.Tensor, columns: Columns) -> list[Block]:
-        sizes = [len(column.levels) for column in columns]
+        sizes = [column.one_hot_width for column in columns]
         repeated, of_levels = _repeat(values, columns, sizes)
         one_hot = tf.equal(repeated, _join(map(range, sizes)).astype("int32"))
         others = _repeat(values < 0, columns, [column.flags_other for column in columns])
-        return [(one_hot, of_levels), others]
+        blocks = [(one_hot, of_levels), others]
+        for index, column in enumerate(columns):
+            if column.effects:
+                table = np.array([[0.0] * column.effect_width, *column.effects], "float32")
+                effects = tf.gather(table, tf.maximum(values[:, index] + 1, 0))
+                blocks.append((effects, [column] * column.effect_width))
+        return blocks
 
     def indicators(self, column: ColumnEncoding) -> list[bool]:
-        return [True] * (len(column.levels) + column.flags_other)
+        return [True] * (column.one_hot_width + column.flags_other) + [False] * column.effect_width
 
     def decode(self, features: np.ndarray, column: ColumnEncoding) -> np.ndarray:
         names = np.array([level[0] for level in column.levels], object)
-        return names[features[:, : len(names)].argmax(axis=1)]
+        if not column.effects:
+            return names[features[:, : len(names)].argmax(axis=1)]
+        # The nearest level in squared distance, less the terms that all levels share.
+        effects, common = np.array(column.effects, "float32"), column.one_hot_width
+        lengths = np.square(effects).sum(axis=1) + (np.arange(len(names)) < common)
+        nearest = []
+        for row in features:
+            distances = lengths - 2 * effects @ row[-column.effect_width :]
+            distances[:common] -= 2 * row[:common]
+            nearest.append(distances.argmin())
+        return names[nearest]
 
     def _levels(self, cells: Any, column: ColumnEncoding, options: FitOptions) -> list[list[str]]:
         """Returns the commonest categories. A rare one is not stored, and is read as unseen."""
         keys = tf.constant(cells) if column.keeps_case else tf.strings.lower(cells, "utf-8")
         levels = []
-        for key, rows in Counter(keys.numpy()).most_common(_MAX_LEVELS):
+        for rank, (key, rows) in enumerate(Counter(keys.numpy()).most_common()):
+            if rank >= MAX_ONE_HOT_LEVELS and not (options.all_levels and rows >= options.min_rows):
+                break
             if rows >= options.min_rows or not key:
                 levels.append([key.decode()])
             elif options.pad_rare:  # checkpoints of formats 1 and 2 have a weight for each one

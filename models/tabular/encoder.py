@@ -111,6 +111,12 @@ class TableEncoder:
         """Returns, for each feature, the position of its column in `read_order`."""
         return np.repeat(_positions(self.read_order, self.columns), self._sizes)
 
+    def effect_positions(self, name: str) -> np.ndarray:
+        """Returns the positions among the features of a column's effects, which are its last."""
+        index = [column.name for column in self.columns].index(name)
+        end = sum(self._sizes[: index + 1])
+        return np.arange(end - self.columns[index].effect_width, end)
+
     def gate_owners(self) -> list[int]:
         """Returns each feature's gate. Bins have their own, since a column may need no detail."""
         is_bin = np.concatenate([column.encoder.bins(column) for column in self.columns])

@@ -5,13 +5,14 @@ group of training rows at a time.
 """
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
+from keras_lbd.models.likelihoods.base import inflation_weight
 from keras_lbd.models.posthoc.limits import fit_ranges
 from keras_lbd.models.tabular import parsing
 from keras_lbd.models.tabular.encoder import TableEncoder, TableValues
@@ -41,6 +42,7 @@ class ColumnLimits:
         level_shares: The share of rows with each code, from `MISSING` up; `(columns, codes)`.
         has_gaps: For every column, whether any training row lacked it.
         most_gaps: The most cells that one training row lacked.
+        unseen_distances: For each coded column, the distance of a new category.
     """
 
     low: np.ndarray
@@ -53,6 +55,7 @@ class ColumnLimits:
     level_shares: np.ndarray
     has_gaps: np.ndarray
     most_gaps: np.ndarray
+    unseen_distances: np.ndarray = field(default_factory=lambda: np.array(_UNSEEN_DISTANCE))
 
     def distances(self, values: TableValues) -> tf.Tensor:
         """Returns `(rows, columns)`: 0 for a cell like those in training, above 1 past a limit."""
@@ -61,7 +64,8 @@ class ColumnLimits:
         outside = tf.nn.relu(tf.cast(tf.maximum(above, below), "float32"))
         outside = tf.where((outside <= 1) & self.is_timeline, 0.0, outside)
         is_new = tf.equal(values.codes, UNSEEN) & self.is_closed
-        present = tf.concat([outside, tf.where(is_new, _UNSEEN_DISTANCE, 0.0)], axis=1)
+        unseen = tf.where(is_new, self.unseen_distances.astype("float32"), 0.0)
+        present = tf.concat([outside, unseen], axis=1)
 
         gaps = self.gaps(values)
         usual_gaps = tf.math.count_nonzero(gaps & self.has_gaps, axis=1, keepdims=True)
@@ -130,6 +134,7 @@ def fit_limits(
         _level_shares(codes),
         gaps.sum(axis=0) > 0,
         counts.max(),
+        _unseen_distances([column.explained_share for column in encoder.coded]),
     )
     surprising = is_far | is_new[:, is_closed].any(axis=1) | is_only_gap
     surprising |= counts > np.sort(counts)[-2]
@@ -223,6 +228,16 @@ def in_words(
     text += tf.where(others > 0, "; and " + tf.strings.as_string(others) + " more", "")
     is_within_limits = (ranks[:, 0] >= 0) & (ranks[:, 0] <= 1)
     return tf.where(is_within_limits, "an unusual row, above all: " + text, text)
+
+
+def _unseen_distances(explained_shares: list[float]) -> np.ndarray:
+    """Returns the distances at which a regressor's variance grows by those shares of the target's.
+
+    A new category's effect is unknown, so its interval must take in the effects of all the others.
+    """
+    excess = np.linspace(_UNSEEN_DISTANCE - 1, 2, 50)
+    added = np.sqrt(np.asarray(inflation_weight(excess)) * np.log1p(excess**2))
+    return 1 + np.interp(explained_shares, added, excess)
 
 
 def _new_levels(codes: np.ndarray, groups: np.ndarray) -> np.ndarray:

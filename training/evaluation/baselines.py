@@ -1,9 +1,7 @@
 """Fits a linear model and gradient boosting on a table's own split, to compare the network with."""
 
 import warnings
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,13 +17,21 @@ _MAX_LEVELS = 255  # that boosting takes
 
 
 def predict_baselines(
-    train: Rows, x: Inputs, classes: int, encoder: TableEncoder
+    train: Rows, x: Inputs, classes: int, encoder: TableEncoder, encoded: np.ndarray | None = None
 ) -> dict[str, np.ndarray]:
     """Returns the probabilities of a linear model and of default HistGradientBoosting for `x`.
 
-    With no classes, they predict values.
+    With no classes, they predict values. `encoded` are the training rows' features, from which
+    both take the cross-fitted effects of any column with many categories.
     """
+    places = [
+        i for each in encoder.coded if each.effects for i in encoder.effect_positions(each.name)
+    ]
+    effects = [np.empty((count_rows(each), 0), "float32") for each in (train.x, x)]
+    if places and encoded is not None:
+        effects = [encoded[:, places], encoder.encode(x).numpy()[:, places]]
     is_category = [column.encoder.allows_unseen for column in encoder.columns]
+    is_category += [False] * effects[0].shape[1]
     boosting = (HistGradientBoostingClassifier if classes else HistGradientBoostingRegressor)(
         categorical_features=is_category, random_state=0
     )
@@ -35,8 +41,12 @@ def predict_baselines(
     predictions = {}
     baselines = {"linear": (linear, _without_bins), "boosting": (boosting, _as_numbers)}
     for name, (model, features) in baselines.items():
+        known, new = (
+            np.hstack([features(encoder, rows), own])
+            for rows, own in zip((train.x, x), effects, strict=True)
+        )
         try:
-            predictions[name] = _predict(model, train, x, classes, partial(features, encoder))
+            predictions[name] = _predict(model, replace(train, x=known), new, classes)
         except ValueError as error:  # such as a single class; the trained network is still good
             warnings.warn(f"The {name} baseline could not be fitted: {error}", stacklevel=2)
     return predictions
@@ -44,27 +54,27 @@ def predict_baselines(
 
 # OpenMP's threads wait for each other by spinning, which on a busy machine takes many minutes.
 @threadpool_limits.wrap(limits=1, user_api="openmp")
-def _predict(
-    model: Any, train: Rows, x: Inputs, classes: int, features: Callable[[Any], np.ndarray]
-) -> np.ndarray:
+def _predict(model: Any, train: Rows, x: np.ndarray, classes: int) -> np.ndarray:
     weights = None if train.weights is None else train.weights / train.weights.mean()
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        model.fit(features(train.x), train.y, sample_weight=weights)
+        model.fit(train.x, train.y, sample_weight=weights)
     if not classes:
-        return model.predict(features(x))
-    probabilities = np.zeros((count_rows(x), classes))
-    probabilities[:, model.classes_] = model.predict_proba(features(x))
+        return model.predict(x)
+    probabilities = np.zeros((len(x), classes))
+    probabilities[:, model.classes_] = model.predict_proba(x)
     return probabilities
 
 
 def _without_bins(encoder: TableEncoder, x: Any) -> np.ndarray:
-    return TableEncoder([replace(each, edges=[]) for each in encoder.columns]).encode(x).numpy()
+    plain = [replace(each, edges=[], effects=[]) for each in encoder.columns]
+    return TableEncoder(plain).encode(x).numpy()
 
 
 def _as_numbers(encoder: TableEncoder, x: Any) -> np.ndarray:
     """Returns one number for each cell, with NaN for missing and unseen values."""
     numbers, codes, _ = map(np.asarray, encoder.read(x))
-    codes = np.where((codes >= 0) & (codes < _MAX_LEVELS), codes, np.nan)
+    limits = [min(column.one_hot_width, _MAX_LEVELS) for column in encoder.coded]
+    codes = np.where((codes >= 0) & (codes < limits), codes, np.nan)
     names = (column.name for column in encoder.read_order)
     by_name = dict(zip(names, np.hstack([numbers, codes]).T, strict=True))
     return np.column_stack([by_name[column.name] for column in encoder.columns])

@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -19,7 +18,7 @@ from keras_lbd.training.config.run_config import RunConfig, settings_with
 from keras_lbd.training.data.dataset import Backbone, Dataset, Rows
 from keras_lbd.training.data.splits import TrainingRows
 from keras_lbd.training.fit.defaults import floor_notes, image_notes, with_defaults
-from keras_lbd.training.fit.encoding import encode_rows, fit_encoder
+from keras_lbd.training.fit.encoding import encode_training_rows
 from keras_lbd.training.fit.folds import make_folds
 from keras_lbd.training.recipes import recipe_of
 from keras_lbd.training.recipes.base import Builder, Setup
@@ -87,8 +86,7 @@ def make_plan(config: RunConfig, dataset: Dataset) -> Plan:
     """Encodes the training rows, splits them, and settles the network."""
     config, unused = with_defaults(config, dataset)
     recipe, task = recipe_of(config), TASKS[dataset.task]
-    encoder = fit_encoder(dataset, config.bins or 0, config.pad_rare_categories)
-    x: Any = encode_rows(encoder, dataset.train) if encoder else dataset.train.x
+    encoder, x = encode_training_rows(dataset, config)
     if dataset.backbone:
         x = np.reshape(x, (*x.shape[:3], -1)) if config.fine_tune else dataset.backbone.train
     folds = make_folds(dataset.train, task, config)

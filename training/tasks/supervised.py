@@ -229,7 +229,9 @@ class Supervised(Task):
             final, targets_of(model, rows.raw.y), strict=True
         ):
             train = replace(rows.raw, y=train_y)
-            baselines = predict_baselines(train, test.x, len(head.class_names), model.encoder)
+            baselines = predict_baselines(
+                train, test.x, len(head.class_names), model.encoder, rows.features
+            )
             for name, predicted in baselines.items():
                 by_baseline.setdefault(name, {})[head] = task.score_baseline(
                     head, y, predicted, test.weights
