@@ -45,12 +45,12 @@ def measure(shops: int, trains: bool) -> dict[str, float]:
 
 
 def main() -> None:
-    runs = results_of("many_categories", measure, [(600, True), (10_000, False)])
+    runs = results_of("many_categories", measure, [(600, False), (10_000, False), (600, True)])
     names = list(dict.fromkeys(name for run in runs.values() for name in run))
     lines = [
         [name, *(f"{x[name]:.4g}" if name in x else "" for x in runs.values())] for name in names
     ]
-    print_table(["Shops", *(f"{shops:,}" for shops, _ in runs)], lines)
+    print_table(["Shops", *(f"{shops:,}{', trained' * trains}" for shops, trains in runs)], lines)
 
 
 if __name__ == "__main__":

@@ -109,7 +109,8 @@ def probability_metrics(
         "accuracy": average(probabilities.argmax(axis=1) == y, weights),
         "nll": average(losses(y, probabilities), weights),
         "brier": average(np.square(probabilities).sum(axis=1) - 2 * of_truth + 1, weights),
-        "ece": average(np.abs(confidence - accuracy), counts),
+        # Rounded, since a constant's is 0 on stratified rows, but for rounding error.
+        "ece": round(average(np.abs(confidence - accuracy), counts), 11),
     }
 
 
