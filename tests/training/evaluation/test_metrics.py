@@ -53,7 +53,7 @@ def test_regression_metrics_match_numerical_integration(log):
         name: np.asarray(value) for name, value in Mixture(means, stds, target).moments().items()
     }
     prediction = RegressionPrediction(
-        **moments, _locations=means.T, _scales=stds.T, _target=target, _calibration=Calibration()
+        **moments, locations=means.T, scales=stds.T, target=target, calibration=Calibration()
     )
     y = 9.0 if log else 2.2
     found = regression.score(np.array([y]), prediction, Calibration(), ()).metrics

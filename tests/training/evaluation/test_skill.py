@@ -83,3 +83,18 @@ def test_a_run_says_for_which_target_it_is_no_better_than_a_constant():
     assert "'name' (an id or a name" in warning
     errors = plan.test_rows.y[:, 0] - plan.dataset.train.y[:, 0].mean()
     assert found.others["constant"]["rmse_size"] == pytest.approx(np.sqrt(np.mean(errors**2)))
+
+
+@pytest.mark.slow
+def test_a_segmenter_of_noise_is_no_better_than_a_constant(tmp_path):
+    random = np.random.default_rng(0)
+    x, y = (
+        random.integers(256, size=(40, 16, 16, 1), dtype="uint8"),
+        random.random((40, 16, 16)) < 0.2,
+    )
+    np.savez(tmp_path / "noise.npz", x=x, y=y.astype(int))
+    config = RunConfig(str(tmp_path / "noise.npz"), epochs=1, hidden=(4,), unfamiliar_share=0)
+    plan = make_plan(config, load_dataset(config))
+    found = plan.task.evaluate(fit_model(plan)[0], plan.test_rows, None, plan.rows, plan.config)
+    assert "no better than a constant" in found.warnings[0]
+    assert found.others["constant"]["accuracy"] == pytest.approx(np.mean(plan.test_rows.y == 0))
