@@ -12,16 +12,20 @@ from keras_lbd.layers.noise import Tensor
 from keras_lbd.models.arguments import check_file_name
 from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.encoders import Encoder, ImageEncoder, encoder_config, with_encoder
+from keras_lbd.models.engine.groups import GroupRouting, by_group
 from keras_lbd.models.engine.sampling import DEFAULT_SAMPLES
 from keras_lbd.models.posthoc.calibration import Calibration
-from keras_lbd.models.posthoc.novelty import NoveltyDetector
+from keras_lbd.models.posthoc.novelty import NoveltyDetector, as_text, from_text
 from keras_lbd.models.predictions import Predictions
 from keras_lbd.models.predictor import Predictor, restore
 
 
 @keras.saving.register_keras_serializable("keras_lbd")
 class Ensemble(keras.Model):
-    """An equal mixture of `members`. With an `encoder`, it takes raw rows, such as a table."""
+    """An equal mixture of `members`. With an `encoder`, it takes raw rows, such as a table.
+
+    With `routing`, the rows whose id it did not learn go to `new_group_members` instead.
+    """
 
     # What `predict_distribution` applies beside the weights. A run or `calibrate` fits them.
     calibration = Calibration()
@@ -33,11 +37,15 @@ class Ensemble(keras.Model):
         self,
         members: Sequence[BayesianModel],
         encoder: Encoder | None = None,
+        new_group_members: Sequence[BayesianModel] = (),
+        routing: GroupRouting | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs | {"autocast": False})
-        self.predictor = Predictor(self, members)
+        self.predictor = Predictor(self, members, new_group_members, routing)
         self.members = list(members)
+        if routing:
+            self.new_group_members = list(new_group_members)  # so that Keras stores their weights
         self.encoder = encoder
         if isinstance(encoder, ImageEncoder):
             self.backbone = encoder.backbone  # so that Keras stores its weights
@@ -55,8 +63,16 @@ class Ensemble(keras.Model):
 
     def call(self, inputs: Any) -> Tensor:
         features = self.predictor.encode(inputs)
-        predictions = [member(features) for member in self.members]
-        return tree.map_structure(lambda *each: sum(each) / len(each), *predictions)
+
+        def average(members: Sequence[BayesianModel], x: Tensor) -> Tensor:
+            predictions = [member(x) for member in members]
+            return tree.map_structure(lambda *each: sum(each) / len(each), *predictions)
+
+        known = average(self.members, features)
+        if not (routing := self.predictor.routing):
+            return known
+        new = average(self.new_group_members, features * routing.visible)
+        return by_group(routing.is_new(features), new, known)
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         raise ValueError("An ensemble is trained one fold at a time. Train its `members` instead.")
@@ -93,12 +109,20 @@ class Ensemble(keras.Model):
 
     def get_config(self) -> dict[str, Any]:
         members = [keras.saving.serialize_keras_object(member) for member in self.members]
-        return self.predictor.get_config() | {"members": members} | encoder_config(self.encoder)
+        config = self.predictor.get_config() | {"members": members} | encoder_config(self.encoder)
+        if routing := self.predictor.routing:
+            others = list(map(keras.saving.serialize_keras_object, self.new_group_members))
+            config |= {"new_group_members": others, "routing": as_text(**vars(routing))}
+        return config
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        members = keras.saving.deserialize_keras_object(config["members"])
-        return restore(cls, with_encoder(config) | {"members": members})
+        config = with_encoder(config)
+        for name in ("members", "new_group_members"):
+            config[name] = keras.saving.deserialize_keras_object(config.get(name, []))
+        if "routing" in config:
+            config["routing"] = GroupRouting(**from_text(config["routing"]))
+        return restore(cls, config)
 
 
 Model = BayesianModel | Ensemble  # whatever has `predict_distribution`

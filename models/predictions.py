@@ -41,6 +41,7 @@ class ClassPrediction(Familiarity):
         mean: The class probabilities, averaged over the sampled networks; `(rows, classes)`.
         entropy: The entropy of `mean` in nats, which is the total uncertainty; `(rows,)`.
         mutual_information: Its epistemic part, from the networks' disagreement; `(rows,)`.
+        new_group: For a model that learned an id, whether the row's is new to it; `(rows,)`.
 
     Example:
         >>> import numpy as np
@@ -56,6 +57,7 @@ class ClassPrediction(Familiarity):
     mutual_information: np.ndarray
     calibration: Calibration = field(default_factory=Calibration, repr=False, kw_only=True)
     has_labels: bool = field(default=False, repr=False, kw_only=True)  # each yes or no
+    new_group: np.ndarray | None = field(default=None, repr=False, kw_only=True)
 
     def sets(self, level: float | None = None) -> np.ndarray:
         """Returns whether each class is in each row's conformal prediction set.
@@ -82,7 +84,12 @@ class ClassPrediction(Familiarity):
         if level is not None:
             check_level("level", level)
         mean = both_answers(self.mean) if self.has_labels else self.mean
-        return np.array(self.calibration.sets.apply(mean, self.unfamiliar, level))
+        sets = np.array(self.calibration.sets.apply(mean, self.unfamiliar, level))
+        if self.new_group is not None and (other := self.calibration.new_groups):
+            sets[self.new_group] = np.array(other.sets.apply(mean, self.unfamiliar, level))[
+                self.new_group
+            ]
+        return sets
 
 
 @dataclass(frozen=True)
@@ -95,6 +102,7 @@ class RegressionPrediction(Familiarity):
         mean: The predicted value.
         std: The total uncertainty: the sampled networks' spread and the aleatoric noise.
         epistemic_std: The sampled networks' spread alone.
+        new_group: For a model that learned an id, whether the row's is new to it; `(rows,)`.
 
     Example:
         >>> import numpy as np
@@ -112,6 +120,7 @@ class RegressionPrediction(Familiarity):
     target: TargetScale = field(repr=False)
     calibration: Calibration = field(repr=False)
     family: Normal = field(default_factory=Normal, repr=False)
+    new_group: np.ndarray | None = field(default=None, repr=False, kw_only=True)
 
     def interval(self, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
         """Returns the `(lower, upper)` bounds that should hold the share `level` of the targets.
@@ -133,7 +142,7 @@ class RegressionPrediction(Familiarity):
             ((5,), True)
         """
         check_level("level", level)
-        lower, upper = self._in_chunks(lambda each: each.interval(level, self.calibration))
+        lower, upper = self._bounds(lambda each, calibration: each.interval(level, calibration))
         return lower, upper
 
     def quantile(self, probability: float) -> np.ndarray:
@@ -153,7 +162,15 @@ class RegressionPrediction(Familiarity):
             True
         """
         check_level("probability", probability)
-        return self._in_chunks(lambda each: [each.quantile(probability, self.calibration)])[0]
+        return self._bounds(lambda each, calibration: [each.quantile(probability, calibration)])[0]
+
+    def _bounds(self, bounds_of: Callable[["Mixture", Calibration], Any]) -> np.ndarray:
+        """Returns `(bounds, rows, ...)`, with each row under the calibration for its group."""
+        bounds = self._in_chunks(lambda each: bounds_of(each, self.calibration))
+        if self.new_group is not None and (other := self.calibration.new_groups):
+            of_new = self._in_chunks(lambda each: bounds_of(each, other))
+            bounds[:, self.new_group] = of_new[:, self.new_group]
+        return bounds
 
     def _in_chunks(self, bounds_of: Callable[["Mixture"], Any]) -> np.ndarray:
         chunks = []

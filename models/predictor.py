@@ -21,6 +21,7 @@ from keras_lbd.layers.noise import Pass, Sampling, Tensor
 from keras_lbd.models.backend import backend
 from keras_lbd.models.encoders import Endpoints
 from keras_lbd.models.engine import data
+from keras_lbd.models.engine.groups import NEW_GROUP, GroupRouting, by_group, new_group_scales
 from keras_lbd.models.engine.runner import is_sampled, pooled
 from keras_lbd.models.engine.sampling import DEFAULT_SAMPLES, ONE_PASS_DRAWS, Sampler
 from keras_lbd.models.likelihoods.base import BaseLikelihood, Tensors
@@ -53,11 +54,16 @@ class TableBatch(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
-    """A batch's encoded `features`, a sampler for each network, and its `table` if it is one."""
+    """A batch's encoded `features`, a sampler for each network, and its `table` if it is one.
+
+    If the model has networks for new groups, the second half of `samplers` is theirs, and
+    `is_new` says which rows they answer.
+    """
 
     features: Any
     samplers: list[Sampler]
     table: TableBatch | None = None
+    is_new: Tensor | None = None
 
 
 class Stages(NamedTuple):
@@ -89,12 +95,20 @@ class Predictor:
     Args:
         model: Holds the `likelihood`, `encoder`, `calibration`, `novelty` and `background`.
         members: The `BayesianModel` of each network.
+        new_group_members: The networks for the rows that `routing` finds to be of new groups.
     """
 
     scores_anomalies = False  # whether its summary has an `anomaly_score`
 
-    def __init__(self, model: Any, members: Sequence[Any]) -> None:
+    def __init__(
+        self,
+        model: Any,
+        members: Sequence[Any],
+        new_group_members: Sequence[Any] = (),
+        routing: GroupRouting | None = None,
+    ) -> None:
         self.model, self.members = model, list(members)
+        self.new_group_members, self.routing = list(new_group_members), routing
         self.metadata: dict[str, Any] = {}
         self._traced: dict[str, Callable[..., Any]] = {}
         self._traced_with: tuple[Any, Any] = None, None
@@ -129,7 +143,7 @@ class Predictor:
         """The number of values that a summary holds for each row and sample."""
         shapes = (head.output.shape[1:] for x in self.members for head in x.runner.heads)
         sizes = (math.prod(size or 1 for size in shape) for shape in shapes)
-        return self.likelihood.keeps_samples * sum(sizes)
+        return self.likelihood.keeps_samples * sum(sizes) * (2 if self.routing else 1)
 
     @property
     def class_names(self) -> ClassNames:
@@ -183,7 +197,8 @@ class Predictor:
 
         def stages_step(x: Any, samples: Tensor, seed: Tensor, scales: Any) -> Any:
             batch = self.prepare(x)
-            cached = [each.cached(samples, seed, i) for i, each in enumerate(batch.samplers)]
+            count = len(self.members)
+            cached = [x.cached(samples, seed, i % count) for i, x in enumerate(batch.samplers)]
             calibrated, raw = (
                 self.summarise(replace(batch, samplers=cached), samples, seed, each)
                 for each in (scales, self.likelihood.scales(Calibration()))
@@ -353,7 +368,15 @@ class Predictor:
             return Batch(features, self.samplers(features))
         table = TableBatch(encoder, x, encoder.read(x))
         features = encoder.features(table.values)
-        return Batch(features, self.samplers(features), table)
+        samplers = self.samplers(features) + self.new_group_samplers(features)
+        return Batch(features, samplers, table, self.routing and self.routing.is_new(features))
+
+    def new_group_samplers(self, features: Any) -> list[Sampler]:
+        """Returns as many samplers for new groups as there are members, or none."""
+        if not self.routing:
+            return []
+        own = [_sampler(each, features * self.routing.visible) for each in self.new_group_members]
+        return [own[index % len(own)] for index in range(len(self.members))]
 
     def samplers(self, features: Any) -> list[Sampler]:
         """Returns a sampler for each network, with the layers before its first mask already run."""
@@ -361,7 +384,14 @@ class Predictor:
 
     def summarise(self, batch: Batch, samples: Tensor, seed: Tensor, scales: Any) -> Tensors:
         """Reduces the sampled networks to tensors with one entry for each row."""
-        return self.likelihood.summarise(batch.samplers, scales, samples, seed)
+        count = len(self.members)
+        summary = self.likelihood.summarise(batch.samplers[:count], scales, samples, seed)
+        if batch.is_new is None:
+            return summary
+        other = self.likelihood.summarise(
+            batch.samplers[count:], new_group_scales(scales), samples, seed
+        )
+        return by_group(batch.is_new, other, summary) | {NEW_GROUP: batch.is_new}
 
     def summarise_one_pass(self, batch: Batch, scales: Any) -> Tensors:
         """Returns the same summary from means and variances, without sampling."""
@@ -374,7 +404,7 @@ class Predictor:
         distance, outputs = self._detect(batch, self._ood_features(batch, summary)[0])
         if not self.scores_anomalies:  # an anomaly score already says how unusual the row is
             summary = self.likelihood.inflate_uncertainty(summary, ops.relu(distance - 1), scales)
-        return summary | outputs
+        return summary | outputs | ({} if batch.is_new is None else {NEW_GROUP: batch.is_new})
 
     def feature_errors(self, batch: Batch) -> Tensor | None:
         """Returns each feature's reconstruction error, for a model that reconstructs them."""
@@ -439,8 +469,11 @@ class Predictor:
 
     def _in_one_pass(self, batch: Batch, scales: Any) -> Batch:
         self.check_one_pass()
-        widenings = [each.widening for each in self.likelihood.split(scales)]
-        samplers = [x.in_one_pass(member, widenings) for member, x in enumerate(batch.samplers)]
+        samplers = []
+        for member, sampler in enumerate(batch.samplers):
+            own = scales if member < len(self.members) else new_group_scales(scales)
+            widenings = [each.widening for each in self.likelihood.split(own)]
+            samplers.append(sampler.in_one_pass(member % len(self.members), widenings))
         return replace(batch, samplers=samplers)
 
     def _ood_features(self, batch: Batch, summary: Tensors) -> tuple[OodFeatures, Tensor]:

@@ -4,9 +4,9 @@ TensorFlow and MLflow take seconds to import, so the steps after the first impor
 begin. A mistake in the flags or the data is thus reported at once.
 """
 
-import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from keras_lbd.training.data.dataset import Inputs, data_tags
@@ -17,13 +17,20 @@ from keras_lbd.training.request import Request
 if TYPE_CHECKING:
     from mlflow.entities import Run
 
-    from keras_lbd.training.fit.checkpoints import Checkpoint
-    from keras_lbd.training.fit.members import Fitted
+    from keras_lbd.training.fit.next_rows import Trained
     from keras_lbd.training.fit.plan import Plan
     from keras_lbd.training.reports.pruning import SearchLogger
     from keras_lbd.training.reports.result import RunResult
     from keras_lbd.training.tracking.logger import MemberLogger
     from keras_lbd.training.tracking.writer import RunWriter
+
+_STAGES = {
+    "": "Training",
+    "backtest": "Backtesting",
+    "new_groups": "Training for new groups",
+    "refit": "Refitting on all rows",
+    "refit_new_groups": "Refitting for new groups",
+}
 
 
 def train(request: Request, observer: Observer) -> "RunResult":
@@ -47,7 +54,6 @@ def train(request: Request, observer: Observer) -> "RunResult":
     plan = make_plan(config, dataset)
     observer.noted([*plan.notes, device_note()])
     observer.warn(request.warnings(plan.unused))
-    observer.planned(len(plan.rows.folds), plan.config.epochs or 0, plan.task.progress_metrics)
     return run(plan, ood_inputs, observer, resumed=resumed)
 
 
@@ -72,11 +78,10 @@ def run(
         resumed: An unfinished run of the same plan, to carry on in.
         postprocess: A compared method's post-hoc step, which follows calibration.
     """
-    from keras_lbd.training.fit.calibrate import calibrate
-    from keras_lbd.training.fit.members import make_checkpoints
+    from keras_lbd.training.fit.next_rows import ModelFitter
     from keras_lbd.training.reports import card
     from keras_lbd.training.reports.pruning import SearchLogger, report_pruning
-    from keras_lbd.training.reports.result import log_result, make_result
+    from keras_lbd.training.reports.result import evaluate, log_result, make_result
     from keras_lbd.training.tracking import artifacts, store
     from keras_lbd.training.tracking.logger import MemberLogger
     from keras_lbd.training.tracking.runs import tracked
@@ -85,6 +90,7 @@ def run(
     observer, tags = observer or Observer(), {**data_tags(dataset), **(tags or {})}
     with tracked(config, plan.unused, tags, resumed) as writer:
         observer.began(writer.run_id)
+        writer.params({"split": dataset.split.kind})
         writer.inputs(card.data_inputs(config, dataset, tags))
         # A single network, or the first member, logs under the plain names.
         prefixes = ["", *(f"member_{number + 1}/" for number in range(1, len(rows.folds)))]
@@ -92,26 +98,29 @@ def run(
         searches = [SearchLogger(writer, prefix) for prefix in prefixes]
         # A comparison trains an unfinished child anew, and would leave its checkpoints behind.
         folder = None if store.VARIANT_TAG in tags else writer.checkpoints
-        checkpoints, started = make_checkpoints(plan, folder), time.perf_counter()
+        fitter = ModelFitter(plan, partial(_fit, writer, observer, loggers, searches, folder))
+        refits = plan.refits and servable
 
-        # 3. Fit a network on each fold.
-        members, network = _fit(plan, writer, observer, loggers, searches, checkpoints)
-
-        # 4. Calibrate them on the rows that each did not see.
-        fitted, held_out = calibrate(members, network, plan)
+        # 3 and 4. Fit a network on each fold, and calibrate them on rows that they did not see.
+        fitted, held_out = fitter.fit(will_refit=refits)
         fitted = postprocess(fitted, rows, config) if postprocess else fitted
-        seconds = time.perf_counter() - started + sum(each.earlier_seconds for each in checkpoints)
-        metrics = {f"held_out_{name}": value for name, value in held_out.items()}
-        writer.metrics(metrics | {"train_seconds": seconds})
+        writer.metrics({f"held_out_{name}": value for name, value in held_out.items()})
         model = plan.for_raw_rows(fitted)
-        artifacts.log_model_file(writer, model)  # now, so that a later failure cannot lose it
+        if not refits:
+            artifacts.log_model_file(writer, model)  # now, so that a later failure cannot lose it
 
         # 5. Evaluate on the test rows, which nothing before has read.
         observer.stage("Scoring the test rows")
-        evaluation = task.evaluate(fitted, plan.test_rows, ood_inputs, rows, config)
+        evaluation = evaluate(fitted, plan, ood_inputs)
+        if refits:  # the test rows are the newest, which matter most for what comes next
+            model = fitter.refit()[0]
+            artifacts.log_model_file(writer, model)
+        chosen = {"chosen_epochs": fitter.epochs} if fitter.epochs else {}
+        writer.metrics(chosen | {"train_seconds": fitter.seconds})
         result = make_result(
             writer.run_id, config, model, evaluation, [*dataset.notes, *plan.notes]
         )
+        result.was_refitted = refits
 
         # 6. Log the metrics, documents and plots.
         if config.prune:
@@ -138,29 +147,31 @@ def run(
 
 
 def _fit(
-    plan: "Plan",
     writer: "RunWriter",
     observer: Observer,
     loggers: Sequence["MemberLogger"],
     searches: Sequence["SearchLogger"],
-    checkpoints: Sequence["Checkpoint"],
-) -> "Fitted":
-    """Fits the members with their loggers. If one diverges, logs its last good state."""
+    folder: Path | None,
+    plan: "Plan",
+) -> "Trained":
+    """Fits one stage's networks. If one diverges, logs its last good state."""
     import keras
 
     from keras_lbd.training.fit.calibrate import assemble
     from keras_lbd.training.fit.checkpoints import DivergedError
-    from keras_lbd.training.fit.members import fit_members
+    from keras_lbd.training.fit.members import fit_members, make_checkpoints
     from keras_lbd.training.reports.result import log_divergence
 
     def callbacks(by_member: Sequence[Any], member: int) -> list[keras.callbacks.Callback]:
         progress = keras.callbacks.LambdaCallback(on_epoch_end=partial(observer.epoch, member))
-        return [by_member[member], progress]
+        return [progress] if plan.stage else [by_member[member], progress]
 
+    observer.planned(len(plan.rows.folds), plan.config.epochs or 0, plan.task.progress_metrics)
+    observer.stage(_STAGES[plan.stage])
+    checkpoints = make_checkpoints(plan, folder)
     try:
-        return fit_members(
-            plan, partial(callbacks, loggers), checkpoints, partial(callbacks, searches)
-        )
+        hooks = partial(callbacks, loggers), checkpoints, partial(callbacks, searches)
+        return *fit_members(plan, *hooks), checkpoints
     except DivergedError as error:
         last_good = None
         if error.last_good is not None:

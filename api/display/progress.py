@@ -39,6 +39,7 @@ class ProgressDisplay(Observer):
         self.run_id, self._is_resumed = "", is_resumed
         self._bar = progress_bar(quiet)
         self._member, self._unsaid = 0, ""
+        self._doing, self._is_starting = "Training", False
 
     def loaded(self, dataset: Dataset) -> None:
         if not self._bar.disable:
@@ -54,8 +55,11 @@ class ProgressDisplay(Observer):
 
     def planned(self, members: int, epochs: int, metrics: Sequence[str]) -> None:
         self._members, self._epochs, self._metrics = members, epochs, metrics
-        self._task = self._bar.add_task("Compiling", total=members * epochs, note="")
-        self._bar.start()
+        if not self._bar.tasks:
+            self._task = self._bar.add_task("Compiling", note="")
+            self._bar.start()
+        self._bar.update(self._task, total=members * epochs, completed=0, note="")
+        self._is_starting = True
 
     @contextmanager
     def counting(self, text: str, total: int) -> Iterator[Callable[[int], None]]:
@@ -74,7 +78,11 @@ class ProgressDisplay(Observer):
 
     def stage(self, text: str) -> None:
         self._say_last_epoch()
-        self._bar.update(self._task, completed=self._members * self._epochs, description=text)
+        if self._is_starting:  # it names the networks that were just planned
+            self._doing, self._is_starting = text, False
+            self._bar.update(self._task, description=text)
+        else:
+            self._bar.update(self._task, completed=self._members * self._epochs, description=text)
 
     def epoch(self, member: int, epoch: int, logs: Mapping[str, float]) -> None:
         shown = (name for name in self._metrics if name in logs)
@@ -82,11 +90,11 @@ class ProgressDisplay(Observer):
         fold = f" fold {member + 1} of {self._members}" if self._members > 1 else ""
         done = epoch + 1
         completed = member * self._epochs + done
-        self._bar.update(self._task, completed=completed, description=f"Training{fold}", note=note)
+        self._bar.update(self._task, completed=completed, description=self._doing + fold, note=note)
         if member != self._member:  # the one before may have stopped early
             self._say_last_epoch()
         self._member = member
-        self._unsaid = f"Training{fold}: epoch {done} of {self._epochs}  {note}"
+        self._unsaid = f"{self._doing}{fold}: epoch {done} of {self._epochs}  {note}"
         if self._members == 1 and done % max(self._epochs // 5, 1) == 0:
             self._say_last_epoch()
 
@@ -114,6 +122,8 @@ def train_and_show(
     if not quiet:
         models = {result.config.dropout: result.metrics, **result.baselines}
         results_to.print(tables.metrics_table(models, result.summary_metrics))
+        if result.by_group:
+            results_to.print(tables.metrics_table(result.by_group, result.summary_metrics))
         if explanation := result.evaluation.explanation:
             names = ", ".join(list(explanation["importance"])[:3])
             console.say([f"The columns that matter most: {names}."])

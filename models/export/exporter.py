@@ -14,8 +14,9 @@ from keras import ops, tree
 from keras_lbd.layers.base import BayesianDropout
 from keras_lbd.layers.noise import Pass, Sampling, Tensor
 from keras_lbd.models.encoders import Endpoints
+from keras_lbd.models.engine.groups import NEW_GROUP, by_group
 from keras_lbd.models.engine.runner import CachedPrefix
-from keras_lbd.models.engine.sampling import DEFAULT_SAMPLES
+from keras_lbd.models.engine.sampling import DEFAULT_SAMPLES, Sampler
 from keras_lbd.models.export.files import SAVED_MODEL, format_of
 from keras_lbd.models.export.portable import write_portable
 from keras_lbd.models.export.saved_model import (
@@ -23,6 +24,7 @@ from keras_lbd.models.export.saved_model import (
     write_saved_model,
 )
 from keras_lbd.models.likelihoods.base import Tensors
+from keras_lbd.models.posthoc.calibration import Calibration
 from keras_lbd.models.predictor import Batch, Predictor
 
 # For so few rows of so narrow a network, a loop over the samples would take most of the time.
@@ -100,22 +102,29 @@ def _explaining_endpoints(predictor: Predictor) -> Endpoints:
     if (background := predictor.model.background) is None:
         return {}
 
-    def without_dropout(features: Tensor) -> Tensors:
+    def average(samplers: Sequence[Sampler], calibration: Calibration, features: Tensor) -> Tensor:
         members = []
-        for sampler in predictor.samplers(features):
+        for sampler in samplers:
             outputs = zip(
                 sampler.likelihood.parts(), tree.flatten(sampler.prefix.unmasked()[0]), strict=True
             )
             means = [
-                ops.cast(
-                    part.mean(output / predictor.model.calibration.of(index).temperature), "float64"
-                )
+                ops.cast(part.mean(output / calibration.of(index).temperature), "float64")
                 for index, (part, output) in enumerate(outputs)
             ]
             # An output may have a prediction at each position.
             flat = [ops.reshape(mean, (ops.shape(features)[0], -1)) for mean in means]
             members.append(ops.concatenate(flat, axis=1))
-        return {"mean": sum(members) / len(members)}
+        return sum(members) / len(members)
+
+    def without_dropout(features: Tensor) -> Tensors:
+        calibration = predictor.model.calibration
+        mean = average(predictor.samplers(features), calibration, features)
+        if routing := predictor.routing:
+            others = predictor.new_group_samplers(features)
+            of_new = average(others, calibration.for_new_groups(), features)
+            mean = by_group(routing.is_new(features), of_new, mean)
+        return {"mean": mean}
 
     spec = tf.TensorSpec((None, background.shape[1]), "float32", "features")
     return {"without_dropout": (without_dropout, spec)}
@@ -134,16 +143,19 @@ def _in_one_pass(predictor: Predictor, batch: Batch) -> tuple[Tensors, Any]:
 def _with_constant_masks(predictor: Predictor, batch: Batch) -> tuple[Tensors, Any]:
     scales = predictor.likelihood.scales(predictor.model.calibration)
     fixed = []
-    for member, sampler in enumerate(batch.samplers):
+    for number, sampler in enumerate(batch.samplers):
+        member = number % len(predictor.members)
         indices = range(member * DEFAULT_SAMPLES, (member + 1) * DEFAULT_SAMPLES)
         fixed.append(replace(sampler, drawn=_stack_with_constant_masks(sampler.prefix, indices)))
     return predictor.summarise(replace(batch, samplers=fixed), DEFAULT_SAMPLES, 0, scales), scales
 
 
 def _outputs(predictor: Predictor, summary: Tensors, level: Tensor, one_pass: bool) -> Tensors:
-    outputs = predictor.likelihood.export_outputs(
-        summary, predictor.model.calibration.for_mode(one_pass), level
-    )
+    calibration = predictor.model.calibration.for_mode(one_pass)
+    outputs = predictor.likelihood.export_outputs(summary, calibration, level)
+    if predictor.routing:
+        of_new = predictor.likelihood.export_outputs(summary, calibration.for_new_groups(), level)
+        outputs = by_group(summary[NEW_GROUP], of_new, outputs)
     return {name: values for name, values in outputs.items() if not name.startswith("_")}
 
 

@@ -11,6 +11,7 @@ from keras_lbd.layers.base import BayesianDropout
 from keras_lbd.layers.gates import ColumnGates
 from keras_lbd.layers.graph import Step
 from keras_lbd.layers.noise import Pass
+from keras_lbd.models.engine.groups import GroupRouting
 from keras_lbd.models.posthoc.calibration import Calibration
 
 if TYPE_CHECKING:
@@ -99,6 +100,43 @@ class ByColumn:
         each = enumerate(zip(self._network.likelihood.parts(), tree.flatten(outputs), strict=True))
         means = (part.mean(raw / self._calibration.of(i).temperature) for i, (part, raw) in each)
         return [np.asarray(mean).reshape(*sums.shape[:-1], -1) for mean in means]
+
+
+class ByColumnAndGroup(ByColumn):
+    """A network for known groups and one for new groups, of which each row's id picks one.
+
+    A term has both networks' terms, and last 1 if the column holds a known id.
+    """
+
+    def __init__(
+        self, known: ByColumn, new: ByColumn, columns: Sequence[np.ndarray], routing: GroupRouting
+    ) -> None:
+        self._known, self._new, self._columns, self._routing = known, new, columns, routing
+        self.width = known.width + new.width + 1
+
+    def terms(self, features: np.ndarray) -> np.ndarray:
+        of_id = np.abs(features * self._routing.known)
+        is_known = np.stack([of_id[:, column].any(axis=1) for column in self._columns], axis=1)
+        both = self._known.terms(features), self._new.terms(features * self._routing.visible)
+        return np.concatenate([*both, is_known[..., None]], axis=-1, dtype="float32")
+
+    def answers(self, sums: np.ndarray) -> list[np.ndarray]:
+        known, new, is_known = np.split(sums, [self._known.width, self.width - 1], axis=-1)
+        each = zip(self._known.answers(known), self._new.answers(new), strict=True)
+        return [np.where(is_known > 0.5, *pair) for pair in each]
+
+
+def networks_by_column(model: Any, columns: Sequence[np.ndarray]) -> list[ByColumn]:
+    """Returns each of a model's members, split into one additive term for each column."""
+    predictor, calibration = model.predictor, model.calibration
+    known = [ByColumn(member, columns, calibration) for member in predictor.members]
+    if not predictor.routing:
+        return known
+    new = [ByColumn(x, columns, calibration.for_new_groups()) for x in predictor.new_group_members]
+    return [
+        ByColumnAndGroup(x, new[i % len(new)], columns, predictor.routing)
+        for i, x in enumerate(known)
+    ]
 
 
 def _starts_an_mlp(steps: Sequence[Step], first: int, network: Any) -> bool:

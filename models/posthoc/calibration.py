@@ -27,6 +27,7 @@ class Scales(NamedTuple):
     target_mean: Tensor
     target_std: Tensor
     widening: Tensor
+    new_groups: tuple[Tensor, ...] = ()  # the same seven, for the rows of new groups
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Calibration:
         parts: For a model with several outputs, the calibration of each.
         one_pass: The same, fitted to one-pass predictions.
         widening: Multiplies the one-pass spread, which ignores correlations between hidden units.
+        new_groups: The calibration of the networks for new groups, if the model has any.
     """
 
     temperature: float = 1.0
@@ -64,6 +66,7 @@ class Calibration:
     parts: tuple["Calibration", ...] = ()
     one_pass: "Calibration | None" = None
     widening: float = 1.0
+    new_groups: "Calibration | None" = None
 
     @classmethod
     def fit(
@@ -97,8 +100,9 @@ class Calibration:
     def from_json(cls, stored: dict[str, Any]) -> Self:
         """Restores a calibration from the output of `dataclasses.asdict`."""
         parts: Any = tuple(map(cls.from_json, stored.get("parts", ())))
-        one_pass: Any = stored.get("one_pass") and cls.from_json(stored["one_pass"])
-        return cls(**stored | {"parts": parts, "one_pass": one_pass})
+        names = ("one_pass", "new_groups")
+        others: Any = {name: stored.get(name) and cls.from_json(stored[name]) for name in names}
+        return cls(**stored | others | {"parts": parts})
 
     @classmethod
     def joined(cls, parts: Sequence["Calibration"]) -> "Calibration":
@@ -117,6 +121,19 @@ class Calibration:
     def for_mode(self, one_pass: bool) -> "Calibration":
         """Returns the one-pass calibration if it is asked for and exists, or else this one."""
         return self.one_pass if one_pass and self.one_pass else self
+
+    def with_new_groups(self, other: "Calibration") -> "Calibration":
+        """Returns this calibration with `other` for new groups, in each output and mode."""
+        one_pass = self.one_pass and self.one_pass.with_new_groups(other.for_mode(one_pass=True))
+        parts = tuple(map(Calibration.with_new_groups, self.parts, other.parts))
+        own = None if parts else replace(other, one_pass=None)
+        return replace(self, parts=parts, one_pass=one_pass, new_groups=own)
+
+    def for_new_groups(self) -> "Calibration":
+        """Returns the calibration for the rows of new groups, which may be this one."""
+        if self.parts:
+            return replace(self, parts=tuple(part.for_new_groups() for part in self.parts))
+        return self.new_groups or self
 
     @property
     def sets(self) -> ConformalSets:
@@ -159,8 +176,12 @@ class Calibration:
 
     def scales(self) -> Scales:
         """Returns the scales in float32."""
-        scales = self.temperature, self.spread_scale, self.noise_scale, self.overall_scale
-        return Scales(*map(np.float32, (*scales, self.target_mean, self.target_std, self.widening)))
+
+        def of(x: Calibration) -> tuple[Any, ...]:
+            scales = x.temperature, x.spread_scale, x.noise_scale, x.overall_scale
+            return tuple(map(np.float32, (*scales, x.target_mean, x.target_std, x.widening)))
+
+        return Scales(*of(self))._replace(new_groups=of(self.new_groups or self))
 
     def decisions(self, probabilities: Tensor) -> Tensor:
         """Returns the class with the least expected cost."""

@@ -51,6 +51,7 @@ class ColumnEncoding:
         keeps_case: Whether `levels` that differ only in letter case are different.
         state: What a custom type's `fit` returned.
         width: How many features a custom type's `encode` returns.
+        latest: A later time is encoded as this one, except in its cycles.
     """
 
     name: str
@@ -74,6 +75,7 @@ class ColumnEncoding:
     keeps_case: bool = False
     state: Any = None
     width: int = 0
+    latest: float | None = None
     one_hot_levels: int | None = None
     effects: list[list[float]] = field(default_factory=list)
     explained_share: float = 0.0
@@ -211,12 +213,13 @@ class ContinuousEncoder(ColumnEncoder):
 
         missing = tf.math.is_nan(values)
         values = tf.where(missing, of_each("fill"), values)
+        held = tf.minimum(values, np.nan_to_num(of_each("latest"), nan=np.inf))
         # Linear within a few standard deviations, so that an outlier cannot swamp the network.
-        standard = 3 * asinh((values - of_each("centre")) / (3 * of_each("scale")))
+        standard = 3 * asinh((held - of_each("centre")) / (3 * of_each("scale")))
         flags = _repeat(missing, columns, [column.flags_missing for column in columns])
 
         edges = [np.array(column.edges, "float64") for column in columns]
-        binned, of_bins = _repeat(values, columns, [len(each[1:]) for each in edges])
+        binned, of_bins = _repeat(held, columns, [len(each[1:]) for each in edges])
         filled = (binned - _join(each[:-1] for each in edges)) / _join(map(np.diff, edges))
         usual = _join(np.linspace(1, 0, len(each) + 1)[1:-1] for each in edges)
         weights = np.array([column.bin_weight for column in of_bins], "float64")

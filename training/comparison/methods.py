@@ -9,8 +9,10 @@ from keras_lbd.training.config.run_config import ESTIMATORS, RunConfig
 from keras_lbd.training.errors import UserError, check_registered_name, suggest
 
 # The data is loaded once for all methods, and each run has its own seed and name.
-_SHARED_SETTINGS = {"data", "seed", "backbone", "fine_tune", "target", "split_by"} | {
-    each.name for each in fields(RunConfig) if each.metadata["group"] in ("Data", "Tracking")
+_SHARED_SETTINGS = {
+    *("data", "seed", "backbone", "fine_tune", "target"),
+    *("split_by", "random_split", "time_and_groups"),
+    *(each.name for each in fields(RunConfig) if each.metadata["group"] in ("Data", "Tracking")),
 }
 _TUNED_RATES = (0.05, 0.1, 0.2, 0.5)
 FIXED_RATE_STRATEGIES = [

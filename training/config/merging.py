@@ -45,6 +45,8 @@ def merge_settings(
     forgotten = ["run_name"]
     if settings.get("backbone") and stored.get("model"):
         settings = {"model": "backbone"} | settings
+    if settings.get("random_split") or settings.get("split_by"):  # each replaces the other
+        stored = {k: x for k, x in stored.items() if k not in ("random_split", "split_by")}
     given = RunConfig.from_settings(stored | settings)
     if "data" in settings:
         forgotten += settings_with(Role.PLACE)

@@ -76,6 +76,8 @@ class TableOptions:
         types: Column types to force, each as `COLUMN=KIND`.
         missing: Further markers of a missing value, such as `-200`.
         split_by: A column of times or groups that governs every split.
+        time_and_groups: Whether to look for a time column and for ids.
+        random_split: Whether to split at random even if they are found.
         encoding: A text file's encoding, by its Python name.
         decimal: The decimal mark, `.` or `,`.
         date_order: How to read 01/02/2024: `dmy`, `mdy` or `ymd`.
@@ -93,6 +95,8 @@ class TableOptions:
     decimal: str | None = None
     date_order: str | None = None
     weight: str | None = None
+    time_and_groups: bool = False
+    random_split: bool = False
     missing_in_targets: bool = True
     drop_leaks: bool = True
 

@@ -40,7 +40,12 @@ _IMPLIED_BY_FORMAT_1 = {
 }
 
 # The same for the settings that format 3 added.
-_IMPLIED_BY_FORMAT_2 = {"cross_conformal": False, "drop_leaks": False, "many_categories": False}
+_IMPLIED_BY_FORMAT_2 = {
+    "cross_conformal": False,
+    "drop_leaks": False,
+    "many_categories": False,
+    "time_and_groups": False,
+}
 
 # These are listed here as well as where they are built, to catch a typo before TensorFlow loads.
 ESTIMATORS = ("disarm", "arm", "reinforce")
@@ -126,7 +131,17 @@ class RunConfig:
     missing: tuple[str, ...] = setting(
         "Tables", (), "A marker for 'missing'. Repeatable.", requires=[Data.TABLE]
     )
-    split_by: str | None = _of_columns(None, "A time or group column to split by.")
+    split_by: str | None = _of_columns(
+        None, "A time or group column to split by. By default, one is looked for."
+    )
+    random_split: bool = setting(
+        "Tables", False, "Treat the rows as independent, whatever their dates and ids suggest.",
+        applies_to=[Data.TABLE, Data.ROWS],
+    )
+    time_and_groups: bool = setting(
+        "", True, "Find a time column and a repeated id, and fit for later rows and new groups.",
+        applies_to=[Data.TABLE, Data.ROWS],
+    )
     encoding: str | None = setting(
         "Tables", None, "The text encoding, if it is not detected.",
         Role.READING, applies_to=[Data.TABLE_FILE],
@@ -319,6 +334,8 @@ class RunConfig:
             raise UserError(f"--hidden takes widths from 1 to 65,536; got {self.hidden}.")
         if self.input_rate and self.input_rate < 1e-4:
             raise UserError(f"--input-rate must be 0, or at least 0.0001; got {self.input_rate}.")
+        if self.random_split and self.split_by:
+            raise UserError("--random-split and --split-by each choose the split. Give only one.")
         self.table_options()
         parse_costs(self.cost)
 

@@ -59,6 +59,17 @@ class Rows:
         weights = None if self.weights is None else self.weights[index]
         return Rows(take(self.x, index), self.y[index], groups, self.ordered, weights)
 
+    def followed_by(self, later: "Rows") -> "Rows":
+        """Returns these rows of a table and then the others."""
+        assert isinstance(self.x, dict)
+
+        def both(first: Any, second: Any) -> Any:
+            return None if first is None or second is None else np.concatenate([first, second])
+
+        x = {name: both(cells, later.x[name]) for name, cells in self.x.items()}
+        groups, weights = both(self.groups, later.groups), both(self.weights, later.weights)
+        return Rows(x, both(self.y, later.y), groups, self.ordered, weights)
+
     def by_weight(self, chosen: np.ndarray) -> np.ndarray:
         """Repeats each of the chosen rows in proportion to its weight, for code that takes none."""
         if self.weights is None or not len(chosen):
@@ -177,6 +188,25 @@ class DataSpec:
 
 
 @dataclass(frozen=True)
+class SplitSpec:
+    """How a table's rows depend on each other, and so how they were split.
+
+    Attributes:
+        kind: What the headline score is of: later rows, new groups, or random rows.
+        time_column: The column that orders the rows.
+        id_column: An id that the model learns. Further networks then predict for new ids.
+        test_ids: The ids, by `Column.key`, that those networks never see and are scored on.
+        refits: Whether the test rows are the newest, which the delivered model must learn from.
+    """
+
+    kind: Literal["random", "time", "group"] = "random"
+    time_column: str | None = None
+    id_column: str | None = None
+    test_ids: frozenset[str] = frozenset()
+    refits: bool = False
+
+
+@dataclass(frozen=True)
 class Dataset:
     """Training and test rows. Validation rows are later taken out of `train`.
 
@@ -195,6 +225,7 @@ class Dataset:
     warnings: tuple[str, ...] = ()
     stream: Stream | None = None
     backbone: Backbone | None = None
+    split: SplitSpec = SplitSpec()
 
     def __post_init__(self) -> None:
         reads_images = self.has_image_axes and self.array.dtype == "uint8"

@@ -1,7 +1,7 @@
 """Splits that keep each group of rows on one side, and keep time in order."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 Split = tuple[np.ndarray, np.ndarray]
 
 _FEW_PATTERNS = 20
+_BLOCKS_IN_A_FOLD = 4
 _OUTSIZED_SHARE, _OUTSIZED_RATIO = 0.25, 10  # of the rows to hold out, and to the median group
 
 
@@ -29,6 +30,7 @@ class Fold:
         conformal: To fit intervals and sets. For a single network, apart from `validation`.
         gating: To train the column gates, and help choose the epoch. They are in no other part.
         is_nested: Whether it is one of several whose `conformal` rows have chosen nothing.
+        is_forward: Whether its `validation` and `conformal` rows are later than all its others.
     """
 
     fit: np.ndarray
@@ -36,11 +38,19 @@ class Fold:
     conformal: np.ndarray
     gating: np.ndarray = field(default_factory=lambda: np.arange(0))
     is_nested: bool = False
+    is_forward: bool = False
+
+    @property
+    def choosing(self) -> np.ndarray:
+        """The rows that choose the epoch."""
+        if self.is_forward:
+            return self.validation
+        return np.concatenate([self.validation, self.gating])
 
     @property
     def scaling(self) -> np.ndarray:
         """The rows that fit the temperature or the scales."""
-        return self.conformal if self.is_nested else self.validation
+        return self.conformal if self.is_nested or self.is_forward else self.validation
 
 
 @dataclass(frozen=True)
@@ -105,6 +115,36 @@ def folds(rows: Rows, k: int, seed: int, stratify: bool) -> list[Split]:
         fold_of_group = np.argsort(order) % k
     fold_of_row = fold_of_group[group_of_row]
     return [_indices(fold_of_row == fold) for fold in np.unique(fold_of_group)]
+
+
+def interleaved(rows: Rows, k: int, seed: int) -> list[Split]:
+    """Returns up to `k` pairs of indices, each of which holds out a few short blocks of time.
+
+    Every pair thus fits on all periods, and none holds out the newest block.
+    """
+    assert rows.groups is not None
+    order = np.lexsort((np.random.default_rng(seed).permutation(len(rows)), rows.groups))
+    blocks = min(k * _BLOCKS_IN_A_FOLD + 1, len(rows))
+    block_of_row = np.argsort(order) * blocks // len(rows)
+    fold_of_row = np.where(block_of_row < blocks - 1, block_of_row % k, -1)
+    return [_indices(fold_of_row == fold) for fold in range(fold_of_row.max() + 1)]
+
+
+def rolling_origins(rows: Rows, origins: Sequence[float], horizon: float) -> list[Split]:
+    """Returns the indices of the rows before each origin, and in order of those that follow it.
+
+    Origins and the horizon are shares of the rows. Rows of one time stay together, so few
+    distinct times give fewer pairs.
+    """
+    group_of_row, sizes, _ = _describe_groups(rows, stratify=False)
+    order, midpoints = np.argsort(group_of_row, kind="stable"), _midpoints(sizes)
+    starts = np.clip(np.searchsorted(midpoints, origins), 1, len(sizes) - 1)
+    ends = np.maximum(np.searchsorted(midpoints, np.add(origins, horizon)), starts + 1)
+    times = group_of_row[order]
+    return [
+        (np.flatnonzero(group_of_row < start), order[(times >= start) & (times < end)])
+        for start, end in dict(zip(starts, ends, strict=True)).items()
+    ]
 
 
 def _describe_groups(rows: Rows, stratify: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

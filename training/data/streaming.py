@@ -307,6 +307,8 @@ def load_streamed_table(reader: Reader, test: Reader | Source | None, config: Ru
     if isinstance(test, str) and is_parquet(test):
         test = parquet_reader(test)
     given = _sample(test, config) if isinstance(test, Reader) else test
+    # The rows on disk are of every time and group, so no sample could be held out by either.
+    options = replace(options, random_split=True)
     dataset = load_table(table, given, options, config.split_seed, 0.5, supervised)
     assert dataset.spec.schema is not None
     parse = partial(_parse_table, dataset.spec.schema, config, dict(table.origin.spellings))

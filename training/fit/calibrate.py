@@ -1,23 +1,30 @@
 """Makes one model of a run's networks, and fits the post-hoc methods to their held-out rows."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from keras import tree
 
 from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.encoders import Encoder
+from keras_lbd.models.engine.groups import GroupRouting
 from keras_lbd.models.engine.sampling import DEFAULT_SAMPLES
 from keras_lbd.models.ensemble import Ensemble, Model
+from keras_lbd.models.likelihoods.base import BaseLikelihood
 from keras_lbd.models.likelihoods.regression import NumberLikelihood
 from keras_lbd.models.posthoc.attribution import make_background
 from keras_lbd.models.posthoc.calibration import Calibration, fit_both_modes
 from keras_lbd.models.posthoc.held_out import HeldOut
 from keras_lbd.models.posthoc.novelty import InputSummary, NoveltyDetector, OodFeatures, row_keys
-from keras_lbd.models.posthoc.temperature import best_temperature
+from keras_lbd.models.posthoc.temperature import (
+    TemperatureScaling,
+    VarianceScaling,
+    best_temperature,
+)
 from keras_lbd.models.tabular.encoder import TableEncoder, TableValues
 from keras_lbd.models.tabular.limits import FittedLimits, fit_limits
 from keras_lbd.models.zoo.vae import Vae
@@ -26,9 +33,10 @@ from keras_lbd.training.analysis.explain import Columns, has_columns
 from keras_lbd.training.config.options import costs_of
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.dataset import Rows, take
-from keras_lbd.training.data.splits import TrainingRows
-from keras_lbd.training.data.tables.table import name_key
+from keras_lbd.training.data.splits import Fold, TrainingRows
+from keras_lbd.training.data.tables.structure import group_codes, tell_the_time
 from keras_lbd.training.evaluation.metrics import average
+from keras_lbd.training.fit.encoding import encode_rows
 from keras_lbd.training.fit.plan import Plan
 from keras_lbd.training.libraries import own_random_state
 from keras_lbd.training.tasks.density import Density, density_metrics
@@ -42,8 +50,7 @@ _HELD_OUT_LOGITS = 10_000_000
 _MAX_HELD_OUT_VALUES = 50_000_000  # rows x samples x outputs, over all members
 _MAX_REFERENCE_VALUES = 50_000_000
 _TIME_BLOCKS = 5
-_CALENDARS = ((1950, 2100), (1950_01, 2100_12), (1950_01_01, 2100_12_31))
-_UNIX_TIMES, _MIN_UNIX_SPAN = ((9e8, 4e9), (9e11, 4e12)), 5e-5  # seconds or milliseconds; a day
+_MAX_FORECASTS, _MAX_FORECAST_ROWS = 4, 5_000
 
 
 def assemble(members: list[BayesianModel], encoder: Encoder | None) -> Model:
@@ -55,19 +62,32 @@ def assemble(members: list[BayesianModel], encoder: Encoder | None) -> Model:
 
 
 @own_random_state()
-def calibrate(members: list[BayesianModel], network: BayesianModel, plan: Plan) -> Calibrated:
+def calibrate(
+    members: list[BayesianModel],
+    network: BayesianModel,
+    plan: Plan,
+    forecasts: Sequence["Forecast"] = (),
+    of_groups: Collection[str] = (),
+) -> Calibrated:
     """Fits calibration and novelty on the rows that were held out from each member.
 
-    `network` has the members' shape. It takes their weights in turn, so that it is traced once.
+    Args:
+        network: Has the members' shape. It takes their weights in turn, so that it is traced once.
+        forecasts: Errors of looking ahead, on which to calibrate in place of the held-out rows.
+        of_groups: The columns that describe a row's group, and so are new in a new group.
     """
     rows, config, task = plan.rows, plan.config, plan.task
     # This comes first, because a VAE that has been assembled takes raw rows.
     detector = None
     if plan.judges_rows:
-        detector = _fit_novelty(members, network, rows, config.unfamiliar_share, config.split_by)
+        detector = _fit_novelty(members, network, plan, of_groups)
     model = assemble(members, rows.encoder)
     if isinstance(task, Supervised):
-        model.calibration, nll = _calibrate_members(members, network, rows, config)
+        if forecasts:
+            errors = _looking_ahead(members, network, plan, forecasts)
+        else:
+            errors = _out_of_fold(members, network, rows, config)
+        model.calibration, nll = _fit_calibration(errors, network, plan)
         if has_columns(model):
             model.background = make_background(rows.features, Columns(model).owners)
         metrics = {"nll": nll}
@@ -111,55 +131,186 @@ def _held_out_pixels(model: BayesianModel, rows: TrainingRows, seed: int) -> Hel
     return HeldOut.join(parts)
 
 
-def _calibrate_members(
-    members: list[BayesianModel], network: BayesianModel, rows: TrainingRows, config: RunConfig
+class _Errors(NamedTuple):
+    """The outputs of networks on rows that they were not fitted to.
+
+    Attributes:
+        sampled, one_pass: For each of the model's outputs. The latter may be empty.
+        is_for_scales, is_conformal: For each of their rows, what it is used for.
+        blocks: For each of their rows, its period or group, if errors come in such blocks.
+    """
+
+    sampled: list[HeldOut]
+    one_pass: list[HeldOut]
+    is_for_scales: np.ndarray
+    is_conformal: np.ndarray
+    blocks: np.ndarray | None = None
+
+
+class Forecast(NamedTuple):
+    """What networks predicted for rows that are later than all that they were fitted to.
+
+    Attributes:
+        sampled, one_pass: For each of the model's outputs, as in `HeldOut`.
+        likelihood: The networks', which says on what scale their outputs are.
+    """
+
+    rows: Rows
+    sampled: list[HeldOut]
+    one_pass: list[HeldOut]
+    likelihood: BaseLikelihood
+
+
+def forecast_of(
+    members: list[BayesianModel],
+    network: BayesianModel,
+    rows: Rows,
+    features: np.ndarray,
+    config: RunConfig,
+) -> Forecast:
+    """Predicts the rows, which the members share out among them."""
+    chosen = np.arange(len(rows))[:: math.ceil(len(rows) / _max_rows(network, _MAX_FORECASTS))]
+    chosen = chosen[:: math.ceil(len(chosen) / _MAX_FORECAST_ROWS)]
+    shares = [chosen[number :: len(members)] for number in range(len(members))]
+    folds = [Fold(np.arange(0), share, share) for share in shares]
+    errors = _out_of_fold(members, network, TrainingRows(rows, features, None, folds), config)
+    order = np.argsort(errors.sampled[0].rows)
+    sampled, one_pass = ([held[order] for held in mode] for mode in errors[:2])
+    return Forecast(rows[sampled[0].rows], sampled, one_pass, network.likelihood)
+
+
+def _looking_ahead(
+    members: list[BayesianModel],
+    network: BayesianModel,
+    plan: Plan,
+    forecasts: Sequence[Forecast],
+    visible: np.ndarray | float = 1.0,
+) -> _Errors:
+    """Returns the forecasts' errors, as the members would have made them.
+
+    The members have learned from those rows, so other networks forecast them. For a number, the
+    error is theirs and the uncertainty is the members' own, since that is what will be scaled.
+    """
+    assert plan.rows.encoder is not None
+    by_mode: tuple[list[list[HeldOut]], ...] = [], []
+    for forecast in forecasts:
+        features = encode_rows(plan.rows.encoder, forecast.rows) * visible
+        own = forecast_of(members, network, forecast.rows, features, plan.config)
+        parts = forecast.likelihood.parts(), own.likelihood.parts()
+        for pieces, theirs, ours in zip(by_mode, forecast[1:3], own[1:3], strict=True):
+            pieces.append(list(map(_with_errors_of, theirs, ours, *parts)))
+    blocks = np.repeat(np.arange(len(forecasts)), [len(each.rows) for each in forecasts])
+    sampled, one_pass = (
+        [replace(HeldOut.join(x), rows=np.arange(len(blocks))) for x in zip(*pieces, strict=True)]
+        for pieces in by_mode
+    )
+    every = np.ones(len(blocks), bool)
+    return _Errors(sampled, one_pass, every, every, blocks)
+
+
+def _with_errors_of(theirs: HeldOut, ours: HeldOut, their_part: Any, our_part: Any) -> HeldOut:
+    if ours.noise is None:
+        return theirs
+    old, new = their_part.target, our_part.target
+    centre = theirs.outputs.mean(axis=1, keepdims=True, dtype="float64")
+    centre = (centre * old.scale + (old.shift - new.shift)) / new.scale
+    spread = ours.outputs - ours.outputs.mean(axis=1, keepdims=True)
+    return replace(ours, outputs=(centre + spread).astype("float32"))
+
+
+@own_random_state()
+def calibrate_new_groups(
+    members: list[BayesianModel],
+    network: BayesianModel,
+    plan: Plan,
+    routing: GroupRouting,
+    forecasts: Sequence[Forecast] = (),
+) -> Calibration:
+    """Calibrates on held-out groups, or on the forecasts if looking ahead is the harder part."""
+    errors, groups = _out_of_fold(members, network, plan.rows, plan.config), plan.rows.raw.groups
+    assert groups is not None
+    candidates = [errors._replace(blocks=groups[errors.sampled[0].rows])]
+    if forecasts:
+        candidates.append(_looking_ahead(members, network, plan, forecasts, routing.visible))
+    fitted = [_fit_calibration(each, network, plan) for each in candidates]
+    return max(fitted, key=lambda each: each[1])[0]
+
+
+def _fit_calibration(
+    errors: _Errors, network: BayesianModel, plan: Plan
 ) -> tuple[Calibration, float]:
     """Returns the calibration, and the held-out NLL under it, summed over the targets."""
-    likelihood, parts, nll = network.likelihood, [], 0.0
-    sampled, is_for_scales, is_conformal = _out_of_fold(members, network, rows, one_pass=False)
-    in_one_pass: Sequence[HeldOut | None] = [None] * len(sampled)
-    if config.calibrate and not network.predictor.one_pass_obstacle():
-        in_one_pass = _out_of_fold(members, network, rows, one_pass=True)[0]
+    likelihood, rows, config, parts, nll = network.likelihood, plan.rows, plan.config, [], 0.0
 
     def fit(class_names: Sequence[str], held: HeldOut) -> Calibration:
         fitted = Calibration(level=config.level)
         if config.calibrate:
-            divided = held[is_for_scales], held[is_conformal]
+            held = held if errors.blocks is None else _with_worst_block_twice(held, errors.blocks)
+            divided = held[errors.is_for_scales], held[errors.is_conformal]
             sets = config.per_class, config.likeliest_in_set
-            fitted = Calibration.fit(*divided, config.level, len(members), *sets)
+            fitted = Calibration.fit(*divided, config.level, len(rows.folds), *sets)
         return replace(fitted, costs=costs_of(config.cost, class_names))
 
     for index, class_names in enumerate(rows.classes_by_target.values()):
-        parts.append(fit_both_modes(partial(fit, class_names), sampled[index], in_one_pass[index]))
-        nll += parts[-1].nll(sampled[index].each_row_once())
+        sampled, one_pass = (
+            errors.sampled[index],
+            errors.one_pass[index] if errors.one_pass else None,
+        )
+        parts.append(fit_both_modes(partial(fit, class_names), sampled, one_pass))
+        nll += parts[-1].nll(sampled.each_row_once())
         if isinstance(part := likelihood.parts()[index], NumberLikelihood):  # into its own units
             y = likelihood.split(rows.raw.y)[index]
             nll += average(part.target.log_stretch_array(y), rows.raw.weights)
     return Calibration.joined(parts), nll
 
 
+def _with_worst_block_twice(held: HeldOut, blocks: np.ndarray) -> HeldOut:
+    """Doubles the weight of the period or group with the largest errors.
+
+    Rows of one block err together, so a few blocks are a few observations. Conformal prediction
+    allows for the next observation by counting one more, as bad as can be. Here it is as bad as
+    the worst so far.
+    """
+    if held.noise is None:
+        misses = 1 - TemperatureScaling().probabilities(held)[np.arange(len(held.y)), held.y]
+    else:
+        mean, std = VarianceScaling().moments(held)
+        misses = np.abs(held.y - mean) / std
+    totals, counts = np.bincount(blocks, misses), np.bincount(blocks)
+    worst = np.argmax(totals / np.maximum(counts, 1))
+    weights = np.ones(len(blocks)) if held.weights is None else held.weights
+    return replace(held, weights=weights * (1 + (blocks == worst)))
+
+
 def _out_of_fold(
-    members: list[BayesianModel], network: BayesianModel, rows: TrainingRows, one_pass: bool
-) -> tuple[list[HeldOut], np.ndarray, np.ndarray]:
-    """Returns each output's held-out rows, and which are for the scales and for the scores."""
-    pieces, is_for_scales, is_conformal = [], [], []
+    members: list[BayesianModel], network: BayesianModel, rows: TrainingRows, config: RunConfig
+) -> _Errors:
+    """Returns each member's outputs on the rows that it held out."""
+    has_one_pass = config.calibrate and not network.predictor.one_pass_obstacle()
+    sampled, one_pass, is_for_scales, is_conformal = [], [], [], []
     for member, fold in zip(members, rows.folds, strict=True):
         network.set_weights(member.get_weights())  # so that sampling is traced only once
         # An ensemble's conformal rows are among those that fit the scales.
         for chosen in filter(len, (fold.scaling, np.setdiff1d(fold.conformal, fold.scaling))):
-            pieces.append(_held_out(network, rows, one_pass, chosen))
-            is_for_scales.append(np.isin(pieces[-1][0].rows, fold.scaling))
-            is_conformal.append(np.isin(pieces[-1][0].rows, fold.conformal))
-    joined = list(map(HeldOut.join, zip(*pieces, strict=True)))
-    return joined, np.concatenate(is_for_scales), np.concatenate(is_conformal)
+            sampled.append(_held_out(network, rows, False, chosen))
+            one_pass.append(_held_out(network, rows, True, chosen) if has_one_pass else [])
+            is_for_scales.append(np.isin(sampled[-1][0].rows, fold.scaling))
+            is_conformal.append(np.isin(sampled[-1][0].rows, fold.conformal))
+    first, second = (list(map(HeldOut.join, zip(*x, strict=True))) for x in (sampled, one_pass))
+    return _Errors(first, second, np.concatenate(is_for_scales), np.concatenate(is_conformal))
+
+
+def _max_rows(model: BayesianModel, shares: int) -> int:
+    """Returns how many rows each of so many sets of sampled outputs may have."""
+    width = sum(part.width for part in model.likelihood.parts())
+    return _MAX_HELD_OUT_VALUES // (shares * DEFAULT_SAMPLES * width)
 
 
 def _held_out(
     model: BayesianModel, rows: TrainingRows, one_pass: bool, chosen: np.ndarray
 ) -> list[HeldOut]:
     likelihood = model.likelihood
-    row_values = len(rows.folds) * DEFAULT_SAMPLES * sum(part.width for part in likelihood.parts())
-    chosen = chosen[:: math.ceil(len(chosen) / (_MAX_HELD_OUT_VALUES // row_values))]
+    chosen = chosen[:: math.ceil(len(chosen) / _max_rows(model, len(rows.folds)))]
     # A single network is thus calibrated with the very masks that it predicts with by default.
     sampled = model.predictor.sample_outputs(rows.features[chosen], one_pass=one_pass)
     weights = None if rows.raw.weights is None else rows.raw.weights[chosen]
@@ -170,19 +321,12 @@ def _held_out(
 def _fit_novelty(
     members: list[BayesianModel],
     network: BayesianModel,
-    rows: TrainingRows,
-    share: float,
-    split_by: str | None,
+    plan: Plan,
+    of_groups: Collection[str],
 ) -> NoveltyDetector:
-    """Returns the first member's detector, with the reference for drift tests.
-
-    Args:
-        network: A network of the members' shape that takes encoded rows. It is given each
-            member's weights in turn, so that it is traced only once.
-        share: The share of ordinary rows to flag.
-        split_by: The column that the rows were split by, if any.
-    """
-    inputs, as_new_values = _summarise_inputs(rows, share, split_by)
+    """Returns the first member's detector, with the reference for drift tests."""
+    rows, share = plan.rows, plan.config.unfamiliar_share
+    inputs, as_new_values = _summarise_inputs(plan, of_groups)
     predictor, encoder = network.predictor, rows.encoder
 
     def features_of(
@@ -210,17 +354,20 @@ def _fit_novelty(
 
 
 def _summarise_inputs(
-    rows: TrainingRows, share: float, split_by: str | None
+    plan: Plan, of_groups: Collection[str]
 ) -> tuple[InputSummary, TableValues | None]:
     """Also returns, for a table, its rows as they would read if they were new."""
+    rows, split = plan.rows, plan.dataset.split
     encoder, keys = rows.encoder, row_keys(rows.features)
     if not (isinstance(encoder, TableEncoder) and isinstance(rows.raw.x, dict)):
         step = math.ceil(math.prod(rows.features.shape) / _MAX_REFERENCE_VALUES)
         x = take(rows.raw.x, slice(None, None, step))
         return InputSummary(keys, columns_of(x, encoder, None)), None
     values = encoder.read(rows.raw.x)
-    timelines = _timelines(encoder, values, split_by)
-    table = fit_limits(encoder, values, _groups(rows.raw), share, timelines)
+    timelines = _timelines(encoder, values, split.time_column)
+    groups = group_codes(rows.raw.x[split.id_column]) if split.id_column else _groups(rows.raw)
+    table = fit_limits(encoder, values, groups, plan.config.unfamiliar_share, timelines)
+    table = table._replace(changing=table.changing | set(of_groups))
     columns = columns_of(rows.raw.x, encoder, values)
     tested = {name: cells for name, cells in columns.items() if name not in timelines}
     counted = _counted(encoder, table)
@@ -229,24 +376,15 @@ def _summarise_inputs(
     ), table.as_new
 
 
-def _timelines(encoder: TableEncoder, values: TableValues, split_by: str | None) -> list[str]:
+def _timelines(encoder: TableEncoder, values: TableValues, time_column: str | None) -> list[str]:
     """Names the columns in which every new row may well lie beyond the training rows."""
     return [
         column.name
         for column, cells in zip(encoder.measured, np.asarray(values.numbers).T, strict=True)
         if column.encoder.is_timeline
-        or (split_by and name_key(column.name) == name_key(split_by))
-        or _tell_the_time(cells[~np.isnan(cells)])
+        or column.name == time_column
+        or tell_the_time(cells[~np.isnan(cells)])
     ]
-
-
-def _tell_the_time(numbers: np.ndarray) -> bool:
-    """Returns whether they are all years, months or days such as 20240131, or Unix times."""
-    low, high = numbers.min(initial=np.inf), numbers.max(initial=0)
-    if any(first <= low <= high <= last for first, last in _UNIX_TIMES):
-        return bool(high - low > _MIN_UNIX_SPAN * low)
-    fits = any(first <= low <= high <= last for first, last in _CALENDARS)
-    return fits and not np.any(numbers % 1)
 
 
 def _groups(rows: Rows) -> np.ndarray:

@@ -70,7 +70,7 @@ class CalibratedScore(HeldOutCallback):
         logs[self.monitor[0]] = float(self._score.get_concrete_function(*specs)(*rows))
 
     def _choose(self, fold: Fold, row_values: int) -> np.ndarray:
-        rows = np.concatenate([fold.validation, fold.gating])
+        rows = fold.choosing
         values = len(rows) * (row_values + self._outputs)
         return rows[:: math.ceil(values / _MAX_SCORED_VALUES)]
 

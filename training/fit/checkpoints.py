@@ -61,6 +61,11 @@ class Checkpoint(keras.callbacks.TerminateOnNaN):
         """Whether it is so long since the best epoch that training should end."""
         return 0 < self._patience <= self._state.get("epochs_since_best", 0)
 
+    @property
+    def best_epoch(self) -> int | None:
+        """The epoch whose weights are kept, counted from 1, if there is a monitor."""
+        return int(self._state["kept_epoch"]) if "kept_epoch" in self._state else None
+
     def load(self, model: keras.Model) -> None:
         """Puts `model` in the state that the file holds, if there is one."""
         self.set_model(model)
@@ -135,7 +140,8 @@ class Checkpoint(keras.callbacks.TerminateOnNaN):
 
     def _best_epoch_state(self, score: float, weights: list[np.ndarray]) -> dict[str, Any]:
         """Returns what an epoch's score changes in the state."""
-        kept = {f"best_{index}": weight for index, weight in enumerate(weights)}
+        kept: dict[str, Any] = {f"best_{index}": weight for index, weight in enumerate(weights)}
+        kept["kept_epoch"] = self._epoch + 1
         if "best" not in self._state or score < self._state["best"]:
             return kept | {"best": score, "epochs_since_best": 0}
         waited = {"epochs_since_best": self._state.get("epochs_since_best", 0) + 1}

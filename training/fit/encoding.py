@@ -18,6 +18,7 @@ from keras_lbd.training.fit.level_effects import fit_effects, with_blank_effects
 
 _MAX_ENCODED_CELLS = 2_000_000_000
 _CHUNK_VALUES = 2**23
+_MAX_TIME_BINS = 8
 
 
 def encode_training_rows(dataset: Dataset, config: RunConfig) -> tuple[Encoder | None, Any]:
@@ -27,6 +28,8 @@ def encode_training_rows(dataset: Dataset, config: RunConfig) -> tuple[Encoder |
     )
     if encoder is None:
         return None, dataset.train.x
+    if isinstance(encoder, TableEncoder) and config.time_and_groups and dataset.task != "density":
+        encoder = with_latest_times(encoder, dataset.train.x, dataset.split.time_column)
     features = encode_rows(encoder, dataset.train)
     if isinstance(encoder, TableEncoder):
         encoder = fit_effects(encoder, dataset, features)
@@ -45,6 +48,7 @@ def fit_encoder(
         schema = Schema.from_json(dataset.schema or {})
         unfitted = TableEncoder([_unfitted(column, schema.missing) for column in schema.features])
         encoder = unfitted.fit(x, FitOptions(bins, MIN_CATEGORY_ROWS, pad_rare, all_levels))
+        encoder = TableEncoder([_without_gap(x, dataset.split.id_column) for x in encoder.columns])
         if many := [x.name for x in encoder.coded if len(x.levels) > MAX_ONE_HOT_LEVELS]:
             encoder = with_blank_effects(encoder, dataset, many)
         if schema.is_supervised:
@@ -57,6 +61,25 @@ def fit_encoder(
     return None
 
 
+def with_latest_times(encoder: TableEncoder, x: Any, time_column: str | None) -> TableEncoder:
+    """Returns an encoder that holds each date, and the time column, at its latest value in `x`.
+
+    A network would carry a slope on without bound, and take the last few days for the future.
+    """
+    names = {x.name for x in encoder.measured if x.encoder.is_timeline or x.name == time_column}
+    if not names:
+        return encoder
+    times = TableEncoder([each for each in encoder.columns if each.name in names])
+    latest = np.fmax.reduce(np.asarray(times.read(x).numbers), axis=0)
+    changed = {}
+    for column, last in zip(times.measured, latest, strict=True):
+        step = math.ceil((len(column.edges) - 1) / _MAX_TIME_BINS) if time_column else 1
+        edges = column.edges[:: -max(step, 1)][::-1]  # so that the last bin is a long period
+        held_at = None if np.isnan(last) else float(last)
+        changed[column.name] = replace(column, latest=held_at, edges=edges)
+    return TableEncoder([changed.get(each.name, each) for each in encoder.columns])
+
+
 def encode_rows(encoder: Encoder, rows: Rows) -> np.ndarray:
     """Returns the features of all rows, which are encoded in chunks to bound the memory."""
     shape = encoder.encode(take(rows.x, slice(1))).shape[1:]
@@ -66,6 +89,13 @@ def encode_rows(encoder: Encoder, rows: Rows) -> np.ndarray:
     for start in range(0, len(rows), step):
         features[start : start + step] = encoder.encode(take(rows.x, slice(start, start + step)))
     return features
+
+
+def _without_gap(column: ColumnEncoding, id_column: str | None) -> ColumnEncoding:
+    """Keeps the rows that have no id from being learned as one group."""
+    if column.name != id_column:
+        return column
+    return replace(column, levels=[each for each in column.levels if each != [""]] or [[""]])
 
 
 def _unfitted(column: Column, markers: tuple[str, ...]) -> ColumnEncoding:

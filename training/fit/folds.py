@@ -1,5 +1,6 @@
 """Divides the training rows into those that each network learns from, and those held out."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -16,16 +17,58 @@ _SHARED_SHARE, _MAX_SHARED_ROWS = 0.25, 200  # of a fold, which a second member 
 _MAX_NESTED_ROWS = 200  # with more, choosing the epoch on a fold barely flatters its scores
 _GATING_SHARE = 0.6  # of the validation rows that no second member holds out
 
+_HORIZON, _ORIGINS = 0.25, (0.5, 0.625, 0.75)  # of the training rows; the test is as long
+_USUAL_FOLDS = 5
+_MAX_BACKTESTED_ROWS = 50_000  # a larger table gets a single backtest
+_MAX_NESTED_GROUPS = 200
+
 
 def make_folds(rows: Rows, task: Task, config: RunConfig) -> list[Fold]:
     """Returns a fold for each member, or fewer if the rows come in few groups."""
     is_single = (config.folds or 1) == 1
-    folds = _single_fold(rows, task, config.seed) if is_single else _folds(rows, task, config)
+    if looks_ahead(rows, task, config):
+        parts = splits.interleaved(rows, max(config.folds or 1, _USUAL_FOLDS), config.seed)
+        folds = [Fold(fit, held, held) for fit, held in parts[: config.folds or 1]]
+    elif is_single:
+        folds = _single_fold(rows, task, config.seed)
+    else:
+        folds = _folds(rows, task, config)
     if not config.gates:
         return folds
     # Rows that two members hold out are scarce, so the gates get none of them.
     shared = np.bincount(np.concatenate([fold.validation for fold in folds]), minlength=len(rows))
     return [_with_gating_rows(fold, rows, shared > 1, config.seed) for fold in folds]
+
+
+def looks_ahead(rows: Rows, task: Task, config: RunConfig) -> bool:
+    """Returns whether the epochs and the calibration come from backtests."""
+    return rows.ordered and config.time_and_groups and TaskTrait.COVERAGE in task.has
+
+
+def backtest_folds(rows: Rows, config: RunConfig) -> list[Fold]:
+    """Returns folds that fit on the past, as a member does, and hold out what follows it."""
+    origins = _ORIGINS if len(rows) <= _MAX_BACKTESTED_ROWS else _ORIGINS[-1:]
+    folds = []
+    for past, later in splits.rolling_origins(rows, origins, _HORIZON):
+        later = later[:: math.ceil(len(later) / _MAX_HELD_OUT_ROWS)]
+        fit, gating = np.arange(len(past)), np.arange(0)
+        if config.gates and len(past) > 1:
+            fit, gating = splits.interleaved(rows[past], _USUAL_FOLDS, config.seed)[0]
+        folds.append(Fold(past[fit], later, later, past[gating], is_forward=True))
+    return folds
+
+
+def group_folds(rows: Rows, count: int, config: RunConfig) -> list[Fold]:
+    """Returns folds that each hold out whole groups."""
+    assert rows.groups is not None
+    parts = splits.folds(rows, count, config.seed, stratify=False)
+    # A few groups are a few observations, however many rows they have.
+    if len(np.unique(rows.groups)) < _MAX_NESTED_GROUPS:
+        return _nested_folds(rows, parts, config.seed)
+    folds, is_shared = [Fold(fit, held, held) for fit, held in parts], np.zeros(len(rows), bool)
+    return [
+        _with_gating_rows(x, rows, is_shared, config.seed) if config.gates else x for x in folds
+    ]
 
 
 def _with_gating_rows(fold: Fold, rows: Rows, is_shared: np.ndarray, seed: int) -> Fold:

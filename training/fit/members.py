@@ -19,7 +19,7 @@ from keras_lbd.models.optimizers import NormalizedGradientDescent
 from keras_lbd.models.pruning import Search, cut
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.errors import UserError
-from keras_lbd.training.fit.calibrate import Calibrated, calibrate
+from keras_lbd.training.fit.calibrate import Calibrated
 from keras_lbd.training.fit.callbacks import (
     CalibratedScore,
     GateTraining,
@@ -28,6 +28,7 @@ from keras_lbd.training.fit.callbacks import (
 )
 from keras_lbd.training.fit.checkpoints import Checkpoint, DivergedError
 from keras_lbd.training.fit.input_pipeline import training_batches, validation_batches
+from keras_lbd.training.fit.next_rows import ModelFitter, Trained
 from keras_lbd.training.fit.plan import Plan
 from keras_lbd.training.libraries import own_random_state
 from keras_lbd.training.tasks.ranking import Ranking
@@ -179,11 +180,11 @@ def make_checkpoints(plan: Plan, folder: Path | None = None) -> list[Checkpoint]
     """
     monitor = CalibratedScore.monitor if plan.scores_calibrated else plan.task.monitor
     best = (monitor if plan.config.keep_best else None, plan.config.patience or 0)
-    members, searches = [], []
+    members, searches, stage = [], [], plan.stage and f"{plan.stage}_"
     for number, fold in enumerate(plan.rows.folds, start=1):
         tie = CalibratedScore.tie(fold) if plan.scores_calibrated else 0
-        members.append(Checkpoint(folder and folder / f"member_{number}.npz", *best, tie))
-        searches.append(Checkpoint(folder and folder / f"search_{number}.npz", None))
+        members.append(Checkpoint(folder and folder / f"{stage}member_{number}.npz", *best, tie))
+        searches.append(Checkpoint(folder and folder / f"{stage}search_{number}.npz", None))
     return members + searches if plan.config.prune else members
 
 
@@ -203,9 +204,25 @@ def fit_members(
     return _fit_whole(plan, callbacks, checkpoints)
 
 
-def fit_model(plan: Plan, *arguments: Any, **options: Any) -> Calibrated:
-    """Fits and calibrates a model without tracking it. The arguments are `fit_members`'s."""
-    return calibrate(*fit_members(plan, *arguments, **options), plan)
+def fit_model(
+    plan: Plan,
+    callbacks: Callbacks = lambda member: [],
+    checkpoints: Sequence[Checkpoint] = (),
+    search_callbacks: Callbacks = lambda member: [],
+) -> Calibrated:
+    """Fits and calibrates a model of the training rows, without tracking it.
+
+    The arguments are `fit_members`'s, and apply to the members alone, not to other stages.
+    """
+
+    def train(stage: Plan) -> Trained:
+        if stage.stage:
+            own = make_checkpoints(stage)
+            return *fit_members(stage, checkpoints=own), own
+        own = list(checkpoints) or make_checkpoints(stage)
+        return *fit_members(stage, callbacks, own, search_callbacks), own
+
+    return ModelFitter(plan, train).fit()
 
 
 def _fit_whole(plan: Plan, callbacks: Callbacks, checkpoints: Sequence[Checkpoint]) -> Fitted:

@@ -19,7 +19,7 @@ from keras_lbd.training.data.dataset import Backbone, Dataset, Rows
 from keras_lbd.training.data.splits import TrainingRows
 from keras_lbd.training.fit.defaults import floor_notes, image_notes, with_defaults
 from keras_lbd.training.fit.encoding import encode_training_rows
-from keras_lbd.training.fit.folds import make_folds
+from keras_lbd.training.fit.folds import looks_ahead, make_folds
 from keras_lbd.training.recipes import recipe_of
 from keras_lbd.training.recipes.base import Builder, Setup
 from keras_lbd.training.tasks import TASKS
@@ -33,6 +33,7 @@ class Plan:
     """A run that is ready to train.
 
     `config` has its defaults filled in, and `unused` says why some settings have no effect.
+    `stage` names the networks of a plan that was derived from the run's own, such as `backtest`.
     """
 
     config: RunConfig
@@ -42,6 +43,17 @@ class Plan:
     rows: TrainingRows
     build: Builder
     steps_per_epoch: int
+    stage: str = ""
+
+    @property
+    def looks_ahead(self) -> bool:
+        """Whether the epochs and the calibration come from backtests."""
+        return looks_ahead(self.rows.raw, self.task, self.config)
+
+    @property
+    def refits(self) -> bool:
+        """Whether the delivered model is fitted again, on the test rows too."""
+        return self.looks_ahead and self.dataset.split.refits
 
     @property
     def steps(self) -> int:
@@ -85,11 +97,25 @@ class Plan:
 def make_plan(config: RunConfig, dataset: Dataset) -> Plan:
     """Encodes the training rows, splits them, and settles the network."""
     config, unused = with_defaults(config, dataset)
-    recipe, task = recipe_of(config), TASKS[dataset.task]
+    task = TASKS[dataset.task]
     encoder, x = encode_training_rows(dataset, config)
     if dataset.backbone:
         x = np.reshape(x, (*x.shape[:3], -1)) if config.fine_tune else dataset.backbone.train
     folds = make_folds(dataset.train, task, config)
+    rows = TrainingRows(dataset.train, x, encoder, folds, dataset.classes_by_target, dataset.stream)
+    return plan_for(rows, config, dataset, unused)
+
+
+def plan_for(
+    rows: TrainingRows,
+    config: RunConfig,
+    dataset: Dataset,
+    unused: dict[str, str],
+    stage: str = "",
+    max_steps: float = math.inf,
+) -> Plan:
+    """Settles the network for rows that are encoded and split. `max_steps` is for an epoch."""
+    recipe, encoder, folds = recipe_of(config), rows.encoder, rows.folds
     examples = round(np.mean([len(fold.fit) for fold in folds]))
     examples += dataset.training_rows - len(dataset.train)
     steps = max(math.ceil(examples / (config.batch_size or 1)), _MIN_STEPS)
@@ -97,19 +123,20 @@ def make_plan(config: RunConfig, dataset: Dataset) -> Plan:
         recipe.is_light
     ):  # whole blocks run fastest, and a pass over a tiny table is too short to log
         steps = max(math.ceil(steps / STEP_MULTIPLE) * STEP_MULTIPLE, _MIN_LIGHT_STEPS)
+    steps = int(min(steps, max_steps))
 
     lacked = unusable(config, set(Network) - set(recipe.has))
     given = {name: getattr(config, name) for name in settings_with(Role.NETWORK)}
     options = {name: v for name, v in given.items() if v is not None and name not in lacked}
     options["num_examples"] = examples
     indicators = list(encoder.indicators) if encoder else []
-    setup = Setup(x, indicators, steps * (config.epochs or 1), options)
+    setup = Setup(rows.features, indicators, steps * (config.epochs or 1), options)
     build = recipe.builder(config, dataset, setup)
     if isinstance(encoder, TableEncoder):
         owners = encoder.gate_owners() if config.gates else None
-        build = partial(_for_table, build, owners, is_member=len(folds) > 1)
-    rows = TrainingRows(dataset.train, x, encoder, folds, dataset.classes_by_target, dataset.stream)
-    return Plan(config, unused, dataset, task, rows, build, steps)
+        is_member = (config.folds or 1) > 1 and (len(folds) > 1 or bool(stage))
+        build = partial(_for_table, build, owners, is_member=is_member)
+    return Plan(config, unused, dataset, TASKS[dataset.task], rows, build, steps, stage)
 
 
 def _for_table(build: Builder, gate_owners: list[int] | None, is_member: bool) -> BayesianModel:

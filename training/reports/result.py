@@ -1,7 +1,7 @@
 """What a run ends with, and how that is logged."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,12 @@ from keras_lbd.layers.graph import dropout_layers
 from keras_lbd.models.ensemble import Model
 from keras_lbd.models.tabular.encoder import TableEncoder
 from keras_lbd.training.config.run_config import RunConfig
-from keras_lbd.training.data.dataset import DataSpec
+from keras_lbd.training.data.dataset import DataSpec, Inputs
 from keras_lbd.training.evaluation import diagnostics
 from keras_lbd.training.evaluation.plots import column_gates
 from keras_lbd.training.fit.checkpoints import DivergedError
+from keras_lbd.training.fit.next_rows import NEW_GROUPS, are_test_groups, as_new_groups
+from keras_lbd.training.fit.plan import Plan
 from keras_lbd.training.tasks import fitted_scales, task_of
 from keras_lbd.training.tasks.base import Evaluation
 from keras_lbd.training.tracking import artifacts, store
@@ -25,6 +27,7 @@ from keras_lbd.training.tracking.writer import RunWriter
 
 _MAX_LOGGED_CLASSES = _MAX_LOGGED_GATES = 100
 _LAST_GOOD_FOLDER = "last_good"
+KNOWN_GROUPS = "known_groups"
 
 
 @dataclass
@@ -37,6 +40,7 @@ class RunResult:
         rates: Each dropout layer's final rates, over all members.
         notes: What was decided about the data and the run.
         warnings: What may make the result misleading, beyond the data set's own warnings.
+        was_refitted: Whether `model` has also learned from the test rows, unlike the one scored.
         pruning: Its size and speed before and after pruning, in words.
         local_model: Its `.keras` file, if the store could not take the run.
         card: Its model card, if the store keeps that on this machine.
@@ -49,6 +53,7 @@ class RunResult:
     rates: dict[str, np.ndarray]
     notes: list[str]
     warnings: list[str]
+    was_refitted: bool = False
     pruning: str = ""
     model_uri: str | None = None
     local_model: Path | None = None
@@ -68,8 +73,16 @@ class RunResult:
     def baselines(self) -> dict[str, dict[str, float]]:
         """The test metrics of the other models, without this one's before calibration."""
         return {
-            name: each for name, each in self.evaluation.others.items() if name != "uncalibrated"
+            name: each
+            for name, each in self.evaluation.others.items()
+            if name not in ("uncalibrated", NEW_GROUPS, KNOWN_GROUPS)
         }
+
+    @property
+    def by_group(self) -> dict[str, dict[str, float]]:
+        """For a model that learned an id, its test metrics on new groups and on known ones."""
+        others, names = self.evaluation.others, (NEW_GROUPS, KNOWN_GROUPS)
+        return {name.replace("_", " "): others[name] for name in names if name in others}
 
     def next_commands(self, run: str) -> list[str]:
         """Returns what a user may want to type next, with `run` for this one."""
@@ -85,6 +98,43 @@ class RunResult:
             ),
             f"lbd export {run} saved_model",
         ]
+
+
+def evaluate(model: Model, plan: Plan, ood_inputs: Inputs | None) -> Evaluation:
+    """Scores the test rows. A model that learned an id is scored on new groups and known ones."""
+    task, rows, test, split = plan.task, plan.rows, plan.test_rows, plan.dataset.split
+    routing = model.predictor.routing
+    if routing is None:
+        return task.evaluate(model, test, ood_inputs, rows, plan.config)
+
+    is_new = np.asarray(routing.is_new(model.predictor.encode(test.x)))
+    known, new = test[~is_new], test[is_new]
+    if split.test_ids:
+        every = rows.raw.followed_by(test)
+        new = as_new_groups(plan, every[are_test_groups(plan, every)])
+    if split.test_ids and split.kind == "group":
+        # The baselines learn from the same groups as the networks for new groups did.
+        kept = ~are_test_groups(plan, rows.raw)
+        without_id = rows.features[kept] * (1 - routing.known)
+        seen = replace(rows, raw=as_new_groups(plan, rows.raw[kept]), features=without_id)
+        config = replace(plan.config, explain=False)
+        evaluation = task.evaluate(model, new, ood_inputs, seen, config)
+        evaluation.others[NEW_GROUPS] = evaluation.scores.metrics
+        # Explanations are of the usual test rows, in which the id counts too.
+        usual = task.evaluate(model, test, None, rows, replace(plan.config, baselines=False))
+        evaluation.explanation = usual.explanation
+        evaluation.warnings = [
+            f"On {which} groups: {warning}"
+            for which, each in (("new", evaluation), ("known", usual))
+            for warning in each.warnings
+        ]
+        evaluation.figures |= {k: x for k, x in usual.figures.items() if k == "importance"}
+    else:
+        evaluation = task.evaluate(model, test, ood_inputs, rows, plan.config)
+    for name, part in ((NEW_GROUPS, new), (KNOWN_GROUPS, known)):
+        if len(part) > 1 and name not in evaluation.others:
+            evaluation.others[name] = task.score(model, part).metrics
+    return evaluation
 
 
 def make_result(

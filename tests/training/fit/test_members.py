@@ -8,6 +8,7 @@ from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.sources import load_dataset
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.evaluation.baselines import predict_baselines
+from keras_lbd.training.fit.folds import backtest_folds
 from keras_lbd.training.fit.members import FoldTrainer, fit_model, make_checkpoints
 from keras_lbd.training.fit.plan import make_plan
 
@@ -30,8 +31,10 @@ def test_copies_of_a_row_are_never_on_both_sides_of_a_fold(make_houses, folds):
 
 def test_a_time_column_governs_the_test_rows_and_the_calibration_rows(make_houses):
     plan = plan_for(make_houses(200), split_by="sold", folds=1)
-    (fold,), sold = plan.rows.folds, plan.dataset.train.x["sold"]
-    assert sold[fold.fit].max() < sold[np.r_[fold.validation, fold.conformal]].min()
+    sold = plan.dataset.train.x["sold"]
+    assert plan.looks_ahead
+    for fold in backtest_folds(plan.rows.raw, plan.config):
+        assert sold[fold.fit].max() < sold[np.r_[fold.validation, fold.conformal]].min()
     assert sold.max() < plan.dataset.test.x["sold"].min()
 
 

@@ -103,6 +103,13 @@ def settle(feature: Feature, roles: Roles, training_rows: np.ndarray) -> Feature
     return Feature(feature.position, column, None if column.is_dropped else feature.values)
 
 
+def summarised(feature: Feature) -> Feature:
+    """Summarises a column that is in use on all its rows."""
+    if feature.values is None:
+        return feature
+    return replace(feature, column=_with_summary(feature.column, feature.values))
+
+
 def inputs(features: list[Feature]) -> dict[str, np.ndarray]:
     """Returns the values of the columns in use, of which there must be one."""
     if x := {item.column.name: item.values for item in features if item.values is not None}:

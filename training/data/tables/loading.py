@@ -1,7 +1,7 @@
 """From a table, or from inputs and targets in memory, to training and test rows."""
 
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 import pandas as pd
@@ -10,7 +10,7 @@ from keras_lbd.training.config.options import TableOptions
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data import arrays, limits
 from keras_lbd.training.data.arrays import TEST_FRACTION, check_enough
-from keras_lbd.training.data.dataset import Dataset, DataSpec, Inputs, Rows
+from keras_lbd.training.data.dataset import Dataset, DataSpec, Inputs, Rows, SplitSpec
 from keras_lbd.training.data.formats.opening import read_table
 from keras_lbd.training.data.splits import hold_out
 from keras_lbd.training.data.tables import checks
@@ -24,9 +24,18 @@ from keras_lbd.training.data.tables.features import (
     inputs,
     read_candidates,
     settle,
+    summarised,
 )
 from keras_lbd.training.data.tables.leaks import without_leaks
 from keras_lbd.training.data.tables.schema import Schema
+from keras_lbd.training.data.tables.structure import (
+    MIN_GROUPS,
+    RepeatedId,
+    find_repeated_id,
+    find_timeline,
+    group_codes,
+    with_ids_as_categories,
+)
 from keras_lbd.training.data.tables.table import Source, Table, name_key
 from keras_lbd.training.data.tables.target import describe_labels, describe_target, describe_weights
 from keras_lbd.training.errors import UserError
@@ -48,9 +57,10 @@ def load_table(
     schema, task_notes = _describe(table, roles, options, supervised)
     labelled, y, weights, left_out = labelled_part(table, schema, options)
     check_enough(len(y))
-    features, groups = _read_features_and_groups(
-        labelled, np.flatnonzero(np.isin(table.lines, labelled.lines)), roles, options
+    features, structure = _read_features_and_structure(
+        labelled, np.flatnonzero(np.isin(table.lines, labelled.lines)), y, roles, options
     )
+    groups, is_refitted = structure.groups, options.time_and_groups and supervised
     notes = [*table.origin.notes, *task_notes, *left_out, *groups.notes]
 
     rows = Rows(inputs(features), y, groups.numbers, groups.ordered, weights)
@@ -59,6 +69,8 @@ def load_table(
         kept, held = hold_out(rows, test_fraction, seed, stratify=schema.predicts_classes)
     features = [settle(feature, roles, kept) for feature in features]
     features, leaks = without_leaks(features, y, kept, schema, roles, options.drop_leaks)
+    if groups.ordered and is_refitted:  # the summaries are of all that the model will have learned
+        features = [summarised(feature) for feature in features]
     schema = replace(
         schema,
         columns=tuple(feature.column for feature in features),
@@ -67,16 +79,19 @@ def load_table(
     rows = replace(rows, x=inputs(features))
 
     train = rows[kept]
+    split = _split_spec(structure, train, schema, seed, is_own=len(held) > 0)
+    if test is None or split.kind != "random":
+        notes.append(_split_note(structure, split, len(held), len(rows), is_refitted))
     if test is None:
         test_rows = rows[held]
-        notes.append(_split_note(len(held), rows, options.split_by))
     else:
         test_rows, test_notes = read_labelled(test, schema, options)
         notes += [*test_notes, f"Testing on the {len(test_rows):,} rows given by --test."]
     warnings = [*leaks, *_warnings(rows, train, test_rows, schema, test is not None)]
     targets = {part.target: part.class_names for part in schema.parts}
     spec = DataSpec(schema.task, schema.class_names, targets, schema)
-    return Dataset(train, test_rows, spec, tuple(notes), (*table.origin.warnings, *warnings))
+    warnings = [*table.origin.warnings, *warnings]
+    return Dataset(train, test_rows, spec, tuple(notes), tuple(warnings), split=split)
 
 
 def _describe(
@@ -102,31 +117,103 @@ def _describe(
     return schema, list(notes)
 
 
-def _read_features_and_groups(
-    table: Table, rows: np.ndarray, roles: Roles, options: TableOptions
-) -> tuple[list[Feature], Groups]:
-    features, groups = read_candidates(table, rows, roles, options), None
+class _Structure(NamedTuple):
+    """What ties a table's rows together.
+
+    Attributes:
+        groups: The rows that stay on one side of every split.
+        column: The column that the rows are split by, and `why`, as the end of a sentence.
+        repeated: An id that the model may learn.
+    """
+
+    groups: Groups
+    kind: Literal["random", "time", "group"] = "random"
+    column: str | None = None
+    why: str = ""
+    repeated: RepeatedId | None = None
+
+
+def _read_features_and_structure(
+    table: Table, rows: np.ndarray, y: np.ndarray, roles: Roles, options: TableOptions
+) -> tuple[list[Feature], _Structure]:
+    features, groups, name, why = read_candidates(table, rows, roles, options), None, None, ""
+    repeated, is_looked_for = None, options.time_and_groups and roles.supervised
+    if is_looked_for:
+        features = with_ids_as_categories(table, features, roles, options, y)
+    if options.random_split:
+        is_streamed, is_looked_for = table.origin.is_sampled, False
+        why = "the table is streamed" if is_streamed else "--random-split asks for that"
     if roles.split_by is not None:
         cells = Cells(table, roles.split_by, options)
         groups = column_groups(cells, roles.forced_kinds.get(roles.split_by))
+        name, why = cells.name, "--split-by names it"
+    elif is_looked_for and (timeline := find_timeline(table, features, roles, options, y)):
+        groups, name = Groups(timeline.ranks, ordered=True), timeline.name
+        why = f"{timeline.evidence} (--random-split overrules)"
+    if is_looked_for and (groups is None or groups.ordered):
+        repeated = find_repeated_id(table, features, roles, options)
+    if groups is None and repeated and repeated.expects_new:
+        name, why = repeated.name, "it is an id that repeats (--random-split overrules)"
+        groups = None if repeated.is_learned else Groups(repeated.codes)
+
     if groups and not groups.ordered:
+        reason = "an id with few rows each" if roles.split_by is None else "groups for --split-by"
+        left_out = roles.dropped if roles.split_by is None else ()
         features = [
-            feature.dropped("groups for --split-by")
-            if feature.position == roles.split_by
-            else feature
-            for feature in features
+            each.dropped(reason)
+            if each.column.name == name and each.position not in left_out
+            else each
+            for each in features
         ]
-    return features, with_duplicates(groups, inputs(features), in_use(features))
+    if name is None and is_looked_for:
+        why = "no column says when they happened or groups them"
+        why = f"{repeated.name!r} is unlikely to take new values" if repeated else why
+    groups = with_duplicates(groups, inputs(features), in_use(features))
+    kind: Any = "random" if name is None else "time" if groups.ordered else "group"
+    learned = repeated if repeated and repeated.is_learned else None
+    return features, _Structure(groups, kind, name, why, learned)
 
 
-def _split_note(held: int, rows: Rows, split_by: str | None) -> str:
-    if split_by is None:
-        how = "chosen at random"
-    elif rows.ordered:
-        how = f"those with the latest or highest {split_by!r}"
-    else:
-        how = f"whole groups of {split_by!r}, chosen at random"
-    return f"Testing on {held:,} of {len(rows):,} rows: {how}."
+def _split_spec(
+    structure: _Structure, train: Rows, schema: Schema, seed: int, is_own: bool
+) -> SplitSpec:
+    """Describes the split. With test rows of its `own`, a fifth of any ids are test groups too."""
+    is_timed = structure.kind == "time"
+    split = SplitSpec(
+        structure.kind, structure.column if is_timed else None, refits=is_timed and is_own
+    )
+    name = structure.repeated and structure.repeated.name
+    column = next((each for each in schema.features if each.name == name), None)
+    if column is None:
+        return split
+    ids = np.array(list(map(column.key, train.x[column.name])), object)
+    if len(set(ids)) < MIN_GROUPS // 2:  # the others come only in the latest rows
+        return split
+    held = hold_out(Rows(ids, train.y, group_codes(ids)), TEST_FRACTION, seed, stratify=False)[1]
+    test_ids = frozenset(ids[held] if is_own else ()) - {""}
+    return replace(split, id_column=column.name, test_ids=test_ids)
+
+
+def _split_note(
+    structure: _Structure, split: SplitSpec, held: int, total: int, refits: bool
+) -> str:
+    """Says in one sentence how the rows were split, and why."""
+    name, because = repr(structure.column), structure.why and f", because {structure.why}"
+    if not held:
+        how = {"time": f"in the order of {name}", "group": f"by whole groups of {name}"}
+        return f"The training rows are split {how.get(split.kind, 'at random')}{because}."
+    counted = f"{held:,} of {total:,} rows"
+    if split.kind == "random":
+        return f"Testing on {counted}: chosen at random{because}."
+    if split.kind == "time":
+        then = "; the model then learns from them too" if refits else ""
+        return f"Testing on {counted}: those with the latest or highest {name}{because}{then}."
+    if not split.test_ids:
+        return f"Testing on {counted}: whole groups of {name}, chosen at random{because}."
+    return (
+        f"Testing on {len(split.test_ids):,} whole groups of {name} as if they were new, and on "
+        f"{counted} as known groups{because}."
+    )
 
 
 def _warnings(rows: Rows, train: Rows, test: Rows, schema: Schema, given_test: bool) -> list[str]:
