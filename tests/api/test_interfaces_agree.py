@@ -39,7 +39,7 @@ def test_an_untidy_table(store, capsys, caplog):
     )
     table.assign(y=np.where(table["size"] > "2", 7, 3)).to_csv("t.csv", index=False)
     states = random.getstate(), np.random.get_state()[1].tolist()
-    run = keras_lbd.train("t.csv", "y", type="zip=category", **QUICK)
+    run = keras_lbd.train("t.csv", "y", type=["zip=category", "size=category"], **QUICK)
     assert (random.getstate(), np.random.get_state()[1].tolist()) == states
     assert "mlflow" not in (capsys.readouterr().err + caplog.text).lower()
 
