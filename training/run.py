@@ -111,7 +111,7 @@ def run(
 
         # 5. Evaluate on the test rows, which nothing before has read.
         observer.stage("Scoring the test rows")
-        evaluation = evaluate(fitted, plan, ood_inputs)
+        evaluation, scored = evaluate(fitted, plan, ood_inputs), model
         if refits:  # the test rows are the newest, which matter most for what comes next
             model = fitter.refit()[0]
             artifacts.log_model_file(writer, model)
@@ -125,7 +125,7 @@ def run(
         # 6. Log the metrics, documents and plots.
         if config.prune:
             result.pruning, evaluation.figures["units_left"] = report_pruning(
-                writer, plan.build, rows.features, model, searches[0]
+                writer, plan.build, rows.features, scored, searches[0]
             )
         plots = log_result(writer, result, dataset.warnings, loggers[0])
 

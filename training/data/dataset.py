@@ -89,6 +89,21 @@ class Stream(Protocol):
         """Yields all rows once, in bounded chunks and in an order that `seed` decides."""
 
 
+class EarlierRows:
+    """The rows of a table's `whole` stream up to the latest time in `seen`, or with no time."""
+
+    def __init__(self, whole: Stream, column: str, seen: Rows) -> None:
+        self.whole, self._column = whole, column
+        times = seen.x[column]
+        self._latest = times.max() if times.dtype == object else np.nanmax(times)
+        self.rows = sum(map(len, self.chunks(0)))
+
+    def chunks(self, seed: int) -> Iterator[Rows]:
+        """Yields those rows once, in an order that `seed` decides."""
+        each = (rows[~(rows.x[self._column] > self._latest)] for rows in self.whole.chunks(seed))
+        return filter(len, each)
+
+
 @dataclass(frozen=True)
 class Backbone:
     """A pretrained network's `.keras` file, and if it stays frozen the features of the rows."""

@@ -22,7 +22,7 @@ import pandas as pd
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data import arrays, limits
 from keras_lbd.training.data.arrays import Arrays, to_dataset
-from keras_lbd.training.data.dataset import Dataset, Rows, fingerprint
+from keras_lbd.training.data.dataset import Dataset, EarlierRows, Rows, fingerprint
 from keras_lbd.training.data.formats.opening import parquet_size, stream_table
 from keras_lbd.training.data.formats.suffixes import is_parquet
 from keras_lbd.training.data.limits import MAX_CLASSES, MIN_ROWS
@@ -307,12 +307,13 @@ def load_streamed_table(reader: Reader, test: Reader | Source | None, config: Ru
     if isinstance(test, str) and is_parquet(test):
         test = parquet_reader(test)
     given = _sample(test, config) if isinstance(test, Reader) else test
-    # The rows on disk are of every time and group, so no sample could be held out by either.
-    options = replace(options, random_split=True)
     dataset = load_table(table, given, options, config.split_seed, 0.5, supervised)
     assert dataset.spec.schema is not None
     parse = partial(_parse_table, dataset.spec.schema, config, dict(table.origin.spellings))
-    return with_stream(dataset, SpooledStream(reader, sampled, parse))
+    dataset = with_stream(dataset, SpooledStream(reader, sampled, parse))
+    if not (dataset.split.refits and dataset.stream and (time := dataset.split.time_column)):
+        return dataset
+    return replace(dataset, stream=EarlierRows(dataset.stream, time, dataset.train))
 
 
 def _sample(reader: Reader, config: RunConfig) -> Table:

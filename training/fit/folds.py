@@ -45,9 +45,9 @@ def looks_ahead(rows: Rows, task: Task, config: RunConfig) -> bool:
     return rows.ordered and config.time_and_groups and TaskTrait.COVERAGE in task.has
 
 
-def backtest_folds(rows: Rows, config: RunConfig) -> list[Fold]:
+def backtest_folds(rows: Rows, config: RunConfig, is_streamed: bool = False) -> list[Fold]:
     """Returns folds that fit on the past, as a member does, and hold out what follows it."""
-    origins = _ORIGINS if len(rows) <= _MAX_BACKTESTED_ROWS else _ORIGINS[-1:]
+    origins = _ORIGINS[-1:] if is_streamed or len(rows) > _MAX_BACKTESTED_ROWS else _ORIGINS
     folds = []
     for past, later in splits.rolling_origins(rows, origins, _HORIZON):
         later = later[:: math.ceil(len(later) / _MAX_HELD_OUT_ROWS)]

@@ -21,7 +21,7 @@ from keras_lbd.models.engine.groups import GroupRouting
 from keras_lbd.models.ensemble import Ensemble
 from keras_lbd.models.posthoc.attribution import features_by_column
 from keras_lbd.models.tabular.encoder import TableEncoder
-from keras_lbd.training.data.dataset import Rows
+from keras_lbd.training.data.dataset import EarlierRows, Rows
 from keras_lbd.training.data.splits import Fold, TrainingRows
 from keras_lbd.training.data.tables.structure import group_codes
 from keras_lbd.training.fit.calibrate import (
@@ -95,8 +95,10 @@ class ModelFitter:
         assert tested.rows.encoder is not None
         features = encode_rows(tested.rows.encoder, test)
         self._forecasts.append(forecast_of(members, network, test, features, plan.config))
+        stream = plan.dataset.stream
         everything = replace(
             plan.dataset,
+            stream=stream.whole if isinstance(stream, EarlierRows) else stream,
             train=plan.dataset.train.followed_by(plan.dataset.test),
             split=replace(plan.dataset.split, test_ids=frozenset()),
         )
@@ -150,7 +152,7 @@ def _backtest_plan(plan: Plan) -> Plan:
     rows, encoder = plan.rows, plan.rows.encoder
     assert isinstance(encoder, TableEncoder)
     positions, features, folds = list[np.ndarray](), [], []
-    for fold in backtest_folds(rows.raw, plan.config):
+    for fold in backtest_folds(rows.raw, plan.config, is_streamed=rows.stream is not None):
         earlier = np.concatenate([fold.fit, fold.gating])
         past, of_past = rows.raw[earlier], rows.features[earlier]
         later = fold.conformal[_with_known_ids(plan, rows.raw[fold.conformal], past)]
@@ -163,8 +165,9 @@ def _backtest_plan(plan: Plan) -> Plan:
         nearer = ahead[: math.ceil(len(ahead) / 2)]  # which choose the epoch
         folds.append(Fold(fit, nearer, ahead, gating, is_forward=True))
     raw = rows.raw[np.concatenate(positions)]
-    rows = replace(rows, raw=raw, features=np.concatenate(features), folds=folds)
-    return plan_for(rows, plan.config, plan.dataset, plan.unused, BACKTEST)
+    stream = rows.stream and EarlierRows(rows.stream, str(plan.dataset.split.time_column), past)
+    rows = replace(rows, raw=raw, features=np.concatenate(features), folds=folds, stream=stream)
+    return plan_for(rows, plan.config, replace(plan.dataset, stream=stream), plan.unused, BACKTEST)
 
 
 # Groups.

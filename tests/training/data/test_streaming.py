@@ -118,3 +118,13 @@ def test_mistakes(table, load):
         load(table, target="lable")
     with pytest.raises(UserError, match="--stream reads TFDS and Parquet"):
         load_dataset(RunConfig("digits", stream=True))
+
+
+def test_a_dated_stream_ends_where_the_test_rows_begin(table, load):
+    times = pd.date_range("2020-01-01", periods=ROWS, freq="h")
+    dataset = load(table.assign(time=times, label=np.arange(ROWS) % 2))
+    assert dataset.split.kind == "time"
+    streamed = xs(dataset.stream.chunks(0))
+    assert len(streamed) == dataset.stream.rows > ROWS / 4
+    assert max(streamed) < min(xs([dataset.test]))
+    assert max(xs(dataset.stream.whole.chunks(0))) > min(xs([dataset.test]))

@@ -66,7 +66,9 @@ def load_table(
     rows = Rows(inputs(features), y, groups.numbers, groups.ordered, weights)
     kept, held = np.arange(len(rows)), np.arange(0)
     if test is None and test_fraction:
-        kept, held = hold_out(rows, test_fraction, seed, stratify=schema.predicts_classes)
+        # A streamed table's sample gives up more rows, but must not give up a longer period.
+        share = min(test_fraction, TEST_FRACTION) if rows.ordered else test_fraction
+        kept, held = hold_out(rows, share, seed, stratify=schema.predicts_classes)
     features = [settle(feature, roles, kept) for feature in features]
     features, leaks = without_leaks(features, y, kept, schema, roles, options.drop_leaks)
     if groups.ordered and is_refitted:  # the summaries are of all that the model will have learned
@@ -141,8 +143,7 @@ def _read_features_and_structure(
     if is_looked_for:
         features = with_ids_as_categories(table, features, roles, options, y)
     if options.random_split:
-        is_streamed, is_looked_for = table.origin.is_sampled, False
-        why = "the table is streamed" if is_streamed else "--random-split asks for that"
+        is_looked_for, why = False, "--random-split asks for that"
     if roles.split_by is not None:
         cells = Cells(table, roles.split_by, options)
         groups = column_groups(cells, roles.forced_kinds.get(roles.split_by))
@@ -150,6 +151,8 @@ def _read_features_and_structure(
     elif is_looked_for and (timeline := find_timeline(table, features, roles, options, y)):
         groups, name = Groups(timeline.ranks, ordered=True), timeline.name
         why = f"{timeline.evidence} (--random-split overrules)"
+    if is_looked_for and table.origin.is_sampled:  # the rows on disk are of every group
+        is_looked_for, why = False, why or "no column says when they happened"
     if is_looked_for and (groups is None or groups.ordered):
         repeated = find_repeated_id(table, features, roles, options)
     if groups is None and repeated and repeated.expects_new:

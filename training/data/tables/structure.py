@@ -42,17 +42,17 @@ _EVENT_DATE = re.compile(
 _PERIOD = re.compile(r"(time ?)?(period|step)|(day|week|month|quarter|year)( no| number| index)?")
 _PEOPLE = (
     "customer|cust|client|user|patient|subject|participant|person|individual|member|student|"
-    "employee|player|driver|speaker|respondent|household|account|animal|session|group"
+    "employee|player|driver|speaker|respondent|household|account|animal|group"
 )
 _THINGS = (
     "shop|store|site|station|school|hospital|clinic|company|firm|farm|device|machine|sensor|"
-    "vehicle|engine|unit|batch|product|item|sku|series|seller|vendor|supplier|name"
+    "vehicle|engine|unit|batch|product|item|sku|series|seller|vendor|supplier|session|name"
 )
 _SUFFIX = "( ?(no|nr|num|number|code|key|name|ref))?"
 _PERSON, _THING = (re.compile(f"({nouns}){_SUFFIX}") for nouns in (_PEOPLE, _THINGS))
 _ID = re.compile(rf"(.* )?(id|uuid|guid)|id .*|({_PEOPLE}|{_THINGS})id")
 _CLOSED_SET = re.compile(r"categor|type|class|status|country|region|state|level|gender|currency")
-_CODE = r"[A-Za-z]{1,12}[-_ #]?\d+|[0-9a-fA-F-]{8,}"
+_CODE = r"([A-Za-z]{1,12}[-_ #]?)?\d+|[0-9a-fA-F-]{8,}"
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,8 @@ def find_timeline(
     """Returns the column that best says when each row happened, if any does."""
     found = []
     for feature in features if len(y) >= _MIN_ROWS else ():
-        if feature.position in roles.dropped:  # the rows still come in time
+        # The rows still come in time, though a stream can be cut only by a column that it holds.
+        if feature.position in roles.dropped and not table.origin.is_sampled:
             feature = _read_dropped(Cells(table, feature.position, options))
         if candidate := _as_timeline(feature, y):
             found.append(candidate)
@@ -212,13 +213,16 @@ def _labels_things(feature: Feature, features: list[Feature], y: np.ndarray) -> 
     assert feature.values is not None
     codes, distinct = pd.factorize(feature.values, sort=True, use_na_sentinel=False)
     is_in_runs = np.count_nonzero(np.diff(codes)) < 2 * len(distinct)
-    if is_in_runs or _constant_columns(codes, feature, features):
-        return True
+    return bool(is_in_runs or _jumps(codes, y) or _constant_columns(codes, feature, features))
+
+
+def _jumps(codes: np.ndarray, y: np.ndarray) -> bool:
+    """Returns whether a target differs between the codes, and with no regard to their order."""
     targets = pd.DataFrame(y)
     means = targets.groupby(codes).mean().to_numpy()
     # Means that differ only by chance explain as many rows' worth of variance as there are means.
     explained = means[codes].var(axis=0) * len(codes) / np.maximum(targets.var().to_numpy(), 1e-30)
-    differ = explained > _MIN_F_RATIO * len(distinct)
+    differ = explained > _MIN_F_RATIO * len(means)
     return any(not _is_smooth(each) for each in means.T[differ])
 
 
@@ -233,13 +237,14 @@ def _acts_as_id(feature: Feature, features: list[Feature], y: np.ndarray) -> boo
         return False
     if np.median(np.bincount(codes)) < MIN_CATEGORY_ROWS or tell_the_time(distinct):
         return False
+    if not _jumps(codes, y):  # before the search for constant columns, which a wide table slows
+        return False
     first_rows = np.unique(codes, return_index=True)[1]
     for other in _constant_columns(codes, feature, features):
         assert other.values is not None
         in_order = pd.factorize(other.values, sort=True)[0][first_rows]
         if np.mean(np.diff(in_order) != 0) > 1 / 4 and not _is_smooth(in_order):
-            means = pd.DataFrame(y).groupby(codes).mean().to_numpy()
-            return not any(map(_is_smooth, means.T))
+            return True
     return False
 
 
@@ -285,6 +290,10 @@ def _as_repeated_id(cells: Cells, feature: Feature, features: list[Feature]) -> 
     is_id = bool(_ID.fullmatch(words) or _PERSON.fullmatch(words))
     if _CLOSED_SET.search(words) or not (feature.column.kind == "category" if is_read else is_id):
         return None
+    if not (is_id or _THING.fullmatch(words)):
+        distinct = cells.labels[cells.labels != ""]
+        if len(distinct) < _MIN_UNNAMED_GROUPS or not distinct.str.fullmatch(_CODE).all():
+            return None
     labels = cells.by_row(cells.labels) if feature.values is None else feature.values
     codes = group_codes(np.array(list(map(feature.column.key, labels)), object))
     sizes = np.bincount(codes[labels != ""])
@@ -292,10 +301,6 @@ def _as_repeated_id(cells: Cells, feature: Feature, features: list[Feature]) -> 
     repeated = sizes[sizes > 1]
     if len(repeated) < MIN_GROUPS or repeated.sum() < _MIN_REPEATED_SHARE * len(codes):
         return None
-    if not (is_id or _THING.fullmatch(words)):
-        is_code = cells.labels[cells.labels != ""].str.fullmatch(rf"{_CODE}|\d+").all()
-        if len(sizes) < _MIN_UNNAMED_GROUPS or not is_code:
-            return None
     # A fifth of a group's rows go to the test, and the rest must make a category.
     is_learned = is_read and sizes[sizes > MIN_CATEGORY_ROWS].sum() > len(codes) / 2
     is_learned = is_learned and not are_mostly_distinct(sizes, len(codes))
