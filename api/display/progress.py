@@ -123,7 +123,8 @@ def train_and_show(
         models = {result.config.dropout: result.metrics, **result.baselines}
         results_to.print(tables.metrics_table(models, result.summary_metrics))
         if result.by_group:
-            results_to.print(tables.metrics_table(result.by_group, result.summary_metrics))
+            shown_for_all = (name for name in result.summary_metrics if name != "unfamiliar")
+            results_to.print(tables.metrics_table(result.by_group, list(shown_for_all)))
         if explanation := result.evaluation.explanation:
             names = ", ".join(list(explanation["importance"])[:3])
             console.say([f"The columns that matter most: {names}."])

@@ -224,13 +224,15 @@ class Supervised(Task):
     ) -> None:
         from keras_lbd.training.evaluation.baselines import predict_baselines  # slow to import
 
+        # A linear model may carry a trend on past the latest date.
+        encoder = TableEncoder([replace(each, latest=None) for each in model.encoder.columns])
         by_baseline: dict[str, dict[Head, dict[str, float]]] = {}
         for (head, task, y, ours), train_y in zip(
             final, targets_of(model, rows.raw.y), strict=True
         ):
             train = replace(rows.raw, y=train_y)
             baselines = predict_baselines(
-                train, test.x, len(head.class_names), model.encoder, rows.features
+                train, test.x, len(head.class_names), encoder, rows.features
             )
             for name, predicted in baselines.items():
                 by_baseline.setdefault(name, {})[head] = task.score_baseline(
