@@ -6,7 +6,7 @@ import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import keras
 import numpy as np
@@ -41,11 +41,15 @@ from keras_lbd.training.files import (
     write_export,
     write_plot,
 )
-from keras_lbd.training.libraries import quiet_libraries
+from keras_lbd.training.libraries import own_random_state, quiet_libraries
 from keras_lbd.training.locate import ModelFile, stored_explanation
+from keras_lbd.training.observer import Observer
 from keras_lbd.training.tasks import task_of
 from keras_lbd.training.tasks.segmentation import Segmentation
 from keras_lbd.training.tasks.supervised import Supervised
+
+if TYPE_CHECKING:
+    from keras_lbd.training.update import Update
 
 UserData: TypeAlias = str | Path | pd.DataFrame | np.ndarray | tuple[Any, Any]
 Records: TypeAlias = Mapping[str, Any] | pd.Series | list[Mapping[str, Any]]
@@ -128,7 +132,11 @@ class TrainedModel:
         model: The Keras model, with `predict_distribution`.
         run_id: The id of its MLflow run, or None if it was loaded from an exported folder.
         metrics: The run's test metrics.
+        comparison: For a model that `update` returned, a DataFrame with a row for each metric, and
+            the columns `previous` and `updated`, on the same test rows. Otherwise None.
     """
+
+    comparison: pd.DataFrame | None = None
 
     def __init__(
         self, model: Model, run_id: str | None = None, metrics: dict[str, float] | None = None
@@ -320,6 +328,45 @@ class TrainedModel:
         return choose(self.model, self._new_rows(data, reading), count)
 
     @quiet_libraries()
+    def update(
+        self,
+        data: UserData | Records,
+        *,
+        calibrate_only: bool = False,
+        encoding: str | None = None,
+        decimal: str | None = None,
+        date_order: str | None = None,
+        missing: Sequence[str] = (),
+    ) -> "TrainedModel":
+        """Makes a new run that has learned from new labelled rows. This model stays as it is.
+
+        Args:
+            data: At least 30 labelled rows that this model was not trained on.
+            calibrate_only: Whether to keep the weights, and correct only the intervals or sets,
+                and a shift of the target.
+            encoding, decimal, date_order, missing: These are as in `predict`.
+
+        Returns:
+            The new run's model. Its `comparison` has both models' metrics on a fifth of the rows.
+
+        Example:
+            >>> import keras_lbd
+            >>> from sklearn.datasets import load_diabetes
+            >>> rows = load_diabetes(as_frame=True).frame
+            >>> run = keras_lbd.train(rows[:200], "target", epochs=1, folds=1, verbose=False)
+            >>> updated = run.update(rows[200:].assign(target=2 * rows.target), calibrate_only=True)
+            >>> errors = updated.comparison.loc["rmse"]
+            >>> bool(errors["updated"] < errors["previous"])
+            True
+        """
+        reading = _reading(encoding, decimal, date_order, missing)
+        done = self.update_report(data, reading, bool(calibrate_only), _LoggingObserver())
+        _LoggingObserver().warn(done.result.warnings)
+        updated = TrainedModel(done.result.model, done.result.run_id, done.result.metrics)
+        updated.comparison = pd.DataFrame(done.side_by_side)
+        return updated
+
+    @quiet_libraries()
     def export(
         self, folder: str | Path, format: str = SAVED_MODEL, *, one_pass: bool = False
     ) -> None:
@@ -386,6 +433,20 @@ class TrainedModel:
             )
         with as_user_error():
             return task.explain(self.model, rows), notes
+
+    @own_random_state()
+    def update_report(
+        self, data: Any, reading: TableOptions, calibrate_only: bool, observer: Observer
+    ) -> "Update":
+        """Does what `update` does, and returns the whole result."""
+        from keras_lbd.training.update import update  # MLflow is slow to import
+
+        if isinstance(data, tuple) and isinstance(data[0], pd.DataFrame) and self._spec().schema:
+            names = [part.target for part in self._spec().schema.targets]  # type: ignore[union-attr]
+            columns = (cells.to_numpy() for _, cells in pd.DataFrame(data[1]).items())
+            data = data[0].assign(**dict(zip(names, columns, strict=False)))
+        new = self._new_rows(data, reading)
+        return update(self.model, self.run_id, new, calibrate_only, observer)
 
     def drift_report(self, data: Any, reading: TableOptions) -> DriftReport:
         """Reads the rows a chunk at a time, and tests them against the model's reference."""
@@ -458,6 +519,18 @@ class TrainedModel:
         if isinstance(data, Mapping | pd.Series):
             return pd.DataFrame([data])
         return pd.DataFrame(data) if isinstance(data, list) else data
+
+
+class _LoggingObserver(Observer):
+    """Passes an update's notes and warnings to Python's logging."""
+
+    def noted(self, notes: Sequence[str]) -> None:
+        for note in notes:
+            logging.getLogger(__name__).info(note)
+
+    def warn(self, warnings: Sequence[str]) -> None:
+        for warning in warnings:
+            logging.getLogger(__name__).warning(warning)
 
 
 def _warn_if_unfamiliar(tally: Tally) -> None:

@@ -4,8 +4,9 @@ import gc
 import shlex
 import signal
 import sys
+from contextlib import closing
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -22,14 +23,20 @@ from keras_lbd.cli.options import (
 from keras_lbd.cli.predicting import load_model
 from keras_lbd.display import console, tables
 from keras_lbd.display.comparison import compare_and_show, report_and_show
-from keras_lbd.display.progress import train_and_show
+from keras_lbd.display.progress import ProgressDisplay, train_and_show
 from keras_lbd.training.comparison.methods import parse_variants
-from keras_lbd.training.config.fields import STRATEGIES
+from keras_lbd.training.config.fields import STRATEGIES, Role
+from keras_lbd.training.config.options import TableOptions
+from keras_lbd.training.config.run_config import settings_with
+from keras_lbd.training.data.sources import check_file
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.files import NO_ROOM, check_report_folder
 from keras_lbd.training.libraries import library_output_hidden
 from keras_lbd.training.recipes import RECIPES
 from keras_lbd.training.request import Request
+
+if TYPE_CHECKING:
+    from keras_lbd.training.reports.result import RunResult
 
 _NOT_COMPARED = {"baselines": False, "explain": False}
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000  # tracing makes many objects, and little garbage
@@ -64,7 +71,45 @@ def train(
     settings |= {"data": data} if data else {}
     screen = console.messages if as_json else console.results
     result = train_and_show(Request(settings, config, resume), results_to=screen)
-    if as_json:
+    _report_run(result, {} if as_json else None)
+
+
+@app.command()
+@with_settings(*settings_with(Role.READING))
+def update(
+    run: Run,
+    file: Annotated[str, typer.Argument(metavar="FILE", help="New rows with their targets.")],
+    calibrate_only: Annotated[
+        bool,
+        typer.Option("--calibrate-only", help="Keep the weights, and correct the intervals."),
+    ] = False,
+    as_json: Json = False,
+    *,
+    settings: Any,
+) -> None:
+    """Make a new run that has also learned from new labelled rows."""
+    reading = TableOptions(**settings)
+    check_file(file)
+    trained = load_model(run)
+    with closing(_CalibrationDisplay() if calibrate_only else ProgressDisplay()) as shown:
+        done = trained.update_report(file, reading, calibrate_only, shown)
+    screen = console.messages if as_json else console.results
+    screen.print(tables.metrics_table(done.side_by_side, done.result.summary_metrics))
+    console.warn(done.result.warnings)
+    more = {"updated_from": trained.run_id, "previous_on_all_rows": done.before}
+    _report_run(done.result, more if as_json else None)
+
+
+class _CalibrationDisplay(ProgressDisplay):
+    """Shows no epochs, since the weights stay as they are."""
+
+    def epoch(self, *_: Any) -> None:
+        pass
+
+
+def _report_run(result: "RunResult", more_json: dict[str, Any] | None) -> None:
+    """Prints the next commands, and first the result as JSON unless `more_json` is None."""
+    if more_json is not None:
         scores = result.evaluation.scores
         console.print_json(
             {
@@ -75,6 +120,7 @@ def train(
                 "confusion_matrix": scores.confusion_matrix,
                 "warnings": result.warnings,
                 "model_uri": result.model_uri,
+                **more_json,
             }
         )
     run = shlex.quote(str(result.local_model or result.run_id[:8]))

@@ -35,6 +35,8 @@ from keras_lbd.training.tracking.paths import recall_paths
 
 MODEL_TAG = "keras_lbd.has_model"
 VARIANT_TAG = "variant"  # on the children of a comparison
+UPDATE_TAG = "update"  # on a run of `lbd update`: train or calibrate
+UPDATED_FROM_TAG = "updated_from"  # the id of the run that it began with
 PARENT_TAG = "mlflow.parentRunId"
 MODEL_FILE = "model.keras"
 SAVED_MODEL_FOLDER = "saved_model"
