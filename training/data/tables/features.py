@@ -103,11 +103,11 @@ def settle(feature: Feature, roles: Roles, training_rows: np.ndarray) -> Feature
     return Feature(feature.position, column, None if column.is_dropped else feature.values)
 
 
-def summarised(feature: Feature) -> Feature:
-    """Summarises a column that is in use on all its rows."""
+def summarised(feature: Feature, rows: np.ndarray | slice = slice(None)) -> Feature:
+    """Summarises a column that is in use on those rows, and by default on all."""
     if feature.values is None:
         return feature
-    return replace(feature, column=_with_summary(feature.column, feature.values))
+    return replace(feature, column=_with_summary(feature.column, feature.values[rows]))
 
 
 def inputs(features: list[Feature]) -> dict[str, np.ndarray]:

@@ -69,8 +69,12 @@ def load_table(
         # A streamed table's sample gives up more rows, but must not give up a longer period.
         share = min(test_fraction, TEST_FRACTION) if rows.ordered else test_fraction
         kept, held = hold_out(rows, share, seed, stratify=schema.predicts_classes)
-    features = [settle(feature, roles, kept) for feature in features]
-    features, leaks = without_leaks(features, y, kept, schema, roles, options.drop_leaks)
+    # An id stays even if it gives the target away, since it is known and new ids are allowed for.
+    id_name = structure.repeated and structure.repeated.name
+    ids = [summarised(each, kept) for each in features if each.column.name == id_name]
+    others = [settle(each, roles, kept) for each in features if each.column.name != id_name]
+    others, leaks = without_leaks(others, y, kept, schema, roles, options.drop_leaks)
+    features = sorted([*ids, *others], key=lambda each: each.position)
     if groups.ordered and is_refitted:  # the summaries are of all that the model will have learned
         features = [summarised(feature) for feature in features]
     schema = replace(

@@ -39,7 +39,9 @@ _EVENT_DATE = re.compile(
     r"((order|sale|transaction|trans|event|invoice|purchase|created|visit|record|recorded|report|"
     rf"observation|measurement|reading|trade|pickup|booking) )?({_TIME_WORDS}|at|on)( time| utc)?"
 )
-_PERIOD = re.compile(r"(time ?)?(period|step)|(day|week|month|quarter|year)( no| number| index)?")
+_PERIOD = re.compile(
+    r"(time ?)?(period|step)|(time|date|day|week|month|quarter|year)( no| number| index| id)?"
+)
 _PEOPLE = (
     "customer|cust|client|user|patient|subject|participant|person|individual|member|student|"
     "employee|player|driver|speaker|respondent|household|account|animal|group"
@@ -191,7 +193,8 @@ def with_ids_as_categories(
         if values is None or feature.column.kind != "number" or not is_free:
             return feature
         present = values[~np.isnan(values)]
-        if np.any(present % 1) or feature.column.unit or feature.column.is_duration:
+        is_measured = np.any(present % 1) or feature.column.unit or feature.column.is_duration
+        if is_measured or _TIME_WORD.search(words):
             return feature
         levels = len(np.unique(present))
         is_named = levels >= MIN_GROUPS and any(x.fullmatch(words) for x in (_PERSON, _THING))
@@ -288,7 +291,9 @@ def find_repeated_id(
 def _as_repeated_id(cells: Cells, feature: Feature, features: list[Feature]) -> RepeatedId | None:
     words, is_read = _words(cells.name), feature.values is not None
     is_id = bool(_ID.fullmatch(words) or _PERSON.fullmatch(words))
-    if _CLOSED_SET.search(words) or not (feature.column.kind == "category" if is_read else is_id):
+    if _TIME_WORD.search(words) or _CLOSED_SET.search(words):
+        return None
+    if not (feature.column.kind == "category" if is_read else is_id):
         return None
     if not (is_id or _THING.fullmatch(words)):
         distinct = cells.labels[cells.labels != ""]

@@ -44,6 +44,7 @@ IN_TIME = {
     "years of a panel": (table(year=2000 + STEPS % 15, firm=IDS), "year"),
     "months as numbers": (table(month=202_000 + STEPS // 120 * 100 + STEPS // 10 % 12), "month"),
     "periods": (table(period=STEPS // 20), "period"),
+    "weeks with an id": (table(week_id=STEPS // 20), "week_id"),
     "with gaps": (table(date=DAYS.where(STEPS % 50 != 7)), "date"),
 }
 
@@ -102,6 +103,12 @@ def test_an_id_with_too_few_rows_to_learn_keeps_its_rows_together():
     assert (dataset.split.kind, dataset.split.id_column) == ("group", None)
     assert kinds(dataset)["patient_id"] == "dropped"
     assert not set(dataset.train.x["pair"]) & set(dataset.test.x["pair"])
+
+
+def test_an_id_that_fixes_the_target_is_no_leak():
+    dataset = load(table(patient_id=IDS).assign(y=EFFECTS))
+    assert dataset.split.id_column == "patient_id"
+    assert not dataset.warnings
 
 
 def test_a_dropped_date_or_id_still_splits_the_rows():
