@@ -174,7 +174,8 @@ def _fit_output(held: HeldOut, ranks: np.ndarray, level: float, per_class: bool)
         needed = math.ceil(level / (1 - level) / (1 - _SCALES_SHARE)) + 1
         raise ValueError(
             f"The level {level:g} needs at least {needed:,} targets to calibrate on. "
-            f"Received: {len(held.y):,}"
+            f"Received: {len(held.y):,}, which support levels up to "
+            f"{math.floor(1000 * scored / (scored + 1)) / 1000:g}."
         )
     return Calibration.fit(held[for_scales], held[~for_scales], level, per_class=per_class)
 

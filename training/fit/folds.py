@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from keras_lbd.models.posthoc.conformal import conformal_rank
 from keras_lbd.training.config.fields import TaskTrait
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data import splits
@@ -68,6 +69,24 @@ def group_folds(rows: Rows, count: int, config: RunConfig) -> list[Fold]:
     folds, is_shared = [Fold(fit, held, held) for fit, held in parts], np.zeros(len(rows), bool)
     return [
         _with_gating_rows(x, rows, is_shared, config.seed) if config.gates else x for x in folds
+    ]
+
+
+def level_notes(rows: Rows, folds: list[Fold], task: Task, config: RunConfig) -> list[str]:
+    """Names the highest level that the held-out rows support, if it is below the one asked for."""
+    if not (config.calibrate and TaskTrait.COVERAGE in task.has):
+        return []
+    if looks_ahead(rows, task, config):
+        folds = backtest_folds(rows, config)
+    count = len(np.unique(np.concatenate([fold.conformal for fold in folds])))
+    if conformal_rank(count, config.level) <= count:
+        return []
+    highest = math.floor(1000 * count / (count + 1)) / 1000
+    needed = math.ceil(round(config.level / (1 - config.level), 6))
+    return [
+        f"The {count:,} held-out rows support levels up to {highest:g}, and --level "
+        f"{config.level:g} needs {needed:,}. So prediction sets hold every class, and intervals "
+        "are the model's own, unchecked estimate. Lower --level, or bring more rows."
     ]
 
 

@@ -19,7 +19,7 @@ from keras_lbd.training.data.dataset import Backbone, Dataset, Rows
 from keras_lbd.training.data.splits import TrainingRows
 from keras_lbd.training.fit.defaults import floor_notes, image_notes, with_defaults
 from keras_lbd.training.fit.encoding import encode_training_rows
-from keras_lbd.training.fit.folds import looks_ahead, make_folds
+from keras_lbd.training.fit.folds import level_notes, looks_ahead, make_folds
 from keras_lbd.training.recipes import recipe_of
 from keras_lbd.training.recipes.base import Builder, Setup
 from keras_lbd.training.tasks import TASKS
@@ -64,7 +64,8 @@ class Plan:
     def notes(self) -> list[str]:
         """What was decided beyond how the data is read."""
         floors = [] if "floor_at_zero" in self.unused else floor_notes(self.config, self.dataset)
-        return floors + image_notes(self.config, self.dataset)
+        levels = level_notes(self.rows.raw, self.rows.folds, self.task, self.config)
+        return floors + image_notes(self.config, self.dataset) + levels
 
     @property
     def test_rows(self) -> Rows:
