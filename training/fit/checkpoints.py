@@ -112,7 +112,7 @@ class Checkpoint(keras.callbacks.TerminateOnNaN):
             self._remember()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        score = None
+        self._epoch, score = epoch, None
         if self._monitor:
             name, mode = self._monitor
             score = logs[name] if mode == "min" else -logs[name]
