@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from keras_lbd.models.ensemble import Model
-from keras_lbd.models.posthoc.attribution import ByColumn, features_by_column
+from keras_lbd.models.posthoc.attribution import ByColumn, features_by_column, networks_by_column
 from keras_lbd.models.predictions import both_answers
 from keras_lbd.models.tabular.encoder import TableEncoder
 from keras_lbd.models.tabular.vocabulary import gap_code
@@ -119,8 +119,7 @@ class Columns:
 
     def networks(self) -> list[ByColumn]:
         """Returns each member network, split into one additive term for each column."""
-        model, columns = self._model, features_by_column(self.owners)
-        return [ByColumn(x, columns, model.calibration) for x in getattr(model, "members", [model])]
+        return networks_by_column(self._model, features_by_column(self.owners))
 
     def features(self, x: Inputs) -> np.ndarray:
         """Encodes the rows as the networks take them."""

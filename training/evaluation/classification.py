@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -183,7 +183,7 @@ def score(
     confusion = confusion_matrix(y, probabilities.argmax(axis=1), names)
     if not calibration.set_thresholds:
         return Scores(metrics, confusion_matrix=confusion)
-    sets = np.asarray(calibration.sets.apply(probabilities, prediction.unfamiliar))
+    sets = replace(prediction, calibration=calibration, has_labels=False).sets()
     holds = sets[np.arange(len(y)), y]
     metrics["set_coverage"] = average(holds, weights)
     metrics["set_size"] = average(sets.sum(axis=1), weights)

@@ -156,7 +156,7 @@ def coverage_warnings(
         return [
             f"The {level * 100:g}% {what} cover only {coverage:.0%} of these rows, which may "
             "differ from those the model was calibrated on. Train on rows like the ones you will "
-            "predict, with --split-by if they come in time or groups, or raise --level."
+            "predict, or raise --level."
         ]
     significance = SUBSET_SIGNIFICANCE / max(len(scores.class_coverage), 1)
     row_worth = rows / max(sum(scores.class_rows.values()), 1)

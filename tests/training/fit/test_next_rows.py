@@ -10,7 +10,9 @@ import tensorflow as tf
 
 import keras_lbd
 from keras_lbd.sklearn import LBDRegressor
+from keras_lbd.training.analysis.explain import Columns
 from keras_lbd.training.config.run_config import RunConfig
+from keras_lbd.training.data.dataset import Rows
 from keras_lbd.training.data.sources import TABLE_IN_MEMORY, load_dataset
 from keras_lbd.training.data.tables.loading import new_inputs
 from keras_lbd.training.fit.folds import backtest_folds
@@ -189,3 +191,17 @@ def test_files_and_exports_choose_the_networks_for_each_row(customers, tmp_path)
         np.testing.assert_allclose(bounds, ours["spend"].interval(), atol=1e-3)
         np.testing.assert_array_equal(served["prediction_set_large"], ours["large"].sets())
         assert served["new_group"].numpy().tolist() == [False] * 6 + [True] * 6
+
+
+@pytest.mark.slow
+def test_scores_and_explanations_of_new_groups_are_of_their_own_networks(customers):
+    plan, model = customers
+    new = visits(2, 5000)
+    x, classes = inputs(plan, new), (new.large == "yes").to_numpy(int)
+    metrics = plan.task.score(model, Rows(x, np.column_stack([new.spend, classes]))).metrics
+    sizes = model.predict_distribution(x)["large"].sets().sum(axis=1)
+    assert metrics["set_size_large"] == pytest.approx(sizes.mean())
+    columns = Columns(model)
+    features = columns.features(x)
+    answers = [each.answers(each.terms(features).sum(axis=1))[0] for each in columns.networks()]
+    np.testing.assert_allclose(np.mean(answers, axis=0), model(x)["spend"], atol=1e-3)
