@@ -542,8 +542,8 @@ class WarmStart:
             examples = round(stream.trust * examples) + fitted
             blocks = (1 + ratio) * fitted / (config.batch_size or 1) / STEP_MULTIPLE
             steps = max(math.ceil(blocks) * STEP_MULTIPLE, _MIN_STEPS)
-            # The less of the old model holds, the more the fit is like a new one.
-            effort = 1 - (1 - _MIN_EFFORT) * stream.trust
+            # The more there is to unlearn or to learn, the more the fit is like a new one.
+            effort = 1 - (1 - _MIN_EFFORT) * stream.trust * stream.known_share
             rate = effort * (config.learning_rate or 0)
             config = replace(config, epochs=round(effort * _MAX_EPOCHS), learning_rate=rate)
         for head, was, shift in zip(heads_of(self._old), answers, shifts, strict=True):

@@ -298,6 +298,7 @@ class Rehearsal:
         is_covered: For each of them, whether the new rows cover its values.
         shifts: Each target's shift, if it applies to most of the rows.
         trust: The share of the synthetic rows that the new rows did not contradict.
+        known_share: The share of the new rows that lie within the old range and categories.
         rows: How many one pass gives, which is their weight against the new rows.
     """
 
@@ -307,6 +308,7 @@ class Rehearsal:
     is_covered: np.ndarray
     shifts: Sequence[Shift]
     trust: float
+    known_share: float
     rows: int = 1
 
     @classmethod
@@ -352,7 +354,8 @@ class Rehearsal:
             shifts.append(shift if is_shifted.mean() > 0.5 else Shift())
         kept = np.random.default_rng(0).random(len(pool)) * trust.max() <= trust
         labels = [each[kept] for each in labels]
-        return cls(pool[kept], labels, encoder, covered[kept], shifts, max(trust.mean(), 1e-6))
+        shares = max(trust.mean(), 1e-6), known.mean()
+        return cls(pool[kept], labels, encoder, covered[kept], shifts, *shares)
 
     def draw(self, chosen: np.ndarray, random: np.random.Generator) -> Rows:
         """Returns the chosen rows, encoded, with random targets."""
