@@ -23,7 +23,7 @@ from keras_lbd.models.arguments import check_file_name, named_arguments, require
 from keras_lbd.models.backend import backend
 from keras_lbd.models.encoders import Encoder
 from keras_lbd.models.engine import data, objective, speed
-from keras_lbd.models.engine.advice import warn_of_collapse, warn_of_unsampled_dropout
+from keras_lbd.models.engine.dropout_warnings import warn_of_collapse, warn_of_unsampled_dropout
 from keras_lbd.models.engine.entropy_control import (
     AUTO,
     EntropyControl,
@@ -594,7 +594,7 @@ class BayesianModel(keras.Model):
         """Checks arrays and counts the examples. A row that is all padding is not counted."""
         is_arrays = data.is_arrays(x)
         count = data.count_examples(x, split) if self._counts_examples else None
-        is_padded = self.built and self.runner.may_pad and bool(count or is_arrays)
+        is_padded = self.built and self.runner.may_have_padding and bool(count or is_arrays)
         if is_arrays:
             self._check_arrays(x, y, self.predictor.padding_masks(x) if is_padded else ())
         if count is not None:

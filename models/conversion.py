@@ -10,7 +10,7 @@ from keras_lbd.layers.base import MAX_START, MIN_START, BayesianDropout
 from keras_lbd.layers.consumers import kernels_of
 from keras_lbd.layers.graph import Graph, Step, is_graph_model, nested_layers
 from keras_lbd.layers.strategies import make_dropout
-from keras_lbd.models.engine.advice import STOCK_DROPOUT
+from keras_lbd.models.engine.dropout_warnings import STOCK_DROPOUT
 
 _DROPOUT = (*STOCK_DROPOUT, BayesianDropout)
 _INSERTED_RATE = 0.1

@@ -83,7 +83,7 @@ class ClassPrediction(Familiarity):
             raise ValueError("Only a calibrated model has sets. Call `model.calibrate(x, y)`.")
         if level is not None:
             check_level("level", level)
-        mean = both_answers(self.mean) if self.has_labels else self.mean
+        mean = binary_probabilities(self.mean) if self.has_labels else self.mean
         sets = np.array(self.calibration.sets.apply(mean, self.unfamiliar, level))
         if self.new_group is not None and (other := self.calibration.new_groups):
             sets[self.new_group] = np.array(other.sets.apply(mean, self.unfamiliar, level))[
@@ -276,7 +276,7 @@ def check_level(name: str, level: float) -> None:
         raise ValueError(f"`{name}` must lie between 0 and 1, such as 0.9. Received: {level!r}")
 
 
-def both_answers(yes: Any) -> Any:
+def binary_probabilities(yes: Any) -> Any:
     """Returns the probabilities of no and yes along a last axis, given those of yes.
 
     `(..., labels)` becomes `(..., labels, 2)`, and `(..., 1)` becomes `(..., 2)`.

@@ -47,10 +47,10 @@ def test_a_model_predicts_as_it_did_and_keeps_its_optimizer(stored):
     assert int(model.optimizer.iterations) == 70
 
 
-@folders_with("model.keras")
+@folders_with("*model.keras")
 def test_a_runs_model_predicts_as_it_did(stored):
     expected = pd.read_csv(stored / "predictions.csv", dtype={"item": str})
-    predicted = keras_lbd.load(stored / "model.keras").predict(next(stored.glob("data.*")))
+    predicted = keras_lbd.load(next(stored.glob("*.keras"))).predict(next(stored.glob("data.*")))
     numbers = expected.select_dtypes("number").columns
     predicted = predicted.head(len(expected))[expected.columns]
     predicted = predicted.astype(dict.fromkeys(numbers, float))

@@ -144,7 +144,7 @@ def write_export(
     saved: Path | None = None,
 ) -> None:
     """Exports the model. A SavedModel also gets the `.keras` file, or a copy of `saved`."""
-    from keras_lbd.models.export.files import SAVED_MODEL, drafted, format_of  # loads Keras
+    from keras_lbd.models.export.files import SAVED_MODEL, atomic_export, format_of  # loads Keras
 
     with writing_to(path):
         if format_of(path, format) != SAVED_MODEL:
@@ -154,7 +154,7 @@ def write_export(
             model.export(path, format, one_pass=one_pass)
             record_checksums(path, "export", [path])
             return
-        with drafted(path) as draft:
+        with atomic_export(path) as draft:
             model.export(draft, one_pass=one_pass)
             if saved:
                 shutil.copyfile(saved, draft / EXPORTED_MODEL)

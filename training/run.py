@@ -120,7 +120,8 @@ def run(
         result = make_result(
             writer.run_id, config, model, evaluation, [*dataset.notes, *plan.notes]
         )
-        result.was_refitted = refits
+        result.is_update = store.UPDATE_TAG in tags
+        result.was_refitted = refits or (result.is_update and dataset.split.kind == "time")
 
         # 6. Log the metrics, documents and plots.
         if config.prune:

@@ -495,7 +495,7 @@ class TrainedModel:
 
     def _read_labelled(self, data: Any, reading: TableOptions) -> tuple[Rows, Notes]:
         model, new = self.model, self._new_rows(data, reading)
-        has_one_target = len(model.likelihood.parts()) == 1 and model.likelihood.has_one_answer
+        has_one_target = len(model.likelihood.parts()) == 1 and model.likelihood.is_single_target
         if new.spec.task is None and not has_one_target:
             raise UserError("This model was not trained by `lbd train`. Use its own `evaluate`.")
         return task_of(model).read_labelled(model, new)

@@ -93,18 +93,9 @@ _NEVER = 50.0  # a handicap that no logit makes up for
 
 # What an update takes over from the old run's config, beside the shape of its network.
 _INHERITED = (
-    *(
-        "model",
-        "likelihood",
-        "target_transform",
-        "bins",
-        "split_by",
-        "random_split",
-        "type",
-        "drop",
-    ),
-    *("optimizer", "weight_decay", "seed", "split_seed", "explain", "experiment"),
-)
+    "model", "likelihood", "target_transform", "bins", "split_by", "random_split", "type", "drop",
+    "optimizer", "weight_decay", "seed", "split_seed", "explain", "experiment",
+)  # fmt: skip
 _OF_TRAINING = ("epochs", "batch_size", "optimizer", "learning_rate", "beta_2", "weight_decay")
 
 
@@ -174,7 +165,7 @@ def update(
 
 
 def _check_model(model: Model) -> None:
-    if not all(part.has_one_answer for part in model.likelihood.parts()):
+    if not all(part.is_single_target for part in model.likelihood.parts()):
         what = "does not predict one class or number for each row"
     elif isinstance(model.encoder, ImageEncoder):
         what = "has a pretrained backbone"

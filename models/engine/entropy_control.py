@@ -169,7 +169,8 @@ def nlls_at_temperatures(
     """Returns the sampled networks' predictive NLL at each temperature that is compared."""
     y = apply_mask(y, padding_mask)
     each = (
-        likelihood.softened_nll(y, outputs, target * math.exp(log)) for log in _LOG_TEMPERATURES
+        likelihood.nll_at_temperature(y, outputs, target * math.exp(log))
+        for log in _LOG_TEMPERATURES
     )
     return ops.stack(
         [-ops.mean(apply_mask(ops.logsumexp(-nll, axis=0), padding_mask)) for nll in each]

@@ -16,7 +16,7 @@ from keras_lbd.layers.gates import ColumnGates
 from keras_lbd.layers.graph import Step, Values
 from keras_lbd.layers.noise import Pass, Tensor
 from keras_lbd.models.backend.arithmetic import erf
-from keras_lbd.models.engine.advice import STOCK_DROPOUT
+from keras_lbd.models.engine.dropout_warnings import STOCK_DROPOUT
 from keras_lbd.models.engine.heads import OutputHead, without_activation
 from keras_lbd.models.engine.sampling import ONE_PASS_DRAWS
 
@@ -53,14 +53,16 @@ class Moments:
 Rule = Callable[[Any, Any], Moments]  # from a layer and the moments of its input, or inputs
 
 
-def obstacle(steps: Sequence[Step], heads: Sequence[OutputHead], may_pad: bool) -> str | None:
+def obstacle(
+    steps: Sequence[Step], heads: Sequence[OutputHead], may_have_padding: bool
+) -> str | None:
     """Returns the name of the first step that has no rule, or None if all have one."""
     for step in steps:
         layer = step.operation
         name = f"{layer.name!r} ({type(layer).__name__})"
         if _rule(step, heads) is None:
             return name
-        if may_pad and isinstance(layer, keras.layers.GlobalAveragePooling1D):
+        if may_have_padding and isinstance(layer, keras.layers.GlobalAveragePooling1D):
             return f"{name} over padded steps"
         if not _is_supported_activation(activation := _activation(step, heads)):
             return f"the {getattr(activation, '__name__', 'custom')} activation of {name}"

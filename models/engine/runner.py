@@ -67,7 +67,7 @@ class NetworkRunner:
         return tree.flatten(self.pack_outputs([head.name for head in self.heads]))
 
     @property
-    def may_pad(self) -> bool:
+    def may_have_padding(self) -> bool:
         """Whether a layer makes padding masks, which may then reach an output."""
         parts = nested_layers([step.operation for step in self.graph.steps])
         return any(isinstance(x, keras.layers.Masking) or getattr(x, "mask_zero", 0) for x in parts)
@@ -81,7 +81,7 @@ class NetworkRunner:
     def one_pass_obstacle(self) -> str | None:
         """Returns the name of a layer that prevents one-pass prediction, or None."""
         _, random = self.graph.split(is_sampled)
-        return one_pass.obstacle(random, self.heads, self.may_pad)
+        return one_pass.obstacle(random, self.heads, self.may_have_padding)
 
     def pack_outputs(self, parts: Sequence[Any]) -> Any:
         """Packs one value for each head into the structure of the network's outputs."""

@@ -59,7 +59,7 @@ def format_of(path: Path, asked: str) -> str:
 
 
 @contextmanager
-def drafted(folder: Path) -> Iterator[Path]:
+def atomic_export(folder: Path) -> Iterator[Path]:
     """Yields the place to write a SavedModel, which goes to `folder` only once it is complete.
 
     Raises:
@@ -68,7 +68,7 @@ def drafted(folder: Path) -> Iterator[Path]:
     is_free = folder.is_dir() and all(map(_is_scratch, folder.iterdir()))
     if folder.exists() and not is_free and not (folder / MANIFEST).exists():
         raise FileExistsError(f"{folder} already holds something else. Export to a new folder.")
-    _remove_abandoned(folder.parent)  # a first export to this folder was drafted beside it
+    _remove_abandoned(folder.parent)  # a first export to this folder was atomic_export beside it
     nearest = folder if folder.exists() else folder.parent  # on the same disk, even as a mount
     with scratch_folder(nearest) as scratch:
         draft = scratch / DRAFT

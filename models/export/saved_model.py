@@ -15,7 +15,7 @@ from keras import tree
 from keras_lbd.layers.graph import nested_layers
 from keras_lbd.models.encoders import Endpoints
 from keras_lbd.models.engine.sampling import DEFAULT_SAMPLES
-from keras_lbd.models.export.files import MANIFEST, drafted, signature_names
+from keras_lbd.models.export.files import MANIFEST, atomic_export, signature_names
 
 _MAX_VALUES = 2**20  # of rows times samples
 _MIN_ROWS = 32  # with fewer, drawing the masks would take most of the time
@@ -130,7 +130,7 @@ def write_saved_model(
         background = tf.constant(serving.background)
         return {"features": read["_features"], "values": read["_values"], "background": background}
 
-    with drafted(folder) as draft:
+    with atomic_export(folder) as draft:
         archive = keras.export.ExportArchive()
         for layer in nested_layers(model):
             if layer.built and not isinstance(layer, keras.Model):  # a model would be traced again

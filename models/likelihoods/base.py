@@ -44,7 +44,7 @@ class BaseLikelihood(keras.layers.Layer):
         return (self,)
 
     @property
-    def has_one_answer(self) -> bool:
+    def is_single_target(self) -> bool:
         """Whether a row's target is one class or one number."""
         return False
 
@@ -76,7 +76,7 @@ class BaseLikelihood(keras.layers.Layer):
         """Returns `-log p(y | outputs)` in nats, in the shape of `outputs` less its last axis."""
         raise NotImplementedError
 
-    def softened_nll(self, y: Tensor, outputs: Tensor, temperature: Tensor) -> Tensor:
+    def nll_at_temperature(self, y: Tensor, outputs: Tensor, temperature: Tensor) -> Tensor:
         """Returns `nll` for sampled `(samples, rows, ...)` outputs, at a temperature."""
         return ops.stack([self.nll(y, each / temperature) for each in ops.unstack(outputs)])
 

@@ -21,7 +21,7 @@ class Bernoulli(ClassLikelihood):
     has_labels = True
 
     @property
-    def has_one_answer(self) -> bool:
+    def is_single_target(self) -> bool:
         return self.rank == 2 and self.width == 1
 
     def mean(self, outputs: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from keras_lbd.models.likelihoods.base import BaseLikelihood, Tensors, inflation
 from keras_lbd.models.posthoc.calibration import Calibration, Scales
 from keras_lbd.models.posthoc.held_out import HeldOut
 from keras_lbd.models.posthoc.temperature import TemperatureScaling
-from keras_lbd.models.predictions import ClassPrediction, as_fields, both_answers
+from keras_lbd.models.predictions import ClassPrediction, as_fields, binary_probabilities
 
 
 class ClassLikelihood(BaseLikelihood):
@@ -67,7 +67,7 @@ class ClassLikelihood(BaseLikelihood):
         )
 
     def export_outputs(self, summary: Tensors, calibration: Calibration, level: Tensor) -> Tensors:
-        mean = both_answers(summary["mean"]) if self.has_labels else summary["mean"]
+        mean = binary_probabilities(summary["mean"]) if self.has_labels else summary["mean"]
         outputs = dict(summary)
         if calibration.set_thresholds:
             unfamiliar = summary.get("unfamiliar")
@@ -97,7 +97,7 @@ class Categorical(ClassLikelihood):
         return "sigmoid" if self.width == 1 else "softmax"
 
     @property
-    def has_one_answer(self) -> bool:
+    def is_single_target(self) -> bool:
         return self.rank == 2
 
     def predicted_width(self) -> int:
@@ -144,7 +144,9 @@ class Categorical(ClassLikelihood):
     def drift_outputs(
         self, points: np.ndarray, class_names: Sequence[str]
     ) -> dict[str, np.ndarray]:
-        if not self.has_one_answer:  # the points are averages over an image's or sequence's places
+        if (
+            not self.is_single_target
+        ):  # the points are averages over an image's or sequence's places
             return {f"share_{name}": x for name, x in zip(class_names, points.T, strict=True)}
         likeliest = np.array(class_names, str)[points.argmax(axis=1)]
         return {"prediction": likeliest, "raw confidence": points.max(axis=1)}

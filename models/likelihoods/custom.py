@@ -123,7 +123,7 @@ class Standardised(NumberLikelihood):
     def nll(self, y: Tensor, outputs: Tensor) -> Tensor:
         deviation = shaped_like(self.target.deviation(y), self.inner.mean(outputs))
         log_prob = self.inner.log_prob(self.target.standardise(deviation), outputs)
-        return ops.sum(self.target.log_stretch(deviation) - log_prob, axis=-1)
+        return ops.sum(self.target.log_jacobian(deviation) - log_prob, axis=-1)
 
     def get_config(self) -> dict[str, Any]:
         inner = keras.saving.serialize_keras_object(self.inner)

@@ -42,7 +42,7 @@ class NumberLikelihood(BaseLikelihood):
         return self.width // self.outputs_per_target
 
     @property
-    def has_one_answer(self) -> bool:
+    def is_single_target(self) -> bool:
         return self.rank == 2 and self.predicted_width() == 1
 
     def parameters(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
@@ -56,7 +56,7 @@ class NumberLikelihood(BaseLikelihood):
     def nll(self, y: Tensor, outputs: Tensor) -> Tensor:
         return self._nll(y, *self.parameters(outputs))
 
-    def softened_nll(self, y: Tensor, outputs: Tensor, temperature: Tensor) -> Tensor:
+    def nll_at_temperature(self, y: Tensor, outputs: Tensor, temperature: Tensor) -> Tensor:
         locations, scales = self.parameters(outputs)
         samples = zip(
             ops.unstack(stretch(locations, temperature)), ops.unstack(scales), strict=True
@@ -68,7 +68,7 @@ class NumberLikelihood(BaseLikelihood):
     def _nll(self, y: Tensor, location: Tensor, scale: Tensor) -> Tensor:
         deviation = shaped_like(self.target.deviation(y), location)
         terms = self.family.nll(self.target.standardise(deviation), location, scale)
-        return ops.sum(terms + self.target.log_stretch(deviation), axis=-1)
+        return ops.sum(terms + self.target.log_jacobian(deviation), axis=-1)
 
     def held_out(self, y: np.ndarray, outputs: np.ndarray) -> HeldOut:
         locations, scales = map(np.asarray, self.parameters(outputs))

@@ -87,12 +87,12 @@ class TargetScale:
         y = np.exp(y) - self.lift if self.log else y
         return np.maximum(y, 0) if self.non_negative else y
 
-    def log_stretch(self, deviation: Tensor) -> Tensor:
+    def log_jacobian(self, deviation: Tensor) -> Tensor:
         """Returns the log-Jacobian that converts a standardised NLL to the target's units."""
         return math.log(self.scale) + (ops.log(deviation + self.origin) if self.log else 0.0)
 
-    def log_stretch_array(self, y: np.ndarray) -> np.ndarray:
-        """Returns `log_stretch` for an array of the targets themselves."""
+    def log_jacobian_array(self, y: np.ndarray) -> np.ndarray:
+        """Returns `log_jacobian` for an array of the targets themselves."""
         return math.log(self.scale) + (np.log(y + self.lift) if self.log else np.zeros_like(y))
 
     def moments(self, mean: Tensor, std: Tensor) -> tuple[Tensor, Tensor]:

@@ -173,7 +173,7 @@ def explain_unfamiliar(
     if counted.size:
         scores = tf.where(np.bincount(owners, counted) > 0, scores, -1.0)
     blamed = blamed_cells(of_cells, scores, unfamiliar)
-    because = in_words(encoder, limits, table.cells, values, of_cells, blamed)
+    because = _describe_unfamiliar(encoder, limits, table.cells, values, of_cells, blamed)
     return {"unfamiliar_because": because, "_blamed": blamed}
 
 
@@ -201,7 +201,7 @@ def blamed_cells(
     return tf.where(tf.reduce_any(broken, 1, keepdims=True), broken, highest & unfamiliar[:, None])
 
 
-def in_words(
+def _describe_unfamiliar(
     encoder: TableEncoder,
     limits: ColumnLimits,
     cells: Mapping[str, Any],

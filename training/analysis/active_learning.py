@@ -15,7 +15,7 @@ from keras_lbd.models.predictions import (
     ClassPrediction,
     Familiarity,
     Mixture,
-    both_answers,
+    binary_probabilities,
     components_of,
 )
 from keras_lbd.models.tabular.encoder import TableEncoder
@@ -121,7 +121,7 @@ def combine_targets(
 
 def _probabilities(head: Head, prediction: ClassPrediction) -> np.ndarray:
     mean = prediction.mean
-    return np.asarray(both_answers(mean)) if head.likelihood.has_labels else mean
+    return np.asarray(binary_probabilities(mean)) if head.likelihood.has_labels else mean
 
 
 def _standardised(prediction: Any) -> dict[str, np.ndarray]:
@@ -267,7 +267,7 @@ def labels_to_check(model: Model, new: NewRows, count: int) -> pd.DataFrame:
 
 
 def _checked_heads(model: Model) -> list[Head]:
-    if not all(part.has_one_answer for part in model.likelihood.parts()):
+    if not all(part.is_single_target for part in model.likelihood.parts()):
         raise UserError(
             "`lbd select` is for a classifier or regressor with one answer for each row and "
             "target, which this model is not."

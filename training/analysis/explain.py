@@ -10,7 +10,7 @@ import pandas as pd
 
 from keras_lbd.models.ensemble import Model
 from keras_lbd.models.posthoc.attribution import ByColumn, features_by_column, networks_by_column
-from keras_lbd.models.predictions import both_answers
+from keras_lbd.models.predictions import binary_probabilities
 from keras_lbd.models.tabular.encoder import TableEncoder
 from keras_lbd.models.tabular.vocabulary import gap_code
 from keras_lbd.training.analysis import shapley
@@ -73,7 +73,7 @@ class Scored:
     def losses(self, rows: np.ndarray, answers: np.ndarray) -> np.ndarray:
         """Scores `(..., rows, outputs)` answers for the chosen rows."""
         if self.y.dtype.kind == "i" and answers.shape[-1] == 1:
-            answers = np.asarray(both_answers(answers))
+            answers = np.asarray(binary_probabilities(answers))
         y = np.broadcast_to(self.y[rows], answers.shape[:-1])
         return self.metrics.losses(y.ravel(), answers.reshape(y.size, -1)).reshape(y.shape)
 
@@ -164,7 +164,7 @@ def has_columns(model: Model) -> bool:
     shape = model.predictor.row_shape
     is_flat = len(shape) == 1 and (shape[0] or np.inf) <= MAX_ARRAY_FEATURES
     is_flat = is_flat and model.predictor.input_specs.dtype.is_floating
-    is_plain = all(part.has_one_answer for part in model.likelihood.parts())
+    is_plain = all(part.is_single_target for part in model.likelihood.parts())
     return is_plain and (isinstance(model.encoder, TableEncoder) or is_flat)
 
 

@@ -14,7 +14,7 @@ from keras_lbd.training.data.dataset import Catalogue, Dataset, DataSpec, Rows
 from keras_lbd.training.data.formats.opening import read_table
 from keras_lbd.training.data.limits import MIN_ROWS
 from keras_lbd.training.data.tables.cells import Cells
-from keras_lbd.training.data.tables.checks import twin_warnings
+from keras_lbd.training.data.tables.checks import near_duplicate_warnings
 from keras_lbd.training.data.tables.schema import MISSING_WORDS
 from keras_lbd.training.data.tables.table import Source, Table, name_key
 from keras_lbd.training.errors import UserError, check_limit
@@ -156,7 +156,7 @@ def load_interactions(source: Source, test: Source | None, config: RunConfig) ->
         )
 
     test_x = x[held]
-    warnings = twin_warnings({pairs.user_column: users, pairs.item_column: items})
+    warnings = near_duplicate_warnings({pairs.user_column: users, pairs.item_column: items})
     if test is not None:
         test_users, test_x, reading_notes = read_users(test, catalogue, options)
         notes += reading_notes

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import scipy  # which loads `stats` only when it is used
 
-from keras_lbd.models.engine.advice import have_collapsed
+from keras_lbd.models.engine.dropout_warnings import have_collapsed
 from keras_lbd.models.ensemble import Model
 from keras_lbd.models.posthoc.calibration import Calibration
 from keras_lbd.models.posthoc.conformal import conformal_rank

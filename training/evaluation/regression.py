@@ -93,7 +93,7 @@ def point_metrics(
     standardised = mixture.target.standardise_array(y)
     nlls = mixture_nlls(mixture.family, standardised, mixture.locations, mixture.scales)
     return error_metrics(y, prediction.mean, weights) | {
-        "nll": average(nlls + mixture.target.log_stretch_array(y), weights),
+        "nll": average(nlls + mixture.target.log_jacobian_array(y), weights),
         "std": average(prediction.std, weights),
         "epistemic_std": average(prediction.epistemic_std, weights),
     }

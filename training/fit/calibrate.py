@@ -79,7 +79,7 @@ def calibrate(
     rows, config, task = plan.rows, plan.config, plan.task
     # This comes first, because a VAE that has been assembled takes raw rows.
     detector = None
-    if plan.judges_rows:
+    if plan.fits_novelty:
         detector = _fit_novelty(members, network, plan, of_groups)
     model = assemble(members, rows.encoder)
     if isinstance(task, Supervised):
@@ -260,7 +260,7 @@ def _fit_calibration(
         nll += parts[-1].nll(sampled.each_row_once())
         if isinstance(part := likelihood.parts()[index], NumberLikelihood):  # into its own units
             y = likelihood.split(rows.raw.y)[index]
-            nll += average(part.target.log_stretch_array(y), rows.raw.weights)
+            nll += average(part.target.log_jacobian_array(y), rows.raw.weights)
     return Calibration.joined(parts), nll
 
 

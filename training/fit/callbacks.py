@@ -135,9 +135,9 @@ def _at_best_temperature(likelihood: BaseLikelihood, y: tf.Tensor, outputs: tf.T
     count = len(_TEMPERATURES)
     temperatures = tf.tile(_TEMPERATURES, tf.shape(y)[:1])[:, None]
     copies = tf.repeat(tf.stop_gradient(outputs), count, axis=0)[None]
-    nlls = likelihood.softened_nll(tf.repeat(y, count, axis=0), copies, temperatures)
+    nlls = likelihood.nll_at_temperature(tf.repeat(y, count, axis=0), copies, temperatures)
     best = tf.gather(_TEMPERATURES, tf.argmin(tf.reduce_sum(tf.reshape(nlls, (-1, count)), 0)))
-    return tf.reduce_mean(likelihood.softened_nll(y, outputs[None], best))
+    return tf.reduce_mean(likelihood.nll_at_temperature(y, outputs[None], best))
 
 
 def _traced_update(model: BayesianModel) -> Callable[..., None]:

@@ -14,7 +14,7 @@ from mlflow.utils.autologging_utils import disable_autologging
 
 from keras_lbd.layers.gates import gates_of, inherit_gates
 from keras_lbd.models.bayesian import BayesianModel
-from keras_lbd.models.engine.advice import CollapsedRatesWarning
+from keras_lbd.models.engine.dropout_warnings import CollapsedRatesWarning
 from keras_lbd.models.optimizers import NormalizedGradientDescent
 from keras_lbd.models.pruning import Search, cut
 from keras_lbd.training.config.run_config import RunConfig

@@ -83,7 +83,7 @@ class Plan:
         return None if self.config.fine_tune else self.dataset.backbone
 
     @property
-    def judges_rows(self) -> bool:
+    def fits_novelty(self) -> bool:
         """Whether the model gets a novelty threshold."""
         return self.config.unfamiliar_share > 0 and "unfamiliar_share" not in self.unused
 

@@ -67,7 +67,9 @@ def _latest(client: MlflowClient) -> Run:
     runs = store.search_runs(client, "attributes.status != 'FINISHED'")
     # A run that was resumed and stopped again began long ago. One that still runs has no end.
     for run in sorted(runs, key=lambda run: -(run.info.end_time or math.inf)):
-        if TRAINING_TAG in run.data.tags and store.VARIANT_TAG not in run.data.tags:
+        if TRAINING_TAG in run.data.tags and not {store.VARIANT_TAG, store.UPDATE_TAG} & set(
+            run.data.tags
+        ):
             return run
     raise UserError("There is no unfinished run to resume. Start one with `lbd train`.")
 
@@ -77,6 +79,10 @@ def _check_stopped(run: Run) -> None:
     if TRAINING_TAG not in run.data.tags:
         raise UserError(
             f"Run {run_id[:8]} is not of `lbd train`. To finish a comparison, run it again."
+        )
+    if store.UPDATE_TAG in run.data.tags:
+        raise UserError(
+            f"Run {run_id[:8]} is an update, which cannot resume. Run `lbd update` again."
         )
     if status == "FINISHED":
         raise UserError(

@@ -188,7 +188,7 @@ def _columns(dataset: Dataset) -> list[tuple[str, str, str]]:
 def _commands(result: RunResult) -> list[str]:
     run, uri = result.run_id[:8], result.model_uri or f"runs:/{result.run_id}/model"
     return [
-        f"lbd train --config {run}",
+        *([] if result.is_update else [f"lbd train --config {run}"]),
         *result.next_commands(run),
         f"mlflow models serve -m {uri} --env-manager local --host 127.0.0.1",
     ]

@@ -41,6 +41,7 @@ class RunResult:
         notes: What was decided about the data and the run.
         warnings: What may make the result misleading, beyond the data set's own warnings.
         was_refitted: Whether `model` has also learned from the test rows, unlike the one scored.
+        is_update: Whether it began from a trained model, so that its config does not repeat it.
         pruning: Its size and speed before and after pruning, in words.
         local_model: Its `.keras` file, if the store could not take the run.
         card: Its model card, if the store keeps that on this machine.
@@ -54,6 +55,7 @@ class RunResult:
     notes: list[str]
     warnings: list[str]
     was_refitted: bool = False
+    is_update: bool = False
     pruning: str = ""
     model_uri: str | None = None
     local_model: Path | None = None

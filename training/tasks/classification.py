@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_lbd.models.ensemble import Model
 from keras_lbd.models.likelihoods.categorical import ClassLikelihood
-from keras_lbd.models.predictions import ClassPrediction, both_answers, selected
+from keras_lbd.models.predictions import ClassPrediction, binary_probabilities, selected
 from keras_lbd.training.config.fields import TaskTrait
 from keras_lbd.training.config.options import PredictOptions
 from keras_lbd.training.data.dataset import DataSpec
@@ -63,7 +63,7 @@ class Classification(Supervised):
             uncertainties = [
                 np.repeat(part, mean.shape[-1]) / mean.shape[-1] for part in uncertainties
             ]
-            mean, y = np.asarray(both_answers(mean)), y > 0.5
+            mean, y = np.asarray(binary_probabilities(mean)), y > 0.5
         else:
             y = head.likelihood.class_indices(y, mean.ndim)
         if y.size != len(mean):

@@ -250,7 +250,7 @@ class Supervised(Task):
 
     def _validated(self, model: Model, x: Any, y: Any, samples: int) -> Iterator[HeadPrediction]:
         """Takes a user's own targets, and leaves out padded positions."""
-        split, padded = model.likelihood.split, model.runner.may_pad
+        split, padded = model.likelihood.split, model.runner.may_have_padding
         kept = (
             model.predictor.padding_masks(x) if padded else [None] * len(model.likelihood.parts())
         )

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from keras_lbd.models.export import files
-from keras_lbd.models.export.files import MANIFEST, drafted
+from keras_lbd.models.export.files import MANIFEST, atomic_export
 
 needs_posix = pytest.mark.skipif(sys.platform == "win32", reason="It needs signals or file modes")
 
@@ -16,8 +16,8 @@ needs_posix = pytest.mark.skipif(sys.platform == "win32", reason="It needs signa
 PAUSED_EXPORT = """
 import pathlib, runpy, signal, sys, time
 signal.signal(signal.SIGINT, signal.default_int_handler)
-drafted = runpy.run_path(sys.argv[1])["drafted"]
-with drafted(pathlib.Path(sys.argv[2])) as outer, drafted(outer) as inner:
+atomic_export = runpy.run_path(sys.argv[1])["atomic_export"]
+with atomic_export(pathlib.Path(sys.argv[2])) as outer, atomic_export(outer) as inner:
     inner.mkdir()
     print("writing", flush=True)
     time.sleep(600)
@@ -25,7 +25,7 @@ with drafted(pathlib.Path(sys.argv[2])) as outer, drafted(outer) as inner:
 
 
 def export(folder, text="graph"):
-    with drafted(folder) as draft:
+    with atomic_export(folder) as draft:
         (draft / MANIFEST).parent.mkdir(parents=True)
         for name in (MANIFEST, "saved_model.pb", "assets.extra/model.keras"):
             (draft / name).write_text(text)

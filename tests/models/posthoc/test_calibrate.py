@@ -9,7 +9,7 @@ from keras import layers
 import keras_lbd
 from keras_lbd.layers import LearnableBernoulliDropout
 from keras_lbd.models import BayesianModel, convert, mlp_classifier, mlp_regressor
-from keras_lbd.models.engine.advice import CollapsedRatesWarning
+from keras_lbd.models.engine.dropout_warnings import CollapsedRatesWarning
 
 
 @pytest.fixture

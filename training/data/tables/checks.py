@@ -101,11 +101,11 @@ def copy_warnings(
 
 def spelling_warnings(x: dict[str, np.ndarray], schema: Schema) -> list[str]:
     """Returns a warning for each column in which two categories or classes look like one."""
-    warnings = twin_warnings({part.target: part.class_names for part in schema.targets})
+    warnings = near_duplicate_warnings({part.target: part.class_names for part in schema.targets})
     for column in (each for each in schema.features if reader_of(each).is_categorical):
         rows = Counter(x[column.name])
         common = [level for level, count in rows.items() if count >= MIN_CATEGORY_ROWS]
-        if found := twin_warnings({column.name: common}):
+        if found := near_duplicate_warnings({column.name: common}):
             warnings += found
         elif twins := _near_duplicates([*common, *rows], among=set(common)):
             # Warnings are stored with the run, so this one must not quote the rare spelling.
@@ -116,7 +116,7 @@ def spelling_warnings(x: dict[str, np.ndarray], schema: Schema) -> list[str]:
     return warnings
 
 
-def twin_warnings(columns: Mapping[str, Iterable[str]]) -> list[str]:
+def near_duplicate_warnings(columns: Mapping[str, Iterable[str]]) -> list[str]:
     """Returns a warning for each column in which two of the distinct values look like one."""
     return [
         f"Column {name!r} has both {twins[0]!r} and {twins[1]!r}, which count as different. If "
