@@ -16,9 +16,8 @@ WAYS = ("whole", "learned rates", "magnitude", "trained small")
 
 def fitted(way: str, seed: int) -> tuple[Any, Any]:
     """Gives the model and its test rows. All ways have the same recipe and calibration."""
-    from keras_lbd.training.fit.defaults import with_defaults
     from keras_lbd.training.fit.members import fit_model
-    from keras_lbd.training.fit.plan import make_plan
+    from keras_lbd.training.fit.plan import make_plan, with_defaults
 
     config = images_config("mnist", hidden=(300, 100), seed=seed)
     dataset = load_dataset(config)

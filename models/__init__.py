@@ -9,10 +9,9 @@ from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.conversion import convert
 from keras_lbd.models.likelihoods import register_likelihood
 from keras_lbd.models.likelihoods.custom import Likelihood
-from keras_lbd.models.zoo.convnet import convnet
+from keras_lbd.models.zoo.convolutional import convnet, segmenter
 from keras_lbd.models.zoo.mlp import mlp_classifier, mlp_regressor
 from keras_lbd.models.zoo.recommender import recommender
-from keras_lbd.models.zoo.segmenter import segmenter
 from keras_lbd.models.zoo.vae import vae
 
 __all__ = [

@@ -16,10 +16,9 @@ from keras_lbd.layers.dropout import LearnableBernoulliDropout
 from keras_lbd.layers.graph import dropout_layers
 from keras_lbd.layers.strategies import make_dropout
 from keras_lbd.models.predictions import ClassPrediction, RegressionPrediction, VaePrediction
-from keras_lbd.models.zoo.convnet import convnet
+from keras_lbd.models.zoo.convolutional import convnet, segmenter
 from keras_lbd.models.zoo.mlp import mlp_classifier, mlp_regressor
 from keras_lbd.models.zoo.recommender import Recommender, recommender
-from keras_lbd.models.zoo.segmenter import segmenter
 from keras_lbd.models.zoo.vae import Vae, vae
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.trained import TrainedModel

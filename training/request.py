@@ -6,8 +6,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from keras_lbd.training.config.merging import merge_settings, read_config_file
-from keras_lbd.training.config.run_config import RunConfig, logged_path, path_settings
+from keras_lbd.training.config.run_config import (
+    RunConfig,
+    logged_path,
+    merge_settings,
+    path_settings,
+    read_config_file,
+)
 from keras_lbd.training.data.dataset import Dataset, Inputs
 from keras_lbd.training.data.sources import data_lacks, load_dataset, load_ood_inputs
 from keras_lbd.training.libraries import import_tensorflow
@@ -68,8 +73,8 @@ class Request:
             return dataset, ood_inputs
         backbone.check_data(config, dataset)
         import_tensorflow()
-        from keras_lbd.training.fit.defaults import with_defaults
         from keras_lbd.training.fit.embedding import with_backbone
+        from keras_lbd.training.fit.plan import with_defaults
 
         with_defaults(config, dataset)  # so that a mistake shows before the images are embedded
         return with_backbone(source, config, dataset, ood_inputs, observer)

@@ -91,7 +91,7 @@ class DriftReport:
 
     def log(self, run_id: str | None, data: Any) -> tuple[str, int]:
         """Adds the batch to the model's drift run in MLflow, and returns its id and the step."""
-        from keras_lbd.training.tracking.drift_log import log_drift  # MLflow is slow to import
+        from keras_lbd.training.tracking.runs import log_drift  # MLflow is slow to import
 
         # A model has the same reference in its run and in all its exports.
         key = hashlib.sha256(self.reference.to_text().encode()).hexdigest()

@@ -53,11 +53,10 @@ from keras_lbd.training.evaluation.heads import heads_of
 from keras_lbd.training.evaluation.metrics import Scores, format_number
 from keras_lbd.training.evaluation.unfamiliar import flagged_share
 from keras_lbd.training.fit.calibrate import Forecast, calibrate, calibrate_new_groups, forecast_of
-from keras_lbd.training.fit.defaults import with_defaults
 from keras_lbd.training.fit.encoding import encode_rows
 from keras_lbd.training.fit.folds import make_folds
 from keras_lbd.training.fit.members import fit_members
-from keras_lbd.training.fit.plan import STEP_MULTIPLE, Plan
+from keras_lbd.training.fit.plan import STEP_MULTIPLE, Plan, with_defaults
 from keras_lbd.training.observer import Observer
 from keras_lbd.training.reports.result import RunResult
 from keras_lbd.training.run import run

@@ -21,7 +21,7 @@ from keras_lbd.cli.options import (
     with_settings,
 )
 from keras_lbd.cli.predicting import load_model
-from keras_lbd.display import console, tables
+from keras_lbd.display import console
 from keras_lbd.display.comparison import compare_and_show, report_and_show
 from keras_lbd.display.progress import ProgressDisplay, train_and_show
 from keras_lbd.training.comparison.methods import parse_variants
@@ -94,7 +94,7 @@ def update(
     with closing(_CalibrationDisplay() if calibrate_only else ProgressDisplay()) as shown:
         done = trained.update_report(file, reading, calibrate_only, shown)
     screen = console.messages if as_json else console.results
-    screen.print(tables.metrics_table(done.side_by_side, done.result.summary_metrics))
+    screen.print(console.metrics_table(done.side_by_side, done.result.summary_metrics))
     console.warn(done.result.warnings)
     more = {"updated_from": trained.run_id, "previous_on_all_rows": done.before}
     _report_run(done.result, more if as_json else None)
@@ -213,7 +213,7 @@ def models(as_json: Json = False) -> None:
     if as_json:
         console.print_json(listed)
     else:
-        console.results.print(tables.table(("--model", "What it does"), list(listed.items()), 2))
+        console.results.print(console.table(("--model", "What it does"), list(listed.items()), 2))
 
 
 @app.command()

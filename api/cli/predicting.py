@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from keras_lbd.cli.options import Json, OnePass, Run, with_settings
-from keras_lbd.display import console, tables
+from keras_lbd.display import console
 from keras_lbd.display.results import show_drift, show_explanation, show_tally
 from keras_lbd.training.comparison.workers import Worker
 from keras_lbd.training.config.fields import Role
@@ -125,8 +125,8 @@ def evaluate(
             {"run_id": trained.run_id, **vars(scores), **counts, "warnings": report.warnings}
         )
     else:
-        metrics = tables.metrics_table({"model": scores.metrics}, report.summary_metrics)
-        for table in (metrics, *tables.class_tables(scores)):
+        metrics = console.metrics_table({"model": scores.metrics}, report.summary_metrics)
+        for table in (metrics, *console.class_tables(scores)):
             console.results.print(table)
     console.warn(report.warnings)
     show_tally(tally)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from keras_lbd.display import console, tables
+from keras_lbd.display import console
 from keras_lbd.display.progress import ProgressDisplay, progress_bar
 from keras_lbd.training.comparison import workers
 from keras_lbd.training.comparison.methods import Variant
@@ -61,7 +61,7 @@ def report_and_show(
     summary = summarise(read_records(client, runs), extra.get("failed", ()))
     page, runs_file = write_report(summary, output)
     screen = console.messages if as_json else console.results
-    for part in tables.split_table(*summary.table(), screen.width):
+    for part in console.split_table(*summary.table(), screen.width):
         screen.print(part)
     for line in (*summary.notes, summary.verdict.sentence()):
         screen.print(console.printable(line), soft_wrap=True)

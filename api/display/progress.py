@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from keras_lbd.display import console, tables
+from keras_lbd.display import console
 from keras_lbd.training.data.dataset import Dataset
 from keras_lbd.training.evaluation.metrics import format_number
 from keras_lbd.training.observer import Observer
@@ -44,7 +44,7 @@ class ProgressDisplay(Observer):
     def loaded(self, dataset: Dataset) -> None:
         if not self._bar.disable:
             if dataset.spec.schema:
-                console.messages.print(tables.columns_table(dataset.spec.schema))
+                console.messages.print(console.columns_table(dataset.spec.schema))
             console.say(dataset.notes)
 
     def noted(self, notes: Sequence[str]) -> None:
@@ -121,10 +121,10 @@ def train_and_show(
         raise
     if not quiet:
         models = {result.config.dropout: result.metrics, **result.baselines}
-        results_to.print(tables.metrics_table(models, result.summary_metrics))
+        results_to.print(console.metrics_table(models, result.summary_metrics))
         if result.by_group:
             shown_for_all = (name for name in result.summary_metrics if name != "unfamiliar")
-            results_to.print(tables.metrics_table(result.by_group, list(shown_for_all)))
+            results_to.print(console.metrics_table(result.by_group, list(shown_for_all)))
         if explanation := result.evaluation.explanation:
             names = ", ".join(list(explanation["importance"])[:3])
             console.say([f"The columns that matter most: {names}."])

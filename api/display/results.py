@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from keras_lbd.display import console, tables
+from keras_lbd.display import console
 from keras_lbd.training.evaluation.metrics import format_number
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def show_explanation(explanation: Mapping[str, Any]) -> None:
         for name, value in list(importance.items())[:_MAX_COLUMNS]
     ]
     headers = ("Column", "", f"Rise in {explanation['measure']}", "Standard error")
-    console.results.print(tables.table(headers, rows, 2))
+    console.results.print(console.table(headers, rows, 2))
     hidden = len(importance) - len(rows)
     more = f" --json has {hidden:,} more columns." if hidden else ""
     console.results.print(
@@ -49,7 +49,7 @@ def show_explanation(explanation: Mapping[str, Any]) -> None:
         ]
         for before, each in zip([None, *slices], slices, strict=False)
     ]
-    console.results.print(tables.table(("Column", "Slice", "rows", *names), rows, 2))
+    console.results.print(console.table(("Column", "Slice", "rows", *names), rows, 2))
 
 
 def show_tally(tally: "Tally") -> None:
@@ -70,7 +70,7 @@ def show_drift(report: "DriftReport") -> None:
         ]
         for each in report.findings[: min(max(drifted, _MIN_SHOWN), _MAX_SHOWN)]
     ]
-    console.results.print(tables.table(("Tested", "", "Largest change", "Effect", "p"), rows, 3))
+    console.results.print(console.table(("Tested", "", "Largest change", "Effect", "p"), rows, 3))
     if untested := report.reference.untested:
         console.say([f"Not tested, because time moves on: {', '.join(untested)}."])
     show_tally(report.tally)

@@ -56,8 +56,7 @@ class Comparison:
         ood_inputs: Inputs | None,
     ) -> None:
         # Imported here and in `_train`, so that a worker can set TensorFlow up before it loads.
-        from keras_lbd.training.fit.defaults import with_defaults
-        from keras_lbd.training.fit.plan import make_plan
+        from keras_lbd.training.fit.plan import make_plan, with_defaults
 
         make_plan(base, dataset)  # a mistake that all children share is best reported once
         self._data = dataset, ood_inputs

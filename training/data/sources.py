@@ -7,8 +7,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from keras_lbd.training.config.fields import Data, Need
-from keras_lbd.training.config.merging import refuse_unusable
-from keras_lbd.training.config.run_config import RunConfig
+from keras_lbd.training.config.run_config import RunConfig, refuse_unusable
 from keras_lbd.training.data import images
 from keras_lbd.training.data.dataset import Dataset, Inputs
 from keras_lbd.training.data.formats.suffixes import TABLE_SUFFIXES, is_parquet, is_table

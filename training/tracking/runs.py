@@ -1,10 +1,13 @@
-"""Starts or reopens the MLflow run of a training, and ends it with the right status."""
+"""Starts, reopens and ends MLflow runs: that of a training, and that of a model's drift tests."""
 
+import json
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import PurePath
+from typing import Any
 
 import mlflow
+from matplotlib.figure import Figure
 from mlflow import MlflowClient
 from mlflow.entities import Run
 from mlflow.exceptions import MlflowException
@@ -21,6 +24,10 @@ from keras_lbd.training.tracking.delivery import (
 )
 from keras_lbd.training.tracking.paths import remember_paths
 from keras_lbd.training.tracking.writer import RunWriter, shortened
+
+_DRIFT_MODEL_TAG = "keras_lbd.drift_of"
+_DRIFT_EXPERIMENT = "drift"
+_MAX_DRIFT_METRICS = 200
 
 
 @contextmanager
@@ -105,3 +112,38 @@ def _deactivate(status: str, has_ended: bool) -> None:
     """Ends MLflow's active run. That takes a request, which must not overtake the outbox."""
     with suppress(MlflowException), briefly(REPLY_SECONDS if has_ended else 1):
         mlflow.end_run(status if has_ended else "RUNNING")
+
+
+def log_drift(
+    model_key: str,
+    model_run: str | None,
+    metrics: Mapping[str, float],
+    report: dict[str, Any],
+    figure: Figure,
+) -> tuple[str, int]:
+    """Adds a step to the model's drift run, and returns that run's id and the step."""
+    client = store.connect()
+    experiment = store.experiment_id(client, _DRIFT_EXPERIMENT)
+    with store.store_lock():  # two jobs must neither both create the run nor take one step
+        run_id = _drift_run(client, experiment, model_key, model_run or model_key)
+        step = 1 + max((x.step for x in client.get_metric_history(run_id, "rows")), default=0)
+        writer = RunWriter(client, run_id, owns_run=False)
+        try:
+            writer.metrics(dict(list(metrics.items())[:_MAX_DRIFT_METRICS]), step)
+            with writer.files("artifacts", folder=f"batch_{step:04}", tags={}) as folder:
+                (folder / "drift.json").write_text(json.dumps(report, indent=2))
+                figure.savefig(folder / "drift.png")
+        finally:
+            writer.end(None)
+    return run_id, step
+
+
+def _drift_run(client: MlflowClient, experiment: str, model_key: str, name: str) -> str:
+    query = f"tags.`{_DRIFT_MODEL_TAG}` = '{model_key}'"
+    if found := next(store.search_runs(client, query, [experiment]), None):
+        return found.info.run_id
+    run = client.create_run(
+        experiment, tags={_DRIFT_MODEL_TAG: model_key}, run_name=f"drift-{name[:8]}"
+    )
+    client.set_terminated(run.info.run_id)
+    return run.info.run_id

@@ -16,8 +16,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Experiment, Run
 from mlflow.exceptions import MlflowException
 
-from keras_lbd.training.config.merging import read_config_file
-from keras_lbd.training.config.run_config import logged_path
+from keras_lbd.training.config.run_config import logged_path, read_config_file
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.tracking import database
 from keras_lbd.training.tracking.delivery import (

@@ -4,8 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from keras_lbd.training.config.merging import merge_settings
-from keras_lbd.training.config.run_config import RunConfig
+from keras_lbd.training.config.run_config import RunConfig, merge_settings
 from keras_lbd.training.data.sources import TABLE_IN_MEMORY, data_lacks, load_dataset
 from keras_lbd.training.errors import UserError
 
