@@ -7,6 +7,7 @@ from functools import partial
 from importlib import import_module
 from pathlib import Path
 
+import keras
 import pytest
 from typer.main import get_command
 
@@ -58,6 +59,8 @@ def arguments(function):
 
     `**` stands for Keras's own keywords. The settings that `train` takes through it are named.
     """
+    if inspect.isclass(function) and issubclass(function, keras.Layer):
+        function = function.__init__  # Python 3.11.2 would give the arguments of `__new__`
     found = inspect.signature(function).parameters if callable(function) else {}
     words = [
         "*" * (each.kind == each.KEYWORD_ONLY) + each.name + "=" * (each.default is not each.empty)

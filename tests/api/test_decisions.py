@@ -138,6 +138,7 @@ def test_costs_and_weights_through_the_command_line(store):
     )
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_several_targets_each_get_their_own_answers(store):
     table = trips(1500).rename(columns={"tip": "Tip ($)"})

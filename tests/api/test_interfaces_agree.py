@@ -22,6 +22,7 @@ def logged_model(run):
     return mlflow.pyfunc.load_model(mlflow.get_run(run.run_id).data.tags["keras_lbd.model_uri"])
 
 
+@pytest.mark.exhaustive
 def test_an_untidy_table(store, capsys, caplog):
     generator, rows = np.random.default_rng(0), 200
     pick = partial(generator.choice, size=rows)
@@ -39,7 +40,7 @@ def test_an_untidy_table(store, capsys, caplog):
     )
     table.assign(y=np.where(table["size"] > "2", 7, 3)).to_csv("t.csv", index=False)
     states = random.getstate(), np.random.get_state()[1].tolist()
-    run = keras_lbd.train("t.csv", "y", type=["zip=category", "size=category"], **QUICK)
+    run = keras_lbd.train("t.csv", "y", type="zip=category", **QUICK)
     assert (random.getstate(), np.random.get_state()[1].tolist()) == states
     assert "mlflow" not in (capsys.readouterr().err + caplog.text).lower()
 

@@ -72,6 +72,7 @@ def test_the_run_explains_itself(trained, monkeypatch):
     assert not {"uv.lock", "pyproject.toml"} & {x.name for x in (folder / "mlruns").rglob("*")}
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_the_export_gives_the_numbers_of_lbd_predict(trained, shell):
     folder = trained[0]

@@ -71,6 +71,7 @@ def steps(run_id, name):
     return [point.step for point in mlflow.MlflowClient().get_metric_history(run_id, name)]
 
 
+@pytest.mark.exhaustive
 def test_a_whole_run_goes_through_the_server_and_holds_no_path(
     server, tmp_path, monkeypatch, make_houses
 ):

@@ -47,6 +47,7 @@ def planned(**settings):
     return make_plan(config := request.config(), request.load(config, Observer())[0])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_a_frozen_backbone_takes_raw_images_through_every_door(store, photos, preset, tmp_path):
     copy = shutil.copytree(preset[0], tmp_path / "preset")

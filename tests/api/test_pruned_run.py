@@ -56,6 +56,7 @@ def test_a_pruned_table_model_is_small_calibrated_and_runs_in_onnx(store, tmp_pa
         np.testing.assert_allclose(served[name] * 1.0, answers[name] * 1.0, 1e-4, 1e-4)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_a_stopped_search_goes_on_to_the_same_model(tmp_path):
     config = RunConfig(

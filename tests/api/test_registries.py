@@ -43,6 +43,7 @@ def registries():
         registry.update(entries)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_registrations_reach_a_comparisons_workers(shell, store, tmp_path):
     data = ["paints.csv", "--target", "tone", "--type", "paint=colour"]

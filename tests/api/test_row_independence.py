@@ -90,13 +90,8 @@ def ways_to_predict(run):
     }
 
 
-FIRST, *OTHERS = CONVENTIONS
-
-
-@pytest.mark.parametrize(
-    "convention",
-    [FIRST, *(pytest.param(name, marks=pytest.mark.exhaustive) for name in OTHERS)],
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("convention", CONVENTIONS)
 def test_a_rows_answer_is_its_own(convention, store):
     random, (dates, spell, separator) = np.random.default_rng(0), CONVENTIONS[convention]
     table = generated_table(random, dates, spell)

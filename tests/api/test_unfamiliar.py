@@ -53,6 +53,7 @@ def test_about_one_ordinary_row_in_a_hundred_is_flagged_on_average():
     assert 0.003 < np.mean(shares) < 0.025
 
 
+@pytest.mark.exhaustive
 def test_from_training_to_drift(store):
     later = customers(2000, 1, "2024-01-01")
     days = later.assign(tenure=later["tenure"] * 30)

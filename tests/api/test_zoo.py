@@ -36,6 +36,7 @@ def test_models_lists_the_zoo():
     assert all(name in lbd("models") for name in ("convnet", "segmenter", "vae", "recommender"))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_a_folder_of_images_trains_the_convnet(store, tmp_path):
     random = np.random.default_rng(0)

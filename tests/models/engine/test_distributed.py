@@ -17,6 +17,7 @@ pytestmark = pytest.mark.slow
 HERE = Path(__file__).parent
 
 
+@pytest.mark.exhaustive
 def test_mirrored_strategy(tmp_path, shell):
     shell(tmp_path, sys.executable, HERE / "on_two_devices.py")
 

@@ -80,6 +80,7 @@ def test_without_a_target_levels_are_described_by_the_other_columns():
     assert np.mean(decoded["shop"] == dataset.train.x["shop"]) > 0.95
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_all_shops_are_learned_and_a_new_one_gets_a_wide_interval(tmp_path):
     quick = {"folds": 1, "epochs": 6, "hidden": (32,), "baselines": False, "explain": False}

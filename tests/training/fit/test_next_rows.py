@@ -84,6 +84,7 @@ def test_an_older_config_keeps_its_blocks_of_time():
     assert all(np.ptp(fold.conformal) < len(table) / 5 for fold in plan.rows.folds)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_the_estimator_allows_for_the_error_of_looking_ahead():
     table = days(np.arange(340.0))

@@ -22,6 +22,7 @@ _MIN_ROWS = 30
 _MIN_OTHER_ROWS = 10  # outside the commonest class
 _SIGNIFICANCE = 1e-7  # low enough for thousands of columns
 _ROWS_PER_LEVEL = 5  # with fewer, levels match any target by chance
+_FILLER_RATIO = 2
 _MAX_LEVELS = 12  # more may be customers or products, each of which rightly has one class
 
 # The shares of an outcome's rows that a column must mark, and of the marked rows that must have it.
@@ -158,7 +159,11 @@ def _copies_classes(values: np.ndarray, levels: np.ndarray, y: np.ndarray) -> bo
     if others < _MIN_OTHER_ROWS:
         return False
     if levels.max() < min(max(_MAX_LEVELS, 2 * classes), len(y) / _ROWS_PER_LEVEL):
-        return _errors(levels, y) <= 2 * (1 - _CLASS_COPY_SHARE) * others
+        # Finer values of like frequency may be a true rule, as when a product's type sets its tax
+        # class. A leak has a value for "nothing happened", which is far commoner than the rest.
+        second, first = np.sort(np.bincount(levels))[-2:]
+        is_like_outcome = levels.max() < classes or first >= _FILLER_RATIO * second
+        return is_like_outcome and _errors(levels, y) <= 2 * (1 - _CLASS_COPY_SHARE) * others
     # A value such as 0 or "none" may stand where another table would have a gap.
     is_filler = levels == np.bincount(levels).argmax()
     if all(_marks_an_outcome(each, y, _NEARLY_ALL) for each in (is_filler, ~is_filler)):

@@ -54,6 +54,7 @@ def test_a_leak_is_left_out_and_can_be_kept(v, y):
     [
         (NOISE, 3 * NOISE + 0.1 * OTHER, True),
         (NOISE, NOISE > 0.5, True),
+        ([f"type {i % 4}" for i in SHOP], SHOP % 4 == 0, True),
         ([f"s{i}" for i in SHOP], 10 * OTHER[SHOP] + 0.5 * NOISE, True),
         ([f"s{i}" for i in SHOP], OTHER[SHOP] > 0, True),
         (["a", "b"] * 6, [0, 1] * 6, True),
