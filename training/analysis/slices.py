@@ -15,6 +15,7 @@ MAX_NAMED = 3  # slices in one warning
 
 _MIN_ROWS = 5
 _MIN_LOSS_RATIO, _MIN_RECALL_GAP = 2, 0.25  # between a weak slice and the other rows
+_MIN_LOG_LOSS_GAP = 0.2  # in nats; twice a tiny log loss is still tiny
 _MAX_CLASSES = 100
 
 
@@ -107,7 +108,9 @@ def _error_tests(
         size = int(rows.sum())
         if min(size, count - size) < _MIN_ROWS:
             continue
-        if mean_of(losses, rows, weights) <= _MIN_LOSS_RATIO * mean_of(losses, ~rows, weights):
+        loss, other_loss = mean_of(losses, rows, weights), mean_of(losses, ~rows, weights)
+        is_slight = outcomes.correct is not None and loss < other_loss + _MIN_LOG_LOSS_GAP
+        if is_slight or loss <= _MIN_LOSS_RATIO * other_loss:
             yield _Test(column, opening, "", 1.0)
             continue
         spread = np.sqrt(ranks.var() * (count - size) / (size * (count - 1)))

@@ -66,6 +66,14 @@ def test_slices_are_found_by_error_and_by_recall():
     assert any("of the class 'yes' where c7 is 2" in each for each in warnings)
 
 
+@pytest.mark.parametrize(("usual_loss", "is_weak"), [(0.02, False), (0.2, True)])
+def test_a_log_loss_that_is_tiny_everywhere_makes_no_weak_slice(usual_loss, is_weak):
+    losses = usual_loss * np.where(LEVELS[3] == 1, 5, 1)
+    head, y = Head("", "", None, Calibration(), ("no", "yes")), np.zeros(ROWS, int)
+    found = Outcomes(head, classification, y, losses, None, y == 0)
+    assert weak_slices(MASKS, [found], None)[1] == ["c3"] * is_weak
+
+
 @pytest.mark.slow
 def test_a_run_says_for_which_target_it_is_no_better_than_a_constant():
     random = np.random.default_rng(0)
