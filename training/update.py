@@ -56,6 +56,7 @@ from keras_lbd.training.fit.calibrate import Forecast, calibrate, calibrate_new_
 from keras_lbd.training.fit.encoding import encode_rows
 from keras_lbd.training.fit.folds import make_folds
 from keras_lbd.training.fit.members import fit_members
+from keras_lbd.training.fit.next_rows import MIN_KNOWN_ROWS
 from keras_lbd.training.fit.plan import STEP_MULTIPLE, Plan, with_defaults
 from keras_lbd.training.observer import Observer
 from keras_lbd.training.reports.result import RunResult
@@ -80,7 +81,7 @@ MIN_ROWS = 30
 _MAX_EPOCHS, _MIN_STEPS = 26, 96
 _MIN_EFFORT = 0.3  # as a share of those epochs, and of a new fit's learning rate
 _MAX_REHEARSAL = 20  # synthetic rows to each new row, so that a new class is seen often enough
-_MAX_NAMED, _MIN_KNOWN_ROWS = 8, 20
+_MAX_NAMED = 8
 _MIN_BLOCKS = 4  # times or groups, to split by them
 _COVERED_SHARE = 0.8  # of the old ground, for the new rows to calibrate all of it
 _HOW_HELD_OUT = {
@@ -608,7 +609,7 @@ class WarmStart:
     def _with_known_ids(self, x: np.ndarray) -> np.ndarray:
         """Returns the rows that the members will answer for, or all if those are too few."""
         known = np.flatnonzero(~np.asarray(self._routing.is_new(x))) if self._routing else ()
-        return np.asarray(known) if len(known) >= _MIN_KNOWN_ROWS else np.arange(len(x))
+        return np.asarray(known) if len(known) >= MIN_KNOWN_ROWS else np.arange(len(x))
 
 
 def _folds(

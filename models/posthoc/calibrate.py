@@ -15,7 +15,7 @@ from keras_lbd.models.engine import data
 from keras_lbd.models.engine.sampling import DEFAULT_SAMPLES
 from keras_lbd.models.posthoc.attribution import make_background
 from keras_lbd.models.posthoc.calibration import Calibration, fit_both_modes
-from keras_lbd.models.posthoc.conformal import conformal_rank
+from keras_lbd.models.posthoc.conformal import conformal_rank, highest_level
 from keras_lbd.models.posthoc.drift import array_columns
 from keras_lbd.models.posthoc.held_out import HeldOut
 from keras_lbd.models.posthoc.limits import ArrayLimits
@@ -46,8 +46,10 @@ def calibrate_model(model: Any, x: Any, y: Any, level: float, per_class: bool) -
     by_row, rows, span = _Reservoir(), 0, (math.inf, -math.inf)
     with predictor.without_novelty():
         for inputs, targets in _labelled_batches(model, x, y):
+            masks = predictor.padding_masks(inputs)
+            data.check_targets(model.likelihood.pack(targets), model.likelihood, masks)
             for one_pass in [False] if predictor.one_pass_obstacle() else [False, True]:
-                held_out = _held_out(predictor, inputs, targets, rows, one_pass)
+                held_out = _held_out(predictor, inputs, targets, masks, rows, one_pass)
                 for reservoir, held in zip(outputs[one_pass], held_out, strict=True):
                     reservoir.add(
                         held, len(held.y), _MAX_VALUES // math.prod(held.outputs.shape[1:])
@@ -150,12 +152,15 @@ def _labelled_batches(model: Any, x: Any, y: Any) -> Iterator[tuple[Any, list[np
 
 
 def _held_out(
-    predictor: Predictor, x: Any, targets: list[np.ndarray], start: int, one_pass: bool
+    predictor: Predictor,
+    x: Any,
+    targets: list[np.ndarray],
+    masks: list[np.ndarray | None],
+    start: int,
+    one_pass: bool,
 ) -> Iterator[HeldOut]:
     """Yields each output's held-out rows, numbered from `start`."""
-    likelihood, masks = predictor.likelihood, predictor.padding_masks(x)
-    data.check_targets(likelihood.pack(targets), likelihood, masks)
-    sampled = predictor.sample_outputs(x, one_pass=one_pass)
+    likelihood, sampled = predictor.likelihood, predictor.sample_outputs(x, one_pass=one_pass)
     for part, y, outputs, mask in zip(likelihood.parts(), targets, sampled, masks, strict=True):
         held = part.held_out(y, outputs)
         if not np.isfinite(held.outputs).all():
@@ -174,8 +179,7 @@ def _fit_output(held: HeldOut, ranks: np.ndarray, level: float, per_class: bool)
         needed = math.ceil(level / (1 - level) / (1 - _SCALES_SHARE)) + 1
         raise ValueError(
             f"The level {level:g} needs at least {needed:,} targets to calibrate on. "
-            f"Received: {len(held.y):,}, which support levels up to "
-            f"{math.floor(1000 * scored / (scored + 1)) / 1000:g}."
+            f"Received: {len(held.y):,}, which support levels up to {highest_level(scored):g}."
         )
     return Calibration.fit(held[for_scales], held[~for_scales], level, per_class=per_class)
 

@@ -134,6 +134,11 @@ class ConformalIntervals:
         return order_statistic(self.signed_scores, probability, math.inf)
 
 
+def highest_level(rows: int) -> float:
+    """Returns the highest of the kept levels that so many conformal scores can support."""
+    return math.floor(LEVEL_STEPS * rows / (rows + 1)) / LEVEL_STEPS
+
+
 def conformal_rank(rows: int, level: float) -> int:
     """Returns the rank, from 1, of the held-out score that gives coverage at `level`."""
     return math.ceil(round((rows + 1) * level, 9))

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from keras_lbd.models.posthoc.conformal import conformal_rank
+from keras_lbd.models.posthoc.conformal import conformal_rank, highest_level
 from keras_lbd.training.config.fields import TaskTrait
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data import splits
@@ -81,7 +81,7 @@ def level_notes(rows: Rows, folds: list[Fold], task: Task, config: RunConfig) ->
     count = len(np.unique(np.concatenate([fold.conformal for fold in folds])))
     if conformal_rank(count, config.level) <= count:
         return []
-    highest = math.floor(1000 * count / (count + 1)) / 1000
+    highest = highest_level(count)
     needed = math.ceil(round(config.level / (1 - config.level), 6))
     return [
         f"The {count:,} held-out rows support levels up to {highest:g}, and --level "

@@ -23,7 +23,7 @@ from keras_lbd.models.posthoc.attribution import features_by_column
 from keras_lbd.models.tabular.encoder import TableEncoder
 from keras_lbd.training.data.dataset import EarlierRows, Rows
 from keras_lbd.training.data.splits import Fold, TrainingRows
-from keras_lbd.training.data.tables.structure import group_codes
+from keras_lbd.training.data.tables.structure import CONSTANT_SHARE, group_codes
 from keras_lbd.training.fit.calibrate import (
     Calibrated,
     Forecast,
@@ -47,8 +47,7 @@ _MAX_TESTED_MEMBERS = 2  # of a model that is only scored, and then fitted again
 _GROUP_FOLDS, _FEW_GROUP_FOLDS, _LARGE_TABLE_ROWS = 5, 3, 50_000
 _MIN_GROUP_EPOCHS = 6
 _MANY_GROUPS, _GROUPS_PER_FEATURE, _SIGNIFICANCE = 200, 5, 0.01
-_CONSTANT_SHARE = 0.98
-_MIN_KNOWN_ROWS = 20
+MIN_KNOWN_ROWS = 20  # of known groups, to calibrate on them alone
 _NEW_ID = "(a new group)"
 
 
@@ -203,7 +202,7 @@ def _with_known_ids(plan: Plan, rows: Rows, seen: Rows | None = None) -> np.ndar
     ids, seen = ids_of(plan, rows), plan.rows.raw if seen is None else seen
     learned = set(ids_of(plan, seen)) & _learned_ids(plan)
     known = np.flatnonzero(pd.Series(ids).isin(learned))
-    return known if len(known) >= min(_MIN_KNOWN_ROWS, len(rows)) else np.arange(len(rows))
+    return known if len(known) >= min(MIN_KNOWN_ROWS, len(rows)) else np.arange(len(rows))
 
 
 def _learned_ids(plan: Plan) -> set[str]:
@@ -243,9 +242,7 @@ def _new_groups_plan(plan: Plan) -> tuple[Plan, GroupRouting, list[str]]:
     constant, positions = [], features_by_column(encoder.owners())
     for column, own, cells in zip(encoder.read_order, positions, by_column, strict=True):
         changes = np.sum(cells[later] != cells[first_rows[raw.groups[later]]])
-        if changes > (1 - _CONSTANT_SHARE) * np.sum(
-            cells[later] != np.sort(cells)[len(cells) // 2]
-        ):
+        if changes > (1 - CONSTANT_SHARE) * np.sum(cells[later] != np.sort(cells)[len(cells) // 2]):
             continue
         constant.append(column.name)
         visible[own] = 0

@@ -25,7 +25,7 @@ _SORTED_SHARE = 0.9  # of the steps from one row to the next, in one direction
 _MAX_SHUFFLED_YEARS = 30  # unsorted dates that span more are those of lives, not of a record
 _MIN_Z_SCORE, _MIN_F_RATIO = 4.0, 3.0
 MIN_GROUPS, _MIN_UNNAMED_GROUPS, _MIN_REPEATED_SHARE = 10, 20, 0.2
-_CONSTANT_SHARE = 0.98  # of the rows, that repeat their group's value
+CONSTANT_SHARE = 0.98  # of the rows, that repeat their group's value
 
 _CALENDARS = ((1950, 2100), (1950_01, 2100_12), (1950_01_01, 2100_12_31))
 _UNIX_TIMES, _MIN_UNIX_SPAN = ((9e8, 4e9), (9e11, 4e12)), 5e-5  # seconds or milliseconds; a day
@@ -266,7 +266,7 @@ def _constant_columns(codes: np.ndarray, own: Feature, features: list[Feature]) 
             pair = np.concatenate([other.values[later], other.values[first_rows[codes[later]]]])
             levels, of_first = np.split(pd.factorize(pair, use_na_sentinel=False)[0], 2)
             by_chance = np.square(np.bincount(levels) / len(levels)).sum()
-            if np.mean(levels != of_first) < (1 - _CONSTANT_SHARE) * (1 - by_chance):
+            if np.mean(levels != of_first) < (1 - CONSTANT_SHARE) * (1 - by_chance):
                 constant.append(other)
     return constant
 
