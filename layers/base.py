@@ -190,7 +190,7 @@ class LearnableDropout(BayesianDropout):
         """Returns the log-odds of keeping each unit."""
         free = self._start + SHARED_GAIN * self.shared
         if self.offsets is not None:
-            free += OFFSET_GAIN * self.offsets
+            free = free + OFFSET_GAIN * self.offsets
         return LOGIT_BOUND * ops.tanh(free / LOGIT_BOUND)
 
     def keep_probability(self) -> Tensor:

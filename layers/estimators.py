@@ -36,7 +36,7 @@ class Estimator:
             score = self.score(draw.noise, draw.layer.keep_probability())
             per_example = ops.reshape(signal, (-1,) + (1,) * (len(score.shape) - 1))
             estimate = ops.stop_gradient(ops.sum(per_example * score, axis=0))
-            total += ops.sum(estimate * draw.layer.logits())
+            total = total + ops.sum(estimate * draw.layer.logits())
         return total - ops.stop_gradient(total)
 
 

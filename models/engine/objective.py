@@ -59,7 +59,7 @@ def training_pass(
             state = [(variable, variable.value) for variable in network.variables]
             with keras.StatelessScope(state, collect_losses=True) as scope, AntitheticMode():
                 antithetic_outputs = tree.map_structure(ops.stop_gradient, prefix())
-            baseline += _total(scope.losses)
+            baseline = baseline + _total(scope.losses)
         outputs, masks = prefix.outputs_and_masks()
     penalty_signal = total_penalty(network) - baseline
     return Forward(x, outputs, masks, copies, real.draws, antithetic_outputs, penalty_signal)
