@@ -40,6 +40,7 @@ def train(
         resume: An unfinished run to carry on: its id, a prefix of it, or `"latest"`.
         verbose: Whether to show decisions, progress and results. Warnings always show.
         **settings: The flags of `lbd train`, such as `dropout="mc"` or `split_by="year"`.
+            `model` may also be your own Keras model or `BayesianModel`, which is left unchanged.
 
     Returns:
         A `TrainedModel`, with the run's id and test metrics.

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from keras_lbd.training.config.run_config import NETWORK_FILE
 from keras_lbd.training.data.dataset import Inputs, data_tags
 from keras_lbd.training.libraries import device_note, import_tensorflow
 from keras_lbd.training.observer import Observer
@@ -43,7 +44,7 @@ def train(request: Request, observer: Observer) -> "RunResult":
         resumed, config = resuming.find_unfinished(request.resume, request.settings, request.stored)
 
     # 1. Load the data, and hold out the test rows.
-    dataset, ood_inputs = request.load(config, observer)
+    dataset, ood_inputs = request.load(config, observer, resumed.info.run_id if resumed else None)
     if resumed:
         resuming.check_same_data(resumed, dataset)
 
@@ -89,6 +90,9 @@ def run(
     config, dataset, rows, task = plan.config, plan.dataset, plan.rows, plan.task
     observer, tags = observer or Observer(), {**data_tags(dataset), **(tags or {})}
     with tracked(config, plan.unused, tags, resumed) as writer:
+        if dataset.network and not resumed:
+            with writer.files("artifacts", folder=None, tags={}) as files:
+                (files / NETWORK_FILE).write_bytes(dataset.network.content)
         observer.began(writer.run_id)
         writer.params({"split": dataset.split.kind})
         writer.inputs(card.data_inputs(config, dataset, tags))
@@ -133,7 +137,7 @@ def run(
         # 7. Export the model for serving, with its card.
         if servable:
             observer.stage("Exporting")
-            model_tags = {"model": str(config.model), "dropout": config.dropout}
+            model_tags = {"model": config.model_name, "dropout": config.dropout}
             artifacts.log_servable(writer, model, card.model_name(config), model_tags)
             result.model_uri = writer.model_uri() if writer.is_delivered else None
             writer.text(store.CARD_FILE, card.model_card(result, dataset, plan.unused, plots))

@@ -32,7 +32,7 @@ from keras_lbd.training.data.sources import check_file
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.files import NO_ROOM, check_report_folder
 from keras_lbd.training.libraries import library_output_hidden
-from keras_lbd.training.recipes import RECIPES
+from keras_lbd.training.recipes import RECIPES, own_network
 from keras_lbd.training.request import Request
 
 if TYPE_CHECKING:
@@ -213,7 +213,8 @@ def models(as_json: Json = False) -> None:
     if as_json:
         console.print_json(listed)
     else:
-        console.results.print(console.table(("--model", "What it does"), list(listed.items()), 2))
+        rows = [*listed.items(), (own_network.RECIPE.name, own_network.RECIPE.summary)]
+        console.results.print(console.table(("--model", "What it does"), rows, 2))
 
 
 @app.command()

@@ -29,7 +29,7 @@ _BOUNDS = {
 
 
 class Data(Enum):
-    """Properties of the data that its name shows, before any of it is read."""
+    """Properties of the data and the model that their names show, before any file is read."""
 
     TABLE = "{flag} is for tables, which {data!r} is not."
     ARRAYS = "{flag} is for masks. For a table's labels, use --missing."
@@ -40,6 +40,7 @@ class Data(Enum):
     OTHER_TFDS = "{flag} is for an --ood set from TFDS."
     PAIRS = "{flag} is for --model recommender."
     ROWS = "{flag} does not apply to the {model}, which reads a user and an item from each row."
+    ZOO_MODEL = "{flag} is for the zoo's models, and {model} has layers of its own."
 
 
 class Network(Enum):
@@ -49,7 +50,7 @@ class Network(Enum):
     DENSITY = "{flag} is for the vae."
     INPUT_DROPOUT = "The {model} has no use for {flag}."
     CHAIN = "{flag} is for the mlp and the convnet."
-    BACKBONE = "{flag} is for a pretrained network from --backbone, not for --model {model}."
+    BACKBONE = "{flag} is for a pretrained network from --backbone or a file, not for the {model}."
 
 
 class TaskTrait(Enum):

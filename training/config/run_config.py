@@ -4,6 +4,7 @@ The command line makes its flags from `RunConfig`'s fields.
 """
 
 import json
+import re
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
@@ -27,6 +28,7 @@ from keras_lbd.training.config.options import TableOptions, parse_costs
 from keras_lbd.training.errors import UserError, suggest
 
 FORMAT_VERSION = 3
+NETWORK_FILE = "network.keras"  # a run's copy of the user's network, and the name of one in memory
 
 # The settings that format 2 added, each with the value that a config of format 1 implies.
 _IMPLIED_BY_FORMAT_1 = {
@@ -182,11 +184,20 @@ class RunConfig:
     item_column: str | None = _of_pairs(None, "The column of item ids.")
     min_users: int | None = _of_pairs(None, "Leave out items with fewer users." + _BY_DATA, least=1)
 
-    model: str | None = setting("Model", None, "One of `lbd models`." + _BY_DATA, Role.BY_MODEL)
-    hidden: tuple[int, ...] | None = setting(
-        "Model", None, "Widths, such as 64,64." + _BY_DATA, _ZOO
+    model: str | None = setting(
+        "Model", None, "One of `lbd models`, or your own network's .keras file." + _BY_DATA,
+        Role.BY_MODEL,
     )
-    activation: str | None = setting("Model", None, "Any Keras activation." + _BY_DATA, _ZOO)
+    fine_tune: bool | None = setting(
+        "Model", None, "Start from your own network's weights, or train the --backbone too.",
+        Role.BY_MODEL, [Network.BACKBONE],
+    )
+    hidden: tuple[int, ...] | None = setting(
+        "Model", None, "Widths, such as 64,64." + _BY_DATA, _ZOO, [Data.ZOO_MODEL]
+    )
+    activation: str | None = setting(
+        "Model", None, "Any Keras activation." + _BY_DATA, _ZOO, [Data.ZOO_MODEL]
+    )
     likelihood: str | None = setting(
         "Model", None,
         "For regression: constant noise, noise that varies, outliers or counts. bernoulli is for "
@@ -211,10 +222,7 @@ class RunConfig:
         "Images", None,
         "A pretrained network: a keras-hub preset such as hf://timm/resnet18.a1_in1k, or a .keras "
         "file.",
-        Role.BY_MODEL, [Data.ARRAYS, Network.BACKBONE],
-    )
-    fine_tune: bool | None = setting(
-        "Images", None, "Train the backbone too, as one network.", Role.BY_MODEL, [Network.BACKBONE]
+        Role.BY_MODEL, [Data.ARRAYS, Data.ZOO_MODEL, Network.BACKBONE],
     )
     augment: bool | None = setting(
         "Images", None, "Flip, shift and crop the images in training. By default, for a folder.",
@@ -275,7 +283,8 @@ class RunConfig:
         "Shrinks the kernels at each step, as in AdamW." + _BY_DATA, least=0
     )
     l2: float = setting(
-        "Training", 0.0, "Weight decay on top of the prior's.", Role.NETWORK, least=0
+        "Training", 0.0, "Weight decay on top of the prior's.",
+        Role.NETWORK, [Data.ZOO_MODEL], least=0,
     )
     folds: int | None = _of_training(
         "Ensemble members; 1 for a single network." + _BY_DATA, least=1, most=50
@@ -334,7 +343,8 @@ class RunConfig:
     def __post_init__(self) -> None:
         for each in fields(self):
             object.__setattr__(self, each.name, normalised(each, getattr(self, each.name)))
-        object.__setattr__(self, "model", self.model and self.model.strip().lower())
+        if not self.has_own_network:
+            object.__setattr__(self, "model", self.model and self.model.strip().lower())
         if self.hidden is not None and not all(0 < width <= 65_536 for width in self.hidden):
             raise UserError(f"--hidden takes widths from 1 to 65,536; got {self.hidden}.")
         if self.input_rate and self.input_rate < 1e-4:
@@ -343,6 +353,16 @@ class RunConfig:
             raise UserError("--random-split and --split-by each choose the split. Give only one.")
         self.table_options()
         parse_costs(self.cost)
+
+    @property
+    def has_own_network(self) -> bool:
+        """Whether `model` names a file, and not a recipe."""
+        return _is_path(self.model)
+
+    @property
+    def model_name(self) -> str:
+        """The recipe's name, or the name of the network's file without its folder."""
+        return PureWindowsPath(self.model or "").name or str(self.model)
 
     def table_options(self) -> TableOptions:
         """Returns the settings that the table reader takes."""
@@ -365,6 +385,11 @@ class RunConfig:
             if name not in known:
                 raise UserError(f"There is no setting {name!r}. {suggest(name, known)}")
         return cls(**settings)
+
+
+def _is_path(model: Any) -> bool:
+    """Returns whether `--model` names a file. No recipe's name has a dot or a slash."""
+    return bool(re.search(r"[./\\]", str(model)))
 
 
 def migrate(stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -392,7 +417,8 @@ def settings_with(role: Role) -> list[str]:
 
 def path_settings(settings: Mapping[str, Any]) -> dict[str, str]:
     """Picks the settings that are given and may name a file or folder."""
-    names = (*settings_with(Role.PLACE), "backbone")
+    names = [*settings_with(Role.PLACE), "backbone"]
+    names += ["model"] if _is_path(settings.get("model")) else []
     return {name: settings[name] for name in names if settings.get(name)}
 
 
@@ -449,18 +475,20 @@ def merge_settings(
     given = RunConfig.from_settings(stored | settings)
     if "data" in settings:
         forgotten += settings_with(Role.PLACE)
-    if is_new_model := stored.get("model") and given.model != str(stored["model"]).lower():
+    is_new_model = stored.get("model") and given.model != str(stored["model"]).lower()
+    # One network of the user's is trained as another was.
+    if is_new_model := is_new_model and not (given.has_own_network and _is_path(stored["model"])):
         forgotten += settings_with(Role.BY_MODEL)
     if "epochs" in settings:
         forgotten.append("patience")
     if "data" in settings or is_new_model:
         forgotten += unusable(given, data_lacks(given), ["requires"])
     # For an MLP these two are what they would be anyway, and must follow a new task or rate.
-    if given.model in (None, "mlp"):
-        if stored.get("likelihood") == "gaussian":
-            forgotten.append("likelihood")
-        if isinstance(stored.get("rate"), float) and stored.get("input_rate") == stored["rate"] / 2:
-            forgotten.append("input_rate")
+    is_mlp, rate = given.model in (None, "mlp"), stored.get("rate")
+    if (is_mlp or given.has_own_network) and stored.get("likelihood") == "gaussian":
+        forgotten.append("likelihood")
+    if is_mlp and isinstance(rate, float) and stored.get("input_rate") == rate / 2:
+        forgotten.append("input_rate")
     stored = {name: value for name, value in stored.items() if name not in forgotten}
     return RunConfig.from_settings(stored | settings)
 

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from keras_lbd.training.data.tables.schema import Schema
 
 TaskName = Literal["classification", "regression", "several", "segmentation", "density", "ranking"]
+InputScaling = Literal["standardised", "raw", "unit"]  # the last is pixels divided by 255
+OutputUnits = Literal["standardised", "scaled", "raw"]  # the second is not centred
 Inputs = np.ndarray | dict[str, np.ndarray]
 
 _MAX_OFFSET = 4096  # in standard deviations
@@ -111,6 +113,24 @@ class Backbone:
     content: bytes
     train: np.ndarray | None = None
     test: np.ndarray | None = None
+
+
+@dataclass(frozen=True)
+class OwnNetwork:
+    """The user's own network, as a `.keras` file's content, and how it is fitted to the data.
+
+    Attributes:
+        digest: The fingerprint of its architecture, and of the weights that a run keeps.
+        likelihood: That of a `BayesianModel` for regression.
+        inputs: The scale on which it takes the rows.
+        outputs: The scale on which it gives each target. It is empty until the network is checked.
+    """
+
+    content: bytes
+    digest: str
+    likelihood: str | None = None
+    inputs: InputScaling = "raw"
+    outputs: tuple[OutputUnits, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -241,6 +261,7 @@ class Dataset:
     stream: Stream | None = None
     backbone: Backbone | None = None
     split: SplitSpec = SplitSpec()
+    network: OwnNetwork | None = None
 
     def __post_init__(self) -> None:
         reads_images = self.has_image_axes and self.array.dtype == "uint8"
@@ -337,11 +358,12 @@ def _arrays_in(x: Any) -> dict[str, np.ndarray]:
 
 
 def data_tags(dataset: Dataset) -> dict[str, str]:
-    """Returns tags that tell apart runs on other data, or on another split of it."""
+    """Returns tags that tell apart runs on other data or another split, or of another network."""
     train, test = dataset.train, dataset.test
     streamed = np.array(dataset.spec.stream_digest) if dataset.stream else None
     return {
         "task": dataset.task,
         TRAINING_TAG: fingerprint(train.x, train.y, train.groups, streamed, train.weights),
         TEST_TAG: fingerprint(test.x, test.y, test.weights),
+        **({"network": dataset.network.digest} if dataset.network else {}),
     }

@@ -155,6 +155,7 @@ def data_lacks(config: RunConfig) -> set[Need]:
     has = {
         Data.ARRAYS if source or config.data == ARRAYS_IN_MEMORY else Data.TABLE: True,
         Data.PAIRS if recipe_of(config).reads_pairs else Data.ROWS: True,
+        Data.ZOO_MODEL: not config.has_own_network,
         Data.STREAMABLE: is_parquet(config.data),
         Data.TABLE_FILE: any(map(is_table, names)),
         Data.OTHER_TFDS: _source(config.ood or "") is _TFDS,

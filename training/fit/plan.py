@@ -67,7 +67,7 @@ def _task_traits(dataset: Dataset) -> set[TaskTrait]:
 def with_defaults(config: RunConfig, dataset: Dataset) -> tuple[RunConfig, dict[str, str]]:
     """Chooses every setting that is None. Also says why each that is unused has no effect."""
     recipe, lacking = recipe_of(config, dataset), run_lacks(config, dataset)
-    config = replace(config, model=recipe.name)
+    config = replace(config, model=config.model or recipe.name)
     if dataset.task not in recipe.tasks:
         raise unsuited(config, dataset, recipe.learns_from)
     refuse_unusable(config, lacking)
@@ -124,7 +124,8 @@ def image_notes(config: RunConfig, dataset: Dataset) -> list[str]:
     if config.augment:
         notes.append("Training images are flipped, shifted and cropped at random (--no-augment).")
     is_folder = dataset.spec.is_image_folder and dataset.task == "classification"
-    if is_folder and not config.backbone and dataset.training_rows < _FEW_IMAGES:
+    is_pretrained = config.backbone or config.has_own_network
+    if is_folder and not is_pretrained and dataset.training_rows < _FEW_IMAGES:
         notes.append(
             f"{dataset.training_rows:,} images are few to learn from nothing. For photographs, "
             f"try --backbone {EXAMPLE}."
@@ -243,7 +244,7 @@ def plan_for(
     options = {name: v for name, v in given.items() if v is not None and name not in lacked}
     options["num_examples"] = examples
     indicators = list(encoder.indicators) if encoder else []
-    setup = Setup(rows.features, indicators, steps * (config.epochs or 1), options)
+    setup = Setup(rows.features, indicators, steps * (config.epochs or 1), options, encoder)
     build = recipe.builder(config, dataset, setup)
     if isinstance(encoder, TableEncoder):
         owners = encoder.gate_owners() if config.gates else None

@@ -32,6 +32,8 @@ def find_unfinished(
     fixed = (stored.keys() & vars(was).keys()) - set(settings_with(Role.PLACE))
     if was.backbone and now.backbone and _is_same_file(was.backbone, now.backbone):
         fixed.discard("backbone")
+    if was.has_own_network and was.model_name == now.model_name:  # the run has its own copy
+        fixed.discard("model")
     for setting, value in vars(was).items():
         if setting in fixed and getattr(now, setting) != value:
             raise UserError(

@@ -6,7 +6,15 @@ It loads no TensorFlow: each recipe imports its network only when it builds one.
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.dataset import Dataset
 from keras_lbd.training.errors import UserError, check_registered_name, suggest
-from keras_lbd.training.recipes import backbone, convnet, mlp, recommender, segmenter, vae
+from keras_lbd.training.recipes import (
+    backbone,
+    convnet,
+    mlp,
+    own_network,
+    recommender,
+    segmenter,
+    vae,
+)
 from keras_lbd.training.recipes.base import Recipe
 
 _BUILT_IN = {
@@ -42,11 +50,16 @@ def register_recipe(recipe: Recipe) -> None:
 
 def recipe_of(config: RunConfig, dataset: Dataset | None = None) -> Recipe:
     """Returns the recipe that `--model` names, or else the default one for the data."""
+    if config.has_own_network:
+        return own_network.RECIPE
     if config.model is None and config.backbone:
         return backbone.RECIPE
     if config.model is None:
         suited = (each for each in RECIPES.values() if dataset and each.is_default_for(dataset))
         return next(suited, mlp.RECIPE)
     if config.model not in RECIPES:
-        raise UserError(f"There is no --model {config.model!r}. {suggest(config.model, RECIPES)}")
+        raise UserError(
+            f"There is no --model {config.model!r}. {suggest(config.model, RECIPES)} For your own "
+            "network, name its .keras file."
+        )
     return RECIPES[config.model]

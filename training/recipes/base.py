@@ -10,10 +10,12 @@ import numpy as np
 from keras_lbd.training.config.fields import Network
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.dataset import Dataset, TaskName
+from keras_lbd.training.data.targets import crowds_zero
 from keras_lbd.training.errors import UserError, check_limit
 
 if TYPE_CHECKING:
     from keras_lbd.models import BayesianModel
+    from keras_lbd.models.encoders import Encoder
 
 
 Builder = Callable[[], "BayesianModel"]  # makes a fresh, untrained model at each call
@@ -32,12 +34,14 @@ class Setup:
         steps: How many steps each network trains for.
         options: The settings that are keyword arguments of the zoo's functions, such as `rate`,
             `estimator` and `num_examples`. Those that are unset are left out.
+        encoder: What made the features, unless they are the raw rows.
     """
 
     features: Any
     indicators: list[bool]
     steps: int
     options: Settings
+    encoder: "Encoder | None" = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -96,6 +100,15 @@ def autoencoder_options(config: RunConfig, setup: Setup) -> Settings:
     half = [int(np.prod(setup.shape)), *(config.hidden or ())]
     check_weights([*half, 2 * (config.latent or 0), *reversed(half)])
     return setup.options | {"warm_up_steps": round((config.warm_up or 0) * setup.steps)}
+
+
+def likelihood_for(config: RunConfig, y: np.ndarray) -> Any:
+    """Returns a new likelihood of the run's kind, on the scale of a target's values."""
+    from keras_lbd.models.likelihoods import family_of
+
+    has_floor = config.floor_at_zero and crowds_zero(y) and config.target_transform != "log"
+    has_floor |= config.target_transform == "log1p"
+    return family_of(config.likelihood).for_targets(y, config.target_transform, has_floor)
 
 
 def check_weights(widths: Sequence[int], per_pair: int = 1) -> None:

@@ -39,7 +39,7 @@ _MAX_LISTED_COLUMNS = 100
 def model_name(config: RunConfig) -> str:
     """Names the logged model."""
     stem = PurePath(config.data).name.split(".")[0]
-    return f"{stem[:60]}-{config.model}-{config.dropout}"
+    return f"{stem[:60]}-{config.model_name.rsplit('.', 1)[0][:60]}-{config.dropout}"
 
 
 def data_inputs(
@@ -134,8 +134,9 @@ def _results(result: RunResult) -> dict[str, Mapping[str, float]]:
 def _headline(result: RunResult) -> str:
     config, name = result.config, result.summary_metrics[0]
     targets = config.table_options().targets
-    has_targets = targets and config.model == "mlp"
-    job = f"model predicts {', '.join(targets)}" if has_targets else f"{config.model} was trained"
+    has_targets = targets and (config.model == "mlp" or config.has_own_network)
+    what = f"network, {config.model_name}," if config.has_own_network else config.model
+    job = f"model predicts {', '.join(targets)}" if has_targets else f"{what} was trained"
     baselines = [
         f"{format_number(x[name])} for {k}" for k, x in result.baselines.items() if name in x
     ]

@@ -82,7 +82,7 @@ def _start(client: MlflowClient, config: RunConfig, tags: Mapping[str, str]) -> 
         experiment_id=experiment,
         run_name=shortened(config.run_name or f"{PurePath(config.data).name}-{config.dropout}"),
         nested=mlflow.active_run() is not None,
-        tags={"dropout": config.dropout, "model": config.model, **tags},
+        tags={"dropout": config.dropout, "model": config.model_name, **tags},
     )
     try:
         return RunWriter(client, active.info.run_id)

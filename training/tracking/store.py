@@ -16,7 +16,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Experiment, Run
 from mlflow.exceptions import MlflowException
 
-from keras_lbd.training.config.run_config import logged_path, read_config_file
+from keras_lbd.training.config.run_config import NETWORK_FILE, logged_path, read_config_file
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.tracking import database
 from keras_lbd.training.tracking.delivery import (
@@ -193,6 +193,16 @@ def read_config(name: str, same_files: bool = False) -> dict[str, Any]:
     run = find_run(client, name)
     with downloaded(client, run, CONFIG_FILE) as copy:
         return recall_paths(run.info.run_id, read_config_file(copy), same_files)
+
+
+def read_network(name: str) -> bytes:
+    """Reads a run's copy of the user's network. An update has that of the run it began with."""
+    client = connect()
+    run = find_run(client, name)
+    while earlier := run.data.tags.get(UPDATED_FROM_TAG):
+        run = find_run(client, earlier)
+    with downloaded(client, run, NETWORK_FILE) as copy:
+        return copy.read_bytes()
 
 
 def test_metrics(run: Run) -> dict[str, float]:
