@@ -49,7 +49,8 @@ class ColumnGates(keras.layers.Layer):
 def inherit_gates(model: Any, earlier: Sequence[Any]) -> None:
     """Starts a network's gates, if it has any, at the mean of those that earlier ones learned."""
     if earlier and (gates := gates_of(model)):
-        gates.offsets.assign(np.mean([x.offsets for x in map(gates_of, earlier) if x], axis=0))
+        learned = [x.offsets.numpy() for x in map(gates_of, earlier) if x]
+        gates.offsets.assign(np.mean(learned, axis=0))
 
 
 def gates_of(model: Any) -> ColumnGates | None:

@@ -112,7 +112,6 @@ class BayesianModel(keras.Model):
     _BUILDS_ITSELF = False  # for a subclass that adds layers, since Keras locks a built model
     _masks_per_row = 1
     _output_trackers: Sequence[keras.Metric] = ()
-    _steered: SteeredWeight | None = None
 
     def __init__(
         self,
@@ -144,8 +143,8 @@ class BayesianModel(keras.Model):
         self.estimator = estimator
         self.prior_std = float(prior_std)
         self.entropy_weight = AUTO if entropy_weight == AUTO else float(entropy_weight)
-        if entropy_weight == AUTO:
-            self._steered = SteeredWeight()
+        # On PyTorch, a default on the class would hide the layer.
+        self._steered = SteeredWeight() if entropy_weight == AUTO else None
         self._nll_tracker = keras.metrics.Mean(name=self._LOSS_METRIC_NAME)
         self._kl_tracker = keras.metrics.Mean(name="kl")
         if is_graph_model(network) and not self._BUILDS_ITSELF:
@@ -264,7 +263,8 @@ class BayesianModel(keras.Model):
             self._build_training_state(backend.zero_targets(x, y))
         if self.built and not self._xla_is_chosen:
             # XLA would compile a sparse batch afresh for each number of entries.
-            use_xla = not issparse(x) and speed.should_use_xla(self, self.runner.graph)
+            is_sparse = issparse(x) and backend.keeps_batches_sparse
+            use_xla = not is_sparse and speed.should_use_xla(self, self.runner.graph)
             self._update(jit_compile=use_xla)
             self._xla_is_chosen = True
         self.calibration, self.novelty = Calibration(), None  # both were fitted to the old weights
@@ -343,19 +343,23 @@ class BayesianModel(keras.Model):
     def make_train_function(self, force: bool = False) -> None:
         if self.train_function is None or force:
             super().make_train_function(force=True)
+            self.train_function: Any = backend.with_dense_batches(self.train_function)
             if (
                 self.built
                 and self.jit_compile
                 and self.count_params() <= speed.MAX_FUSED_PARAMETERS
             ):
-                self.train_function: Any = backend.fuse_steps(self, self.train_function)
+                self.train_function = backend.fuse_steps(self, self.train_function)
 
     def make_test_function(self, force: bool = False) -> None:
+        if self.test_function is not None and not force:
+            return
         # XLA would compile afresh for each size of batch, which costs more than it saves here.
         usual = self.jit_compile
         self.jit_compile = usual and not (backend.xla_is_optional and self._auto_xla)
         try:
-            super().make_test_function(force)
+            super().make_test_function(force=True)
+            self.test_function: Any = backend.with_dense_batches(self.test_function)
         finally:
             self.jit_compile = usual
 
@@ -405,7 +409,7 @@ class BayesianModel(keras.Model):
             >>> result.sets().shape, bool(result.unfamiliar.all())
             ((5, 2), True)
         """
-        calibrate_model(self, x, y, level, per_class)
+        calibrate_model(self, *data.on_host((x, y)), level, per_class)
         for callback in self.fit_state.listeners:
             callback.on_calibrated(self)
 
@@ -424,8 +428,8 @@ class BayesianModel(keras.Model):
         its position. BatchNorm is in inference mode.
 
         Args:
-            x: Arrays of the shape `(rows, ...)`, or batches from a `tf.data.Dataset` or
-                `PyDataset`. Targets are ignored.
+            x: Arrays of the shape `(rows, ...)`, or batches from a `tf.data.Dataset`, a
+                PyTorch `DataLoader` or a `PyDataset`. Targets are ignored.
             samples: How many networks to sample; in an ensemble, from each member.
             seed: The same seed gives the same networks.
             batch_size: Rows at a time, for arrays. It affects only speed and memory.
@@ -596,7 +600,8 @@ class BayesianModel(keras.Model):
         count = data.count_examples(x, split) if self._counts_examples else None
         is_padded = self.built and self.runner.may_have_padding and bool(count or is_arrays)
         if is_arrays:
-            self._check_arrays(x, y, self.predictor.padding_masks(x) if is_padded else ())
+            masks = self.predictor.padding_masks(x) if is_padded else ()
+            self._check_arrays(*data.on_host((x, y)), masks)
         if count is not None:
             count = (
                 max(int(self.predictor.unpadded_rows(x)[:count].sum()), 1) if is_padded else count

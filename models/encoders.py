@@ -47,8 +47,9 @@ class ArrayEncoder:
 
     def encode(self, x: Any) -> Tensor:
         """Returns the rows minus their offsets, in float32."""
-        precise = x if isinstance(x, np.ndarray) else ops.cast(x, "float64")
-        return ops.cast(precise - self.offsets, "float32")
+        if isinstance(x, np.ndarray):  # JAX would round it to float32 first
+            return ops.cast(x - self.offsets, "float32")
+        return ops.cast(ops.cast(x, "float64") - ops.convert_to_tensor(self.offsets), "float32")
 
     def decode(self, features: np.ndarray) -> np.ndarray:
         """Adds the offsets back."""

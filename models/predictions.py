@@ -84,11 +84,10 @@ class ClassPrediction(Familiarity):
         if level is not None:
             check_level("level", level)
         mean = binary_probabilities(self.mean) if self.has_labels else self.mean
-        sets = np.array(self.calibration.sets.apply(mean, self.unfamiliar, level))
+        sets = ops.convert_to_numpy(self.calibration.sets.apply(mean, self.unfamiliar, level))
         if self.new_group is not None and (other := self.calibration.new_groups):
-            sets[self.new_group] = np.array(other.sets.apply(mean, self.unfamiliar, level))[
-                self.new_group
-            ]
+            of_new = ops.convert_to_numpy(other.sets.apply(mean, self.unfamiliar, level))
+            sets[self.new_group] = of_new[self.new_group]
         return sets
 
 

@@ -342,7 +342,7 @@ class Predictor:
         if encoder is not self.model.encoder or detector is not self.model.novelty:
             self._traced, self._traced_with = {}, (self.model.encoder, self.model.novelty)
         if name not in self._traced:
-            self._traced[name] = backend.trace(function, specs)
+            self._traced[name] = backend.trace(function, specs, self.model)
         return self._traced[name]
 
     def result(self, summary: dict[str, Any], calibration: Calibration) -> Predictions:
@@ -480,7 +480,7 @@ class Predictor:
         """Returns the first member's hidden features, and its prediction without dropout."""
         first, detector = batch.samplers[0], self.model.novelty
         if detector and detector.counted.size:
-            first = self.samplers(batch.features * detector.counted)[0]
+            first = self.samplers(ops.multiply(batch.features, detector.counted))[0]
         outputs, hidden = first.prefix.unmasked()
         contrast = contrast_of(tree.flatten(batch.features)[0])
         if self.scores_anomalies:

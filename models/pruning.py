@@ -158,7 +158,9 @@ class Search(BayesianModel):
         return [int(site_values[best]) for site_values in widths]
 
     def _kl(self) -> Tensor:
-        done = ops.cast(self.optimizer.iterations, "float32") / (_PRUNING_PHASE * self._steps)
+        # On JAX the loss cannot read the optimizer's count, but a mask is drawn once in each step.
+        draws = ops.cast(self.masks[0].seed_generator.state[1], "float32")
+        done = ops.relu(draws - 1) / (_PRUNING_PHASE * self._steps)
         log_target = math.log(self.share) * ops.minimum(done, 1.0)
         share = self.chain.share([ops.sum(mask.keep_probability()) for mask in self.masks])
         return (

@@ -5,7 +5,6 @@ from contextlib import chdir, closing, contextmanager
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import pytest
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
@@ -32,6 +31,29 @@ def _seeded_module():
 def _seeded_test():
     """Gives a test's models the same first weights and masks in every run."""
     _seed_everything()
+
+
+@pytest.fixture(autouse=True)
+def _tensors_as_on_a_gpu(monkeypatch):
+    """On PyTorch, fails where our code hands a tensor to NumPy, which works only on a CPU."""
+    import keras
+
+    if keras.backend.backend() != "torch":
+        return
+    import torch
+
+    to_array = torch.Tensor.__array__
+
+    def checked(tensor, *args, **kwargs):
+        frame = sys._getframe(1)
+        while frame.f_globals["__name__"].startswith(
+            ("numpy", "scipy", "optree", "keras.src.tree")
+        ):
+            frame = frame.f_back
+        assert not frame.f_globals["__name__"].startswith("keras_lbd"), "Use `keras.ops` here."
+        return to_array(tensor, *args, **kwargs)
+
+    monkeypatch.setattr(torch.Tensor, "__array__", checked)
 
 
 def _environment():
@@ -104,6 +126,8 @@ def make_houses():
     """Made-up houses, whose price is log-normal around a known function of their columns."""
 
     def make(rows, seed=0):
+        import pandas as pd
+
         random = np.random.default_rng(seed)
         area = random.uniform(30, 200, rows).round(1)
         town = random.choice(["North", "South", "Ümlaut"], rows)

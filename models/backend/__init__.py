@@ -6,7 +6,11 @@ import keras
 
 from keras_lbd.models.backend.base import Backend
 
-_CLASSES = {"tensorflow": "tensorflow:TensorFlowBackend", "jax": "jax:JaxBackend"}
+_CLASSES = {
+    "tensorflow": "tensorflow:TensorFlowBackend",
+    "jax": "jax:JaxBackend",
+    "torch": "torch:TorchBackend",
+}
 
 backend: Backend = resolve_name(
     f"{__name__}.{_CLASSES.get(keras.backend.backend(), 'base:Backend')}"

@@ -19,6 +19,10 @@ class Backend:
     builds_state_lazily = False
     # Whether XLA compiles again for each batch size, and must be chosen model by model.
     xla_is_optional = False
+    # Whether `steps_per_execution` may be above 1.
+    takes_several_steps = True
+    # Whether XLA compiles a sparse batch again for each number of entries, as it stays sparse.
+    keeps_batches_sparse = False
     # The widest float that the backend computes in by default.
     widest_float = "float32"
 
@@ -26,8 +30,12 @@ class Backend:
         """Describes a tensor. The result has a `shape`, a `dtype` and a `name`."""
         return keras.KerasTensor(tuple(shape), dtype, name=name)
 
-    def trace(self, function: Function, specs: Sequence[Any]) -> Function:
-        """Returns the function as one graph that serves all arguments of those specs."""
+    def trace(self, function: Function, specs: Sequence[Any], model: keras.Model) -> Function:
+        """Returns the function as one graph that serves all arguments of those specs.
+
+        The result takes NumPy arrays, and sees the weights that `model` has when it is called. An
+        argument that is one int32 is a count, and one that is one int64 is a seed.
+        """
         return function
 
     def stack_map(self, function: Function, count: Tensor, outputs: int) -> Any:
@@ -62,6 +70,10 @@ class Backend:
     def fuse_steps(self, model: keras.Model, train_function: Function) -> Function:
         """Returns a `train_function` that takes the same steps in fewer launches of XLA."""
         return train_function
+
+    def with_dense_batches(self, step_function: Function) -> Function:
+        """Returns a `train_function` or `test_function` that sparse batches do not slow down."""
+        return step_function
 
     def zero_targets(self, x: Any, y: Any) -> Any:
         """Returns one row of zeros shaped like `fit`'s targets, or None if that is not known."""

@@ -5,8 +5,13 @@ from typing import Any, NamedTuple
 
 import jax
 import keras
+import numpy as np
+from jax.experimental.sparse import BCOO
 from jax.scipy.special import gammaln
+from keras import tree
+from scipy.sparse import coo_array
 
+from keras_lbd.layers.graph import nested_layers
 from keras_lbd.layers.noise import Tensor
 from keras_lbd.models.backend.base import Backend, Function
 
@@ -17,6 +22,34 @@ _RESHAPES = ("convert_element_type", "copy", "reshape", "squeeze")
 
 class JaxBackend(Backend):
     """Adds what needs JAX itself."""
+
+    def trace(self, function: Function, specs: Sequence[Any], model: keras.Model) -> Function:
+        counts, seeds = (_positions_of_scalars(specs, dtype) for dtype in ("int32", "int64"))
+
+        def stateless(values: Sequence[Tensor], *arguments: Any) -> Any:
+            with keras.StatelessScope(list(zip(model.variables, values, strict=True))):
+                return function(*arguments)
+
+        # The weights are arguments, or XLA would keep those of the first call. It would also round
+        # float64 inputs to float32 before their offsets are subtracted.
+        is_precise = any(spec.dtype == "float64" for spec in tree.flatten(specs))
+        if not is_precise and all(layer.supports_jit for layer in nested_layers(model)):
+            stateless = jax.jit(stateless, static_argnums=[1 + index for index in counts])
+
+        def run(*arguments: Any) -> Any:
+            given = (
+                np.uint32(int(x) % 2**32) if i in seeds else x for i, x in enumerate(arguments)
+            )
+            return stateless([variable.value for variable in model.variables], *given)
+
+        return run
+
+    def with_dense_batches(self, step_function: Function) -> Function:
+        def step(state: Any, batches: Any) -> Any:
+            dense = (jax.tree.map(_dense, batch, is_leaf=_is_sparse) for batch in batches)
+            return step_function(state, dense)
+
+        return step
 
     def gpu_name(self) -> str | None:
         device = jax.devices()[0]
@@ -47,6 +80,22 @@ class JaxBackend(Backend):
             == (total.rank,)  # the one axis that it lost was the last
         )
         return "softmax" if is_softmax else None
+
+
+def _positions_of_scalars(specs: Sequence[Any], dtype: str) -> list[int]:
+    is_scalar = (not tree.is_nested(x) and not x.shape and x.dtype == dtype for x in specs)
+    return [position for position, found in enumerate(is_scalar) if found]
+
+
+def _is_sparse(x: Any) -> bool:
+    return isinstance(x, BCOO)
+
+
+def _dense(x: Any) -> Any:
+    """Densifies with SciPy, since JAX would compile again for each number of entries."""
+    if not (_is_sparse(x) and x.ndim == x.n_sparse == 2):
+        return x
+    return coo_array((np.asarray(x.data), tuple(np.asarray(x.indices).T)), x.shape).toarray()
 
 
 class _Node(NamedTuple):

@@ -22,12 +22,13 @@ class TensorFlowBackend(Backend):
 
     builds_state_lazily = True
     xla_is_optional = True
+    keeps_batches_sparse = True
     widest_float = "float64"
 
     def spec(self, shape: Sequence[int | None], dtype: Any, name: str | None = None) -> Any:
         return tf.TensorSpec(shape, dtype, name)
 
-    def trace(self, function: Function, specs: Sequence[Any]) -> Function:
+    def trace(self, function: Function, specs: Sequence[Any], model: keras.Model) -> Function:
         # XLA would compile again for each batch size, and is no faster at large matrix products.
         return _new_function(function, input_signature=list(specs))
 

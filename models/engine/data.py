@@ -1,6 +1,7 @@
 """Reads the data that users give to `fit` and `predict_distribution`: batches, counts and checks.
 
-Data comes as arrays, a `tf.data.Dataset`, a `PyDataset` or an iterator of batches.
+Data comes as arrays, or as batches from a `tf.data.Dataset`, a PyTorch `DataLoader`, a `PyDataset`
+or an iterator.
 """
 
 import math
@@ -43,23 +44,37 @@ def _is_tf_dataset(x: Any) -> bool:
     return tensorflow is not None and isinstance(x, tensorflow.data.Dataset)
 
 
+def _is_data_loader(x: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(x, torch.utils.data.DataLoader)
+
+
+def on_host(data: Any) -> Any:
+    """Returns the data with arrays for PyTorch's tensors, which NumPy cannot read from a GPU."""
+    if (torch := sys.modules.get("torch")) is None:
+        return data
+    if not any(map(torch.is_tensor, tree.flatten(data))):
+        return data
+    return tree.map_structure(lambda x: x.numpy(force=True) if torch.is_tensor(x) else x, data)
+
+
 def read_stream(stream: Any) -> Iterator[tuple[Any, Any, Any]]:
     """Yields `(x, y, sample_weight)` for each batch of a stream."""
     if isinstance(stream, keras.utils.PyDataset) and stream.num_batches:
         stream = map(stream.__getitem__, range(stream.num_batches))
-    return map(keras.utils.unpack_x_y_sample_weight, stream)
+    return map(keras.utils.unpack_x_y_sample_weight, map(on_host, stream))
 
 
 def batches(x: Any, batch_size: int | None, max_rows: int | None = None) -> Iterator[Any]:
     """Yields batches of inputs from arrays or a stream. `max_rows` bounds the default size."""
-    if isinstance(x, list) and all(np.ndim(row) <= 1 and not hasattr(row, "shape") for row in x):
+    if isinstance(x, list) and all(not hasattr(row, "shape") and np.ndim(row) <= 1 for row in x):
         x = np.asarray(x)  # rows typed by hand, not several inputs
     if not is_arrays(x):
         yield from (batch[0] for batch in read_stream(x))
         return
     if batch_size is not None and batch_size < 1:
         raise ValueError(f"`batch_size` must be at least 1. Received: {batch_size!r}")
-    x = x.tocsr() if issparse(x) else tree.map_structure(np.asarray, x)
+    x = x.tocsr() if issparse(x) else tree.map_structure(np.asarray, on_host(x))
     leaves = tree.flatten(x)
     row_values = sum(np.prod(leaf.shape[1:], dtype=int) for leaf in leaves)
     size = batch_size or min(rows_per_batch(row_values), max_rows or _MAX_BATCH_ROWS)
@@ -113,7 +128,7 @@ def subsample(data: Any, max_rows: int) -> tuple[Any, Any] | None:
     if isinstance(data, tuple | list) and is_arrays(data[0]):
         count = tree.flatten(data[0])[0].shape[0]
         rows = np.linspace(0, count - 1, min(max_rows, count)).astype(int)
-        return tree.map_structure(lambda values: _rows_of(values, rows), (*data, None)[:2])
+        return tree.map_structure(lambda values: _rows_of(values, rows), on_host((*data, None)[:2]))
     if data is None or hasattr(data, "__next__"):
         return None
     batches, shapes, rows_read = [], [], 0
@@ -150,9 +165,24 @@ def count_examples(x: Any, validation_split: float) -> int:
         return int(x.reduce(0, lambda count, batch: count + shape(tree.flatten(batch)[0])[0]))
     if isinstance(x, keras.utils.PyDataset) and x.num_batches:
         return _rows(x[0]) * (x.num_batches - 1) + _rows(x[x.num_batches - 1])
+    if _is_data_loader(x) and hasattr(x.dataset, "__len__"):
+        return _loader_rows(x)
     raise ValueError(
         MISSING_COUNT_MESSAGE.format(reason="a stream of unknown length does not tell")
     )
+
+
+def _loader_rows(loader: Any) -> int:
+    """Returns the number of examples that a `DataLoader` draws from, on all processes."""
+    if loader.batch_sampler is None:  # its data set gives whole batches
+        return sum(map(_rows, loader))
+    if loader.batch_size is None:  # the user's own sampler makes the batches
+        return len({index for batch in loader.batch_sampler for index in batch})
+    sampler, count = loader.sampler, len(loader.dataset)
+    # A sampler with weights, or a number of samples, may draw any row, however few it draws.
+    if hasattr(sampler, "num_samples") or not hasattr(sampler, "__len__"):
+        return count
+    return min(len(sampler), count)
 
 
 def validation_rows(x: Any, y: Any, validation_split: float, validation_data: Any) -> Any:

@@ -105,7 +105,7 @@ def _spread(x: Moments) -> Tensor:
     for index in range(width):  # Cholesky's method, which ONNX and LiteRT lack
         column = rest[:, :, index : index + 1]
         columns.append(column * ops.rsqrt(ops.maximum(column[:, index : index + 1], floor)))
-        rest -= columns[-1] * ops.reshape(columns[-1], (-1, 1, width))
+        rest = rest - columns[-1] * ops.reshape(columns[-1], (-1, 1, width))
     return ops.concatenate(columns, axis=2)
 
 

@@ -50,7 +50,8 @@ class Sampler:
         means, spreads = zip(*self.prefix.moments(), strict=True)
         each = zip(means, widenings, strict=True)
         points = [
-            _normal_points(ONE_PASS_DRAWS, x.shape[-1], member) * factor for x, factor in each
+            ops.multiply(_normal_points(ONE_PASS_DRAWS, x.shape[-1], member), factor)
+            for x, factor in each
         ]
 
         def outputs_at(chosen: Sequence[Tensor]) -> Tensor:

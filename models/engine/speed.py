@@ -30,9 +30,11 @@ def steps_per_execution(
     """Returns the number of steps that may run between two returns to Python.
 
     Keras overshoots a step limit that this does not divide, and calls batch hooks only once per
-    execution. Under `tf.distribute` it fails on more than one.
+    execution. Under `tf.distribute` and on PyTorch it fails on more than one.
     """
-    if backend.has_replicas(model) or any(map(_has_batch_hooks, callback_list(callbacks))):
+    if not backend.takes_several_steps or backend.has_replicas(model):
+        return 1
+    if any(map(_has_batch_hooks, callback_list(callbacks))):
         return 1
     limits = [limit for limit in step_limits if limit]
     candidates = range(_MAX_STEPS_PER_EXECUTION, 0, -1)
@@ -42,7 +44,7 @@ def steps_per_execution(
 def should_use_xla(model: keras.Model, graph: Graph) -> bool:
     """Returns whether XLA can compile the model, and is likely to be faster."""
     if not backend.xla_is_optional:
-        return True
+        return bool(model.jit_compile)  # as Keras chose: yes on JAX, and no on PyTorch
     if backend.has_replicas(model):
         return False  # XLA cannot compile a step that spans devices
     parts = nested_layers(model)

@@ -39,7 +39,7 @@ class Bernoulli(ClassLikelihood):
             raise ValueError(f"Bernoulli targets must lie between 0 and 1. Received: {wrong[0]}")
 
     def held_out(self, y: np.ndarray, outputs: np.ndarray) -> HeldOut:
-        is_yes = np.asarray(shaped_like(y, outputs[:, 0])) > 0.5
+        is_yes = ops.convert_to_numpy(shaped_like(y, outputs[:, 0])) > 0.5
         logits = np.stack([np.zeros_like(outputs), outputs], axis=-1)
         return HeldOut.of(is_yes.astype(int), logits)
 

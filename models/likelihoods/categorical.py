@@ -55,10 +55,10 @@ class ClassLikelihood(BaseLikelihood):
         """Mixes in the uniform distribution as epistemic uncertainty. The likeliest class stays."""
         mean, entropy = summary["mean"], summary["entropy"]
         weight = ops.reshape(inflation_weight(excess), (-1, *[1] * (len(entropy.shape) - 1)))
-        mean += weight[..., None] * (self.mean(ops.zeros((self.width,))) - mean)
+        mean = mean + weight[..., None] * (self.mean(ops.zeros((self.width,))) - mean)
         new_entropy = ops.where(weight > 0, self.entropy(mean), entropy)
         information = summary["mutual_information"]
-        information += new_entropy - entropy + weight * (entropy - information)
+        information = information + new_entropy - entropy + weight * (entropy - information)
         return {"mean": mean, "entropy": new_entropy, "mutual_information": ops.relu(information)}
 
     def result(self, summary: dict[str, Any], calibration: Calibration) -> ClassPrediction:
@@ -138,7 +138,7 @@ class Categorical(ClassLikelihood):
             )
 
     def held_out(self, y: np.ndarray, outputs: np.ndarray) -> HeldOut:
-        logits = np.asarray(self.logits(outputs))
+        logits = ops.convert_to_numpy(self.logits(outputs))
         return HeldOut.of(self.class_indices(y, logits.ndim - 1), logits)
 
     def drift_outputs(

@@ -130,7 +130,7 @@ class Counts(Normal):
 
     def moments(self, locations: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
         means = ops.exp(ops.clip(locations, -_MAX_LOG_COUNT, _MAX_LOG_COUNT))
-        return means, ops.sqrt(means + ops.square(scales * means))
+        return means, ops.sqrt(means + ops.square(ops.multiply(scales, means)))
 
     def widened(self, locations: Tensor, scales: Tensor, variance: Tensor) -> Tensor:
         means, _ = self.moments(locations, scales)

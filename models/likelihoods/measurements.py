@@ -37,18 +37,23 @@ class Measurements(BaseLikelihood):
         super().build(output_shape)
         self.log_noise = self.add_weight((self.width,), "zeros", autocast=False, name="log_noise")
 
+    def standardise(self, y: Tensor) -> Tensor:
+        """Returns the rows on the scale that the decoder models."""
+        return ops.divide(ops.subtract(y, self.shift), self.scale)
+
     def mean(self, outputs: Tensor) -> Tensor:
-        return ops.where(self.indicators, ops.sigmoid(outputs), outputs * self.scale + self.shift)
+        values = ops.add(ops.multiply(outputs, self.scale), self.shift)
+        return ops.where(self.indicators, ops.sigmoid(outputs), values)
 
     def nll(self, y: Tensor, outputs: Tensor) -> Tensor:
-        at_best = math.log(2 * math.pi) / 2 + ops.log(self._std() * self.scale)
+        at_best = math.log(2 * math.pi) / 2 + ops.log(ops.multiply(self._std(), self.scale))
         return ops.sum(
             self.feature_errors(y, outputs) + ops.where(self.indicators, 0.0, at_best), axis=-1
         )
 
     def feature_errors(self, y: Tensor, outputs: Tensor) -> Tensor:
         """Returns each feature's `-log` density, less what a perfect fit would have."""
-        gaussian = ops.square(((y - self.shift) / self.scale - outputs) / self._std()) / 2
+        gaussian = ops.square((self.standardise(y) - outputs) / self._std()) / 2
         if not self.indicators.any():
             return gaussian
         return ops.where(self.indicators, ops.softplus(outputs) - y * outputs, gaussian)

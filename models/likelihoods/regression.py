@@ -71,7 +71,7 @@ class NumberLikelihood(BaseLikelihood):
         return ops.sum(terms + self.target.log_jacobian(deviation), axis=-1)
 
     def held_out(self, y: np.ndarray, outputs: np.ndarray) -> HeldOut:
-        locations, scales = map(np.asarray, self.parameters(outputs))
+        locations, scales = map(ops.convert_to_numpy, self.parameters(ops.array(outputs)))
         y = self.target.standardise_array(y).reshape(shaped_like(y, locations[:, 0]).shape)
         floor = (
             float(self.target.standardise_array(np.zeros(()))) if self.target.non_negative else None

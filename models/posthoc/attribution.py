@@ -73,7 +73,7 @@ class ByColumn:
         )
         features = sum(map(len, columns))
         self._kernel = (
-            np.asarray(steps[first].operation.kernel) if self._dense else np.eye(features)
+            ops.convert_to_numpy(steps[first].operation.kernel) if self._dense else np.eye(features)
         )
         self.width = self._kernel.shape[1]
 
@@ -82,7 +82,7 @@ class ByColumn:
         if self._dense:
             with Pass():
                 values = self.runner.run(self._before, self.runner.graph.feed(features), False)
-            features = np.asarray(values[id(self._dense.inputs[0])])
+            features = ops.convert_to_numpy(values[id(self._dense.inputs[0])])
         each = [features[:, column] @ self._kernel[column] for column in self._columns]
         return np.stack(each, axis=1, dtype="float32")
 
@@ -99,7 +99,7 @@ class ByColumn:
             outputs = self.runner.raw_outputs(self.runner.run(self._after, values, False))
         each = enumerate(zip(self._network.likelihood.parts(), tree.flatten(outputs), strict=True))
         means = (part.mean(raw / self._calibration.of(i).temperature) for i, (part, raw) in each)
-        return [np.asarray(mean).reshape(*sums.shape[:-1], -1) for mean in means]
+        return [ops.convert_to_numpy(mean).reshape(*sums.shape[:-1], -1) for mean in means]
 
 
 class ByColumnAndGroup(ByColumn):

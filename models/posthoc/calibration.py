@@ -185,7 +185,7 @@ class Calibration:
 
     def decisions(self, probabilities: Tensor) -> Tensor:
         """Returns the class with the least expected cost."""
-        return argmax(probabilities * np.array(self.costs, "float32"))
+        return argmax(ops.multiply(probabilities, np.array(self.costs, "float32")))
 
     def unscaled(self) -> "Calibration":
         """Returns a calibration that corrects nothing, at the same level."""

@@ -64,7 +64,8 @@ class ConformalSets:
         `1 - level`. Its flatter probabilities would otherwise empty it.
         """
         level = self.level if level is None else level
-        sets = probabilities >= _look_up(self.thresholds, level)
+        probabilities = ops.convert_to_tensor(probabilities)
+        sets = ops.greater_equal(probabilities, _look_up(self.thresholds, level))
         if self.holds_likeliest:
             sets |= probabilities >= ops.max(probabilities, axis=-1, keepdims=True)
         if unfamiliar is None:
@@ -153,7 +154,7 @@ def order_statistic(scores: Sequence[float], level: float, beyond: float) -> flo
 def _look_up(function: Callable[[float], Any], level: Tensor) -> Tensor:
     """Calls a function of the level. In an export the level is a tensor, so it reads a table."""
     if isinstance(level, Real):
-        return np.array(function(float(level)), "float32")
+        return ops.array(function(float(level)), "float32")
     table = np.array([function(step / LEVEL_STEPS) for step in range(1, LEVEL_STEPS)], "float32")
     step = ops.cast(ops.ceil(level * LEVEL_STEPS - 1e-3), "int32")
     return ops.take(table, ops.maximum(step, 1) - 1, axis=0)

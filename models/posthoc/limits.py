@@ -47,8 +47,10 @@ class ArrayLimits:
     def distances(self, x: Tensor) -> Tensor:
         """Returns 0 for a value in its range, and above 1 for one that is far out of it."""
         x = ops.cast(x, "float32")
-        above = (x - np.float32(self.high)) / np.float32(self.ceiling - self.high)
-        below = (np.float32(self.low) - x) / np.float32(self.low - self.floor)
+        above = ops.divide(
+            ops.subtract(x, np.float32(self.high)), np.float32(self.ceiling - self.high)
+        )
+        below = ops.divide(ops.subtract(np.float32(self.low), x), np.float32(self.low - self.floor))
         return ops.relu(ops.maximum(above, below))
 
 

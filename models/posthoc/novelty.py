@@ -76,7 +76,8 @@ class Mahalanobis:
     def distances(self, features: Tensor) -> Tensor:
         """Returns each row's Mahalanobis distance to the nearest centre, per unit."""
         rows = ops.matmul(_directions(features), self.whitening)
-        closeness = 2 * ops.matmul(rows, self.centres.T) - np.square(self.centres).sum(axis=1)
+        lengths = np.square(self.centres).sum(axis=1)
+        closeness = ops.subtract(2 * ops.matmul(rows, self.centres.T), lengths)
         offsets = rows - ops.take(self.centres, argmax(closeness), axis=0)
         return ops.sqrt(ops.mean(ops.square(offsets), axis=1))
 
@@ -87,7 +88,7 @@ def _lengths(features: Tensor) -> Tensor:
 
 
 def _directions(features: Tensor) -> Tensor:
-    return features / ops.maximum(_lengths(features), 1e-9)[:, None]
+    return ops.divide(features, ops.maximum(_lengths(features), 1e-9)[:, None])
 
 
 def _clusters(rows: np.ndarray) -> np.ndarray:
@@ -218,13 +219,14 @@ class NoveltyDetector:
             )
             layers.append([Mahalanobis.fit(hidden) for hidden in training_features.hidden])
             features, predicted = features_of(member, held, as_new=True)
-            scores.append(np.asarray(features.scores(layers[-1])))
+            scores.append(ops.convert_to_numpy(features.scores(layers[-1])))
             points.append(predicted)
             distinct_scores.append(scores[-1][is_distinct])
             distinct_rows.append(held[is_distinct])
 
         def first_members_scores(rows: np.ndarray) -> np.ndarray:
-            return np.asarray(features_of(0, _thinned(rows, _MAX_ROWS))[0].scores(layers[0]))
+            features, _ = features_of(0, _thinned(rows, _MAX_ROWS))
+            return ops.convert_to_numpy(features.scores(layers[0]))
 
         scored = np.concatenate(distinct_rows)
         breaks = inputs.breaks_limits
@@ -238,7 +240,9 @@ class NoveltyDetector:
             limit = raised_limit(usual, limit, first_members_scores(repeated), familiar_share)
 
         detector = cls(layers[0], usual, limit, share, inputs.counted, inputs.limits)
-        novelty = np.asarray(novelty_outputs(detector.distance(scores[0], None))["novelty"])
+        novelty = ops.convert_to_numpy(
+            novelty_outputs(detector.distance(scores[0], None))["novelty"]
+        )
         outputs = drift_outputs(points[0], class_names) | {"novelty": novelty}
         untested = list(inputs.untested)
         reference = Reference.of(inputs.columns, outputs, len(scored), untested, class_names)
@@ -280,9 +284,8 @@ class NoveltyDetector:
         Each score is scaled so that its own threshold is 1. The distance is the largest of them,
         or once any is above 1, 1 plus the sum of their excesses.
         """
-        of_scale, main = ops.split(
-            (scores - self.usual) / (self.limit - self.usual), [DIRECTION], 1
-        )
+        scaled = ops.divide(ops.subtract(scores, self.usual), self.limit - self.usual)
+        of_scale, main = ops.split(scaled, [DIRECTION], 1)
         # The main scores stay above 0 and keep their order, so that they rank familiar rows too.
         parts = ops.concatenate([of_scale, 1 + ops.elu(main - 1)], axis=1)
         if of_cells is not None:

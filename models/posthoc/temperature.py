@@ -111,7 +111,7 @@ class VarianceScaling:
 
     def moments(self, held: HeldOut) -> tuple[np.ndarray, np.ndarray]:
         """Returns each held-out row's mean and standard deviation under its own member."""
-        means, stds = map(np.asarray, held.family.moments(*self._components(held)))
+        means, stds = map(ops.convert_to_numpy, held.family.moments(*self._components(held)))
         return means.mean(axis=1), np.sqrt(means.var(axis=1) + np.square(stds).mean(axis=1))
 
     def nll(self, held: HeldOut) -> float:

@@ -10,7 +10,7 @@ from keras import ops
 from numpy.typing import ArrayLike
 
 from keras_lbd.layers.dropout import to_normal
-from keras_lbd.layers.noise import SEED_DTYPE, Tensor, uniform
+from keras_lbd.layers.noise import SEED_DTYPE, Tensor, portable_uniform
 from keras_lbd.models.arguments import require
 from keras_lbd.models.backend import backend
 from keras_lbd.models.encoders import Encoder, Endpoints, encoder_config, with_encoder
@@ -125,7 +125,8 @@ class VaePredictor(AutoencoderPredictor):
         return self.model.encoder.encode(x) if self.model.encoder else ops.cast(x, "float32")
 
     def _sampled_posterior(self, batch: Batch, samples: Tensor, seed: Tensor) -> Posterior:
-        components = ops.minimum(samples, _MAX_COMPONENTS if self.model.is_mixture else 1)
+        smaller = ops.minimum if ops.is_tensor(samples) else min  # JAX needs a plain count
+        components = smaller(samples, _MAX_COMPONENTS if self.model.is_mixture else 1)
         return Posterior.of(batch.samplers[0].stack(components, seed))
 
     def latent_step(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> Tensor:
@@ -146,7 +147,7 @@ class VaePredictor(AutoencoderPredictor):
             key = ops.stack(
                 [ops.cast(seed, SEED_DTYPE), ops.bitwise_invert(ops.cast(index, SEED_DTYPE))]
             )
-            noise = to_normal(uniform((posterior.means.shape[-1],), key, per_replica=False))
+            noise = to_normal(portable_uniform((posterior.means.shape[-1],), key))
             mask = index % components
             z = posterior.means[mask] + ops.exp(posterior.log_stds[mask]) * noise
             outputs = self.model.decoder_outputs(z)
@@ -181,7 +182,7 @@ class VaePredictor(AutoencoderPredictor):
         """Returns what each feature adds to the anomaly score by being far from its mean."""
         if not (self.model.extreme_weight and isinstance(self.likelihood, Measurements)):
             return ops.zeros_like(x[:, :1])
-        standard = (x - self.likelihood.shift) / self.likelihood.scale
+        standard = self.likelihood.standardise(x)
         return ops.where(
             self.likelihood.indicators, 0.0, self.model.extreme_weight * standard**2 / 2
         )

@@ -4,7 +4,7 @@ import itertools
 
 import keras
 import numpy as np
-import tensorflow as tf
+from keras import ops
 from scipy.special import expit, log_softmax
 from scipy.stats import bernoulli
 
@@ -35,9 +35,7 @@ class Recorder(keras.optimizers.Optimizer):
         self.sums, self.squares = self.add_optimizer_variables(variables, ["sum", "square"])
 
     def update_step(self, gradient, variable, learning_rate):
-        gradient = (
-            tf.convert_to_tensor(gradient) if isinstance(gradient, tf.IndexedSlices) else gradient
-        )
+        gradient = ops.convert_to_tensor(gradient, sparse=False)
         index = self._get_variable_index(variable)
         self.assign_add(self.sums[index], gradient)
         self.assign_add(self.squares[index], gradient**2)
@@ -77,11 +75,13 @@ class Tiny:
         )
 
     def logits(self):
-        return np.concatenate([np.asarray(layer.logits(), "float64") for layer in self.dropouts])
+        return np.concatenate(
+            [ops.convert_to_numpy(x.logits()) for x in self.dropouts], dtype=float
+        )
 
     def exact_loss(self, logits, weights):
         keep = expit(logits)
-        first, second, third = (np.asarray(layer.kernel, "float64") for layer in self.denses)
+        first, second, third = (layer.kernel.numpy().astype(float) for layer in self.denses)
         scaled = (MASKS / keep)[:, None]
         hidden = np.tanh(np.tanh(X @ first) * scaled[..., :3] @ second)
         nll = -log_softmax(hidden * scaled[..., 3:] @ third, axis=-1)[:, range(len(Y)), Y]
@@ -100,9 +100,9 @@ class Tiny:
     def sampled_gradients(self, weights, copies, draws):
         """The mean and variance of the logits' gradient, over `draws` steps of `fit`."""
         rows = np.tile(X, (copies, 1)), np.tile(Y, copies), np.tile(weights, copies)
-        batches = tf.data.Dataset.from_tensor_slices(rows).batch(len(Y) * copies).cache()
         self.model.compile(Recorder(), jit_compile=keras.backend.backend() == "jax")
-        self.model.fit(batches.repeat(), steps_per_epoch=draws, shuffle=False, verbose=0)
+        batches = (rows for _ in itertools.count())
+        self.model.fit(batches, steps_per_epoch=draws, shuffle=False, verbose=0)
         mean, variance = self.model.optimizer.mean_and_variance([x.offsets for x in self.dropouts])
         slope = OFFSET_GAIN * (1 - (self.logits() / LOGIT_BOUND) ** 2)  # of logits by offsets
         return mean / slope, variance / slope**2
