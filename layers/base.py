@@ -1,19 +1,25 @@
 """The base classes of dropout layers, with a fixed rate or a learned one."""
 
 import math
-import warnings
 from collections.abc import Sequence
-from typing import Any
+from numbers import Integral, Real
+from typing import Any, Self
 
 import keras
 import numpy as np
 from keras import ops
 
+from keras_lbd.layers.estimators import darn_term
+from keras_lbd.layers.kl_tracking import KlTracker
 from keras_lbd.layers.noise import Tensor, current_pass, uniform
 
 Shape = tuple[int | None, ...]
 
 RATE_SHARING = ("unit", "channel", "layer")
+
+DEFAULT_RATE = 0.2
+DEFAULT_PRIOR_STD = 1.0
+DEFAULT_ENTROPY_WEIGHT = 4.0
 
 # Stored weights mean what these constants say, so changing one needs a migration.
 LOGIT_BOUND = 10.0
@@ -27,39 +33,47 @@ class BayesianDropout(keras.layers.Layer):
     """Multiplies its input by a random mask whose mean is one.
 
     This base class holds a fixed rate and draws Bernoulli masks. A strategy overrides what it does
-    differently: `keep_probability`, `mask` or `entropy`.
-
-    Args:
-        initial_rate: The probability of dropping a unit, as in `keras.layers.Dropout`.
-        rate_sharing: Which units share a rate: each `"unit"` has its own, or each `"channel"`
-            (last axis), or the whole `"layer"` has one. Units that share a mask, or lie along an
-            axis of unknown length, always share a rate.
-        noise_shape: Which units share a mask, as in `keras.layers.Dropout`:
-            `(None, 1, 1, None)` drops whole channels of an image.
-        seed: Seeds the masks drawn in training.
+    differently: `keep_probability`, `mask` or `entropy`. `LearnableBernoulliDropout` documents the
+    arguments.
     """
 
     samples_at_prediction = True
 
     def __init__(
         self,
-        initial_rate: float = 0.2,
-        *,
-        rate_sharing: str = "unit",
+        initial_rate: float = DEFAULT_RATE,
         noise_shape: Sequence[int | None] | None = None,
         seed: int | None = None,
+        *,
+        rate: float | None = None,
+        rate_sharing: str = "unit",
+        num_examples: int | None = None,
+        entropy_weight: float = DEFAULT_ENTROPY_WEIGHT,
+        prior_std: float = DEFAULT_PRIOR_STD,
+        prior_rate: float | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        if not isinstance(initial_rate, int | float | np.number) or not 0 <= initial_rate < 1:
-            raise ValueError(
-                f"`initial_rate` must be at least 0 and below 1. Received: {initial_rate!r}"
-            )
-        if rate_sharing not in RATE_SHARING:
-            raise ValueError(
-                f"`rate_sharing` must be one of {RATE_SHARING}. Received: {rate_sharing!r}"
-            )
-        self.initial_rate = float(initial_rate)
+        if rate is not None and initial_rate not in (DEFAULT_RATE, rate):
+            raise ValueError("`rate` is Keras's name for `initial_rate`, so give only one of them.")
+        name, start = ("initial_rate", initial_rate) if rate is None else ("rate", rate)
+        _require(name, start, _is_number(start) and 0 <= start < 1, "at least 0 and below 1")
+        _require(
+            "rate_sharing", rate_sharing, rate_sharing in RATE_SHARING, f"one of {RATE_SHARING}"
+        )
+        is_count = num_examples is None or (isinstance(num_examples, Integral) and num_examples > 0)
+        _require("num_examples", num_examples, is_count, "the number of training examples")
+        is_weight = _is_number(entropy_weight) and 0 <= entropy_weight < math.inf
+        _require("entropy_weight", entropy_weight, is_weight, "a number, at least 0")
+        _require("prior_std", prior_std, _is_number(prior_std) and prior_std > 0, "positive")
+        is_rate = prior_rate is None or (_is_number(prior_rate) and 0 < prior_rate < 1)
+        _require("prior_rate", prior_rate, is_rate, "above 0 and below 1")
+        self.initial_rate = float(start)
+        self.num_examples = num_examples and int(num_examples)
+        self.entropy_weight = float(entropy_weight)
+        self.prior_std = float(prior_std)
+        self.prior_rate = prior_rate and float(prior_rate)
+        self.kl_tracker = KlTracker()
         self.rate_sharing = rate_sharing
         self.noise_shape = None if noise_shape is None else tuple(noise_shape)
         self.seed = seed
@@ -84,9 +98,13 @@ class BayesianDropout(keras.layers.Layer):
         self.rate_shape = shapes[self.rate_sharing]
 
     def call(self, inputs: Tensor, training: bool = False) -> Tensor:
-        if (active := current_pass()) is None:
-            return self._call_in_plain_model(inputs) if training else inputs
-        return active.masked(self, inputs)
+        if (active := current_pass()) is not None:
+            return active.masked(self, inputs)
+        if not (training and self.initial_rate):
+            return inputs
+        from keras_lbd.layers import drop_in  # it needs the KL term, which imports this module
+
+        return drop_in.masked(self, inputs)
 
     @property
     def rate(self) -> np.ndarray:
@@ -94,6 +112,11 @@ class BayesianDropout(keras.layers.Layer):
         if not self.built:
             return np.asarray(self.initial_rate, "float32")
         return np.asarray(1 - ops.convert_to_numpy(self.keep_probability()))
+
+    @property
+    def learns(self) -> bool:
+        """Whether training changes the rates."""
+        return False
 
     @property
     def needs_estimator(self) -> bool:
@@ -104,6 +127,10 @@ class BayesianDropout(keras.layers.Layer):
         """Returns `1 - rate`, in float32 whatever the dtype policy."""
         return ops.full(self.rate_shape, 1 - self.initial_rate, "float32")
 
+    def keep_probability_for(self, shape: Sequence[int | None]) -> Tensor:
+        """Returns the keep probabilities for a mask of that shape. See `apply_noise`."""
+        return _averaged_to(self.keep_probability(), shape)
+
     def mask(self, noise: Tensor, keep: Tensor) -> Tensor:
         """Returns the multiplier for uniform `noise`. Its mean square is `1 / keep`."""
         return ops.cast(noise < keep, "float32") * (1 / keep)
@@ -113,8 +140,19 @@ class BayesianDropout(keras.layers.Layer):
         return -keep * ops.log(keep) - (1 - keep) * ops.log(ops.maximum(1 - keep, 1e-30))
 
     def total_entropy(self) -> Tensor:
-        """Returns the entropy of one example's mask. Each unit counts, even if rates are shared."""
-        return ops.mean(self.entropy(self.keep_probability())) * math.prod(self.units_shape)
+        """Returns the entropy of one example's mask. Each unit counts, even if rates are shared.
+
+        With a `prior_rate`, it is minus the KL divergence from Bernoulli masks of that rate.
+        """
+        if not self.initial_rate:
+            return ops.zeros((), "float32")
+        keep = self.keep_probability()
+        if self.prior_rate is None:
+            each = self.entropy(keep)
+        else:
+            log_prior = keep * math.log1p(-self.prior_rate) + (1 - keep) * math.log(self.prior_rate)
+            each = BayesianDropout.entropy(self, keep) + log_prior
+        return ops.mean(each) * math.prod(self.units_shape)
 
     def mask_shape(self, inputs: Tensor) -> tuple[Any, ...]:
         """Returns `noise_shape`, with each None replaced by that axis's size in `inputs`."""
@@ -135,17 +173,34 @@ class BayesianDropout(keras.layers.Layer):
             "rate_sharing": self.rate_sharing,
             "noise_shape": self.noise_shape,
             "seed": self.seed,
+            "num_examples": self.num_examples,
+            "entropy_weight": self.entropy_weight,
+            "prior_std": self.prior_std if self.prior_std < math.inf else None,  # JSON has no inf
+            "prior_rate": self.prior_rate,
         }
 
-    def _call_in_plain_model(self, inputs: Tensor) -> Tensor:
-        """Applies ordinary dropout at the current rates, outside a `BayesianModel`."""
-        keep = ops.stop_gradient(self.keep_probability())
-        return self.apply_noise(inputs, self.draw_noise(inputs), keep)
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return cls(**config | {"prior_std": config.get("prior_std", DEFAULT_PRIOR_STD) or math.inf})
 
-    def apply_noise(self, inputs: Tensor, noise: Tensor, keep: Tensor) -> Tensor:
-        """Returns `inputs` times the mask that `noise` and `keep` give."""
-        mask = ops.cast(self.mask(noise, keep), self.compute_dtype)
-        return ops.cast(inputs, self.compute_dtype) * mask
+    def apply_noise(
+        self, inputs: Tensor, noise: Tensor, keep: Tensor, darn_keep: Tensor | None = None
+    ) -> Tensor:
+        """Returns `inputs` times the mask that `noise` and `keep` give.
+
+        Like Keras's dropout, one layer takes inputs of several shapes. Along an axis that is not
+        as long as it was in `build`, all units get the mean keep probability.
+
+        Args:
+            darn_keep: The keep probabilities again, if a discrete mask should pass DARN's estimate
+                of the gradient back to them.
+        """
+        keep = _averaged_to(keep, noise.shape)
+        mask = self.mask(noise, keep)
+        if darn_keep is not None and self.needs_estimator:
+            if_kept = ops.stop_gradient(self.mask(ops.zeros(()), keep))
+            mask = mask + if_kept * darn_term(noise, _averaged_to(darn_keep, noise.shape))
+        return ops.cast(inputs, self.compute_dtype) * ops.cast(mask, self.compute_dtype)
 
     def _noise_pattern(self, rank: int) -> Shape:
         given = self.noise_shape or ()
@@ -160,53 +215,53 @@ class LearnableDropout(BayesianDropout):
     One unit's gradient is mostly noise and a layer's is not, so the layer has one `shared` weight
     that moves fast, and each unit an offset that moves slowly. The gains let an optimiser tuned
     for the kernels carry a rate across its range. The bound keeps `1 / p` and `log p` finite.
-    """
 
-    def __init__(
-        self,
-        initial_rate: float = 0.2,
-        *,
-        rate_sharing: str = "unit",
-        noise_shape: Sequence[int | None] | None = None,
-        seed: int | None = None,
-        **kwargs: Any,
-    ) -> None:
-        kwargs.update(rate_sharing=rate_sharing, noise_shape=noise_shape, seed=seed)
-        super().__init__(initial_rate, **kwargs)
-        if not MIN_START <= initial_rate <= MAX_START:
-            raise ValueError(
-                "A learned `initial_rate` must lie between 0.0001 and 0.9999. "
-                f"Received: {initial_rate!r}"
-            )
-        logit = math.log((1 - initial_rate) / initial_rate)
-        self._start = LOGIT_BOUND * math.atanh(logit / LOGIT_BOUND)
+    An initial rate of 0 turns the layer off, as it does in Keras. It then has no weights.
+    """
 
     def build(self, input_shape: Shape) -> None:
         super().build(input_shape)
-        self.shared = self._add_zeros("shared", ())
-        self.offsets = self._add_zeros("offsets", self.rate_shape) if self.rate_shape else None
+        if self.initial_rate:
+            self.shared = self._add_zeros("shared", ())
+            self.offsets = self._add_zeros("offsets", self.rate_shape) if self.rate_shape else None
+
+    @property
+    def learns(self) -> bool:
+        return bool(self.trainable and self.initial_rate)
 
     def logits(self) -> Tensor:
         """Returns the log-odds of keeping each unit."""
-        free = self._start + SHARED_GAIN * self.shared
+        rate = min(max(self.initial_rate, MIN_START), MAX_START)
+        start = LOGIT_BOUND * math.atanh(math.log((1 - rate) / rate) / LOGIT_BOUND)
+        free = start + SHARED_GAIN * self.shared
         if self.offsets is not None:
             free = free + OFFSET_GAIN * self.offsets
         return LOGIT_BOUND * ops.tanh(free / LOGIT_BOUND)
 
     def keep_probability(self) -> Tensor:
-        return ops.sigmoid(self.logits())
-
-    def _call_in_plain_model(self, inputs: Tensor) -> Tensor:
-        if self.trainable:
-            warnings.warn(
-                f"The dropout rates of {self.name!r} cannot learn in a plain Keras model, so they "
-                "stay fixed. Train `keras_lbd.models.BayesianModel(network, likelihood=...)` "
-                "instead, or set `trainable=False` on the layer to keep its rates.",
-                stacklevel=2,
-            )
-        return super()._call_in_plain_model(inputs)
+        return ops.sigmoid(self.logits()) if self.initial_rate else super().keep_probability()
 
     def _add_zeros(self, name: str, shape: tuple[int, ...]) -> keras.Variable:
         return self.add_weight(
             name=name, shape=shape, initializer="zeros", dtype="float32", autocast=False
         )
+
+
+def _averaged_to(keep: Tensor, shape: Sequence[int | None]) -> Tensor:
+    """Returns `keep`, averaged along the axes that do not broadcast to a mask of that shape."""
+    rank = len(keep.shape)
+    if rank >= len(shape):
+        return ops.mean(keep)
+    axes = [
+        i for i in range(-rank, 0) if keep.shape[i] != 1 and shape[i] not in (None, keep.shape[i])
+    ]
+    return ops.mean(keep, axis=axes, keepdims=True) if axes else keep
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real | np.number)
+
+
+def _require(name: str, value: Any, is_valid: bool, wanted: str) -> None:
+    if not is_valid:
+        raise ValueError(f"`{name}` must be {wanted}. Received: {value!r}")

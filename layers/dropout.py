@@ -17,13 +17,27 @@ class LearnableBernoulliDropout(LearnableDropout):
     In training it returns `x * z / p`, with `z ~ Bernoulli(p)` drawn for each example and
     `p = 1 - rate`; otherwise it is the identity. Backpropagation reaches `p` through `1 / p` and
     the KL term. The part that passes through the discrete `z` comes from the estimator of the
-    `BayesianModel` that trains the network, so rates learn only inside one.
+    `BayesianModel` that trains the network, and anywhere else from DARN (Gregor et al., 2014).
+
+    It takes the arguments of `keras.layers.Dropout`. In a stock Keras model, give it `num_examples`
+    too: it then adds the network's KL term to `model.losses` in training. If the loss has no KL
+    term, the rates stay fixed and a warning says so. A `BayesianModel` uses its own
+    `num_examples`, `entropy_weight` and `prior_std`.
 
     Args:
-        initial_rate: The probability of dropping a unit before training.
-        rate_sharing: One rate per `"unit"`, `"channel"` (last axis) or `"layer"`.
-        noise_shape: Which units share a mask, as in `keras.layers.Dropout`.
+        initial_rate: The probability of dropping a unit before training. 0 turns the layer off.
+        noise_shape: Which units share a mask, as in `keras.layers.Dropout`:
+            `(None, 1, 1, None)` drops whole channels of an image.
         seed: Seeds the masks drawn in training.
+        rate: Keras's name for `initial_rate`.
+        rate_sharing: One rate per `"unit"`, `"channel"` (last axis) or `"layer"`. Units that share
+            a mask, or lie along an axis of unknown length, always share a rate.
+        num_examples: The size of the training set, which divides the KL term.
+        entropy_weight: How hard this layer's rates are pulled towards 0.5.
+        prior_std: The standard deviation of the Gaussian prior on each of the network's kernel
+            weights. Smaller values give stronger weight decay, and `math.inf` gives none.
+        prior_rate: The rate that the KL term pulls towards, in place of 0.5. `convert` sets it in a
+            pretrained network.
         **kwargs: Keras's own arguments, such as `name`, `dtype` and `trainable`.
 
     Input shape:
@@ -31,17 +45,21 @@ class LearnableBernoulliDropout(LearnableDropout):
 
     Example:
         >>> import keras
+        >>> import numpy as np
         >>> from keras_lbd.layers import LearnableBernoulliDropout
-        >>> dropout = LearnableBernoulliDropout(initial_rate=0.2)
+        >>> x = np.random.default_rng(0).normal(size=(200, 4))
+        >>> dropout = LearnableBernoulliDropout(0.2, num_examples=len(x))
         >>> hidden = keras.layers.Dense(16, "relu")
-        >>> network = keras.Sequential([keras.Input((4,)), hidden, dropout, keras.layers.Dense(3)])
-        >>> dropout.rate.shape, round(float(dropout.rate.mean()), 2)
-        ((16,), 0.2)
+        >>> model = keras.Sequential([keras.Input((4,)), hidden, dropout, keras.layers.Dense(1)])
+        >>> model.compile("adam", "mse")
+        >>> history = model.fit(x, x.sum(axis=1), verbose=0)
+        >>> dropout.rate.shape, bool(np.allclose(dropout.rate, 0.2))
+        ((16,), False)
     """
 
     @property
     def needs_estimator(self) -> bool:
-        return bool(self.trainable)
+        return self.learns
 
 
 @keras.saving.register_keras_serializable("keras_lbd")
@@ -52,8 +70,8 @@ class ConcreteDropout(LearnableDropout):
     `p` by backpropagation, and are biased for the Bernoulli objective at any temperature above 0.
     """
 
-    def __init__(self, initial_rate: float = 0.2, *, temperature: float = 0.1, **kwargs: Any):
-        super().__init__(initial_rate, **kwargs)
+    def __init__(self, *args: Any, temperature: float = 0.1, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
         if not temperature > 0:
             raise ValueError(f"`temperature` must be positive. Received: {temperature!r}")
         self.temperature = temperature
@@ -108,8 +126,8 @@ class NoDropout(BayesianDropout):
 
     samples_at_prediction = False
 
-    def __init__(self, initial_rate: float = 0.0, **kwargs: Any) -> None:
-        super().__init__(initial_rate, **kwargs)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
         self.initial_rate = 0.0
 
     def call(self, inputs: Tensor, training: bool = False) -> Tensor:

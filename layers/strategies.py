@@ -28,7 +28,8 @@ def make_dropout(
     Args:
         strategy: One of `"lbd"`, `"mc"`, `"concrete"`, `"gaussian"`, `"standard"` and `"none"`.
         initial_rate, rate_sharing, noise_shape, seed: These are as in `LearnableBernoulliDropout`.
-        **kwargs: Keras's own arguments, such as `name`, and for `"concrete"` its `temperature`.
+        **kwargs: That layer's other arguments, such as `num_examples` and `name`, and for
+            `"concrete"` its `temperature`.
 
     Returns:
         A layer whose output has the shape of its input.

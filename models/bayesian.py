@@ -1,7 +1,8 @@
 """The model that trains a network's weights and dropout rates together, and samples it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain, repeat
 from numbers import Integral, Real
@@ -14,10 +15,11 @@ from keras import ops, tree
 from keras.callbacks import History
 from scipy.sparse import issparse
 
+from keras_lbd.layers.base import DEFAULT_ENTROPY_WEIGHT, DEFAULT_PRIOR_STD
 from keras_lbd.layers.consumers import warn_of_unconsumed_masks
 from keras_lbd.layers.estimators import ESTIMATORS
 from keras_lbd.layers.graph import inputs_of, is_graph_model
-from keras_lbd.layers.kl import DEFAULT_ENTROPY_WEIGHT, DEFAULT_PRIOR_STD, graph_kl
+from keras_lbd.layers.kl import graph_kl
 from keras_lbd.layers.noise import Tensor
 from keras_lbd.models.arguments import check_file_name, named_arguments, require
 from keras_lbd.models.backend import backend
@@ -53,6 +55,7 @@ class FitState:
     validation_data: Any = None  # for callbacks, since Keras does not pass it to them
     loss_weights: Any = None
     has_unbuilt_metrics = False
+    uses_own_loss = False  # whether all outputs in training are sure to go to our `compute_loss`
     listeners: Sequence[Any] = ()  # the last fit's callbacks that have `on_calibrated`
 
 
@@ -73,7 +76,9 @@ class BayesianModel(keras.Model):
         likelihood: `"categorical"`, `"bernoulli"`, `"gaussian"`, `"heteroscedastic"`,
             `"student_t"`, `"negative_binomial"` or a `Likelihood` of your own. For several outputs,
             a dict of those by output name, or a list.
-        estimator: The estimator of the rates' gradient: `"disarm"`, `"arm"` or `"reinforce"`.
+        estimator: The estimator of the rates' gradient: `"disarm"`, `"arm"`, `"reinforce"`, or
+            `"darn"`, which is biased but saves the second pass. A custom loop that computes its
+            own loss, and not `compute_loss`, always gets `"darn"`.
         prior_std: The standard deviation of the Gaussian prior on each kernel weight. Smaller
             values give stronger weight decay.
         entropy_weight: How hard rates are pulled towards 0.5. The paper's objective has 1. With
@@ -191,11 +196,17 @@ class BayesianModel(keras.Model):
         self._build_likelihood()
         if len(heads := self.runner.heads) > 1:
             self._output_trackers = [keras.metrics.Mean(name=f"{x.name}_nll") for x in heads]
+        if self.num_examples is None:  # for a custom loop, where `fit` does not count
+            counts = (mask.num_examples for mask in self.runner.graph.training_masks())
+            self.num_examples = next(filter(None, counts), None)
         warn_of_unconsumed_masks(self.runner.graph)
         warn_of_unsampled_dropout(self.runner.graph)
 
     def call(self, inputs: Any, training: bool = False) -> Any:
         forward = self._forward(inputs, training)
+        if isinstance(forward.mode, objective.AnyLossTraining) and self.num_examples:
+            forward = objective.with_kl(forward, self._kl() / self.num_examples, self.runner)
+            self.add_loss(forward.added_kl)
         prediction = self._prediction(forward)
         self.fit_state.last_pass = tree.flatten(prediction)[0], forward
         return prediction
@@ -264,7 +275,8 @@ class BayesianModel(keras.Model):
         if self.built and not self._xla_is_chosen:
             # XLA would compile a sparse batch afresh for each number of entries.
             is_sparse = issparse(x) and backend.keeps_batches_sparse
-            use_xla = not is_sparse and speed.should_use_xla(self, self.runner.graph)
+            with self._fitting():
+                use_xla = not is_sparse and speed.should_use_xla(self, self.runner.graph)
             self._update(jit_compile=use_xla)
             self._xla_is_chosen = True
         self.calibration, self.novelty = Calibration(), None  # both were fitted to the old weights
@@ -284,9 +296,10 @@ class BayesianModel(keras.Model):
             given["callbacks"] = sorted(given["callbacks"], key=_runs_last)
         try:
             # MLflow's autologging expects `x` by position, and no argument that was left out.
-            history = super().fit(
-                given.pop("x"), **{k: v for k, v in given.items() if v is not None}
-            )
+            with self._fitting():
+                history = super().fit(
+                    given.pop("x"), **{k: v for k, v in given.items() if v is not None}
+                )
         finally:
             self.steps_per_execution = usual_steps  # `evaluate(steps=...)` would overshoot
             self.fit_state.validation_data = self.fit_state.last_pass = None
@@ -314,13 +327,14 @@ class BayesianModel(keras.Model):
             for_each_output(sample_weight, self.runner.heads),
             for_each_output(self.fit_state.loss_weights, self.runner.heads, 1.0),
         )
-        kl, rows = self._kl() / self.num_examples, ops.sum(terms.counts)
+        kl = self._kl() / self.num_examples if forward.kl is None else forward.kl
+        rows = ops.sum(terms.counts)
         self._nll_tracker.update_state(terms.losses, sample_weight=terms.counts)
         self._kl_tracker.update_state(kl, sample_weight=rows)
         for tracker, losses in zip(self._output_trackers, terms.by_output, strict=False):
             tracker.update_state(losses, sample_weight=terms.counts)
         nll = ops.sum(terms.losses) / ops.maximum(rows, 1)  # a replica may get none
-        loss = nll + kl + objective.total_penalty(self) + terms.surrogate
+        loss = nll + kl + objective.total_penalty(self, but=forward.added_kl) + terms.surrogate
         return backend.replica_share(objective.after_antithetic_pass(loss, terms.surrogate), rows)
 
     def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
@@ -544,7 +558,11 @@ class BayesianModel(keras.Model):
         if not training:
             return objective.unmasked_pass(self.runner, x)
         estimator = ESTIMATORS[self.estimator]
-        return objective.training_pass(self.runner, self.network, estimator, x, self._masks_per_row)
+        is_own = self.fit_state.uses_own_loss
+        mode = None if is_own else objective.AnyLossTraining(adds_kl=bool(self.num_examples))
+        return objective.training_pass(
+            self.runner, self.network, estimator, x, self._masks_per_row, mode
+        )
 
     def _prediction(self, forward: objective.Forward) -> Any:
         each = zip(
@@ -572,6 +590,17 @@ class BayesianModel(keras.Model):
         return graph_kl(self.runner.graph, self.prior_std, weight)
 
     # The parts of `fit`.
+
+    @contextmanager
+    def _fitting(self) -> Iterator[None]:
+        """Spares `call` the preparations for other losses, unless a subclass may compute one."""
+        steps = type(self).train_step, type(self).compute_loss
+        packages = {step.__module__.partition(".")[0] for step in steps}
+        self.fit_state.uses_own_loss = packages <= {"keras", "keras_lbd"}
+        try:
+            yield
+        finally:
+            self.fit_state.uses_own_loss = False
 
     def _build_training_state(self, y: Any) -> None:
         """Creates the optimizer's and the metrics' variables, without running the network.

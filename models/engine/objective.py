@@ -1,15 +1,54 @@
 """One training pass, and the likelihood term whose gradient also reaches the dropout rates."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import keras
 from keras import ops, tree
 
-from keras_lbd.layers.estimators import Estimator
-from keras_lbd.layers.noise import AntitheticMode, Draw, Pass, Tensor, Training
+from keras_lbd.layers import kl_tracking
+from keras_lbd.layers.base import BayesianDropout
+from keras_lbd.layers.estimators import Estimator, Mask
+from keras_lbd.layers.noise import AntitheticMode, Pass, Tensor, Training
 from keras_lbd.models.engine.runner import NetworkRunner, aligned, apply_mask
+
+
+class DarnTraining(Training):
+    """A training pass whose masks pass DARN's estimate back to the rates."""
+
+    def masked(self, layer: BayesianDropout, inputs: Tensor) -> Tensor:
+        keep = layer.keep_probability()
+        return layer.apply_noise(inputs, self.noise(layer, inputs), keep, darn_keep=keep)
+
+
+class AnyLossTraining(Training):
+    """A training pass outside `fit`, whose outputs may go to `compute_loss` or to any other loss.
+
+    Args:
+        adds_kl: Whether the model can add its KL term, because it knows `num_examples`.
+
+    Attributes:
+        uses_darn: It holds until `compute_loss` adds another estimator's gradient.
+    """
+
+    def __init__(self, adds_kl: bool) -> None:
+        super().__init__()
+        self.adds_kl, self.uses_darn = adds_kl, True
+
+    def masked(self, layer: BayesianDropout, inputs: Tensor) -> Tensor:
+        keep, darn_keep = layer.keep_probability(), None
+        if layer.learns and not self.adds_kl:
+            message = (
+                f"The dropout rates of {layer.name!r} cannot learn without the KL term, so they "
+                "stay fixed. Give the `BayesianModel` `num_examples=`, the training set's size."
+            )
+            keep = kl_tracking.fixed_without_kl(keep, layer.kl_tracker, message)
+        if layer.needs_estimator:
+            darn_keep = kl_tracking.with_gradient(
+                keep, lambda gradient: gradient if self.uses_darn else ops.zeros_like(gradient)
+            )
+        return layer.apply_noise(inputs, self.noise(layer, inputs), keep, darn_keep)
 
 
 @dataclass(frozen=True)
@@ -20,19 +59,25 @@ class Forward:
         inputs: The network's inputs.
         outputs: Its raw outputs. With several `copies`, the batch repeats, with new masks.
         padding_masks: For each output, a mask that is true at real positions, or None.
-        draws: The noise behind the masks whose rates need an estimator.
+        masks: The dropout masks whose rates need an estimator.
         antithetic_outputs: The outputs under the antithetic masks, if the estimator needs them.
         penalty_signal: The `add_loss` terms that masks reach, less those of the antithetic pass.
             They belong to no one example, so they enter the signal of each.
+        mode: The pass itself, in training.
+        kl: The KL term for `compute_loss`, if the model's call has computed it.
+        added_kl: The same term, as the call gave it to `add_loss`.
     """
 
     inputs: Tensor
     outputs: Any
     padding_masks: Sequence[Tensor | None]
     copies: int = 1
-    draws: Sequence[Draw] = ()
+    masks: Sequence[Mask] = ()
     antithetic_outputs: Tensor | None = None
     penalty_signal: Tensor = 0.0
+    mode: Training | None = None
+    kl: Tensor | None = None
+    added_kl: Tensor | None = None
 
 
 def unmasked_pass(runner: NetworkRunner, x: Tensor) -> Forward:
@@ -42,16 +87,22 @@ def unmasked_pass(runner: NetworkRunner, x: Tensor) -> Forward:
 
 
 def training_pass(
-    runner: NetworkRunner, network: keras.Layer, estimator: Estimator, x: Tensor, copies: int
+    runner: NetworkRunner,
+    network: keras.Layer,
+    estimator: Estimator,
+    x: Tensor,
+    copies: int,
+    mode: Training | None = None,
 ) -> Forward:
     """Runs a pass with fresh masks, after one with antithetic masks if the estimator needs it.
 
-    Each example gets `copies` independent masks.
+    Each example gets `copies` independent masks. Without a `mode`, the outputs are only for
+    `data_terms`.
     """
-    with Training() as real:
+    with mode or (Training() if estimator.score else DarnTraining()) as real:
         prefix = runner.prepare(x, True, lambda layer: layer.needs_estimator or copies > 1, copies)
         if not any(layer.needs_estimator for layer in runner.graph.training_masks()):
-            return Forward(x, *prefix.outputs_and_masks(), copies)
+            return Forward(x, *prefix.outputs_and_masks(), copies, mode=real)
         baseline, antithetic_outputs = total_penalty(network), None
         if estimator.antithetic:
             # First, and with its updates thrown away: the real pass then starts from the same seed
@@ -60,9 +111,24 @@ def training_pass(
             with keras.StatelessScope(state, collect_losses=True) as scope, AntitheticMode():
                 antithetic_outputs = tree.map_structure(ops.stop_gradient, prefix())
             baseline = baseline + _total(scope.losses)
-        outputs, masks = prefix.outputs_and_masks()
+        outputs, padding_masks = prefix.outputs_and_masks()
     penalty_signal = total_penalty(network) - baseline
-    return Forward(x, outputs, masks, copies, real.draws, antithetic_outputs, penalty_signal)
+    masks = [Mask.of(draw) for draw in real.draws] if estimator.score else []
+    return Forward(
+        x, outputs, padding_masks, copies, masks, antithetic_outputs, penalty_signal, real
+    )
+
+
+def with_kl(forward: Forward, kl: Tensor, runner: NetworkRunner) -> Forward:
+    """Returns the pass with its KL term, whose gradient then reaches any loss exactly once."""
+    trackers = [mask.kl_tracker for mask in runner.graph.training_masks()]
+    kl, zero = kl_tracking.never_left_out(kl, trackers)
+    return replace(
+        forward,
+        outputs=tree.map_structure(lambda outputs: outputs + zero, forward.outputs),
+        kl=kl_tracking.counted_once(kl, trackers, "compute_loss"),
+        added_kl=kl_tracking.counted_once(kl, trackers, "model.losses"),
+    )
 
 
 class DataTerms(NamedTuple):
@@ -109,7 +175,9 @@ def data_terms(
     )
     signal = signal / ops.maximum(ops.sum(counts), 1) + forward.penalty_signal
     # All of an example's masks enter its loss, so each gets the whole signal.
-    surrogate = estimator.surrogate(forward.draws, ops.tile(signal, forward.copies))
+    surrogate = estimator.surrogate(forward.masks, ops.tile(signal, forward.copies))
+    if estimator.score and isinstance(forward.mode, AnyLossTraining):
+        forward.mode.uses_darn = False
     return DataTerms(by_output, losses, counts, surrogate)
 
 
@@ -128,9 +196,9 @@ def weighted(terms: Tensor, sample_weight: Tensor | None) -> Tensor:
     return terms * aligned(ops.cast(sample_weight, "float32"), terms)
 
 
-def total_penalty(layer: keras.Layer) -> Tensor:
+def total_penalty(layer: keras.Layer, but: Tensor | None = None) -> Tensor:
     """Returns the sum of the layer's regularisers and `add_loss` terms so far in this call."""
-    return _total(layer.losses)
+    return _total([loss for loss in layer.losses if loss is not but])
 
 
 def _total(losses: Sequence[Tensor]) -> Tensor:

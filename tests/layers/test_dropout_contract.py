@@ -129,7 +129,12 @@ def test_any_layer_multiplies_by_a_mask_of_its_noise_shape(strategy, rate, shari
     ("arguments", "named"),
     [
         ({"initial_rate": 1.0}, "initial_rate"),
-        ({"initial_rate": 0.0}, "initial_rate"),
+        ({"rate": -0.1}, "`rate`"),
+        ({"initial_rate": 0.1, "rate": 0.3}, "only one"),
+        ({"num_examples": 0}, "num_examples"),
+        ({"entropy_weight": "auto"}, "entropy_weight"),
+        ({"prior_std": 0}, "prior_std"),
+        ({"prior_rate": 1}, "prior_rate"),
         ({"initial_rate": float("nan")}, "initial_rate"),
         ({"initial_rate": "0.2"}, "initial_rate"),
         ({"rate_sharing": "row"}, "rate_sharing"),
@@ -139,13 +144,3 @@ def test_any_layer_multiplies_by_a_mask_of_its_noise_shape(strategy, rate, shari
 def test_bad_arguments_are_named(arguments, named):
     with pytest.raises(ValueError, match=named):
         LearnableBernoulliDropout(**arguments).build((None, 3))
-
-
-@pytest.mark.filterwarnings("ignore:Gradients do not exist")
-def test_a_plain_model_is_told_that_rates_cannot_learn():
-    layer = LearnableBernoulliDropout(0.3)
-    model = keras.Sequential([keras.Input((4,)), layer, keras.layers.Dense(1)])
-    model.compile("adam", "mse")
-    with pytest.warns(UserWarning, match="cannot learn.*BayesianModel"):
-        model.fit(np.ones((8, 4)), np.ones(8), verbose=0)
-    np.testing.assert_allclose(layer.rate, 0.3, rtol=1e-5)
