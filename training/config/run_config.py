@@ -55,7 +55,7 @@ _IMPLIED_BY_FORMAT_2 = {
 }
 
 # These are listed here as well as where they are built, to catch a typo before TensorFlow loads.
-ESTIMATORS = ("disarm", "arm", "reinforce")
+ESTIMATORS = ("disarm", "arm", "reinforce", "darn")
 OPTIMIZERS = ("adam", "rmsprop", "sgd", "ngd")
 _LIKELIHOODS = ("gaussian", "heteroscedastic", "student_t", "negative_binomial", "bernoulli")
 
