@@ -244,7 +244,7 @@ def plan_for(
     options = {name: v for name, v in given.items() if v is not None and name not in lacked}
     options["num_examples"] = examples
     indicators = list(encoder.indicators) if encoder else []
-    setup = Setup(rows.features, indicators, steps * (config.epochs or 1), options, encoder)
+    setup = Setup(rows.features, indicators, steps * (config.epochs or 1), options, encoder, folds)
     build = recipe.builder(config, dataset, setup)
     if isinstance(encoder, TableEncoder):
         owners = encoder.gate_owners() if config.gates else None

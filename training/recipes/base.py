@@ -10,6 +10,7 @@ import numpy as np
 from keras_lbd.training.config.fields import Network
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.dataset import Dataset, TaskName
+from keras_lbd.training.data.splits import Fold
 from keras_lbd.training.data.targets import crowds_zero
 from keras_lbd.training.errors import UserError, check_limit
 
@@ -35,6 +36,7 @@ class Setup:
         options: The settings that are keyword arguments of the zoo's functions, such as `rate`,
             `estimator` and `num_examples`. Those that are unset are left out.
         encoder: What made the features, unless they are the raw rows.
+        folds: The rows that each network is fitted to, and those held out from it.
     """
 
     features: Any
@@ -42,6 +44,7 @@ class Setup:
     steps: int
     options: Settings
     encoder: "Encoder | None" = None
+    folds: Sequence[Fold] = ()
 
     @property
     def shape(self) -> tuple[int, ...]:
