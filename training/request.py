@@ -151,8 +151,7 @@ class Request:
 
 def _input_shape(content: bytes, config: RunConfig) -> tuple[Any, ...]:
     import_tensorflow()
-    from keras_lbd.training.recipes.network_files import opened
-    from keras_lbd.training.recipes.wrapping import wanted_shape
+    from keras_lbd.training.recipes.network_files import opened, wanted_shape
 
     return wanted_shape(opened(content, config.model_name)[0], config.model_name) or ()
 

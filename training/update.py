@@ -356,6 +356,8 @@ def _config(old: Model, spec: DataSpec, new: NewRows, stored: dict[str, Any]) ->
     settings.setdefault("dropout", next((k for k, x in STRATEGIES.items() if x in kinds), "none"))
     if settings.get("model") in (None, "backbone"):
         settings["model"] = "mlp"
+    elif stored.get("fine_tune"):  # the user's own network, which goes on with small steps
+        settings["fine_tune"] = True
     if schema:
         settings["target"] = [part.target for part in schema.targets]
         settings["weight"] = schema.weight and schema.weight.name

@@ -1,5 +1,7 @@
 """The user's own network, as far as it can be tested without tracking a run."""
 
+from dataclasses import replace
+
 import keras
 import numpy as np
 import pandas as pd
@@ -119,6 +121,22 @@ def test_images_are_reshaped_for_the_network(shape):
     np.testing.assert_allclose(predicted(plan).sum(axis=1), 1, rtol=1e-5)
 
 
+def test_a_network_with_no_input_keeps_its_adapted_scaling():
+    scaling = layers.Normalization(name="scaling")
+    scaling.adapt(X)
+    model = network(None, scaling, outputs=1)
+    plan = planned(model, TABLE.assign(a=TABLE.a.mask(TABLE.index < 9)))
+    np.testing.assert_equal(layer_of(plan.build(), "scaling").get_weights(), scaling.get_weights())
+    assert not model.built
+
+
+def test_a_new_category_at_a_refit_widens_the_first_layer():
+    towns = TOWNS.assign(d=TOWNS.d.mask(TOWNS.index >= 110, "west"), b=TOWNS.index * 1.5)
+    plan = planned(network((6,), outputs=1), towns, split_by="b")
+    everything = replace(plan.dataset, train=plan.dataset.train.followed_by(plan.dataset.test))
+    assert make_plan(plan.config, everything).build().input_shape == (None, 7)
+
+
 def test_a_folder_is_read_at_the_network_s_size(tmp_path):
     for number, image in enumerate(IMAGES[:60]):
         (folder := tmp_path / "ab"[number % 2]).mkdir(exist_ok=True)
@@ -182,11 +200,6 @@ class Unregistered(layers.Layer):
         return x
 
 
-class Subclassed(keras.Model):
-    def call(self, x):
-        return x
-
-
 def two_inputs():
     inputs = [keras.Input((2,)), keras.Input((2,))]
     return keras.Model(inputs, network((4,))(layers.Concatenate()(inputs)))
@@ -205,7 +218,7 @@ MISTAKES = {
     "your encoding": lambda: planned(network((6,), outputs=1), TOWNS, fine_tune=True),
     "Python lambda": lambda: planned(network((4,), layers.Lambda(lambda x: x))),
     "class 'Unregistered'.*register_keras": lambda: planned(network((4,), Unregistered())),
-    "Subclassed": lambda: planned(Subclassed()),
+    "no weights to fine-tune": lambda: planned(network(None), fine_tune=True),
     "single numeric Input": lambda: planned(two_inputs()),
     "must be a Keras model": lambda: planned(network),
     "--hidden is for the zoo": lambda: planned(network((4,)), hidden=(8,)),

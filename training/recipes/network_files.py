@@ -1,4 +1,4 @@
-"""Saves, opens and identifies the user's own network, and draws fresh weights for it."""
+"""Saves, opens and identifies the user's own network, and finds what inputs it takes."""
 
 import hashlib
 import io
@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import keras
-from keras import layers, ops
+from keras import layers, ops, tree
 
-from keras_lbd.layers.graph import Graph, is_graph_model, nested_layers
+from keras_lbd.layers.base import BayesianDropout
+from keras_lbd.layers.graph import Graph, inputs_of, is_graph_model, nested_layers
 from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.ensemble import Ensemble
 from keras_lbd.training.errors import UserError
@@ -22,7 +23,18 @@ from keras_lbd.training.files import writing_to
 
 # Keras stores whether a layer is trainable, but not whether each of its variables is.
 _TRAINABLE_FILE = "keras_lbd_trainable.json"
-_MAX_REASON = 300
+_MAX_REASON, _MAX_NAMED = 300, 4
+
+# The starts of the names of layers and operations that work alike on inputs of any scale.
+_SCALE_FREE = (
+    "Add", "AlphaDropout", "Average", "Cast", "CenterCrop", "Concatenate", "Cropping", "Dropout",
+    "ExpandDims", "Flatten", "Gaussian", "GetItem", "Global", "Identity", "MaxPooling", "Permute",
+    "RandomCrop", "RandomFlip", "RandomRotation", "RandomTranslation", "RandomZoom", "Reshape",
+    "Resizing", "SpatialDropout", "Squeeze", "Transpose", "UpSampling", "ZeroPadding",
+)  # fmt: skip
+_SCALERS = (layers.Rescaling, layers.Normalization)
+
+Shape = tuple[int | None, ...]
 
 
 def packed(model: Any) -> bytes:
@@ -39,7 +51,7 @@ def packed(model: Any) -> bytes:
                 model.save(file)
         except (TypeError, NotImplementedError) as error:
             raise UserError(
-                f"Keras cannot save the model ({_reason(error)}). Give each custom layer a "
+                f"Keras cannot save the model ({reason_of(error)}). Give each custom layer a "
                 "get_config method that returns its arguments."
             ) from error
         with zipfile.ZipFile(file, "a") as archive:
@@ -76,11 +88,10 @@ def _network_of(model: keras.Model, name: str) -> keras.Model:
             "`lbd update`. To train it anew, use `lbd train --config RUN`."
         )
     network = model.network if type(model) is BayesianModel else model
-    is_unbuilt = type(network) is keras.Sequential and network.layers and not network.built
-    if not (is_unbuilt or is_graph_model(network)):
+    if isinstance(network, BayesianModel):
         raise UserError(
-            f"{name} is a {type(network).__name__} whose layers cannot be followed. Build it as a "
-            "Sequential or functional model, or train it yourself in a BayesianModel."
+            f"{name} is a {type(network).__name__}, and no classifier or regressor. Choose one of "
+            "`lbd models`, or train it with its own `fit`."
         )
     return network
 
@@ -94,12 +105,12 @@ def _cannot_open(error: BaseException, name: str) -> str:
             "defined: keras_lbd.train(data, model=network)."
         )
     return (
-        f"Keras cannot open {name} in safe mode ({_reason(error)}). Check that "
+        f"Keras cannot open {name} in safe mode ({reason_of(error)}). Check that "
         "keras.saving.load_model opens it, and save it again."
     )
 
 
-def _reason(error: BaseException) -> str:
+def reason_of(error: BaseException) -> str:
     """Returns the start of the innermost message, since Keras puts a whole config before it."""
     text = str(error).rpartition("Exception encountered: ")[2]
     return " ".join(text.split())[:_MAX_REASON].rstrip(".") or type(error).__name__
@@ -165,3 +176,64 @@ def fingerprint(network: keras.Model, content: bytes, fine_tune: bool) -> str:
         for name in sorted(x for x in archive.namelist() if x.startswith("assets")):  # vocabularies
             digest.update(archive.read(name))
     return digest.hexdigest()[:16]
+
+
+def wanted_shape(network: keras.Model, name: str) -> Shape | None:
+    """Returns the shape of one row of its input, or None if it does not say."""
+    if not is_graph_model(network):
+        shape = ((network.built and network.get_build_config()) or {}).get("input_shape")
+        is_one = isinstance(shape, list | tuple) and not any(map(tree.is_nested, shape))
+        return tuple(shape[1:]) if shape and is_one else None
+    inputs = tree.flatten(inputs_of(network))
+    if len(inputs) > 1 or inputs[0].dtype == "string":
+        takes = ", ".join(f"{x.dtype} {x.shape[1:]}" for x in inputs[:_MAX_NAMED])
+        raise UserError(
+            f"{name} takes {takes}, but a run gives it one array of numbers. Give it a single "
+            "numeric Input, or train it yourself in a BayesianModel."
+        )
+    return tuple(inputs[0].shape[1:])
+
+
+def takes_features(network: keras.Model) -> bool:
+    """Returns whether the inputs go straight to Keras's own layers with kernels or BatchNorm.
+
+    Other layers and operations may scale the inputs themselves, or read them as ids.
+    """
+    return all(
+        type(layer).__module__.startswith("keras.")
+        and bool(getattr(layer, "weights", ()))
+        and not any(isinstance(x, (*_SCALERS, layers.Embedding)) for x in nested_layers(layer))
+        for layer in _first_layers(network)
+    )
+
+
+def is_fitted_to_inputs(network: keras.Model) -> bool:
+    """Returns whether the inputs meet a scaling or frozen weights first."""
+    return any(
+        isinstance(x, _SCALERS) or (getattr(x, "weights", ()) and not x.trainable_weights)
+        for x in _first_layers(network)
+    )
+
+
+def _first_layers(network: keras.Model) -> list[Any]:
+    """Returns the first layers or operations on each path to which the inputs' scale matters."""
+    graph, first = Graph(network), []
+    unscaled = set(map(id, tree.flatten(graph.inputs)))
+    for step in graph.steps:
+        if any(id(x) in unscaled for x in step.inputs):
+            if is_scale_free(step.operation):
+                unscaled.update(map(id, tree.flatten(step.outputs)))
+            else:
+                first.append(step.operation)
+    return first
+
+
+def is_scale_free(operation: Any) -> bool:
+    """Returns whether a layer or operation works alike on values of any scale."""
+    if isinstance(operation, layers.Normalization):  # one that was never adapted does nothing
+        mean, variance = map(ops.convert_to_numpy, (operation.mean, operation.variance))
+        return not mean.any() and bool((variance == 1).all())
+    if isinstance(operation, layers.Pipeline):
+        return all(map(is_scale_free, operation.layers))
+    is_dropout = isinstance(operation, BayesianDropout)
+    return is_dropout or type(operation).__name__.startswith(_SCALE_FREE)

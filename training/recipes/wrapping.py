@@ -15,8 +15,7 @@ import keras
 import numpy as np
 from keras import KerasTensor, layers, ops, tree
 
-from keras_lbd.layers.base import BayesianDropout
-from keras_lbd.layers.graph import Graph, dropout_layers, inputs_of, nested_layers
+from keras_lbd.layers.graph import dropout_layers, inputs_of, is_graph_model, nested_layers
 from keras_lbd.layers.pruning import KeptFeatures
 from keras_lbd.layers.resizing import AntialiasedResizing
 from keras_lbd.layers.strategies import make_dropout
@@ -34,26 +33,22 @@ from keras_lbd.training.data.dataset import Dataset, InputScaling, OutputUnits, 
 from keras_lbd.training.errors import UserError, as_user_error
 from keras_lbd.training.recipes.base import Setup, array_scaling, likelihood_for
 from keras_lbd.training.recipes.network_files import (
+    Shape,
     fingerprint,
+    is_fitted_to_inputs,
+    is_scale_free,
     learned_weights,
     opened,
+    reason_of,
     reinitialise,
+    takes_features,
+    wanted_shape,
 )
-
-Shape = tuple[int | None, ...]
 
 _MODEL_OPTIONS = ("estimator", "prior_std", "entropy_weight", "num_examples")
 _TRIAL_ROWS, _TRIAL_BATCH = 128, 16
 _MAX_NAMED = 4
 
-# The starts of the names of layers and operations that work alike on inputs of any scale.
-_SCALE_FREE = (
-    "Add", "AlphaDropout", "Average", "Cast", "CenterCrop", "Concatenate", "Cropping", "Dropout",
-    "ExpandDims", "Flatten", "Gaussian", "GetItem", "Global", "Identity", "MaxPooling", "Permute",
-    "RandomCrop", "RandomFlip", "RandomRotation", "RandomTranslation", "RandomZoom", "Reshape",
-    "Resizing", "SpatialDropout", "Squeeze", "Transpose", "UpSampling", "ZeroPadding",
-)  # fmt: skip
-_SCALERS = (layers.Rescaling, layers.Normalization)
 _RANGES = {"sigmoid": (0, 1), "tanh": (-1, 1)} | dict.fromkeys(
     ("relu", "softplus", "exponential", "exp"), (0, math.inf)
 )
@@ -64,20 +59,6 @@ _INPUT_NOTES: dict[InputScaling, str] = {
     "raw": "It gets the inputs as they are, unscaled.",
     "unit": "It gets the pixels divided by 255, on which it predicts best.",
 }
-
-
-def wanted_shape(network: keras.Model, name: str) -> Shape | None:
-    """Returns the shape of one row of its input, or None if it is yet to be built."""
-    if not network.built:
-        return None
-    inputs = tree.flatten(inputs_of(network))
-    if len(inputs) > 1 or inputs[0].dtype == "string":
-        takes = ", ".join(f"{x.dtype} {x.shape[1:]}" for x in inputs[:_MAX_NAMED])
-        raise UserError(
-            f"{name} takes {takes}, but a run gives it one array of numbers. Give it a single "
-            "numeric Input, or train it yourself in a BayesianModel."
-        )
-    return tuple(inputs[0].shape[1:])
 
 
 class Wrapper:
@@ -96,6 +77,8 @@ class Wrapper:
         self.network = opened(self._own.content, self._name)[0] if network is None else network
         self._positions: list[int] | None = None  # of the features that a table gives it
         self._shape = self._fit_input()
+        if not is_graph_model(self.network):
+            self.network = self._built()
         self._outputs = self._fit_outputs()
 
     def build(self) -> BayesianModel:
@@ -127,36 +110,48 @@ class Wrapper:
     def _fit_input(self) -> tuple[int, ...]:
         """Returns the shape in which the network gets a row, or refuses the data."""
         shape, wanted = self._setup.shape, wanted_shape(self.network, self._name)
-        if wanted is None:
-            is_2d = any(len(getattr(x, "kernel_size", ())) == 2 for x in self.network.layers)
-            return self._rebuild((is_2d and image_shape(shape)) or shape)
         if isinstance(encoder := self._setup.encoder, TableEncoder):
             are_numbers = all(each.kind in ("number", "boolean") for each in encoder.columns)
-            if are_numbers and (fitted := _reshaped((len(encoder.columns),), wanted)):
+            columns = (len(encoder.columns),)
+            fitted = _reshaped(columns, wanted or columns)
+            if fitted and are_numbers and not self._config.bins:
                 self._positions = np.sort(
                     np.unique(encoder.owners(), return_index=True)[1]
                 ).tolist()
                 return fitted
+        if wanted is None:
+            inside = nested_layers(self.network)
+            is_2d = any(len(getattr(x, "kernel_size", ())) == 2 for x in inside)
+            return (is_2d and image_shape(shape)) or shape
         if fitted := _reshaped(shape, wanted):
             return fitted
         if self._dataset.spec.is_image_folder and len(wanted) == 3 and wanted[2] in (3, shape[2]):
             return wanted[0] or shape[0], wanted[1] or shape[1], wanted[2] or shape[2]
         if self._own.outputs and self._dataset.is_table:  # a refit has found another category
-            return self._rebuild(shape)
+            self.network = keras.models.clone_model(self.network, keras.Input(shape))
+            return shape
         raise UserError(
             f"{self._name} takes rows of the shape {wanted}, but the data's have the shape "
             f"{shape}{self._input_fix(wanted)}"
         )
 
-    def _rebuild(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        try:
-            self.network = keras.models.clone_model(self.network, keras.Input(shape))
-        except ValueError as error:
+    def _built(self) -> keras.Model:
+        """Returns the same layers behind an input, for a network that has none."""
+        network, inputs = self.network, keras.Input(self._shape)
+        if self._config.fine_tune and not network.built:
             raise UserError(
-                f"{self._name} cannot take rows of the shape {shape} "
-                f"({str(error).strip().splitlines()[0]}). Start it with a keras.Input."
+                f"{self._name} was never built, so it has no weights to fine-tune. Start it with a "
+                "keras.Input, or leave out --fine-tune."
+            )
+        try:
+            if type(network) is keras.Sequential:
+                return keras.Sequential([inputs, *network.layers], name=network.name)
+            return keras.Model(inputs, network(inputs), name="subclassed")
+        except Exception as error:  # a custom `call` fails in its own way
+            raise UserError(
+                f"{self._name} cannot take rows of the shape {self._shape} ({reason_of(error)}). "
+                "Start it with a keras.Input of the shape that it takes."
             ) from error
-        return shape
 
     def _input_fix(self, wanted: Shape) -> str:
         shape, encoder = self._setup.shape, self._setup.encoder
@@ -292,11 +287,10 @@ class Wrapper:
     def choose_scaling(self) -> tuple[InputScaling, tuple[OutputUnits, ...]]:
         """Returns how to scale the inputs, and the units of each output."""
         is_trained = bool(self._config.fine_tune) or not learned_weights(self.network)
-        first = _first_layers(self.network)
         scaling: InputScaling = "raw"
         units = tuple(map(self._units_of, self._outputs, self._likelihoods().values()))
         if self._dataset.is_table and self._positions is None:
-            if is_trained or any(x.weights or isinstance(x, _SCALERS) for x in _fixed(first)):
+            if is_trained or is_fitted_to_inputs(self.network):
                 raise UserError(
                     f"{self._name} has weights or a scaling that were fitted to your encoding of "
                     "the table, which may differ from this run's. Give it a table with a column of "
@@ -304,8 +298,8 @@ class Wrapper:
                 )
             scaling = "standardised"
         elif is_trained:
-            scaling, units = self._best_scaling(units, all(map(_takes_features, first)))
-        elif all(map(_takes_features, first)) and not _fixed(first):
+            scaling, units = self._best_scaling(units, takes_features(self.network))
+        elif takes_features(self.network) and not is_fitted_to_inputs(self.network):
             scaling = "standardised"
         if self._config.input_rate and scaling == "raw":
             raise UserError(
@@ -320,7 +314,7 @@ class Wrapper:
             return "standardised"
         last = NetworkRunner(self.network, None).heads[self._outputs[target][0]].last.operation
         kind = getattr(getattr(last, "activation", None), "__name__", type(last).__name__).lower()
-        if kind == "linear" or type(last).__name__.startswith(_SCALE_FREE):
+        if kind == "linear" or is_scale_free(last):
             return "standardised"
         y = self._dataset.numeric_targets(self._dataset.train)[target]
         low, high = _RANGES.get(kind, (-math.inf, math.inf))
@@ -436,47 +430,12 @@ def _raw_columns(x: KerasTensor, encoder: TableEncoder) -> KerasTensor:
         layers.Activation("exponential", name=f"lbd_exp_{name}")(
             layers.Rescaling(sign / 3, name=f"lbd_{name}")(x)
         )
-        for name, sign in (("rising", 1), ("falling", -1))  # since LiteRT has no sinh
+        for name, sign in (("rising", 1), ("falling", -1))  # Keras has no layer for sinh
     )
     twice_sinh = layers.Subtract(name="lbd_sinh")([rising, falling])
     scales = [0.5 / math.sinh(1 / 3) if c.levels else 1.5 * c.scale for c in encoder.columns]
     centres = [column.centre for column in encoder.columns]
     return layers.Rescaling(scales, centres, name="lbd_scale")(twice_sinh)
-
-
-def _first_layers(network: keras.Model) -> list[Any]:
-    """Returns the first layers or operations on each path to which the inputs' scale matters."""
-    graph, first = Graph(network), []
-    unscaled = set(map(id, tree.flatten(graph.inputs)))
-    for step in graph.steps:
-        if any(id(x) in unscaled for x in step.inputs):
-            if _is_scale_free(step.operation):
-                unscaled.update(map(id, tree.flatten(step.outputs)))
-            else:
-                first.append(step.operation)
-    return first
-
-
-def _is_scale_free(operation: Any) -> bool:
-    if isinstance(operation, layers.Normalization):  # one that was never adapted does nothing
-        mean, variance = map(ops.convert_to_numpy, (operation.mean, operation.variance))
-        return not mean.any() and bool((variance == 1).all())
-    if isinstance(operation, layers.Pipeline):
-        return all(map(_is_scale_free, operation.layers))
-    is_dropout = isinstance(operation, BayesianDropout)
-    return is_dropout or type(operation).__name__.startswith(_SCALE_FREE)
-
-
-def _takes_features(operation: Any) -> bool:
-    """Returns whether it has weights for real-valued inputs, and no scaling or ids of its own."""
-    own = (*_SCALERS, layers.Embedding)
-    is_plain = not any(isinstance(layer, own) for layer in nested_layers(operation))
-    return is_plain and bool(getattr(operation, "weights", ()))
-
-
-def _fixed(operations: Sequence[Any]) -> list[keras.Layer]:
-    """Returns the layers among them that learn nothing."""
-    return [x for x in operations if isinstance(x, keras.Layer) and not x.trainable_weights]
 
 
 def _can_rescale(likelihood: Any) -> bool:
