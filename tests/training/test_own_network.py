@@ -149,8 +149,16 @@ def test_a_folder_is_read_at_the_network_s_size(tmp_path):
 def test_dropout_layers_keep_their_rates_unless_one_is_given():
     model = network((4,), layers.Dense(8), layers.Dropout(0.4))
     for settings, rate in (({}, 0.4), ({"dropout": "mc", "rate": 0.05}, 0.05)):
-        (layer,) = dropout_layers(planned(model, **settings).build())
+        (layer,) = dropout_layers(planned(model, input_rate=0, **settings).build())
         assert layer.rate.mean() == pytest.approx(rate, rel=1e-3)
+
+
+def test_only_a_dense_classifier_gets_dropout_on_its_inputs():
+    assert planned(network((4,)), rate=0.3).config.input_rate == 0.15
+    assert planned(network((4,), layers.Dropout(0.1))).config.input_rate is None
+    assert planned(network((4,), outputs=1), (X, VALUES)).config.input_rate is None
+    convnet = network((6, 6, 1), layers.Conv2D(2, 3), layers.Flatten())
+    assert planned(convnet, (IMAGES, CLASSES)).config.input_rate is None
 
 
 def test_a_positive_output_can_reach_targets_below_their_mean():

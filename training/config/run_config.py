@@ -489,6 +489,9 @@ def merge_settings(
         forgotten.append("likelihood")
     if is_mlp and isinstance(rate, float) and stored.get("input_rate") == rate / 2:
         forgotten.append("input_rate")
+    if given.has_own_network and (given.model != stored.get("model") or "rate" in settings):
+        is_usual = stored.get("input_rate") in (0.05, 0.1, rate and rate / 2)
+        forgotten += ["input_rate"] if is_usual else []  # its default follows both
     stored = {name: value for name, value in stored.items() if name not in forgotten}
     return RunConfig.from_settings(stored | settings)
 

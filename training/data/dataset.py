@@ -124,6 +124,7 @@ class OwnNetwork:
         likelihood: That of a `BayesianModel` for regression.
         inputs: The scale on which it takes the rows.
         outputs: The scale on which it gives each target. It is empty until the network is checked.
+        suits_input_dropout: Whether dropout on the inputs is the default.
     """
 
     content: bytes
@@ -131,6 +132,7 @@ class OwnNetwork:
     likelihood: str | None = None
     inputs: InputScaling = "raw"
     outputs: tuple[OutputUnits, ...] = ()
+    suits_input_dropout: bool = False
 
 
 @dataclass(frozen=True)

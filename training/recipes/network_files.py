@@ -8,6 +8,7 @@ import re
 import tempfile
 import warnings
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from keras import layers, ops, tree
 from keras_lbd.layers.base import BayesianDropout
 from keras_lbd.layers.graph import Graph, inputs_of, is_graph_model, nested_layers
 from keras_lbd.models.bayesian import BayesianModel
+from keras_lbd.models.engine.dropout_warnings import STOCK_DROPOUT
 from keras_lbd.models.ensemble import Ensemble
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.files import writing_to
@@ -194,6 +196,17 @@ def wanted_shape(network: keras.Model, name: str) -> Shape | None:
     return tuple(inputs[0].shape[1:])
 
 
+def is_scale_free(operation: Any) -> bool:
+    """Returns whether a layer or operation works alike on values of any scale."""
+    if isinstance(operation, layers.Normalization):  # one that was never adapted does nothing
+        mean, variance = map(ops.convert_to_numpy, (operation.mean, operation.variance))
+        return not mean.any() and bool((variance == 1).all())
+    if isinstance(operation, layers.Pipeline):
+        return all(map(is_scale_free, operation.layers))
+    is_dropout = isinstance(operation, BayesianDropout)
+    return is_dropout or type(operation).__name__.startswith(_SCALE_FREE)
+
+
 def takes_features(network: keras.Model) -> bool:
     """Returns whether the inputs go straight to Keras's own layers with kernels or BatchNorm.
 
@@ -215,25 +228,21 @@ def is_fitted_to_inputs(network: keras.Model) -> bool:
     )
 
 
-def _first_layers(network: keras.Model) -> list[Any]:
-    """Returns the first layers or operations on each path to which the inputs' scale matters."""
+def starts_dense(network: keras.Model) -> bool:
+    """Returns whether the inputs go to Dense layers alone, with no dropout on the way."""
+    dropout = (*STOCK_DROPOUT, BayesianDropout)
+    first = _first_layers(network, lambda x: is_scale_free(x) and not isinstance(x, dropout))
+    return all(isinstance(layer, layers.Dense) for layer in first)
+
+
+def _first_layers(network: keras.Model, passes: Callable[[Any], bool] = is_scale_free) -> list[Any]:
+    """Returns the first layers or operations on each path from the inputs that do not pass."""
     graph, first = Graph(network), []
     unscaled = set(map(id, tree.flatten(graph.inputs)))
     for step in graph.steps:
         if any(id(x) in unscaled for x in step.inputs):
-            if is_scale_free(step.operation):
+            if passes(step.operation):
                 unscaled.update(map(id, tree.flatten(step.outputs)))
             else:
                 first.append(step.operation)
     return first
-
-
-def is_scale_free(operation: Any) -> bool:
-    """Returns whether a layer or operation works alike on values of any scale."""
-    if isinstance(operation, layers.Normalization):  # one that was never adapted does nothing
-        mean, variance = map(ops.convert_to_numpy, (operation.mean, operation.variance))
-        return not mean.any() and bool((variance == 1).all())
-    if isinstance(operation, layers.Pipeline):
-        return all(map(is_scale_free, operation.layers))
-    is_dropout = isinstance(operation, BayesianDropout)
-    return is_dropout or type(operation).__name__.startswith(_SCALE_FREE)

@@ -74,6 +74,9 @@ def defaults(config: RunConfig, dataset: Dataset) -> Settings:
         "learning_rate": 5e-3 if has_few_features else 2e-3,
         "keep_best": dataset.is_table or dataset.task == "regression",
     }
+    if dataset.network and dataset.network.suits_input_dropout:
+        rate = config.rate or (0.1 if dataset.is_table else 0.2)
+        chosen["input_rate"] = max(rate / 2, 1e-4)
     if config.fine_tune:
         epochs = epochs_for(30_000, dataset, least=3, most=20)
         chosen |= {"epochs": epochs, "learning_rate": 2e-4, "keep_best": True}

@@ -41,6 +41,7 @@ from keras_lbd.training.recipes.network_files import (
     opened,
     reason_of,
     reinitialise,
+    starts_dense,
     takes_features,
     wanted_shape,
 )
@@ -386,17 +387,23 @@ def with_network(
     config = replace(config, likelihood=config.likelihood or own.likelihood or "gaussian")
     wrapper = Wrapper(config, replace(dataset, network=own), setup, network)
     inputs, outputs = wrapper.choose_scaling()
-    own = replace(own, inputs=inputs, outputs=outputs)
+    learned = set(map(id, learned_weights(wrapper.network)))
+    is_trained = config.fine_tune or not learned
+    # Dropped inputs help a dense classifier, most of all under shift, and harm a convolution.
+    suits = dataset.task == "classification" and inputs == "standardised" and not is_trained
+    suits = suits and starts_dense(wrapper.network)
+    own = replace(own, inputs=inputs, outputs=outputs, suits_input_dropout=suits)
     model = wrapper.model_for(own)
 
-    learned = set(map(id, learned_weights(wrapper.network)))
     kept = sum(math.prod(w.shape) for w in wrapper.network.weights if id(w) not in learned)
     start = "starts from fresh weights (--fine-tune keeps its own)"
-    if config.fine_tune or not learned:
+    if is_trained:
         start = "starts from its own weights, which flatters the scores if it has seen these rows"
     frozen = f" Its {kept:,} frozen or adapted weights stay as they are." if kept else ""
     count = len(dropout_layers(model.network))
-    dropout = f" It has {count} dropout layer{'s' * (count != 1)} once converted."
+    adds_one = suits and config.input_rate is None
+    on_inputs = ", and gets one on its inputs (--input-rate 0 leaves it out)" if adds_one else ""
+    dropout = f" It has {count} dropout layer{'s' * (count != 1)} once converted{on_inputs}."
     return own, f"{name} {start}.{frozen} {_INPUT_NOTES[inputs]}{dropout}"
 
 
