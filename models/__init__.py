@@ -5,6 +5,7 @@ import keras  # noqa: F401  (first, because importing it sets off the hook in th
 # Importing these modules registers their classes, which `load_model` needs.
 from keras_lbd.layers import gates, pruning, resizing  # noqa: F401
 from keras_lbd.models import ensemble, optimizers  # noqa: F401
+from keras_lbd.models.baselines import deep_ensemble, laplace, temperature_scaling
 from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.conversion import convert
 from keras_lbd.models.likelihoods import register_likelihood
@@ -19,10 +20,13 @@ __all__ = [
     "Likelihood",
     "convert",
     "convnet",
+    "deep_ensemble",
+    "laplace",
     "mlp_classifier",
     "mlp_regressor",
     "recommender",
     "register_likelihood",
     "segmenter",
+    "temperature_scaling",
     "vae",
 ]
