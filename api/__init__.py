@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from wrapt import register_post_import_hook
 
 if TYPE_CHECKING:
-    from keras_lbd.notebook import load, train
+    from keras_lbd.notebook import compare, load, train
     from keras_lbd.training.comparison.methods import Method, register_method
     from keras_lbd.training.data.tables.column_types import ColumnType, register_column_type
     from keras_lbd.training.recipes import register_recipe
@@ -16,6 +16,7 @@ __all__ = [
     "ColumnType",
     "Method",
     "Recipe",
+    "compare",
     "load",
     "register_column_type",
     "register_method",
@@ -25,6 +26,7 @@ __all__ = [
 
 # Each is imported on first use, so that `import keras_lbd` is fast.
 _MODULES = {
+    "compare": "notebook",
     "load": "notebook",
     "train": "notebook",
     "Method": "training.comparison.methods",

@@ -15,7 +15,8 @@ from keras_lbd.training.errors import UserError
 
 EXPORTED_MODEL = Path("assets.extra/model.keras")  # beside the SavedModel, for `lbd predict`
 REPORT_PAGE, RUNS_FILE = "report.html", "runs.csv"  # of a comparison
-REPORT = "report"  # the kind of output that both are
+TABLE_FILES, SHIFT_PLOT = ("table.csv", "table.md", "table.tex"), "shift.png"
+REPORT = "report"  # the kind of output that all of these are
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 _MAX_NAME_BYTES = 240  # file systems allow 255, and a checksum file's name is a little longer
@@ -167,5 +168,5 @@ def check_report_folder(folder: Path) -> None:
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise UserError(f"--output must be a folder that you can write to; {nearest} is not.")
-    for name in (REPORT_PAGE, RUNS_FILE):
+    for name in (REPORT_PAGE, RUNS_FILE, *TABLE_FILES, SHIFT_PLOT):
         check_replaceable(folder / name, REPORT)

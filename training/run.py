@@ -18,7 +18,7 @@ from keras_lbd.training.request import Request
 if TYPE_CHECKING:
     from mlflow.entities import Run
 
-    from keras_lbd.training.fit.next_rows import Trained
+    from keras_lbd.training.fit.next_rows import ModelFitter, Trained
     from keras_lbd.training.fit.plan import Plan
     from keras_lbd.training.reports.pruning import SearchLogger
     from keras_lbd.training.reports.result import RunResult
@@ -67,6 +67,8 @@ def run(
     servable: bool = True,
     resumed: "Run | None" = None,
     postprocess: Callable[..., Any] | None = None,
+    make_fitter: Callable[..., "ModelFitter"] | None = None,
+    log_more: Callable[["RunWriter", "RunResult"], None] | None = None,
 ) -> "RunResult":
     """Takes the steps that an MLflow run tracks. A comparison loads its data once, and starts here.
 
@@ -77,7 +79,9 @@ def run(
         tags: For the MLflow run.
         servable: Whether to log the SavedModel, the MLflow model and the model card too.
         resumed: An unfinished run of the same plan, to carry on in.
-        postprocess: A compared method's post-hoc step, which follows calibration.
+        postprocess: A step that follows calibration.
+        make_fitter: Takes the place of `ModelFitter`, for a compared method.
+        log_more: Logs further results, before the run counts as finished.
     """
     from keras_lbd.training.fit.next_rows import ModelFitter
     from keras_lbd.training.reports import card
@@ -102,7 +106,8 @@ def run(
         searches = [SearchLogger(writer, prefix) for prefix in prefixes]
         # A comparison trains an unfinished child anew, and would leave its checkpoints behind.
         folder = None if store.VARIANT_TAG in tags else writer.checkpoints
-        fitter = ModelFitter(plan, partial(_fit, writer, observer, loggers, searches, folder))
+        fit_stage = partial(_fit, writer, observer, loggers, searches, folder)
+        fitter = (make_fitter or ModelFitter)(plan, fit_stage)
         refits = plan.refits and servable
 
         # 3 and 4. Fit a network on each fold, and calibrate them on rows that they did not see.
@@ -133,6 +138,8 @@ def run(
                 writer, plan.build, rows.features, scored, searches[0]
             )
         plots = log_result(writer, result, dataset.warnings, loggers[0])
+        if log_more:
+            log_more(writer, result)
 
         # 7. Export the model for serving, with its card.
         if servable:

@@ -22,10 +22,10 @@ from keras_lbd.cli.options import (
 )
 from keras_lbd.cli.predicting import load_model
 from keras_lbd.display import console
-from keras_lbd.display.comparison import compare_and_show, report_and_show
+from keras_lbd.display.comparison import NOT_COMPARED, compare_and_show, report_on, show_summary
 from keras_lbd.display.progress import ProgressDisplay, train_and_show
-from keras_lbd.training.comparison.methods import parse_variants
-from keras_lbd.training.config.fields import STRATEGIES, Role
+from keras_lbd.training.comparison.methods import METHODS, chosen_variants
+from keras_lbd.training.config.fields import Role
 from keras_lbd.training.config.options import TableOptions
 from keras_lbd.training.config.run_config import settings_with
 from keras_lbd.training.data.sources import check_file
@@ -38,7 +38,6 @@ from keras_lbd.training.request import Request
 if TYPE_CHECKING:
     from keras_lbd.training.reports.result import RunResult
 
-_NOT_COMPARED = {"baselines": False, "explain": False}
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000  # tracing makes many objects, and little garbage
 _LOADERS = {
     "tf_saved_model": "tf.saved_model.load",
@@ -141,13 +140,21 @@ for command in (
 
 
 @app.command()
-@with_settings(without=("dropout", *_NOT_COMPARED))
+@with_settings(without=("dropout", *NOT_COMPARED))
 def compare(
     data: DataName = None,
-    dropout: Annotated[
-        str, typer.Option(help="Strategies, or variants such as mc:0.1, mc:tuned and lbd:arm.")
-    ] = ",".join(STRATEGIES),
-    seeds: Annotated[int, typer.Option(min=1, max=1000, help="Runs of each strategy.")] = 5,
+    method: Annotated[
+        str | None,
+        typer.Option(
+            help=f"Any of {', '.join(METHODS)}, or variants such as mc:0.1, mc:tuned and lbd:arm. "
+            "By default, every dropout strategy."
+        ),
+    ] = None,
+    dropout: Annotated[str | None, typer.Option(help="The same as --method.")] = None,
+    shift: Annotated[
+        bool, typer.Option("--shift", help="Also score on test rows corrupted at five strengths.")
+    ] = False,
+    seeds: Annotated[int, typer.Option(min=1, max=1000, help="Runs of each method.")] = 5,
     jobs: Annotated[int, typer.Option(min=1, max=256, help="Processes at a time.")] = 1,
     cluster: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Train on this Dask scheduler's workers.")
@@ -158,11 +165,16 @@ def compare(
     *,
     settings: Any,
 ) -> None:
-    """Find out which dropout suits your data. Run it again to finish what was interrupted."""
-    variants = parse_variants(dropout)
-    request = Request(settings | _NOT_COMPARED | ({"data": data} if data else {}), config)
+    """Compare dropout strategies and baselines. Run it again to finish what was interrupted."""
+    variants = chosen_variants(method, dropout)
+    request = Request(settings | ({"data": data} if data else {}), config)
     check_report_folder(output)
-    if not compare_and_show(request, variants, seeds, jobs, cluster, output, as_json):
+    result, files = compare_and_show(
+        request, variants, output, seeds=seeds, shift=shift, jobs=jobs, cluster=cluster
+    )
+    more = {"run_id": result.run_id, "failed": result.failed}
+    show_summary(result.summary, files, more if as_json else None)
+    if result.failed:
         raise typer.Exit(1)
 
 
@@ -182,7 +194,8 @@ def report(
     from keras_lbd.training.tracking.store import connect
 
     client = connect()
-    report_and_show(client, choose_runs(client, runs or [], experiment), output, as_json, {})
+    summary, files = report_on(client, choose_runs(client, runs or [], experiment), output)
+    show_summary(summary, files, {} if as_json else None)
 
 
 @app.command()

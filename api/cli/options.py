@@ -32,7 +32,7 @@ StoredConfig = Annotated[
     str | None,
     typer.Option("--config", metavar="RUN_OR_FILE", help="Repeat stored settings. Flags overrule."),
 ]
-ReportFolder = Annotated[Path, typer.Option(metavar="DIR", help="For report.html and runs.csv.")]
+ReportFolder = Annotated[Path, typer.Option(metavar="DIR", help="For the report and its tables.")]
 OnePass = Annotated[
     bool, typer.Option("--one-pass", help="Carry means and variances, in place of 50 samples.")
 ]

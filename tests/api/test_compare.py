@@ -71,6 +71,7 @@ def test_the_fixed_rate_is_chosen_on_validation_rows(compared):
     assert {file.path for file in client.list_artifacts(result["run_id"])} == {
         "report.html",
         "runs.csv",
+        *(f"table.{ending}" for ending in ("csv", "md", "tex")),
     }
 
 

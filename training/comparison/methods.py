@@ -1,6 +1,6 @@
 """The registry of methods that a comparison can train, and their variants such as `mc:0.1`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
@@ -15,6 +15,7 @@ _SHARED_SETTINGS = {
     *(each.name for each in fields(RunConfig) if each.metadata["group"] in ("Data", "Tracking")),
 }
 _TUNED_RATES = (0.05, 0.1, 0.2, 0.5)
+_MAX_NETWORKS = 50
 FIXED_RATE_STRATEGIES = [
     name for name, has in STRATEGIES.items() if Strategy.DROPS in has and Strategy.LEARNS not in has
 ]
@@ -47,7 +48,27 @@ class Method:
         return RunConfig.from_settings(dict(self.settings)).dropout
 
 
-METHODS = {name: Method(name, {"dropout": name}) for name in STRATEGIES}
+@dataclass(frozen=True)
+class Baseline(Method):
+    """A published method on networks without dropout. Its model has no distance term.
+
+    Attributes:
+        networks: How many are trained on each fold, from different starts.
+        has_laplace: Whether their last layers get a Laplace posterior.
+    """
+
+    settings: Mapping[str, Any] = field(default_factory=lambda: {"dropout": "none"})
+    networks: int = 1
+    has_laplace: bool = False
+
+
+BASELINES = {
+    "ensemble": Baseline("ensemble", networks=5),
+    "laplace": Baseline("laplace", has_laplace=True),
+    "temperature": Baseline("temperature"),  # which every run's calibration fits
+}
+METHODS: dict[str, Method] = {name: Method(name, {"dropout": name}) for name in STRATEGIES}
+METHODS |= BASELINES
 _BUILT_IN = tuple(METHODS)
 
 
@@ -88,30 +109,44 @@ class Variant:
         return replace(base, **settings, seed=seed, run_name=f"{self.name} seed {seed}")
 
 
-def parse_variants(text: str) -> list[Variant]:
+def chosen_variants(method: Any, dropout: Any) -> list[Variant]:
+    """Reads `--method`, or its other spelling `--dropout`. By default it is every strategy."""
+    if method is not None and dropout is not None:
+        raise UserError("--method and --dropout both list what to compare. Give only --method.")
+    if dropout is not None:
+        return parse_variants(dropout, "--dropout")
+    return parse_variants(list(STRATEGIES) if method is None else method)
+
+
+def parse_variants(given: str | Sequence[str], flag: str = "--method") -> list[Variant]:
     """Returns each entry once, in order. `mc:tuned` stands for `mc` at each of `_TUNED_RATES`."""
+    text = ",".join(map(str, given)) if isinstance(given, list | tuple) else str(given)
     entries = []
     for entry in text.lower().replace(",", " ").split():
         name, _, option = entry.partition(":")
-        if option == "tuned" and _method(name).strategy in FIXED_RATE_STRATEGIES:
+        if name not in METHODS:
+            raise UserError(f"There is no {flag} {name!r}. {suggest(name, METHODS)}")
+        if option == "tuned" and METHODS[name].strategy in FIXED_RATE_STRATEGIES:
             entries += [f"{name}:{rate}" for rate in _TUNED_RATES]
         else:
             entries.append(entry)
-    variants = list({variant.name: variant for variant in map(_parse, entries)}.values())
+    variants = list({x.name: x for x in (_parse(entry, flag) for entry in entries)}.values())
     if len(variants) < 2:
-        raise UserError("--dropout needs at least two different entries, such as lbd,mc.")
+        raise UserError(f"{flag} needs at least two different entries, such as lbd,mc.")
     return variants
 
 
-def _method(name: str) -> Method:
-    if name not in METHODS:
-        raise UserError(f"There is no --dropout {name!r}. {suggest(name, METHODS)}")
-    return METHODS[name]
-
-
-def _parse(entry: str) -> Variant:
+def _parse(entry: str, flag: str) -> Variant:
     name, *options = entry.split(":")
-    method, settings = _method(name), dict[str, Any]()
+    method, settings = METHODS[name], dict[str, Any]()
+    if name == "ensemble" and options:
+        size = ":".join(options)
+        if not (size.isdecimal() and 2 <= int(size) <= _MAX_NETWORKS):
+            raise UserError(
+                f"Cannot read {entry!r} in {flag}. An ensemble takes from 2 to {_MAX_NETWORKS} "
+                "networks, as in ensemble:10."
+            )
+        return Variant(Baseline(f"{name}:{int(size)}", networks=int(size)), {})
     has = STRATEGIES[method.strategy]
     for option in options:
         value = option.removeprefix("rate=").removeprefix("estimator=")
@@ -122,7 +157,7 @@ def _parse(entry: str) -> Variant:
             settings["rate"] = RunConfig(rate=float(value)).rate
         else:
             raise UserError(
-                f"Cannot read {entry!r} in --dropout. Give a strategy, perhaps with a rate or an "
+                f"Cannot read {entry!r} in {flag}. A dropout strategy may have a rate or an "
                 f"estimator ({', '.join(ESTIMATORS)}): mc, mc:0.1, mc:tuned, lbd:arm."
             )
     return Variant(method, settings)

@@ -17,6 +17,8 @@ from keras_lbd.training.errors import UserError, suggest
 from keras_lbd.training.tracking import store
 
 LEARNING_CURVE = "val_predictive_nll"
+COSTS = ("networks", "train_seconds", "predict_ms")
+SHIFT_FILE, SHIFTED_NLL = "shift.json", "test_shifted_nll"
 METHOD_SETTINGS_TAG = "keras_lbd.method_settings"  # names those that the run's method sets
 
 
@@ -27,9 +29,10 @@ class Record:
     Attributes:
         name: Of its variant, with any setting in which the chosen runs differ.
         family: Fixed-rate variants that differ only in rate share it, and are tuned as one.
-        metrics: Test metrics, and `seconds`, the time to train.
+        metrics: Test metrics and costs. `--json` and the CSV call the time to train `seconds` too.
         curves: `reliability` and `deferral`, on the test rows.
         history: The learning curve and each layer's mean rate, by epoch.
+        shift: By kind of corruption and by metric, the values at each strength from 0, if any.
     """
 
     run: Run
@@ -39,6 +42,7 @@ class Record:
     metrics: dict[str, float]
     curves: dict[str, Any]
     history: dict[str, list[float]]
+    shift: dict[str, dict[str, list[float]]]
 
 
 def choose_runs(client: MlflowClient, ids: Sequence[str], experiment: str | None) -> list[Run]:
@@ -89,12 +93,17 @@ def read_records(client: MlflowClient, runs: Sequence[Run]) -> list[Record]:
         is_fixed = params["dropout"] in FIXED_RATE_STRATEGIES
         family = " ".join([_variant(run).partition(":")[0], *rest]) if is_fixed else name
         metrics = store.test_metrics(run) | {"seconds": run.data.metrics["train_seconds"]}
-        with store.downloaded(client, run, store.CURVES_FILE) as path:
-            curves = json.loads(path.read_bytes())
-        records.append(
-            Record(run, name, family, int(params["seed"]), metrics, curves, _history(client, run))
-        )
+        metrics |= {name: run.data.metrics[name] for name in COSTS if name in run.data.metrics}
+        curves, history = _document(client, run, store.CURVES_FILE), _history(client, run)
+        shift = _document(client, run, SHIFT_FILE) if SHIFTED_NLL in run.data.metrics else {}
+        seed = int(params["seed"])
+        records.append(Record(run, name, family, seed, metrics, curves, history, shift))
     return records
+
+
+def _document(client: MlflowClient, run: Run, name: str) -> Any:
+    with store.downloaded(client, run, name) as path:
+        return json.loads(path.read_bytes())
 
 
 def _values(run: Run, names: Sequence[str]) -> tuple[str | None, ...]:

@@ -1,4 +1,4 @@
-"""Writes a comparison as one self-contained page with figures, and a CSV of all runs."""
+"""Writes a comparison as one self-contained page with figures, beside its tables."""
 
 import io
 from collections.abc import Callable, Iterator
@@ -13,17 +13,22 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from keras_lbd.training import pages
+from keras_lbd.training.comparison import tables
 from keras_lbd.training.comparison.records import LEARNING_CURVE, Record
-from keras_lbd.training.comparison.summary import Summary
+from keras_lbd.training.comparison.summary import SHIFT_METRICS, Summary
 from keras_lbd.training.config.run_config import logged_path, with_logged_paths
 from keras_lbd.training.data.tables.writing import write_table
 from keras_lbd.training.evaluation.classification import confidence_bins, merged_bins
-from keras_lbd.training.evaluation.plots import KEPT_AXIS, colours, new_figure, plain
+from keras_lbd.training.evaluation.metrics import explained
+from keras_lbd.training.evaluation.plots import KEPT_AXIS, blank_figure, colours, new_figure, plain
 from keras_lbd.training.files import (
     REPORT,
     REPORT_PAGE,
     RUNS_FILE,
+    SHIFT_PLOT,
+    TABLE_FILES,
     check_report_folder,
+    checksum_file,
     replacing_output,
     writing_to,
 )
@@ -32,6 +37,8 @@ Line = tuple[Any, Any]  # x and y
 Captioned = tuple[Figure, str]
 
 _MIN_BIN_ROWS, _LONGEST_LABEL = 5, 36
+_MAX_LINEAR_NATS = 30
+_SHIFT_LABELS = {"nll": "NLL", "rmse": "RMSE", "ece": "ECE", "aurc": "AURC"}
 
 
 def report_figures(summary: Summary) -> Iterator[Captioned]:
@@ -47,7 +54,12 @@ def report_figures(summary: Summary) -> Iterator[Captioned]:
     yield figure, "Lower is better. With sampled masks, before calibration; of the first member."
 
     histories = [run.history for runs in summary.ranked.values() for run in runs]
-    names = {name.split("/")[1] for each in histories for name in each if name != LEARNING_CURVE}
+    names = {
+        name.split("/")[1]
+        for each in histories
+        for name, values in each.items()
+        if name != LEARNING_CURVE and any(values)
+    }
     layers = sorted(names, key=_network_order)
     if layers:
         rates = {layer: f"final_rate/{layer}" for layer in layers}
@@ -65,6 +77,59 @@ def report_figures(summary: Summary) -> Iterator[Captioned]:
             figure,
             "How well uncertainty tells the other data from test rows; 1 is best, 0.5 is chance.",
         )
+
+
+def shift_figure(summary: Summary) -> Figure:
+    """Draws each metric against the strength of the shift, and below that the NLL of each kind."""
+    panels = _shift_panels(summary)
+    columns = max(
+        sum(kind is None for _, kind in panels), sum(bool(kind) for _, kind in panels) + 1
+    )
+    figure = blank_figure(figsize=(2.9 * columns, 5.6), dpi=120, layout="constrained")
+    rows = [list(row) for row in figure.subplots(2, columns)]
+    for metric, kind in panels:
+        axes = rows[bool(kind)].pop(0)
+        axes.spines[["top", "right"]].set_visible(False)
+        _draw_shift(axes, summary, metric, kind)
+    for unused in (*rows[0], *rows[1]):
+        unused.set_axis_off()
+    rows[1][0].legend(*figure.axes[0].get_legend_handles_labels(), frameon=False, loc="center")
+    return figure
+
+
+def _shift_figures(summary: Summary) -> Iterator[Captioned]:
+    for metric, kind in _shift_panels(summary):
+        figure, axes = new_figure("", "", "")
+        _draw_shift(axes, summary, metric, kind)
+        axes.legend(frameon=False, fontsize="small")
+        yield figure, "Lower is better." if kind else explained(metric)
+
+
+def _shift_panels(summary: Summary) -> list[tuple[str, str | None]]:
+    curves = next(iter(summary.ranked.values()))[0].shift
+    measured = next(iter(curves.values()))
+    return [(x, None) for x in SHIFT_METRICS if x in measured] + [("nll", x) for x in curves]
+
+
+def _draw_shift(axes: Axes, summary: Summary, metric: str, kind: str | None) -> None:
+    """Draws each method's mean over seeds, in a band of one standard error."""
+    label = _SHIFT_LABELS.get(metric, metric)
+    for colour, marker, name in zip(cycle(colours()), cycle("os^Dv"), summary.ranked):
+        values = summary.by_strength(name, metric, kind)
+        x, mean = range(values.shape[1]), values.mean(axis=0)
+        axes.plot(x, mean, label=_short(name), color=colour, marker=marker, markersize=4)
+        if len(values) > 1:
+            error = values.std(axis=0, ddof=1) / np.sqrt(len(values))
+            axes.fill_between(x, mean - error, mean + error, color=colour, alpha=0.15, linewidth=0)
+    if metric == "coverage":
+        level = next(iter(summary.ranked.values()))[0].run.data.params["level"]
+        axes.axhline(float(level), color="grey", linestyle=":")
+    # A confident regressor's NLL can run to thousands, which would flatten all the others.
+    low, high = axes.dataLim.intervaly
+    if metric == "nll" and high - low > _MAX_LINEAR_NATS:
+        axes.set_yscale("log" if low > 0 else "symlog")
+    title = f"{label}: {kind}" if kind else f"{label}: all kinds"
+    axes.set(title=title[0].upper() + title[1:], xlabel="strength", ylabel=label, xticks=x)
 
 
 def _short(name: str) -> str:
@@ -158,34 +223,51 @@ def _leave_out_the_start(axes: Axes) -> None:
 
 
 def write_report(summary: Summary, folder: Path) -> list[Path]:
-    """Writes the page and the CSV. If either cannot be written, an earlier report is kept."""
-    headers, rows = summary.table()
+    """Writes the page and the tables. If one cannot be written, an earlier page is kept."""
+    page, texts = report_page(summary), [tables.markdown(summary), tables.latex(summary)]
+    check_report_folder(folder)  # again, since hours of training may have passed
+    with writing_to(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    csv, *others = (folder / name for name in TABLE_FILES)
+    with replacing_output(folder / REPORT_PAGE, REPORT) as draft:
+        draft.write_text(page, encoding="utf-8")
+        write_table([_all_runs(summary)], folder / RUNS_FILE, REPORT)
+        write_table([tables.with_errors(summary).reset_index()], csv, REPORT)
+        for path, text in zip(others, texts, strict=True):
+            with replacing_output(path, REPORT) as file:
+                file.write_text(text, encoding="utf-8")
+        plot = folder / SHIFT_PLOT
+        if summary.shifted:
+            with replacing_output(plot, REPORT) as file:
+                shift_figure(summary).savefig(file, format="png")
+        else:  # an earlier comparison's plot would pass for this one's
+            plot.unlink(missing_ok=True)
+            checksum_file(plot).unlink(missing_ok=True)
+    return [folder / REPORT_PAGE, folder / RUNS_FILE, csv, *others, *[plot] * bool(summary.shifted)]
+
+
+def report_page(summary: Summary) -> str:
+    """Returns the page's HTML."""
     # Runs of 0.3.0 and earlier hold their paths in full.
     params = [with_logged_paths(record.run.data.params) for record in summary.records]
-    page = pages.render(
+    names = (x.removeprefix("shifted_") for each in summary.metrics().values() for x in each)
+
+    def shown(figures: Iterator[Captioned]) -> list[tuple[str, str, str]]:
+        return [(x.axes[0].get_title(), data_uri(x), caption) for x, caption in figures]
+
+    return pages.render(
         "comparison",
-        glossary=pages.glossary(headers),
+        glossary=pages.glossary(names),
         summary=summary,
         data=", ".join(sorted({Path(each["data"]).name for each in params})),
-        headers=headers,
-        rows=rows,
-        figures=[
-            (figure.axes[0].get_title(), _data_uri(figure), caption)
-            for figure, caption in report_figures(summary)
-        ],
+        shift_figures=shown(_shift_figures(summary)) if summary.shifted else [],
+        figures=shown(report_figures(summary)),
         settings={
             name: value
             for name, value in sorted(params[0].items())
             if all(each.get(name) == value for each in params)
         },
     )
-    check_report_folder(folder)  # again, since hours of training may have passed
-    with writing_to(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-    with replacing_output(folder / REPORT_PAGE, REPORT) as draft:
-        draft.write_text(page, encoding="utf-8")
-        write_table([_all_runs(summary)], folder / RUNS_FILE, REPORT)
-    return [folder / REPORT_PAGE, folder / RUNS_FILE]
 
 
 def _all_runs(summary: Summary) -> pd.DataFrame:
@@ -203,7 +285,8 @@ def _all_runs(summary: Summary) -> pd.DataFrame:
     )
 
 
-def _data_uri(figure: Figure) -> str:
+def data_uri(figure: Figure) -> str:
+    """Returns the figure as the source of an image in a page."""
     image = io.BytesIO()
     figure.savefig(image, format="png", dpi=150)
     return pages.data_uri(image.getvalue())

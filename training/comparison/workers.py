@@ -4,12 +4,14 @@ import multiprocessing
 import os
 import pickle
 import signal
+import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from multiprocessing.connection import wait
+from types import ModuleType
 from typing import Any
 
 # A process is used again, since starting TensorFlow is slow, but its old graphs pile up.
@@ -112,7 +114,19 @@ def run_jobs(
 
 def training_worker(work: Callable[[Any], None], setup: Callable[[], None], count: int) -> Worker:
     """Makes one of `count` workers that share a machine. A job's result is its error or None."""
-    return Worker(partial(_error_of, work), partial(_prepare, setup, count))
+    return Worker(partial(error_of, work), partial(_prepare, setup, count))
+
+
+@contextmanager
+def without_main_script(is_wanted: bool) -> Iterator[None]:
+    """Keeps new processes from running the user's script again, which may have no main guard."""
+    main = sys.modules["__main__"]
+    if is_wanted:
+        sys.modules["__main__"] = ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
 
 
 def share_gpus() -> None:
@@ -144,7 +158,7 @@ def _serve(connection: Any) -> None:
             job = connection.recv_bytes()
 
 
-def _error_of(work: Callable[[Any], None], job: Any) -> str | None:
+def error_of(work: Callable[[Any], None], job: Any) -> str | None:
     """Returns a job's error as text, since not every error can be pickled."""
     try:
         work(job)

@@ -91,7 +91,16 @@ _WORDS = {
         _LOWER,
     ),
     "brier": ("squared error; 0 is best", "The squared error of the probabilities.", _LOWER),
-    "ece": ("confidence's error", "The usual gap between confidence and accuracy.", _LOWER),
+    "ece": (
+        "confidence's error",
+        "The usual gap between confidence and accuracy, or an interval's level and its coverage.",
+        _LOWER,
+    ),
+    "aurc": (
+        "",
+        "The area under the risk-coverage curve: the mean error as the least certain are deferred.",
+        _LOWER,
+    ),
     "pavpu": (
         "sure only when right",
         "The share that is right and sure, or else wrong and unsure.",
@@ -139,7 +148,12 @@ _WORDS = {
     "ndcg_at_100": ("ranking; 1 is best", "How high the hidden items rank in 100.", _HIGHER),
     "recall_at_20": ("share found in the top 20", "The share of items in the top 20.", _HIGHER),
     "recall_at_50": ("share found in the top 50", "The share of items in the top 50.", _HIGHER),
-    "seconds": ("", "The time to train.", _LOWER),
+    "nll_with_distance": ("", "With the variance that grows away from the training rows.", _LOWER),
+    "nll_without_distance": ("", "With the fitted temperature or scales alone.", _LOWER),
+    "nll_uncalibrated": ("", "With neither of those corrections.", _LOWER),
+    "networks": ("", "How many networks the model holds.", ""),
+    "train_seconds": ("", "The time to train and calibrate, with any fit that it shares.", _LOWER),
+    "predict_ms": ("", "The milliseconds to predict 1,000 rows with their uncertainty.", _LOWER),
 }
 
 

@@ -273,6 +273,7 @@ class MemberLogger(MlflowLogger):
     def __init__(self, writer: Writer, max_rows: int, prefix: str) -> None:
         super().__init__(max_rows=max_rows, log_artifacts=False, prefix=prefix)
         self._writer = writer
+        self._history = {}  # it stays empty if a compared method takes another's networks
 
     def on_train_begin(self, logs: Any = None) -> None:
         super().on_train_begin(logs)

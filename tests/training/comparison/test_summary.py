@@ -66,7 +66,17 @@ def test_variants():
 
 
 @pytest.mark.parametrize(
-    "text", ["lbd", "lbd,lbd", "lbd,cm", "lbd,mc:arm", "lbd,mc:2", "lbd,none:0.1"]
+    "text",
+    [
+        "lbd",
+        "lbd,lbd",
+        "lbd,cm",
+        "lbd,mc:arm",
+        "lbd,mc:2",
+        "lbd,none:0.1",
+        "lbd,ensemble:1",
+        "lbd,laplace:0.1",
+    ],
 )
 def test_unreadable_variants(text):
     with pytest.raises(UserError):
