@@ -12,8 +12,9 @@ from dataclasses import dataclass
 import keras
 from keras import KerasTensor, layers, ops, tree
 
-from keras_lbd.layers.base import BayesianDropout
-from keras_lbd.layers.graph import Graph, Step, nested_layers
+from keras_lbd.layers.base import BayesianDropout, Shape
+from keras_lbd.layers.converted import Converted, kernels_in, prior_mean_of
+from keras_lbd.layers.graph import Graph, Step, dropout_layers, nested_layers
 from keras_lbd.layers.noise import Tensor
 
 Moments = dict[BayesianDropout, Tensor]  # each broadcasts to the tensor that it describes
@@ -29,19 +30,31 @@ _REARRANGING = {
 class Kernel:
     """A kernel, with the axes along which it and its input hold the input channels."""
 
-    variable: keras.Variable
+    layer: keras.Layer
     row_axis: int
     channel_axis: int = -1
     groups: int = 1
 
+    @property
+    def variable(self) -> keras.Variable:
+        """The layer's first kernel, which is the one that reads its input."""
+        return kernels_in(self.layer)[0]
+
     def weighted_square_norm(self, moments: Tensor) -> Tensor:
-        """Returns `sum_k moments[k] * ||row k||^2`."""
-        squares = ops.square(ops.cast(self.variable, "float32"))
+        """Returns `sum_k moments[k] * ||row k - its prior mean||^2`."""
+        has_adapter = getattr(self.layer, "lora_enabled", False)
+        squares = ops.square(deviation(self.variable, self.layer.kernel if has_adapter else None))
         if self.groups > 1:  # each group of filters reads its own block of channels
             rows, filters = squares.shape[-2:]
             blocks = ops.reshape(squares, (-1, rows, self.groups, filters // self.groups))
             return ops.sum(moments * ops.ravel(ops.transpose(ops.sum(blocks, axis=(0, 3)))))
         return ops.sum(moments * ops.sum(squares, axis=_other_axes(squares, self.row_axis)))
+
+
+def deviation(kernel: keras.Variable, values: Tensor | None = None) -> Tensor:
+    """Returns a kernel less its prior mean, in float32. `values` stand in for the kernel's own."""
+    values, mean = ops.cast(kernel if values is None else values, "float32"), prior_mean_of(kernel)
+    return values if mean is None else values - ops.cast(mean, "float32")
 
 
 def find_consumers(graph: Graph) -> list[tuple[Kernel, Moments]]:
@@ -70,6 +83,10 @@ def find_consumers(graph: Graph) -> list[tuple[Kernel, Moments]]:
 def warn_of_unconsumed_masks(graph: Graph) -> None:
     """Warns of every mask that reaches no kernel we can identify."""
     found = {mask for _, moments in find_consumers(graph) for mask in moments}
+    # `convert` has traced its own, and the user cannot add a method to another library's block.
+    found.update(
+        dropout_layers([x for x in nested_layers(graph.network) if isinstance(x, Converted)])
+    )
     for mask in graph.training_masks():
         if mask not in found and mask.initial_rate > 0:
             warnings.warn(
@@ -91,22 +108,24 @@ def _declared_consumers(
 def kernels_of(layer: keras.Operation) -> list[Kernel]:
     """Returns the kernels that a layer applies to its first input."""
     channel_axis = 1 if getattr(layer, "data_format", None) == "channels_first" else -1
+    if getattr(layer, "quantization_mode", None) not in (None, "float8"):  # packed, and frozen
+        return []
     match layer:
         case layers.Dense():
-            return [Kernel(layer.kernel, 0)]
+            return [Kernel(layer, 0)]
         case layers.Conv1D() | layers.Conv2D() | layers.Conv3D():
-            return [Kernel(layer.kernel, -2, channel_axis, layer.groups)]
+            return [Kernel(layer, -2, channel_axis, layer.groups)]
         case layers.DepthwiseConv1D() | layers.DepthwiseConv2D():
-            return [Kernel(layer.kernel, -2, channel_axis)]
+            return [Kernel(layer, -2, channel_axis)]
         case layers.SeparableConv1D() | layers.SeparableConv2D():
-            return [Kernel(layer.depthwise_kernel, -2, channel_axis)]
+            return [Kernel(layer, -2, channel_axis)]
         case layers.Conv1DTranspose() | layers.Conv2DTranspose() | layers.Conv3DTranspose():
-            return [Kernel(layer.kernel, -1, channel_axis)]
+            return [Kernel(layer, -1, channel_axis)]
         case layers.EinsumDense():
             inputs, kernel = layer.equation.split("->")[0].split(",")
-            return [Kernel(layer.kernel, kernel.index(inputs[-1]))] if inputs[-1] in kernel else []
+            return [Kernel(layer, kernel.index(inputs[-1]))] if inputs[-1] in kernel else []
         case layers.LSTM() | layers.GRU() | layers.SimpleRNN():
-            return [Kernel(layer.cell.kernel, 0)]
+            return [Kernel(layer.cell, 0)]
         case layers.Bidirectional():
             return kernels_of(layer.forward_layer) + kernels_of(layer.backward_layer)
         case layers.TimeDistributed() if (
@@ -123,7 +142,7 @@ def _kernel_inputs(step: Step) -> Iterator[tuple[Kernel, KerasTensor]]:
         given = dict(zip(("query", "value", "key"), step.args, strict=False)) | step.kwargs
         for name in ("query", "value", "key"):
             x = given["value"] if given.get(name) is None else given[name]
-            yield kernels_of(getattr(layer, f"{name}_dense"))[0], x
+            yield from ((kernel, x) for kernel in kernels_of(getattr(layer, f"{name}_dense")))
     else:
         yield from ((kernel, step.inputs[0]) for kernel in kernels_of(layer))
 
@@ -147,7 +166,7 @@ def _carry(step: Step, output: KerasTensor | None, carried: dict[int, Moments]) 
         and operation.initial_rate
         and not step.is_inference_only
     ):
-        _merge(moments, operation, _mask_moment(operation))
+        _merge(moments, operation, _mask_moment(operation, output.shape))
     return moments
 
 
@@ -184,9 +203,11 @@ def _has_kernels(operation: keras.Operation) -> bool:
     return any("kernel" in weight.name for weight in getattr(operation, "weights", ()))
 
 
-def _mask_moment(mask: BayesianDropout) -> Tensor:
-    leading = (1,) * (1 + len(mask.units_shape) - len(mask.rate_shape))
-    return ops.reshape(1 / mask.keep_probability(), leading + mask.rate_shape)
+def _mask_moment(mask: BayesianDropout, shape: Shape | None = None) -> Tensor:
+    """Returns the moments on an output of that shape, or by default of the one it was built for."""
+    keep = mask.keep_probability() if shape is None else mask.keep_probability_for(shape)
+    rank = 1 + len(mask.units_shape) if shape is None else len(shape)
+    return ops.reshape(1 / keep, (1,) * (rank - len(keep.shape)) + tuple(keep.shape))
 
 
 def _fit_rows(moment: Tensor, kernel: Kernel) -> Tensor:

@@ -76,9 +76,11 @@ class Graph:
         steps: In an order in which they can run.
         structure: Symbolic outputs, in the structure that the network gives.
         outputs: The same, flat.
+        network: The network itself.
     """
 
     def __init__(self, network: keras.Layer, input_shape: Any = None) -> None:
+        self.network = network
         self.steps: list[Step] = []
         if is_graph_model(network):
             self.inputs = inputs_of(network)
@@ -114,7 +116,7 @@ class Graph:
 
     def _add(self, operation: keras.Operation, args: Any, kwargs: dict[str, Any]) -> Any:
         """Appends the steps of one call, and returns its symbolic outputs."""
-        if not (is_graph_model(operation) and len(args) == 1 and _is_plain_call(kwargs)):
+        if not (is_graph_model(operation) and _is_plain_call(operation, args, kwargs)):
             outputs = operation.compute_output_spec(*args, **_accepted_kwargs(operation, kwargs))
             self.steps.append(
                 Step(operation, args, kwargs, tree.map_structure(_new_symbol, outputs))
@@ -190,8 +192,24 @@ def inputs_of(model: keras.Model) -> Any:
     return model.inputs[0] if isinstance(model, keras.Sequential) else model.input
 
 
-def _is_plain_call(kwargs: dict[str, Any]) -> bool:
-    return all(name == "training" or value is None for name, value in kwargs.items())
+def _is_plain_call(model: keras.Model, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Returns whether calling a nested model does no more than run its steps on the inputs."""
+    # With several inputs, Keras passes `mask` as a list or dict of None.
+    others = tree.flatten([value for name, value in kwargs.items() if name != "training"])
+    if len(args) != 1 or any(value is not None for value in others):
+        return False
+    given, taken = args[0], inputs_of(model)
+    if len(model.inputs) == len(tree.flatten(given)) == 1:
+        return True
+    # Otherwise the model itself has to match names, cast, or fill in optional inputs.
+    return _layout(given) == _layout(taken)
+
+
+def _layout(inputs: Any) -> list[tuple[Any, ...]]:
+    return [
+        (path, getattr(x, "dtype", None), getattr(x, "ndim", None))
+        for path, x in tree.flatten_with_path(inputs)
+    ]
 
 
 def _new_symbol(x: KerasTensor | None) -> KerasTensor | None:

@@ -5,12 +5,11 @@ import math
 import keras
 from keras import ops
 
-from keras_lbd.layers.consumers import find_consumers, warn_of_unconsumed_masks
+from keras_lbd.layers.base import DEFAULT_ENTROPY_WEIGHT, DEFAULT_PRIOR_STD
+from keras_lbd.layers.consumers import deviation, find_consumers, warn_of_unconsumed_masks
 from keras_lbd.layers.graph import Graph, is_graph_model, nested_layers
+from keras_lbd.layers.kl_tracking import counted_once
 from keras_lbd.layers.noise import Tensor
-
-DEFAULT_PRIOR_STD = 1.0
-DEFAULT_ENTROPY_WEIGHT = 4.0
 
 
 def kl_divergence(
@@ -24,7 +23,9 @@ def kl_divergence(
 
     `W[k, :]` is the slice of each kernel that consumes unit `k`, which is kept with probability
     `p_k`. Trainable kernels with no mask before them count with `p = 1`. The result is not divided
-    by the number of examples. Gradients reach both the kernels and the rates.
+    by the number of examples. Gradients reach both the kernels and the rates. In a pretrained
+    network from `convert`, `W` is a kernel's change since then, and the rates are held near their
+    pretrained values in place of 0.5, so the term starts at 0.
 
     Args:
         network: A built Keras model or layer.
@@ -48,7 +49,9 @@ def kl_divergence(
     shape = None if is_graph_model(network) else network.get_build_config()["input_shape"]
     graph = Graph(network, shape)
     warn_of_unconsumed_masks(graph)
-    return graph_kl(graph, prior_std, entropy_weight)
+    trackers = [mask.kl_tracker for mask in graph.training_masks()]
+    kl = graph_kl(graph, prior_std, entropy_weight)
+    return counted_once(kl, trackers, "kl_divergence", announce=True)
 
 
 def graph_kl(graph: Graph, prior_std: float, entropy_weight: float) -> Tensor:
@@ -69,5 +72,5 @@ def graph_kl(graph: Graph, prior_std: float, entropy_weight: float) -> Tensor:
         bare_rows = 0.0 if unmasked.pop(id(kernel.variable), None) is None else 1.0
         square_norm += kernel.weighted_square_norm(ops.where(total > 0, total, bare_rows))
     for weight in unmasked.values():
-        square_norm += ops.sum(ops.square(ops.cast(weight, "float32")))
+        square_norm += ops.sum(ops.square(deviation(weight)))
     return square_norm / (2 * prior_std**2) - entropy_weight * entropy

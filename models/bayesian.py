@@ -17,6 +17,7 @@ from scipy.sparse import issparse
 
 from keras_lbd.layers.base import DEFAULT_ENTROPY_WEIGHT, DEFAULT_PRIOR_STD
 from keras_lbd.layers.consumers import warn_of_unconsumed_masks
+from keras_lbd.layers.converted import store_prior_means
 from keras_lbd.layers.estimators import ESTIMATORS
 from keras_lbd.layers.graph import inputs_of, is_graph_model
 from keras_lbd.layers.kl import graph_kl
@@ -25,7 +26,11 @@ from keras_lbd.models.arguments import check_file_name, named_arguments, require
 from keras_lbd.models.backend import backend
 from keras_lbd.models.encoders import Encoder
 from keras_lbd.models.engine import data, objective, speed
-from keras_lbd.models.engine.dropout_warnings import warn_of_collapse, warn_of_unsampled_dropout
+from keras_lbd.models.engine.dropout_warnings import (
+    warn_of_collapse,
+    warn_of_unapplied_preprocessor,
+    warn_of_unsampled_dropout,
+)
 from keras_lbd.models.engine.entropy_control import (
     AUTO,
     EntropyControl,
@@ -37,6 +42,7 @@ from keras_lbd.models.engine.runner import (
     NetworkRunner,
     apply_mask,
     padding_mask_of,
+    tokenized,
     with_padding_mask,
 )
 from keras_lbd.models.engine.sampling import DEFAULT_SAMPLES
@@ -201,6 +207,7 @@ class BayesianModel(keras.Model):
             self.num_examples = next(filter(None, counts), None)
         warn_of_unconsumed_masks(self.runner.graph)
         warn_of_unsampled_dropout(self.runner.graph)
+        warn_of_unapplied_preprocessor(self.network)
 
     def call(self, inputs: Any, training: bool = False) -> Any:
         forward = self._forward(inputs, training)
@@ -259,8 +266,11 @@ class BayesianModel(keras.Model):
         """Runs the stock `fit`, after checking and counting the data and choosing its speed."""
         if not self.compiled:
             raise ValueError("Call `compile(optimizer=...)` before `fit`.")
+        if store_prior_means(self.network):  # of a pretrained part that has been unfrozen
+            self.train_function = self.test_function = self.predict_function = None
+        x = tokenized(self.network, x)
         given = named_arguments(super().fit, x, y, *args, **kwargs)
-        validation_data = given["validation_data"]
+        validation_data = given["validation_data"] = self._tokenized_rows(given["validation_data"])
         split = given["validation_split"] if validation_data is None else 0.0
         if not self.built and (shape := data.input_shape(x)) is not None:
             with backend.distribution_scope(self):
@@ -305,6 +315,14 @@ class BayesianModel(keras.Model):
             self.fit_state.validation_data = self.fit_state.last_pass = None
         warn_of_collapse(self)
         return history
+
+    def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """Runs the stock `evaluate`. Text goes through a keras-hub task's preprocessor."""
+        return super().evaluate(tokenized(self.network, x), *args, **kwargs)
+
+    def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        """Runs the stock `predict`. Text goes through a keras-hub task's preprocessor."""
+        return super().predict(tokenized(self.network, x), *args, **kwargs)
 
     def compute_loss(
         self,
@@ -423,7 +441,7 @@ class BayesianModel(keras.Model):
             >>> result.sets().shape, bool(result.unfamiliar.all())
             ((5, 2), True)
         """
-        calibrate_model(self, *data.on_host((x, y)), level, per_class)
+        calibrate_model(self, *data.on_host((tokenized(self.network, x), y)), level, per_class)
         for callback in self.fit_state.listeners:
             callback.on_calibrated(self)
 
@@ -463,6 +481,7 @@ class BayesianModel(keras.Model):
             >>> result.mean.shape, result.entropy.shape
             ((5, 2), (5,))
         """
+        x = tokenized(self.network, x)
         return self.predictor.predict(x, samples, seed, batch_size, one_pass=one_pass)
 
     # Saving and exporting.
@@ -601,6 +620,11 @@ class BayesianModel(keras.Model):
             yield
         finally:
             self.fit_state.uses_own_loss = False
+
+    def _tokenized_rows(self, rows: Any) -> Any:
+        if isinstance(rows, tuple | list) and hasattr(self.network, "preprocessor"):
+            return tokenized(self.network, rows[0]), *rows[1:]
+        return tokenized(self.network, rows)
 
     def _build_training_state(self, y: Any) -> None:
         """Creates the optimizer's and the metrics' variables, without running the network.

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops, tree
 
 from keras_lbd.layers.base import BayesianDropout
@@ -101,6 +102,39 @@ class NetworkRunner:
         read = list(dict.fromkeys(id(step.inputs[0]) for step in chosen))[-_MAX_HIDDEN_LAYERS:]
         layers = (pooled(values[key], padding_mask_of(values[key])) for key in read)
         return [units[:, :: math.ceil(units.shape[1] / _MAX_UNITS)] for units in layers]
+
+
+def tokenized(network: keras.Layer, x: Any) -> Any:
+    """Returns text as a keras-hub task's preprocessor encodes it, and other inputs as they are.
+
+    `x` is a list or array of strings, a tuple of those, or a `tf.data.Dataset` of batches.
+    """
+    preprocessor = getattr(network, "preprocessor", None)
+    if not callable(preprocessor):
+        return x
+    if hasattr(x, "element_spec"):
+        is_text = _is_text(keras.utils.unpack_x_y_sample_weight(x.element_spec)[0])
+        return x.map(lambda inputs, *rest: _with_rest(preprocessor(inputs), rest)) if is_text else x
+    x = x.to_numpy() if hasattr(x, "to_numpy") else x
+    if not _is_text(x):
+        return x
+    return tree.map_structure(ops.convert_to_numpy, preprocessor(_as_lists(x)))
+
+
+def _is_text(x: Any) -> bool:
+    first = next(iter(tree.flatten(x)), None)
+    if isinstance(first, np.ndarray):
+        first = next(first.flat, None)
+    dtype = getattr(first, "dtype", None)
+    return isinstance(first, str | bytes) or getattr(dtype, "name", None) == "string"
+
+
+def _as_lists(x: Any) -> Any:
+    return tree.map_structure(lambda part: part.tolist() if hasattr(part, "tolist") else part, x)
+
+
+def _with_rest(inputs: Any, rest: tuple[Any, ...]) -> Any:
+    return (inputs, *rest) if rest else inputs
 
 
 @dataclass(frozen=True)
