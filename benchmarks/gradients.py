@@ -20,6 +20,7 @@ METHODS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "ARM": ("lbd", "arm", {}),
     "DisARM": ("lbd", "disarm", {}),
     "REINFORCE": ("lbd", "reinforce", {}),
+    "DARN": ("lbd", "darn", {}),
     "Concrete, temperature 0.1": ("concrete", "arm", {"temperature": 0.1}),
     "Concrete, temperature 0.67": ("concrete", "arm", {"temperature": 0.67}),
 }
@@ -96,6 +97,7 @@ def main() -> None:
         for method, values in results.items()
     ]
     print_table(["At rate 0.2", "Bias", "Noise floor", "Variance"], rows)
+    print_table(["Rate", *map(str, RATES)], [["DARN's bias", *results["DARN"][:, 0].round(2)]])
 
 
 if __name__ == "__main__":

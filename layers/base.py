@@ -233,7 +233,12 @@ class LearnableDropout(BayesianDropout):
         """Returns the log-odds of keeping each unit."""
         rate = min(max(self.initial_rate, MIN_START), MAX_START)
         start = LOGIT_BOUND * math.atanh(math.log((1 - rate) / rate) / LOGIT_BOUND)
-        free = start + SHARED_GAIN * self.shared
+        shared = self.shared
+        if self.kl_tracker.uses_sgd:
+            # SGD's steps grow with the square of the gain, and would throw the rates to a bound.
+            fixed = ops.stop_gradient(ops.convert_to_tensor(shared))
+            shared = fixed + (shared - fixed) / SHARED_GAIN**2
+        free = start + SHARED_GAIN * shared
         if self.offsets is not None:
             free = free + OFFSET_GAIN * self.offsets
         return LOGIT_BOUND * ops.tanh(free / LOGIT_BOUND)

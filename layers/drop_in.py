@@ -24,8 +24,12 @@ _CALLS = ("__call__", "call", "stateless_call")
 
 def masked(layer: BayesianDropout, inputs: Tensor) -> Tensor:
     """Returns the layer's output in training, and adds the KL term if that falls to this layer."""
-    keep, network = layer.keep_probability(), _network_around(layer)
+    network = _network_around(layer)
     scaled = [mask for mask in network.masks if mask.num_examples and mask.trainable]
+    uses_sgd = bool(scaled) and network.is_compiled_with_sgd
+    for mask in network.masks:
+        mask.kl_tracker.uses_sgd = uses_sgd
+    keep = layer.keep_probability()
     if scaled and network.may_add_losses:
         if layer in network.may_add_losses and network.is_built and not network.has_added_kl:
             keep = keep + _add_kl(layer, network, scaled)
@@ -51,6 +55,12 @@ class _Network:
         if not all(x.built or x is self.root for x in declaring):
             return False
         return all(part.built for x in declaring for pair in x.dropout_consumers() for part in pair)
+
+    @property
+    def is_compiled_with_sgd(self) -> bool:
+        """Whether the optimizer's steps are proportional to the gradient."""
+        optimizer = getattr(self.root, "optimizer", None)
+        return isinstance(getattr(optimizer, "inner_optimizer", optimizer), keras.optimizers.SGD)
 
     @property
     def has_added_kl(self) -> bool:

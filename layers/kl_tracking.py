@@ -50,11 +50,13 @@ class KlTracker:
     Attributes:
         network: The network that last called the layer, with its graph.
         added: The last KL term that the layer gave to `add_loss`.
+        uses_sgd: Whether that network adds the term itself, and is compiled with plain SGD.
     """
 
     def __init__(self) -> None:
         self.network: Any = None
         self.added: Tensor | None = None
+        self.uses_sgd = False
         self._step = TrainingStep()
 
     def step(self) -> TrainingStep:
@@ -76,7 +78,10 @@ def counted_once(
     steps = [tracker.step() for tracker in trackers]
 
     def rule(gradient: Tensor) -> Tensor:
-        if other := next((x.counted for x in steps if x.counted not in (None, source)), None):
+        # A term from the layers' own call comes before them in the backward pass. So if that has
+        # reached them already, it was the pass of another loss.
+        current = [step for step in steps if announce or not step.is_over]
+        if other := next((x.counted for x in current if x.counted not in (None, source)), None):
             first, second = sorted([source, other])
             warnings.warn(
                 f"The loss holds the KL term twice, from `{first}` and from `{second}`. Its "
@@ -155,7 +160,7 @@ def with_gradient(x: Tensor, rule: Rule, on_record: Callable[[], None] = lambda:
         return identity(x)
     on_record()
     if keras.backend.backend() == "tensorflow":
-        return ops.custom_gradient(lambda x: (ops.copy(x), lambda gradient: rule(gradient)))(x)
+        return ops.custom_gradient(lambda x: (ops.copy(x), rule))(x)
     x = x.clone()
     if x.requires_grad:
         x.register_hook(rule)

@@ -2,7 +2,9 @@
 
 import itertools
 import math
+import re
 import warnings
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -276,6 +278,14 @@ def test_the_stock_fit_without_num_examples_keeps_the_rates():
     np.testing.assert_allclose(model.layers[1].rate, 0.3, rtol=1e-5)
 
 
+def test_sgd_moves_the_shared_logit_as_it_would_any_weight(right):
+    """With the gain of 30 that suits Adam, its step would be 900 times as long."""
+    model = network(num_examples=N)
+    model.compile(keras.optimizers.SGD(1.0), lambda y, outputs: nll(outputs, y=y), run_eagerly=True)
+    model.train_on_batch(X, Y)
+    assert -model.layers[1].shared.numpy() == pytest.approx(right[of_rates(model)][0] / 900, 1e-3)
+
+
 def test_a_bayesian_model_ignores_the_layers_own_kl():
     losses = []
     for options in ({}, {"num_examples": 3, "entropy_weight": 9, "prior_std": 0.1}):
@@ -379,3 +389,16 @@ def test_layers_that_disagree_on_the_kl_term_are_reported():
     model.layers[3].prior_std = 2.0
     with pytest.warns(UserWarning, match="differ in `num_examples` or `prior_std`"):
         model(X, training=True)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(BACKEND == "tensorflow", reason="tests/test_docs.py runs that loop")
+def test_the_manuals_loop_for_this_backend_learns_the_rates_of_the_stock_fit():
+    page = (Path(__file__).parents[2] / "docs/drop-in.md").read_text()
+    blocks, names = re.findall(r"(?ms)^```python\n(.*?)^```", page), {}
+    exec(blocks[0].partition("model = build()")[0], names)
+    for block in blocks:
+        if block.startswith(("batches =", f"import {BACKEND}")):
+            exec(block, names)
+    shown = float(re.search(r"mean rate: (0\.\d+)", page)[1])
+    assert names["model"].get_layer("dropout").rate.mean() == pytest.approx(shown, abs=0.05)
