@@ -181,7 +181,7 @@ def test_compute_loss_keeps_disarm_and_counts_the_kl_once(right, loop):
 @pytest.mark.parametrize("strategy", [*LEARNED, "wrapped"])
 def test_without_any_kl_term_rates_stay_fixed_and_a_warning_says_so(strategy):
     model = BayesianModel(network()) if strategy == "wrapped" else network(strategy)
-    assert float(kl(model)) < math.inf  # to print it is not to train on it
+    assert np.isfinite(ops.convert_to_numpy(kl(model)))  # to print it is not to train on it
     found, said = loop_gradients(model, "losses", traced=strategy == "lbd")
     assert not found[of_rates(model)].any()
     assert found[~of_rates(model)].all()
@@ -204,6 +204,21 @@ def test_a_kl_term_outside_the_stateless_call_has_no_gradient_and_is_not_trusted
         found = jax.jit(jax.grad(loss))([x.value for x in model.trainable_variables])
     found, rates = np.concatenate([np.ravel(x) for x in found]), of_rates(model)
     np.testing.assert_allclose(found[rates], right[rates] * bool(count), atol=2e-5)
+
+
+@pytest.mark.skipif(BACKEND != "jax", reason="only JAX keeps the weights apart from the model")
+def test_compute_loss_may_follow_the_stateless_call():
+    import jax
+
+    expected = loop_gradients(BayesianModel(network(), num_examples=N), "compute_loss")[0]
+    model = BayesianModel(network(), num_examples=N)
+
+    def loss(weights):
+        outputs, _ = model.stateless_call(weights, model.non_trainable_variables, X, training=True)
+        return model.compute_loss(X, Y, outputs)
+
+    found = jax.grad(loss)([x.value for x in model.trainable_variables])
+    np.testing.assert_allclose(np.concatenate([np.ravel(x) for x in found]), expected, atol=2e-5)
 
 
 def test_two_calls_in_one_step_count_the_kl_once():
