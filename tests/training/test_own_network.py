@@ -9,6 +9,7 @@ import pytest
 from keras import layers
 from PIL import Image
 
+from keras_lbd.layers.converted import prior_mean_of
 from keras_lbd.layers.graph import dropout_layers, nested_layers
 from keras_lbd.models import BayesianModel, mlp_regressor
 from keras_lbd.training.config.run_config import logged_path, with_logged_paths
@@ -137,6 +138,37 @@ def test_a_new_category_at_a_refit_widens_the_first_layer():
     assert make_plan(plan.config, everything).build().input_shape == (None, 7)
 
 
+@keras.saving.register_keras_serializable("tests")
+class Subclassed(keras.Model):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.hidden, self.drop = layers.Dense(8, name="hidden"), layers.Dropout(0.3)
+        self.last = layers.Dense(3)
+
+    def call(self, x):
+        return self.last(self.drop(self.hidden(x)))
+
+
+@pytest.mark.parametrize("is_built", [False, True])
+def test_a_subclassed_model_is_converted_and_drawn_afresh(is_built):
+    model = Subclassed()
+    if is_built:
+        model(X)
+    plan = planned(model)
+    first, second = plan.build(), plan.build()
+    assert len(dropout_layers(first)) == 1
+    kernels = [layer_of(each, "hidden").kernel.numpy() for each in (first, second)]
+    assert (kernels[0] != kernels[1]).all()
+
+
+def test_the_prior_is_centred_on_the_weights_only_for_fine_tuning():
+    model = network((4,))
+    model.set_weights([each + 3 for each in model.get_weights()])
+    for fine_tune in (False, True):
+        kernel = layer_of(planned(model, fine_tune=fine_tune).build(), "last").kernel
+        assert (prior_mean_of(kernel) is not None) == fine_tune
+
+
 def test_a_folder_is_read_at_the_network_s_size(tmp_path):
     for number, image in enumerate(IMAGES[:60]):
         (folder := tmp_path / "ab"[number % 2]).mkdir(exist_ok=True)
@@ -163,7 +195,10 @@ def test_only_a_dense_classifier_gets_dropout_on_its_inputs():
 
 def test_a_positive_output_can_reach_targets_below_their_mean():
     plan = planned(network((4,), outputs=1, end="softplus"), (X, VALUES))
-    assert 0 < predicted(plan).min() < VALUES.mean() / 2
+    last = layer_of(model := plan.build(), "last")
+    for bias, (low, high) in {-30: (0, VALUES.min()), 0.5: (500, 600)}.items():
+        last.set_weights([np.zeros((8, 1)), np.array([bias])])
+        assert low <= float(model(X[:1])[0, 0]) < high
 
 
 def test_a_bayesian_model_gives_its_network_and_its_likelihood():

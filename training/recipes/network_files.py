@@ -3,7 +3,6 @@
 import hashlib
 import io
 import json
-import random
 import re
 import tempfile
 import warnings
@@ -20,6 +19,7 @@ from keras_lbd.layers.graph import Graph, inputs_of, is_graph_model, nested_laye
 from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.engine.dropout_warnings import STOCK_DROPOUT
 from keras_lbd.models.ensemble import Ensemble
+from keras_lbd.models.fresh_weights import learned_weights
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.files import writing_to
 
@@ -116,38 +116,6 @@ def reason_of(error: BaseException) -> str:
     """Returns the start of the innermost message, since Keras puts a whole config before it."""
     text = str(error).rpartition("Exception encountered: ")[2]
     return " ".join(text.split())[:_MAX_REASON].rstrip(".") or type(error).__name__
-
-
-def learned_weights(network: keras.Layer) -> list[keras.Variable]:
-    """Returns the weights that training changes. The others are frozen, or were adapted."""
-    statistics = {
-        id(weight)
-        for layer in nested_layers(network)
-        if isinstance(layer, layers.BatchNormalization) and layer.trainable and layer.built
-        for weight in (layer.moving_mean, layer.moving_variance)
-    }
-    return [weight for weight in network.weights if weight.trainable or id(weight) in statistics]
-
-
-def reinitialise(network: keras.Model) -> None:
-    """Draws the learned weights afresh, in place, from each layer's own initializers."""
-    for step in {id(step.operation): step for step in Graph(network).steps}.values():
-        layer = step.operation
-        if isinstance(layer, keras.Layer) and (learned := set(map(id, learned_weights(layer)))):
-            fresh = type(layer).from_config(_with_new_seeds(layer.get_config()))
-            fresh(*step.args, **step.kwargs)  # builds it
-            for weight, drawn in zip(layer.weights, fresh.weights, strict=True):
-                if id(weight) in learned:
-                    weight.assign(drawn)
-
-
-def _with_new_seeds(config: Any) -> Any:
-    """Replaces each fixed seed, which would give all members and all runs the same weights."""
-    if isinstance(config, dict):
-        is_fixed = isinstance(config.get("seed"), int)
-        seed = {"seed": random.randrange(10**9)} if is_fixed else {}
-        return {key: _with_new_seeds(value) for key, value in config.items()} | seed
-    return list(map(_with_new_seeds, config)) if isinstance(config, list) else config
 
 
 def fingerprint(network: keras.Model, content: bytes, fine_tune: bool) -> str:

@@ -15,6 +15,7 @@ import keras
 import numpy as np
 from keras import KerasTensor, layers, ops, tree
 
+from keras_lbd.layers.converted import PRIOR_MEAN
 from keras_lbd.layers.graph import dropout_layers, inputs_of, is_graph_model, nested_layers
 from keras_lbd.layers.pruning import KeptFeatures
 from keras_lbd.layers.resizing import AntialiasedResizing
@@ -24,8 +25,10 @@ from keras_lbd.models.conversion import convert
 from keras_lbd.models.encoders import ArrayEncoder
 from keras_lbd.models.engine.runner import NetworkRunner
 from keras_lbd.models.export.files import signature_names
+from keras_lbd.models.fresh_weights import learned_weights, reinitialise
 from keras_lbd.models.likelihoods import Categorical, Gaussian, family_of
 from keras_lbd.models.likelihoods.regression import NumberLikelihood
+from keras_lbd.models.likelihoods.target_scale import TargetScale
 from keras_lbd.models.tabular.encoder import TableEncoder
 from keras_lbd.models.zoo.blocks import image_shape
 from keras_lbd.training.config.run_config import RunConfig
@@ -37,10 +40,8 @@ from keras_lbd.training.recipes.network_files import (
     fingerprint,
     is_fitted_to_inputs,
     is_scale_free,
-    learned_weights,
     opened,
     reason_of,
-    reinitialise,
     starts_dense,
     takes_features,
     wanted_shape,
@@ -94,8 +95,11 @@ class Wrapper:
 
     def _converted(self) -> keras.Model:
         config = self._config
+        pretrained = None if config.fine_tune else False  # None leaves a new head's prior at zero
         with as_user_error(f"Cannot use {self._name}. "):
-            return convert(self.network, config.dropout, config.rate, verbose=False)
+            return convert(
+                self.network, config.dropout, config.rate, pretrained=pretrained, verbose=False
+            )
 
     def _model(
         self, network: keras.Model, scaling: InputScaling, units: Sequence[OutputUnits]
@@ -244,18 +248,14 @@ class Wrapper:
         if input_rate := self._config.input_rate:
             x = make_dropout(self._config.dropout, input_rate, name="lbd_input_dropout")(x)
         given = tree.flatten(network(tree.pack_sequence_as(inputs_of(network), [self._shaped(x)])))
-        outputs = {}
-        each = zip(likelihoods.items(), self._outputs.values(), units, strict=True)
-        for (name, likelihood), (index, positions), unit in each:
+        outputs, numbers = {}, self._dataset.numeric_targets(self._dataset.train)
+        each = zip(likelihoods.items(), self._outputs.items(), units, strict=True)
+        for (name, likelihood), (target, (index, positions)), unit in each:
             y = given[index]
             if positions:
                 y = _selected(y, positions, f"lbd_output_{name}")
             if unit != "standardised":
-                target = likelihood.target
-                scale = 1 / target.scale if unit == "raw" else 1.0
-                y = layers.Rescaling(scale, -target.shift / target.scale, name=f"lbd_units{name}")(
-                    y
-                )
+                y = _standardised(y, likelihood.target, unit, numbers[target], f"lbd_units{name}")
             outputs[name] = y
         return keras.Model(inputs, outputs.get("", outputs), name="own_network")
 
@@ -395,7 +395,8 @@ def with_network(
     own = replace(own, inputs=inputs, outputs=outputs, suits_input_dropout=suits)
     model = wrapper.model_for(own)
 
-    kept = sum(math.prod(w.shape) for w in wrapper.network.weights if id(w) not in learned)
+    fixed = (weight for weight in wrapper.network.weights if id(weight) not in learned)
+    kept = sum(math.prod(each.shape) for each in fixed if not each.name.startswith(PRIOR_MEAN))
     start = "starts from fresh weights (--fine-tune keeps its own)"
     if is_trained:
         start = "starts from its own weights, which flatters the scores if it has seen these rows"
@@ -443,6 +444,18 @@ def _raw_columns(x: KerasTensor, encoder: TableEncoder) -> KerasTensor:
     scales = [0.5 / math.sinh(1 / 3) if c.levels else 1.5 * c.scale for c in encoder.columns]
     centres = [column.centre for column in encoder.columns]
     return layers.Rescaling(scales, centres, name="lbd_scale")(twice_sinh)
+
+
+def _standardised(
+    output: KerasTensor, target: TargetScale, units: OutputUnits, y: np.ndarray, name: str
+) -> KerasTensor:
+    """Puts an output that cannot be a standardised value on the likelihood's scale."""
+    zero, unit = 0.0, 1.0  # what outputs of 0 and of 1 more stand for
+    if units == "scaled":  # a new network then starts near the mean, and can reach every target
+        zero = max(float(y.min()) - target.scale, 0.0)
+        unit = max(target.shift - zero, target.scale)
+    offset = (zero - target.shift) / target.scale
+    return layers.Rescaling(unit / target.scale, offset, name=name)(output)
 
 
 def _can_rescale(likelihood: Any) -> bool:
