@@ -416,9 +416,9 @@ class BayesianModel(keras.Model):
         """Fits the model's uncertainty to rows that it was not trained on, in place.
 
         It fits what `lbd train` fits: the temperature or the scales, the conformal scores, the
-        novelty threshold, limits on flat inputs, and the reference for drift tests. They are saved
-        and exported with the model, until it is fitted again. If the last `fit` had an
-        `MlflowLogger`, its run gets the calibrated model, ready to serve.
+        novelty threshold, the distance variance, limits on inputs, and the reference for drift
+        tests. They are saved and exported with the model, until it is fitted again. If the last
+        `fit` had an `MlflowLogger`, its run gets the calibrated model, ready to serve.
 
         Args:
             x: Arrays of the shape `(rows, ...)`, or a finite data set of `(x, y)` batches. A few
@@ -483,6 +483,35 @@ class BayesianModel(keras.Model):
         """
         x = tokenized(self.network, x)
         return self.predictor.predict(x, samples, seed, batch_size, one_pass=one_pass)
+
+    def predict_samples(
+        self, x: Any, samples: int = DEFAULT_SAMPLES, seed: int = 0, batch_size: int | None = None
+    ) -> Any:
+        """Returns each sampled network's prediction, for measures of your own.
+
+        These are the networks that `predict_distribution` averages for the same `samples` and
+        `seed`. They have the model's temperature or scales, but no distance variance, which is not
+        the disagreement of networks. A VAE gives the reconstruction under each mask.
+
+        Args:
+            x, samples, seed, batch_size: These are as in `predict_distribution`.
+
+        Returns:
+            Probabilities or predicted values, as `(samples, rows, ...)`. Each sample has the shape
+            of `predict_distribution(x).mean`. For several outputs, a dict or list of those.
+
+        Example:
+            >>> import numpy as np
+            >>> from keras_lbd.models import mlp_classifier
+            >>> x = np.random.default_rng(0).normal(size=(5, 4))
+            >>> model = mlp_classifier(4, num_classes=3, hidden=(16,))
+            >>> sampled = model.predict_samples(x, samples=20, seed=1)
+            >>> sampled.shape
+            (20, 5, 3)
+            >>> np.allclose(sampled.mean(axis=0), model.predict_distribution(x, 20, seed=1).mean)
+            True
+        """
+        return self.predictor.predict_samples(tokenized(self.network, x), samples, seed, batch_size)
 
     # Saving and exporting.
 

@@ -89,6 +89,12 @@ class Ensemble(keras.Model):
         """Predicts as `BayesianModel.predict_distribution` does, from all members."""
         return self.predictor.predict(x, samples, seed, batch_size, one_pass=one_pass)
 
+    def predict_samples(
+        self, x: Any, samples: int = DEFAULT_SAMPLES, seed: int = 0, batch_size: int | None = None
+    ) -> Any:
+        """Predicts as `BayesianModel.predict_samples` does, with `samples` from each member."""
+        return self.predictor.predict_samples(x, samples, seed, batch_size)
+
     def export(
         self,
         filepath: str | Path,

@@ -40,7 +40,9 @@ class ClassPrediction(Familiarity):
     Attributes:
         mean: The class probabilities, averaged over the sampled networks; `(rows, classes)`.
         entropy: The entropy of `mean` in nats, which is the total uncertainty; `(rows,)`.
-        mutual_information: Its epistemic part, from the networks' disagreement; `(rows,)`.
+        mutual_information: The part of it that is the sampled networks' disagreement; `(rows,)`.
+        distance_entropy: For a calibrated model, the part that the distance from the training rows
+            adds; `(rows,)`. These two parts are epistemic, and the rest is aleatoric.
         new_group: For a model that learned an id, whether the row's is new to it; `(rows,)`.
 
     Example:
@@ -55,6 +57,8 @@ class ClassPrediction(Familiarity):
     mean: np.ndarray
     entropy: np.ndarray
     mutual_information: np.ndarray
+    distance_entropy: np.ndarray | None = field(default=None, kw_only=True)
+    network_mean: np.ndarray | None = field(default=None, repr=False, kw_only=True)  # for the sets
     calibration: Calibration = field(default_factory=Calibration, repr=False, kw_only=True)
     has_labels: bool = field(default=False, repr=False, kw_only=True)  # each yes or no
     new_group: np.ndarray | None = field(default=None, repr=False, kw_only=True)
@@ -83,7 +87,7 @@ class ClassPrediction(Familiarity):
             raise ValueError("Only a calibrated model has sets. Call `model.calibrate(x, y)`.")
         if level is not None:
             check_level("level", level)
-        mean = binary_probabilities(self.mean) if self.has_labels else self.mean
+        mean = for_sets(self.mean, self.network_mean, self.unfamiliar, self.has_labels)
         sets = ops.convert_to_numpy(self.calibration.sets.apply(mean, self.unfamiliar, level))
         if self.new_group is not None and (other := self.calibration.new_groups):
             of_new = ops.convert_to_numpy(other.sets.apply(mean, self.unfamiliar, level))
@@ -99,8 +103,9 @@ class RegressionPrediction(Familiarity):
 
     Attributes:
         mean: The predicted value.
-        std: The total uncertainty: the sampled networks' spread and the aleatoric noise.
-        epistemic_std: The sampled networks' spread alone.
+        std: The total uncertainty: `epistemic_std` and the aleatoric noise, added as variances.
+        epistemic_std: The sampled networks' spread and `distance_std`, added as variances.
+        distance_std: For a calibrated model, what the distance from the training rows adds.
         new_group: For a model that learned an id, whether the row's is new to it; `(rows,)`.
 
     Example:
@@ -119,6 +124,7 @@ class RegressionPrediction(Familiarity):
     target: TargetScale = field(repr=False)
     calibration: Calibration = field(repr=False)
     family: Normal = field(default_factory=Normal, repr=False)
+    distance_std: np.ndarray | None = field(default=None, kw_only=True)
     new_group: np.ndarray | None = field(default=None, repr=False, kw_only=True)
 
     def interval(self, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
@@ -282,6 +288,19 @@ def binary_probabilities(yes: Any) -> Any:
     """
     both = ops.stack([1 - yes, yes], axis=-1)
     return both[..., 0, :] if yes.shape[-1] == 1 else both
+
+
+def for_sets(mean: Any, network_mean: Any, unfamiliar: Any, has_labels: bool) -> Tensor:
+    """Returns the probabilities from which to make prediction sets.
+
+    The conformal scores were fitted without the distance variance. So a familiar row's set comes
+    from `network_mean`, which lacks it too, and the sets' guarantee holds exactly.
+    """
+    if network_mean is not None:
+        by_row = (-1, *[1] * (len(mean.shape) - 1))
+        is_far = ops.reshape(False if unfamiliar is None else unfamiliar, by_row)
+        mean = ops.where(is_far, mean, network_mean)
+    return binary_probabilities(mean) if has_labels else mean
 
 
 def components_of(prediction: RegressionPrediction) -> Mixture:

@@ -27,6 +27,7 @@ from keras_lbd.models.engine.sampling import DEFAULT_SAMPLES, ONE_PASS_DRAWS, Sa
 from keras_lbd.models.likelihoods.base import BaseLikelihood, Tensors
 from keras_lbd.models.likelihoods.categorical import ClassLikelihood
 from keras_lbd.models.posthoc.calibration import Calibration
+from keras_lbd.models.posthoc.distance import Distance
 from keras_lbd.models.posthoc.novelty import (
     NoveltyDetector,
     OodFeatures,
@@ -38,6 +39,7 @@ from keras_lbd.models.predictions import Familiarity, Predictions, as_fields
 
 FORMAT_VERSION = 3
 _MAX_SAMPLES = 100_000
+_MAX_LIMITED_FEATURES = 5000
 _MAX_VARIABLE_SIZE_IMAGES = 32  # in a batch of images that the network may enlarge
 
 ClassNames = dict[str, list[str]]  # by output; a single output has an empty name
@@ -67,7 +69,7 @@ class Batch:
 
 
 class Stages(NamedTuple):
-    """A prediction at three stages: final, before novelty inflates it, and before calibration."""
+    """A prediction at three stages: final, before the distance variance, and uncalibrated."""
 
     final: Any
     calibrated: Any
@@ -139,6 +141,14 @@ class Predictor:
         return () if tree.is_nested(specs) else tuple(specs.shape[1:])
 
     @property
+    def takes_measurements(self) -> bool:
+        """Whether the networks take one array of a fixed width, whose values are not ids."""
+        runner = self.members[0].runner
+        first, *others = tree.flatten(runner.graph.inputs)
+        has_width = len(first.shape) > 1 and 0 < (first.shape[-1] or 0) <= _MAX_LIMITED_FEATURES
+        return has_width and not (others or runner.embeds_inputs)
+
+    @property
     def values_per_sample(self) -> int:
         """The number of values that a summary holds for each row and sample."""
         shapes = (head.output.shape[1:] for x in self.members for head in x.runner.heads)
@@ -192,6 +202,15 @@ class Predictor:
         calibration = self.model.calibration.for_mode(one_pass)
         return self.result(self.run(step, x, samples, seed, batch_size, calibration), calibration)
 
+    def predict_samples(self, x: Any, samples: int, seed: int, batch_size: int | None) -> Any:
+        """Implements `predict_samples`."""
+
+        def predictions_step(x: Any, samples: Tensor, seed: Tensor, scales: Any) -> Any:
+            return self.sample_predictions(self.prepare(x), samples, seed, scales)
+
+        by_row = tree.flatten(self.run(predictions_step, x, samples, seed, batch_size))
+        return self.likelihood.pack([each.swapaxes(0, 1) for each in by_row])
+
     def predict_in_stages(self, x: Any) -> Stages:
         """Returns the default prediction and its earlier stages, for the cost of one."""
 
@@ -210,7 +229,7 @@ class Predictor:
         return Stages(*map(self.result, summaries, (fitted, fitted, fitted.unscaled())))
 
     def predict_with_features(self, x: Any) -> tuple[Any, np.ndarray]:
-        """Returns a quick prediction, not inflated by novelty, and the last hidden features."""
+        """Returns a quick prediction with no distance variance, and the last hidden features."""
 
         def features_step(x: Any, samples: Tensor, seed: Tensor, scales: Any) -> Any:
             batch, detector = self.prepare(x), self.model.novelty
@@ -298,7 +317,7 @@ class Predictor:
 
     @contextmanager
     def without_novelty(self) -> Iterator[None]:
-        """Makes the model predict as if it had no novelty detector, inside the block."""
+        """Makes the model predict without novelty and the distance variance, inside the block."""
         detector, self.model.novelty = self.model.novelty, None
         try:
             yield
@@ -393,17 +412,26 @@ class Predictor:
         )
         return by_group(batch.is_new, other, summary) | {NEW_GROUP: batch.is_new}
 
+    def sample_predictions(self, batch: Batch, samples: Tensor, seed: Tensor, scales: Any) -> Any:
+        """Returns each sampled network's prediction, as `(rows, networks, ...)` for each output."""
+        count, sample = len(self.members), self.likelihood.sample_predictions
+        predictions = sample(batch.samplers[:count], scales, samples, seed)
+        if batch.is_new is None:
+            return predictions
+        other = sample(batch.samplers[count:], new_group_scales(scales), samples, seed)
+        return by_group(batch.is_new, other, predictions)
+
     def summarise_one_pass(self, batch: Batch, scales: Any) -> Tensors:
         """Returns the same summary from means and variances, without sampling."""
         return self.summarise(self._in_one_pass(batch, scales), ONE_PASS_DRAWS, 0, scales)
 
     def with_novelty(self, batch: Batch, summary: Tensors, scales: Any) -> Tensors:
-        """Adds each row's novelty to its summary, and inflates unfamiliar rows' uncertainty."""
+        """Adds each row's novelty and distance variance to its summary."""
         if self.model.novelty is None:
             return summary
         distance, outputs = self._detect(batch, self._ood_features(batch, summary)[0])
         if not self.scores_anomalies:  # an anomaly score already says how unusual the row is
-            summary = self.likelihood.inflate_uncertainty(summary, ops.relu(distance - 1), scales)
+            summary = self.likelihood.add_distance_variance(summary, distance, scales)
         return summary | outputs | ({} if batch.is_new is None else {NEW_GROUP: batch.is_new})
 
     def feature_errors(self, batch: Batch) -> Tensor | None:
@@ -491,7 +519,7 @@ class Predictor:
         points = [pooled(mean) if mean.ndim > 2 else mean for mean in means]
         return OodFeatures(hidden, contrast, hidden[0][:, :0]), ops.concatenate(points, axis=1)
 
-    def _detect(self, batch: Batch, features: OodFeatures) -> tuple[Tensor, Tensors]:
+    def _detect(self, batch: Batch, features: OodFeatures) -> tuple[Distance, Tensors]:
         errors = self.feature_errors(batch)
         return self.model.novelty.apply(features, batch.features, batch.table, errors)
 

@@ -24,7 +24,13 @@ from keras_lbd.models.ensemble import Ensemble, Model
 from keras_lbd.models.likelihoods.joint import Joint
 from keras_lbd.models.posthoc.attribution import features_by_column, make_background
 from keras_lbd.models.posthoc.drift import Histogram, Reference
-from keras_lbd.models.posthoc.novelty import DIRECTION, Mahalanobis, fit_thresholds, novelty_outputs
+from keras_lbd.models.posthoc.novelty import (
+    DIRECTION,
+    InputSummary,
+    Mahalanobis,
+    fit_thresholds,
+    novelty_outputs,
+)
 from keras_lbd.models.predictions import RegressionPrediction
 from keras_lbd.models.tabular.columns import FitOptions
 from keras_lbd.models.tabular.encoder import TableEncoder, TableValues
@@ -34,6 +40,7 @@ from keras_lbd.training.data.dataset import Rows, take
 from keras_lbd.training.data.splits import TrainingRows
 from keras_lbd.training.data.tables.schema import MIN_CATEGORY_ROWS
 from keras_lbd.training.errors import UserError
+from keras_lbd.training.fit.calibrate import with_process_features
 
 _MIN_POOL_ROWS, _MAX_POOL_ROWS, _MAX_POOL_VALUES = 2_000, 12_000, 2**24
 _MAX_ROUNDS, _MAX_SEARCH_WORK = 20, 5e10  # the work is rounds x rows x weights
@@ -528,19 +535,23 @@ def remember_old_rows(
     )
 
     def features_of(x: np.ndarray) -> Any:
-        return model.predictor.members[0].predictor.ood_features(
-            x * counted if counted.size else x
-        )[0]
+        return model.predictor.members[0].predictor.ood_features(x * counted if counted.size else x)
 
-    layers = [Mahalanobis.fit(each) for each in features_of(both).hidden]
+    features, points = features_of(both)
+    layers = [Mahalanobis.fit(each) for each in features.hidden]
     held = rows.features[np.union1d(fold.validation, fold.conformal)[:half]]
-    scores = [np.asarray(features_of(x).scores(layers)) for x in (pool[half:], held)]
+    scores = [np.asarray(features_of(x)[0].scores(layers)) for x in (pool[half:], held)]
     each = [fit_thresholds([x], np.zeros(len(x), bool), detector.share) for x in scores]
     usual, limit = np.max(each, axis=0)
     limits = _joined_limits(old.novelty.columns, detector.columns, old.encoder, rows.encoder)
     detector = replace(
         detector, layers=layers, usual=usual, limit=limit, counted=counted, columns=limits
     )
+    if detector.process:
+        x = np.concatenate([both, pool[half:], held])
+        inputs = with_process_features(InputSummary(x[:0], {}, counted=counted), x, rows.encoder)
+        fitted, others = np.split(np.arange(len(x)), [len(both)])
+        detector = replace(detector, process=inputs.fit_process(fitted, points, others))
     reference = Reference.from_text(detector.reference)
     novelty = novelty_outputs(detector.distance(scores[1], None))["novelty"]
     reference.answers["novelty"] = Histogram.of(np.asarray(novelty))
@@ -549,7 +560,7 @@ def remember_old_rows(
 
 def _joined_limits(old: Any, new: Any, old_encoder: Any, encoder: Any) -> Any:
     """Returns limits within which both the old rows and the new ones lie."""
-    if old is None or type(old) is not type(new):
+    if old is None or type(old) is not type(new) or old.low.shape != new.low.shape:
         return old or new
     rules = {"low": np.minimum, "floor": np.minimum, "is_closed": np.logical_and}
     joined = {

@@ -11,12 +11,11 @@ from keras_lbd.layers.base import Shape
 from keras_lbd.layers.noise import Tensor
 from keras_lbd.models.engine.sampling import Sampler
 from keras_lbd.models.posthoc.calibration import Calibration
+from keras_lbd.models.posthoc.distance import Distance
 from keras_lbd.models.posthoc.held_out import HeldOut
 from keras_lbd.models.predictions import Prediction
 
 Tensors = dict[str, Tensor]
-
-_MAX_INFLATION = 0.999  # so that float32 still shows which class was likeliest
 
 
 class BaseLikelihood(keras.layers.Layer):
@@ -65,7 +64,7 @@ class BaseLikelihood(keras.layers.Layer):
         return {}
 
     def scales(self, calibration: Calibration) -> Any:
-        """Returns the scales that `summarise` and `inflate_uncertainty` take."""
+        """Returns the scales that `summarise` and `add_distance_variance` take."""
         return calibration.scales()
 
     def mean(self, outputs: Tensor) -> Tensor:
@@ -93,8 +92,14 @@ class BaseLikelihood(keras.layers.Layer):
         """Reduces the sampled networks of all members to tensors with one entry for each row."""
         raise NotImplementedError
 
-    def inflate_uncertainty(self, summary: Tensors, excess: Tensor, scales: Any) -> Tensors:
-        """Raises each row's uncertainty by the `excess` of its novelty over the threshold."""
+    def sample_predictions(
+        self, samplers: Sequence[Sampler], scales: Any, samples: Tensor, seed: Tensor
+    ) -> Any:
+        """Returns the predictions that `summarise` averages, as `(rows, networks, ...)`."""
+        raise NotImplementedError
+
+    def add_distance_variance(self, summary: Tensors, distance: Distance, scales: Any) -> Tensors:
+        """Raises each row's uncertainty by its distance from the training rows."""
         return summary
 
     def drift_outputs(
@@ -115,11 +120,6 @@ class BaseLikelihood(keras.layers.Layer):
     def export_outputs(self, summary: Tensors, calibration: Calibration, level: Tensor) -> Tensors:
         """Turns a summary into the outputs of an export."""
         return summary
-
-
-def inflation_weight(excess: Tensor) -> Tensor:
-    """Returns a weight from 0 to nearly 1, which rises slowly at first to spare borderline rows."""
-    return _MAX_INFLATION * ops.square(excess) / (1 + ops.square(excess))
 
 
 def shaped_like(y: Tensor, outputs: Tensor) -> Tensor:

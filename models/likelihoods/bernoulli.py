@@ -34,6 +34,12 @@ class Bernoulli(ClassLikelihood):
     def entropy(self, probabilities: Tensor) -> Tensor:
         return super().entropy(probabilities) + super().entropy(1 - probabilities)
 
+    def soften(self, probabilities: Tensor, variance: Tensor) -> Tensor:
+        # Nearer to 1 than this, float32 no longer resolves the probability of no.
+        both = ops.stack([ops.maximum(1 - probabilities, 1e-5), probabilities], axis=-1)
+        softened = super().soften(both, variance[..., None])[..., 1]
+        return ops.where(variance > 0, softened, probabilities)
+
     def check_targets(self, y: np.ndarray) -> None:
         if (wrong := y[(y < 0) | (y > 1)]).size:
             raise ValueError(f"Bernoulli targets must lie between 0 and 1. Received: {wrong[0]}")

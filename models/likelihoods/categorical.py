@@ -11,11 +11,12 @@ from keras import ops
 from keras_lbd.layers.noise import Tensor
 from keras_lbd.models.backend import backend
 from keras_lbd.models.engine.sampling import Sampler
-from keras_lbd.models.likelihoods.base import BaseLikelihood, Tensors, inflation_weight
+from keras_lbd.models.likelihoods.base import BaseLikelihood, Tensors
 from keras_lbd.models.posthoc.calibration import Calibration, Scales
+from keras_lbd.models.posthoc.distance import Distance, prior_weight, soften
 from keras_lbd.models.posthoc.held_out import HeldOut
 from keras_lbd.models.posthoc.temperature import TemperatureScaling
-from keras_lbd.models.predictions import ClassPrediction, as_fields, binary_probabilities
+from keras_lbd.models.predictions import ClassPrediction, as_fields, binary_probabilities, for_sets
 
 
 class ClassLikelihood(BaseLikelihood):
@@ -51,10 +52,40 @@ class ClassLikelihood(BaseLikelihood):
         information = ops.relu(entropy - mean_entropy)
         return {"mean": mean, "entropy": entropy, "mutual_information": information}
 
-    def inflate_uncertainty(self, summary: Tensors, excess: Tensor, scales: Scales) -> Tensors:
-        """Mixes in the uniform distribution as epistemic uncertainty. The likeliest class stays."""
+    def sample_predictions(
+        self, samplers: Sequence[Sampler], scales: Scales, samples: Tensor, seed: Tensor
+    ) -> Any:
+        drawn = [each.stack(samples, seed, member) for member, each in enumerate(samplers)]
+        logits = TemperatureScaling(scales.temperature).apply(ops.concatenate(drawn))
+        return ops.moveaxis(self.mean(logits), 0, 1)
+
+    def add_distance_variance(
+        self, summary: Tensors, distance: Distance, scales: Scales
+    ) -> Tensors:
+        """Softens the probabilities. The classes' order and the mutual information stay."""
+        if distance.process_variance is None:
+            return self._as_in_format_2(summary, distance.excess)
         mean, entropy = summary["mean"], summary["entropy"]
-        weight = ops.reshape(inflation_weight(excess), (-1, *[1] * (len(entropy.shape) - 1)))
+        variance = ops.reshape(distance.of_logits(), (-1, *[1] * (len(mean.shape) - 1)))
+        softened = self.soften(mean, variance)
+        gained = ops.relu(self.entropy(softened) - self.entropy(mean))
+        return summary | {
+            "mean": softened,
+            "entropy": entropy + gained,
+            "distance_entropy": gained,
+            "_network_mean": mean,
+        }
+
+    def soften(self, probabilities: Tensor, variance: Tensor) -> Tensor:
+        """Returns the probabilities when the logits have a random factor with that variance."""
+        return soften(probabilities, variance)
+
+    def _as_in_format_2(self, summary: Tensors, excess: Tensor) -> Tensors:
+        """Mixes the uniform distribution into unfamiliar rows, as that format's models do."""
+        mean, entropy = summary["mean"], summary["entropy"]
+        weight = ops.reshape(
+            prior_weight(ops.square(excess)), (-1, *[1] * (len(entropy.shape) - 1))
+        )
         mean = mean + weight[..., None] * (self.mean(ops.zeros((self.width,))) - mean)
         new_entropy = ops.where(weight > 0, self.entropy(mean), entropy)
         information = summary["mutual_information"]
@@ -67,13 +98,15 @@ class ClassLikelihood(BaseLikelihood):
         )
 
     def export_outputs(self, summary: Tensors, calibration: Calibration, level: Tensor) -> Tensors:
-        mean = binary_probabilities(summary["mean"]) if self.has_labels else summary["mean"]
-        outputs = dict(summary)
+        mean, outputs = summary["mean"], dict(summary)
         if calibration.set_thresholds:
             unfamiliar = summary.get("unfamiliar")
-            outputs["prediction_set"] = calibration.sets.apply(mean, unfamiliar, level)
+            scored = for_sets(mean, summary.get("_network_mean"), unfamiliar, self.has_labels)
+            outputs["prediction_set"] = calibration.sets.apply(scored, unfamiliar, level)
         if calibration.costs:
-            outputs["decision"] = calibration.decisions(mean)
+            outputs["decision"] = calibration.decisions(
+                binary_probabilities(mean) if self.has_labels else mean
+            )
         return outputs
 
 
@@ -120,9 +153,9 @@ class Categorical(ClassLikelihood):
         """Returns the targets with 0 in place of `ignore_label`, and a mask of the labelled."""
         if len(y.shape) == len(outputs.shape) and y.shape[-1] == 1:
             y = ops.squeeze(y, -1)
+        y = ops.cast(y, "float32")
         if self.ignore_label is None or len(y.shape) == len(outputs.shape):
             return y, ops.ones_like(outputs[..., 0], "float32")
-        y = ops.cast(y, "float32")
         labelled = ops.cast(ops.not_equal(y, self.ignore_label), "float32")
         return y * labelled, labelled
 

@@ -11,6 +11,7 @@ from keras_lbd.models.engine.sampling import Sampler
 from keras_lbd.models.export.files import signature_names
 from keras_lbd.models.likelihoods.base import BaseLikelihood, Tensors
 from keras_lbd.models.posthoc.calibration import Calibration
+from keras_lbd.models.posthoc.distance import Distance
 
 _PARTS = "_parts"  # the key of the outputs' summaries, beside the row's novelty scores
 
@@ -70,21 +71,34 @@ class Joint(BaseLikelihood):
     def summarise(
         self, samplers: Sequence[Sampler], scales: Any, samples: Tensor, seed: Tensor
     ) -> Tensors:
+        each = zip(self.parts(), self._by_output(samplers, samples, seed), scales, strict=True)
+        return {_PARTS: tuple(part.summarise(x, scale, samples, seed) for part, x, scale in each)}
+
+    def sample_predictions(
+        self, samplers: Sequence[Sampler], scales: Any, samples: Tensor, seed: Tensor
+    ) -> Any:
+        each = zip(self.parts(), self._by_output(samplers, samples, seed), scales, strict=True)
+        return tuple(part.sample_predictions(x, scale, samples, seed) for part, x, scale in each)
+
+    def _by_output(
+        self, samplers: Sequence[Sampler], samples: Tensor, seed: Tensor
+    ) -> list[list[Sampler]]:
+        """Samples the networks once, and returns samplers that hold each output's draws."""
         drawn = [each.stack(samples, seed, member) for member, each in enumerate(samplers)]
-        summaries = []
-        for index, part in enumerate(self.parts()):
-            of_part = [
+        return [
+            [
                 replace(each, likelihood=each.likelihood.parts()[index], drawn=outputs[index])
                 for each, outputs in zip(samplers, drawn, strict=True)
             ]
-            summaries.append(part.summarise(of_part, scales[index], samples, seed))
-        return {_PARTS: tuple(summaries)}
+            for index in range(len(self.names))
+        ]
 
-    def inflate_uncertainty(self, summary: Tensors, excess: Tensor, scales: Any) -> Tensors:
+    def add_distance_variance(self, summary: Tensors, distance: Distance, scales: Any) -> Tensors:
         each = zip(self.parts(), summary[_PARTS], scales, strict=True)
         return {
             _PARTS: tuple(
-                part.inflate_uncertainty(entries, excess, scale) for part, entries, scale in each
+                part.add_distance_variance(entries, distance, scale)
+                for part, entries, scale in each
             )
         }
 

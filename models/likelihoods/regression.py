@@ -12,10 +12,11 @@ from keras import ops
 from keras_lbd.layers.base import Shape
 from keras_lbd.layers.noise import Tensor
 from keras_lbd.models.engine.sampling import Sampler
-from keras_lbd.models.likelihoods.base import BaseLikelihood, Tensors, inflation_weight, shaped_like
+from keras_lbd.models.likelihoods.base import BaseLikelihood, Tensors, shaped_like
 from keras_lbd.models.likelihoods.distributions import Counts, Normal, Student
 from keras_lbd.models.likelihoods.target_scale import TargetScale
 from keras_lbd.models.posthoc.calibration import Calibration, Scales
+from keras_lbd.models.posthoc.distance import Distance
 from keras_lbd.models.posthoc.held_out import HeldOut
 from keras_lbd.models.posthoc.temperature import VarianceScaling, stretch
 from keras_lbd.models.predictions import Mixture, Prediction, RegressionPrediction, as_fields
@@ -95,24 +96,33 @@ class NumberLikelihood(BaseLikelihood):
         }
         return Mixture(locations, noise, self.target, self.family).moments() | by_row
 
-    def inflate_uncertainty(self, summary: Tensors, excess: Tensor, scales: Scales) -> Tensors:
+    def sample_predictions(
+        self, samplers: Sequence[Sampler], scales: Scales, samples: Tensor, seed: Tensor
+    ) -> Any:
+        mixture = self._mixture(self.summarise(samplers, scales, samples, seed))
+        means, _ = self.target.moments(*self.family.moments(mixture.locations, mixture.scales))
+        return ops.moveaxis(self.target.absolute(means), 0, 1)
+
+    def add_distance_variance(
+        self, summary: Tensors, distance: Distance, scales: Scales
+    ) -> Tensors:
         """Widens each component, until far rows' intervals take in the training targets too."""
         mixture = self._mixture(summary)
-        excess = ops.reshape(excess, (-1, *[1] * (len(mixture.scales.shape) - 2)))
-        weight = ops.sqrt(inflation_weight(excess) * ops.log(1 + ops.square(excess)))
+        share = ops.reshape(distance.of_numbers(), (-1, *[1] * (len(mixture.scales.shape) - 2)))
         offset = mixture.standardised_moments()[0] - scales.target_mean
-        extra = weight * (ops.square(scales.target_std) + ops.square(offset))
+        extra = share * (ops.square(scales.target_std) + ops.square(offset))
         if self.target.log:
             extra = ops.minimum(extra, (_MAX_LOG_SPREAD / self.target.scale) ** 2)
         wider = self.family.widened(mixture.locations, mixture.scales, extra)
-        noise = ops.where(excess > 0, wider, mixture.scales)
+        noise = ops.where(share > 0, wider, mixture.scales)
         old_std, epistemic = summary["std"], summary["epistemic_std"]
         std = Mixture(mixture.locations, noise, self.target, self.family).moments()["std"]
-        gained = ops.relu(ops.square(std) - ops.square(old_std))
+        gained = ops.where(share > 0, ops.relu(ops.square(std) - ops.square(old_std)), 0)
         return summary | {
             "_scales": ops.moveaxis(noise, 0, -1),
-            "std": ops.where(excess > 0, std, old_std),
-            "epistemic_std": ops.where(excess > 0, ops.sqrt(epistemic**2 + gained), epistemic),
+            "std": ops.where(share > 0, std, old_std),
+            "epistemic_std": ops.where(share > 0, ops.sqrt(epistemic**2 + gained), epistemic),
+            "distance_std": ops.sqrt(gained),
         }
 
     def result(self, summary: dict[str, Any], calibration: Calibration) -> Prediction:

@@ -16,9 +16,10 @@ from keras_lbd.models.engine.sampling import DEFAULT_SAMPLES
 from keras_lbd.models.posthoc.attribution import make_background
 from keras_lbd.models.posthoc.calibration import Calibration, fit_both_modes
 from keras_lbd.models.posthoc.conformal import conformal_rank, highest_level
+from keras_lbd.models.posthoc.distance import MAX_ARRAY_FEATURES
 from keras_lbd.models.posthoc.drift import array_columns
 from keras_lbd.models.posthoc.held_out import HeldOut
-from keras_lbd.models.posthoc.limits import ArrayLimits
+from keras_lbd.models.posthoc.limits import ArrayLimits, row_extremes
 from keras_lbd.models.posthoc.novelty import (
     DEFAULT_SHARE,
     InputSummary,
@@ -33,7 +34,6 @@ _SCALES_SHARE = 0.3  # of the rows; two numbers need fewer than the conformal sc
 _MIN_ROWS = 20
 _MAX_VALUES, _MAX_ROWS = 20_000_000, 20_000  # that are kept of a stream
 _MAX_FLAT_FEATURES = 5000
-_MAX_BACKGROUND_FEATURES = 255  # an array with more is taken for an image
 
 
 def calibrate_model(model: Any, x: Any, y: Any, level: float, per_class: bool) -> None:
@@ -74,7 +74,7 @@ def calibrate_model(model: Any, x: Any, y: Any, level: float, per_class: bool) -
     _record_image_metadata(model, x, span)
     model.novelty = _fit_detector(predictor, summary)
     model.calibration = Calibration.joined(parts)
-    if 0 < (width := summary.flat.shape[1]) <= _MAX_BACKGROUND_FEATURES:
+    if 0 < (width := summary.flat.shape[1]) <= MAX_ARRAY_FEATURES:
         model.background = make_background(summary.flat, np.arange(width))
 
 
@@ -102,6 +102,7 @@ class _RowSummary(NamedTuple):
 
     Attributes:
         flat: The inputs if they are `(rows, features)`, and otherwise `(rows, 0)`.
+        extremes: For the limits on inputs, if there are to be any.
         columns: For an image, its brightness and contrast.
     """
 
@@ -109,6 +110,7 @@ class _RowSummary(NamedTuple):
     points: np.ndarray
     keys: np.ndarray
     flat: np.ndarray
+    extremes: np.ndarray
     columns: dict[str, np.ndarray]
 
 
@@ -119,7 +121,10 @@ def _summarise_rows(predictor: Predictor, x: Any) -> _RowSummary:
     flat = x.reshape(len(x), -1) if is_flat else np.empty((len(points), 0))
     # Sequences of any length have no columns that all batches share.
     columns = array_columns(x) if len(shape) > 1 else {}
-    return _RowSummary(features, points, row_keys(x), flat, columns)
+    extremes = np.empty((len(points), 1, 0))
+    if _is_numeric_array(x) and predictor.takes_measurements:
+        extremes = row_extremes(flat if is_flat else data.conform(x, predictor.input_specs))
+    return _RowSummary(features, points, row_keys(x), flat, extremes, columns)
 
 
 def _is_numeric_array(x: Any) -> bool:
@@ -189,10 +194,10 @@ def _fit_detector(predictor: Predictor, summary: _RowSummary) -> NoveltyDetector
     count, flat = len(summary.keys), summary.flat
     is_reference = np.random.default_rng(0).permutation(count) < count / 2
     inputs = InputSummary(summary.keys, dict(array_columns(flat) if flat.size else summary.columns))
-    # Whole numbers that go to an embedding are ids, whose size means nothing.
-    if flat.size and not predictor.members[0].runner.embeds_inputs:
-        limits, breaks_limits = ArrayLimits.fit(flat, DEFAULT_SHARE)
-        inputs = replace(inputs, limits=limits, breaks_limits=breaks_limits)
+    if summary.extremes.size:
+        limits, breaks_limits = ArrayLimits.fit(summary.extremes, DEFAULT_SHARE)
+        features = flat if 0 < flat.shape[1] <= MAX_ARRAY_FEATURES else None
+        inputs = replace(inputs, limits=limits, breaks_limits=breaks_limits, features=features)
 
     def features_of(member: int, rows: np.ndarray, **_: bool) -> tuple[OodFeatures, np.ndarray]:
         return _take_rows((summary.features, summary.points), rows)

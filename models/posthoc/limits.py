@@ -17,13 +17,16 @@ _FLOOR_SHARE = 0.25  # of a positive column's least value, which a change of uni
 # An array's feature may be a flag or a pixel that is nearly always 0, so its range says less.
 _MAX_ARRAY_MARGIN = 20.0
 _ARRAY_PART = 0.25  # of the rows that may be flagged
+_MIN_PIXELS = 36
 
 Ranges = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 
 
 @dataclass(frozen=True)
 class ArrayLimits:
-    """The limits of each feature of a `(rows, features)` array.
+    """The limits of each feature of an array, along its last axis.
+
+    Pixels in a flat array share one limit, since a pixel's own range says little.
 
     Attributes:
         low, high: The range of the values that were seen.
@@ -36,22 +39,47 @@ class ArrayLimits:
     ceiling: np.ndarray
 
     @classmethod
-    def fit(cls, x: np.ndarray, share: float) -> tuple[Self, np.ndarray]:
-        """Returns limits that under `share` of rows exceed, and which of these rows do."""
-        groups, no_times = np.arange(len(x)), np.zeros(x.shape[1])
+    def fit(cls, extremes: np.ndarray, share: float) -> tuple[Self, np.ndarray]:
+        """Returns limits that under `share` of rows exceed, and which of these rows do.
+
+        Args:
+            extremes: What `row_extremes` gave for the rows.
+        """
+        if _are_pixels(extremes):
+            extremes = row_extremes(extremes[..., None])
+        rows, each, width = extremes.shape
+        numbers, groups = extremes.reshape(-1, width), np.repeat(np.arange(rows), each)
         ranges, is_far = fit_ranges(
-            x.astype("float64"), groups, share * _ARRAY_PART, no_times, _MAX_ARRAY_MARGIN
+            numbers, groups, share * _ARRAY_PART / each, np.zeros(width), _MAX_ARRAY_MARGIN
         )
-        return cls(*ranges), is_far
+        return cls(*ranges), is_far.reshape(rows, each).max(axis=1)
 
     def distances(self, x: Tensor) -> Tensor:
-        """Returns 0 for a value in its range, and above 1 for one that is far out of it."""
+        """Returns `(rows, limits)`: 0 within the range, and above 1 far out of it."""
         x = ops.cast(x, "float32")
-        above = ops.divide(
-            ops.subtract(x, np.float32(self.high)), np.float32(self.ceiling - self.high)
-        )
-        below = ops.divide(ops.subtract(np.float32(self.low), x), np.float32(self.low - self.floor))
+        highest = lowest = x
+        if len(self.low) == 1 or len(x.shape) > 2:
+            by_feature = x[..., None] if len(self.low) == 1 else x
+            positions = tuple(range(1, len(by_feature.shape) - 1))
+            highest, lowest = ops.max(by_feature, positions), ops.min(by_feature, positions)
+        low, high = np.float32(self.low), np.float32(self.high)
+        above = ops.divide(ops.subtract(highest, high), np.float32(self.ceiling - self.high))
+        below = ops.divide(ops.subtract(low, lowest), np.float32(self.low - self.floor))
         return ops.relu(ops.maximum(above, below))
+
+
+def row_extremes(x: np.ndarray) -> np.ndarray:
+    """Returns each row's least and greatest values, as `(rows, 1 or 2, features)`."""
+    if x.ndim == 2:
+        return x[:, None]
+    positions = tuple(range(1, x.ndim - 1))
+    return np.stack([x.min(axis=positions), x.max(axis=positions)], axis=1)
+
+
+def _are_pixels(extremes: np.ndarray) -> bool:
+    """Returns whether there are many features, and most of them span much the same range."""
+    low, high = (f(extremes, axis=(0, 1)).astype("float64") for f in (np.min, np.max))
+    return len(low) >= _MIN_PIXELS and np.median(high - low) >= (high.max() - low.min()) * 0.75
 
 
 def fit_ranges(
@@ -72,7 +100,8 @@ def fit_ranges(
     """
     low, high, has_floor = np.zeros((3, numbers.shape[1]))
     overshoot = np.zeros(len(numbers))
-    for index, column in enumerate(numbers.T):
+    for index in range(numbers.shape[1]):
+        column = numbers[:, index].astype("float64")
         if np.isnan(column).all():
             continue
         inliers = _without_outliers(column)

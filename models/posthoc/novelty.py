@@ -17,6 +17,7 @@ from keras import ops, tree
 
 from keras_lbd.layers.noise import Tensor
 from keras_lbd.models.posthoc.calibration import argmax
+from keras_lbd.models.posthoc.distance import Distance, GaussianProcess
 from keras_lbd.models.posthoc.drift import Cells, Reference
 from keras_lbd.models.posthoc.limits import ArrayLimits
 
@@ -145,7 +146,7 @@ class FeatureSource(Protocol):
         Args:
             rows: Positions among all rows.
             as_new: Whether to read the rows as new ones, to which their own categories are unseen.
-            hidden_only: Whether only the hidden features will be used.
+            hidden_only: Whether a VAE's anomaly score will go unused.
         """
 
 
@@ -160,6 +161,8 @@ class InputSummary:
         breaks_limits: For each row, whether it breaks the limits that the other rows set.
         counted: As in `NoveltyDetector`.
         untested: The date and time columns, which always drift.
+        features: The rows as the networks take them, if they suit a Gaussian process.
+        is_smooth: For each of those features, whether it may count in that process.
     """
 
     keys: np.ndarray
@@ -168,6 +171,17 @@ class InputSummary:
     breaks_limits: np.ndarray | None = None
     counted: np.ndarray = field(default_factory=lambda: np.empty(0, "float32"))
     untested: Sequence[str] = ()
+    features: np.ndarray | None = None
+    is_smooth: np.ndarray | bool = True
+
+    def fit_process(
+        self, rows: np.ndarray, predictions: np.ndarray, held: np.ndarray
+    ) -> GaussianProcess | None:
+        """Fits a Gaussian process to some of the rows, with others held out, if they suit one."""
+        if (x := self.features) is None:
+            return None
+        counts = self.counted > 0 if self.counted.size else np.ones(x.shape[1], bool)
+        return GaussianProcess.fit(x[rows], predictions, x[held], counts & self.is_smooth)
 
 
 @dataclass(frozen=True)
@@ -182,6 +196,8 @@ class NoveltyDetector:
             would be far. It is empty if all count.
         columns: The limits of a table's raw columns, or of an array's features.
         reference: JSON text with the histograms that drift is measured against.
+        process: For a table or a flat array, a Gaussian process on the networks' inputs.
+        has_distance_variance: False for a detector of format 2.
     """
 
     layers: Sequence[Mahalanobis]
@@ -191,6 +207,8 @@ class NoveltyDetector:
     counted: np.ndarray
     columns: "ArrayLimits | ColumnLimits | None" = None
     reference: str = ""
+    process: GaussianProcess | None = None
+    has_distance_variance: bool = True
 
     @classmethod
     def fit(
@@ -214,9 +232,10 @@ class NoveltyDetector:
         for member, (fitted, held) in enumerate(folds):
             held = _thinned(held, _MAX_ROWS // len(folds))
             clustered, is_distinct = separate_copies(inputs.keys, fitted, held)
-            training_features, _ = features_of(
-                member, _thinned(clustered, _MAX_ROWS), hidden_only=True
-            )
+            clustered = _thinned(clustered, _MAX_ROWS)
+            training_features, training_points = features_of(member, clustered, hidden_only=True)
+            if member == 0:
+                process = inputs.fit_process(clustered, training_points, held)
             layers.append([Mahalanobis.fit(hidden) for hidden in training_features.hidden])
             features, predicted = features_of(member, held, as_new=True)
             scores.append(ops.convert_to_numpy(features.scores(layers[-1])))
@@ -246,11 +265,11 @@ class NoveltyDetector:
         outputs = drift_outputs(points[0], class_names) | {"novelty": novelty}
         untested = list(inputs.untested)
         reference = Reference.of(inputs.columns, outputs, len(scored), untested, class_names)
-        return replace(detector, reference=reference.to_text())
+        return replace(detector, reference=reference.to_text(), process=process)
 
     def apply(
         self, features: OodFeatures, x: Tensor, table: Any = None, feature_errors: Tensor = None
-    ) -> tuple[Tensor, dict[str, Tensor]]:
+    ) -> tuple[Distance, dict[str, Tensor]]:
         """Returns each row's distance, and the outputs `novelty` and `unfamiliar`.
 
         Args:
@@ -258,19 +277,23 @@ class NoveltyDetector:
             table: For a table, its `TableBatch`. The outputs then also say which cells are odd.
             feature_errors: For a VAE, each feature's reconstruction error.
         """
-        scores, limits = features.scores(self.layers), self.columns
-        if isinstance(limits, ArrayLimits) or limits is None or table is None:
-            of_inputs = limits.distances(x) if isinstance(limits, ArrayLimits) else None
-            distance = self.distance(scores, of_inputs)
-            return distance, novelty_outputs(distance)
-        from keras_lbd.models.tabular.limits import explain_unfamiliar  # tables need TensorFlow
+        limits, of_inputs = self.columns, None
+        if isinstance(limits, ArrayLimits):
+            of_inputs = limits.distances(tree.flatten(x)[0])
+        elif limits and table:
+            of_inputs = limits.distances(table.values)
+        distance = self.distance(features.scores(self.layers), of_inputs)
+        variance, outputs = ops.zeros_like(distance), novelty_outputs(distance)
+        if self.process:
+            variance, by_process = self.process.apply(tree.flatten(x)[0])
+            outputs = novelty_outputs(ops.maximum(distance, by_process))
+        if limits and table and not isinstance(limits, ArrayLimits):
+            from keras_lbd.models.tabular.limits import explain_unfamiliar  # needs TensorFlow
 
-        of_cells = limits.distances(table.values)
-        distance = self.distance(scores, of_cells)
-        outputs = novelty_outputs(distance)
-        return distance, outputs | explain_unfamiliar(
-            limits, table, of_cells, outputs["unfamiliar"], self.counted, feature_errors
-        )
+            outputs |= explain_unfamiliar(
+                limits, table, of_inputs, outputs["unfamiliar"], self.counted, feature_errors
+            )
+        return Distance(distance, variance if self.has_distance_variance else None), outputs
 
     @property
     def thresholds(self) -> dict[str, float]:
@@ -297,6 +320,8 @@ class NoveltyDetector:
         """Serialises the detector for a model's config."""
         arrays = {name: getattr(self, name) for name in ("usual", "limit", "share", "counted")}
         arrays["reference"] = np.frombuffer(self.reference.encode(), "uint8")
+        arrays["has_distance_variance"] = self.has_distance_variance
+        arrays |= self.process.to_arrays() if self.process else {}
         for number, layer in enumerate(self.layers):
             arrays |= {f"{name}_{number}": array for name, array in vars(layer).items()}
         return as_text(**arrays, **vars(self.columns) if self.columns else {})
@@ -315,6 +340,8 @@ class NoveltyDetector:
             arrays["counted"],
             _stored_limits(arrays),
             arrays["reference"].tobytes().decode(),
+            GaussianProcess.from_arrays(arrays),
+            bool(arrays.get("has_distance_variance", False)),
         )
 
 

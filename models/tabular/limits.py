@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_lbd.models.likelihoods.base import inflation_weight
+from keras_lbd.models.posthoc.distance import Distance
 from keras_lbd.models.posthoc.limits import fit_ranges
 from keras_lbd.models.tabular import parsing
 from keras_lbd.models.tabular.encoder import TableEncoder, TableValues
@@ -235,9 +235,8 @@ def _unseen_distances(explained_shares: list[float]) -> np.ndarray:
 
     A new category's effect is unknown, so its interval must take in the effects of all the others.
     """
-    excess = np.linspace(_UNSEEN_DISTANCE - 1, 2, 50)
-    added = np.sqrt(np.asarray(inflation_weight(excess)) * np.log1p(excess**2))
-    return 1 + np.interp(explained_shares, added, excess)
+    distances = np.linspace(_UNSEEN_DISTANCE, 3, 50)
+    return np.interp(explained_shares, Distance(distances, None).of_numbers(), distances)
 
 
 def _new_levels(codes: np.ndarray, groups: np.ndarray) -> np.ndarray:

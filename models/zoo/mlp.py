@@ -1,5 +1,6 @@
 """The zoo's multilayer perceptrons."""
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import reduce
 from typing import Any
@@ -13,7 +14,10 @@ from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.export.files import signature_names
 from keras_lbd.models.likelihoods import OneLikelihood, make_likelihood
 from keras_lbd.models.likelihoods.regression import NumberLikelihood
-from keras_lbd.models.zoo.blocks import Activation, Scaling, dense, dense_body
+from keras_lbd.models.zoo.blocks import Activation, Scaling, as_shape, dense, dense_body
+
+_ENTROPY_WEIGHT_OF_ONE_INPUT = 0.1
+_FEW_INPUTS = 3
 
 
 def mlp_classifier(
@@ -86,8 +90,9 @@ def mlp_regressor(
     standardise: Scaling | None = None,
     estimator: str = "disarm",
     prior_std: float = DEFAULT_PRIOR_STD,
-    entropy_weight: float | str = DEFAULT_ENTROPY_WEIGHT,
+    entropy_weight: float | str | None = None,
     num_examples: int | None = None,
+    spread_biases: bool = True,
     **kwargs: Any,
 ) -> BayesianModel:
     """Builds an MLP that predicts numbers. The other arguments are as in `mlp_classifier`.
@@ -97,6 +102,9 @@ def mlp_regressor(
         num_targets: How many values it predicts.
         likelihood: `"gaussian"` learns a constant noise, and `"heteroscedastic"` one that depends
             on the input. `"student_t"` resists outliers, and `"negative_binomial"` is for counts.
+        entropy_weight: By default it is 4 for seven inputs or more, and `0.1 * inputs**2` for
+            fewer. There the rows lie close together, so dropout blurs the fit and prevents little.
+        spread_biases: Whether the first layer starts with random biases, for up to three inputs.
 
     Returns:
         An uncompiled model from `(rows, *input_shape)` to `(rows, num_targets)`.
@@ -116,6 +124,13 @@ def mlp_regressor(
     is_for_numbers = isinstance(family, NumberLikelihood)
     require("likelihood", likelihood, is_for_numbers, "one for numbers, such as 'gaussian'")
     stack = dense_body(input_shape, standardise, hidden, activation, l2, dropout, rate, input_rate)
+    inputs = math.prod(as_shape(input_shape))
+    if entropy_weight is None:
+        entropy_weight = min(_ENTROPY_WEIGHT_OF_ONE_INPUT * inputs**2, DEFAULT_ENTROPY_WEIGHT)
+    if spread_biases and hidden and inputs <= _FEW_INPUTS:
+        # With biases of 0, all units would bend at the origin, and take long to move apart.
+        first = next(layer for layer in stack if isinstance(layer, keras.layers.Dense))
+        first.bias_initializer = keras.initializers.RandomNormal(stddev=math.sqrt(2))
     outputs = num_targets * family.outputs_per_target
     stack.append(dense(outputs, None, l2, "output", family.output_initializer))
     kwargs.update(prior_std=prior_std, entropy_weight=entropy_weight, num_examples=num_examples)

@@ -170,6 +170,14 @@ class VaePredictor(AutoencoderPredictor):
             "latent_std": latent_std,
         }
 
+    def sample_predictions(self, batch: Batch, samples: Tensor, seed: Tensor, scales: Any) -> Any:
+        """Decodes the posterior's mean under each mask."""
+
+        def one(index: Tensor) -> Tensor:
+            return self.model.expected_rows(Posterior.of(batch.samplers[0].draw(seed, index)).means)
+
+        return ops.moveaxis(backend.stack_map(one, samples, 1), 0, 1)
+
     def feature_errors(self, batch: Batch) -> Tensor | None:
         if batch.table is None or not isinstance(self.likelihood, Measurements):
             return None

@@ -7,10 +7,15 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from scipy import optimize, stats
+from scipy.stats import entropy
 
 from keras_lbd.layers import LearnableBernoulliDropout
-from keras_lbd.models import BayesianModel, mlp_classifier, mlp_regressor
+from keras_lbd.models import BayesianModel, mlp_classifier, mlp_regressor, recommender, vae
+from keras_lbd.models.ensemble import Ensemble
 from keras_lbd.models.export.files import signature_names
+from keras_lbd.models.likelihoods.regression import Gaussian
+from keras_lbd.models.posthoc.calibration import Calibration
+from keras_lbd.models.zoo.mlp import mlp_for_targets
 
 X = np.random.default_rng(0).normal(size=(50, 4)).astype("float32")
 
@@ -121,3 +126,48 @@ def test_signature_names_are_valid_and_unique():
     columns = ["C6H6(GT)", "c6h6 gt", "seed", "2x", "größe", "价格", "class"]
     expected = ["c6h6_gt", "c6h6_gt_2", "seed_2", "column_2x", "groe", "column", "column_class"]
     assert list(signature_names(columns).values()) == expected
+
+
+def _two_outputs():
+    return mlp_for_targets(
+        (4,), {"a": 3, "b": Gaussian()}, hidden=(8,), activation="relu", dropout="lbd"
+    )
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: mlp_classifier(4, 2, hidden=(8,)),
+        lambda: mlp_regressor(4, 2, hidden=(8,)),
+        lambda: mlp_regressor(4, likelihood=Gaussian({"shift": 1.0, "log": True}), hidden=(8,)),
+        lambda: Ensemble([mlp_classifier(4, 3, hidden=(8,)) for _ in range(2)]),
+        lambda: recommender(4, hidden=(8,), latent=2),
+        _two_outputs,
+    ],
+)
+def test_the_sampled_predictions_are_those_that_the_distribution_summarises(make):
+    keras.utils.set_random_seed(0)
+    model, x = make(), np.float32(np.random.default_rng(0).random((7, 4)))
+    model.calibration = Calibration(temperature=2.0, spread_scale=1.5)
+    sampled, summary = model.predict_samples(x, 6, 3), model.predict_distribution(x, 6, 3)
+    again, other = model.predict_samples(x, 6, 3, batch_size=2), model.predict_samples(x, 6, 4)
+    split = model.likelihood.split
+    for each, result, same, different in zip(
+        *map(split, (sampled, summary, again, other)), strict=True
+    ):
+        assert each.shape == (6 * len(model.predictor.members), *result.mean.shape)
+        np.testing.assert_allclose(each.mean(axis=0), result.mean, rtol=1e-4, atol=1e-6)
+        np.testing.assert_allclose(each, same, rtol=1e-4, atol=1e-6)
+        assert not np.allclose(each, different)
+        if hasattr(result, "epistemic_std"):
+            np.testing.assert_allclose(each.std(axis=0), result.epistemic_std, rtol=1e-3)
+        else:
+            information = entropy(each.mean(axis=0), axis=-1) - entropy(each, axis=-1).mean(axis=0)
+            np.testing.assert_allclose(information, result.mutual_information, atol=1e-5)
+
+
+def test_a_vae_gives_a_reconstruction_for_each_mask():
+    model, x = vae((2, 3), latent=2, hidden=(8,), rate=0.3), np.full((5, 2, 3), 0.7)
+    sampled = model.predict_samples(x, samples=4)
+    assert sampled.shape == (4, 5, 2, 3)
+    assert sampled.std(axis=0).max() > 0

@@ -49,6 +49,7 @@ _IMPLIED_BY_FORMAT_1 = {
 # The same for the settings that format 3 added.
 _IMPLIED_BY_FORMAT_2 = {
     "cross_conformal": False,
+    "distance_variance": False,
     "drop_leaks": False,
     "many_categories": False,
     "time_and_groups": False,
@@ -326,6 +327,10 @@ class RunConfig:
     sharpen_ensemble: bool = setting(
         "Uncertainty", True, "Lower an ensemble's temperature by what averaging gains.",
         applies_to=[TaskTrait.CLASS_SETS], hidden=True,
+    )
+    distance_variance: bool = setting(
+        "", True, "Add uncertainty by distance to every row, and not only to unfamiliar ones.",
+        applies_to=[Data.ROWS],
     )
     unfamiliar_share: float = setting(
         "Uncertainty", 0.01, "The share of ordinary rows to flag as unfamiliar; 0 for no novelty.",

@@ -18,13 +18,16 @@ from keras_lbd.models.likelihoods.base import BaseLikelihood
 from keras_lbd.models.likelihoods.regression import NumberLikelihood
 from keras_lbd.models.posthoc.attribution import make_background
 from keras_lbd.models.posthoc.calibration import Calibration, fit_both_modes
+from keras_lbd.models.posthoc.distance import MAX_ARRAY_FEATURES
 from keras_lbd.models.posthoc.held_out import HeldOut
+from keras_lbd.models.posthoc.limits import ArrayLimits, row_extremes
 from keras_lbd.models.posthoc.novelty import InputSummary, NoveltyDetector, OodFeatures, row_keys
 from keras_lbd.models.posthoc.temperature import (
     TemperatureScaling,
     VarianceScaling,
     best_temperature,
 )
+from keras_lbd.models.predictor import Predictor
 from keras_lbd.models.tabular.encoder import TableEncoder, TableValues
 from keras_lbd.models.tabular.limits import FittedLimits, fit_limits
 from keras_lbd.models.zoo.vae import Vae
@@ -328,6 +331,8 @@ def _fit_novelty(
     rows, share = plan.rows, plan.config.unfamiliar_share
     inputs, as_new_values = _summarise_inputs(plan, of_groups)
     predictor, encoder = network.predictor, rows.encoder
+    if plan.config.distance_variance:
+        inputs = _with_input_features(inputs, plan, predictor)
 
     def features_of(
         member: int, rows_at: np.ndarray, /, *, as_new: bool = False, hidden_only: bool = False
@@ -350,7 +355,31 @@ def _fit_novelty(
         for fold in rows.folds
     ]
     classes = {name: list(map(str, names)) for name, names in rows.classes_by_target.items()}
-    return NoveltyDetector.fit(features_of, folds, inputs, share, classes, predictor.drift_outputs)
+    fitted = NoveltyDetector.fit(
+        features_of, folds, inputs, share, classes, predictor.drift_outputs
+    )
+    return replace(fitted, has_distance_variance=plan.config.distance_variance)
+
+
+def _with_input_features(inputs: InputSummary, plan: Plan, predictor: Predictor) -> InputSummary:
+    """Adds an array's limits, and the features for a Gaussian process."""
+    x, encoder = plan.rows.features, plan.rows.encoder
+    if not predictor.takes_measurements or plan.config.backbone:
+        return inputs
+    if not isinstance(encoder, TableEncoder):
+        limits, breaks_limits = ArrayLimits.fit(row_extremes(x), plan.config.unfamiliar_share)
+        inputs = replace(inputs, limits=limits, breaks_limits=breaks_limits)
+    return inputs if predictor.scores_anomalies else with_process_features(inputs, x, encoder)
+
+
+def with_process_features(inputs: InputSummary, x: np.ndarray, encoder: Any) -> InputSummary:
+    """Adds the encoded rows `x`, if they are those of a table or of a narrow array."""
+    if isinstance(encoder, TableEncoder):
+        # A column's bins repeat its value, and would make every gap in it look like one more bin.
+        is_bin = np.concatenate([column.encoder.bins(column) for column in encoder.columns])
+        return replace(inputs, features=x, is_smooth=~is_bin)
+    is_narrow = x.ndim == 2 and x.shape[1] <= MAX_ARRAY_FEATURES
+    return replace(inputs, features=x) if is_narrow else inputs
 
 
 def _summarise_inputs(

@@ -95,7 +95,7 @@ def builder(config: RunConfig, dataset: Dataset, setup: Setup) -> Builder:
     if dataset.spec.targets:
         return build_multi_output
     if numbers:
-        y = dataset.train.y
+        y, options["spread_biases"] = dataset.train.y, False  # a run's larger steps spread them
         return lambda: mlp_regressor(setup.shape, likelihood=_likelihood(config, y), **options)
     course = (
         EntropyControlConfig(target_temperature=_IMAGE_AIM)

@@ -92,7 +92,7 @@ class Supervised(Task):
             evaluation.others["uncalibrated"] = self._scores(raw, test.weights).metrics
         if ood_inputs is not None:
             other = model.predictor.predict_in_stages(take(ood_inputs, slice(_MAX_OTHER_ROWS)))
-            # Before novelty inflates the uncertainty, or all three scores would measure novelty.
+            # Without the distance variance, or all three scores would measure novelty.
             first, unusual = calibrated[0], model.likelihood.split(other.calibrated)[0]
             evaluation.scores.metrics.update(
                 first.task.metrics.detection_metrics(first.prediction, unusual)

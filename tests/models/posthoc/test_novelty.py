@@ -3,10 +3,6 @@ import pytest
 from scipy import stats
 from scipy.spatial.distance import cdist
 
-from keras_lbd.models.likelihoods.categorical import Categorical
-from keras_lbd.models.likelihoods.regression import Gaussian
-from keras_lbd.models.likelihoods.target_scale import TargetScale
-from keras_lbd.models.posthoc.calibration import Calibration
 from keras_lbd.models.posthoc.novelty import (
     Mahalanobis,
     NoveltyDetector,
@@ -14,10 +10,6 @@ from keras_lbd.models.posthoc.novelty import (
     fit_thresholds,
     novelty_outputs,
 )
-from keras_lbd.models.predictions import Mixture
-
-SCALES = Calibration().scales()
-EXCESS = np.float32([0, 0.1, 1, 10, 1e6])
 
 
 def test_one_clusters_distance_is_scipys_mahalanobis():
@@ -56,46 +48,3 @@ def test_a_score_that_overflowed_is_unfamiliar():
     novelty = NoveltyDetector([], np.zeros(3, "float32"), np.ones(3, "float32"), 0.01, np.empty(0))
     outputs = novelty_outputs(novelty.distance(np.float32([[0, 0, np.nan], [np.inf, 0, 0]]), None))
     np.testing.assert_allclose(outputs["novelty"], 1, atol=1e-5)
-
-
-def test_inflated_probabilities_are_a_mixture_with_one_hot_predictions():
-    likelihood, draws = Categorical(), np.float32([[0.9, 0.08, 0.02], [0.6, 0.3, 0.1]])
-    likelihood.build((None, 3))
-    mean, each = draws.mean(0), stats.entropy(draws, axis=1).mean()
-    one = {"mean": mean, "entropy": stats.entropy(mean)}
-    one["mutual_information"] = one["entropy"] - each
-    summary = {name: np.float32([value] * 5) for name, value in one.items()}
-    inflated = {
-        name: np.asarray(x)
-        for name, x in likelihood.inflate_uncertainty(summary, EXCESS, SCALES).items()
-    }
-    assert all((inflated[name][0] == summary[name][0]).all() for name in summary)
-    assert (inflated["mean"].argmax(1) == 0).all()
-    assert (np.diff(inflated["mean"].max(1)) < 0).all()
-
-    weight = 0.999 / 2  # at an excess of 1
-    mixed = (1 - weight) * mean + weight / 3
-    np.testing.assert_allclose(inflated["mean"][2], mixed, rtol=1e-5)
-    information = stats.entropy(mixed) - (1 - weight) * each
-    assert inflated["mutual_information"][2] == pytest.approx(information, rel=1e-5)
-
-    sets = Calibration(set_thresholds=(0.7,) * 3).sets.apply(inflated["mean"], EXCESS > 0)
-    assert np.sum(sets, axis=1).tolist() == [1, 3, 3, 3, 3]
-
-
-@pytest.mark.parametrize("log", [False, True])
-def test_inflated_intervals_widen_until_they_hold_the_usual_targets(log):
-    likelihood = Gaussian(TargetScale(1.0, 0.3, log))
-    means, stds = np.float32([[3.9, 4.1]] * 5), np.full((5, 2), 0.1, "float32")
-    summary = Mixture(means.T, stds.T, likelihood.target).moments()
-    summary |= {"_locations": means, "_scales": stds}
-    arrays = {
-        name: np.asarray(x)
-        for name, x in likelihood.inflate_uncertainty(summary, EXCESS, SCALES).items()
-    }
-    lower, upper = likelihood.result(arrays, Calibration()).interval(0.9)
-    assert all((arrays[name][0] == np.asarray(summary[name])[0]).all() for name in summary)
-    assert np.ptp(arrays["mean"]) == 0
-    for spread in (upper - lower, arrays["std"], arrays["epistemic_std"]):
-        assert (np.diff(spread) > 0).all()
-    assert lower[3] < likelihood.target.restore(-1.6)
