@@ -12,17 +12,24 @@ SPLITS = range(5)
 STRATEGIES = ("lbd", "none")
 
 
+def read_indices(name: str, part: str) -> np.ndarray:
+    """Returns the positions of a set's features or target, or of the rows of one of its splits."""
+    return np.loadtxt(data_folder() / "uci" / name / "data" / f"index_{part}.txt", dtype=int)
+
+
+def read_table(name: str) -> pd.DataFrame:
+    """Returns a whole set, with its target `y` last."""
+    values = np.loadtxt(data_folder() / "uci" / name / "data" / "data.txt")
+    features, target = (values[:, read_indices(name, part)] for part in ("features", "target"))
+    return pd.DataFrame(features).add_prefix("x").assign(y=target)
+
+
 def measure(strategy: str, name: str, split: int) -> dict[str, float]:
     """One standard split, read as a table."""
-    folder = data_folder() / "uci" / name / "data"
-    values = np.loadtxt(folder / "data.txt")
-    features, target, train, test = (
-        np.loadtxt(folder / f"index_{part}.txt", dtype=int)
-        for part in ("features", "target", f"train_{split}", f"test_{split}")
-    )
-    table = pd.DataFrame(values[:, features]).add_prefix("x").assign(y=values[:, target])
+    table = read_table(name)
+    train, test = (table.iloc[read_indices(name, f"{part}_{split}")] for part in ("train", "test"))
     config = RunConfig(name, target="y", task="regression", baselines=False, dropout=strategy)
-    return fit_and_score(config, load_dataset(config, table.iloc[train], table.iloc[test]))["model"]
+    return fit_and_score(config, load_dataset(config, train, test))["model"]
 
 
 def main() -> None:
