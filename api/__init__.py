@@ -44,6 +44,7 @@ register_post_import_hook(lambda _: import_module("keras_lbd.models"), "keras")
 
 def __getattr__(name: str) -> Any:
     if name in _MODULES:
+        import_module("keras_lbd.training.libraries").require_full_install(f"`keras_lbd.{name}`")
         return getattr(import_module(f"keras_lbd.{_MODULES[name]}"), name)
     if name in ("layers", "models", "sklearn", "training"):
         return import_module(f"keras_lbd.{name}")

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from importlib.util import find_spec
 from typing import Any, Protocol
 
 import keras
@@ -101,7 +102,11 @@ def with_encoder(config: dict[str, Any]) -> dict[str, Any]:
     elif "offsets" in config:
         config["encoder"] = ArrayEncoder(*json.loads(config.pop("offsets")))
     elif columns := json.loads(config.pop("columns")):
-        # Tables need TensorFlow for their strings, which the other models do without.
+        if find_spec("tensorflow") is None:
+            raise ImportError(
+                "This model was trained on a table, and reads its cells with TensorFlow's string "
+                "operations. Install TensorFlow to open it. Models of arrays open without it."
+            )
         from keras_lbd.models.tabular.columns import ColumnEncoding
         from keras_lbd.models.tabular.encoder import TableEncoder
 

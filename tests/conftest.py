@@ -51,7 +51,7 @@ def _tensors_as_on_a_gpu(monkeypatch):
         ):
             frame = frame.f_back
         assert not frame.f_globals["__name__"].startswith("keras_lbd"), "Use `keras.ops` here."
-        return to_array(tensor, *args, **kwargs)
+        return to_array(tensor.detach(), *args, **kwargs)
 
     monkeypatch.setattr(torch.Tensor, "__array__", checked)
 

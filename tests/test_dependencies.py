@@ -14,13 +14,21 @@ GROUPS = [
     *PROJECT["project"]["optional-dependencies"].values(),
     *PROJECT["dependency-groups"].values(),
 ]
+REQUIREMENTS = {x for group in GROUPS for x in group if isinstance(x, str) and "keras-lbd" not in x}
 
 
-@pytest.mark.parametrize("text", [x for group in GROUPS for x in group if "keras-lbd" not in x])
+@pytest.mark.parametrize("text", sorted(REQUIREMENTS))
 def test_a_dependency_is_bounded_below_a_release_that_may_break_it(text):
     bounds = {each.operator: Version(each.version) for each in Requirement(text).specifier}
     assert bounds[">="].major > 0 or bounds["<"].major == 0  # a 0.x breaks at any minor version
     assert "<" in bounds
+
+
+@pytest.mark.parametrize("backend", ["jax", "torch"])
+def test_an_install_without_tensorflow_has_the_bounds_of_the_full_one(backend):
+    groups, extras = PROJECT["dependency-groups"], PROJECT["project"]["optional-dependencies"]
+    assert groups[backend] == [{"include-group": "core"}, *extras[backend]]
+    assert set(groups["core"]) < set(PROJECT["project"]["dependencies"])
 
 
 def test_a_plain_uv_run_installs_no_group_and_so_no_extra():

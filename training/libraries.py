@@ -1,4 +1,4 @@
-"""Keeps other libraries from disturbing the process that we run in."""
+"""Loads the libraries that a run needs, and keeps them from disturbing the process."""
 
 import gc
 import logging
@@ -9,10 +9,13 @@ import sys
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from keras_lbd.training.errors import UserError
 
 _QUIET_SETTINGS = {
     "TF_CPP_MIN_LOG_LEVEL": "3",
@@ -20,16 +23,46 @@ _QUIET_SETTINGS = {
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
 }
 _NOISY_LOGGERS = ("absl", "tensorflow", "urllib3.connectionpool", "mlflow")
+# An install for JAX or PyTorch alone has none of these.
+_FULL_INSTALL = ("tensorflow", "mlflow", "pandas", "typer")
+
+
+def require_full_install(what: str) -> None:
+    """Raises an ImportError if only the layers' and the models' packages are installed."""
+    if missing := [name for name in _FULL_INSTALL if find_spec(name) is None]:
+        raise ImportError(
+            f"{what} needs TensorFlow and the rest of the full install, which lacks "
+            f"{', '.join(missing)} here. Run `pip install .` in the clone. `keras_lbd.layers` and "
+            "`keras_lbd.models` work without them."
+        )
+
+
+def use_tensorflow_backend() -> None:
+    """Chooses Keras's backend for a process of our own, whichever the user's own scripts use."""
+    os.environ["KERAS_BACKEND"] = "tensorflow"
 
 
 def import_tensorflow(without: Collection[str] = ()) -> None:
-    """Imports it in silence. Its oneDNN banner ignores the log level, and comes from C++.
+    """Imports Keras for a run, and refuses any backend but TensorFlow.
 
     Keras loads some packages merely because they are installed. It will not find those `without`,
     nor JAX unless that is its backend.
     """
-    if "tensorflow" in sys.modules:
-        return
+    if "tensorflow" not in sys.modules:
+        require_full_install("A run")
+        _import_in_silence(without)
+    import keras
+
+    if (name := keras.backend.backend()) != "tensorflow":
+        raise UserError(
+            "A run needs Keras's TensorFlow backend, for its input pipeline and its export, but "
+            f"the backend is {name}. Set KERAS_BACKEND=tensorflow before importing Keras, or use "
+            "`lbd`. `BayesianModel` trains on any backend."
+        )
+
+
+def _import_in_silence(without: Collection[str]) -> None:
+    """Hides TensorFlow's oneDNN banner, which ignores the log level and comes from C++."""
     settings = Path(os.environ.get("KERAS_HOME", "~/.keras"), "keras.json").expanduser()
     backend = os.environ.get("KERAS_BACKEND") or (settings.read_text() if settings.exists() else "")
     unused = without if "jax" in backend else [*without, "jax"]

@@ -243,7 +243,7 @@ def ui(
 
 
 def main() -> None:
-    """The entry point of `lbd`."""
+    """Runs the command, and shows a user's mistake without a traceback."""
     console.quieten()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # to stop as after Ctrl-C

@@ -33,8 +33,8 @@ class Backend:
     def trace(self, function: Function, specs: Sequence[Any], model: keras.Model) -> Function:
         """Returns the function as one graph that serves all arguments of those specs.
 
-        The result takes NumPy arrays, and sees the weights that `model` has when it is called. An
-        argument that is one int32 is a count, and one that is one int64 is a seed.
+        The result takes NumPy arrays, and sees the weights that `model` has when it is called. Its
+        first argument is the rows. A single int32 is a count, and a single int64 is a seed.
         """
         return function
 

@@ -23,17 +23,22 @@ _RESHAPES = ("convert_element_type", "copy", "reshape", "squeeze")
 class JaxBackend(Backend):
     """Adds what needs JAX itself."""
 
+    @property
+    def widest_float(self) -> str:  # type: ignore[override]
+        """It is float64 only if the user has set `JAX_ENABLE_X64`."""
+        return jax.dtypes.canonicalize_dtype("float64").name
+
     def trace(self, function: Function, specs: Sequence[Any], model: keras.Model) -> Function:
         counts, seeds = (_positions_of_scalars(specs, dtype) for dtype in ("int32", "int64"))
 
+        # The weights are arguments, or XLA would keep those of the first call.
         def stateless(values: Sequence[Tensor], *arguments: Any) -> Any:
             with keras.StatelessScope(list(zip(model.variables, values, strict=True))):
                 return function(*arguments)
 
-        # The weights are arguments, or XLA would keep those of the first call. It would also round
-        # float64 inputs to float32 before their offsets are subtracted.
-        is_precise = any(spec.dtype == "float64" for spec in tree.flatten(specs))
-        if not is_precise and all(layer.supports_jit for layer in nested_layers(model)):
+        # XLA takes no text, and would round float64 inputs before their offsets are subtracted.
+        is_plain = all(spec.dtype not in ("float64", "string") for spec in tree.flatten(specs))
+        if is_plain and all(layer.supports_jit for layer in nested_layers(model)):
             stateless = jax.jit(stateless, static_argnums=[1 + index for index in counts])
 
         def run(*arguments: Any) -> Any:

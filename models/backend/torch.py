@@ -30,11 +30,16 @@ class TorchBackend(Backend):
 
     def trace(self, function: Function, specs: Sequence[Any], model: keras.Model) -> Function:
         def on_device(leaf: Any) -> Any:
-            return ops.convert_to_tensor(leaf) if isinstance(leaf, np.ndarray) else leaf
+            is_numeric = isinstance(leaf, np.ndarray) and leaf.dtype != object
+            return ops.convert_to_tensor(leaf) if is_numeric else leaf
 
         @torch.no_grad()  # or every sampled network's activations would be kept
-        def run(*arguments: Any) -> Any:
-            return function(*tree.map_structure(on_device, arguments))
+        def run(x: Any, *arguments: Any) -> Any:
+            if len(tree.flatten(x)[0]):
+                return function(*tree.map_structure(on_device, (x, *arguments)))
+            # Keras can neither reshape nor reduce an empty tensor here, so one row stands in.
+            row = tree.map_structure(lambda leaf: np.zeros((1, *leaf.shape[1:]), leaf.dtype), x)
+            return tree.map_structure(lambda output: output[:0], run(row, *arguments))
 
         return run
 

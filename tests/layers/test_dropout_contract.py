@@ -17,7 +17,7 @@ LEARNED = ["lbd", "concrete", "gaussian"]
 
 def masks(layer, shape):
     with Training():
-        return np.asarray(layer(np.ones(shape, "float32")))
+        return keras.ops.convert_to_numpy(layer(np.ones(shape, "float32")))
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

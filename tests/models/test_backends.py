@@ -21,6 +21,7 @@ from keras_lbd.models import (
     segmenter,
     vae,
 )
+from keras_lbd.models.backend import backend
 from keras_lbd.models.encoders import ArrayEncoder
 from keras_lbd.models.ensemble import Ensemble
 from keras_lbd.models.likelihoods.distributions import Counts
@@ -112,6 +113,7 @@ def test_a_calibrated_model_covers_with_and_without_sampling(kind, tmp_path):
         assert covered.mean() == pytest.approx(0.8, abs=0.05)
         assert result.unfamiliar.mean() < 0.03
     assert model.predict_distribution(30 * x).unfamiliar.mean() > 0.9
+    assert model.predict_distribution(x[:0]).novelty.shape == (0,)
 
 
 def test_predictions_follow_the_weights_and_the_seed():
@@ -241,7 +243,7 @@ def test_held_out_rows_steer_the_entropy_weight():
     assert history["entropy_weight"][-1] != history["entropy_weight"][0]
 
 
-@pytest.mark.skipif(BACKEND == "jax", reason="By default it has no float64")
+@pytest.mark.skipif(backend.widest_float == "float32", reason="By default JAX has no float64")
 def test_the_likelihood_of_a_large_count_is_precise():
     y, mean, size = ops.array([1e6]), 1.1e6, 100
     nll = Counts().nll(y, ops.log(ops.array([mean])), ops.array([size**-0.5]))

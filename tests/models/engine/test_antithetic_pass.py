@@ -3,7 +3,6 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from exact_gradients import assert_twin_shares_other_noise, noisy_model
 
 from keras_lbd.layers import LearnableBernoulliDropout, kl_divergence
@@ -11,6 +10,9 @@ from keras_lbd.models import BayesianModel
 
 X = np.random.default_rng(0).normal(size=(16, 3)).astype("float32")
 Y = np.arange(16) % 2
+
+if keras.backend.backend() == "tensorflow":
+    import tensorflow as tf
 
 
 def nll(logits):
