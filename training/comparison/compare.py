@@ -220,8 +220,8 @@ def _with_fair_folds(
     if base.folds:
         return base, [f"With --folds {folds}, every method is itself an ensemble of {folds} fits."]
     note = (
-        f"Every method is fitted once (--folds 1), as the baselines' papers do. By default, `lbd "
-        f"train` makes an ensemble of {folds} fits on this data."
+        f"This comparison has --folds 1. The default for this data, {folds}, would make every "
+        "method an ensemble."
     )
     return replace(base, folds=1), [note]
 

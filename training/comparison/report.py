@@ -51,7 +51,8 @@ def report_figures(summary: Summary) -> Iterator[Captioned]:
         summary, "Learning curves", ("epoch", "validation NLL"), _over_epochs(LEARNING_CURVE)
     )
     _leave_out_the_start(axes)
-    yield figure, "Lower is better. With sampled masks, before calibration; of the first member."
+    caption = "Lower is better. With sampled masks, before calibration; of the first member."
+    yield figure, caption + " Methods that share a fit have one line." * summary.has_baselines
 
     histories = [run.history for runs in summary.ranked.values() for run in runs]
     names = {
@@ -91,6 +92,7 @@ def shift_figure(summary: Summary) -> Figure:
         axes = rows[bool(kind)].pop(0)
         axes.spines[["top", "right"]].set_visible(False)
         _draw_shift(axes, summary, metric, kind)
+        axes.set_ylabel("")  # the title has it
     for unused in (*rows[0], *rows[1]):
         unused.set_axis_off()
     rows[1][0].legend(*figure.axes[0].get_legend_handles_labels(), frameon=False, loc="center")
@@ -102,7 +104,7 @@ def _shift_figures(summary: Summary) -> Iterator[Captioned]:
         figure, axes = new_figure("", "", "")
         _draw_shift(axes, summary, metric, kind)
         axes.legend(frameon=False, fontsize="small")
-        yield figure, "Lower is better." if kind else explained(metric)
+        yield figure, f"For {kind} alone. Lower is better." if kind else explained(metric)
 
 
 def _shift_panels(summary: Summary) -> list[tuple[str, str | None]]:
@@ -167,19 +169,14 @@ def _lines(
 
 def _bars(summary: Summary, title: str, label: str, metrics: dict[str, str]) -> Figure:
     figure, axes = new_figure(title, "", label)
-    width, places = 0.8 / len(summary.ranked), np.arange(len(metrics))
-    palette = cycle(colours())
-    for index, (name, runs) in enumerate(summary.ranked.items()):
-        values = [
-            [x.run.data.metrics.get(metric, np.nan) for metric in metrics.values()] for x in runs
-        ]
-        axes.bar(
-            places + (index + 0.5) * width - 0.4,
-            np.mean(values, axis=0),
-            width,
-            label=_short(name),
-            color=next(palette),
-        )
+    bars = []
+    for colour, (name, runs) in zip(cycle(colours()), summary.ranked.items()):
+        values = [[x.run.data.metrics.get(each, np.nan) for each in metrics.values()] for x in runs]
+        if np.nansum(values):  # a method without dropout would only take up room
+            bars.append((np.mean(values, axis=0), {"label": _short(name), "color": colour}))
+    width, places = 0.8 / max(len(bars), 1), np.arange(len(metrics))
+    for index, (heights, style) in enumerate(bars):
+        axes.bar(places + (index + 0.5) * width - 0.4, heights, width, **style)
     axes.set_xticks(places, list(map(plain, metrics)))
     axes.margins(y=0.25)  # room for the legend
     axes.legend(frameon=False, fontsize="small", ncols=3, loc="upper center")
@@ -207,7 +204,8 @@ def _risk_coverage(runs: list[Record]) -> Line:
 
 def _over_epochs(metric: str) -> Callable[[list[Record]], Line]:
     def line(runs: list[Record]) -> Line:
-        histories = [run.history.get(metric, []) for run in runs]
+        # A run that took another's networks has no history, and a rate of 0 needs no line.
+        histories = [values for run in runs if any(values := run.history.get(metric, []))]
         means = [float(np.mean(values)) for values in zip(*histories, strict=False)]
         return range(1, len(means) + 1), means
 

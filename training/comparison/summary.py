@@ -378,6 +378,8 @@ def _cell(metric: str, mean: float, error: float) -> str:
         int(np.clip(3 - np.floor(np.log10(abs(mean) or 1)), 0, 4)) if math.isfinite(mean) else 0
     )
     places += 3 * (0 < abs(mean) < 1e-3)
+    if "nll" in metric and abs(mean) < 100:  # a target's units shift it, but not its differences
+        places = max(places, 3)
     return f"{mean:,.{places}f}" + ("" if math.isnan(error) else f" ± {error:,.{places}f}")
 
 

@@ -5,6 +5,7 @@ import pytest
 from scipy import optimize, special, stats
 
 from keras_lbd.training.comparison import fitting
+from keras_lbd.training.comparison.compare import Comparison
 from keras_lbd.training.comparison.corruptions import corruptions_for
 from keras_lbd.training.comparison.fitting import MethodFitter, check_baselines, method_plan
 from keras_lbd.training.comparison.methods import METHODS, parse_variants
@@ -134,3 +135,17 @@ def test_what_makes_no_sense_is_refused_before_training():
         check_baselines([METHODS["lbd"], METHODS["ensemble"]], plan(model="vae"))
     with pytest.raises(UserError, match="Leave out --no-calibrate"):
         check_baselines([METHODS["temperature"]], plan(calibrate=False))
+
+
+def test_baselines_keep_a_tables_default_folds_from_making_every_method_an_ensemble(
+    store, make_houses
+):
+    def folds(methods, **settings):
+        config = RunConfig("houses.csv", target="price", **settings)
+        dataset = load_dataset(config, make_houses(50))
+        comparison = Comparison(config, parse_variants(methods), 1, dataset, None)
+        return {child.config.folds for child in comparison.children}, len(comparison.notes)
+
+    assert folds("lbd,mc") == ({5}, 0)
+    assert folds("lbd,temperature") == ({1}, 1)
+    assert folds("lbd,temperature", folds=3) == ({3}, 1)
