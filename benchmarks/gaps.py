@@ -73,7 +73,7 @@ def draw(result: dict[str, Any]) -> None:
     """Draws the first seed's intervals."""
     from matplotlib.figure import Figure
 
-    figure = Figure((11, 3.2), layout="constrained")
+    figure = Figure((11, 3.5), layout="constrained")
     x, y = sine(200, np.random.default_rng(SEEDS[0]))
     each = zip(figure.subplots(1, 3, sharey=True), result["curves"].items(), strict=True)
     for axes, (name, (mean, _, lower, upper)) in each:
@@ -82,7 +82,7 @@ def draw(result: dict[str, Any]) -> None:
         axes.plot(GRID, np.sin(2 * GRID), "--", color="grey", linewidth=1, label="sin(2x)")
         axes.plot(x, y, "k.", markersize=2, label="training rows")
         axes.set(title=name, xlabel="x", xlim=(-5, 5), ylim=(-3.5, 3.5))
-    figure.axes[0].legend(loc="upper left", frameon=False)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4)
     figure.savefig(PICTURE, dpi=90)
 
 
@@ -100,7 +100,9 @@ def report_sine(results: list[dict[str, Any]]) -> None:
     measures = [f"{x}, {zone}" for x in ("Epistemic std", "Coverage") for zone in zones]
     print_table(["", "RMSE, data", *measures], rows)
     for name, zone in zones.items():
-        print(f"Flagged, {name}:", [np.mean(each["unfamiliar"], where=zone) for each in results])
+        print(
+            f"Flagged, {name}:", *(f"{np.mean(x['unfamiliar'], where=zone):.0%}" for x in results)
+        )
     draw(results[0])
 
 
