@@ -37,7 +37,7 @@ RETURNED = (TrainedModel, ClassPrediction, RegressionPrediction, VaePrediction, 
 INTERNAL = (
     *("blamed", "calibration", "family", "has_labels", "locations", "nll", "scales", "target"),
     *("drift_report", "evaluation_report", "explanation_report", "from_file", "write_predictions"),
-    "update_report",
+    *("item_logits", "update_report"),
 )
 # Of the public classes, whose other methods are for Keras or for each other.
 MEMBERS = (

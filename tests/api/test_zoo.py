@@ -152,6 +152,7 @@ def test_the_recommender_answers_in_the_files_own_ids(store, caplog):
     ndcg = {name: found["ndcg_at_100"] for name, found in result["compared_with"].items()}
     assert min(result["metrics"]["ndcg_at_100"], ndcg["ease"]) > ndcg["popularity"] + 0.15
     assert "rate_by_popularity" in plots
+    assert keras_lbd.load("latest").model.linear_term.coefficients.numpy().any()
 
     for _ in range(2):  # the second time over its own output
         lbd("predict", "latest", "sales.csv", "--output", "top.csv", "--top", 3)

@@ -52,6 +52,7 @@ _IMPLIED_BY_FORMAT_2 = {
     "distance_variance": False,
     "drop_leaks": False,
     "many_categories": False,
+    "neighbours": 0,
     "time_and_groups": False,
 }
 
@@ -184,6 +185,10 @@ class RunConfig:
     user_column: str | None = _of_pairs(None, "The column of user ids.")
     item_column: str | None = _of_pairs(None, "The column of item ids.")
     min_users: int | None = _of_pairs(None, "Leave out items with fewer users." + _BY_DATA, least=1)
+    neighbours: int | None = _of_pairs(
+        None, "From how many others the linear term predicts an item: 100, or 0 for the VAE alone.",
+        Role.BY_MODEL, least=0, most=1000,
+    )
 
     model: str | None = setting(
         "Model", None, "One of `lbd models`, or your own network's .keras file." + _BY_DATA,

@@ -6,7 +6,6 @@ import numpy as np
 from scipy.linalg import eigh
 from scipy.sparse import csr_array
 
-_HIDDEN_SHARE = 0.2
 HEADLINE = "ndcg_at_100"
 _CHUNK_CELLS = 2**23
 
@@ -14,22 +13,6 @@ Scorer = Callable[[csr_array], np.ndarray]  # from users' shown items to a score
 
 _PENALTIES = (3.0, 10.0, 30.0, 100.0, 300.0, 1000.0)
 _MAX_EASE_SIDE, _MAX_EASE_CELLS = 6_000, 200_000_000
-
-
-def hide_items(x: csr_array, seed: int) -> tuple[csr_array, csr_array]:
-    """Returns the items shown and those hidden, for each user with at least two."""
-    x = x[np.diff(x.indptr) >= 2].sorted_indices()
-    counts = np.diff(x.indptr)
-    users = np.repeat(np.arange(len(counts)), counts)
-    shuffled = np.lexsort((np.random.default_rng(seed).random(x.nnz), users))
-    is_hidden = np.empty(x.nnz, bool)
-    places = np.arange(x.nnz) - x.indptr[users]
-    is_hidden[shuffled] = places < np.maximum(np.round(_HIDDEN_SHARE * counts), 1)[users]
-    shown, hidden = (
-        csr_array((x.data[part], (users[part], x.indices[part])), x.shape)
-        for part in (~is_hidden, is_hidden)
-    )
-    return shown, hidden
 
 
 def user_metrics(

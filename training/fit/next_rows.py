@@ -36,6 +36,7 @@ from keras_lbd.training.fit.encoding import encode_rows, with_latest_times
 from keras_lbd.training.fit.folds import backtest_folds, group_folds
 from keras_lbd.training.fit.level_effects import fit_effects
 from keras_lbd.training.fit.plan import Plan, make_plan, plan_for
+from keras_lbd.training.tasks.ranking import Ranking, fit_linear_term
 
 # A stage's networks, a network of their shape, and their checkpoints.
 Trained = tuple[list[BayesianModel], BayesianModel, Sequence[Checkpoint]]
@@ -107,6 +108,8 @@ class ModelFitter:
     def _train(self, plan: Plan) -> Trained:
         members, network, checkpoints = self._train_networks(plan)
         self.seconds += sum(each.earlier_seconds for each in checkpoints)
+        if isinstance(plan.task, Ranking):
+            fit_linear_term(members[0], plan.rows)
         return members, network, checkpoints
 
     def _backtest(self) -> None:

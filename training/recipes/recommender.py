@@ -1,4 +1,4 @@
-"""The recipe of `--model recommender`, a VAE of each user's items."""
+"""The recipe of `--model recommender`, a VAE of each user's items with a linear term."""
 
 from keras_lbd.training.config.fields import Network
 from keras_lbd.training.config.run_config import RunConfig
@@ -14,15 +14,13 @@ from keras_lbd.training.recipes.base import (
 
 
 def defaults(config: RunConfig, dataset: Dataset) -> Settings:
-    """Returns the network of Liang et al.
-
-    (2018), with the masks and beta of Boluki et al. (2020).
-    """
+    """Returns Mult-VAE's network, with the masks and beta of Boluki et al. (2020)."""
     return {
         "hidden": (600,),
         "activation": "tanh",
         "rate": 0.5,
         "latent": 200,
+        "neighbours": 100,
         "entropy_weight": 0.3,
         "beta": 0.25,
         "masks": 3,
@@ -38,7 +36,7 @@ def builder(config: RunConfig, dataset: Dataset, setup: Setup) -> Builder:
     """Builds a network with one input, output and dropout rate for each item."""
     from keras_lbd.models import recommender
 
-    options = autoencoder_options(config, setup)
+    options = autoencoder_options(config, setup) | {"neighbours": config.neighbours}
     return lambda: recommender(setup.shape[0], **options)
 
 

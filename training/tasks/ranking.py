@@ -13,7 +13,7 @@ from keras_lbd.models.engine.data import rows_per_batch
 from keras_lbd.models.engine.sampling import DEFAULT_SAMPLES
 from keras_lbd.models.ensemble import Model
 from keras_lbd.models.predictions import ClassPrediction
-from keras_lbd.models.zoo.recommender import MAX_RECOMMENDED, Recommender, top_unseen
+from keras_lbd.models.zoo.recommender import MAX_RECOMMENDED, Recommender, hide_items, top_unseen
 from keras_lbd.training.config.fields import TaskTrait
 from keras_lbd.training.config.options import PredictOptions
 from keras_lbd.training.config.run_config import RunConfig
@@ -29,7 +29,6 @@ from keras_lbd.training.evaluation.plots import Figure, item_rates
 from keras_lbd.training.evaluation.ranking import (
     HEADLINE,
     baseline_scorers,
-    hide_items,
     means,
     popularity,
     user_metrics,
@@ -137,6 +136,13 @@ class Ranking(Task):
     def plots(self, model: Model, x: Any, y: Any, samples: int) -> dict[str, Figure]:
         users = (csr_array(x) > 0).sum(axis=0)
         return {"rate_by_popularity": item_rates(users, dropout_layers(model)[0].rate)}
+
+
+def fit_linear_term(model: Model, rows: TrainingRows) -> None:
+    """Fits a trained recommender's linear term, since `fit` could not read its endless batches."""
+    if isinstance(model, Recommender) and model.neighbours:
+        fold = rows.folds[0]
+        model.fit_linear_term(rows.features[fold.fit], rows.features[fold.validation])
 
 
 def hidden_items(x: Any) -> Hidden:

@@ -9,6 +9,7 @@ from sklearn import metrics
 from sklearn.linear_model import Ridge
 
 from keras_lbd.models.predictions import ClassPrediction
+from keras_lbd.models.zoo.recommender import hide_items
 from keras_lbd.training.evaluation import plots
 from keras_lbd.training.evaluation.classification import (
     PixelMaps,
@@ -16,7 +17,7 @@ from keras_lbd.training.evaluation.classification import (
     probability_metrics,
     segmentation_metrics,
 )
-from keras_lbd.training.evaluation.ranking import ease, hide_items, user_metrics
+from keras_lbd.training.evaluation.ranking import ease, user_metrics
 
 quick = settings(max_examples=25, derandomize=True, deadline=None, database=None)
 
