@@ -117,6 +117,8 @@ class BayesianModel(keras.Model):
     runner: NetworkRunner
     steps_per_execution: int
     jit_compile: bool
+    train_function: Any
+    test_function: Any
 
     _PREDICTOR_CLASS = Predictor
     _LOSS_METRIC_NAME = "nll"
@@ -375,7 +377,7 @@ class BayesianModel(keras.Model):
     def make_train_function(self, force: bool = False) -> None:
         if self.train_function is None or force:
             super().make_train_function(force=True)
-            self.train_function: Any = backend.with_dense_batches(self.train_function)
+            self.train_function = backend.with_dense_batches(self.train_function)
             if (
                 self.built
                 and self.jit_compile
@@ -391,7 +393,7 @@ class BayesianModel(keras.Model):
         self.jit_compile = usual and not (backend.xla_is_optional and self._auto_xla)
         try:
             super().make_test_function(force=True)
-            self.test_function: Any = backend.with_dense_batches(self.test_function)
+            self.test_function = backend.with_dense_batches(self.test_function)
         finally:
             self.jit_compile = usual
 
@@ -441,7 +443,8 @@ class BayesianModel(keras.Model):
             >>> result.sets().shape, bool(result.unfamiliar.all())
             ((5, 2), True)
         """
-        calibrate_model(self, *data.on_host((tokenized(self.network, x), y)), level, per_class)
+        x, y = data.on_host((tokenized(self.network, x), y))
+        calibrate_model(self, x, y, level, per_class)
         for callback in self.fit_state.listeners:
             callback.on_calibrated(self)
 
@@ -683,7 +686,7 @@ class BayesianModel(keras.Model):
         is_padded = self.built and self.runner.may_have_padding and bool(count or is_arrays)
         if is_arrays:
             masks = self.predictor.padding_masks(x) if is_padded else ()
-            self._check_arrays(*data.on_host((x, y)), masks)
+            self._check_arrays(data.on_host(x), data.on_host(y), masks)
         if count is not None:
             count = (
                 max(int(self.predictor.unpadded_rows(x)[:count].sum()), 1) if is_padded else count
