@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import chain, repeat
 from numbers import Integral, Real
@@ -88,7 +89,8 @@ class BayesianModel(keras.Model):
         prior_std: The standard deviation of the Gaussian prior on each kernel weight. Smaller
             values give stronger weight decay.
         entropy_weight: How hard rates are pulled towards 0.5. The paper's objective has 1. With
-            `"auto"`, the validation data raises it while the model is overconfident.
+            `"auto"`, the validation data raises it while the model is overconfident, and with it a
+            floor under a classifier's rates, of up to 0.1.
         num_examples: The size of the training set. `fit` counts it when it can.
         **kwargs: Keras's own arguments, such as `name` and `dtype`.
 
@@ -157,7 +159,8 @@ class BayesianModel(keras.Model):
         self.prior_std = float(prior_std)
         self.entropy_weight = AUTO if entropy_weight == AUTO else float(entropy_weight)
         # On PyTorch, a default on the class would hide the layer.
-        self._steered = SteeredWeight() if entropy_weight == AUTO else None
+        has_floor = self.likelihood.kind == "categorical"
+        self._steered = SteeredWeight(has_floor) if entropy_weight == AUTO else None
         self._nll_tracker = keras.metrics.Mean(name=self._LOSS_METRIC_NAME)
         self._kl_tracker = keras.metrics.Mean(name="kl")
         if is_graph_model(network) and not self._BUILDS_ITSELF:
@@ -403,6 +406,12 @@ class BayesianModel(keras.Model):
             self._steered.configure(config)
         return self
 
+    def with_min_rate(self, min_rate: float) -> Self:
+        """Sets how high `entropy_weight="auto"` may raise the rates' floor. Returns the model."""
+        if self._steered is not None:
+            self._steered.settings = replace(self._steered.settings, min_rate=min_rate)
+        return self
+
     def with_network(self, network: keras.Layer, likelihood: Any = None) -> "BayesianModel":
         """Returns a model of another network, with this one's settings and likelihood."""
         names = ("estimator", "prior_std", "entropy_weight", "num_examples")
@@ -571,12 +580,13 @@ class BayesianModel(keras.Model):
             "entropy_weight": self.entropy_weight,
             "num_examples": self.num_examples,
             "counts_examples": self._counts_examples,
+            "min_rate": 0.0 if self._steered is None else self._steered.settings.min_rate,
         }
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         config = dict(config)
-        counts_examples = config.pop("counts_examples")
+        counts_examples, min_rate = config.pop("counts_examples"), config.pop("min_rate", 0.0)
         config["prior_std"] = config["prior_std"] or math.inf
         for name in ("network", "likelihood"):
             config[name] = keras.saving.deserialize_keras_object(config[name])
@@ -584,7 +594,7 @@ class BayesianModel(keras.Model):
         # A count that `fit` made is kept until the next `fit` counts again.
         model = restore(cls, config | {"num_examples": None if counts_examples else count})
         model.num_examples = count
-        return model
+        return model.with_min_rate(min_rate)
 
     def get_compile_config(self) -> dict[str, Any]:
         config = super().get_compile_config()
@@ -637,8 +647,12 @@ class BayesianModel(keras.Model):
         return lambda outputs: [nll(x) for nll, x in zip(nlls, tree.flatten(outputs), strict=True)]
 
     def _kl(self) -> Tensor:
-        weight: Any = self.entropy_weight if self._steered is None else self._steered.value()
-        return graph_kl(self.runner.graph, self.prior_std, weight)
+        graph, steered = self.runner.graph, self._steered
+        if steered is None:
+            return graph_kl(graph, self.prior_std, float(self.entropy_weight))
+        # The floor must hold however many examples there are, so it is not divided by their count.
+        penalty = steered.floor_penalty(graph.training_masks()) * (self.num_examples or 1)
+        return graph_kl(graph, self.prior_std, steered.value()) + penalty
 
     # The parts of `fit`.
 

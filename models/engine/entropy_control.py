@@ -1,8 +1,12 @@
-"""`entropy_weight="auto"`: held-out rows raise the weight while the model is overconfident."""
+"""`entropy_weight="auto"`: held-out rows raise the weight while the model is overconfident.
+
+The weight alone spends its dropout on the units that matter least, and leaves the others at a rate
+of 0. So a classifier's rates also get a floor, which rises and falls with the weight.
+"""
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +14,7 @@ import keras
 import numpy as np
 from keras import ops, tree
 
-from keras_lbd.layers.base import LearnableDropout
+from keras_lbd.layers.base import BayesianDropout, LearnableDropout
 from keras_lbd.layers.graph import dropout_layers
 from keras_lbd.layers.kl import DEFAULT_ENTROPY_WEIGHT
 from keras_lbd.layers.noise import Tensor
@@ -30,42 +34,49 @@ _GAIN_UP, _GAIN_DOWN = (
     0.75,
 )  # the log weight's step per unit of log temperature error
 
+_FULL_FLOOR_WEIGHT = 4.0  # from here down to a weight of 1, the floor falls to 0
+_LOWEST_FLOOR = 1e-5  # below any rate that a layer can have
+
 _STEPS_BETWEEN_UPDATES = 64
 _SAMPLES, _MAX_ROWS, _MAX_VALIDATION_ROWS = 4, 256, 2048
 
 
 @dataclass(frozen=True)
 class EntropyControlConfig:
-    """The entropy weight's initial value and bounds, and the target temperature.
+    """The entropy weight's initial value and bounds, the target temperature, and the floor.
 
     The best networks need a temperature a little above 1. Below the paper's weight of 1, their NLL
-    gains nothing and the sampled networks cease to disagree.
+    gains nothing and the sampled networks cease to disagree. `min_rate` is the floor under
+    each unit's rate at its highest, and 0 leaves the floor out.
     """
 
     start: float = DEFAULT_ENTROPY_WEIGHT
     target_temperature: float = 1.1
     min_weight: float = 1.0
     max_weight: float = 1e5
+    min_rate: float = 0.1
 
 
 # An ensemble's members want less dropout, since averaging does part of its work.
-AS_MEMBER = EntropyControlConfig(start=1.0, target_temperature=1.4, min_weight=0.25, max_weight=4.0)
+AS_MEMBER = EntropyControlConfig(
+    start=1.0, target_temperature=1.4, min_weight=0.25, max_weight=4.0, min_rate=0.0
+)
 # On pretrained features that target drives the rates near 0.5, which leaves an ensemble too unsure.
 ON_FEATURES = EntropyControlConfig(
-    start=0.25, target_temperature=2.0, min_weight=0.25, max_weight=4.0
+    start=0.25, target_temperature=2.0, min_weight=0.25, max_weight=4.0, min_rate=0.0
 )
 # A convnet on few photographs is overconfident at any rate, and high ones leave it underfitted.
 ON_FEW_PHOTOGRAPHS = EntropyControlConfig(
-    start=1.0, target_temperature=2.0, min_weight=1.0, max_weight=4.0
+    start=1.0, target_temperature=2.0, min_weight=1.0, max_weight=4.0, min_rate=0.0
 )
 
 
 class SteeredWeight(keras.layers.Layer):
     """Holds the entropy weight among the model's weights, so that it is saved and resumed."""
 
-    def __init__(self) -> None:
+    def __init__(self, has_floor: bool) -> None:
         super().__init__(name="steered_weight", dtype="float32")
-        self.settings = EntropyControlConfig()
+        self.settings = EntropyControlConfig() if has_floor else EntropyControlConfig(min_rate=0.0)
         start = keras.initializers.Constant(math.log(self.settings.start))
         self.log_weight = self.add_weight(
             (), start, trainable=False, autocast=False, name="log_weight"
@@ -75,6 +86,20 @@ class SteeredWeight(keras.layers.Layer):
     def value(self) -> Tensor:
         """Returns the current entropy weight."""
         return ops.exp(self.log_weight)
+
+    def floor(self) -> Tensor:
+        """Returns the current floor under the rates."""
+        share = ops.clip(self.log_weight / math.log(_FULL_FLOOR_WEIGHT), 0, 1)
+        return ops.maximum(self.settings.min_rate * share, _LOWEST_FLOOR)
+
+    def floor_penalty(self, masks: Iterable[BayesianDropout]) -> Tensor:
+        """Returns the mean squared log-odds by which units are under the floor, summed by layer."""
+        if not self.settings.min_rate:
+            return 0.0
+        floor = self.floor()
+        bound = ops.log((1 - floor) / floor)
+        learning = (x for x in masks if isinstance(x, LearnableDropout) and x.trainable)
+        return sum(ops.mean(ops.square(ops.relu(x.logits() - bound))) for x in learning)
 
     def configure(self, settings: EntropyControlConfig) -> None:
         """Takes new settings, and resets the weight to their initial value."""

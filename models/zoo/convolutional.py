@@ -155,7 +155,7 @@ def segmenter(
     entropy_weight = default_weight if entropy_weight is None else entropy_weight
     kwargs.update(prior_std=prior_std, entropy_weight=entropy_weight, num_examples=num_examples)
     model = BayesianModel(network, Categorical(ignore_label), estimator=estimator, **kwargs)
-    return model.configure_entropy_control(EntropyControlConfig(start=default_weight))
+    return model.configure_entropy_control(EntropyControlConfig(start=default_weight, min_rate=0.0))
 
 
 def _apply_layers(stack: Sequence[keras.Layer], x: Any) -> Any:

@@ -53,6 +53,7 @@ _IMPLIED_BY_FORMAT_2 = {
     "drop_leaks": False,
     "many_categories": False,
     "neighbours": 0,
+    "rate_floor": False,
     "time_and_groups": False,
 }
 
@@ -271,6 +272,10 @@ class RunConfig:
     entropy_weight: float | str | None = setting(
         "Dropout", None, "The pull towards rate 0.5; auto lets held-out rows steer it.",
         _ZOO, applies_to=[Strategy.LEARNS], least=0, words=("auto",),
+    )
+    rate_floor: bool = setting(
+        "Dropout", True, "With auto, also keep each of a classifier's rates off 0.",
+        applies_to=[Strategy.LEARNS, TaskTrait.CLASS_SETS], hidden=True,
     )
 
     epochs: int | None = _of_training("How long to train." + _BY_DATA, least=1)

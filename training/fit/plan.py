@@ -250,7 +250,13 @@ def plan_for(
         owners = encoder.gate_owners() if config.gates else None
         is_member = (config.folds or 1) > 1 and (len(folds) > 1 or bool(stage))
         build = partial(_for_table, build, owners, is_member=is_member)
+    if config.fine_tune or not config.rate_floor:  # trained weights have not learned to bear it
+        build = partial(_without_floor, build)
     return Plan(config, unused, dataset, TASKS[dataset.task], rows, build, steps, stage)
+
+
+def _without_floor(build: Builder) -> BayesianModel:
+    return build().with_min_rate(0.0)
 
 
 def _for_table(build: Builder, gate_owners: list[int] | None, is_member: bool) -> BayesianModel:

@@ -3,12 +3,10 @@
 import math
 from typing import Any
 
-import numpy as np
-
 from keras_lbd.training.config.fields import Network
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.dataset import Dataset
-from keras_lbd.training.data.targets import COUNTS, crowds_zero
+from keras_lbd.training.data.targets import COUNTS
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.recipes.base import (
     Builder,
@@ -17,6 +15,7 @@ from keras_lbd.training.recipes.base import (
     Setup,
     array_scaling,
     check_weights,
+    likelihood_for,
 )
 
 _MAX_ENSEMBLE_ROWS = {"table": 50_000, "array": 1_000}
@@ -87,7 +86,7 @@ def builder(config: RunConfig, dataset: Dataset, setup: Setup) -> Builder:
 
     def build_multi_output() -> Any:
         targets = {
-            name: len(classes) or _likelihood(config, numbers[name])
+            name: len(classes) or likelihood_for(config, numbers[name])
             for name, classes in dataset.spec.targets.items()
         }
         return mlp_for_targets(setup.shape, targets, **options)
@@ -96,7 +95,7 @@ def builder(config: RunConfig, dataset: Dataset, setup: Setup) -> Builder:
         return build_multi_output
     if numbers:
         y, options["spread_biases"] = dataset.train.y, False  # a run's larger steps spread them
-        return lambda: mlp_regressor(setup.shape, likelihood=_likelihood(config, y), **options)
+        return lambda: mlp_regressor(setup.shape, likelihood=likelihood_for(config, y), **options)
     course = (
         EntropyControlConfig(target_temperature=_IMAGE_AIM)
         if _are_images(dataset)
@@ -104,14 +103,6 @@ def builder(config: RunConfig, dataset: Dataset, setup: Setup) -> Builder:
     )
     classes = len(dataset.class_names)
     return lambda: mlp_classifier(setup.shape, classes, **options).configure_entropy_control(course)
-
-
-def _likelihood(config: RunConfig, y: np.ndarray) -> Any:
-    from keras_lbd.models.likelihoods import family_of
-
-    has_floor = config.floor_at_zero and crowds_zero(y) and config.target_transform != "log"
-    has_floor |= config.target_transform == "log1p"
-    return family_of(config.likelihood).for_targets(y, config.target_transform, has_floor)
 
 
 def check_likelihood(config: RunConfig) -> None:

@@ -2,10 +2,12 @@ import keras
 import numpy as np
 import pytest
 from scipy import stats
-from scipy.special import softmax
+from scipy.special import logit, softmax
 
-from keras_lbd.models import mlp_classifier, vae
+from keras_lbd.layers.graph import dropout_layers
+from keras_lbd.models import BayesianModel, mlp_classifier, mlp_regressor, vae
 from keras_lbd.models.engine.entropy_control import (
+    EntropyControlConfig,
     log_weight_change,
     nlls_at_temperatures,
     overconfidence,
@@ -53,3 +55,33 @@ def test_memorising_noise_raises_the_weight_which_is_saved(tmp_path):
 def test_an_autoencoder_needs_a_number():
     with pytest.raises(ValueError, match="a number for an autoencoder"):
         vae(4, entropy_weight="auto")
+
+
+@pytest.mark.parametrize(("weight", "floor"), [(1, 0), (2, 0.05), (4, 0.1), (500, 0.1)])
+def test_the_floor_follows_the_weight_and_costs_only_rates_below_it(weight, floor):
+    model = mlp_classifier(3, 2, hidden=(4,), rate=0.3, input_rate=0.02, entropy_weight="auto")
+    steered = model.configure_entropy_control(EntropyControlConfig(start=weight))._steered
+    expected = (logit(floor) - logit(0.02)) ** 2 if floor else 0
+    assert float(steered.floor_penalty(dropout_layers(model))) == pytest.approx(expected, rel=1e-3)
+
+
+def test_the_floor_keeps_dropout_on_the_inputs_that_matter():
+    x = RANDOM.normal(size=(2048, 2))
+    lowest = []
+    for min_rate in (0.0, 0.1):
+        keras.utils.set_random_seed(0)
+        model = mlp_classifier(2, 2, hidden=(8,), input_rate=0.1, entropy_weight="auto")
+        model.configure_entropy_control(EntropyControlConfig(min_weight=4, min_rate=min_rate))
+        model.compile(optimizer=keras.optimizers.Adam(0.02), jit_compile=False)
+        model.fit(x, np.int32(x[:, 0] > 0), epochs=1, validation_split=0.05, verbose=0)
+        lowest.append(dropout_layers(model)[0].rate.min())
+    assert lowest[0] < 0.02
+    assert lowest[1] == pytest.approx(0.1, abs=0.02)
+
+
+def test_a_regressor_and_a_model_stored_without_a_floor_have_none():
+    assert mlp_regressor(3, hidden=(4,), entropy_weight="auto").get_config()["min_rate"] == 0
+    config = mlp_classifier(3, 2, hidden=(4,), entropy_weight="auto").get_config()
+    assert BayesianModel.from_config(config).get_config()["min_rate"] == 0.1
+    del config["min_rate"]
+    assert BayesianModel.from_config(config).get_config()["min_rate"] == 0

@@ -101,3 +101,16 @@ def test_the_boosting_baseline_runs_on_one_thread(make_houses):
         )
         predict_baselines(plan.dataset.train, plan.dataset.test.x, 0, plan.rows.encoder)
         assert [*seen, openmp_threads()] == [{1}, {4}]
+
+
+@pytest.mark.parametrize(
+    ("settings", "min_rate"),
+    [({"folds": 1}, 0.1), ({"folds": 5}, 0), ({"folds": 1, "format_version": 2}, 0)],
+)
+def test_only_a_single_classifier_of_a_new_run_has_a_floor(make_houses, settings, min_rate):
+    houses = make_houses(300)
+    houses["price"] = np.where(houses["price"] > houses["price"].median(), "dear", "cheap")
+    given = {"data": "houses", "target": "price", "random_split": True, "hidden": 4}
+    config = RunConfig.from_settings(given | settings)
+    plan = make_plan(config, load_dataset(config, houses))
+    assert plan.build().get_config()["min_rate"] == min_rate
