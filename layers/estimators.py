@@ -22,10 +22,7 @@ from keras_lbd.layers.noise import Draw, Tensor
 
 
 class Mask(NamedTuple):
-    """A mask's noise, with the keep probabilities and their log-odds as the forward pass had them.
-
-    On JAX, the loss may be computed where the variables no longer hold those values.
-    """
+    """A mask's noise, with the keep probabilities that it was drawn at and their log-odds."""
 
     noise: Tensor
     keep: Tensor

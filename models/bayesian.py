@@ -343,6 +343,12 @@ class BayesianModel(keras.Model):
         if last_pass is None or last_pass[0] is not tree.flatten(y_pred)[0]:
             self(x, training=training)
         (_, forward), self.fit_state.last_pass = self.fit_state.last_pass, None
+        with objective.weights_of(forward):
+            return self._loss(forward, y, sample_weight, training)
+
+    def _loss(
+        self, forward: objective.Forward, y: Any, sample_weight: Any, training: bool
+    ) -> Tensor:
         terms = objective.data_terms(
             forward,
             self._nll_of(y, forward, training),

@@ -1,6 +1,7 @@
 """One training pass, and the likelihood term whose gradient also reaches the dropout rates."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -30,11 +31,13 @@ class AnyLossTraining(Training):
 
     Attributes:
         uses_darn: It holds until `compute_loss` adds another estimator's gradient.
+        scope: The `StatelessScope` of the pass, if there was one.
     """
 
     def __init__(self, adds_kl: bool) -> None:
         super().__init__()
         self.adds_kl, self.uses_darn = adds_kl, True
+        self.scope = _stateless_scope()
 
     def masked(self, layer: BayesianDropout, inputs: Tensor) -> Tensor:
         keep, darn_keep = layer.keep_probability(), None
@@ -129,6 +132,21 @@ def with_kl(forward: Forward, kl: Tensor, runner: NetworkRunner) -> Forward:
         kl=kl_tracking.counted_once(kl, trackers, "compute_loss"),
         added_kl=kl_tracking.counted_once(kl, trackers, "model.losses"),
     )
+
+
+def weights_of(forward: Forward) -> AbstractContextManager[Any]:
+    """Returns a context in which the variables have the values that the pass saw.
+
+    A JAX loop may call `compute_loss` after `stateless_call` has returned. The likelihood's weights
+    would then get no gradient, and the metrics would be left holding tracers.
+    """
+    scope = forward.mode.scope if isinstance(forward.mode, AnyLossTraining) else None
+    return scope if scope is not None and _stateless_scope() is None else nullcontext()
+
+
+def _stateless_scope() -> keras.StatelessScope | None:
+    with keras.StatelessScope(initialize_variables=False) as inner:
+        return inner.original_scope
 
 
 class DataTerms(NamedTuple):

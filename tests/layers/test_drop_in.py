@@ -210,15 +210,16 @@ def test_a_kl_term_outside_the_stateless_call_has_no_gradient_and_is_not_trusted
 def test_compute_loss_may_follow_the_stateless_call():
     import jax
 
-    expected = loop_gradients(BayesianModel(network(), num_examples=N), "compute_loss")[0]
-    model = BayesianModel(network(), num_examples=N)
+    same, model = (BayesianModel(network(), "gaussian", num_examples=N) for _ in range(2))
+    expected = gradients(same, lambda: same.compute_loss(X, X[:, :2], same(X, training=True)))
 
     def loss(weights):
         outputs, _ = model.stateless_call(weights, model.non_trainable_variables, X, training=True)
-        return model.compute_loss(X, Y, outputs)
+        return model.compute_loss(X, X[:, :2], outputs)
 
-    found = jax.grad(loss)([x.value for x in model.trainable_variables])
+    found = jax.jit(jax.grad(loss))([x.value for x in model.trainable_variables])
     np.testing.assert_allclose(np.concatenate([np.ravel(x) for x in found]), expected, atol=2e-5)
+    assert np.isfinite([x.numpy() for x in model.metrics_variables]).all()  # and not tracers
 
 
 def test_two_calls_in_one_step_count_the_kl_once():
