@@ -453,6 +453,7 @@ class WarmStart:
         rows: Rows,
     ) -> None:
         self._old, self._calibrate_only, self._rows = old, calibrate_only, rows
+        self._held_still: list[Any] | None = [] if calibrate_only else None
         self.encoder, self._growth = old.encoder, Growth(gained)
         if isinstance(old.encoder, TableEncoder) and not calibrate_only:
             self.encoder, self._growth = with_new_categories(old.encoder, rows, self._growth)
@@ -498,8 +499,8 @@ class WarmStart:
             model.background = known.background
             model.metadata.update(known.metadata)
         model.novelty = detector
-        if self._calibrate_only:
-            model.trainable = True
+        for weight in self._held_still or ():
+            weight.trainable = True
         remember_old_rows(model, self._old, self.plan.rows, self._pool, self._growth)
         return model
 
@@ -545,7 +546,7 @@ class WarmStart:
                 name = repr(head.name) if head.name else "The target"
                 self.notes.append(f"{name} has shifted: its mean moves from {start} to {end}.")
         growth = self._growth._replace(shifts=shifts)
-        networks = _networks(members, growth, examples, self._calibrate_only)
+        networks = _networks(members, growth, examples, self._held_still)
         training = TrainingRows(
             rows, x, self.encoder, folds, self._dataset.classes_by_target, stream
         )
@@ -632,14 +633,21 @@ def _folds(
 
 
 def _networks(
-    members: Sequence[BayesianModel], growth: Growth, examples: int, is_frozen: bool
+    members: Sequence[BayesianModel], growth: Growth, examples: int, held_still: list[Any] | None
 ) -> Iterator[BayesianModel]:
-    """Yields what a run builds: the network that does the training, and then each member."""
+    """Yields what a run builds: the network that does the training, and then each member.
+
+    Args:
+        held_still: If given, the first network does not learn, and the weights that had to be
+            frozen for that are added to this list.
+    """
     for number, member in enumerate(chain(members[:1], cycle(members))):
         copy = grown(member, growth, is_member=len(members) > 1)
         copy.num_examples = examples
-        if is_frozen and number == 0:
-            copy.trainable = False
+        if held_still is not None and number == 0:
+            held_still += copy.trainable_weights
+            for weight in copy.trainable_weights:
+                weight.trainable = False
         yield copy
 
 

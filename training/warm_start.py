@@ -17,6 +17,7 @@ from keras import tree
 
 from keras_lbd.layers.gates import ColumnGates
 from keras_lbd.models.bayesian import BayesianModel
+from keras_lbd.models.conversion.copying import copy_state
 from keras_lbd.models.encoders import ArrayEncoder, Encoder
 from keras_lbd.models.engine.entropy_control import AS_MEMBER
 from keras_lbd.models.engine.sampling import DEFAULT_SAMPLES
@@ -165,6 +166,9 @@ def _copy_layer(layer: Any, growth: Growth, classes: int) -> Any:
 
 
 def _copy_weights(old: keras.Layer, new: keras.Layer, growth: Growth, classes: int) -> None:
+    if isinstance(old, keras.layers.IntegerLookup):  # an adapted vocabulary is in no weight
+        copy_state(old, new)
+        return
     for source, target in zip(old.weights, new.weights, strict=True):
         values, is_kernel = source.numpy(), source.name.endswith("kernel")
         if classes:
@@ -175,6 +179,7 @@ def _copy_weights(old: keras.Layer, new: keras.Layer, growth: Growth, classes: i
         for axis in np.flatnonzero(np.not_equal(values.shape, tuple(target.shape))):
             values = np.insert(values, growth.inserted, 0 if is_kernel else values.mean(), axis)
         target.assign(values)
+        target.trainable &= source.trainable  # a config has only the outer layer's flag
     if isinstance(new, keras.layers.Normalization):
         new.finalize_state()
 

@@ -11,6 +11,7 @@ from keras import layers
 
 import keras_lbd
 from keras_lbd.display.progress import ProgressDisplay
+from keras_lbd.layers.graph import nested_layers
 
 pytestmark = pytest.mark.slow
 
@@ -26,7 +27,8 @@ def table(rows, seed):
 def test_a_run_outlasts_its_file_and_can_be_resumed_repeated_and_updated(store, monkeypatch):
     rows, scaling = table(200, 0), layers.Normalization()
     scaling.adapt(rows[list("abc")].dropna().to_numpy())
-    network = keras.Sequential([keras.Input((3,)), scaling, layers.Dense(16), layers.Dense(1)])
+    hidden = [layers.Dense(8, trainable=False, name="frozen"), layers.Dense(16)]
+    network = keras.Sequential([keras.Input((3,)), scaling, *hidden, layers.Dense(1)])
     network.save(file := Path("Net.keras").absolute())
 
     def interrupt(self, member, epoch, logs):
@@ -47,5 +49,7 @@ def test_a_run_outlasts_its_file_and_can_be_resumed_repeated_and_updated(store, 
     again = keras_lbd.train(rows, config=run.run_id, verbose=False)
     assert again.metrics["nll"] == pytest.approx(run.metrics["nll"], rel=1e-4)
     new = table(100, 1)
-    updated = run.update(new)
+    updated = run.update(table(100, 2), calibrate_only=True).update(new)
+    (frozen,) = (each for each in nested_layers(updated.model) if each.name == "frozen")
+    np.testing.assert_equal(frozen.get_weights(), hidden[0].get_weights())
     assert np.abs(updated.predict(new)["prediction"] - new.y).mean() < rows.y.std() / 2

@@ -19,6 +19,7 @@ from keras_lbd.training.fit.encoding import encode_rows
 from keras_lbd.training.fit.plan import make_plan
 from keras_lbd.training.observer import Observer
 from keras_lbd.training.request import Request
+from keras_lbd.training.warm_start import Growth, grown
 
 RANDOM = np.random.default_rng(0)
 X = (RANDOM.normal(size=(120, 4)) * [1, 10, 100, 1] + [0, 50, 1000, 0]).astype("float32")
@@ -167,6 +168,20 @@ def test_the_prior_is_centred_on_the_weights_only_for_fine_tuning():
     for fine_tune in (False, True):
         kernel = layer_of(planned(model, fine_tune=fine_tune).build(), "last").kernel
         assert (prior_mean_of(kernel) is not None) == fine_tune
+
+
+def test_an_update_keeps_vocabularies_and_single_frozen_variables():
+    x, lookup = (
+        IMAGES[:, 0, :2].astype(int) // 64 * 7,
+        layers.IntegerLookup(output_mode="multi_hot"),
+    )
+    lookup.adapt(x)
+    model = network((2,), lookup)
+    model.get_layer("hidden").kernel.trainable = False
+    old = planned(model, (x, CLASSES)).build()
+    new = grown(old, Growth([0]))
+    np.testing.assert_allclose(new(x.astype("float32")), old(x.astype("float32")))
+    assert not layer_of(new, "hidden").kernel.trainable
 
 
 def test_a_folder_is_read_at_the_network_s_size(tmp_path):
