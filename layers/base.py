@@ -181,7 +181,8 @@ class BayesianDropout(keras.layers.Layer):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        return cls(**config | {"prior_std": config.get("prior_std", DEFAULT_PRIOR_STD) or math.inf})
+        prior_std: Any = config.get("prior_std", DEFAULT_PRIOR_STD) or math.inf
+        return cls(**config | {"prior_std": prior_std})
 
     def apply_noise(
         self, inputs: Tensor, noise: Tensor, keep: Tensor, darn_keep: Tensor | None = None
