@@ -47,6 +47,16 @@ def kernels_in(layer: keras.Layer) -> list[keras.Variable]:
     return [weight for weight in layer.weights if weight.name.endswith("kernel")]
 
 
+def network_weights(layer: keras.Layer) -> list[keras.Variable]:
+    """Returns the layer's weights, but for prior means."""
+    return [weight for weight in layer.weights if not weight.name.startswith(PRIOR_MEAN)]
+
+
+def has_lora(layer: keras.Layer) -> bool:
+    """Returns whether the layer, or one in it, has a LoRA adapter."""
+    return any(getattr(inner, "lora_enabled", False) for inner in layers_in(layer))
+
+
 def prior_mean_of(kernel: keras.Variable) -> keras.Variable | None:
     """Returns the centre of a kernel's prior, or None for zero. A frozen kernel is its own."""
     return getattr(kernel, PRIOR_MEAN, None)
@@ -102,20 +112,17 @@ def centre_prior(network: keras.Layer, kernels: Iterable[keras.Variable]) -> Non
     keep_changes(network)
 
 
-def store_prior_means(network: keras.Layer) -> bool:
-    """Copies each trainable kernel that is still its own prior mean. Returns whether any was.
+def store_prior_means(network: keras.Layer) -> None:
+    """Copies each trainable kernel that is still its own prior mean.
 
     The copies are weights that never train, so they are saved and restored as the others are.
     Frozen kernels get none until they are unfrozen, which spares the memory.
     """
-    stored = False
     for layer in layers_in(network):
         if isinstance(layer, Converted):
             for index, kernel in enumerate(kernels_in(layer)):
                 if kernel.trainable and prior_mean_of(kernel) is kernel:
                     layer.add_prior_mean(index, kernel)
-                    stored = True
-    return stored
 
 
 @_register
@@ -124,6 +131,11 @@ class Converted:
 
     _centred: tuple[int, ...] = ()  # the kernel of each prior mean among its own weights
     _pending: dict[str, Any] | None = None  # loaded changes to sublayers that do not exist yet
+
+    @property
+    def weights(self) -> list[keras.Variable]:
+        """The weights, with the prior means last, so that the others keep their places."""
+        return sorted(super().weights, key=lambda x: x.name.startswith(PRIOR_MEAN))  # type: ignore[misc]
 
     def dropout_consumers(self: Any) -> Iterator[tuple[BayesianDropout, keras.Layer]]:
         """Yields each dropout layer with a layer that was seen to read its output."""
@@ -173,7 +185,8 @@ class Converted:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         outputs = super().__call__(*args, **kwargs)  # type: ignore[misc]
-        self._apply_pending()
+        if self._pending is not None:
+            self._apply_pending()
         return outputs
 
     def __reduce__(self) -> Any:
@@ -206,24 +219,32 @@ class Converted:
             ],
             "pretrained": [i for i, x in enumerate(kernels) if prior_mean_of(x) is not None],
             "centred": list(self._centred),
+            # Keras stores no variable's own flag. Under LoRA it saves no adapter to train.
+            "trainable": [] if has_lora(self) else [x.trainable for x in network_weights(self)],
         }
 
     def _apply_pending(self: Any) -> None:
         """Makes the loaded changes, once the layer has made all of its sublayers and kernels."""
-        if (changes := self._pending) is None:
+        changes = self._pending
+        if changes is None:
             return
         parts, kernels = _parts(self), kernels_in(self)
         if [len(parts), len(kernels)] != list(changes["counts"]):
             return
         vars(self)["_pending"] = None
         for each in changes["dropouts"]:
-            if not _is_swapped(place := parts[each["position"]]):
+            place = parts[each["position"]]
+            if not _is_swapped(place):
                 dropout = keras.saving.deserialize_keras_object(each["layer"])
                 swap(place, dropout, [parts[index] for index in each["consumers"]])
         pretrained = (kernels[index] for index in changes["pretrained"])
         centre_prior(self, [kernel for kernel in pretrained if prior_mean_of(kernel) is None])
         for index in changes["centred"]:
             self.add_prior_mean(index, kernels[index])
+        weights = network_weights(self)
+        if len(weights) == len(changes["trainable"]):
+            for weight, is_trainable in zip(weights, changes["trainable"], strict=True):
+                weight.trainable = is_trainable
 
 
 @cache

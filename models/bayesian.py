@@ -271,8 +271,7 @@ class BayesianModel(keras.Model):
         """Runs the stock `fit`, after checking and counting the data and choosing its speed."""
         if not self.compiled:
             raise ValueError("Call `compile(optimizer=...)` before `fit`.")
-        if store_prior_means(self.network):  # of a pretrained part that has been unfrozen
-            self.train_function = self.test_function = self.predict_function = None
+        store_prior_means(self.network)  # of a pretrained part that has been unfrozen
         x = tokenized(self.network, x)
         given = named_arguments(super().fit, x, y, *args, **kwargs)
         validation_data = given["validation_data"] = self._tokenized_rows(given["validation_data"])

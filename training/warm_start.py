@@ -15,6 +15,7 @@ import numpy as np
 import scipy  # which loads `optimize` only when it is used
 from keras import tree
 
+from keras_lbd.layers.converted import centre_prior, kernels_in, prior_mean_of, store_prior_means
 from keras_lbd.layers.gates import ColumnGates
 from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.conversion.copying import copy_state
@@ -105,6 +106,9 @@ def grown(member: BayesianModel, growth: Growth, is_member: bool = False) -> Bay
             _copy_weights(old, copies[id(old)], growth, classes)
     outputs = tree.map_structure(lambda x: values[id(x)], graph.structure)
     network = keras.Model(inputs, outputs, name=member.network.name)
+    if any(prior_mean_of(kernel) is not None for kernel in kernels_in(member.network)):
+        centre_prior(network, kernels_in(network))  # a fine-tuned network goes on as one
+        store_prior_means(network)
 
     likelihood: Any = member.likelihood
     parts = list(map(_shifted_likelihood, likelihood.parts(), growth.shifts or repeat(Shift())))

@@ -1,7 +1,9 @@
 """Copies a layer, with all that its config leaves out, and tells trained weights from fresh."""
 
 import tempfile
+from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import keras
@@ -10,10 +12,10 @@ from keras import layers, ops
 
 from keras_lbd.layers.converted import (
     ANY_DROPOUT,
-    PRIOR_MEAN,
     kernels_in,
     layer_paths,
     layers_in,
+    network_weights,
     original_class,
 )
 
@@ -54,6 +56,11 @@ def rebuilt(original: Any, shared: Mapping[keras.Layer, keras.Layer]) -> Any:
 
     # The code of a `Lambda` in memory is the user's own, so there is nothing to guard against.
     options = {"safe_mode": False} if isinstance(original, layers.Lambda) else {}
+    # A custom layer's sublayers take the global dtype policy, which may have changed since.
+    policy = keras.config.dtype_policy()
+    if inner := Counter(x.dtype_policy.name for x in inside[1:] if not x.quantization_mode):
+        with suppress(ValueError):  # a map of policies cannot be the global one
+            keras.config.set_dtype_policy(inner.most_common(1)[0][0])
     try:
         config = original.get_config()
         with keras.saving.custom_object_scope(classes | names):
@@ -64,6 +71,8 @@ def rebuilt(original: Any, shared: Mapping[keras.Layer, keras.Layer]) -> Any:
             f"from its own. Give {type(original).__name__} a `get_config` that returns the "
             "arguments of its constructor, as saving it needs too."
         ) from error
+    finally:
+        keras.config.set_dtype_policy(policy)
 
 
 def copy_state(original: keras.Layer, copy: keras.Layer, keeps_own_flag: bool = False) -> None:
@@ -81,7 +90,7 @@ def copy_state(original: keras.Layer, copy: keras.Layer, keeps_own_flag: bool = 
         # Outer layers come first, because setting a layer's flag overwrites those inside it.
         if not (keeps_own_flag and target is copy):
             target.trainable = source.trainable
-    for source, target in zip(_weights(original), _weights(copy), strict=True):
+    for source, target in zip(network_weights(original), network_weights(copy), strict=True):
         target.assign(np.array(ops.convert_to_numpy(source)))  # so that they share no buffer
         target.trainable = source.trainable
     for _, target in pairs:
@@ -103,11 +112,7 @@ def _copy_assets(original: keras.Layer, copy: keras.Layer) -> None:
 def _stateful(root: keras.Layer) -> list[keras.Layer]:
     """Returns the layers that have weights or a vocabulary, or are dropout, outermost first."""
     kinds = (*ANY_DROPOUT, *_LOOKUPS)
-    return [x for x in layers_in(root) if x is root or isinstance(x, kinds) or _weights(x)]
-
-
-def _weights(layer: keras.Layer) -> list[keras.Variable]:
-    return [weight for weight in layer.weights if not weight.name.startswith(PRIOR_MEAN)]
+    return [x for x in layers_in(root) if x is root or isinstance(x, kinds) or network_weights(x)]
 
 
 def pretrained_kernels(model: keras.Layer) -> list[keras.Variable]:

@@ -3,6 +3,7 @@
 A custom layer has no graph to read, so it is traced to see what each dropout layer is given.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -16,6 +17,7 @@ from keras import layers, ops
 from keras_lbd.layers.base import MAX_START, MIN_START, BayesianDropout, Shape
 from keras_lbd.layers.converted import (
     ANY_DROPOUT,
+    has_lora,
     keep_changes,
     layer_paths,
     layers_in,
@@ -176,9 +178,8 @@ def _candidates(
                 changes.left["it is an argument, and no layer to replace"].append(_name(path))
             continue
         # Enabling LoRA on a backbone sets every layer not to train, its dropout too.
-        has_lora = any(getattr(x, "lora_enabled", False) for x in layers_in(path[-2]))
         reason = None
-        if not is_all_frozen and any(map(is_frozen, path[:-1] if has_lora else path)):
+        if not is_all_frozen and any(map(is_frozen, path[:-1] if has_lora(path[-2]) else path)):
             reason = "it is in a frozen part"
         elif is_looped:
             reason = "it runs in a loop over time steps"
@@ -192,7 +193,14 @@ def _candidates(
 def _name(path: Path) -> str:
     """Returns a name for the last layer that tells it from its likes in other blocks."""
     owners = [layer.name for layer in path[1:-1] if not is_graph_model(layer)]
-    return "_".join([*owners, path[-1].name])
+    if not owners or path[-1].name.startswith(prefix := "_".join(owners)):
+        return path[-1].name
+    if not re.fullmatch(r"dropout(_\d+)?", path[-1].name):
+        return f"{prefix}_{path[-1].name}"
+    # Keras numbers unnamed layers as a process makes them, which differs from run to run.
+    owner = next(layer for layer in reversed(path[:-1]) if not is_graph_model(layer))
+    peers = [layer for layer in layers_in(owner) if isinstance(layer, ANY_DROPOUT)]
+    return f"{prefix}_dropout" + f"_{peers.index(path[-1]) + 1}" * (len(peers) > 1)
 
 
 @dataclass

@@ -6,14 +6,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import keras
-from keras import layers, tree
+import numpy as np
+from keras import layers, ops, tree
 
+from keras_lbd.layers.converted import centre_prior, kernels_in, layers_in, store_prior_means
 from keras_lbd.layers.resizing import AntialiasedResizing
 from keras_lbd.models.bayesian import BayesianModel
 
 _PREFERRED_OUTPUTS = ("pooled_output", "sequence_output")
 _MAX_STAGES = 3
 _MOMENTUM = 0.85  # low, since a short run has only a few dozen steps
+_FROZEN_SHARE = 1 / 16  # of the weights; in a ResNet, the first two of four stages
+# Adam's step as a share of a typical weight. Batch normalisation absorbs much of each step.
+_STEP_SHARE, _NORMALISED_STEP_SHARE = 0.001, 0.005
 
 
 @dataclass(frozen=True)
@@ -67,14 +72,46 @@ def _pooled(x: keras.KerasTensor) -> keras.KerasTensor:
     return pooling()(x) if pooling else x
 
 
+def standardising(head: BayesianModel) -> BayesianModel:
+    """Returns a model of the head's layers behind batch normalisation of its inputs."""
+    # Raw features are small and uneven, so a new head would learn slowly from them.
+    first = [keras.Input(head.input_shape[1:]), layers.BatchNormalization(momentum=_MOMENTUM)]
+    return head.with_network(keras.Sequential([*first, *head.network.layers]))
+
+
 def fine_tunable(extractor: keras.Model, head: BayesianModel) -> BayesianModel:
     """Returns one model of the extractor and the head's layers, all of which are trainable."""
     extractor.trainable = True
-    images = keras.Input(extractor.input_shape[1:])
-    # Raw features are small and uneven, so a new head would learn slowly from them.
-    standardised = layers.BatchNormalization(momentum=_MOMENTUM)
-    stack = [images, extractor, standardised, *head.network.layers]
+    stack = [keras.Input(extractor.input_shape[1:]), extractor, *head.network.layers]
     return head.with_network(keras.Sequential(stack, name="fine_tuned"))
+
+
+def keep_pretrained(network: keras.Model, extractor: keras.Model) -> None:
+    """Centres the network's prior on the extractor's weights, and freezes its first layers.
+
+    Those see edges and textures, which suit any photograph, and take much of a step's time.
+    """
+    parts, seen = [x for x in layers_in(extractor) if not isinstance(x, keras.Model)], set[int]()
+    allowed = _FROZEN_SHARE * extractor.count_params()
+    for layer in (part for part in parts if part.weights):
+        allowed -= sum(np.prod(x.shape) for x in layer.weights if id(x) not in seen)
+        seen.update(map(id, layer.weights))
+        if allowed < 0:
+            break
+        layer.trainable = False
+    centre_prior(network, kernels_in(extractor))
+    store_prior_means(network)
+
+
+def fine_tuning_rate(extractor: keras.Model) -> float | None:
+    """Returns a learning rate for Adam that suits the size of the weights, if there are kernels.
+
+    That size differs tenfold between pretrained networks of one architecture.
+    """
+    sizes = [np.std(ops.convert_to_numpy(x), dtype="float32") for x in kernels_in(extractor)]
+    is_normalised = any(isinstance(x, layers.BatchNormalization) for x in layers_in(extractor))
+    share = _NORMALISED_STEP_SHARE if is_normalised else _STEP_SHARE
+    return float(f"{share * np.median(sizes):.1e}") if sizes else None
 
 
 def packed(extractor: keras.Model) -> bytes:

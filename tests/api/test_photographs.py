@@ -8,6 +8,7 @@ import tensorflow as tf
 from PIL import Image
 
 import keras_lbd
+from keras_lbd.layers.converted import kernels_in, prior_mean_of
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.fit.members import fit_model
 from keras_lbd.training.fit.plan import make_plan
@@ -90,6 +91,27 @@ def test_fine_tuning_moves_the_backbone_of_a_keras_file(photos, tmp_path):
     assert plan.config.augment
     assert np.abs(model.get_weights()[0] - own[-1].kernel.numpy()).max() > 0.05
     assert plan.task.score(model, plan.test_rows).metrics["accuracy"] == 1
+
+
+def test_fine_tuning_starts_from_a_fitted_head_and_the_pretrained_prior(photos, tmp_path):
+    keras.utils.set_random_seed(0)
+    layers = keras.layers
+    first, last = layers.Conv2D(4, 1), layers.Conv2D(32, 3, kernel_initializer="random_normal")
+    stack = [keras.Input((8, 8, 3)), layers.Rescaling(1 / 255), first, last]
+    keras.Sequential(stack).save(tmp_path / "own.keras")
+    settings = {"data": photos, "backbone": tmp_path / "own.keras", "fine_tune": True}
+    plan = planned(**settings)
+    sizes = [np.std(layer.kernel.numpy()) for layer in (first, last)]
+    assert plan.config.learning_rate == pytest.approx(0.001 * np.mean(sizes), rel=0.05)
+    model = plan.build()
+    assert np.mean(np.argmax(model(plan.test_rows.x), axis=1) == plan.test_rows.y) == 1
+    frozen, tuned, *head = kernels_in(model)
+    assert (frozen.trainable, tuned.trainable) == (False, True)
+    np.testing.assert_array_equal(prior_mean_of(tuned), last.kernel)
+    assert all(prior_mean_of(kernel) is None for kernel in head)
+
+    as_stored = kernels_in(planned(**settings, format_version=2).build())
+    assert all(kernel.trainable and prior_mean_of(kernel) is None for kernel in as_stored)
 
 
 def test_a_folder_is_augmented_unless_that_is_turned_off_and_gets_a_hint(photos):

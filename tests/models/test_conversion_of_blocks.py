@@ -98,10 +98,23 @@ def assert_alike(model, other, x=X):
 @pytest.mark.parametrize(("make", "count"), [(lambda: classifier(Block(6)), 3), (Subclassed, 4)])
 def test_dropout_in_a_custom_layer_learns_and_is_saved(make, count, tmp_path):
     (original := make())(X)
+    original.weights[0].trainable = False
     model = fitted(converted(as_if_trained(original)))
     assert_all_have_learned(model, count)
     assert sorted(x.rate.size for x in dropout_layers(model))[:3] == [2, 5, 5]  # 2 heads
-    assert_alike(model, reloaded(model, tmp_path))
+    assert_alike(model, loaded := reloaded(model, tmp_path))
+    assert not loaded.weights[0].trainable
+
+
+def test_a_block_keeps_the_dtype_policy_that_it_was_made_under():
+    keras.config.set_dtype_policy("mixed_bfloat16")
+    try:
+        model = classifier(Block(6))
+    finally:
+        keras.config.set_dtype_policy("float32")
+    copy = convert(model)
+    assert {x.compute_dtype for x in dropout_layers(copy)} == {"bfloat16"}
+    np.testing.assert_array_equal(*(as_array(ops.cast(x(X), "float32")) for x in (copy, model)))
 
 
 def test_a_converted_layer_can_be_reused_pickled_and_converted_again(tmp_path):

@@ -51,6 +51,7 @@ _IMPLIED_BY_FORMAT_2 = {
     "cross_conformal": False,
     "distance_variance": False,
     "drop_leaks": False,
+    "keep_pretrained": False,
     "many_categories": False,
     "neighbours": 0,
     "rate_floor": False,
@@ -230,6 +231,11 @@ class RunConfig:
         "A pretrained network: a keras-hub preset such as hf://timm/resnet18.a1_in1k, or a .keras "
         "file.",
         Role.BY_MODEL, [Data.ARRAYS, Data.ZOO_MODEL, Network.BACKBONE],
+    )
+    keep_pretrained: bool = setting(
+        "Images", True,
+        "Fine-tune a --backbone from a fitted head, with the prior centred on its weights.",
+        applies_to=[Network.BACKBONE], hidden=True,
     )
     augment: bool | None = setting(
         "Images", None, "Flip, shift and crop the images in training. By default, for a folder.",

@@ -108,11 +108,12 @@ class EarlierRows:
 
 @dataclass(frozen=True)
 class Backbone:
-    """A pretrained network's `.keras` file, and if it stays frozen the features of the rows."""
+    """A pretrained network's `.keras` file, its features of the rows, and its learning rate."""
 
     content: bytes
     train: np.ndarray | None = None
     test: np.ndarray | None = None
+    learning_rate: float | None = None
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_lbd.models.zoo.pretrained import Preparation, feature_extractor, packed
+from keras_lbd.models.zoo.pretrained import Preparation, feature_extractor, fine_tuning_rate, packed
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.dataset import Backbone, Dataset, Inputs
 from keras_lbd.training.errors import UserError
@@ -101,6 +101,10 @@ def with_backbone(
         with observer.counting("Embedding the images", sum(map(len, parts))) as advance:
             train, test, *other = _embedded(extractor, parts, advance)
         backbone, ood_inputs = Backbone(backbone.content, train, test), next(iter(other), None)
+    elif config.keep_pretrained:
+        with observer.counting("Embedding the images", len(images)) as advance:
+            (train,) = _embedded(extractor, [images], advance)
+        backbone = Backbone(backbone.content, train, learning_rate=fine_tuning_rate(extractor))
     dataset = dataset.with_spec(image_shape=list(images.shape[1:]), exact_decoding=True)
     return replace(dataset, backbone=backbone, notes=(*dataset.notes, note)), ood_inputs
 

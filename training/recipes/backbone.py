@@ -2,10 +2,12 @@
 
 import logging
 import re
+import warnings
+from collections.abc import Iterator
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,6 +18,9 @@ from keras_lbd.training.errors import UserError
 from keras_lbd.training.recipes import mlp
 from keras_lbd.training.recipes.base import Builder, Recipe, Settings, Setup, epochs_for
 
+if TYPE_CHECKING:
+    from keras_lbd.models import BayesianModel
+
 EXAMPLE = "hf://timm/resnet18.a1_in1k"
 
 _HUB = "hf://"
@@ -25,23 +30,17 @@ _REPLY_SECONDS = 15
 _log = logging.getLogger(__name__)
 
 _SHARED = {"activation": "relu", "prior_std": 1.0, "entropy_weight": "auto"}
-_FROZEN = {
+_FROZEN: Settings = {
     "hidden": (256,),
     "rate": 0.2,
     "learning_rate": 2e-3,
     "batch_size": 64,
     "keep_best": False,
 }
-_FINE_TUNED = {
-    "hidden": (),
-    "rate": 0.1,
-    "learning_rate": 7e-4,
-    "batch_size": 32,
-    "keep_best": False,
-}
+_FINE_TUNED = {"learning_rate": 7e-4, "batch_size": 32}
 _MAX_ENSEMBLE_ROWS = 50_000
-_MIN_BATCH = 4
-_FINE_TUNING_IMAGES = 12_000  # which take a ResNet-18 a quarter of an hour on two cores
+_MIN_BATCH, _MIN_HEAD_STEPS, _CLIP_NORM = 4, 100, 5.0
+_HEAD_IMAGES, _FINE_TUNING_IMAGES = 60_000, 8_000  # how many a network sees in all
 
 
 def locate(name: str) -> Path | str:
@@ -121,26 +120,31 @@ def check_data(config: RunConfig, dataset: Dataset) -> None:
 
 
 def defaults(config: RunConfig, dataset: Dataset) -> Settings:
-    """Returns an ensemble's settings for a frozen backbone, or one output layer's to fine-tune."""
+    """Returns an ensemble's settings for a frozen backbone, or one network's to fine-tune."""
     if not config.backbone:
         raise UserError("--model backbone needs --backbone, which names the pretrained network.")
     chosen: Settings = dict(_SHARED)
     if dataset.numeric_targets(dataset.train):
         mlp.check_likelihood(config)
         chosen["likelihood"] = "gaussian"
+    chosen |= _FROZEN | {"input_rate": max((config.rate or _FROZEN["rate"]) / 2, 1e-4)}
     if not config.fine_tune:
         folds = 5 if dataset.training_rows <= _MAX_ENSEMBLE_ROWS else 1
-        epochs = epochs_for(60_000, dataset, least=10, most=40)
-        chosen["input_rate"] = max((config.rate or 0.2) / 2, 1e-4)
-        return chosen | _FROZEN | {"folds": folds, "epochs": epochs, "augment": False}
-    epochs = epochs_for(_FINE_TUNING_IMAGES, dataset, least=2, most=15)
-    return chosen | _FINE_TUNED | {"epochs": epochs, "input_rate": config.rate or 0.1}
+        return chosen | {"folds": folds, "epochs": _head_epochs(dataset), "augment": False}
+    chosen |= _FINE_TUNED | {"epochs": epochs_for(_FINE_TUNING_IMAGES, dataset, least=2, most=15)}
+    if dataset.backbone and dataset.backbone.learning_rate:
+        chosen["learning_rate"] = dataset.backbone.learning_rate
+    return chosen
+
+
+def _head_epochs(dataset: Dataset) -> int:
+    return epochs_for(_HEAD_IMAGES, dataset, least=10, most=40)
 
 
 def builder(config: RunConfig, dataset: Dataset, setup: Setup) -> Builder:
     """Builds an MLP on the features, or on the backbone itself if that is fine-tuned."""
     from keras_lbd.models.engine.entropy_control import ON_FEATURES
-    from keras_lbd.models.zoo.pretrained import fine_tunable, unpacked
+    from keras_lbd.models.zoo import pretrained
 
     if not config.fine_tune:
         head = mlp.builder(config, dataset, setup)
@@ -148,11 +152,45 @@ def builder(config: RunConfig, dataset: Dataset, setup: Setup) -> Builder:
 
     def build() -> Any:
         assert dataset.backbone is not None
-        extractor = unpacked(dataset.backbone.content)
+        extractor = pretrained.unpacked(dataset.backbone.content)
         unscaled = replace(setup, features=np.zeros((1, extractor.output_shape[-1])))
-        return fine_tunable(extractor, mlp.builder(config, dataset, unscaled)())
+        head = pretrained.standardising(mlp.builder(config, dataset, unscaled)())
+        if not config.keep_pretrained:
+            return pretrained.fine_tunable(extractor, head)
+        _fit_head(head.configure_entropy_control(ON_FEATURES), config, dataset, setup)
+        model = pretrained.fine_tunable(extractor, head)
+        pretrained.keep_pretrained(model.network, extractor)
+        return model
 
     return build
+
+
+def _fit_head(head: "BayesianModel", config: RunConfig, dataset: Dataset, setup: Setup) -> None:
+    """Fits the head to the frozen features, as a random one would distort the backbone at first.
+
+    It learns only from the rows that the whole network will, so held-out rows stay held out.
+    """
+    import keras
+
+    assert dataset.backbone is not None
+    x: Any = dataset.backbone.train
+    fold, rows = setup.folds[0], dataset.train
+    weights = np.ones(len(rows)) if rows.weights is None else rows.weights
+    weights = (weights / weights[fold.fit].mean()).astype("float32")
+    size, random = _FROZEN["batch_size"], np.random.default_rng(config.seed)
+    steps = max(_head_epochs(dataset) * len(fold.fit) // size, _MIN_HEAD_STEPS)
+
+    def batches() -> Iterator[tuple[np.ndarray, ...]]:
+        while True:
+            chosen = random.choice(fold.fit, min(size, len(fold.fit)), replace=False)
+            yield x[chosen], rows.y[chosen], weights[chosen]
+
+    schedule = keras.optimizers.schedules.CosineDecay(_FROZEN["learning_rate"], steps)
+    head.compile(keras.optimizers.Adam(schedule, global_clipnorm=_CLIP_NORM), jit_compile=False)
+    held = rows.by_weight(fold.validation)
+    validation = x[held], rows.y[held]
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # the run gives its own
+        head.fit(batches(), steps_per_epoch=steps, validation_data=validation, verbose=0)
 
 
 RECIPE = Recipe(
