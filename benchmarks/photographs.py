@@ -1,7 +1,6 @@
 """TrashNet from nothing, and behind a frozen or a fine-tuned ResNet-18."""
 
 import tarfile
-import time
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +13,8 @@ from keras_lbd.training.request import Request
 
 BACKBONE = {"backbone": "hf://timm/resnet18.a1_in1k"}
 WAYS: dict[str, dict[str, Any]] = {
+    "frozen at 112": BACKBONE | {"image_size": 112},
+    "fine-tuned at 112": BACKBONE | {"image_size": 112, "fine_tune": True},
     "fine-tuned": BACKBONE | {"fine_tune": True},
     "frozen": BACKBONE,
     "convnet": {},
@@ -49,11 +50,10 @@ def measure(way: str) -> dict[str, Any]:
         with tarfile.open(data_folder() / "photos/trashnet.tar.gz") as archive:
             archive.extraction_filter = getattr(tarfile, "data_filter", None)  # from Python 3.11.4
             archive.extractall(RESULTS)
-    request, started = Request({"data": str(folder), **WAYS[way]}), time.perf_counter()
+    request = Request({"data": str(folder), **WAYS[way]})
     dataset, _ = request.load(config := request.config(), Observer())
     found: dict[str, Any] = {"all": fit_and_score(config, dataset)["model"]}
-    found["minutes"] = (time.perf_counter() - started) / 60
-    if way != "fine-tuned":
+    if not {"fine_tune", "image_size"} & WAYS[way].keys():
         order, y = np.random.default_rng(0).permutation(len(dataset.train)), dataset.train.y
         few = np.concatenate([order[y[order] == each][:FEW] for each in np.unique(y)])
         fewer = subset(dataset, np.sort(few), np.arange(len(dataset.test)))
@@ -72,9 +72,9 @@ def main() -> None:
             for name in ("accuracy", "ece")
         )
         novelty = f"{found['novelty']:.2f}" if "novelty" in found else ""
-        rows.append([way, *scores, novelty, f"{found['minutes']:.0f}"])
+        rows.append([way, f"{found['all']['nll']:.3f}", *scores, novelty])
     few = f"Accuracy, {FEW} a class"
-    print_table(["TrashNet", "Accuracy", "ECE", few, "ECE", "Novelty AUROC", "Minutes"], rows)
+    print_table(["TrashNet", "NLL", "Accuracy", "ECE", few, "ECE", "Novelty AUROC"], rows)
 
 
 if __name__ == "__main__":
