@@ -8,18 +8,15 @@ import pytest
 import keras_lbd
 from keras_lbd.training.errors import UserError
 
-SETTINGS = {"method": ["lbd", "laplace", "temperature"], "seeds": 1, "epochs": 1, "verbose": False}
+SETTINGS = {"method": ["lbd", "laplace", "temperature"], "seeds": 1, "epochs": 4, "verbose": False}
 X = np.random.default_rng(0).normal(size=(300, 4))
-
-
-def network(*first):
-    return keras.Sequential([keras.Input((4,)), *first, keras.layers.Dense(1)])
 
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
 def test_shift_is_added_to_finished_runs_without_training_them_again(store, tmp_path):
-    data, model = (X, X[:, 0] + X[:, 1] * X[:, 2]), network(keras.layers.Dense(8, "relu"))
+    body = [keras.layers.Dense(8, "relu"), keras.layers.Dense(3)]
+    data, model = (X, X[:, :3].argmax(axis=1)), keras.Sequential([keras.Input((4,)), *body])
     with mlflow.start_run():  # the children must not be nested under the caller's run
         clean = keras_lbd.compare(data, model=model, **SETTINGS)
     assert clean.failed == []
@@ -31,11 +28,11 @@ def test_shift_is_added_to_finished_runs_without_training_them_again(store, tmp_
     result = keras_lbd.compare(data, model=model, shift=True, output="out", **SETTINGS)
     assert (result.run_id, result.run_ids, result.failed) == (clean.run_id, clean.run_ids, [])
     table, at_zero = result.table, result.shift.xs(("noise", 0), level=["kind", "strength"])
-    for name in ("nll", "rmse", "nll_with_distance", "nll_without_distance"):
+    for name in ("nll", "ece", "nll_with_distance", "nll_without_distance"):
         np.testing.assert_allclose(at_zero[name], table[name], rtol=1e-5)
     assert table.shifted_nll["lbd"] == table.shifted_nll_with_distance["lbd"]
     assert table.shifted_nll["laplace"] == table.shifted_nll_without_distance["laplace"]
-    assert (table.shifted_rmse > table.rmse).all()
+    assert (table.shifted_accuracy < table.accuracy).all()
 
     points = store.get_metric_history(result.run_ids["laplace"][0], "shift/gaps/nll")
     logged = [point.value for point in sorted(points, key=lambda point: point.step)]
@@ -43,7 +40,7 @@ def test_shift_is_added_to_finished_runs_without_training_them_again(store, tmp_
     assert "shift.png" in {file.path for file in store.list_artifacts(result.run_id)}
     assert (tmp_path / "out/table.tex").read_text() == result.to_latex()
     predicted = keras_lbd.load(result.run_ids["laplace"][0]).predict(X[:3])
-    assert (predicted["epistemic_std"] > 0).all()
+    assert (predicted["mutual_information"] > 0).all()
 
 
 @pytest.mark.parametrize(

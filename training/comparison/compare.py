@@ -18,7 +18,12 @@ import mlflow
 from mlflow.entities import Run
 
 from keras_lbd.training.comparison.methods import Baseline, Method, Variant
-from keras_lbd.training.comparison.records import METHOD_SETTINGS_TAG, SHIFT_FILE, SHIFTED_NLL
+from keras_lbd.training.comparison.records import (
+    METHOD_SETTINGS_TAG,
+    SHARED_FIT_TAG,
+    SHIFT_FILE,
+    SHIFTED_NLL,
+)
 from keras_lbd.training.comparison.workers import error_of
 from keras_lbd.training.config.fields import Role
 from keras_lbd.training.config.run_config import RunConfig, registered_likelihoods, settings_with
@@ -268,6 +273,8 @@ class _Work:
         }
         if names := sorted(method.settings.keys() - {"dropout"}):
             tags[METHOD_SETTINGS_TAG] = ",".join(names)
+        if shared:
+            tags[SHARED_FIT_TAG] = next(iter(shared.values())).method
 
         def make_fitter(*arguments: Any) -> MethodFitter:
             fitters.append(MethodFitter(method, shared, *arguments))

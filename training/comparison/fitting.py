@@ -30,8 +30,9 @@ from keras_lbd.training.tasks.supervised import Supervised
 
 
 class SharedFit(NamedTuple):
-    """One stage's trained networks, their weights as they were then, and the time it took."""
+    """The networks that a method trained for one stage, their weights then, and the time taken."""
 
+    method: str
     trained: Trained
     weights: list[list[np.ndarray]]
     seconds: float
@@ -122,7 +123,8 @@ class MethodFitter(ModelFitter):
             started = time.perf_counter()
             members, network, checkpoints = trained = self._train_anew(plan)
             kept = [member.get_weights() for member in members]
-            self._shared[plan.stage] = SharedFit(trained, kept, time.perf_counter() - started)
+            seconds = time.perf_counter() - started
+            self._shared[plan.stage] = SharedFit(self._method.name, trained, kept, seconds)
         if isinstance(self._method, Baseline) and self._method.has_laplace:
             return *_with_laplace(members, network, plan.rows), checkpoints
         return members, network, checkpoints

@@ -20,6 +20,7 @@ LEARNING_CURVE = "val_predictive_nll"
 COSTS = ("networks", "train_seconds", "predict_ms")
 SHIFT_FILE, SHIFTED_NLL = "shift.json", "test_shifted_nll"
 METHOD_SETTINGS_TAG = "keras_lbd.method_settings"  # names those that the run's method sets
+SHARED_FIT_TAG = "shares_fit_with"  # names the method whose run trained this one's networks
 
 
 @dataclass(frozen=True)
@@ -116,17 +117,16 @@ def _differing(runs: Sequence[Run], names: Sequence[str]) -> list[str]:
     A setting that a run had no use for, or that its method sets, does not count as a difference.
     """
     may_be_unused = {each.name for each in fields(RunConfig) if each.metadata["applies_to"]}
-    values = {
-        name: {run.data.params.get(name) for run in runs if name not in _set_by_method(run)}
-        for name in names
-    }
+    values = {name: {x.data.params.get(name) for x in runs if _counts(x, name)} for name in names}
     for name in may_be_unused.intersection(names):
         values[name].discard(None)
     return [name for name in names if len(values[name]) > 1]
 
 
-def _set_by_method(run: Run) -> list[str]:
-    return run.data.tags.get(METHOD_SETTINGS_TAG, "").split(",")
+def _counts(run: Run, setting: str) -> bool:
+    if SHARED_FIT_TAG in run.data.tags and setting not in run.data.params:
+        return False  # it is one of those that training logs
+    return setting not in run.data.tags.get(METHOD_SETTINGS_TAG, "").split(",")
 
 
 def _is_scored(run: Run) -> bool:

@@ -116,10 +116,11 @@ def _shift_panels(summary: Summary) -> list[tuple[str, str | None]]:
 def _draw_shift(axes: Axes, summary: Summary, metric: str, kind: str | None) -> None:
     """Draws each method's mean over seeds, in a band of one standard error."""
     label = _SHIFT_LABELS.get(metric, metric)
-    for colour, marker, name in zip(cycle(colours()), cycle("os^Dv"), summary.ranked):
+    styles = cycle(("o-", "s-", "^--", "D-", "v:"))  # so that a line shows through an equal one
+    for colour, style, name in zip(cycle(colours()), styles, summary.ranked):
         values = summary.by_strength(name, metric, kind)
         x, mean = range(values.shape[1]), values.mean(axis=0)
-        axes.plot(x, mean, label=_short(name), color=colour, marker=marker, markersize=4)
+        axes.plot(x, mean, style, label=_short(name), color=colour, markersize=4)
         if len(values) > 1:
             error = values.std(axis=0, ddof=1) / np.sqrt(len(values))
             axes.fill_between(x, mean - error, mean + error, color=colour, alpha=0.15, linewidth=0)

@@ -62,7 +62,8 @@ class ComparisonResult:
         parts += [f"<p>Warning: {escape(warning)}</p>" for warning in summary.warnings]
         for title, headers, rows in summary.tables():
             table = pd.DataFrame(rows, columns=headers).to_html(index=False, border=0)
-            parts.append(f'<h4>{title}</h4><div style="overflow-x: auto">{table}</div>')
+            style = "overflow-x: auto; white-space: nowrap"
+            parts.append(f'<h4>{title}</h4><div style="{style}">{table}</div>')
         parts += [f"<p>{escape(note)}</p>" for note in summary.notes]
         if summary.shifted:
             source = data_uri(self.plot())
