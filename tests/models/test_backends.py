@@ -189,6 +189,7 @@ def test_a_supervised_model_fits_calibrates_and_is_saved(name, tmp_path):
     np.testing.assert_equal(asdict(copy.calibration), asdict(model.calibration))
     np.testing.assert_equal(*(each.predict(x, verbose=0) for each in (model, copy)))
     results = copy.predict_distribution(x, one_pass=not copy.predictor.one_pass_obstacle())
+    assert all(each.shape[:2] == (2, 64) for each in keras.tree.flatten(copy.predict_samples(x, 2)))
     for result in model.likelihood.split(results):
         bounds = result.sets() if hasattr(result, "sets") else result.interval()[0]
         assert len(bounds) == len(result.novelty) == 64
@@ -204,6 +205,7 @@ def test_a_vae_fits_and_scores_anomalies(likelihood, tmp_path):
     model = reloaded(model, tmp_path)
     usual, unusual = model.predict_distribution(np.stack([x[0], 1 - x[0]])).anomaly_score
     assert usual < unusual
+    assert model.predict_samples(x, 2).shape == (2, *x.shape)
     assert model.decode(model.encode(x)).shape == x.shape
 
 

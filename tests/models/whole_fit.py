@@ -12,17 +12,18 @@ import numpy as np
 from keras_lbd.models import mlp_classifier, mlp_regressor
 
 BACKEND = keras.backend.backend()
-X = np.random.default_rng(0).normal(size=(900, 4)).astype("float32")
+X = np.random.default_rng(0).normal(size=(2300, 4)).astype("float32")
 NOISY = X[:, 0] + np.random.default_rng(1).normal(0, 0.3, len(X))
 TARGETS = {"classifier": np.digitize(NOISY, [-0.5, 0.5]), "regressor": NOISY}
-TRAINING, HELD_OUT, TEST = slice(300), slice(300, 600), slice(600, None)
+TRAINING, HELD_OUT, TEST = slice(300), slice(300, 1300), slice(1300, None)
 
 
 def answers(model):
     x = np.concatenate([X[TEST], 30 * X[:10]])  # the last rows are far from the data
-    result = model.predict_distribution(x, samples=20, seed=7)
+    result = model.predict_distribution(x)
     arrays = {name: x for name, x in vars(result).items() if isinstance(x, np.ndarray)}
     bounds = result.sets() if hasattr(result, "sets") else np.transpose(result.interval())
+    arrays["samples"] = model.predict_samples(x[:5], samples=3, seed=7)
     return arrays | {"bounds": bounds, "without_dropout": keras.ops.convert_to_numpy(model(x))}
 
 
@@ -34,9 +35,8 @@ def fit(kind, file):
         model = mlp_regressor(4, hidden=(16,), entropy_weight=20)
     y = TARGETS[kind]
     model.compile(keras.optimizers.Adam(0.01))
-    held_out = X[HELD_OUT], y[HELD_OUT]
-    model.fit(X[TRAINING], y[TRAINING], 30, epochs=15, validation_data=held_out, verbose=0)
-    model.calibrate(*held_out)
+    model.fit(X[TRAINING], y[TRAINING], 30, epochs=15, validation_split=0.2, verbose=0)
+    model.calibrate(X[HELD_OUT], y[HELD_OUT])
 
     found, y = answers(model), y[TEST]
     mean, bounds = found["mean"][: len(y)], found["bounds"][: len(y)]
@@ -46,7 +46,8 @@ def fit(kind, file):
     else:
         assert np.std(mean - y) < 0.4
         covered = (bounds[:, 0] <= y) & (y <= bounds[:, 1])
-    assert 0.83 < covered.mean() < 0.97, covered.mean()
+    assert 0.85 < covered.mean() < 0.96, covered.mean()
+    print(f"{BACKEND} fitted {file.name}, which covers {covered.mean():.3f}")
     assert found["unfamiliar"][len(y) :].all()
     model.save(file)
     np.savez(file.with_suffix(".npz"), **found)
@@ -58,7 +59,7 @@ def check(file):
     found = answers(model)
     for name, expected in np.load(file.with_suffix(".npz")).items():
         np.testing.assert_allclose(found[name], expected, rtol=1e-3, atol=1e-4, err_msg=name)
-    assert int(model.optimizer.iterations) == 150
+    assert int(model.optimizer.iterations) == 120
 
 
 if __name__ == "__main__":
@@ -66,7 +67,6 @@ if __name__ == "__main__":
     for kind in TARGETS:
         if not (own := folder / f"{kind}_from_{BACKEND}.keras").exists():
             fit(kind, own)
-            print(f"{BACKEND} fitted {own.name}")
     for file in sorted(folder.glob("*.keras")):
         checked = file.with_suffix(f".{BACKEND}")
         if not (file.stem.endswith(BACKEND) or checked.exists()):
