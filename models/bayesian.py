@@ -578,7 +578,7 @@ class BayesianModel(keras.Model):
 
     def get_config(self) -> dict[str, Any]:
         return self.predictor.get_config() | {
-            "network": keras.saving.serialize_keras_object(self.network),
+            "network": backend.portable_config(keras.saving.serialize_keras_object(self.network)),
             "likelihood": keras.saving.serialize_keras_object(self.likelihood),
             "estimator": self.estimator,
             "prior_std": self.prior_std if self.prior_std < math.inf else None,  # JSON has no inf
@@ -602,7 +602,7 @@ class BayesianModel(keras.Model):
         return model.with_min_rate(min_rate)
 
     def get_compile_config(self) -> dict[str, Any]:
-        config = super().get_compile_config()
+        config = backend.portable_config(super().get_compile_config())
         if config and self._auto_steps:
             config["steps_per_execution"] = "auto"
         if config and self._auto_xla:

@@ -59,6 +59,10 @@ class Backend:
         """Returns `"softmax"` or `"sigmoid"` if that is the function's last operation."""
         return None
 
+    def portable_config(self, config: Any) -> Any:
+        """Returns a serialized config in a form that every backend can read."""
+        return config
+
     def gpu_name(self) -> str | None:
         """Returns the name of the GPU that training runs on, or None on the CPU."""
         return None

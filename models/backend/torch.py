@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from keras_lbd.layers.noise import Tensor
 from keras_lbd.models.backend.base import Backend, Function
 
+_OPTIMIZERS = "keras.src.backend.torch.optimizers."
 _RESHAPES = (
     "clone", "contiguous", "flatten", "float", "reshape", "squeeze", "to", "type", "view",
     "empty_like",  # with which Keras copies a tensor that holds no values
@@ -55,6 +56,16 @@ class TorchBackend(Backend):
         probe = _Probe(function)
         probe.compute_output_spec(*inputs)
         return probe.final_activation
+
+    def portable_config(self, config: Any) -> Any:
+        # Keras stores an optimizer as its subclass for PyTorch, which no one else can import.
+        if isinstance(config, list):
+            return list(map(self.portable_config, config))
+        if not isinstance(config, dict):
+            return config
+        if str(config.get("module")).startswith(_OPTIMIZERS):
+            config = config | {"module": "keras.optimizers", "registered_name": None}
+        return {key: self.portable_config(value) for key, value in config.items()}
 
     def gpu_name(self) -> str | None:
         device = _device()

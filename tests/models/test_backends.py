@@ -1,5 +1,6 @@
 """What must hold on every backend. CI runs this file on JAX and PyTorch too, without TensorFlow."""
 
+import zipfile
 from dataclasses import asdict
 
 import keras
@@ -266,6 +267,15 @@ def test_tensors_and_data_loaders_serve_as_arrays_do():
         model.calibrate(*data)
         means.append(model.predict_distribution(data[0], samples=4).mean)
     np.testing.assert_allclose(means[1:], [means[0]] * 2, atol=1e-3)
+
+
+@on_torch
+def test_a_saved_model_names_no_class_that_only_pytorch_can_import(tmp_path):
+    model = mlp_regressor(4, hidden=(8,))
+    model.network.compile("sgd", "mse")
+    model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam()))
+    model.save(tmp_path / "model.keras")
+    assert b"torch" not in zipfile.ZipFile(tmp_path / "model.keras").read("config.json")
 
 
 @on_torch
