@@ -117,10 +117,7 @@ class Graph:
     def _add(self, operation: keras.Operation, args: Any, kwargs: dict[str, Any]) -> Any:
         """Appends the steps of one call, and returns its symbolic outputs."""
         if not (is_graph_model(operation) and _is_plain_call(operation, args, kwargs)):
-            outputs = operation.compute_output_spec(*args, **_accepted_kwargs(operation, kwargs))
-            self.steps.append(
-                Step(operation, args, kwargs, tree.map_structure(_new_symbol, outputs))
-            )
+            self.steps.append(Step(operation, args, kwargs, _output_spec(operation, args, kwargs)))
             return self.steps[-1].outputs
         inputs, steps, outputs = _record(operation)
         inlined = _bind(inputs, args[0])
@@ -150,8 +147,21 @@ class _Placeholder(keras.Operation):
         self.original = original
 
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
-        taken = _accepted_kwargs(self.original, kwargs)
-        return tree.map_structure(_new_symbol, self.original.compute_output_spec(*args, **taken))
+        return _output_spec(self.original, args, kwargs)
+
+
+def _output_spec(operation: keras.Operation, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Returns new symbols for a call's outputs, without adding the call to the layer's history."""
+
+    def cast(x: Any) -> Any:
+        is_float = isinstance(x, KerasTensor) and keras.backend.is_float_dtype(x.dtype)
+        return KerasTensor(x.shape, operation.compute_dtype) if is_float else x
+
+    kwargs = _accepted_kwargs(operation, kwargs)
+    is_layer = isinstance(operation, keras.Layer) and not is_graph_model(operation)
+    if is_layer and operation.autocast and operation.compute_dtype != operation.variable_dtype:
+        args, kwargs = tree.map_structure(cast, (args, kwargs))  # as mixed precision would
+    return tree.map_structure(_new_symbol, operation.compute_output_spec(*args, **kwargs))
 
 
 def _record(model: keras.Model) -> tuple[Any, list[Step], Any]:

@@ -99,6 +99,8 @@ def test_flags_that_only_repeat_a_stored_config_are_hidden_and_still_accepted():
     train = get_command(app).commands["train"]
     hidden = {each.name for each in train.params if each.hidden}
     assert hidden == {
+        "keep_pretrained",
+        "rate_floor",
         "best_when_calibrated",
         "extreme_weight",
         "group_copies",
