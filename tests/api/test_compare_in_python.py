@@ -8,7 +8,13 @@ import pytest
 import keras_lbd
 from keras_lbd.training.errors import UserError
 
-SETTINGS = {"method": ["lbd", "laplace", "temperature"], "seeds": 1, "epochs": 4, "verbose": False}
+SETTINGS = {
+    "method": ["lbd", "laplace", "temperature"],
+    "seeds": 1,
+    "epochs": 4,
+    "learning_rate": 0.05,
+    "verbose": False,
+}
 X = np.random.default_rng(0).normal(size=(300, 4))
 
 
