@@ -14,7 +14,8 @@ FILES = {"Last.fm": "lastfm_user_artists.tsv.gz", "CiteULike-a": "citeulike_a.cs
 OTHER_WEIGHTS = {"Last.fm": (0.0, 0.03), "CiteULike-a": ()}
 SEEDS = range(3)
 _METRICS = (HEADLINE, "recall_at_20", "recall_at_50")
-_RIVAL, _LINEAR = "ease", "linear"
+_RIVALS = ("ease", "`standard` alone", "the term alone")  # the second is Mult-VAE
+_LINEAR = "linear"
 # `mc` has the mixture posterior at a fixed rate, so it shows what learning the rates adds.
 _STRATEGIES = ("lbd", "mc", "standard")
 
@@ -82,13 +83,16 @@ def print_test_users(name: str, runs: dict[Job, dict[str, Any]]) -> None:
     rows = []
     for model, seeds in by_model.items():
         own = np.array(list(seeds.values()))  # seeds, metrics, users
-        rival = np.array([by_model[_RIVAL][seed] for seed in seeds])
-        gaps = (own - rival)[:, 0].mean(axis=0)
+        gaps = []
+        for rival in (by_model.get(each, {}) for each in _RIVALS):
+            paired = [np.subtract(seeds[s][0], rival[s][0]) for s in seeds if s in rival]
+            is_other = paired and rival is not seeds
+            gaps.append(with_error(np.mean(paired, axis=0).tolist(), 4) if is_other else "")
         means = (f"{mean:.4f}" for mean in own.mean(axis=(0, 2)))
         by_seed = ", ".join(f"{mean:.4f}" for mean in own[:, 0].mean(axis=1))
-        rows.append([model, *means, with_error(gaps.tolist(), 4) if gaps.any() else "", by_seed])
-    headers = "NDCG@100", "Recall@20", "Recall@50", "NDCG less EASE's", "NDCG by seed"
-    print_table([name, *headers], rows)
+        rows.append([model, *means, *gaps, by_seed])
+    headers = "NDCG@100", "Recall@20", "Recall@50", *(f"Gap to {each}" for each in _RIVALS)
+    print_table([name, *headers, "NDCG by seed"], rows)
 
 
 def main() -> None:

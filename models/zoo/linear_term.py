@@ -6,7 +6,6 @@ items. Here each item has a fixed number, so memory grows only in proportion to 
 """
 
 from collections.abc import Iterator
-from typing import Any
 
 import keras
 import numpy as np
@@ -22,11 +21,15 @@ MIN_SHARED_USERS = 2
 _RIDGE = 30.0
 _MAX_COUNTED_PAIRS = 2**22  # at a time
 
-# A blend is the network's weight, the linear term's weight, and the scale of the linear scores.
-_NETWORK_ALONE = (1.0, 0.0, 1.0)
-_DEFAULT_BLEND = (0.5, 1.0, 0.02)
+# Scores count in proportion below this, and by their logarithm above it.
+_SCORE_SCALE = 0.05
+
+# A blend holds the weights of the network's logits, of the linear scores and of popularity.
+_NETWORK_ALONE = (1.0, 0.0, 0.0)
+_DEFAULT_BLEND = (0.5, 1.5, 0.3)
 # The network always keeps a say, since the disagreement of its samples is the mutual information.
-_BLEND_BOUNDS = ((0.1, 2.0), (0.001, 10.0), (1e-4, 1.0))
+_BLEND_BOUNDS = ((0.1, 2.0), (0.0, 10.0), (0.0, 1.0))
+_CANDIDATES = 1000
 _PRIOR_USERS = 1.0  # the pull of the default blend, so that a few users cannot take it far
 
 
@@ -34,8 +37,12 @@ class LinearTerm(keras.layers.Layer):
     """Holds each item's neighbours and their weights, and blends their scores into logits.
 
     With `scores[j]` the sum of the weights of those neighbours of item j that a user has, the
-    blended logits are `a * logits + b * log(1 + max(scores, 0) / c)`. Until it is fitted, it
-    leaves the logits as they are.
+    blended logits are
+
+        a * logits + b * log(1 + max(scores, 0) / 0.05) - c * log(1 + the item's users)
+
+    Both models favour popular items, so the last part keeps that from counting twice. It fades out
+    for a user whose scores add up to less than 1. Until it is fitted, the term changes nothing.
     """
 
     def __init__(self, num_items: int, neighbours: int) -> None:
@@ -45,13 +52,14 @@ class LinearTerm(keras.layers.Layer):
         # Indices are floats too: JAX has no int64, and TensorFlow's XLA reads no int32 on a GPU.
         self.indices = self.add_weight(shape, "zeros", name="indices", **fixed)
         self.coefficients = self.add_weight(shape, "zeros", name="coefficients", **fixed)
+        self.popularity = self.add_weight((num_items,), "zeros", name="popularity", **fixed)
         self.blend = self.add_weight((3,), "zeros", name="blend", **fixed)
         self.built = True
         self.clear()
 
     def clear(self) -> None:
         """Forgets all that was fitted."""
-        for variable in (self.indices, self.coefficients):
+        for variable in (self.indices, self.coefficients, self.popularity):
             variable.assign(ops.zeros(variable.shape, "float32"))
         self.blend.assign(np.array(_NETWORK_ALONE, "float32"))
 
@@ -60,12 +68,13 @@ class LinearTerm(keras.layers.Layer):
         indices, coefficients = neighbour_weights(x, self.indices.shape[0])
         self.indices.assign(indices.astype("float32"))
         self.coefficients.assign(coefficients)
+        self.popularity.assign(np.log1p(x.sum(axis=0), dtype="float32"))
         self.blend.assign(np.array(_DEFAULT_BLEND, "float32"))
 
     def tune(self, logits: np.ndarray, shown: csr_array, hidden: csr_array) -> None:
         """Chooses the blend on held-out users. `logits` are the network's, for the items shown."""
-        scores = ops.convert_to_numpy(self.scores(ops.convert_to_tensor(shown.toarray())))
-        self.blend.assign(best_blend(logits, scores, shown, hidden).astype("float32"))
+        parts = map(ops.convert_to_numpy, self._offsets(ops.convert_to_tensor(shown.toarray())))
+        self.blend.assign(best_blend(np.stack([logits, *parts]), shown, hidden).astype("float32"))
 
     def scores(self, x: Tensor) -> Tensor:
         """Returns the linear model's score of every item; `(users, items)`."""
@@ -81,13 +90,21 @@ class LinearTerm(keras.layers.Layer):
 
     def scale_and_offsets(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the factor on the network's logits, and what is then added to them."""
-        network, weight, scale = ops.unstack(ops.convert_to_tensor(self.blend))
-        # The condition spares every training step the loop.
+        network, linear, popular = ops.unstack(ops.convert_to_tensor(self.blend))
+
+        def offsets() -> Tensor:
+            of_scores, of_popularity = self._offsets(x)
+            return linear * of_scores + popular * of_popularity
+
+        # The condition spares every training step the loop over the neighbours.
         return network, ops.cond(
-            weight > 0,
-            lambda: weight * ops.log1p(ops.relu(self.scores(x)) / scale),
-            lambda: ops.zeros_like(x, "float32"),
+            linear + popular > 0, offsets, lambda: ops.zeros_like(x, "float32")
         )
+
+    def _offsets(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        scores = ops.relu(self.scores(x))
+        evidence = ops.minimum(ops.sum(scores, axis=1, keepdims=True), 1.0)
+        return ops.log1p(scores / _SCORE_SCALE), ops.multiply(-evidence, self.popularity)
 
 
 def neighbour_weights(x: csr_array, count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -127,30 +144,30 @@ def _nearest_neighbours(x: csr_array, count: int) -> Iterator[tuple[int, np.ndar
                 yield item, others[np.argsort(-users / norms[others], kind="stable")[:count]]
 
 
-def best_blend(
-    logits: np.ndarray, scores: np.ndarray, shown: csr_array, hidden: csr_array
-) -> np.ndarray:
-    """Returns the blend under which the hidden items are likeliest, among those not shown."""
-    scores, seen = np.maximum(scores, 0), shown.nonzero()
-    wanted = hidden.toarray() / hidden.sum(axis=1)[:, None]
-    logits = logits - logits.max(axis=1, keepdims=True)
-    default, users = np.log(_DEFAULT_BLEND), len(logits)
+def best_blend(parts: np.ndarray, shown: csr_array, hidden: csr_array) -> np.ndarray:
+    """Returns the weights of `(3, users, items)` logits that make the hidden items likeliest.
 
-    def loss(logs: np.ndarray) -> tuple[float, np.ndarray]:
-        network, weight, scale = np.exp(logs).tolist()
-        offsets = weight * np.log1p(scores / scale)
-        blended = network * logits + offsets
-        blended[seen] = blended.min() - 100
-        blended -= blended.max(axis=1, keepdims=True)
-        odds = np.exp(np.maximum(blended, -60))
+    Only each user's best candidates under the default blend compete. Otherwise the long tail, which
+    is never recommended, would decide.
+    """
+    users, seen = shown.shape[0], shown.toarray() > 0
+    usual = np.where(seen, -np.inf, np.tensordot(np.array(_DEFAULT_BLEND, parts.dtype), parts, 1))
+    best = np.argsort(-usual, axis=1)[:, :_CANDIDATES]
+    parts, seen = np.take_along_axis(parts, best[None], 2), np.take_along_axis(seen, best, 1)
+    wanted = np.take_along_axis(hidden.toarray(), best, 1) / hidden.sum(axis=1)[:, None]
+    shares = wanted.sum(axis=1, keepdims=True)
+    of_wanted = np.sum(parts * wanted, axis=(1, 2), dtype=float)
+
+    def loss(blend: np.ndarray) -> tuple[float, np.ndarray]:
+        logits = np.tensordot(blend.astype(parts.dtype), parts, 1)
+        logits[seen] = -np.inf
+        largest = logits.max(axis=1, keepdims=True)
+        odds = np.exp(logits - largest)
         totals = odds.sum(axis=1, keepdims=True)
-        nll = np.log(totals).sum(dtype=float) - np.sum(wanted * blended, dtype=float)
-        errors = odds / totals - wanted
-        slopes = network * logits, offsets, -weight * scores / (scores + scale)
-        gradient = np.array([np.sum(errors * each, dtype=float) for each in slopes])
-        away = logs - default
+        nll = np.sum(shares * (np.log(totals) + largest), dtype=float) - blend @ of_wanted
+        gradient = np.sum(parts * (odds * (shares / totals)), axis=(1, 2), dtype=float) - of_wanted
+        away = blend - _DEFAULT_BLEND
         prior = _PRIOR_USERS * away @ away / 2
         return (nll + prior) / users, (gradient + _PRIOR_USERS * away) / users
 
-    bounds: Any = np.log(_BLEND_BOUNDS)
-    return np.exp(scipy.optimize.minimize(loss, default, jac=True, bounds=bounds, tol=1e-6).x)
+    return scipy.optimize.minimize(loss, _DEFAULT_BLEND, jac=True, bounds=_BLEND_BOUNDS, tol=1e-6).x

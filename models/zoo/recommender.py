@@ -38,7 +38,7 @@ def recommender(
     num_items: int,
     latent: int = 200,
     *,
-    neighbours: int = 100,
+    neighbours: int = 300,
     hidden: Sequence[int] = (600,),
     activation: Activation = "tanh",
     dropout: str = "lbd",
@@ -61,7 +61,7 @@ def recommender(
     Args:
         num_items: The size of the catalogue.
         latent: The number of latent units.
-        neighbours: From how many other items the linear term predicts each item; 0 for no term.
+        neighbours: From up to how many others the linear term predicts an item; 0 for no term.
         entropy_weight: Holds the rates near 0.5. Training loss rewards removing input noise, so
             with 0 they fall, and rankings get worse.
 
@@ -196,7 +196,7 @@ class Recommender(Autoencoder):
             [[2]]
         """
         if self.linear_term is None:
-            raise ValueError("This recommender has no linear term. Build it with `neighbours=100`.")
+            raise ValueError("This recommender has no linear term. Build it with `neighbours=300`.")
         users = self._as_users("x", x)
         held_out = users[:0]
         if validation_data is not None:

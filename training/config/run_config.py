@@ -188,7 +188,7 @@ class RunConfig:
     item_column: str | None = _of_pairs(None, "The column of item ids.")
     min_users: int | None = _of_pairs(None, "Leave out items with fewer users." + _BY_DATA, least=1)
     neighbours: int | None = _of_pairs(
-        None, "From how many others the linear term predicts an item: 100, or 0 for the VAE alone.",
+        None, "From how many others the linear term predicts an item: 300, or 0 for the VAE alone.",
         Role.BY_MODEL, least=0, most=1000,
     )
 

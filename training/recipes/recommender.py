@@ -20,7 +20,7 @@ def defaults(config: RunConfig, dataset: Dataset) -> Settings:
         "activation": "tanh",
         "rate": 0.5,
         "latent": 200,
-        "neighbours": 100,
+        "neighbours": 300,
         "entropy_weight": 0.3,
         "beta": 0.25,
         "masks": 3,

@@ -102,25 +102,28 @@ def test_a_large_catalogue_needs_no_matrix_of_all_pairs():
     assert peak < 50e6
 
 
-def test_the_blend_that_made_the_hidden_items_is_found(monkeypatch):
-    monkeypatch.setattr(linear_term, "_PRIOR_USERS", 0)
+def test_the_blend_that_made_the_hidden_items_is_found():
     random = np.random.default_rng(0)
-    logits, scores = random.normal(size=(600, 30)), random.normal(0, 0.2, (600, 30))
-    shown = random.random(logits.shape) < 0.2
-    blended = np.where(shown, -np.inf, 1.2 * logits + 2 * np.log1p(np.maximum(scores, 0) / 0.2))
+    parts, shown = random.normal(size=(3, 600, 30)), random.random((600, 30)) < 0.2
+    blended = np.where(shown, -np.inf, np.tensordot([1.2, 0.7, 0.1], parts, 1))
     hidden = random.multinomial(200, softmax(blended, axis=1))
-    found = linear_term.best_blend(logits, scores, csr_array(shown), csr_array(hidden))
-    np.testing.assert_allclose(found, [1.2, 2, 0.2], rtol=0.1)
+    found = linear_term.best_blend(parts, csr_array(shown), csr_array(hidden))
+    np.testing.assert_allclose(found, [1.2, 0.7, 0.1], atol=0.02)
 
 
 def test_the_term_enters_every_sampled_network_and_is_saved(tmp_path):
     x, model = users_with_tastes(200), small()
+    x[0] = 0  # this user keeps the VAE's order
     alone = ops.convert_to_numpy(model(x[:5]))
     np.testing.assert_allclose(alone, ops.convert_to_numpy(small(neighbours=0)(x[:5])), rtol=1e-5)
     model.fit_linear_term(x, users_with_tastes(50, seed=1))
-    network, weight, scale = linear_weights(model)[2]
+    network, linear, popular = linear_weights(model)[-1]
     scores = ops.convert_to_numpy(model.linear_term.scores(ops.convert_to_tensor(x[:5])))
-    expected = softmax(network * np.log(alone) + weight * np.log1p(scores.clip(0) / scale), axis=1)
+    scores, popularity = scores.clip(0), np.log1p(x.sum(axis=0))
+    offsets = linear * np.log1p(20 * scores) - popular * np.outer(
+        scores.sum(1).clip(0, 1), popularity
+    )
+    expected = softmax(network * np.log(alone) + offsets, axis=1)
     np.testing.assert_allclose(ops.convert_to_numpy(model(x[:5])), expected, rtol=1e-4)
 
     result = model.predict_distribution(x[:5])
@@ -157,8 +160,8 @@ def test_fit_ends_by_fitting_the_term_to_the_training_users_alone():
     np.testing.assert_equal(seen[0], tuned)
 
     model.fit(Batches(x[:90]), verbose=0)
-    np.testing.assert_equal(linear_weights(model)[:2], tuned[:2])
-    assert not np.allclose(linear_weights(model)[2], tuned[2])  # with no validation users
+    np.testing.assert_equal(linear_weights(model)[:-1], tuned[:-1])
+    assert not np.allclose(linear_weights(model)[-1], tuned[-1])  # with no validation users
     model.fit(Batches(x[:90]), steps_per_epoch=1, verbose=0)
     assert not linear_weights(model)[1].any()
 
