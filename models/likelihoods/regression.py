@@ -111,6 +111,7 @@ class NumberLikelihood(BaseLikelihood):
         share = ops.reshape(distance.of_numbers(), (-1, *[1] * (len(mixture.scales.shape) - 2)))
         offset = mixture.standardised_moments()[0] - scales.target_mean
         extra = share * (ops.square(scales.target_std) + ops.square(offset))
+        extra = extra * distance.component_factors(mixture.scales)
         if self.target.log:
             extra = ops.minimum(extra, (_MAX_LOG_SPREAD / self.target.scale) ** 2)
         wider = self.family.widened(mixture.locations, mixture.scales, extra)

@@ -28,10 +28,13 @@ _LIMIT_FACTOR = 4.0  # on the largest variance of any ordinary row
 
 # These were chosen on tables with a gap in one column, and on corrupted validation rows.
 _PROCESS_GAIN = 4.0  # few random features, fitted without noise, give too small a variance
+_OVERLAP = 0.7  # of the hidden features' excess, which the process accounts for already
+_TAIL_POWER = 4
 _MEDIAN_DISTANCE = math.exp(-1)
-_CLASS_VARIANCE_AT_THRESHOLD, _CLASS_EXCESS_GAIN, _MAX_CLASS_VARIANCE = 0.3, 0.15, 1000.0
+_CLASS_VARIANCE_AT_THRESHOLD, _CLASS_EXCESS_UNIT, _MAX_CLASS_VARIANCE = 0.3, 12.0, 1000.0
 
 _MAX_PRIOR_WEIGHT = 0.999  # so that float32 still shows which class was likeliest
+_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2  # its multiples spread evenly between 0 and 1
 _SMALL = 0.02  # below this, three terms of a series beat `log(1 + x) / x` in float32
 
 
@@ -43,10 +46,12 @@ class Distance(NamedTuple):
         process_variance: The Gaussian process's variance beyond that of ordinary rows, in units of
             the predictions' own. It is None for a model of format 2, which has no distance variance
             and changes only its unfamiliar rows.
+        hidden_excess: For a model with a process, the part of `excess` from the hidden features.
     """
 
     novelty: Tensor
     process_variance: Tensor | None
+    hidden_excess: Tensor = 0.0
 
     @property
     def excess(self) -> Tensor:
@@ -55,20 +60,30 @@ class Distance(NamedTuple):
 
     def of_numbers(self) -> Tensor:
         """Returns the variance to add to a predicted number, in units of the target's."""
-        variance = ops.square(self.excess)
+        variance = ops.square(self.excess - _OVERLAP * self.hidden_excess)
         if self.process_variance is not None:
             variance = variance + _PROCESS_GAIN * self.process_variance
         # This is the variance itself while that is small, and grows very slowly past 1.
         return ops.sqrt(prior_weight(variance) * ops.log(1 + variance))
 
+    def component_factors(self, like: Tensor) -> Tensor:
+        """Returns a factor on that variance for each component along the first axis of `like`.
+
+        How much to doubt is itself uncertain, so the factors run from 0 to 5, with a mean of 1.
+        That gives the mixture heavy tails, and keeps its peak where the network is right after all.
+        """
+        if self.process_variance is None:
+            return 1.0
+        steps = (ops.arange(ops.shape(like)[0], dtype="float32") + 1) * (_GOLDEN_RATIO - 1)
+        factors = (steps - ops.floor(steps)) ** _TAIL_POWER
+        return ops.reshape(factors / ops.mean(factors), (-1, *[1] * (len(like.shape) - 1)))
+
     def of_logits(self) -> Tensor:
         """Returns the variance of the factor on a classifier's logits, for `soften`."""
         unusual = ops.clip((self.novelty - _MEDIAN_DISTANCE) / (1 - _MEDIAN_DISTANCE), 0, 1)
-        variance = _CLASS_VARIANCE_AT_THRESHOLD * ops.square(unusual) + ops.square(
-            _CLASS_EXCESS_GAIN * self.excess
-        )
-        if self.process_variance is not None:
-            variance = variance + _PROCESS_GAIN * self.process_variance
+        # A few broken limits leave most of a row's evidence intact, so the excess counts late.
+        far = (self.excess / _CLASS_EXCESS_UNIT) ** 3
+        variance = _CLASS_VARIANCE_AT_THRESHOLD * ops.square(unusual) + far + self.process_variance
         return ops.minimum(variance, _MAX_CLASS_VARIANCE)
 
 

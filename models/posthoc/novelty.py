@@ -282,18 +282,21 @@ class NoveltyDetector:
             of_inputs = limits.distances(tree.flatten(x)[0])
         elif limits and table:
             of_inputs = limits.distances(table.values)
-        distance = self.distance(features.scores(self.layers), of_inputs)
-        variance, outputs = ops.zeros_like(distance), novelty_outputs(distance)
+        scores = features.scores(self.layers)
+        distance = self.distance(scores, of_inputs)
+        variance, hidden_excess, outputs = ops.zeros_like(distance), 0.0, novelty_outputs(distance)
         if self.process:
             variance, by_process = self.process.apply(tree.flatten(x)[0])
             outputs = novelty_outputs(ops.maximum(distance, by_process))
+            hidden_excess = ops.relu(self.distance(scores, None) - 1)
         if limits and table and not isinstance(limits, ArrayLimits):
             from keras_lbd.models.tabular.limits import explain_unfamiliar  # needs TensorFlow
 
             outputs |= explain_unfamiliar(
                 limits, table, of_inputs, outputs["unfamiliar"], self.counted, feature_errors
             )
-        return Distance(distance, variance if self.has_distance_variance else None), outputs
+        variance = variance if self.has_distance_variance else None
+        return Distance(distance, variance, hidden_excess), outputs
 
     @property
     def thresholds(self) -> dict[str, float]:

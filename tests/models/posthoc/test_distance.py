@@ -172,7 +172,7 @@ def test_a_classifier_of_format_2_mixes_in_one_hot_predictions():
 @pytest.mark.parametrize("log", [False, True])
 def test_intervals_widen_until_they_hold_the_usual_targets(log):
     likelihood = Gaussian(TargetScale(1.0, 0.3, log))
-    means, stds = np.float32([[3.9, 4.1]] * 5), np.full((5, 2), 0.1, "float32")
+    means, stds = np.float32([[3.9, 4.1] * 25] * 5), np.full((5, 50), 0.1, "float32")
     summary = Mixture(means.T, stds.T, likelihood.target).moments()
     summary |= {"_locations": means, "_scales": stds}
     arrays = {
@@ -189,3 +189,19 @@ def test_intervals_widen_until_they_hold_the_usual_targets(log):
     for spread in (upper - lower, arrays["std"], arrays["epistemic_std"]):
         assert (np.diff(spread) > 0).all()
     assert lower[3] < likelihood.target.restore(-1.6)
+
+
+def test_the_components_share_out_exactly_the_distance_variance():
+    likelihood, means, stds = (
+        Gaussian(),
+        np.zeros((1, 50), "float32"),
+        np.full((1, 50), 0.1, "float32"),
+    )
+    summary = Mixture(ops.array(means.T), ops.array(stds.T), likelihood.target).moments()
+    summary |= {"_locations": ops.array(means), "_scales": ops.array(stds)}
+    distance = Distance(ops.zeros(1), ops.array([0.25]))  # a variance of 1, with the gain of 4
+    found = likelihood.add_distance_variance(summary, distance, SCALES)
+    added = ops.convert_to_numpy(found["_scales"]) ** 2 - 0.01
+    assert added.mean() == pytest.approx(np.sqrt(np.log(2) / 2), rel=2e-3)
+    assert float(found["distance_std"][0]) == pytest.approx(np.sqrt(added.mean()), rel=1e-4)
+    assert added.min() < 1e-3 * added.mean() < 1e-3 * added.max() / 4
