@@ -386,7 +386,7 @@ class Predictor:
             features = self.encode(x)
             return Batch(features, self.samplers(features))
         table = TableBatch(encoder, x, encoder.read(x))
-        features = encoder.features(table.values)
+        features = ops.convert_to_tensor(encoder.features(table.values))  # they are TensorFlow's
         samplers = self.samplers(features) + self.new_group_samplers(features)
         return Batch(features, samplers, table, self.routing and self.routing.is_new(features))
 
