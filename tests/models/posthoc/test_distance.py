@@ -105,7 +105,7 @@ def test_the_default_regressor_fits_a_sine_and_doubts_its_gap(tmp_path):
     model, (x, y) = mlp_regressor(1, num_examples=200), sine_with_a_gap(200, random)
     model.compile("adam")
     model.fit(np.tile(x, (100, 1)), np.tile(y, 100), epochs=3, verbose=0)
-    model.calibrate(*sine_with_a_gap(200, random))
+    model.calibrate(*sine_with_a_gap(1000, random))
     model.save(tmp_path / "model.keras")
     model = keras.saving.load_model(tmp_path / "model.keras")
 
