@@ -36,7 +36,8 @@ def builder(config: RunConfig, dataset: Dataset, setup: Setup) -> Builder:
     """Builds a network with one input, output and dropout rate for each item."""
     from keras_lbd.models import recommender
 
-    options = autoencoder_options(config, setup) | {"neighbours": config.neighbours}
+    options = autoencoder_options(config, setup)
+    options["neighbours"] = config.neighbours
     return lambda: recommender(setup.shape[0], **options)
 
 
