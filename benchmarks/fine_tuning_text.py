@@ -48,7 +48,7 @@ def measure(seed: int, way: str) -> dict[str, Any]:
         keras.tree.map_structure(keras.ops.convert_to_numpy, model.preprocessor(part))
         for part in (texts, test_texts)
     )
-    model.preprocessor = None  # so that every way shuffles its rows alike
+    model.preprocessor = None  # the rows are tokenized already
     steps = EPOCHS * len(y) // BATCH
     schedule = keras.optimizers.schedules.CosineDecay(
         0.0, steps - steps // 10, warmup_target=LEARNING_RATE, warmup_steps=steps // 10
@@ -58,7 +58,8 @@ def measure(seed: int, way: str) -> dict[str, Any]:
     if way == "BayesianModel":
         model = BayesianModel(model)
     model.compile(keras.optimizers.Adam(schedule), jit_compile=False)
-    history = model.fit(x, y, batch_size=BATCH, epochs=EPOCHS, verbose=0).history
+    # A task does not shuffle, so no way does. The rows are in random order.
+    history = model.fit(x, y, batch_size=BATCH, epochs=EPOCHS, shuffle=False, verbose=0).history
     outputs = model.predict(test_x, batch_size=64, verbose=0)
     if way != "BayesianModel":
         outputs = keras.ops.convert_to_numpy(keras.ops.softmax(outputs))
