@@ -37,7 +37,7 @@ RETURNED = (TrainedModel, ClassPrediction, RegressionPrediction, VaePrediction, 
 INTERNAL = (
     *("blamed", "calibration", "family", "has_labels", "locations", "nll", "scales", "target"),
     *("drift_report", "evaluation_report", "explanation_report", "from_file", "write_predictions"),
-    *("item_logits", "update_report"),
+    *("item_logits", "network_mean", "update_report"),
 )
 # Of the public classes, whose other methods are for Keras or for each other.
 MEMBERS = (
@@ -45,6 +45,7 @@ MEMBERS = (
     "compile",
     "fit",
     "predict_distribution",
+    "predict_samples",
     "export",
     "metadata",
     "calibrate",

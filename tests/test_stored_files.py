@@ -72,7 +72,7 @@ def test_a_checkpoint_fits_the_network_that_its_config_builds(stored, monkeypatc
 
 
 @folders_with("both_ways.keras")
-def test_a_pruned_model_or_a_backbone_predicts_as_it_did(stored):
+def test_a_model_predicts_as_it_did_from_samples_and_in_one_pass(stored):
     expected = json.loads((stored / "expected.json").read_text())
     model, x = keras.saving.load_model(stored / "both_ways.keras"), np.float32(expected["x"])
     for way in ("sampled", "one_pass"):

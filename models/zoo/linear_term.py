@@ -6,6 +6,7 @@ items. Here each item has a fixed number, so memory grows only in proportion to 
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 import keras
 import numpy as np
@@ -62,6 +63,12 @@ class LinearTerm(keras.layers.Layer):
         for variable in (self.indices, self.coefficients, self.popularity):
             variable.assign(ops.zeros(variable.shape, "float32"))
         self.blend.assign(np.array(_NETWORK_ALONE, "float32"))
+
+    def load_own_variables(self, store: Any) -> None:
+        if len(store.keys()):
+            super().load_own_variables(store)
+        else:  # the weights are of a VAE alone
+            self.clear()
 
     def fit(self, x: csr_array) -> None:
         """Fits the weights to the users `x`, of 0 and 1, and sets the default blend."""

@@ -173,3 +173,12 @@ def test_mistakes_with_the_term_are_named():
         small(neighbours=0).fit_linear_term(np.ones((2, 24)))
     with pytest.raises(ValueError, match=r"`validation_data` must be of the shape \(users, 24\)"):
         small().fit_linear_term(np.ones((2, 24)), np.ones((2, 23)))
+
+
+def test_the_weights_of_a_vae_alone_load_into_a_default_recommender(tmp_path):
+    alone, default = (recommender(6, latent=2, hidden=(8,), neighbours=n) for n in (0, 300))
+    users = np.float32(np.random.default_rng(0).random((40, 6)) < 0.5)
+    default.fit_linear_term(users)
+    alone.save_weights(tmp_path / "alone.weights.h5")
+    default.load_weights(tmp_path / "alone.weights.h5")
+    np.testing.assert_allclose(default(users), alone(users), atol=1e-6)
