@@ -77,11 +77,14 @@ class Graph:
         structure: Symbolic outputs, in the structure that the network gives.
         outputs: The same, flat.
         network: The network itself.
+        branches: For each step of a nested model with a list or dict of inputs, by the step's
+            `id`, the call of that model.
     """
 
     def __init__(self, network: keras.Layer, input_shape: Any = None) -> None:
         self.network = network
         self.steps: list[Step] = []
+        self.branches: dict[int, Step] = {}
         if is_graph_model(network):
             self.inputs = inputs_of(network)
         else:
@@ -120,13 +123,16 @@ class Graph:
             self.steps.append(Step(operation, args, kwargs, _output_spec(operation, args, kwargs)))
             return self.steps[-1].outputs
         inputs, steps, outputs = _record(operation)
-        inlined = _bind(inputs, args[0])
+        inlined, start = _bind(inputs, args[0]), len(self.steps)
         for step in steps:
             inner_args, inner_kwargs = step.arguments(inlined)
             if isinstance(step.operation, keras.Layer) and kwargs.get("training") is not None:
                 inner_kwargs = {"training": kwargs["training"]} | inner_kwargs
             inlined.update(_bind(step.outputs, self._add(step.operation, inner_args, inner_kwargs)))
-        return _substitute(outputs, inlined)
+        call = Step(operation, args, kwargs, _substitute(outputs, inlined))
+        if any(map(tree.is_nested, kwargs.values())):  # Keras passes a `mask` for each input
+            self.branches |= {id(step): call for step in self.steps[start:]}
+        return call.outputs
 
 
 def is_graph_model(network: Any) -> bool:

@@ -81,6 +81,15 @@ def test_a_model_predicts_as_it_did_from_samples_and_in_one_pass(stored):
             np.testing.assert_allclose(getattr(result, name), values, atol=1e-5)
 
 
+@folders_with("sampled.keras")
+def test_a_calibrated_model_around_a_nested_one_predicts_as_it_did(stored):
+    expected = json.loads((stored / "expected.json").read_text())
+    model = keras.saving.load_model(stored / "sampled.keras")
+    result = model.predict_distribution(np.float32(expected["x"]))
+    for name, values in expected["sampled"].items():
+        np.testing.assert_allclose(getattr(result, name), values, atol=1e-5)
+
+
 @folders_with("export.tar.xz")
 def test_an_export_predicts_as_it_did(stored, tmp_path):
     unpack(stored / "export.tar.xz", tmp_path)

@@ -96,9 +96,13 @@ class NetworkRunner:
         return [by_output[id(head.output)] for head in self.heads]
 
     def hidden_features(self, values: Values) -> list[Tensor]:
-        """Returns the pooled inputs of the last few layers with kernels, except the first one's."""
-        steps = [step for step in self.graph.steps if hasattr(step.operation, "kernel")]
-        chosen = steps[1:] or [self.heads[0].last]
+        """Returns the pooled inputs of the last few layers with kernels, except the first one's.
+
+        A nested model with several inputs counts as one layer. Stored detectors depend on that.
+        """
+        branches, last = self.graph.branches, self.heads[0].last
+        steps = [x for x in self.graph.steps if hasattr(x.operation, "kernel")]
+        chosen = [x for x in steps if id(x) not in branches][1:] or [branches.get(id(last), last)]
         read = list(dict.fromkeys(id(step.inputs[0]) for step in chosen))[-_MAX_HIDDEN_LAYERS:]
         layers = (pooled(values[key], padding_mask_of(values[key])) for key in read)
         return [units[:, :: math.ceil(units.shape[1] / _MAX_UNITS)] for units in layers]
