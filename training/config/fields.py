@@ -50,7 +50,9 @@ class Network(Enum):
     DENSITY = "{flag} is for the vae."
     INPUT_DROPOUT = "The {model} has no use for {flag}."
     CHAIN = "{flag} is for the mlp and the convnet."
-    BACKBONE = "{flag} is for a pretrained network from --backbone or a file, not for the {model}."
+    BACKBONE = (
+        "{flag} is for a pretrained network from --backbone or a file, and not for --model {model}."
+    )
 
 
 class TaskTrait(Enum):

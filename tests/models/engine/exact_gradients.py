@@ -35,7 +35,7 @@ class Recorder(keras.optimizers.Optimizer):
         self.sums, self.squares = self.add_optimizer_variables(variables, ["sum", "square"])
 
     def update_step(self, gradient, variable, learning_rate):
-        gradient = ops.convert_to_tensor(gradient, sparse=False)
+        gradient = ops.zeros(variable.shape) + gradient  # an embedding's is sparse
         index = self._get_variable_index(variable)
         self.assign_add(self.sums[index], gradient)
         self.assign_add(self.squares[index], gradient**2)
