@@ -14,11 +14,12 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_lbd.layers.graph import is_graph_model, nested_layers
+from keras_lbd.layers.graph import dropout_layers, is_graph_model, nested_layers
 from keras_lbd.layers.noise import Pass
 from keras_lbd.models.arguments import require
 from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.engine import data
+from keras_lbd.models.engine.sampling import DEFAULT_SAMPLES
 from keras_lbd.models.ensemble import Ensemble
 from keras_lbd.models.fresh_weights import learned_weights, reinitialise
 from keras_lbd.models.likelihoods import Likelihoods
@@ -28,7 +29,7 @@ from keras_lbd.models.posthoc.held_out import HeldOut
 from keras_lbd.models.posthoc.laplace import Curvature, LaplaceDense, best_prior_precision
 from keras_lbd.models.posthoc.temperature import VarianceScaling, best_temperature
 
-_MAX_HELD_OUT_ROWS, _MAX_HELD_OUT_VALUES = 20_000, 200_000  # the latter for each sample
+_MAX_HELD_OUT_ROWS, _MAX_HELD_OUT_VALUES = 20_000, 10_000_000
 _MAX_TUNING_ROWS = 2_000
 _PRECISION_FACTORS = np.logspace(-2, 4, 13)  # around the marginal likelihood's choice
 
@@ -63,7 +64,9 @@ def temperature_scaling(
         (5, 4)
     """
     scaled = _with_likelihood(model, likelihood)
-    rows = _labelled_rows(scaled, x if y is None and not data.is_arrays(x) else (x, y))
+    is_random = any(layer.samples_at_prediction for layer in dropout_layers(model))
+    samples = DEFAULT_SAMPLES if is_random else 1
+    rows = _labelled_rows(scaled, x if y is None and not data.is_arrays(x) else (x, y), samples)
     if not isinstance(model, BayesianModel):
         _fit_noise(scaled, rows)
 
@@ -73,7 +76,7 @@ def temperature_scaling(
         scales = VarianceScaling.fit(held)
         return Calibration(spread_scale=scales.spread, noise_scale=scales.noise)
 
-    scaled.calibration = Calibration.joined(list(map(fit, _held_out(scaled, *rows))))
+    scaled.calibration = Calibration.joined(list(map(fit, _held_out(scaled, *rows, samples))))
     return scaled
 
 
@@ -274,7 +277,11 @@ def _fresh_copy(model: keras.Model) -> keras.Model:
     reinitialise(copy)
     settings = model.get_compile_config()
     settings.pop("loss", None)  # which may be a function that Keras cannot look up by its name
-    settings = keras.saving.deserialize_keras_object(settings)
+    try:
+        settings = keras.saving.deserialize_keras_object(settings)
+    except TypeError:  # so may a metric, which training can do without
+        rest = {name: value for name, value in settings.items() if not name.endswith("metrics")}
+        settings = keras.saving.deserialize_keras_object(rest)
     if isinstance(model, BayesianModel):
         likelihood = type(model.likelihood).from_config(model.likelihood.get_config())
         copy = _with_network(model, copy, likelihood)
@@ -303,7 +310,9 @@ def _curvatures(model: BayesianModel, x: Any, sample_weight: Any) -> list[Curvat
     return curvatures
 
 
-def _labelled_rows(model: BayesianModel, rows: Any) -> tuple[Any, Any]:
+def _labelled_rows(
+    model: BayesianModel, rows: Any, samples: int = DEFAULT_SAMPLES
+) -> tuple[Any, Any]:
     """Returns checked arrays `(x, y)` of a bounded size, from arrays or batches."""
     if isinstance(rows, tuple | list) and data.is_arrays(rows[0]) and rows[1] is not None:
         counts = {len(each) for each in keras.tree.flatten(rows[:2]) if hasattr(each, "shape")}
@@ -317,11 +326,13 @@ def _labelled_rows(model: BayesianModel, rows: Any) -> tuple[Any, Any]:
     data.check_finite("x", sample[0])
     data.check_targets(sample[1], model.likelihood)
     values = sum(math.prod(n or 1 for n in x.output.shape[1:]) for x in model.runner.heads)
-    return data.subsample(sample, max(_MAX_HELD_OUT_VALUES // values, 1)) or sample
+    return data.subsample(sample, max(_MAX_HELD_OUT_VALUES // (samples * values), 1)) or sample
 
 
-def _held_out(model: BayesianModel, x: Any, y: Any) -> list[HeldOut]:
-    likelihood, outputs = model.likelihood, model.predictor.sample_outputs(x)
+def _held_out(
+    model: BayesianModel, x: Any, y: Any, samples: int = DEFAULT_SAMPLES
+) -> list[HeldOut]:
+    likelihood, outputs = model.likelihood, model.predictor.sample_outputs(x, samples)
     each = zip(likelihood.parts(), likelihood.split(y), outputs, strict=True)
     return [part.held_out(np.asarray(targets), sampled) for part, targets, sampled in each]
 

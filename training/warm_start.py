@@ -570,7 +570,7 @@ def remember_old_rows(
 def _joined_limits(old: Any, new: Any, old_encoder: Any, encoder: Any) -> Any:
     """Returns limits within which both the old rows and the new ones lie."""
     if old is None or type(old) is not type(new) or old.low.shape != new.low.shape:
-        return old or new
+        return old  # limits of the new rows alone would flag the old ones
     rules = {"low": np.minimum, "floor": np.minimum, "is_closed": np.logical_and}
     joined = {
         name: rules.get(name, np.maximum)(value, getattr(new, name))

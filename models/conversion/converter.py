@@ -73,7 +73,7 @@ def convert(
         >>> model.predict_distribution(np.ones((5, 4))).mean.shape
         (5, 3)
     """
-    Changes(dropout, rate, num_examples).make("check", DEFAULT_RATE)  # checks the arguments
+    Changes(dropout, rate, num_examples).make("check", DEFAULT_RATE, None)  # checks the arguments
     graph = _graph_of(model)
     for attempt in _attempts(model, graph):
         changes = Changes(dropout, rate, num_examples)
@@ -327,6 +327,7 @@ class _GraphCopier:
         return self._changes.make(
             name,
             rate,
+            like,
             rate_sharing="channel" if noise_shape is None or time_axes else "unit",
             noise_shape=noise_shape and (*[None] * time_axes, *noise_shape),
             dtype=like.dtype_policy,

@@ -63,10 +63,17 @@ class Changes:
         """The new layers that took the place of a dropout layer."""
         return [layer for layer, before in self.made if before is None]
 
-    def make(self, name: str, rate: float, **options: Any) -> BayesianDropout:
-        """Returns a layer that starts at `rate`, unless the user gave one."""
+    def make(self, name: str, rate: float, like: Any, **options: Any) -> BayesianDropout:
+        """Returns a layer that starts at `rate`, unless the user gave one.
+
+        If it stands for one of our layers, `like`, it keeps the settings of that one's KL term.
+        """
         start = min(max(rate, MIN_START), MAX_START) if self.rate is None else self.rate
-        options["num_examples"] = self.num_examples
+        if isinstance(like, BayesianDropout):
+            options |= {
+                x: getattr(like, x) for x in ("num_examples", "entropy_weight", "prior_std")
+            }
+        options["num_examples"] = self.num_examples or options.get("num_examples")
         return make_dropout(self.strategy, start, name=name, **options)
 
     def summary(self) -> str:
@@ -310,6 +317,7 @@ def _replacement(path: Path, shapes: Sequence[Shape], changes: Changes) -> Bayes
     layer = changes.make(
         _name(path),
         rate_of(original) or DEFAULT_RATE,
+        original,
         rate_sharing="unit" if is_attention or noise_shape else "channel",
         noise_shape=noise_shape,
         dtype=original.dtype_policy,

@@ -98,7 +98,7 @@ class SteeredWeight(keras.layers.Layer):
             return 0.0
         floor = self.floor()
         bound = ops.log((1 - floor) / floor)
-        learning = (x for x in masks if isinstance(x, LearnableDropout) and x.trainable)
+        learning = (x for x in masks if isinstance(x, LearnableDropout) and x.learns)
         return sum(ops.mean(ops.square(ops.relu(x.logits() - bound))) for x in learning)
 
     def configure(self, settings: EntropyControlConfig) -> None:

@@ -157,7 +157,15 @@ def test_an_unfit_cluster_is_refused(dask, mlflow_uri):
 
 def test_mistakes_on_this_machine_are_named(store, monkeypatch):
     def compare(jobs):
-        compare_and_show(Request({}), [], 1, jobs, "never reached", Path("report"), False)
+        compare_and_show(
+            Request({}),
+            [],
+            Path("report"),
+            seeds=1,
+            shift=False,
+            jobs=jobs,
+            cluster="never reached",
+        )
 
     with pytest.raises(UserError, match="Start `mlflow server`"):
         compare(1)

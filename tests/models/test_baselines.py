@@ -221,3 +221,14 @@ def test_each_member_of_an_ensemble_of_regressors_learns_its_own_noise():
     noises = [x.likelihood.log_noise.numpy().item() for x in (model, *ensemble.members)]
     assert noises[0] == 0
     assert len(set(noises)) == 3
+
+
+def test_an_ensemble_trains_although_keras_cannot_look_up_a_metric():
+    def unregistered(y, predicted):
+        return keras.ops.max(predicted, axis=-1)
+
+    x = np.float32(np.random.default_rng(0).normal(size=(32, 3)))
+    network = keras.Sequential([keras.Input((3,)), keras.layers.Dense(3, "softmax")])
+    network.compile("adam", "sparse_categorical_crossentropy", metrics=[unregistered])
+    ensemble = deep_ensemble(network, x, x.argmax(axis=1), members=2, epochs=1, verbose=0)
+    assert ensemble.predict_distribution(x).mutual_information.max() > 0

@@ -206,3 +206,10 @@ def test_every_variable_keeps_its_own_trainable_flag(body, frozen):
     assert [x.trainable for x in ours.layers[1:]] == [x.trainable for x in base.layers[1:]]
     rates = dropout_layers(copy)[0].weights
     assert len(copy.trainable_weights) == len(model.trainable_weights) + len(rates)
+
+
+def test_one_of_our_layers_keeps_the_settings_of_its_kl_term():
+    settings = {"num_examples": 200, "entropy_weight": 1.0, "prior_std": 3.0}
+    stack = [keras.layers.Dense(4), LearnableBernoulliDropout(**settings), keras.layers.Dense(2)]
+    (copy,) = dropout_layers(convert(keras.Sequential([keras.Input((3,)), *stack]), verbose=False))
+    assert {name: getattr(copy, name) for name in settings} == settings

@@ -3,6 +3,7 @@ import pytest
 
 from keras_lbd.models import mlp_classifier, mlp_regressor
 from keras_lbd.models.likelihoods.regression import Gaussian, NegativeBinomial
+from keras_lbd.models.posthoc.limits import ArrayLimits
 from keras_lbd.models.zoo.mlp import gated
 from keras_lbd.training.data.dataset import Rows
 from keras_lbd.training.warm_start import (
@@ -10,6 +11,7 @@ from keras_lbd.training.warm_start import (
     Growth,
     Rehearsal,
     Shift,
+    _joined_limits,
     grown,
     still_holds,
     within_range,
@@ -90,3 +92,8 @@ def test_a_change_in_one_region_leaves_the_answers_for_the_others():
     assert (x[:, 0] > 0.3).mean() < 0.02
     assert (labels == x[:, 1])[x[:, 0] < -0.3].mean() > 0.98
     assert rehearsal.trust > 0.2
+
+
+def test_a_model_without_limits_gets_none_from_the_new_rows_alone():
+    limits, _ = ArrayLimits.fit(np.random.default_rng(0).random((50, 1, 2)), 0.01)
+    assert _joined_limits(None, limits, None, None) is None

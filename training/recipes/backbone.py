@@ -157,7 +157,9 @@ def builder(config: RunConfig, dataset: Dataset, setup: Setup) -> Builder:
         head = pretrained.standardising(mlp.builder(config, dataset, unscaled)())
         if not config.keep_pretrained:
             return pretrained.fine_tunable(extractor, head)
-        _fit_head(head.configure_entropy_control(ON_FEATURES), config, dataset, setup)
+        head.configure_entropy_control(ON_FEATURES)
+        if len(setup.folds) == 1:  # or the first fold's rows are other members' held-out rows
+            _fit_head(head, config, dataset, setup)
         model = pretrained.fine_tunable(extractor, head)
         pretrained.keep_pretrained(model.network, extractor)
         return model

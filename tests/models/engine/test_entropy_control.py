@@ -4,6 +4,7 @@ import pytest
 from scipy import stats
 from scipy.special import logit, softmax
 
+from keras_lbd.layers import LearnableBernoulliDropout
 from keras_lbd.layers.graph import dropout_layers
 from keras_lbd.models import BayesianModel, mlp_classifier, mlp_regressor, vae
 from keras_lbd.models.engine.entropy_control import (
@@ -85,3 +86,13 @@ def test_a_regressor_and_a_model_stored_without_a_floor_have_none():
     assert BayesianModel.from_config(config).get_config()["min_rate"] == 0.1
     del config["min_rate"]
     assert BayesianModel.from_config(config).get_config()["min_rate"] == 0
+
+
+def test_a_layer_that_is_off_gets_no_floor():
+    off, x = LearnableBernoulliDropout(0.0), np.random.default_rng(0).normal(size=(40, 3))
+    network = keras.Sequential([keras.Input((3,)), off, keras.layers.Dense(3)])
+    model = BayesianModel(network, entropy_weight="auto")
+    model.compile("adam", jit_compile=False)
+    history = model.fit(x, x.argmax(axis=1), validation_split=0.2, verbose=0)
+    assert np.isfinite(history.history["loss"]).all()
+    assert not off.rate.any()
