@@ -158,9 +158,12 @@ class Search(BayesianModel):
         return [int(site_values[best]) for site_values in widths]
 
     def _kl(self) -> Tensor:
-        # On JAX the loss cannot read the optimizer's count, but a mask is drawn once in each step.
-        draws = ops.cast(self.masks[0].seed_generator.state[1], "float32")
-        done = ops.relu(draws - 1) / (_PRUNING_PHASE * self._steps)
+        steps = self.optimizer.iterations
+        if keras.backend.backend() == "jax":
+            # There the loss cannot read that count, but a mask is drawn once in each step. A run's
+            # members share that seed state, so it will not do on TensorFlow.
+            steps = ops.maximum(self.masks[0].seed_generator.state[1], 1) - 1
+        done = ops.cast(steps, "float32") / (_PRUNING_PHASE * self._steps)
         log_target = math.log(self.share) * ops.minimum(done, 1.0)
         share = self.chain.share([ops.sum(mask.keep_probability()) for mask in self.masks])
         return (
