@@ -102,6 +102,10 @@ class Tiny:
         rows = np.tile(X, (copies, 1)), np.tile(Y, copies), np.tile(weights, copies)
         self.model.compile(Recorder(), jit_compile=keras.backend.backend() == "jax")
         batches = (rows for _ in itertools.count())
+        if keras.distribution.distribution():  # processes can share out only a `tf.data` set
+            import tensorflow as tf
+
+            batches = tf.data.Dataset.from_tensor_slices(rows).batch(len(rows[0])).cache().repeat()
         self.model.fit(batches, steps_per_epoch=draws, shuffle=False, verbose=0)
         mean, variance = self.model.optimizer.mean_and_variance([x.offsets for x in self.dropouts])
         slope = OFFSET_GAIN * (1 - (self.logits() / LOGIT_BOUND) ** 2)  # of logits by offsets
