@@ -91,7 +91,7 @@ def _philox(shape: Sequence[int], seed: Tensor) -> Tensor:
         even, odd, key = state
         swapped = ops.flip(even, axis=0)
         product = swapped * multipliers  # it wraps around, and keeps its low bits
-        high = _jax_high_word(swapped, multipliers) if _BACKEND == "jax" else product >> 32
+        high = _high_word(swapped, multipliers) if _BACKEND == "jax" else product >> 32
         return (high ^ odd ^ key) & mask, product, key + key_steps
 
     # JAX has no upper words, so there the key is taken as unsigned and the counter as signed.
@@ -105,10 +105,11 @@ def _philox(shape: Sequence[int], seed: Tensor) -> Tensor:
     return ops.reshape(ops.ravel(words)[:size], shape)
 
 
-def _jax_high_word(first: Tensor, second: Tensor) -> Tensor:
-    import jax
-
-    return jax.lax.mulhi(first, ops.broadcast_to(second, first.shape))
+def _high_word(first: Tensor, second: Tensor) -> Tensor:
+    """Returns the upper 32 bits of a product of uint32. JAX's `mulhi` fails across processes."""
+    (a, b), (c, d) = ((x >> 16, x & 0xFFFF) for x in (first, second))
+    middle = a * d + ((b * d) >> 16)
+    return a * c + (middle >> 16) + ((b * c + (middle & 0xFFFF)) >> 16)
 
 
 def current_pass() -> "Pass | None":

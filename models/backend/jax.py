@@ -38,9 +38,7 @@ class JaxBackend(Backend):
 
         # XLA takes no text, and would round float64 inputs before their offsets are subtracted.
         is_plain = all(spec.dtype not in ("float64", "string") for spec in tree.flatten(specs))
-        # Under a distribution, XLA fails to compile the sampling for sharded weights.
-        can_compile = is_plain and keras.distribution.distribution() is None
-        if can_compile and all(layer.supports_jit for layer in nested_layers(model)):
+        if is_plain and all(layer.supports_jit for layer in nested_layers(model)):
             stateless = jax.jit(stateless, static_argnums=[1 + index for index in counts])
 
         def run(*arguments: Any) -> Any:
