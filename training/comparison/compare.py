@@ -166,7 +166,8 @@ class Comparison:
         recipes = [recipe_of(child.config) for child in self.children]
         column_types = [type(each) for each in CUSTOM_TYPES.values()]
         objects = keras.saving.get_custom_objects().items()
-        own = {name: each for name, each in objects if not name.startswith("keras_")}
+        # Each goes by itself, so that a worker can leave out one that it cannot import.
+        own = {name: cloudpickle.dumps(x) for name, x in objects if not name.startswith("keras_")}
         return cloudpickle.dumps(
             (recipes, self._methods, column_types, registered_likelihoods(), own)
         )
@@ -336,7 +337,11 @@ def _in_worker(work: _Work, registered: bytes, settings: dict[str, str], job: Jo
     from keras_lbd.models import register_likelihood
 
     recipes, methods, column_types, likelihoods, objects = cloudpickle.loads(registered)
-    for name, each in objects.items():
+    for name, pickled in objects.items():
+        try:
+            each = cloudpickle.loads(pickled)
+        except ImportError:  # a network that does need it says so when it is opened
+            continue
         keras.saving.get_custom_objects()[name] = each
         if ">" in name:  # so that it is also saved under that name
             keras.saving.register_keras_serializable(*name.split(">", 1))(each)
