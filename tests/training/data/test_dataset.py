@@ -7,7 +7,9 @@ import pytest
 from keras_lbd.training.data.dataset import DataSpec
 from keras_lbd.training.data.tables.schema import Schema
 
-MODELS = sorted((Path(__file__).parents[2] / "fixtures").glob("0.[23].0/*/*.keras"))
+STORED = sorted((Path(__file__).parents[2] / "fixtures").glob("0.[23].0/*/*.keras"))
+# The model with nested inputs was fitted in Python, outside a run, so it describes no data.
+MODELS = [path for path in STORED if path.parent.name != "nested_inputs"]
 
 
 @pytest.mark.parametrize("path", MODELS, ids=lambda path: "/".join(path.parts[-3:-1]))
