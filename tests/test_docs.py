@@ -92,3 +92,8 @@ def test_flags_and_links_exist(page):
         if anchor:
             titles = re.findall(r"(?m)^#+ (.*)", target.read_text())
             assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in titles]
+
+
+def test_the_index_lists_every_page():
+    listed = re.findall(r"(?m)^\| \[.*?\]\(([\w-]+\.md)\)", (ROOT / "docs/index.md").read_text())
+    assert sorted([*listed, "index.md"]) == sorted(page.name for page in ROOT.glob("docs/*.md"))
