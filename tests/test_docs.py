@@ -10,6 +10,7 @@ import re
 import runpy
 import shlex
 from contextlib import redirect_stderr, redirect_stdout
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -91,7 +92,17 @@ def test_flags_and_links_exist(page):
         assert target.exists(), file
         if anchor:
             titles = re.findall(r"(?m)^#+ (.*)", target.read_text())
-            assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in titles]
+            anchors = [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in titles]
+            assert anchor in anchors or anchors.count(anchor.removesuffix("-1")) > 1
+
+
+def test_the_reference_is_current():
+    built = runpy.run_path(str(ROOT / "docs/build_reference.py"))["page"]()
+    is_current = (ROOT / "docs/reference.md").read_text(encoding="utf-8") == built
+    assert is_current, "Run `python docs/build_reference.py`."
+    for package in ("", ".layers", ".models", ".sklearn", ".training"):
+        for name in import_module(f"keras_lbd{package}").__all__:
+            assert f"### `{name}`" in built, "Run `python tests/test_public_interface.py` first."
 
 
 def test_the_index_lists_every_page():

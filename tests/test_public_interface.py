@@ -51,6 +51,12 @@ MEMBERS = (
     "calibrate",
     "log_model",
     "log_prob",
+    "mean",
+    "std",
+    "encode",
+    "measure",
+    "recognize",
+    "predict",
     "predict_proba",
 )
 
