@@ -127,13 +127,14 @@ class RegressionPrediction(Familiarity):
     distance_std: np.ndarray | None = field(default=None, kw_only=True)
     new_group: np.ndarray | None = field(default=None, repr=False, kw_only=True)
 
-    def interval(self, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
+    def interval(self, level: float | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Returns the `(lower, upper)` bounds that should hold the share `level` of the targets.
 
         They are conformal for a calibrated model, and otherwise the mixture's quantiles.
 
         Args:
-            level: A probability between 0 and 1.
+            level: A probability between 0 and 1. By default it is the level that the model was
+                calibrated for, or else 0.9.
 
         Returns:
             Two arrays in the shape of `mean`.
@@ -146,6 +147,7 @@ class RegressionPrediction(Familiarity):
             >>> lower.shape, bool((lower < upper).all())
             ((5,), True)
         """
+        level = self.calibration.level if level is None else level
         check_level("level", level)
         lower, upper = self._bounds(lambda each, calibration: each.interval(level, calibration))
         return lower, upper

@@ -209,3 +209,12 @@ def test_bad_rows_leave_the_model_as_it_was(arguments, message):
         model.calibrate(*arguments)
     assert model.novelty is None
     assert not model.calibration.set_thresholds
+
+
+def test_an_interval_has_the_calibrated_level_unless_another_is_asked_for(rng):
+    x, y = rng.normal(size=(100, 2)), rng.normal(size=100)
+    model = mlp_regressor(2, hidden=(4,))
+    model.calibrate(x, y, level=0.5)
+    result = model.predict_distribution(x[:5])
+    np.testing.assert_array_equal(result.interval(), result.interval(0.5))
+    assert (result.interval()[1] < result.interval(0.9)[1]).all()
