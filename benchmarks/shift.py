@@ -27,7 +27,7 @@ TRAINING_IMAGES, TEST_IMAGES, OTHER_ROWS = 6_000, 5_000, 1_000
 SWAPPED_SHARE = 0.1
 COMPARED = ("lbd", "mc", "laplace", "temperature", "ensemble")
 ROWS = ("", "shifted_", "other_")  # the prefixes of the metrics; clean rows have none
-ABLATIONS = ("no_floor", "no_input_rates", "perturbed_steering", "no_steering")
+ABLATIONS = ("no_floor", "no_input_rates", "perturbed_validation", "fixed_entropy_weight")
 
 # Each fit's settings. Laplace and temperature scaling take the first network of the ensemble.
 FITS: dict[str, dict[str, Any]] = {
@@ -36,8 +36,8 @@ FITS: dict[str, dict[str, Any]] = {
     "lbd": {},
     "no_floor": {"rate_floor": False},
     "no_input_rates": {"input_rate": 0},
-    "perturbed_steering": {},
-    "no_steering": {"entropy_weight": 4},
+    "perturbed_validation": {},
+    "fixed_entropy_weight": {"entropy_weight": 4},
 }
 
 
@@ -108,7 +108,7 @@ def networks(case: str, fit: str, seed: int, plan: Any) -> Any:
             for number, member in enumerate(members):
                 member.set_weights([stored[f"{number}_{i}"] for i in range(len(member.weights))])
         return members, plan.build() if len(members) > 1 else members[0], make_checkpoints(plan)
-    is_perturbed = fit == "perturbed_steering"
+    is_perturbed = fit == "perturbed_validation"
     members, network = fit_members(with_perturbed_validation(plan) if is_perturbed else plan)
     weights = {
         f"{number}_{index}": weight
