@@ -4,13 +4,17 @@ import gc
 import logging
 import os
 import random
+import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from importlib import import_module
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -25,6 +29,12 @@ _QUIET_SETTINGS = {
 _NOISY_LOGGERS = ("absl", "tensorflow", "urllib3.connectionpool", "mlflow")
 # An install for JAX or PyTorch alone has none of these.
 _FULL_INSTALL = ("tensorflow", "mlflow", "pandas", "typer")
+# Keras imports these merely because they are installed, for features that no command uses.
+_OPTIONAL_FOR_KERAS = ("sklearn", "matplotlib", "requests")
+_TENSORFLOW_NAMESPACES = "tensorflow._api.v2."  # `tf.lite`, `tf.compat.v1` and hundreds more
+_GENERATED_LINE = re.compile(
+    r'^(?:from ([\w.]+) import (\w+)(?: as (\w+))?|import sys as _sys|""".*\n"""|) ?(?:#.*)?$', re.M
+)
 
 
 def require_full_install(what: str) -> None:
@@ -37,20 +47,64 @@ def require_full_install(what: str) -> None:
         )
 
 
-def use_tensorflow_backend() -> None:
-    """Chooses Keras's backend for a process of our own, whichever the user's own scripts use."""
-    os.environ["KERAS_BACKEND"] = "tensorflow"
+def set_up_own_process() -> None:
+    """Chooses Keras's backend, and makes imports faster, in a process of our own.
 
-
-def import_tensorflow(without: Collection[str] = ()) -> None:
-    """Imports Keras for a run, and refuses any backend but TensorFlow.
-
-    Keras loads some packages merely because they are installed. It will not find those `without`,
-    nor JAX unless that is its backend.
+    The backend is TensorFlow, whichever the user's own scripts use.
     """
+    os.environ["KERAS_BACKEND"] = "tensorflow"
+    if "tensorflow" in sys.modules or _LazyNamespaces in sys.meta_path:
+        return
+    sys.meta_path.insert(0, _LazyNamespaces)
+    if sys.platform == "linux":
+        # Python would have the linker look up all of TensorFlow's 400,000 functions at once.
+        sys.setdlopenflags(os.RTLD_LAZY)
+
+
+class _LazyNamespaces(SourceFileLoader):
+    """Imports each name in TensorFlow's public namespaces when it is first used.
+
+    Those modules are only lists of imports, but between them they import all of TensorFlow.
+    `importlib.util.LazyLoader` would not do, since an `import` statement is enough to trigger it.
+    """
+
+    @classmethod
+    def find_spec(cls, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name.startswith(_TENSORFLOW_NAMESPACES) else None
+        if spec and isinstance(spec.loader, SourceFileLoader):
+            spec.loader = cls(name, spec.loader.path)
+        return spec
+
+    def exec_module(self, module: ModuleType) -> None:
+        source, names = Path(self.path).read_text(encoding="utf-8"), vars(module)
+        if _GENERATED_LINE.sub("", source).strip():  # it does more than import
+            super().exec_module(module)
+            return
+        origins = {
+            alias or name: (origin, name)
+            for origin, name, alias in _GENERATED_LINE.findall(source)
+            if name
+        }
+
+        def look_up(alias: str) -> Any:
+            if alias == "__all__":
+                return [each for each in origins if not each.startswith("_")]
+            if alias not in origins:
+                raise AttributeError(f"module {module.__name__!r} has no attribute {alias!r}")
+            origin, name = origins[alias]
+            if origin == module.__name__:
+                return import_module(f"{origin}.{name}")
+            names[alias] = getattr(__import__(origin, fromlist=[name]), name)
+            return names[alias]
+
+        names.update(__getattr__=look_up, __dir__=lambda: list(names | origins))
+
+
+def import_tensorflow() -> None:
+    """Imports Keras for a run, and refuses any backend but TensorFlow."""
     if "tensorflow" not in sys.modules:
         require_full_install("A run")
-        _import_in_silence(without)
+        _import_in_silence()
     import keras
 
     if (name := keras.backend.backend()) != "tensorflow":
@@ -61,11 +115,12 @@ def import_tensorflow(without: Collection[str] = ()) -> None:
         )
 
 
-def _import_in_silence(without: Collection[str]) -> None:
+def _import_in_silence() -> None:
     """Hides TensorFlow's oneDNN banner, which ignores the log level and comes from C++."""
     settings = Path(os.environ.get("KERAS_HOME", "~/.keras"), "keras.json").expanduser()
     backend = os.environ.get("KERAS_BACKEND") or (settings.read_text() if settings.exists() else "")
-    unused = without if "jax" in backend else [*without, "jax"]
+    unused = [] if "jax" in backend else ["jax"]
+    unused += _OPTIONAL_FOR_KERAS if _LazyNamespaces in sys.meta_path else ()
     hidden: dict[str, Any] = {name: None for name in unused if name not in sys.modules}
     sys.modules.update(hidden)
     gc.disable()  # an import makes no garbage, only a great deal for the collector to search

@@ -2,7 +2,7 @@
 
 import sys
 
-from keras_lbd.training.libraries import require_full_install, use_tensorflow_backend
+from keras_lbd.training.libraries import require_full_install, set_up_own_process
 
 
 def main() -> None:
@@ -12,7 +12,7 @@ def main() -> None:
     except ImportError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)
-    use_tensorflow_backend()
+    set_up_own_process()
     from keras_lbd.cli import app
 
     app.main()

@@ -29,7 +29,6 @@ if TYPE_CHECKING:
     from keras_lbd.training.trained import TrainedModel
 
 
-_UNUSED_BY_KERAS = ["sklearn", "matplotlib"]
 _DRIFTED = 3  # the exit status; a crash has 1, and a user's mistake 2
 
 
@@ -45,7 +44,7 @@ def load_model(run: str) -> "TrainedModel":
 
 
 def _import_trained_model() -> type["TrainedModel"]:
-    import_tensorflow(without=_UNUSED_BY_KERAS)
+    import_tensorflow()
     from keras_lbd.training.trained import TrainedModel
 
     return TrainedModel

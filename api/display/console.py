@@ -14,7 +14,7 @@ from rich.text import Text
 
 from keras_lbd.training.data.tables.schema import Schema
 from keras_lbd.training.evaluation.metrics import format_number, in_words
-from keras_lbd.training.libraries import import_tensorflow, use_tensorflow_backend
+from keras_lbd.training.libraries import import_tensorflow, set_up_own_process
 
 if TYPE_CHECKING:
     from keras_lbd.training.evaluation.metrics import Scores
@@ -84,7 +84,7 @@ def quieten() -> None:
 def start_quietly() -> None:
     """Quietens a worker process's libraries, and imports TensorFlow."""
     quieten()
-    use_tensorflow_backend()
+    set_up_own_process()
     import_tensorflow()
 
 
