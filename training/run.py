@@ -148,7 +148,7 @@ def run(
             artifacts.log_servable(writer, model, card.model_name(config), model_tags)
             result.model_uri = writer.model_uri() if writer.is_delivered else None
             writer.text(store.CARD_FILE, card.model_card(result, dataset, plan.unused, plots))
-        writer.tags({store.DESCRIPTION_TAG: card.run_description(result)})
+        writer.tags({store.DESCRIPTION_TAG: card.run_description(result, has_card=servable)})
     if not writer.is_delivered:
         result.local_model = writer.model_file
     elif servable:
@@ -183,7 +183,7 @@ def _fit(
     checkpoints = make_checkpoints(plan, folder)
     try:
         hooks = partial(callbacks, loggers), checkpoints, partial(callbacks, searches)
-        return *fit_members(plan, *hooks), checkpoints
+        members, network = fit_members(plan, *hooks)
     except DivergedError as error:
         last_good = None
         if error.last_good is not None:
@@ -191,3 +191,6 @@ def _fit(
             model.metadata.update(plan.dataset.spec.to_metadata())
             last_good = plan.for_raw_rows(model)
         raise log_divergence(writer, error, plan.config, last_good) from None
+    for logger, checkpoint in zip([] if plan.stage else loggers, checkpoints, strict=False):
+        logger.log_kept_epoch(checkpoint.best_epoch)
+    return members, network, checkpoints

@@ -18,7 +18,7 @@ from keras_lbd.training.tracking import database, store
 from keras_lbd.training.tracking.delivery import is_server, store_address
 
 HOST = "127.0.0.1"
-_DEFAULT_PORTS = range(5000, 5020)
+_DEFAULT_PORTS = [port for port in range(5000, 5020) if port != store.SERVING_PORT]
 
 
 def serve(port: int | None) -> None:
@@ -33,7 +33,7 @@ def serve(port: int | None) -> None:
             soft_wrap=True,
         )
         return
-    port = _free_port(_DEFAULT_PORTS if port is None else range(port, port + 1))
+    port = _free_port(_DEFAULT_PORTS if port is None else [port])
     command = [sys.executable, "-m", "mlflow", "ui", "--workers", "1"]
     # By default a new experiment's files would go through this server, which runs do not use.
     root = (database.current_file() or Path.cwd() / "store").with_name(database.ARTIFACTS_FOLDER)
@@ -63,7 +63,7 @@ def serve(port: int | None) -> None:
         _stop(server)
 
 
-def _free_port(ports: range) -> int:
+def _free_port(ports: list[int]) -> int:
     for port in ports:
         with suppress(OSError), socket.create_server((HOST, port)):
             return port

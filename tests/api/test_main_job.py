@@ -42,7 +42,9 @@ def test_the_run_keeps_everything(trained):
     assert {"uncalibrated/test_nll", "val_mutual_information", "kl"} <= set(run.data.metrics)
     assert (run.data.params["seed"], run.data.params["hidden"]) == ("0", "(256, 256)")
     rates = client.get_metric_history(run.info.run_id, "rate/dropout_1/mean")
-    assert len(rates) == int(run.data.params["epochs"]) == 12
+    kept = int(run.data.metrics.get("kept_epoch", 12))
+    assert len(rates) - (kept < 12) == int(run.data.params["epochs"]) == 12
+    assert run.data.metrics["rate/dropout_1/mean"] == rates[kept - 1].value
     linked = {x.key for x in client.get_logged_model(result["model_uri"].split("/")[-1]).metrics}
     assert {"test_nll", "held_out_nll", "uncalibrated/test_nll"} <= linked
     assert len(client.get_metric_history(run.info.run_id, "held_out_nll")) == 1
@@ -100,7 +102,7 @@ def test_the_ui_opens_on_the_run_and_shows_its_plots(trained, background, port, 
         link = server.stdout.readline().split()[-1]
         assert link.startswith(f"http://127.0.0.1:{port}/")
         page.goto(link)
-        page.get_by_text("digits-lbd").first.wait_for()
+        page.get_by_text(f"digits-mlp-lbd-{result['run_id'][:4]}").first.wait_for()
         page.goto(f"{link.split('?')[0]}/{result['run_id']}/artifacts/plots/rates_over_time.png")
         page.wait_for_function("[...document.images].some(image => image.naturalWidth == 660)")
 

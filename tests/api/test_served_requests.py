@@ -14,6 +14,7 @@ pytestmark = pytest.mark.slow
 
 EFFECTS = {"0117": 10, "117": 40, "345.1": 70, "345.10": 100, "V58": 130}
 ROW = {"age": 40, "code": "V58", "veneer": "Stone", "debt": "12,5", "seen": "2024-01-31"}
+ROW |= {"member": "no", "floor": "top"}
 
 
 @pytest.fixture(scope="module")
@@ -26,6 +27,8 @@ def run(module_store):
             "code": random.choice(list(EFFECTS), count),
             "veneer": random.choice(["None", "Stone", "Brick"], count),
             "debt": random.choice(["1.500,25", "12,5", "2.300", "7"], count),
+            "member": random.choice(["yes", "no"], count),
+            "floor": random.choice(["low", "high", "top"], count),
             "seen": (np.datetime64("2024-01-01") + random.integers(0, 300, count)).astype(str),
         }
     )
@@ -61,6 +64,20 @@ def test_csv_and_json_get_the_answer_of_lbd_predict(run, post, cells):
         pd.testing.assert_frame_equal(
             answer, expected[answer.columns], check_dtype=False, atol=1e-4
         )
+
+
+def test_the_signature_has_real_types_and_other_types_are_still_taken(run, post):
+    uri = f"runs:/{run.run_id}/model"
+    declared = mlflow.models.get_model_info(uri).signature.inputs.to_dict()
+    assert {x["name"]: x["type"] for x in declared} == {
+        **dict.fromkeys(("code", "veneer", "debt", "floor"), "string"),
+        **{"age": "double", "member": "boolean", "seen": "datetime"},
+    }
+    rows = [ROW, ROW | {"age": "?", "member": True, "floor": None, "seen": "3 Mar 2024"}]
+    np.testing.assert_allclose(post(rows).std_cost, run.predict(rows).std_cost, rtol=1e-4)
+    loaded, frame = mlflow.pyfunc.load_model(uri), pd.DataFrame([ROW]).astype({"floor": "category"})
+    assert loaded.metadata.get_input_schema().to_dict() == declared
+    np.testing.assert_allclose(loaded.predict(frame).std_cost, post([ROW]).std_cost, rtol=1e-4)
 
 
 def test_a_category_that_a_csv_request_loses_is_refused_there_and_read_in_json(run, post):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
+import numpy as np
 from mlflow import MlflowClient
 from mlflow.entities import Run
 
@@ -140,7 +141,14 @@ def _variant(run: Run) -> str:
 def _history(client: MlflowClient, run: Run) -> dict[str, list[float]]:
     def values(name: str) -> list[float]:
         points = client.get_metric_history(run.info.run_id, name)
-        return [point.value for point in sorted(points, key=lambda point: point.step)]
+        by_step = sorted((x.step, x.value) for x in points if x.step not in repeated)
+        if not by_step:
+            return []
+        steps, logged = zip(*by_step, strict=True)
+        return np.interp(range(steps[0], steps[-1] + 1), steps, logged).tolist()
+
+    # A curve's last point may repeat that of the epoch that was kept.
+    repeated = {x.step for x in client.get_metric_history(run.info.run_id, store.KEPT_EPOCH)}
 
     rates = (
         name for name in run.data.metrics if name.startswith("rate/") and name.endswith("/mean")

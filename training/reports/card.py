@@ -71,8 +71,11 @@ def data_inputs(
     }
 
 
-def run_description(result: RunResult) -> str:
-    """Returns Markdown with the result and the next commands."""
+def run_description(result: RunResult, has_card: bool) -> str:
+    """Returns Markdown with the result and the next commands.
+
+    A comparison's run has neither a card nor a model to serve.
+    """
     results = _results(result)
     rows = [
         [
@@ -84,8 +87,10 @@ def run_description(result: RunResult) -> str:
     ]
     parts = [
         pages.plain(_headline(result)),
-        pages.code(_commands(result)[1:]),
-        f"The model card is `{store.CARD_FILE}`, under Artifacts.",
+        pages.code(_commands(result) if has_card else result.next_commands(result.run_id[:8])),
+        f"The model card is `{store.CARD_FILE}`, under Artifacts."
+        if has_card
+        else f"The comparison's `{store.CARD_FILE}` is under its parent run's Artifacts.",
         pages.table(["Test rows", "What it is", *results], rows),
         *(f"**Warning:** {pages.plain(each)}" for each in result.warnings),
     ]
@@ -191,7 +196,7 @@ def _commands(result: RunResult) -> list[str]:
     return [
         *([] if result.is_update else [f"lbd train --config {run}"]),
         *result.next_commands(run),
-        f"mlflow models serve -m {uri} --env-manager local --host 127.0.0.1",
+        store.serving_command(uri),
     ]
 
 

@@ -54,6 +54,8 @@ _TYPES = {
     "float64": "double",
 }
 
+_COLUMN_TYPES = {"number": "double", "boolean": "boolean", "date": "datetime"}  # or else string
+
 _NO_PROJECT_FILES = {"MLFLOW_UV_AUTO_DETECT": "false", "MLFLOW_LOG_UV_FILES": "false"}
 
 
@@ -74,6 +76,7 @@ def config_of(model: Model) -> dict[str, Any]:
         "levels": _level_range(model),
         "reasons": _for_reasons(model),
         "lost_in_csv": _levels_lost_in_csv(model),
+        "any_type": _columns_of_any_type(model),
     }
     return json.loads(json.dumps(config))
 
@@ -141,7 +144,7 @@ def description_of(model: Model, run_id: str, signature: ModelSignature) -> str:
     usage = [
         f'mlflow.pyfunc.load_model("{uri}").predict(rows)  # needs no keras-lbd',
         f'keras_lbd.load("{run_id[:8]}").predict(rows)',
-        f"mlflow models serve -m {uri} --env-manager local --host 127.0.0.1",
+        store.serving_command(uri),
     ]
     takes = "It takes arrays of the shapes in its signature."
     if isinstance(model.encoder, TableEncoder):
@@ -155,24 +158,45 @@ def description_of(model: Model, run_id: str, signature: ModelSignature) -> str:
 
 
 def _table_inputs(model: Model, config: dict[str, Any]) -> list[ColSpec]:
-    """Declares a table's columns so that a CSV request is read as a JSON request is.
-
-    Most have any type, since MLflow would refuse a DataFrame's whole numbers for a double or a
-    string. But the server lets pandas type such a column of a CSV, which turns `0117` into 117.
-    So a column in which that would change the answer is declared as a string.
-    """
+    """Declares a table's columns as the served model takes them."""
     assert isinstance(model.encoder, TableEncoder)
-    as_text = {x.name for x in _table_columns(model) if x.decimal == "," and x.marks_thousands}
-    as_text |= {x.name for x in model.encoder.coded if _has_levels_that_pandas_changes(x)}
-    as_text |= set(config["lost_in_csv"])
-    headers = config["headers"]
+    types, headers = dict.fromkeys(config["any_type"], AnyType()), config["headers"]
     either = {*headers, *headers.values()}  # a column that has two spellings may go by either
     return [
-        ColSpec(
-            "string" if headers.get(name, name) in as_text else AnyType(), name, name not in either
-        )
+        ColSpec(types.get(headers.get(name, name), "string"), name, name not in either)
         for name in (*model.encoder.specs, *headers)
     ]
+
+
+def _with_real_types(inputs: Schema, model: Model) -> Schema:
+    """Gives each column of any type the one that it had in training, for people to read.
+
+    The served model still takes any type there; see `_take_any_type` in `served_model.py`.
+    """
+    if not isinstance(model.encoder, TableEncoder):
+        return inputs
+    types = {x.name: _COLUMN_TYPES.get(x.kind, "string") for x in model.encoder.columns}
+    types |= {header: types.get(name, "string") for header, name in _headers(model).items()}
+    return Schema(
+        [
+            ColSpec(types.get(x.name, "string"), x.name, x.required) if x.type == AnyType() else x
+            for x in inputs
+        ]
+    )
+
+
+def _columns_of_any_type(model: Model) -> list[str]:
+    """Names the columns whose cells MLflow should hand to the served model as they come.
+
+    The server lets pandas type such a column of a CSV, which turns `0117` into 117. So a column in
+    which that would change the answer is left out, and MLflow reads it as text.
+    """
+    if not isinstance(model.encoder, TableEncoder):
+        return []
+    as_text = {x.name for x in _table_columns(model) if x.decimal == "," and x.marks_thousands}
+    as_text |= {x.name for x in model.encoder.coded if _has_levels_that_pandas_changes(x)}
+    as_text |= set(_levels_lost_in_csv(model))
+    return [name for name in model.encoder.specs if name not in as_text]
 
 
 def _has_levels_that_pandas_changes(column: ColumnEncoding) -> bool:
@@ -290,12 +314,16 @@ def log_servable(writer: RunWriter, model: Model, name: str, tags: Mapping[str, 
                 input_example=example_of(model),
                 pip_requirements=[f"{each}=={version(each)}" for each in ("tensorflow", "pandas")],
             )
-            _forget_sources(files)
+            _finish_description(files, _with_real_types(signature.inputs, model))
 
 
-def _forget_sources(folder: Path) -> None:
-    """Removes from `MLmodel` the paths that its files were copied from, which loading ignores."""
+def _finish_description(folder: Path, inputs: Schema) -> None:
+    """Declares the inputs in `MLmodel`, and removes the paths that its files were copied from.
+
+    Loading ignores those paths. Saving would have refused an example that is not of these types.
+    """
     description = mlflow.models.Model.load(folder)
+    description.signature.inputs = inputs
     flavor = description.flavors[mlflow.pyfunc.FLAVOR_NAME]
     flavor["model_code_path"] = Path(flavor["model_code_path"]).name
     for artifact in flavor["artifacts"].values():

@@ -2,6 +2,7 @@
 
 MLflow's UI sorts charts into sections by what precedes the last slash, and titles each with what
 follows it. A step is a count of epochs done, so the rates begin at their start value.
+A run's overview shows each metric's last value, so a curve ends with that of the kept epoch.
 """
 
 import platform
@@ -46,6 +47,7 @@ _CURVES = {
     },
 }
 
+_OF_OTHER_FITS = ("member_", "pruning/")
 _PACKAGES = ("keras-lbd", "keras", "tensorflow", "mlflow", "numpy", "scikit-learn")
 
 
@@ -123,6 +125,7 @@ class MlflowLogger(keras.callbacks.Callback):
         # Under the same names, MLflow's own autologging has Keras's metrics already.
         self._is_autologged = not (self._prefix or autologging_is_disabled("keras"))
         self._history: dict[str, dict[int, tuple[float, float]]] = defaultdict(dict)
+        self._epoch_of_weights: dict[int, int] = {}
         self._sample: tuple[Any, Any] | None = None
         if isinstance(self.model, BayesianModel) and self._max_rows:
             given = self._validation_data
@@ -150,6 +153,7 @@ class MlflowLogger(keras.callbacks.Callback):
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         of_keras = {name: value for name, value in (logs or {}).items() if np.ndim(value) == 0}
+        self._note_weights(epoch + 1)
         metrics = self._record_rates(epoch + 1)
         if self._sample and _is_finite(self.model):
             metrics |= task_of(self.model).validate(self.model, *self._sample, self._samples)
@@ -158,6 +162,9 @@ class MlflowLogger(keras.callbacks.Callback):
         self._writer.metrics({self._prefix + name: x for name, x in metrics.items()}, step=epoch)
 
     def on_train_end(self, logs: Any = None) -> None:
+        if epochs := self._epoch_of_weights:  # another callback may have restored earlier weights
+            kept = epochs.get(_weights_hash(self.model))
+            self._end_curves_at(kept if kept != max(epochs.values()) else None)
         if self._log_artifacts:
             self._log_plots()
             self._save(self._writer, self.model)
@@ -228,6 +235,23 @@ class MlflowLogger(keras.callbacks.Callback):
                 log.warning(f"{error} Until then, this run's files wait in {unfinished_folder()}.")
         return writer
 
+    def _note_weights(self, epochs_done: int) -> None:
+        self._epoch_of_weights[_weights_hash(self.model)] = epochs_done
+
+    def _end_curves_at(self, kept: int | None) -> None:
+        """Logs the values of the epoch `kept`, counted from 1, again after the last epoch's."""
+        prefix, history = self._prefix, self._writer.history()
+        own = {key for key in history if key.startswith(prefix) and len(history[key]) > 1}
+        own = {key for key in own if not key.removeprefix(prefix).startswith(_OF_OTHER_FITS)}
+        copies = {key for key in own if key.startswith((_RATES, *_CURVES))}
+        if kept is None or own == copies or prefix + store.KEPT_EPOCH in history:
+            return
+        epochs = 1 + max(max(history[key]) for key in own - copies)
+        if kept < epochs:
+            self._writer.repeat(own - copies, kept - 1, at=epochs)
+            self._writer.repeat(copies, kept, at=epochs + 1)
+        self._writer.metrics({prefix + store.KEPT_EPOCH: kept}, step=epochs)
+
     def _log_overview(self, metrics: dict[str, float], epochs_done: int) -> None:
         if not self._prefix and (chosen := overview(metrics)):
             self._writer.metrics(chosen, step=epochs_done)
@@ -283,6 +307,13 @@ class MemberLogger(MlflowLogger):
             for step in means:
                 self._history[layer][step + 1] = means[step], spreads[step]
 
+    def log_kept_epoch(self, epoch: int | None) -> None:
+        """Ends the curves with the values of the epoch that the checkpoint restored, if any."""
+        self._end_curves_at(epoch)
+
+    def _note_weights(self, epochs_done: int) -> None:
+        """Does nothing, since the checkpoint knows which epoch is kept."""
+
     def _open_run(self) -> Writer:
         return self._writer
 
@@ -290,6 +321,11 @@ class MemberLogger(MlflowLogger):
 def _is_finite(model: keras.Model) -> bool:
     """Checks the last weight only, since a NaN loss reaches every weight."""
     return all(np.isfinite(weight.numpy()).all() for weight in model.trainable_weights[-1:])
+
+
+def _weights_hash(model: keras.Model) -> int:
+    """Tells one epoch's weights from another's, by the last few."""
+    return hash(tuple(weight.numpy().tobytes() for weight in model.trainable_weights[-2:]))
 
 
 def _is_chief() -> bool:

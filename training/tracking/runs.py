@@ -25,6 +25,7 @@ from keras_lbd.training.tracking.delivery import (
 from keras_lbd.training.tracking.paths import remember_paths
 from keras_lbd.training.tracking.writer import RunWriter, shortened
 
+_NAME_TAG, _MAX_NAME_PART = "mlflow.runName", 60
 _DRIFT_MODEL_TAG = "keras_lbd.drift_of"
 _DRIFT_EXPERIMENT = "drift"
 _MAX_DRIFT_METRICS = 200
@@ -43,6 +44,8 @@ def tracked(
         with briefly():
             writer = _open(client, config, tags, resumed)
         writer.unused_params = unused
+        if not (resumed or config.run_name):  # two runs may differ in any other setting too
+            writer.tags({_NAME_TAG: f"{_default_name(config)}-{writer.run_id[:4]}"})
         stored = {name: value for name, value in config.to_json().items() if name not in unused}
         remember_paths(writer.run_id, stored)
         writer.documents({store.CONFIG_FILE: with_logged_paths(stored)})
@@ -80,7 +83,7 @@ def _start(client: MlflowClient, config: RunConfig, tags: Mapping[str, str]) -> 
     store.check_takes_files(client, experiment)
     active = store.start_run(
         experiment_id=experiment,
-        run_name=shortened(config.run_name or f"{PurePath(config.data).name}-{config.dropout}"),
+        run_name=shortened(config.run_name or _default_name(config)),
         nested=mlflow.active_run() is not None,
         tags={"dropout": config.dropout, "model": config.model_name, **tags},
     )
@@ -89,6 +92,12 @@ def _start(client: MlflowClient, config: RunConfig, tags: Mapping[str, str]) -> 
     except BaseException:  # MLflow would end a run that is left active as finished
         _deactivate("FAILED", has_ended=True)
         raise
+
+
+def _default_name(config: RunConfig) -> str:
+    targets = "+".join(config.table_options().targets)
+    parts = PurePath(config.data).name, targets, config.model_name, config.dropout
+    return "-".join(part[:_MAX_NAME_PART] for part in parts if part)
 
 
 def _reopen(client: MlflowClient, run: Run) -> RunWriter:

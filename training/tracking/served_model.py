@@ -6,8 +6,11 @@ Each logged model gets a copy of this file, and must not need keras-lbd. In that
 
 import json
 from decimal import Decimal
+from inspect import currentframe
+from itertools import dropwhile, takewhile
 from numbers import Real
 from pathlib import Path
+from traceback import walk_stack
 from typing import Any
 
 import mlflow
@@ -15,6 +18,7 @@ import numpy as np
 import pandas as pd
 import tensorflow as tf
 from mlflow.pyfunc import PythonModel
+from mlflow.types.schema import AnyType, ColSpec, Schema
 
 from keras_lbd.training.analysis.shapley import (
     MAX_REASONS,
@@ -37,6 +41,7 @@ class ServedModel(PythonModel):
         self.manifest = json.loads((folder / "assets.extra/keras_lbd.json").read_bytes())
         self.config = context.model_config
         self.saved = tf.saved_model.load(str(folder))
+        _take_any_type(self.config["any_type"], self.config["headers"])
 
     # Arrays arrive here too, but MLflow warns of any annotation that would say so, and of none.
     def predict(self, context: Any, model_input: pd.DataFrame, params: Any = None) -> pd.DataFrame:
@@ -166,6 +171,42 @@ class _ExportedNetwork:
     def answers(self, sums: np.ndarray) -> list[np.ndarray]:
         means = self._answer(features=tf.constant(sums.reshape(-1, self.width)))["mean"].numpy()
         return np.split(means.reshape(*sums.shape[:-1], -1), self._ends, axis=-1)
+
+
+class _Unchecked(AnyType):
+    """A type that is shown as it was declared, but that MLflow neither checks nor converts to."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def to_dict(self) -> dict[str, str]:
+        return {"type": self.name}
+
+
+def _take_any_type(columns: list[str], headers: dict[str, str]) -> None:
+    """Keeps MLflow from enforcing these columns' types, since the model checks every cell itself.
+
+    MLflow would refuse whole numbers or `12 kg` for a double, and read `no` as true. It does not
+    hand a model its signature, so that is taken from the call that is loading the model.
+    """
+
+    def unchecked(column: Any) -> Any:
+        if headers.get(column.name, column.name) not in columns:
+            return column
+        return ColSpec(_Unchecked(column.to_dict()["type"]), column.name, column.required)
+
+    def is_mlflows(frame: Any) -> bool:
+        return frame.f_globals.get("__name__", "").startswith("mlflow.")
+
+    frames = (frame for frame, _ in walk_stack(currentframe()))
+    callers = dropwhile(lambda frame: not is_mlflows(frame), frames)
+    for frame in takewhile(is_mlflows, callers if columns else ()):
+        for found in frame.f_locals.values():
+            if isinstance(found, mlflow.models.Model) and found.signature:
+                found.signature.inputs = Schema(list(map(unchecked, found.signature.inputs)))
 
 
 def _bad_request(message: str) -> Exception:

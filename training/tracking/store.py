@@ -45,6 +45,8 @@ CONFIG_FILE = "config.json"
 CURVES_FILE = "curves.json"
 EXPLANATION_FILE = "explanation.json"
 CONFUSION_FILE = "confusion_matrix.json"
+KEPT_EPOCH = "kept_epoch"  # a metric, at the step after the last epoch's
+SERVING_PORT = 5001  # MLflow's own default is that of its UI
 
 _SOURCE_TAG, _GIT_REMOTE_TAG = "mlflow.source.name", "mlflow.source.git.repoURL"
 
@@ -71,7 +73,7 @@ def connect() -> MlflowClient:
 
 
 def experiment_id(client: MlflowClient, name: str | None) -> str:
-    """Returns the id of an experiment, created if need be.
+    """Returns the id of the experiment with that name, or else with that id, or of a new one.
 
     With no name, of MLflow's current one.
     """
@@ -81,10 +83,21 @@ def experiment_id(client: MlflowClient, name: str | None) -> str:
     if not (name := name or os.environ.get("MLFLOW_EXPERIMENT_NAME")):
         return "0"
     with store_lock():
-        found = client.get_experiment_by_name(name)
+        found = client.get_experiment_by_name(name) or _experiment_with_id(client, name)
         if found and found.lifecycle_stage != "active":
             raise UserError(f"The experiment {name!r} is deleted. Restore it, or choose another.")
         return found.experiment_id if found else client.create_experiment(name)
+
+
+def _experiment_with_id(client: MlflowClient, text: str) -> Experiment | None:
+    if not re.fullmatch(r"0|[1-9][0-9]{0,17}", text):
+        return None
+    try:
+        return client.get_experiment(text)
+    except MlflowException as error:
+        if error.error_code in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
+            return None
+        raise
 
 
 def check_takes_files(client: MlflowClient, experiment: str) -> None:
@@ -240,6 +253,12 @@ def _cannot_open(error: Exception, file: Path | None) -> str:
     else:
         fix = "Check the server, or unset MLFLOW_TRACKING_URI to track in this folder."
     return f"{failure(error)} {fix}"
+
+
+def serving_command(model_uri: str) -> str:
+    """Returns the command that serves a logged model on this machine."""
+    flags = f"--env-manager local --host 127.0.0.1 --port {SERVING_PORT}"
+    return f"mlflow models serve -m {model_uri} {flags}"
 
 
 def store_lock() -> FileLock:

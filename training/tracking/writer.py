@@ -8,6 +8,7 @@ import shutil
 import tempfile
 import time
 import uuid
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -40,13 +41,25 @@ class Writer:
 
     def __init__(self) -> None:
         self.logged: dict[str, dict[int, float]] = {}  # by name and step, before a resume
+        self._written: dict[str, dict[int, float]] = defaultdict(dict)  # the same, since then
         self._keys: dict[tuple[str, str], str] = {}  # the name that took each key, by kind and key
 
     def metrics(self, metrics: Mapping[str, float], step: int = 0) -> None:
         """Logs in one batch."""
         values = {self._key("metric", name): float(value) for name, value in metrics.items()}
         values = {name: v for name, v in values.items() if step not in self.logged.get(name, ())}
-        self._post("metrics", values=values, time=_now(), step=step)
+        self._post_metrics(values, step)
+
+    def history(self) -> dict[str, dict[int, float]]:
+        """Returns each metric's values by step, with those from before a resume."""
+        keys = {**self.logged, **self._written}
+        return {key: self.logged.get(key, {}) | self._written.get(key, {}) for key in keys}
+
+    def repeat(self, keys: Collection[str], step: int, at: int) -> None:
+        """Logs again, at the step `at`, the values that these keys of `history` have at `step`."""
+        each = ((key, points) for key, points in self.history().items() if key in keys)
+        if values := {key: x[step] for key, x in each if step in x and at not in x}:
+            self._post_metrics(values, at)
 
     def params(self, params: Mapping[str, Any]) -> None:
         """Logs those that the run does not have yet."""
@@ -93,6 +106,11 @@ class Writer:
 
     def end(self, status: str | None) -> None:
         """Lets go of the run, and returns it any final status, unless it is someone else's."""
+
+    def _post_metrics(self, values: dict[str, float], step: int) -> None:
+        for key, value in values.items():
+            self._written[key][step] = value
+        self._post("metrics", values=values, time=_now(), step=step)
 
     def _key(self, kind: str, name: str) -> str:
         """Returns a valid key that no other name has. One invalid key would lose its batch."""

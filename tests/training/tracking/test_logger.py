@@ -17,6 +17,7 @@ from keras_lbd.models import (
     vae,
 )
 from keras_lbd.training import MlflowLogger
+from keras_lbd.training.tracking.store import experiment_id
 
 X = np.random.default_rng(0).normal(size=(120, 3)).astype("float32")
 Y = X.argmax(axis=1)
@@ -129,3 +130,20 @@ def test_a_plain_models_crashed_fit_is_marked_failed(store):
     gc.collect()
     (run,) = store.search_runs(["0"])
     assert (run.info.status, set(run.data.metrics)) == ("FAILED", {"loss", "2 Loss/training loss"})
+
+
+def test_a_metrics_last_value_is_that_of_the_epoch_that_was_kept(store):
+    model, logger = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)]), MlflowLogger()
+    model.compile("sgd", "mse", jit_compile=False)
+    worst = keras.callbacks.EarlyStopping("loss", mode="max", patience=9, restore_best_weights=True)
+    losses = model.fit(X, Y, epochs=3, callbacks=[worst, logger], verbose=0).history["loss"]
+    assert history(store, logger.run_id, "loss") == pytest.approx([*losses, losses[0]])
+    shown = store.get_run(logger.run_id).data.metrics
+    assert (shown["kept_epoch"], shown["2 Loss/training loss"]) == (1, pytest.approx(losses[0]))
+
+
+def test_an_experiment_may_be_named_by_its_id(store):
+    first, year = store.create_experiment("first"), experiment_id(store, "2024")
+    assert experiment_id(store, first) == experiment_id(store, "first") == first
+    assert store.get_experiment(year).name == "2024"
+    assert experiment_id(store, "2024") == year
