@@ -81,8 +81,8 @@ class BayesianModel(keras.Model):
             subclassed network names the layers that consume its masks with a method
             `dropout_consumers()`, which returns pairs of (dropout layer, consuming layer).
         likelihood: `"categorical"`, `"bernoulli"`, `"gaussian"`, `"heteroscedastic"`,
-            `"student_t"`, `"negative_binomial"` or a `Likelihood` of your own. For several outputs,
-            a dict of those by output name, or a list.
+            `"student_t"`, `"negative_binomial"`, `"quantile"` or a `Likelihood` of your own. For
+            several outputs, a dict of those by output name, or a list.
         estimator: The estimator of the rates' gradient: `"disarm"`, `"arm"`, `"reinforce"`, or
             `"darn"`, which is biased but saves the second pass. A custom loop that computes its
             own loss, and not `compute_loss`, always gets `"darn"`.

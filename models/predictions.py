@@ -254,16 +254,17 @@ class Mixture:
         """Returns the conformal interval if one was fitted, or else the central interval."""
         if not calibration.half_widths:
             return self._mixture_quantile((1 - level) / 2), self._mixture_quantile((1 + level) / 2)
-        moments = self.standardised_moments()
-        lower, upper = calibration.intervals.apply(self.family, *moments, level)
-        return self._in_target_units(lower), self._in_target_units(upper)
+        return calibration.intervals.apply(self._value_at, level)
 
     def quantile(self, probability: float, calibration: Calibration) -> Tensor:
         """Returns the conformal quantile if one was fitted, or else the mixture's own."""
         if not calibration.half_widths:
             return self._mixture_quantile(probability)
-        score = calibration.intervals.signed_score(probability)
-        return self._in_target_units(self.family.value_at(score, *self.standardised_moments()))
+        return self._value_at(calibration.intervals.signed_score(probability))
+
+    def _value_at(self, score: Tensor) -> Tensor:
+        standardised = self.family.mixture_value_at(score, self.locations, self.scales)
+        return self._in_target_units(standardised)
 
     def _mixture_quantile(self, probability: float) -> Tensor:
         return self._in_target_units(self.family.quantile(probability, self.locations, self.scales))

@@ -104,7 +104,10 @@ def _spread(x: Moments) -> Tensor:
     floor = _MIN_PIVOT * ops.max(rest, axis=(1, 2), keepdims=True) + 1e-30
     for index in range(width):  # Cholesky's method, which ONNX and LiteRT lack
         column = rest[:, :, index : index + 1]
-        columns.append(column * ops.rsqrt(ops.maximum(column[:, index : index + 1], floor)))
+        column = column * ops.rsqrt(ops.maximum(column[:, index : index + 1], floor))
+        # In a nearly singular covariance, rounding errors would grow past what is left to explain.
+        left = ops.sqrt(ops.relu(ops.sum(rest * ops.eye(width), axis=2, keepdims=True)))
+        columns.append(ops.minimum(ops.maximum(column, -left), left))
         rest = rest - columns[-1] * ops.reshape(columns[-1], (-1, 1, width))
     return ops.concatenate(columns, axis=2)
 

@@ -11,6 +11,7 @@ from keras_lbd.models.likelihoods.bernoulli import Bernoulli
 from keras_lbd.models.likelihoods.categorical import Categorical
 from keras_lbd.models.likelihoods.custom import Likelihood
 from keras_lbd.models.likelihoods.joint import Joint
+from keras_lbd.models.likelihoods.quantile import Quantile
 from keras_lbd.models.likelihoods.regression import (
     Gaussian,
     Heteroscedastic,
@@ -18,9 +19,9 @@ from keras_lbd.models.likelihoods.regression import (
     StudentT,
 )
 
+_OF_NUMBERS = Gaussian, Heteroscedastic, StudentT, NegativeBinomial, Quantile
 LIKELIHOODS: dict[str, type[BaseLikelihood]] = {
-    family.kind: family
-    for family in (Categorical, Bernoulli, Gaussian, Heteroscedastic, StudentT, NegativeBinomial)
+    family.kind: family for family in (Categorical, Bernoulli, *_OF_NUMBERS)
 }
 CUSTOM_LIKELIHOODS: dict[str, type[Likelihood]] = {}
 

@@ -1,4 +1,4 @@
-"""The families of a regressor's aleatoric noise: normal, Student's t and negative binomial.
+"""The families of a regressor's aleatoric noise: normal, Student's t, counts and any shape.
 
 Each sampled network gives a location and a scale for each target, and the family says what those
 mean. Methods that take a `Tensor` run inside exports too. Those that take arrays score rows.
@@ -6,6 +6,7 @@ mean. Methods that take a `Tensor` run inside exports too. Those that take array
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from keras import ops
@@ -18,6 +19,7 @@ from keras_lbd.models.backend.arithmetic import erf
 _BISECTIONS = 22  # as many as float32 can use
 _MAX_LOG_COUNT = 30.0
 _MAX_SKEW = 0.25
+_MAX_SCORE = 4.0  # further out, float32 cannot tell a probability from 1
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Normal:
     """Gaussian noise: the location is the mean, and the scale the standard deviation."""
 
     step = 0.0  # between two values that the target can have
+    has_a_component_per_sample = True
 
     def moments(self, locations: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
         """Returns each component's mean and standard deviation."""
@@ -42,16 +45,33 @@ class Normal:
         """Returns a target's conformal score, which is roughly a standard normal."""
         return (y - mean) / std
 
+    def mixture_value_at(self, score: Tensor, locations: Tensor, scales: Tensor) -> Tensor:
+        """Returns `value_at` for the mixture whose components lie along the first axis."""
+        means, stds = self.moments(locations, scales)
+        std = ops.sqrt(ops.var(means, axis=0) + ops.mean(ops.square(stds), axis=0))
+        return self.value_at(score, ops.mean(means, axis=0), std)
+
+    def mixture_score_of(self, y: np.ndarray, locations: Any, scales: Any) -> np.ndarray:
+        """Returns `score_of` for the mixtures whose components are `(rows, components)`."""
+        means, stds = map(ops.convert_to_numpy, self.moments(locations, scales))
+        std = np.sqrt(means.var(axis=1) + np.square(stds).mean(axis=1))
+        return self.score_of(y, means.mean(axis=1), std)
+
     def quantile(self, probability: float, locations: Tensor, scales: Tensor) -> Tensor:
         """Returns the quantile of the mixture whose components lie along the first axis."""
-        # It lies between the lowest and the highest of the components' own.
-        each = locations + float(self._standard_quantile(probability)) * scales
+        standard = float(self._standard_quantile(probability))
+        return self._bisect(standard, 2 * probability - 1, locations, scales)
+
+    def _bisect(self, standard: Any, wanted: Any, locations: Tensor, scales: Tensor) -> Tensor:
+        """Finds where the mixture's `2 * cdf - 1` is `wanted`, as a standard one's is there."""
+        # It lies between the lowest and the highest of the components' own quantiles.
+        each = locations + standard * scales
 
         def bisect(_: Tensor, bounds: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
             low, high = bounds
             middle = (low + high) / 2
             signed_cdf = ops.mean(self._signed_cdf((middle - locations) / scales), axis=0)
-            is_too_low = signed_cdf < 2 * probability - 1
+            is_too_low = signed_cdf < wanted
             return ops.where(is_too_low, middle, low), ops.where(is_too_low, high, middle)
 
         low, high = ops.fori_loop(0, _BISECTIONS, bisect, (ops.min(each, 0), ops.max(each, 0)))
@@ -86,6 +106,32 @@ class Normal:
     def _signed_cdf(self, standard: Tensor) -> Tensor:
         """Returns `2 * cdf - 1` at a standardised value."""
         return erf(standard / math.sqrt(2))
+
+
+@dataclass(frozen=True)
+class Kernels(Normal):
+    """Normal kernels on a network's quantiles, whose mixture may have any shape.
+
+    A conformal score is the normal score of the mixture's distribution function, so that intervals
+    keep that shape (Chernozhukov, Wüthrich and Zhu, 2021). Far out it grows linearly.
+    """
+
+    has_a_component_per_sample = False
+
+    def mixture_value_at(self, score: Tensor, locations: Tensor, scales: Tensor) -> Tensor:
+        score = ops.cast(score, "float32")
+        near = ops.clip(score, -_MAX_SCORE, _MAX_SCORE)
+        value = self._bisect(near, self._signed_cdf(near), locations, scales)
+        return value + (score - near) * ops.max(scales, axis=0)
+
+    def mixture_score_of(self, y: np.ndarray, locations: Any, scales: Any) -> np.ndarray:
+        scores = special.ndtri(self.cdf(y[:, None], locations, scales).mean(axis=1))
+        for edge in (-_MAX_SCORE, _MAX_SCORE):
+            if (is_far := scores / edge > 1).any():
+                far = (ops.array(each[is_far].T, "float32") for each in (locations, scales))
+                beyond = y[is_far] - ops.convert_to_numpy(self.mixture_value_at(edge, *far))
+                scores[is_far] = edge + beyond / scales[is_far].max(axis=1)
+        return scores
 
 
 @dataclass(frozen=True)
@@ -148,9 +194,7 @@ class Counts(Normal):
 
     def quantile(self, probability: float, locations: Tensor, scales: Tensor) -> Tensor:
         """Approximates the quantile from the mixture's mean and variance."""
-        means, stds = self.moments(locations, scales)
-        std = ops.sqrt(ops.var(means, axis=0) + ops.mean(ops.square(stds), axis=0))
-        return self.value_at(float(special.ndtri(probability)), ops.mean(means, axis=0), std)
+        return self.mixture_value_at(float(special.ndtri(probability)), locations, scales)
 
     def nll(self, y: Tensor, location: Tensor, scale: Tensor) -> Tensor:
         y, size = _in_widest_float(y), 1 / ops.square(_in_widest_float(scale))

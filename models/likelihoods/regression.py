@@ -50,6 +50,13 @@ class NumberLikelihood(BaseLikelihood):
         """Returns the standardised location and scale, both of the same shape."""
         raise NotImplementedError
 
+    def components(self, sampled: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the locations and scales of the mixture that a network's samples stand for.
+
+        The samples lie along the first axis, and so do the components. Usually each sample is one.
+        """
+        return self.parameters(sampled)
+
     def mean(self, outputs: Tensor) -> Tensor:
         mean, _ = self.target.moments(*self.family.moments(*self.parameters(outputs)))
         return self.target.absolute(mean)
@@ -72,7 +79,8 @@ class NumberLikelihood(BaseLikelihood):
         return ops.sum(terms + self.target.log_jacobian(deviation), axis=-1)
 
     def held_out(self, y: np.ndarray, outputs: np.ndarray) -> HeldOut:
-        locations, scales = map(ops.convert_to_numpy, self.parameters(ops.array(outputs)))
+        components = self.components(ops.array(outputs.swapaxes(0, 1)))
+        locations, scales = (ops.convert_to_numpy(each).swapaxes(0, 1) for each in components)
         y = self.target.standardise_array(y).reshape(shaped_like(y, locations[:, 0]).shape)
         floor = (
             float(self.target.standardise_array(np.zeros(()))) if self.target.non_negative else None
@@ -82,10 +90,8 @@ class NumberLikelihood(BaseLikelihood):
     def summarise(
         self, samplers: Sequence[Sampler], scales: Scales, samples: Tensor, seed: Tensor
     ) -> Tensors:
-        members = [
-            sampler.likelihood.parameters(sampler.stack(samples, seed, member))
-            for member, sampler in enumerate(samplers)
-        ]
+        samplers = [each.cached(samples, seed, member) for member, each in enumerate(samplers)]
+        members = [each.likelihood.components(each.drawn) for each in samplers]
         scaling = VarianceScaling(scales.spread, scales.noise, scales.overall)
         locations, noise = scaling.apply(members)
         if locations.shape[-1] == 1:  # a single target loses its axis
@@ -94,12 +100,16 @@ class NumberLikelihood(BaseLikelihood):
             "_locations": ops.moveaxis(locations, 0, -1),
             "_scales": ops.moveaxis(noise, 0, -1),
         }
-        return Mixture(locations, noise, self.target, self.family).moments() | by_row
+        moments = Mixture(locations, noise, self.target, self.family).moments()
+        if not self.family.has_a_component_per_sample:
+            spread = self._of_samples(samplers, scales, samples, seed).moments()["epistemic_std"]
+            moments["epistemic_std"] = ops.minimum(spread, moments["std"])
+        return moments | by_row
 
     def sample_predictions(
         self, samplers: Sequence[Sampler], scales: Scales, samples: Tensor, seed: Tensor
     ) -> Any:
-        mixture = self._mixture(self.summarise(samplers, scales, samples, seed))
+        mixture = self._of_samples(samplers, scales, samples, seed)
         means, _ = self.target.moments(*self.family.moments(mixture.locations, mixture.scales))
         return ops.moveaxis(self.target.absolute(means), 0, 1)
 
@@ -134,6 +144,18 @@ class NumberLikelihood(BaseLikelihood):
     def export_outputs(self, summary: Tensors, calibration: Calibration, level: Tensor) -> Tensors:
         lower, upper = self._mixture(summary).interval(level, calibration)
         return summary | {"lower": lower, "upper": upper}
+
+    def _of_samples(
+        self, samplers: Sequence[Sampler], scales: Scales, samples: Tensor, seed: Tensor
+    ) -> Mixture:
+        """Returns the mixture that has one component for each sampled network."""
+        members = [
+            sampler.likelihood.parameters(sampler.stack(samples, seed, member))
+            for member, sampler in enumerate(samplers)
+        ]
+        parameters = VarianceScaling(scales.spread, scales.noise, scales.overall).apply(members)
+        locations, noise = (x[..., 0] if x.shape[-1] == 1 else x for x in parameters)
+        return Mixture(locations, noise, self.target, self.family)
 
     def _mixture(self, summary: Tensors) -> Mixture:
         locations, scales = (ops.moveaxis(summary[name], -1, 0) for name in _COMPONENTS)

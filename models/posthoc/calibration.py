@@ -93,7 +93,7 @@ class Calibration:
             level=level,
             target_mean=float(held.y.mean()),
             target_std=float(held.y.std()) or 1.0,
-            **vars(ConformalIntervals.fit(held, *scaling.moments(held), level)),
+            **vars(ConformalIntervals.fit(held, *scaling.components(held), level)),
         )
 
     @classmethod

@@ -99,14 +99,16 @@ class ConformalIntervals:
     signed_scores: tuple[float, ...] = ()
 
     @classmethod
-    def fit(cls, held: HeldOut, mean: np.ndarray, std: np.ndarray, level: float) -> Self:
-        """Fits the scores to the held-out rows and their predictions.
+    def fit(cls, held: HeldOut, locations: np.ndarray, scales: np.ndarray, level: float) -> Self:
+        """Fits the scores to the held-out rows and their mixtures, each `(rows, components)`.
 
         With too few rows for the level it keeps none, and intervals are then the mixture's own.
         """
         # A count k is covered if the interval overlaps [k - 0.5, k + 0.5].
         edge = held.family.step / 2
-        low, high = (held.family.score_of(held.y + side, mean, std) for side in (-edge, edge))
+        low, high = (
+            held.family.mixture_score_of(held.y + side, locations, scales) for side in (-edge, edge)
+        )
         # Bounds are raised to the floor, so no upper bound falls short of a target that is at it.
         above = low if held.floor is None else np.where(held.y > held.floor, low, 0)
         sizes = _ranked(np.maximum(np.maximum(above, -high), 0), held.weights)
@@ -115,10 +117,10 @@ class ConformalIntervals:
         signed = _ranked(low, held.weights)
         return cls(tuple(_at_each_level(sizes).tolist()), tuple(signed.tolist()))
 
-    def apply(self, family: Any, mean: Tensor, std: Tensor, level: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the standardised lower and upper bounds around a prediction."""
+    def apply(self, value_at: Callable[[Tensor], Tensor], level: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the lower and upper bounds, given the function from a score to its target."""
         half_width = _look_up(self.half_width, level)
-        return family.value_at(-half_width, mean, std), family.value_at(half_width, mean, std)
+        return value_at(-half_width), value_at(half_width)
 
     def half_width(self, level: float) -> float:
         """Returns the conformal half-width for at least `level`."""

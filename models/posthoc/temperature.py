@@ -111,14 +111,15 @@ class VarianceScaling:
 
     def moments(self, held: HeldOut) -> tuple[np.ndarray, np.ndarray]:
         """Returns each held-out row's mean and standard deviation under its own member."""
-        means, stds = map(ops.convert_to_numpy, held.family.moments(*self._components(held)))
+        means, stds = map(ops.convert_to_numpy, held.family.moments(*self.components(held)))
         return means.mean(axis=1), np.sqrt(means.var(axis=1) + np.square(stds).mean(axis=1))
 
     def nll(self, held: HeldOut) -> float:
         """Returns the mean negative log-likelihood of the held-out, standardised targets."""
-        return held.average(mixture_nlls(held.family, held.y, *self._components(held)))
+        return held.average(mixture_nlls(held.family, held.y, *self.components(held)))
 
-    def _components(self, held: HeldOut) -> tuple[np.ndarray, np.ndarray]:
+    def components(self, held: HeldOut) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the held-out rows' scaled locations and noise, each `(rows, components)`."""
         locations = held.outputs.astype("float64")
         centre = locations.mean(axis=1, keepdims=True)
         noise = np.asarray(held.noise, "float64")

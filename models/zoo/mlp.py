@@ -102,6 +102,7 @@ def mlp_regressor(
         num_targets: How many values it predicts.
         likelihood: `"gaussian"` learns a constant noise, and `"heteroscedastic"` one that depends
             on the input. `"student_t"` resists outliers, and `"negative_binomial"` is for counts.
+            `"quantile"` learns quantiles that never cross, for noise of any shape.
         entropy_weight: By default it is 4 for seven inputs or more, and `0.1 * inputs**2` for
             fewer. There the rows lie close together, so dropout blurs the fit and prevents little.
         spread_biases: Whether the first layer starts with random biases, for up to three inputs.

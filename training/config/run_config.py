@@ -61,7 +61,14 @@ _IMPLIED_BY_FORMAT_2 = {
 # These are listed here as well as where they are built, to catch a typo before TensorFlow loads.
 ESTIMATORS = ("disarm", "arm", "reinforce", "darn")
 OPTIMIZERS = ("adam", "rmsprop", "sgd", "ngd")
-_LIKELIHOODS = ("gaussian", "heteroscedastic", "student_t", "negative_binomial", "bernoulli")
+_LIKELIHOODS = (
+    "gaussian",
+    "heteroscedastic",
+    "student_t",
+    "negative_binomial",
+    "quantile",
+    "bernoulli",
+)
 
 _BY_DATA = " By default it suits the data."
 _ZOO = Role.NETWORK | Role.BY_MODEL
@@ -208,8 +215,8 @@ class RunConfig:
     )
     likelihood: str | None = setting(
         "Model", None,
-        "For regression: constant noise, noise that varies, outliers or counts. bernoulli is for "
-        "a VAE.",
+        "For regression: constant noise, noise that varies, outliers, counts or any shape. "
+        "bernoulli is for a VAE.",
         Role.BY_MODEL, [TaskTrait.NOISE],
         choices=_LikelihoodNames(),
     )

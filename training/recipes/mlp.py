@@ -109,7 +109,8 @@ def check_likelihood(config: RunConfig) -> None:
     """Refuses one that is no regressor's, or that takes no transform."""
     if config.likelihood == "bernoulli":
         raise UserError(
-            f"For regression, --likelihood is gaussian, heteroscedastic, student_t or {COUNTS}."
+            "For regression, --likelihood is gaussian, heteroscedastic, student_t, quantile or "
+            f"{COUNTS}."
         )
     if config.likelihood in ("student_t", COUNTS) and config.target_transform != "none":
         raise UserError(

@@ -144,7 +144,8 @@ def test_every_likelihood_trains_under_mixed_precision(kind, policy):
     keras.config.set_dtype_policy(policy)
     try:
         if kind in LIKELIHOODS:
-            network = mlp_regressor(2, 4 if kind == "heteroscedastic" else 2, hidden=(3,)).network
+            outputs = 2 * getattr(LIKELIHOODS[kind], "outputs_per_target", 1)
+            network = mlp_regressor(2, outputs, hidden=(3,)).network
             model = BayesianModel(network, kind, entropy_weight="auto")
         else:
             model = vae(2, 1, hidden=(3,), likelihood="gaussian")
