@@ -1,6 +1,6 @@
 """The classes that `predict_distribution` returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from keras_lbd.layers.noise import Tensor
 from keras_lbd.models.likelihoods.distributions import Normal
 from keras_lbd.models.likelihoods.target_scale import TargetScale
 from keras_lbd.models.posthoc.calibration import Calibration
+from keras_lbd.models.posthoc.risk import Bounds, RiskControl
 
 _CHUNK_ROWS = 8192
 
@@ -94,6 +95,63 @@ class ClassPrediction(Familiarity):
             sets[self.new_group] = of_new[self.new_group]
         return sets
 
+    def accept(self, max_error: float | None = None, confidence: float | None = None) -> np.ndarray:
+        """Returns whether to accept each row's likeliest class, so that few of those are wrong.
+
+        An unfamiliar row is never accepted, and none is if the held-out rows cannot show the bound.
+
+        Args:
+            max_error: The highest share of accepted rows that may be wrong; by default, the run's.
+            confidence: The probability that the bound is true; by default the run's, or else 0.9.
+
+        Returns:
+            Booleans of the shape `(rows,)`.
+
+        Example:
+            >>> import numpy as np
+            >>> from keras_lbd.models import mlp_classifier
+            >>> x = np.random.default_rng(0).normal(size=(100, 3))
+            >>> model = mlp_classifier(3, num_classes=3, hidden=(8,))
+            >>> model.calibrate(x, x.argmax(axis=1))
+            >>> model.predict_distribution(x[:2]).accept(0.01).tolist()  # it is not trained
+            [False, False]
+        """
+        return accepted(self, _changed(self, max_error=max_error, confidence=confidence))
+
+    def decision(
+        self, min_recall: Mapping[int, float] | None = None, confidence: float | None = None
+    ) -> np.ndarray:
+        """Returns each row's class under the model's costs and recall, or else its likeliest.
+
+        Args:
+            min_recall: One class's index, and the share of it to catch; by default, the run's.
+            confidence: As in `accept`.
+
+        Returns:
+            Class indices of the shape `(rows,)`.
+
+        Example:
+            >>> import numpy as np
+            >>> from keras_lbd.models import mlp_classifier
+            >>> x = np.random.default_rng(0).normal(size=(300, 2))
+            >>> model = mlp_classifier(2, num_classes=2, hidden=(8,))
+            >>> model.calibrate(x, x.argmax(axis=1))
+            >>> decisions = model.predict_distribution(x).decision({1: 0.9})
+            >>> bool(decisions[x.argmax(axis=1) == 1].mean() > 0.9)
+            True
+        """
+        bounds = _changed(self, confidence=confidence)
+        if min_recall is not None:
+            classes = range(max(self.mean.shape[-1], 2))
+            if len(min_recall) != 1 or (index := next(iter(min_recall))) not in classes:
+                raise ValueError(
+                    "`min_recall` must have one class's index and its share, such as {1: 0.95}. "
+                    f"Received: {min_recall!r}"
+                )
+            bounds = _changed(self, min_recall=min_recall[index], confidence=confidence)
+            bounds = replace(bounds, recall_class=int(index))
+        return _by_rule(self, bounds, RiskControl.preferences).argmax(axis=-1)
+
 
 @dataclass(frozen=True)
 class RegressionPrediction(Familiarity):
@@ -170,6 +228,45 @@ class RegressionPrediction(Familiarity):
         """
         check_level("probability", probability)
         return self._bounds(lambda each, calibration: [each.quantile(probability, calibration)])[0]
+
+    def accept(
+        self,
+        max_error: float | None = None,
+        tolerance: float | None = None,
+        confidence: float | None = None,
+        *,
+        relative: bool = False,
+    ) -> np.ndarray:
+        """Returns whether to accept each row's `mean`, so that few of those are far off.
+
+        An unfamiliar row is never accepted, and none is if the held-out rows cannot show the bound.
+
+        Args:
+            max_error: The highest share of accepted rows that may be wrong; by default, the run's.
+            tolerance: How far off a right answer may be; by default, the run's.
+            confidence: The probability that the bound is true; by default the run's, or else 0.9.
+            relative: Whether `tolerance` is a share of the true value, and not in its units.
+
+        Returns:
+            Booleans of the shape `(rows,)`.
+
+        Example:
+            >>> import numpy as np
+            >>> from keras_lbd.models import mlp_regressor
+            >>> x = np.random.default_rng(0).normal(size=(100, 3))
+            >>> model = mlp_regressor(3, hidden=(8,))
+            >>> model.calibrate(x, x[:, 0])
+            >>> bool(model.predict_distribution(x).accept(0.1, tolerance=50).mean() > 0.8)
+            True
+        """
+        bounds = _changed(self, max_error=max_error, confidence=confidence)
+        if tolerance is not None:
+            bounds = replace(bounds, tolerance=tolerance, is_relative=relative)
+        if not (bounds.tolerance or 0) > 0:
+            raise ValueError(
+                f"`tolerance` is how far off is wrong, and must be above 0. Received: {tolerance!r}"
+            )
+        return accepted(self, bounds)
 
     def _bounds(self, bounds_of: Callable[["Mixture", Calibration], Any]) -> np.ndarray:
         """Returns `(bounds, rows, ...)`, with each row under the calibration for its group."""
@@ -282,6 +379,33 @@ def check_level(name: str, level: float) -> None:
     """Raises a ValueError unless `level` lies strictly between 0 and 1."""
     if not 0 < level < 1:
         raise ValueError(f"`{name}` must lie between 0 and 1, such as 0.9. Received: {level!r}")
+
+
+def accepted(prediction: ClassPrediction | RegressionPrediction, bounds: Bounds) -> np.ndarray:
+    """Returns whether each row is accepted under the bounds."""
+    if bounds.max_error is None:
+        raise ValueError("This model was trained with no `max_error`. Give one, such as 0.02.")
+    return _by_rule(prediction, bounds, RiskControl.accept)
+
+
+def _changed(prediction: Any, **shares: float | None) -> Bounds:
+    """Returns the prediction's bounds, with those of the shares that are given."""
+    given: Any = {name: share for name, share in shares.items() if share is not None}
+    for name, share in given.items():
+        check_level(name, share)
+    return replace(prediction.calibration.bounds, **given)
+
+
+def _by_rule(prediction: Any, bounds: Bounds, rule: Callable[..., Any]) -> np.ndarray:
+    """Applies a method of `RiskControl`, with each row under the calibration for its group."""
+    if bounds.is_set:
+        prediction.calibration.check_risk_counts()
+    calibration = prediction.calibration.with_bounds([bounds])
+    values = rule(calibration.risk, vars(prediction))
+    if prediction.new_group is None or not calibration.new_groups:
+        return values
+    of_new = rule(calibration.new_groups.risk, vars(prediction))
+    return np.where(prediction.new_group, of_new.T, values.T).T
 
 
 def binary_probabilities(yes: Any) -> Any:

@@ -69,7 +69,7 @@ def with_settings(*only: str, without: tuple[str, ...] = ()) -> Callable[[Comman
 def _parameter(setting: Field[Any]) -> inspect.Parameter:
     kinds: dict[Any, Any] = {tuple[str, ...]: list[str], tuple[int, ...]: str}
     kind, text = value_type(setting), setting.metadata["help"]
-    if "words" in setting.metadata:
+    if setting.metadata.keys() & {"words", "parse"}:
         kind = str
     if "one_or_more" in setting.metadata:
         kind = tuple[str, ...]
@@ -79,6 +79,7 @@ def _parameter(setting: Field[Any]) -> inspect.Parameter:
         text += f" Default: {str(setting.default).lower()}."
     option = typer.Option(
         help=text,
+        metavar=setting.metadata.get("metavar"),
         rich_help_panel=setting.metadata["group"],
         show_default=False,
         hidden=setting.metadata.get("hidden", False),

@@ -12,11 +12,11 @@ from keras_lbd.layers.noise import Tensor
 from keras_lbd.models.backend import backend
 from keras_lbd.models.engine.sampling import Sampler
 from keras_lbd.models.likelihoods.base import BaseLikelihood, Tensors
-from keras_lbd.models.posthoc.calibration import Calibration, Scales
+from keras_lbd.models.posthoc.calibration import Calibration, Scales, argmax
 from keras_lbd.models.posthoc.distance import Distance, prior_weight, soften
 from keras_lbd.models.posthoc.held_out import HeldOut
 from keras_lbd.models.posthoc.temperature import TemperatureScaling
-from keras_lbd.models.predictions import ClassPrediction, as_fields, binary_probabilities, for_sets
+from keras_lbd.models.predictions import ClassPrediction, as_fields, for_sets
 
 
 class ClassLikelihood(BaseLikelihood):
@@ -103,10 +103,13 @@ class ClassLikelihood(BaseLikelihood):
             unfamiliar = summary.get("unfamiliar")
             scored = for_sets(mean, summary.get("_network_mean"), unfamiliar, self.has_labels)
             outputs["prediction_set"] = calibration.sets.apply(scored, unfamiliar, level)
-        if calibration.costs:
-            outputs["decision"] = calibration.decisions(
-                binary_probabilities(mean) if self.has_labels else mean
-            )
+        fields = as_fields(summary)
+        if calibration.risk_counts:  # from which a served model applies other bounds
+            outputs["network_mean"] = ops.copy(fields.get("network_mean", mean))
+        if calibration.decides:
+            outputs["decision"] = argmax(calibration.risk.preferences(fields, ops))
+        if calibration.bounds.max_error is not None:
+            outputs["accept"] = calibration.risk.accept(fields, ops)
         return outputs
 
 

@@ -143,7 +143,10 @@ class NumberLikelihood(BaseLikelihood):
 
     def export_outputs(self, summary: Tensors, calibration: Calibration, level: Tensor) -> Tensors:
         lower, upper = self._mixture(summary).interval(level, calibration)
-        return summary | {"lower": lower, "upper": upper}
+        outputs = summary | {"lower": lower, "upper": upper}
+        if calibration.bounds.max_error is not None:
+            outputs["accept"] = calibration.risk.accept(summary, ops)
+        return outputs
 
     def _of_samples(
         self, samplers: Sequence[Sampler], scales: Scales, samples: Tensor, seed: Tensor

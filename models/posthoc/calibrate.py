@@ -27,6 +27,7 @@ from keras_lbd.models.posthoc.novelty import (
     OodFeatures,
     row_keys,
 )
+from keras_lbd.models.posthoc.risk_counts import Design, count_risks
 from keras_lbd.models.predictions import check_level
 from keras_lbd.models.predictor import Predictor
 
@@ -67,9 +68,10 @@ def calibrate_model(model: Any, x: Any, y: Any, level: float, per_class: bool) -
     # Rows are divided whole, since the positions of one row are not independent.
     ranks = np.random.default_rng(0).permutation(rows) / rows
     fit, parts = partial(_fit_output, ranks=ranks, level=level, per_class=per_class), []
-    for index in range(len(model.likelihood.parts())):
+    for index, part in enumerate(model.likelihood.parts()):
         joined = {mode: HeldOut.join(each[index].pieces) for mode, each in outputs.items()}
-        parts.append(fit_both_modes(fit, joined[False], joined.get(True)))
+        fitted = fit_both_modes(fit, joined[False], joined.get(True))
+        parts.append(_with_risk_counts(fitted, part, joined, ranks, rows))
     summary = _concatenate(by_row.pieces)
     _record_image_metadata(model, x, span)
     model.novelty = _fit_detector(predictor, summary)
@@ -187,6 +189,22 @@ def _fit_output(held: HeldOut, ranks: np.ndarray, level: float, per_class: bool)
             f"Received: {len(held.y):,}, which support levels up to {highest_level(scored):g}."
         )
     return Calibration.fit(held[for_scales], held[~for_scales], level, per_class=per_class)
+
+
+def _with_risk_counts(
+    fitted: Calibration, likelihood: Any, by_mode: dict[bool, HeldOut], ranks: np.ndarray, rows: int
+) -> Calibration:
+    """Adds the errors of the rows that did not fit the scales, in each mode."""
+    design = Design(rows, unfamiliar_share=DEFAULT_SHARE)
+
+    def counted(calibration: Calibration, held: HeldOut) -> Calibration:
+        counts = count_risks(
+            calibration, likelihood, held[ranks[held.rows] >= _SCALES_SHARE], design
+        )
+        return replace(calibration, risk_counts=counts)
+
+    one_pass = fitted.one_pass and counted(fitted.one_pass, by_mode[True])
+    return replace(counted(fitted, by_mode[False]), one_pass=one_pass)
 
 
 def _fit_detector(predictor: Predictor, summary: _RowSummary) -> NoveltyDetector:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -12,6 +12,7 @@ from scipy.special import softmax
 from keras_lbd.layers.noise import Tensor
 from keras_lbd.models.posthoc.conformal import LEVEL_STEPS, ConformalIntervals, ConformalSets
 from keras_lbd.models.posthoc.held_out import HeldOut
+from keras_lbd.models.posthoc.risk import Bounds, RiskControl
 from keras_lbd.models.posthoc.temperature import TemperatureScaling, VarianceScaling
 
 _WIDENING_BOUNDS = (0.5, 5.0)
@@ -34,7 +35,7 @@ class Scales(NamedTuple):
 class Calibration:
     """All that calibration has fitted for a model. The defaults change nothing.
 
-    Files store these fields, so they stay flat. `scales`, `sets` and `intervals` apply them.
+    Files store these fields by name. `scales`, `sets`, `intervals` and `risk` apply them.
 
     Attributes:
         temperature: As in `TemperatureScaling`.
@@ -48,6 +49,8 @@ class Calibration:
         one_pass: The same, fitted to one-pass predictions.
         widening: Multiplies the one-pass spread, which ignores correlations between hidden units.
         new_groups: The calibration of the networks for new groups, if the model has any.
+        risk_counts: The held-out rows' errors at each threshold, as `RiskControl` reads them.
+        bounds: The error and the recall that `accept` and `decision` keep to, if any.
     """
 
     temperature: float = 1.0
@@ -67,6 +70,8 @@ class Calibration:
     one_pass: "Calibration | None" = None
     widening: float = 1.0
     new_groups: "Calibration | None" = None
+    risk_counts: str = field(default="", repr=False)
+    bounds: Bounds = field(default_factory=Bounds)
 
     @classmethod
     def fit(
@@ -102,6 +107,7 @@ class Calibration:
         parts: Any = tuple(map(cls.from_json, stored.get("parts", ())))
         names = ("one_pass", "new_groups")
         others: Any = {name: stored.get(name) and cls.from_json(stored[name]) for name in names}
+        others["bounds"] = Bounds(**stored.get("bounds", {}))
         return cls(**stored | others | {"parts": parts})
 
     @classmethod
@@ -134,6 +140,40 @@ class Calibration:
         if self.parts:
             return replace(self, parts=tuple(part.for_new_groups() for part in self.parts))
         return self.new_groups or self
+
+    def with_bounds(self, bounds: Sequence[Bounds]) -> "Calibration":
+        """Returns this calibration with each output's bounds, in each mode and for new groups."""
+        one_pass = self.one_pass and self.one_pass.with_bounds(bounds)
+        if self.parts:
+            parts = (part.with_bounds([own]) for part, own in zip(self.parts, bounds, strict=True))
+            return replace(self, parts=tuple(parts), one_pass=one_pass)
+        new_groups = self.new_groups and self.new_groups.with_bounds(bounds)
+        return replace(self, bounds=bounds[0], one_pass=one_pass, new_groups=new_groups)
+
+    @property
+    def risk(self) -> RiskControl:
+        """The rules of `accept` and `decision`."""
+        return RiskControl(self.risk_counts, self.bounds, self.costs)
+
+    @property
+    def decides(self) -> bool:
+        """Whether a classifier has a `decision`, by cost or for a recall."""
+        return bool(self.costs) or self.bounds.min_recall is not None
+
+    @property
+    def has_risk_counts(self) -> bool:
+        """Whether every output has the counts that a bound is tested on."""
+        return all(x.risk_counts and x.for_new_groups().risk_counts for x in self.parts or [self])
+
+    def check_risk_counts(self) -> None:
+        """Raises a ValueError unless it has those counts."""
+        if not self.has_risk_counts:
+            raise ValueError(
+                "This model keeps no counts of its held-out errors, so it cannot bound them. It "
+                "must be calibrated, by version 0.4.0 or later, and predict one class or number "
+                "for each target. Give it labelled rows that it has not seen: `lbd update RUN FILE "
+                "--calibrate-only`, or `model.calibrate(x, y)` for a model of your own."
+            )
 
     @property
     def sets(self) -> ConformalSets:
@@ -206,9 +246,8 @@ def fit_both_modes(
         return calibration
     of_one_pass, of_samples = (_disagreement(each) + 1e-12 for each in (in_one_pass, sampled))
     widening = float(np.clip(math.sqrt(of_samples / of_one_pass), *_WIDENING_BOUNDS))
-    centre = in_one_pass.outputs.mean(axis=1, keepdims=True)
-    widened = replace(in_one_pass, outputs=centre + widening * (in_one_pass.outputs - centre))
-    return replace(calibration, one_pass=replace(fit(widened), widening=widening))
+    one_pass = replace(fit(in_one_pass.widened(widening)), widening=widening)
+    return replace(calibration, one_pass=one_pass)
 
 
 def _disagreement(held: HeldOut) -> float:

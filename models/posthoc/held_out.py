@@ -43,6 +43,13 @@ class HeldOut:
         """Returns evenly spaced rows, few enough to fit two or three numbers quickly."""
         return self[:: math.ceil(len(self.y) / _MAX_FITTING_ROWS)]
 
+    def widened(self, factor: float) -> "HeldOut":
+        """Returns the rows with their samples moved away from their mean by a factor."""
+        if factor == 1:
+            return self
+        centre = self.outputs.mean(axis=1, keepdims=True)
+        return replace(self, outputs=centre + factor * (self.outputs - centre))
+
     def each_row_once(self) -> "HeldOut":
         """Returns the first appearance of each row."""
         return self[np.unique(self.rows, return_index=True)[1]]

@@ -117,6 +117,7 @@ def setting(
         applies_to: A run that lacks one of these warns of it, and goes on without it.
         **rules: Its `choices`, or its bounds: `least`, `above`, `most` and `below`, and any
             `words` that may stand for a number. With `one_or_more`, it may be repeated.
+            `parse` reads and checks the value instead, given the flag and the value.
             A `hidden` flag is left out of `--help`; it exists to repeat a stored config.
     """
     about = {"group": group, "help": text, "role": role}
@@ -139,6 +140,8 @@ def normalised(setting: Field[Any], value: Any) -> Any:
     if value is None and setting.default is None:
         return None
     kind, rules = value_type(setting), setting.metadata
+    if "parse" in rules:
+        return rules["parse"](flag(setting.name), value)
     if isinstance(value, str) and value.strip().lower() in rules.get("words", ()):
         return value.strip().lower()
     if rules.get("one_or_more"):  # one stays plain text, as stored configs have it

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path, PureWindowsPath
 from typing import Any, Self
 
+from keras_lbd.training.config.bounds import BoundOptions, parse_share
 from keras_lbd.training.config.fields import (
     STRATEGIES,
     Data,
@@ -79,6 +80,7 @@ _of_spelling = partial(
 )
 _of_pairs = partial(setting, "Recommender", requires=[Data.PAIRS])
 _of_latents = partial(setting, "VAE", None, role=_ZOO, requires=[Network.LATENT])
+_of_bounds = partial(setting, "Bounded risk", role=Role.UNNAMED, requires=[TaskTrait.COVERAGE])
 _of_training = partial(setting, "Training", None, role=Role.BY_MODEL)
 
 
@@ -364,6 +366,22 @@ class RunConfig:
         Role.UNNAMED, applies_to=[TaskTrait.COVERAGE],
     )
 
+    max_error: float | None = _of_bounds(
+        None, "Add the column accept: at most this share of accepted rows is wrong, such as 2%.",
+        parse=parse_share, metavar="SHARE",
+    )
+    tolerance: tuple[str, ...] = _of_bounds(
+        (), "How far off a number may be for --max-error: 5000, 10% or TARGET=5000. Repeatable.",
+        metavar="AMOUNT",
+    )
+    min_recall: tuple[str, ...] = _of_bounds(
+        (), "Set the column decision to catch at least this share of a class, such as fraud=95%.",
+        metavar="CLASS=SHARE",
+    )
+    bound_confidence: float | None = _of_bounds(
+        None, "The probability that such a bound is true: 0.9.", parse=parse_share, metavar="SHARE"
+    )
+
     experiment: str | None = setting("Tracking", None, "The MLflow experiment.", Role.LABEL)
     run_name: str | None = setting("Tracking", None, "The MLflow run's name.", Role.LABEL)
     # fmt: on
@@ -381,6 +399,8 @@ class RunConfig:
             raise UserError("--random-split and --split-by each choose the split. Give only one.")
         self.table_options()
         parse_costs(self.cost)
+        if self.bound_options() and not self.calibrate:
+            raise UserError("A bound is tested on held-out rows. Leave out --no-calibrate.")
 
     @property
     def has_own_network(self) -> bool:
@@ -396,6 +416,10 @@ class RunConfig:
         """Returns the settings that the table reader takes."""
         names = (option.name for option in fields(TableOptions) if hasattr(self, option.name))
         return TableOptions(types=self.type, **{name: getattr(self, name) for name in names})
+
+    def bound_options(self) -> BoundOptions:
+        """Returns the settings that bound a risk."""
+        return BoundOptions(self.max_error, self.tolerance, self.min_recall, self.bound_confidence)
 
     def to_json(self) -> dict[str, Any]:
         """Returns plain JSON values, with the format's version."""

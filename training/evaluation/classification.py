@@ -40,8 +40,8 @@ def of_probabilities(
     predicted = probabilities.argmax(axis=1)
     metrics = _ranking(y, probabilities, weights) | _by_class(y, predicted, names, weights)
     if calibration.costs:
-        missed, decided = np.array(calibration.costs)[y], calibration.decisions(probabilities)
-        metrics["cost"] = average(missed * (np.asarray(decided) != y), weights)
+        missed, decided = np.array(calibration.costs)[y], probabilities * calibration.costs
+        metrics["cost"] = average(missed * (decided.argmax(axis=1) != y), weights)
         metrics["cost_of_prediction"] = average(missed * (predicted != y), weights)
     return metrics
 

@@ -22,6 +22,8 @@ from keras_lbd.models.posthoc.distance import MAX_ARRAY_FEATURES
 from keras_lbd.models.posthoc.held_out import HeldOut
 from keras_lbd.models.posthoc.limits import ArrayLimits, row_extremes
 from keras_lbd.models.posthoc.novelty import InputSummary, NoveltyDetector, OodFeatures, row_keys
+from keras_lbd.models.posthoc.risk import Bounds
+from keras_lbd.models.posthoc.risk_counts import Design, count_risks
 from keras_lbd.models.posthoc.temperature import (
     TemperatureScaling,
     VarianceScaling,
@@ -54,6 +56,7 @@ _MAX_HELD_OUT_VALUES = 50_000_000  # rows x samples x outputs, over all members
 _MAX_REFERENCE_VALUES = 50_000_000
 _TIME_BLOCKS = 5
 _MAX_FORECASTS, _MAX_FORECAST_ROWS = 4, 5_000
+_SPREAD_ROWS, _MAX_OWN_MASKS = (300, 2_000), 5  # on which an ensemble's own spread is measured
 
 
 def assemble(members: list[BayesianModel], encoder: Encoder | None) -> Model:
@@ -71,6 +74,7 @@ def calibrate(
     plan: Plan,
     forecasts: Sequence["Forecast"] = (),
     of_groups: Collection[str] = (),
+    real: Rows | None = None,
 ) -> Calibrated:
     """Fits calibration and novelty on the rows that were held out from each member.
 
@@ -78,6 +82,7 @@ def calibrate(
         network: Has the members' shape. It takes their weights in turn, so that it is traced once.
         forecasts: Errors of looking ahead, on which to calibrate in place of the held-out rows.
         of_groups: The columns that describe a row's group, and so are new in a new group.
+        real: The plan's first rows, if the others are synthetic. Only these can test a bound.
     """
     rows, config, task = plan.rows, plan.config, plan.task
     # This comes first, because a VAE that has been assembled takes raw rows.
@@ -90,7 +95,8 @@ def calibrate(
             errors = _looking_ahead(members, network, plan, forecasts)
         else:
             errors = _out_of_fold(members, network, rows, config)
-        model.calibration, nll = _fit_calibration(errors, network, plan)
+        calibration, nll = _fit_calibration(errors, network, plan)
+        model.calibration = _with_bounds(calibration, errors, members, network, plan, real)
         if has_columns(model):
             model.background = make_background(rows.features, Columns(model).owners)
         metrics = {"nll": nll}
@@ -140,6 +146,8 @@ class _Errors(NamedTuple):
     Attributes:
         sampled, one_pass: For each of the model's outputs. The latter may be empty.
         is_for_scales, is_conformal: For each of their rows, what it is used for.
+        members: For each of their rows, which member gave its uncertainty.
+        times: For each of their rows, its time, if they are forecasts.
         blocks: For each of their rows, its period or group, if errors come in such blocks.
     """
 
@@ -147,6 +155,8 @@ class _Errors(NamedTuple):
     one_pass: list[HeldOut]
     is_for_scales: np.ndarray
     is_conformal: np.ndarray
+    members: np.ndarray
+    times: np.ndarray | None = None
     blocks: np.ndarray | None = None
 
 
@@ -208,7 +218,10 @@ def _looking_ahead(
         for pieces in by_mode
     )
     every = np.ones(len(blocks), bool)
-    return _Errors(sampled, one_pass, every, every, blocks)
+    shares = np.concatenate([np.arange(len(each.rows)) % len(members) for each in forecasts])
+    groups = [each.rows.groups for each in forecasts if each.rows.groups is not None]
+    times = np.concatenate(groups) if len(groups) == len(forecasts) else np.arange(len(blocks))
+    return _Errors(sampled, one_pass, every, every, shares, times, blocks)
 
 
 def _with_errors_of(theirs: HeldOut, ours: HeldOut, their_part: Any, our_part: Any) -> HeldOut:
@@ -228,15 +241,21 @@ def calibrate_new_groups(
     plan: Plan,
     routing: GroupRouting,
     forecasts: Sequence[Forecast] = (),
+    kept: int | None = None,
 ) -> Calibration:
-    """Calibrates on held-out groups, or on the forecasts if looking ahead is the harder part."""
+    """Calibrates on held-out groups, or on the forecasts if looking ahead is the harder part.
+
+    Args:
+        kept: How many of the members the model keeps, if not all.
+    """
     errors, groups = _out_of_fold(members, network, plan.rows, plan.config), plan.rows.raw.groups
     assert groups is not None
     candidates = [errors._replace(blocks=groups[errors.sampled[0].rows])]
     if forecasts:
         candidates.append(_looking_ahead(members, network, plan, forecasts, routing.visible))
-    fitted = [_fit_calibration(each, network, plan) for each in candidates]
-    return max(fitted, key=lambda each: each[1])[0]
+    fitted = [(*_fit_calibration(each, network, plan), each) for each in candidates]
+    calibration, _, errors = max(fitted, key=lambda each: each[1])
+    return _with_bounds(calibration, errors, members[:kept], network, plan)
 
 
 def _fit_calibration(
@@ -267,6 +286,84 @@ def _fit_calibration(
     return Calibration.joined(parts), nll
 
 
+def _with_bounds(
+    calibration: Calibration,
+    errors: _Errors,
+    members: list[BayesianModel],
+    network: BayesianModel,
+    plan: Plan,
+    real: Rows | None = None,
+) -> Calibration:
+    """Adds each output's counts of held-out errors, and the bounds that the run asks for."""
+    if not plan.config.calibrate:
+        return calibration
+    real, likelihoods = plan.rows.raw if real is None else real, network.likelihood.parts()
+    chosen, design = _rows_for_bounds(errors, plan, real)
+    is_pooled = len(plan.rows.folds) > 1
+
+    def counted(fitted: Calibration, by_output: list[HeldOut], one_pass: bool) -> Calibration:
+        together = []
+        if is_pooled and any(held.noise is not None for held in by_output):
+            together = _on_the_same_rows(members, network, plan.rows, len(real), one_pass)
+        parts = []
+        for index, (part, held) in enumerate(zip(likelihoods, by_output, strict=True)):
+            own = design
+            if errors.times is not None and errors.blocks is not None:
+                weights = _with_worst_block_twice(held, errors.blocks)[chosen].weights
+                own = replace(design, weights=weights)
+            others = held.pairs() if is_pooled else None, [each[index] for each in together]
+            counts = count_risks(fitted.of(index), part, held[chosen], own, *others)
+            parts.append(replace(fitted.of(index), risk_counts=counts))
+        return replace(fitted, parts=tuple(parts)) if fitted.parts else parts[0]
+
+    one_pass = calibration.one_pass and counted(calibration.one_pass, errors.one_pass, True)
+    calibration = replace(counted(calibration, errors.sampled, False), one_pass=one_pass)
+    asked = plan.config.bound_options().applied(plan.rows.classes_by_target)
+    return calibration.with_bounds([Bounds(**each) for each in asked])
+
+
+def _rows_for_bounds(errors: _Errors, plan: Plan, real: Rows) -> tuple[np.ndarray, Design]:
+    """Returns the positions of the errors that a bound is tested on, and how they were drawn."""
+    held, groups, times = errors.sampled[0], None, errors.times
+    if times is not None and errors.blocks is not None:
+        # Backtests overlap. A time counts once, in the one that looks furthest ahead to it.
+        _, first, time_of_row = np.unique(times, return_index=True, return_inverse=True)
+        chosen = np.flatnonzero(errors.blocks == errors.blocks[first][time_of_row])
+        times, weights = times[chosen], held[chosen].weights
+    else:
+        chosen = np.flatnonzero(errors.is_conformal & (held.rows < len(real)))
+        chosen = chosen[np.unique(held.rows[chosen], return_index=True)[1]]
+        groups = None if real.groups is None else real.groups[held.rows[chosen]]
+        groups, times = (None, groups) if real.ordered else (groups, None)
+        weights = None if real.weights is None else real.weights[held.rows[chosen]]
+    flagged = plan.config.unfamiliar_share
+    labelled = len(real) + len(plan.dataset.test)
+    return chosen, Design(labelled, weights, groups, times, errors.members[chosen], flagged)
+
+
+def _on_the_same_rows(
+    members: list[BayesianModel],
+    network: BayesianModel,
+    rows: TrainingRows,
+    count: int,
+    one_pass: bool,
+) -> list[list[HeldOut]]:
+    """Returns each member's outputs for some of the first `count` rows, under its own masks."""
+    wanted = min(int(np.clip(count // 4, *_SPREAD_ROWS)), count)
+    chosen, outputs = np.linspace(0, count - 1, wanted).astype(int), []
+    targets = network.likelihood.split(rows.raw.y[chosen])
+    for number, member in enumerate(members):
+        network.set_weights(member.get_weights())
+        # In an ensemble, a member's samples follow those of the members before it.
+        skipped = 0 if one_pass else number % _MAX_OWN_MASKS * DEFAULT_SAMPLES
+        sampled = network.predictor.sample_outputs(
+            rows.features[chosen], skipped + DEFAULT_SAMPLES, one_pass=one_pass
+        )
+        each = zip(network.likelihood.parts(), targets, sampled, strict=True)
+        outputs.append([part.held_out(y, x[:, skipped:]) for part, y, x in each])
+    return outputs
+
+
 def _with_worst_block_twice(held: HeldOut, blocks: np.ndarray) -> HeldOut:
     """Doubles the weight of the period or group with the largest errors.
 
@@ -290,8 +387,8 @@ def _out_of_fold(
 ) -> _Errors:
     """Returns each member's outputs on the rows that it held out."""
     has_one_pass = config.calibrate and not network.predictor.one_pass_obstacle()
-    sampled, one_pass, is_for_scales, is_conformal = [], [], [], []
-    for member, fold in zip(members, rows.folds, strict=True):
+    sampled, one_pass, is_for_scales, is_conformal, numbers = [], [], [], [], []
+    for number, (member, fold) in enumerate(zip(members, rows.folds, strict=True)):
         network.set_weights(member.get_weights())  # so that sampling is traced only once
         # An ensemble's conformal rows are among those that fit the scales.
         for chosen in filter(len, (fold.scaling, np.setdiff1d(fold.conformal, fold.scaling))):
@@ -299,8 +396,10 @@ def _out_of_fold(
             one_pass.append(_held_out(network, rows, True, chosen) if has_one_pass else [])
             is_for_scales.append(np.isin(sampled[-1][0].rows, fold.scaling))
             is_conformal.append(np.isin(sampled[-1][0].rows, fold.conformal))
+            numbers.append(np.full(len(is_conformal[-1]), number))
     first, second = (list(map(HeldOut.join, zip(*x, strict=True))) for x in (sampled, one_pass))
-    return _Errors(first, second, np.concatenate(is_for_scales), np.concatenate(is_conformal))
+    by_row = (np.concatenate(each) for each in (is_for_scales, is_conformal, numbers))
+    return _Errors(first, second, *by_row)
 
 
 def _max_rows(model: BayesianModel, shares: int) -> int:

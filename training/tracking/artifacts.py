@@ -26,13 +26,15 @@ from mlflow.types.schema import AnyType, Array, DataType
 from keras_lbd.models.engine.sampling import DEFAULT_SAMPLES
 from keras_lbd.models.ensemble import Model
 from keras_lbd.models.export.saved_model import input_names, read_manifest
+from keras_lbd.models.posthoc import risk
 from keras_lbd.models.posthoc.conformal import LEVEL_STEPS
 from keras_lbd.models.tabular.columns import ColumnEncoding
 from keras_lbd.models.tabular.encoder import TableEncoder
 from keras_lbd.models.tabular.vocabulary import Vocabulary
-from keras_lbd.training import pages
+from keras_lbd.training import errors, pages
 from keras_lbd.training.analysis import shapley
 from keras_lbd.training.analysis.explain import Columns, has_columns
+from keras_lbd.training.config import bounds
 from keras_lbd.training.data.dataset import DataSpec
 from keras_lbd.training.data.tables.schema import Column
 from keras_lbd.training.evaluation import output_columns
@@ -42,6 +44,7 @@ from keras_lbd.training.files import EXPORTED_MODEL, write_export
 from keras_lbd.training.libraries import environment
 from keras_lbd.training.tasks import task_of
 from keras_lbd.training.tasks.base import ServedColumn
+from keras_lbd.training.tasks.classification import with_native_types
 from keras_lbd.training.tracking import store
 from keras_lbd.training.tracking.writer import RunWriter, Writer, shortened, tag_value
 
@@ -85,7 +88,7 @@ def write_code(folder: Path) -> Path:
     """Writes `served_model.py` with the text of each module that it imports from us."""
     path = folder / "served_model.py"
     code = Path(__file__).with_name(path.name).read_text(encoding="utf-8")
-    for module in (output_columns, shapley):
+    for module in (output_columns, shapley, risk, bounds, errors):
         statement = re.search(rf"from {module.__name__} import (\([^)]*\)|.*)", code)
         assert statement is not None
         code = code.replace(statement[0], inspect.getsource(module))
@@ -133,6 +136,9 @@ def signature_of(model: Model, config: dict[str, Any], returns: dict[str, Any]) 
     # MLflow drops a param that is not declared, so one that this model must refuse is declared too.
     if "level" in task_of(model).predict_flags:
         params.append(ParamSpec("level", "double", model.calibration.level))
+        # 0 and the empty text leave the run's own bounds.
+        params += [ParamSpec(name, "double", 0.0) for name in ("max_error", "bound_confidence")]
+        params += [ParamSpec(name, "string", "") for name in ("tolerance", "min_recall")]
     if "reasons" in task_of(model).predict_flags:
         params.append(ParamSpec("reasons", "integer", 0))
     return ModelSignature(Schema(inputs), Schema(outputs), ParamSchema(params))
@@ -259,6 +265,28 @@ def _for_reasons(model: Model) -> dict[str, Any] | None:
     return {"columns": columns.described(), "owners": columns.owners.tolist(), "outputs": outputs}
 
 
+def _for_bounds(model: Model) -> dict[str, Any]:
+    """Returns what the served model needs to apply other bounds than the run's."""
+    targets = []
+    for head in heads_of(model) if model.calibration.has_risk_counts else ():
+        own, labels = head.calibration, with_native_types(np.array(head.class_names, object))
+        decision = ServedColumn(head.named("decision"), "decision", "label", labels=labels.tolist())
+        scored = ("mean", "network_mean", "std", "distance_std")
+        targets.append(
+            {
+                "name": head.name,
+                "classes": list(map(str, head.class_names)),
+                "bounds": asdict(own.bounds),
+                "costs": list(own.costs),
+                "counts": [each.risk_counts for each in (own, own.new_groups) if each],
+                "outputs": {name: head.served(name) for name in scored},
+                "accept": head.named("accept"),
+                "decision": asdict(decision),
+            }
+        )
+    return {"targets": targets, "members": len(model.predictor.members)}
+
+
 def _tensor(spec: Any, name: str | None) -> TensorSpec:
     dtype = np.dtype(str if spec.dtype == "string" else spec.dtype.name)
     return TensorSpec(dtype, tuple(size or -1 for size in spec.shape), name)
@@ -298,6 +326,8 @@ def log_servable(writer: RunWriter, model: Model, name: str, tags: Mapping[str, 
         with writer.files("artifacts", folder=store.SAVED_MODEL_FOLDER, tags={}) as files:
             shutil.copytree(folder, files, dirs_exist_ok=True)
         (folder / EXPORTED_MODEL).unlink()  # serving has no use for it
+        # The counts are too long for the config, which is part of `MLmodel`.
+        (folder / "assets.extra/risk.json").write_text(json.dumps(_for_bounds(model)))
         config = config_of(model)
         signature = signature_of(model, config, read_manifest(folder)["returns"])
         words = description_of(model, writer.run_id, signature)

@@ -1,10 +1,11 @@
 """An MLflow model around a SavedModel.
 
 Each logged model gets a copy of this file, and must not need keras-lbd. In that copy, the text of
-`output_columns.py` and `shapley.py` takes the place of the imports from them.
+each of our modules takes the place of the import from it.
 """
 
 import json
+import re
 from decimal import Decimal
 from inspect import currentframe
 from itertools import dropwhile, takewhile
@@ -20,6 +21,7 @@ import tensorflow as tf
 from mlflow.pyfunc import PythonModel
 from mlflow.types.schema import AnyType, ColSpec, Schema
 
+from keras_lbd.models.posthoc.risk import Bounds, RiskControl
 from keras_lbd.training.analysis.shapley import (
     MAX_REASONS,
     format_cell,
@@ -27,9 +29,10 @@ from keras_lbd.training.analysis.shapley import (
     reason_sentences,
     shapley_values,
 )
+from keras_lbd.training.config.bounds import BOUND_SETTINGS, BoundOptions, check_samples
 from keras_lbd.training.evaluation.output_columns import made
 
-_MAX_SAMPLES = 100_000
+_MAX_SAMPLES, _USUAL_SAMPLES = 100_000, 50
 _NOVELTY = ("novelty", "unfamiliar", "unfamiliar_because")
 
 
@@ -40,12 +43,14 @@ class ServedModel(PythonModel):
         folder = Path(context.artifacts["saved_model"])
         self.manifest = json.loads((folder / "assets.extra/keras_lbd.json").read_bytes())
         self.config = context.model_config
+        self.risk = json.loads((folder / "assets.extra/risk.json").read_bytes())
         self.saved = tf.saved_model.load(str(folder))
         _take_any_type(self.config["any_type"], self.config["headers"])
 
     # Arrays arrive here too, but MLflow warns of any annotation that would say so, and of none.
     def predict(self, context: Any, model_input: pd.DataFrame, params: Any = None) -> pd.DataFrame:
         params = self._check_params(params or {})
+        bounds = self._check_bounds(params)
         sampling = {
             "samples": tf.constant(params["samples"], "int32"),
             "seed": tf.constant(params["seed"], "int64"),
@@ -61,10 +66,13 @@ class ServedModel(PythonModel):
             raise _bad_request(_assertion_message(error)) from None
         columns = {each["name"]: made(each, outputs) for each in self.config["columns"]}
         _check_finite(columns)
+        # `lbd predict` puts the columns on novelty last.
+        novelty = {name: columns.pop(name) for name in _NOVELTY if name in columns}
+        for target, own in zip(self.risk["targets"], bounds, strict=False):
+            columns |= _bounded_columns(target, own, outputs)
         if params["reasons"]:
-            # `lbd predict` puts the reasons before the columns on novelty.
-            novelty = {name: columns.pop(name) for name in _NOVELTY if name in columns}
-            columns |= self._reasons(inputs, outputs, params["reasons"]) | novelty
+            columns |= self._reasons(inputs, outputs, params["reasons"])
+        columns |= novelty
         return pd.DataFrame({k: v.tolist() if v.ndim > 1 else v for k, v in columns.items()})
 
     def _call(self, signature: str, **inputs: tf.Tensor) -> dict[str, np.ndarray]:
@@ -73,7 +81,12 @@ class ServedModel(PythonModel):
 
     def _check_params(self, given: dict[str, Any]) -> dict[str, Any]:
         """Returns all params, and refuses one that is out of range. MLflow checks their types."""
-        defaults = {"samples": 50, "seed": 0, "level": self.manifest["level"], "reasons": 0}
+        defaults = {
+            "samples": _USUAL_SAMPLES,
+            "seed": 0,
+            "level": self.manifest["level"],
+            "reasons": 0,
+        }
         params = defaults | {name: value for name, value in given.items() if value is not None}
         if params["reasons"] and not self.config["reasons"]:
             raise _bad_request("This model has no columns to give `reasons` by. Leave it out.")
@@ -90,6 +103,24 @@ class ServedModel(PythonModel):
                     f"Received: {params[name]}"
                 )
         return params
+
+    def _check_bounds(self, params: dict[str, Any]) -> list[Bounds]:
+        """Returns each target's bounds if a param changes them. The export applies its own."""
+        targets = self.risk["targets"]
+        try:
+            options = BoundOptions(*(params.get(name) or None for name in BOUND_SETTINGS))
+            if options and not targets:
+                raise ValueError("This model keeps no counts of its errors, so it has no bounds.")
+            if options or any(Bounds(**each["bounds"]).is_set for each in targets):
+                check_samples(params["samples"], self.risk["members"], _USUAL_SAMPLES)
+            if not options:
+                return []
+            classes = {each["name"]: each["classes"] for each in targets}
+            return [Bounds(**x) for x in options.applied(classes, [x["bounds"] for x in targets])]
+        except ValueError as error:
+            # The messages name flags, which are params here.
+            words = re.sub(r"--([a-z-]+)", lambda x: f"`{x[1].replace('-', '_')}`", str(error))
+            raise _bad_request(words) from None
 
     def _reasons(
         self, inputs: dict[str, tf.Tensor], outputs: dict[str, np.ndarray], count: int
@@ -207,6 +238,27 @@ def _take_any_type(columns: list[str], headers: dict[str, str]) -> None:
         for found in frame.f_locals.values():
             if isinstance(found, mlflow.models.Model) and found.signature:
                 found.signature.inputs = Schema(list(map(unchecked, found.signature.inputs)))
+
+
+def _bounded_columns(
+    target: dict[str, Any], bounds: Bounds, outputs: dict[str, np.ndarray]
+) -> dict[str, np.ndarray]:
+    """Returns one target's `decision` and `accept` under other bounds than the export's."""
+    own = {name: outputs.get(served) for name, served in target["outputs"].items()}
+    own = {name: x for name, x in own.items() if x is not None}
+    own["unfamiliar"] = outputs.get("unfamiliar")
+
+    def by_group(rule: Any) -> np.ndarray:
+        known, *new = (rule(RiskControl(x, bounds, target["costs"]), own) for x in target["counts"])
+        return np.where(outputs["new_group"], new[0].T, known.T).T if new else known
+
+    columns = {}
+    if bounds.min_recall is not None:
+        decisions = {"decision": by_group(RiskControl.preferences).argmax(axis=1)}
+        columns[target["decision"]["name"]] = made(target["decision"], decisions)
+    if bounds.max_error is not None:
+        columns[target["accept"]] = by_group(RiskControl.accept)
+    return columns
 
 
 def _bad_request(message: str) -> Exception:
