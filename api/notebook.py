@@ -14,7 +14,6 @@ from keras_lbd.display import console
 from keras_lbd.display.comparison import compare_and_show, show_summary
 from keras_lbd.display.progress import train_and_show
 from keras_lbd.training.comparison.methods import chosen_variants
-from keras_lbd.training.comparison.workers import without_main_script
 from keras_lbd.training.data.sources import ARRAYS_IN_MEMORY, TABLE_IN_MEMORY
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.files import check_report_folder
@@ -22,6 +21,7 @@ from keras_lbd.training.libraries import own_random_state, quiet_libraries
 from keras_lbd.training.locate import locate_model
 from keras_lbd.training.request import Request
 from keras_lbd.training.trained import TrainedModel, UserData
+from keras_lbd.training.workers import without_main_script
 
 if TYPE_CHECKING:
     from keras_lbd.training.comparison.result import ComparisonResult

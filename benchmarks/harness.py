@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from keras_lbd.display import console
-from keras_lbd.training.comparison.workers import run_jobs
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.dataset import Dataset
 from keras_lbd.training.data.sources import load_dataset
+from keras_lbd.training.workers import run_jobs
 
 RESULTS = Path(__file__).parent / "results"
 Job = tuple[Any, ...]

@@ -10,6 +10,7 @@ from keras import ops
 from keras_lbd.layers.noise import Tensor
 
 _START = 1.0  # the initial logit; stored weights are offsets from it
+_LOW_START = -4.0
 
 
 @keras.saving.register_keras_serializable("keras_lbd")
@@ -35,6 +36,12 @@ class ColumnGates(keras.layers.Layer):
     def keep(self) -> Tensor:
         """Returns each feature's keep probability."""
         return ops.take(ops.sigmoid(_START + self.offsets), self.owners)
+
+    def nearly_close(self, features: np.ndarray) -> None:
+        """Starts the gates of the features in a mask low, from where they can still open."""
+        offsets = ops.convert_to_numpy(self.offsets).copy()
+        offsets[self.owners[features]] = _LOW_START - _START
+        self.offsets.assign(offsets)
 
     def call(self, inputs: Tensor) -> Tensor:
         return inputs * self.keep()

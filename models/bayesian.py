@@ -64,6 +64,13 @@ class FitState:
     has_unbuilt_metrics = False
     uses_own_loss = False  # whether all outputs in training are sure to go to our `compute_loss`
     listeners: Sequence[Any] = ()  # the last fit's callbacks that have `on_calibrated`
+    callbacks: Sequence[Any] = ()  # those of the fit that is running
+
+    def while_compiling(self) -> None:
+        """Calls each callback's `on_compiling`, in which it may trace but must change nothing."""
+        for callback in self.callbacks:
+            if hasattr(callback, "on_compiling"):
+                callback.on_compiling()
 
 
 @keras.saving.register_keras_serializable("keras_lbd")
@@ -308,6 +315,7 @@ class BayesianModel(keras.Model):
         if isinstance(given["callbacks"], list | tuple):
             # A logger must save the weights that `EarlyStopping` restores.
             given["callbacks"] = sorted(given["callbacks"], key=_runs_last)
+        self.fit_state.callbacks = speed.callback_list(given["callbacks"])
         try:
             # MLflow's autologging expects `x` by position, and no argument that was left out.
             with self._fitting():
@@ -317,6 +325,7 @@ class BayesianModel(keras.Model):
         finally:
             self.steps_per_execution = usual_steps  # `evaluate(steps=...)` would overshoot
             self.fit_state.validation_data = self.fit_state.last_pass = None
+            self.fit_state.callbacks = ()
         warn_of_collapse(self)
         return history
 
@@ -391,7 +400,9 @@ class BayesianModel(keras.Model):
                 and self.jit_compile
                 and self.count_params() <= speed.MAX_FUSED_PARAMETERS
             ):
-                self.train_function = backend.fuse_steps(self, self.train_function)
+                self.train_function = backend.fuse_steps(
+                    self, self.train_function, self.fit_state.while_compiling
+                )
 
     def make_test_function(self, force: bool = False) -> None:
         if self.test_function is not None and not force:

@@ -2,16 +2,20 @@
 
 import errno
 import hashlib
+import io
 import os
 import shutil
 import stat
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from keras_lbd.training.errors import UserError
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 EXPORTED_MODEL = Path("assets.extra/model.keras")  # beside the SavedModel, for `lbd predict`
 REPORT_PAGE, RUNS_FILE = "report.html", "runs.csv"  # of a comparison
@@ -170,3 +174,11 @@ def check_report_folder(folder: Path) -> None:
         raise UserError(f"--output must be a folder that you can write to; {nearest} is not.")
     for name in (REPORT_PAGE, RUNS_FILE, *TABLE_FILES, SHIFT_PLOT):
         check_replaceable(folder / name, REPORT)
+
+
+def png_files(figures: Mapping[str, "Figure"]) -> dict[str, bytes]:
+    """Returns the content of each figure's PNG file."""
+    files = {name: io.BytesIO() for name in figures}
+    for name, figure in figures.items():
+        figure.savefig(files[name], format="png")
+    return {name: file.getvalue() for name, file in files.items()}

@@ -1,7 +1,6 @@
 """Finds the files of the run or export that `RUN` names. It does not load TensorFlow."""
 
 import json
-import os
 import re
 import shutil
 import zipfile
@@ -11,6 +10,7 @@ from typing import Any
 
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.files import EXPORTED_MODEL
+from keras_lbd.training.tracking.empty_store import is_default_store_new
 
 _GIVE_ROWS = "Give it a file of labelled rows that it was not trained on."
 
@@ -48,9 +48,8 @@ def locate_model(run: str | Path, folder: Path) -> ModelFile:
 
 def is_likely_in_store(run: str) -> bool:
     """Returns whether a store exists and `run` looks like a run's name, without loading MLflow."""
-    has_store = Path("mlflow.db").exists() or "MLFLOW_TRACKING_URI" in os.environ
     is_named = re.fullmatch(r"latest|[0-9a-f]+|(models|runs):/.+", run)
-    return has_store and bool(is_named) and not Path(run).exists()
+    return bool(is_named) and not is_default_store_new() and not Path(run).exists()
 
 
 def _checked_zip(path: Path, name: str) -> Path:

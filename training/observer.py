@@ -21,6 +21,9 @@ class Observer:
     def planned(self, members: int, epochs: int, metrics: Sequence[str]) -> None:
         """Is called before training. `metrics` are those worth showing after each epoch."""
 
+    def limited(self, deadline: float | None) -> None:
+        """Is called before training, with the `time.monotonic()` at which the run should end."""
+
     def began(self, run_id: str) -> None:
         """Is called once the run is in the store, and can be resumed."""
 

@@ -4,7 +4,9 @@ TensorFlow and MLflow take seconds to import, so the steps after the first impor
 begin. A mistake in the flags or the data is thus reported at once.
 """
 
+import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 
     from keras_lbd.training.fit.next_rows import ModelFitter, Trained
     from keras_lbd.training.fit.plan import Plan
+    from keras_lbd.training.fit.time_limit import TimeLimit
     from keras_lbd.training.reports.pruning import SearchLogger
     from keras_lbd.training.reports.result import RunResult
     from keras_lbd.training.tracking.logger import MemberLogger
@@ -36,6 +39,7 @@ _STAGES = {
 
 def train(request: Request, observer: Observer) -> "RunResult":
     """Trains the model that the user asked for, or finishes an interrupted run."""
+    started = time.monotonic()
     if request.resume is None:
         resumed, config = None, request.config()
     else:
@@ -55,7 +59,7 @@ def train(request: Request, observer: Observer) -> "RunResult":
     plan = make_plan(config, dataset)
     observer.noted([*plan.notes, device_note()])
     observer.warn(request.warnings(plan.unused))
-    return run(plan, ood_inputs, observer, resumed=resumed)
+    return run(plan, ood_inputs, observer, resumed=resumed, started=started)
 
 
 def run(
@@ -66,6 +70,7 @@ def run(
     tags: Mapping[str, str] | None = None,
     servable: bool = True,
     resumed: "Run | None" = None,
+    started: float | None = None,
     postprocess: Callable[..., Any] | None = None,
     make_fitter: Callable[..., "ModelFitter"] | None = None,
     log_more: Callable[["RunWriter", "RunResult"], None] | None = None,
@@ -79,11 +84,13 @@ def run(
         tags: For the MLflow run.
         servable: Whether to log the SavedModel, the MLflow model and the model card too.
         resumed: An unfinished run of the same plan, to carry on in.
+        started: The `time.monotonic()` from which a time limit counts. By default, now.
         postprocess: A step that follows calibration.
         make_fitter: Takes the place of `ModelFitter`, for a compared method.
         log_more: Logs further results, before the run counts as finished.
     """
     from keras_lbd.training.fit.next_rows import ModelFitter
+    from keras_lbd.training.fit.time_limit import TimeLimit
     from keras_lbd.training.reports import card
     from keras_lbd.training.reports.pruning import SearchLogger, report_pruning
     from keras_lbd.training.reports.result import evaluate, log_result, make_result
@@ -93,6 +100,8 @@ def run(
 
     config, dataset, rows, task = plan.config, plan.dataset, plan.rows, plan.task
     observer, tags = observer or Observer(), {**data_tags(dataset), **(tags or {})}
+    limit = TimeLimit(plan, started or time.monotonic()) if config.time_limit else None
+    observer.limited(limit.deadline if limit else None)
     with tracked(config, plan.unused, tags, resumed) as writer:
         if dataset.network and not resumed:
             with writer.files("artifacts", folder=None, tags={}) as files:
@@ -106,7 +115,7 @@ def run(
         searches = [SearchLogger(writer, prefix) for prefix in prefixes]
         # A comparison trains an unfinished child anew, and would leave its checkpoints behind.
         folder = None if store.VARIANT_TAG in tags else writer.checkpoints
-        fit_stage = partial(_fit, writer, observer, loggers, searches, folder)
+        fit_stage = partial(_fit, writer, observer, loggers, searches, folder, limit)
         fitter = (make_fitter or ModelFitter)(plan, fit_stage)
         refits = plan.refits and servable
 
@@ -120,6 +129,8 @@ def run(
 
         # 5. Evaluate on the test rows, which nothing before has read.
         observer.stage("Scoring the test rows")
+        if limit and limit.has_cut:
+            plan = replace(plan, config=replace(config, baselines=False, explain=False))
         evaluation, scored = evaluate(fitted, plan, ood_inputs), model
         if refits:  # the test rows are the newest, which matter most for what comes next
             model = fitter.refit()[0]
@@ -129,6 +140,7 @@ def run(
         result = make_result(
             writer.run_id, config, model, evaluation, [*dataset.notes, *plan.notes]
         )
+        result.warnings += limit.cuts() if limit else []
         result.is_update = store.UPDATE_TAG in tags
         result.was_refitted = refits or (result.is_update and dataset.split.kind == "time")
 
@@ -137,7 +149,7 @@ def run(
             result.pruning, evaluation.figures["units_left"] = report_pruning(
                 writer, plan.build, rows.features, scored, searches[0]
             )
-        plots = log_result(writer, result, dataset.warnings, loggers[0])
+        log_plots = log_result(writer, result, dataset.warnings, loggers[0])
         if log_more:
             log_more(writer, result)
 
@@ -147,6 +159,8 @@ def run(
             model_tags = {"model": config.model_name, "dropout": config.dropout}
             artifacts.log_servable(writer, model, card.model_name(config), model_tags)
             result.model_uri = writer.model_uri() if writer.is_delivered else None
+        plots = log_plots()  # which another process may have drawn meanwhile
+        if servable:
             writer.text(store.CARD_FILE, card.model_card(result, dataset, plan.unused, plots))
         writer.tags({store.DESCRIPTION_TAG: card.run_description(result, has_card=servable)})
     if not writer.is_delivered:
@@ -154,6 +168,7 @@ def run(
     elif servable:
         result.model_uri = result.model_uri or writer.model_uri()
         result.card = writer.local_file(store.CARD_FILE)
+    result.warnings += limit.overrun() if limit else []
     observer.stage("Done")
     return result
 
@@ -164,6 +179,7 @@ def _fit(
     loggers: Sequence["MemberLogger"],
     searches: Sequence["SearchLogger"],
     folder: Path | None,
+    limit: "TimeLimit | None",
     plan: "Plan",
 ) -> "Trained":
     """Fits one stage's networks. If one diverges, logs its last good state."""
@@ -183,7 +199,7 @@ def _fit(
     checkpoints = make_checkpoints(plan, folder)
     try:
         hooks = partial(callbacks, loggers), checkpoints, partial(callbacks, searches)
-        members, network = fit_members(plan, *hooks)
+        members, network = fit_members(plan, *hooks, limit)
     except DivergedError as error:
         last_good = None
         if error.last_good is not None:
@@ -191,6 +207,8 @@ def _fit(
             model.metadata.update(plan.dataset.spec.to_metadata())
             last_good = plan.for_raw_rows(model)
         raise log_divergence(writer, error, plan.config, last_good) from None
-    for logger, checkpoint in zip([] if plan.stage else loggers, checkpoints, strict=False):
+    for logger, checkpoint in zip(
+        [] if plan.stage else loggers[: len(members)], checkpoints, strict=False
+    ):
         logger.log_kept_epoch(checkpoint.best_epoch)
     return members, network, checkpoints

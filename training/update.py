@@ -378,6 +378,7 @@ def _config(old: Model, spec: DataSpec, new: NewRows, stored: dict[str, Any]) ->
         baselines=False,
         gates=False,
         augment=False,
+        average_weights=False,
         keep_best=True,
         patience=0,
         **settings,

@@ -11,7 +11,6 @@ import typer
 from keras_lbd.cli.options import Json, OnePass, Run, with_settings
 from keras_lbd.display import console
 from keras_lbd.display.results import show_drift, show_explanation, show_tally
-from keras_lbd.training.comparison.workers import Worker
 from keras_lbd.training.config.fields import Role
 from keras_lbd.training.config.options import PredictOptions, TableOptions
 from keras_lbd.training.config.run_config import settings_with
@@ -24,6 +23,7 @@ from keras_lbd.training.locate import (
     locate_model,
     stored_explanation,
 )
+from keras_lbd.training.workers import Worker
 
 if TYPE_CHECKING:
     from keras_lbd.training.trained import TrainedModel

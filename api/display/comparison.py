@@ -13,7 +13,7 @@ import numpy as np
 
 from keras_lbd.display import console
 from keras_lbd.display.progress import ProgressDisplay, progress_bar
-from keras_lbd.training.comparison import workers
+from keras_lbd.training import workers
 from keras_lbd.training.comparison.methods import Variant
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.evaluation.metrics import format_number

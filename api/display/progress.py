@@ -1,8 +1,12 @@
 """Runs one training with its decisions, progress and results on show."""
 
+import math
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from datetime import timedelta
 from functools import partial
+from statistics import fmean
 from typing import TYPE_CHECKING
 
 from rich.console import Console
@@ -40,6 +44,7 @@ class ProgressDisplay(Observer):
         self._bar = progress_bar(quiet)
         self._member, self._unsaid = 0, ""
         self._doing, self._is_starting = "Training", False
+        self._deadline = math.inf
 
     def loaded(self, dataset: Dataset) -> None:
         if not self._bar.disable:
@@ -60,6 +65,10 @@ class ProgressDisplay(Observer):
             self._bar.start()
         self._bar.update(self._task, total=members * epochs, completed=0, note="")
         self._is_starting = True
+        self._epoch_ends, self._epochs_taken = list[float](), dict[int, int]()
+
+    def limited(self, deadline: float | None) -> None:
+        self._deadline = deadline or math.inf
 
     @contextmanager
     def counting(self, text: str, total: int) -> Iterator[Callable[[int], None]]:
@@ -89,6 +98,7 @@ class ProgressDisplay(Observer):
         note = "  ".join(f"{name} {format_number(logs[name])}" for name in shown)
         fold = f" fold {member + 1} of {self._members}" if self._members > 1 else ""
         done = epoch + 1
+        note += self._time_left(member, done)
         completed = member * self._epochs + done
         self._bar.update(self._task, completed=completed, description=self._doing + fold, note=note)
         if member != self._member:  # the one before may have stopped early
@@ -97,6 +107,19 @@ class ProgressDisplay(Observer):
         self._unsaid = f"{self._doing}{fold}: epoch {done} of {self._epochs}  {note}"
         if self._members == 1 and done % max(self._epochs // 5, 1) == 0:
             self._say_last_epoch()
+
+    def _time_left(self, member: int, done: int) -> str:
+        """Estimates this stage's training, from the epochs that earlier members stopped after."""
+        self._epoch_ends.append(now := time.monotonic())
+        self._epochs_taken[member] = done
+        if len(self._epoch_ends) < 2:  # the first includes compiling
+            return ""
+        earlier = [epochs for number, epochs in self._epochs_taken.items() if number != member]
+        usual = fmean(earlier or [self._epochs])
+        epochs = max(usual - done, 0) + usual * (self._members - member - 1)
+        each = (now - self._epoch_ends[0]) / (len(self._epoch_ends) - 1)
+        seconds = round(min(epochs * each, self._deadline - now))
+        return f"  about {timedelta(seconds=seconds)} left" if seconds > 0 else ""
 
     def _say_last_epoch(self) -> None:
         """Prints the last epoch's metrics when output goes to a file, which gets no live bar."""

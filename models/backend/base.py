@@ -71,8 +71,13 @@ class Backend:
         """Returns whether XLA can translate the training pass and its gradient. Runs neither."""
         return True
 
-    def fuse_steps(self, model: keras.Model, train_function: Function) -> Function:
-        """Returns a `train_function` that takes the same steps in fewer launches of XLA."""
+    def fuse_steps(
+        self, model: keras.Model, train_function: Function, while_compiling: Function
+    ) -> Function:
+        """Returns a `train_function` that takes the same steps in fewer launches of XLA.
+
+        It calls `while_compiling` while XLA compiles the steps in another thread.
+        """
         return train_function
 
     def with_dense_batches(self, step_function: Function) -> Function:

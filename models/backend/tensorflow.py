@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from functools import partial
 from itertools import groupby
@@ -82,7 +83,9 @@ class TensorFlowBackend(Backend):
             return False
         return True
 
-    def fuse_steps(self, model: keras.Model, train_function: Function) -> Function:
+    def fuse_steps(
+        self, model: keras.Model, train_function: Function, while_compiling: Function
+    ) -> Function:
         # Keras's `steps_per_execution` saves the returns to Python, but still launches XLA once
         # for each step. For a small network, the launch costs several times as much as the step.
         read_batches = _new_function(_read_batches)
@@ -92,9 +95,13 @@ class TensorFlowBackend(Backend):
             steps, specs = model.steps_per_execution, getattr(iterator, "element_spec", None)
             if steps == 1 or not all(map(_can_be_stacked, tf.nest.flatten(specs))):
                 return train_function(iterator)
-            if (key := f"{steps} of {specs}") not in runners:
-                runners[key] = _step_runner(model, specs, steps)
             rows, sizes = read_batches(iterator, steps)
+            if (key := f"{steps} of {specs}") not in runners and len(sizes):
+                runners[key] = _step_runner(model, specs, steps).get_concrete_function()
+                # XLA compiles on one core and outside Python. This call takes no step.
+                with ThreadPoolExecutor(1) as other_core:
+                    other_core.submit(runners[key], rows, tf.stack([0, 0, sizes[0]]))
+                    while_compiling()
             start, logs = 0, None
             for size, same_size in groupby(sizes.numpy().tolist()):
                 count = len(list(same_size))
@@ -188,7 +195,7 @@ def _growing_array(spec: tf.TensorSpec) -> tf.TensorArray:
     return tf.TensorArray(spec.dtype, 0, dynamic_size=True, infer_shape=False, element_shape=shape)
 
 
-def _step_runner(model: keras.Model, specs: Any, steps: int) -> Function:
+def _step_runner(model: keras.Model, specs: Any, steps: int) -> Any:
     """Trains on `count` batches of `size` rows, which begin at row `start` of `rows`."""
     shapes = [spec.shape[1:].as_list() for spec in tf.nest.flatten(specs)]
 
@@ -206,8 +213,10 @@ def _step_runner(model: keras.Model, specs: Any, steps: int) -> Function:
     def run(rows: list[tf.Tensor], span: tf.Tensor) -> Any:
         start, count, size = tf.unstack(span)
         # Always a full block, padded with rows that no step reads: one shape, one compilation.
-        index = start + tf.reshape(tf.range(steps * size) % (count * size), (steps, size))
-        return compiled([tf.gather(part, index) for part in rows], count)
+        index = start + tf.range(steps * size) % tf.maximum(count * size, 1)
+        full = tf.cond(count < steps, lambda: [tf.gather(x, index) for x in rows], lambda: rows)
+        each = zip(full, shapes, strict=True)
+        return compiled([tf.reshape(x, (steps, size, *shape)) for x, shape in each], count)
 
     signature = [
         tf.TensorSpec((None, *shape), spec.dtype)

@@ -135,6 +135,10 @@ class EntropyControl(keras.callbacks.Callback):
     def on_train_begin(self, logs: Any = None) -> None:
         self._round = self._current_round()
 
+    def on_compiling(self) -> None:
+        """Traces the measurement, while XLA compiles the training step."""
+        self._nlls(*tree.map_structure(lambda x: x[:1], self._rows))
+
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         if (current := self._current_round()) > self._round:
             self._round = current
@@ -147,10 +151,10 @@ class EntropyControl(keras.callbacks.Callback):
         return int(self.model.optimizer.iterations) // _STEPS_BETWEEN_UPDATES
 
     def _adjust(self) -> None:
-        learning = [x for x in dropout_layers(self.model) if isinstance(x, LearnableDropout)]
         chosen = np.random.default_rng(self._round).choice(self._count, self._size, replace=False)
         x, y = tree.map_structure(operator.itemgetter(chosen), self._rows)
         nlls = self._nlls(x, y)
+        learning = [x for x in dropout_layers(self.model) if isinstance(x, LearnableDropout)]
         if not (learning and np.isfinite(nlls).all()):
             return
         highest_rate = max(float(layer.rate.mean()) for layer in learning)

@@ -14,9 +14,9 @@ from keras_lbd.training.comparison.methods import parse_variants
 from keras_lbd.training.comparison.records import choose_runs, read_records
 from keras_lbd.training.comparison.report import write_report
 from keras_lbd.training.comparison.summary import summarise
-from keras_lbd.training.comparison.workers import run_jobs
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.sources import load_dataset
+from keras_lbd.training.workers import run_jobs
 
 pytestmark = [pytest.mark.slow, pytest.mark.exhaustive]
 

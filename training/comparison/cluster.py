@@ -22,7 +22,7 @@ from urllib.parse import urlsplit
 import distributed
 import requests
 
-from keras_lbd.training.comparison import workers
+from keras_lbd.training import workers
 from keras_lbd.training.errors import UserError
 
 _ANSWER_SECONDS = 5

@@ -24,15 +24,16 @@ from keras_lbd.training.comparison.records import (
     SHIFT_FILE,
     SHIFTED_NLL,
 )
-from keras_lbd.training.comparison.workers import error_of
 from keras_lbd.training.config.fields import Role
 from keras_lbd.training.config.run_config import RunConfig, registered_likelihoods, settings_with
 from keras_lbd.training.data.dataset import Dataset, Inputs, data_tags, fingerprint
 from keras_lbd.training.data.tables.column_types import CUSTOM_TYPES, register_column_type
+from keras_lbd.training.errors import UserError
 from keras_lbd.training.recipes import RECIPES, recipe_of
 from keras_lbd.training.tracking import store
 from keras_lbd.training.tracking.delivery import uninterrupted
 from keras_lbd.training.tracking.writer import RunWriter, shortened
+from keras_lbd.training.workers import error_of
 
 if TYPE_CHECKING:
     from keras_lbd.training.comparison.scoring import ShiftCurves
@@ -82,6 +83,11 @@ class Comparison:
         from keras_lbd.training.fit.plan import make_plan, with_defaults
         from keras_lbd.training.tasks.supervised import Supervised
 
+        if base.time_limit:
+            raise UserError(
+                "A comparison gives every method the same steps, so it takes no --time-limit. To "
+                "shorten it, lower --epochs, --folds or --seeds."
+            )
         self._methods = {variant.name: variant.method for variant in variants}
         methods, usual_folds = list(self._methods.values()), with_defaults(base, dataset)[0].folds
         base, self.notes = _with_fair_folds(base, methods, usual_folds or 1)

@@ -49,6 +49,7 @@ _IMPLIED_BY_FORMAT_1 = {
 
 # The same for the settings that format 3 added.
 _IMPLIED_BY_FORMAT_2 = {
+    "average_weights": False,
     "cross_conformal": False,
     "distance_variance": False,
     "drop_leaks": False,
@@ -56,6 +57,7 @@ _IMPLIED_BY_FORMAT_2 = {
     "many_categories": False,
     "neighbours": 0,
     "rate_floor": False,
+    "screen_columns": False,
     "time_and_groups": False,
 }
 
@@ -188,6 +190,10 @@ class RunConfig:
         "Tables", None, "Learn how much of each column to keep, from held-out rows.",
         Role.BY_MODEL, applies_to=[TaskTrait.GATES],
     )
+    screen_columns: bool = setting(
+        "", True, "Start the gates low, and make no bins, for columns that look unrelated.",
+        applies_to=[TaskTrait.GATES],
+    )
     baselines: bool = setting(
         "Tables", True, "Also score a linear model and gradient boosting.",
         Role.UNNAMED, applies_to=[TaskTrait.BASELINES],
@@ -298,6 +304,10 @@ class RunConfig:
     patience: int | None = _of_training(
         "Stop after this many epochs with no new best; 0 for never, as with --epochs.", least=0
     )
+    time_limit: float | None = setting(
+        "Training", None, "Seconds for the whole run. It trains less if it must, and says so.",
+        Role.UNNAMED, above=0,
+    )
     optimizer: str = setting(
         "Training", "adam", "ngd is normalised gradient descent.", choices=OPTIMIZERS
     )
@@ -317,6 +327,9 @@ class RunConfig:
     )
     keep_best: bool | None = _of_training(
         "Keep the best epoch on held-out rows, not the last." + _BY_DATA
+    )
+    average_weights: bool | None = _of_training(
+        "Validate and keep a moving average of the weights. By default, for a table."
     )
     best_when_calibrated: bool = setting(
         "Training", True, "Judge an epoch by its NLL after calibration, not before.",

@@ -1,7 +1,7 @@
 """Splits that keep each group of rows on one side, and keep time in order."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -62,6 +62,7 @@ class TrainingRows:
         features: Their inputs as the networks take them.
         encoder: What makes features of raw inputs, unless they are the same.
         stream: More rows that stay on disk, on which every network trains too.
+        unrelated: A table's columns that show no relation to the targets.
     """
 
     raw: Rows
@@ -70,6 +71,7 @@ class TrainingRows:
     folds: list[Fold]
     classes_by_target: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     stream: Stream | None = None
+    unrelated: Collection[str] = ()
 
 
 def hold_out(rows: Rows, fraction: float, seed: int, stratify: bool) -> Split:

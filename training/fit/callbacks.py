@@ -1,11 +1,11 @@
-"""Callbacks that use a network's held-out rows to train its gates and to score its epochs.
+"""Callbacks that average a network's weights, train its gates, and score its epochs.
 
-Both go by the NLL at the best temperature. Calibration will mend mere overconfidence, so that must
-neither close a gate nor end the fit.
+Gates and scores use held-out rows, and go by the NLL at the best temperature. Calibration will mend
+mere overconfidence, so that must neither close a gate nor end the fit.
 """
 
 import math
-from collections.abc import Callable
+from importlib import import_module
 from typing import Any, Self
 
 import keras
@@ -25,11 +25,55 @@ _TEMPERATURES = np.exp(np.arange(-0.5, 2.6, 0.1), dtype="float32")
 _MAX_SCORED_VALUES = 2**24
 _TIE = 0.2  # in nats, for a single validation row
 
-_STEPS_PER_ROUND, _UPDATES_PER_ROUND = 32, 4
-_ROWS, _STEP_SIZE = 256, 0.1
-_MOVING_SHARE = 0.5  # of the fit, so that the weights settle behind gates that stand still
+_STEPS_PER_ROUND, _ROWS = 32, 256
+# The updates in a round, their size, and the share of the fit in which the gates move. After that,
+# the weights settle behind gates that stand still. Screening leaves the gates less to do.
+_GATE_SCHEDULE, _SCREENED_GATE_SCHEDULE = (4, 0.1, 1 / 2), (2, 0.14, 1 / 3)
 _PULL = 0.02  # towards the gates' start, in nats over all their rows
 _DECAYS = np.array([[0.9], [0.99]], "float32")  # of Adam's two moments
+
+_SLOW_IMPORTS = ("sklearn.cluster", "sklearn.ensemble", "scipy.optimize", "scipy.stats")
+
+_AVERAGED_ROUNDS, _AVERAGED_SHARE = 5, 1 / 3  # how far back the average reaches, at most
+
+
+class WeightAveraging(keras.callbacks.Callback):
+    """Validates and keeps a moving average of the weights, while training goes on from its own.
+
+    The average is about as good as the weights would be after the learning rate had fallen. So a
+    fit can stop as soon as its held-out rows stop improving, wherever it is in its schedule.
+    Keras's `use_ema` has a fixed momentum, with which a short fit's average is mostly its start.
+
+    Attributes:
+        state: What a checkpoint must hold. `own_*` exist while the model has the average.
+    """
+
+    allows_multiple_steps = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.state: dict[str, np.ndarray] = {}
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._round = _current_round(self.model)
+        for index, weight in enumerate(self.model.trainable_weights):
+            if f"own_{index}" in self.state:
+                weight.assign(self.state.pop(f"own_{index}"))
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        if (current := _current_round(self.model)) > self._round:
+            self._round = current
+            step = max(1 / _AVERAGED_ROUNDS, 1 / (1 + _AVERAGED_SHARE * current))
+            for index, weight in enumerate(self.model.trainable_weights):
+                value = weight.numpy()
+                average = self.state.get(f"average_{index}", value)
+                self.state[f"average_{index}"] = average + step * (value - average)
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        for index, weight in enumerate(self.model.trainable_weights):
+            if f"average_{index}" in self.state:
+                self.state[f"own_{index}"] = weight.numpy()
+                weight.assign(self.state[f"average_{index}"])
 
 
 class HeldOutCallback(keras.callbacks.Callback):
@@ -63,11 +107,18 @@ class CalibratedScore(HeldOutCallback):
         self._outputs = len(_TEMPERATURES) * sum(part.width for part in model.likelihood.parts())
         self._score = tf.function(lambda x, y: calibrated_nll(model, x, y), autograph=False)
 
+    def on_compiling(self) -> None:
+        """Traces the score, while XLA compiles the training step."""
+        self._measure(self._x[:1], self._y[:1])
+
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        logs[self.monitor[0]] = self._measure(self._x, self._y)
+
+    def _measure(self, x: np.ndarray, y: np.ndarray) -> float:
         # One graph for any number of rows, so that every member's score is rounded alike.
-        rows = [tf.constant(self._x), tf.constant(self._y)]
+        rows = [tf.constant(x), tf.constant(y)]
         specs = [tf.TensorSpec((None, *each.shape[1:]), each.dtype) for each in rows]
-        logs[self.monitor[0]] = float(self._score.get_concrete_function(*specs)(*rows))
+        return float(self._score.get_concrete_function(*specs)(*rows))
 
     def _choose(self, fold: Fold, row_values: int) -> np.ndarray:
         rows = fold.choosing
@@ -90,39 +141,63 @@ class RankingScore(keras.callbacks.Callback):
 class GateTraining(HeldOutCallback):
     """Takes a few of Adam's steps on the gates, after every block of steps on the weights.
 
-    They shrink along a cosine, and end halfway through the fit's `steps`.
+    They shrink along a cosine, and end part of the way through the fit's `steps`.
     They depend only on the model's weights and count of steps, so a fit resumes exactly.
     """
 
-    def __init__(self, model: BayesianModel, steps: int) -> None:
+    def __init__(self, model: BayesianModel, steps: int, is_screened: bool = False) -> None:
         super().__init__()
-        self._update, self._last_round = (
-            _traced_update(model),
-            _MOVING_SHARE * steps / _STEPS_PER_ROUND,
-        )
+        schedule = _SCREENED_GATE_SCHEDULE if is_screened else _GATE_SCHEDULE
+        self._updates, self._size, share = schedule
+        self._update, self._last_round = _traced_update(model), share * steps / _STEPS_PER_ROUND
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._round = self._current_round()
+        self._round = _current_round(self.model)
+
+    def on_compiling(self) -> None:
+        """Traces the update, while XLA compiles the training step."""
+        if len(self._y):
+            rows, number = np.zeros(_ROWS, int), np.array(1, "float32")
+            self._update.get_concrete_function(self._x[rows], self._y[rows], *[number] * 3)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        current = self._current_round()
+        current = _current_round(self.model)
         if not (self._round < current < self._last_round and len(self._y)):
             return
         size = np.array(
-            _STEP_SIZE * math.cos(math.pi / 2 * current / self._last_round) ** 2, "float32"
+            self._size * math.cos(math.pi / 2 * current / self._last_round) ** 2, "float32"
         )
         self._round, random = current, np.random.default_rng(current)
         pull = np.array(_PULL / len(self._y), "float32")
-        for number in range(1, _UPDATES_PER_ROUND + 1):
+        for number in range(1, self._updates + 1):
             rows = random.integers(len(self._y), size=_ROWS)
-            updates = np.array((current - 1) * _UPDATES_PER_ROUND + number, "float32")
+            updates = np.array((current - 1) * self._updates + number, "float32")
             self._update(self._x[rows], self._y[rows], pull, updates, size)
 
     def _choose(self, fold: Fold, row_values: int) -> np.ndarray:
         return fold.gating
 
-    def _current_round(self) -> int:
-        return int(self.model.optimizer.iterations) // _STEPS_PER_ROUND
+
+class CalibrationWarmUp(keras.callbacks.Callback):
+    """Traces and imports what calibration will need, while XLA compiles the training step."""
+
+    def __init__(self, row: np.ndarray) -> None:
+        super().__init__()
+        self._row = row
+
+    def on_compiling(self) -> None:
+        """Is called by `BayesianModel.fit`."""
+        predictor = self.model.predictor
+        predictor.sample_outputs(self._row)
+        if not predictor.one_pass_obstacle():
+            predictor.sample_outputs(self._row, one_pass=True)
+        predictor.ood_features(self._row, 1)
+        for name in _SLOW_IMPORTS:
+            import_module(name)
+
+
+def _current_round(model: keras.Model) -> int:
+    return int(model.optimizer.iterations.numpy()) // _STEPS_PER_ROUND
 
 
 def calibrated_nll(model: BayesianModel, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
@@ -140,7 +215,7 @@ def _at_best_temperature(likelihood: BaseLikelihood, y: tf.Tensor, outputs: tf.T
     return tf.reduce_mean(likelihood.nll_at_temperature(y, outputs[None], best))
 
 
-def _traced_update(model: BayesianModel) -> Callable[..., None]:
+def _traced_update(model: BayesianModel) -> Any:
     gates = gates_of(model)
     assert gates is not None
 

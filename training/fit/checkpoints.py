@@ -11,11 +11,14 @@ import numpy as np
 
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.files import replacing, writing_to
+from keras_lbd.training.fit.callbacks import WeightAveraging
 
 FORMAT_VERSION = 1
 
 _SECONDS_BETWEEN_SAVES, _SECONDS_WITHIN_AN_EPOCH = 1, 30
 _PAUSE_PER_SECOND_SPENT = 50  # so that saving takes about 2% of the time at most
+_AVERAGING = "averaging_"
+_PATIENT_SHARE = 1 / 3  # of the epochs so far
 
 
 class DivergedError(UserError):
@@ -32,26 +35,39 @@ class DivergedError(UserError):
 class Checkpoint(keras.callbacks.TerminateOnNaN):
     """Remembers the last good state of a fit, and writes it to `file` now and then.
 
-    That is the weights, the layers' seed states, the optimizer and the best epoch so far. The
-    order of the data follows from the seed and the optimizer's count of steps.
+    That is the weights and any average of them, the layers' seed states, the optimizer and the
+    best epoch so far. The order of the data follows from the seed and the optimizer's count of
+    steps.
 
     Args:
         file: An `.npz` file, or None to write nothing.
         monitor: A metric, and `"min"` or `"max"`. The fit then ends with its best epoch's weights.
         patience: After so many epochs with no new best, the fit ends. 0 lets it run on.
         tie: A later epoch whose metric is within this of the best is kept in its place.
+        averaging: The fit's moving average, if it has one. Its score falls steadily, so the
+            patience can start low, and it grows to a third of the epochs so far.
+        precise: With `averaging`, a fit whose best metric is below this runs to its end.
 
     Attributes:
         earlier_seconds: What the loaded state took to train.
+        last_step: The fit ends with the epoch that reaches it, which a time limit makes earlier.
     """
 
     runs_last = True  # behind the logger, since an epoch that is saved is never logged later
+    last_step = math.inf
 
     def __init__(
-        self, file: Path | None, monitor: tuple[str, str] | None, patience: int = 0, tie: float = 0
+        self,
+        file: Path | None,
+        monitor: tuple[str, str] | None,
+        patience: int = 0,
+        tie: float = 0,
+        averaging: WeightAveraging | None = None,
+        precise: float = -math.inf,
     ) -> None:
         super().__init__()
-        self.earlier_seconds = 0.0
+        self._precise = precise
+        self.earlier_seconds, self.averaging = 0.0, averaging
         self._file, self._monitor, self._patience, self._tie = file, monitor, patience, tie
         self._state: dict[str, Any] = {}
         self._is_saved, self._next_save = True, 0.0
@@ -59,7 +75,11 @@ class Checkpoint(keras.callbacks.TerminateOnNaN):
     @property
     def has_stalled(self) -> bool:
         """Whether it is so long since the best epoch that training should end."""
-        return 0 < self._patience <= self._state.get("epochs_since_best", 0)
+        patience: float = self._patience
+        if self.averaging and patience and "best" in self._state:
+            longer = _PATIENT_SHARE * self._state["epochs"]
+            patience = math.inf if self._state["best"] < self._precise else max(patience, longer)
+        return 0 < patience <= self._state.get("epochs_since_best", 0)
 
     @property
     def best_epoch(self) -> int | None:
@@ -98,10 +118,10 @@ class Checkpoint(keras.callbacks.TerminateOnNaN):
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._began = self._remembered = time.monotonic()
+        self._steps_before = int(self.model.optimizer.iterations) % self.params["steps"]
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._epoch = epoch
-        self._steps_before = int(self.model.optimizer.iterations) % self.params["steps"]
 
     def on_batch_end(self, batch: int, logs: Any = None) -> None:
         if not math.isfinite(logs["loss"]):
@@ -117,7 +137,9 @@ class Checkpoint(keras.callbacks.TerminateOnNaN):
             name, mode = self._monitor
             score = logs[name] if mode == "min" else -logs[name]
         self._remember(score)
-        self.model.stop_training = self.has_stalled
+        self._steps_before = 0
+        is_over = int(self.model.optimizer.iterations) >= self.last_step
+        self.model.stop_training = self.has_stalled or is_over
 
     def on_train_end(self, logs: Any = None) -> None:
         self.save()
@@ -132,6 +154,10 @@ class Checkpoint(keras.callbacks.TerminateOnNaN):
             raise self._diverged("some weights became nan")
         if score is not None:
             state |= self._best_epoch_state(score, weights)
+        if self.averaging:
+            self._state = {k: x for k, x in self._state.items() if not k.startswith(_AVERAGING)}
+            state |= {_AVERAGING + name: x for name, x in self.averaging.state.items()}
+            state["epochs"] = self._epoch + (score is not None)
         self._remembered = time.monotonic()
         state["seconds"] = self.earlier_seconds + self._remembered - self._began
         self._state, self._is_saved = self._state | state, False
@@ -157,6 +183,9 @@ class Checkpoint(keras.callbacks.TerminateOnNaN):
     def _restore(self) -> None:
         for name, variable in self._variables().items():
             variable.assign(self._state[name])
+        if self.averaging:
+            own = (name for name in self._state if name.startswith(_AVERAGING))
+            self.averaging.state = {x.removeprefix(_AVERAGING): self._state[x] for x in own}
 
     def _variables(self) -> dict[str, keras.Variable]:
         model = self.model

@@ -63,16 +63,18 @@ def training_batches(
     """Returns endless full batches, from one shuffled pass over the member's rows after another."""
     chosen, size = rows.folds[member].fit, config.batch_size or 1
     seed = int(np.random.SeedSequence((config.seed, member)).generate_state(1)[0])
+    # Small rows are fetched many batches at a time, since each fetch has a fixed cost.
+    together = np.clip(_BLOCK_VALUES // (size * _row_values(rows)), 1, STEP_MULTIPLE)
     if rows.stream:
         blocks = _streamed(rows, chosen, seed)
     else:
-        # Small rows are fetched many batches at a time, since each fetch has a fixed cost.
-        together = np.clip(_BLOCK_VALUES // (size * _row_values(rows)), 1, STEP_MULTIPLE)
         positions = _shuffled(len(chosen), seed).rebatch(size * together, True)
         blocks = positions.map(_fetch(rows, chosen, rows.raw.weights))
     batches = blocks.rebatch(size, drop_remainder=True)
     batches = batches.skip(first_step) if first_step else batches
-    return _untuned(augmented(batches, seed, first_step) if config.augment else batches)
+    batches = augmented(batches, seed, first_step) if config.augment else batches
+    # Another core prepares the next batches while these are trained on.
+    return _untuned(batches if rows.stream else batches.prefetch(together))
 
 
 def validation_batches(rows: TrainingRows, fold: Fold) -> tf.data.Dataset:
@@ -149,7 +151,9 @@ def _streamed(rows: TrainingRows, chosen: np.ndarray, seed: int) -> tf.data.Data
 
 
 def _untuned(batches: tf.data.Dataset) -> tf.data.Dataset:
-    """Turns off tf.data's tuning thread, which takes longer to stop than a small epoch to run."""
+    """Turns off tf.data's tuning and rewriting, which take longer than a small epoch does."""
     options = tf.data.Options()
     options.autotune.enabled = False
+    options.experimental_optimization.apply_default_optimizations = False
+    options.experimental_optimization.inject_prefetch = False
     return batches.with_options(options)

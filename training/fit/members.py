@@ -2,14 +2,17 @@
 
 import math
 import random
+import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
 from mlflow.utils.autologging_utils import disable_autologging
 
 from keras_lbd.layers.gates import gates_of, inherit_gates
@@ -22,14 +25,17 @@ from keras_lbd.training.errors import UserError
 from keras_lbd.training.fit.calibrate import Calibrated
 from keras_lbd.training.fit.callbacks import (
     CalibratedScore,
+    CalibrationWarmUp,
     GateTraining,
     HeldOutCallback,
     RankingScore,
+    WeightAveraging,
 )
 from keras_lbd.training.fit.checkpoints import Checkpoint, DivergedError
 from keras_lbd.training.fit.input_pipeline import training_batches, validation_batches
 from keras_lbd.training.fit.next_rows import ModelFitter, Trained
 from keras_lbd.training.fit.plan import Plan
+from keras_lbd.training.fit.time_limit import TimeLimit
 from keras_lbd.training.libraries import own_random_state
 from keras_lbd.training.tasks.ranking import Ranking
 
@@ -43,6 +49,10 @@ _CLIP_NORM = 5.0
 # Compiling with XLA takes seconds, and about 50 MB that TensorFlow never gives back.
 _MIN_XLA_STEPS = 2000
 _WEIGHTS_OF_A_STEP = 150_000  # a larger network's step counts as several
+
+# A standardised number with this NLL is 91% explained. There is then little noise to overfit, and
+# the small steps at the end of the schedule matter.
+_PRECISE_NLL = 0.2
 
 _SEARCH_SHARE = 0.5  # of the epochs
 _ADAM_RATE = 2e-3  # for a run with another optimizer; the masks' steps need Adam
@@ -78,17 +88,32 @@ class FoldTrainer:
 
     Args:
         first_epoch: The number that logs give the first of the plan's epochs.
+        time_share: How much of a member's time under the `limit` these epochs may take.
     """
 
-    def __init__(self, plan: Plan, network: BayesianModel, first_epoch: int = 0) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        network: BayesianModel,
+        limit: TimeLimit | None = None,
+        first_epoch: int = 0,
+        time_share: float = 1.0,
+    ) -> None:
+        self._limit, self._time_share = limit, time_share
         self.network, self._plan, self._first_epoch = network, plan, first_epoch
         members, metrics = len(plan.rows.folds), plan.task.compiled_metrics()
         compile_network(network, plan.config, plan.steps, members, metrics)
         self._fresh_optimizer = [variable.numpy() for variable in network.optimizer.variables]
-        self._ranking = [RankingScore(plan.rows)] if isinstance(plan.task, Ranking) else []
+        self._of_task: list[keras.callbacks.Callback] = []
+        if isinstance(plan.task, Ranking):
+            self._of_task.append(RankingScore(plan.rows))
+        if plan.scores_calibrated and not plan.config.prune:
+            self._of_task.append(CalibrationWarmUp(plan.rows.features[np.arange(1)]))
         self._held_out_callbacks: list[HeldOutCallback] = []
         if gates_of(network):
-            self._held_out_callbacks.append(GateTraining(network, plan.steps))
+            self._held_out_callbacks.append(
+                GateTraining(network, plan.steps, plan.config.screen_columns)
+            )
         if plan.scores_calibrated:
             self._held_out_callbacks.append(CalibratedScore(network))
 
@@ -100,10 +125,12 @@ class FoldTrainer:
         self.network.optimizer.set_weights(self._fresh_optimizer)
         checkpoint.load(self.network)
         held_out = [each.on_fold(self._plan.rows, number) for each in self._held_out_callbacks]
+        pace = self._limit and self._limit.pace(self._plan.steps, self._time_share)
+        own = filter(None, [checkpoint.averaging, *held_out, pace])
         try:
             # The run warns of that itself, for all members together.
             with warnings.catch_warnings(action="ignore", category=CollapsedRatesWarning):
-                self._fit(number, [*held_out, *callbacks], checkpoint)
+                self._fit(number, [*own, *callbacks], checkpoint)
         except BaseException:
             with suppress(UserError):  # a full disk must not hide why the fit stopped
                 checkpoint.save()
@@ -115,13 +142,14 @@ class FoldTrainer:
         epochs_done = steps_done // plan.steps_per_epoch
         epochs = epochs_done if checkpoint.has_stalled else plan.config.epochs or 1
         first_step = steps_done if epochs_done != epochs else 0
+        checkpoint.last_step = plan.steps
         self.network.fit(
             training_batches(plan.rows, plan.config, number, first_step),
             initial_epoch=self._first_epoch + epochs_done,
             epochs=self._first_epoch + epochs,
             steps_per_epoch=plan.steps_per_epoch,
             validation_data=validation_batches(plan.rows, plan.rows.folds[number]),
-            callbacks=[*self._ranking, *callbacks, checkpoint],
+            callbacks=[*self._of_task, *callbacks, checkpoint],
             shuffle=False,
             verbose=0,
         )
@@ -135,14 +163,16 @@ class Pruner:
         rest: The plan for the epochs that are left.
     """
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, limit: TimeLimit | None) -> None:
         config, total = plan.config, plan.config.epochs or 1
         self.epochs = math.ceil(total * _SEARCH_SHARE)
         self.rest = replace(plan, config=replace(config, epochs=max(total - self.epochs, 1)))
         rate = config.learning_rate if config.optimizer == "adam" else _ADAM_RATE
         searching = {"optimizer": "adam", "learning_rate": rate, "keep_best": False}
         self._plan = replace(plan, config=replace(config, epochs=self.epochs, **searching))  # type: ignore[arg-type]
-        self._trainer = FoldTrainer(self._plan, self._search(plan.build()))
+        self._trainer = FoldTrainer(
+            self._plan, self._search(plan.build()), limit, time_share=_SEARCH_SHARE
+        )
         self._widths: list[int] = []
 
     def pruned(
@@ -180,10 +210,14 @@ def make_checkpoints(plan: Plan, folder: Path | None = None) -> list[Checkpoint]
     """
     monitor = CalibratedScore.monitor if plan.scores_calibrated else plan.task.monitor
     best = (monitor if plan.config.keep_best else None, plan.config.patience or 0)
+    has_numbers = plan.scores_calibrated and not any(plan.rows.classes_by_target.values())
+    precise = _PRECISE_NLL * len(plan.rows.classes_by_target) if has_numbers else -math.inf
     members, searches, stage = [], [], plan.stage and f"{plan.stage}_"
     for number, fold in enumerate(plan.rows.folds, start=1):
         tie = CalibratedScore.tie(fold) if plan.scores_calibrated else 0
-        members.append(Checkpoint(folder and folder / f"{stage}member_{number}.npz", *best, tie))
+        file = folder and folder / f"{stage}member_{number}.npz"
+        averaging = WeightAveraging() if plan.config.average_weights else None
+        members.append(Checkpoint(file, *best, tie, averaging, precise))
         searches.append(Checkpoint(folder and folder / f"{stage}search_{number}.npz", None))
     return members + searches if plan.config.prune else members
 
@@ -195,13 +229,17 @@ def fit_members(
     callbacks: Callbacks = lambda member: [],
     checkpoints: Sequence[Checkpoint] = (),
     search_callbacks: Callbacks = lambda member: [],
+    limit: TimeLimit | None = None,
 ) -> Fitted:
-    """Trains a network on each fold, from where its checkpoint's file left off."""
+    """Trains a network on each fold, from where its checkpoint's file left off.
+
+    Under a time limit, the last folds may get none.
+    """
     checkpoints = checkpoints or make_checkpoints(plan)
     random.seed(plan.config.seed)  # from which Keras seeds each initializer and layer
     if plan.config.prune:
-        return _fit_pruned(plan, callbacks, search_callbacks, checkpoints)
-    return _fit_whole(plan, callbacks, checkpoints)
+        return _fit_pruned(plan, callbacks, search_callbacks, checkpoints, limit)
+    return _fit_whole(plan, callbacks, checkpoints, limit)
 
 
 def fit_model(
@@ -214,40 +252,56 @@ def fit_model(
 
     The arguments are `fit_members`'s, and apply to the members alone, not to other stages.
     """
+    limit = TimeLimit(plan, time.monotonic()) if plan.config.time_limit else None
 
     def train(stage: Plan) -> Trained:
         if stage.stage:
             own = make_checkpoints(stage)
-            return *fit_members(stage, checkpoints=own), own
+            return *fit_members(stage, checkpoints=own, limit=limit), own
         own = list(checkpoints) or make_checkpoints(stage)
-        return *fit_members(stage, callbacks, own, search_callbacks), own
+        return *fit_members(stage, callbacks, own, search_callbacks, limit), own
 
     return ModelFitter(plan, train).fit()
 
 
-def _fit_whole(plan: Plan, callbacks: Callbacks, checkpoints: Sequence[Checkpoint]) -> Fitted:
-    trainer = FoldTrainer(plan, plan.build())
+def _fit_whole(
+    plan: Plan, callbacks: Callbacks, checkpoints: Sequence[Checkpoint], limit: TimeLimit | None
+) -> Fitted:
+    trainer = FoldTrainer(plan, plan.build(), limit)
     # All before training, during which other libraries may draw from the same random numbers.
-    members = (
-        [plan.build() for _ in plan.rows.folds] if len(plan.rows.folds) > 1 else [trainer.network]
-    )
-    for number, member in enumerate(members):
-        inherit_gates(member, members[:number])
+    folds, members = plan.rows.folds, list[BayesianModel]()
+    untrained = [plan.build() for _ in folds] if len(folds) > 1 else [trainer.network]
+    for number, member in _in_time(untrained, plan, limit):
+        inherit_gates(member, members)
         trainer.train(member, number, callbacks(number), checkpoints[number])
+        members.append(member)
     return members, trainer.network
 
 
 def _fit_pruned(
-    plan: Plan, callbacks: Callbacks, search_callbacks: Callbacks, checkpoints: Sequence[Checkpoint]
+    plan: Plan,
+    callbacks: Callbacks,
+    search_callbacks: Callbacks,
+    checkpoints: Sequence[Checkpoint],
+    limit: TimeLimit | None,
 ) -> Fitted:
-    pruner, wholes = Pruner(plan), [plan.build() for _ in plan.rows.folds]
+    pruner, wholes = Pruner(plan, limit), [plan.build() for _ in plan.rows.folds]
     members, trainer = list[BayesianModel](), None
-    for number, whole in enumerate(wholes):
+    for number, whole in _in_time(wholes, plan, limit):
         inherit_gates(whole, members)
         of_search = checkpoints[len(wholes) + number]
         member, copy = pruner.pruned(whole, number, search_callbacks(number), of_search)
-        trainer = trainer or FoldTrainer(pruner.rest, copy, first_epoch=pruner.epochs)
+        trainer = trainer or FoldTrainer(pruner.rest, copy, limit, pruner.epochs)
         trainer.train(member, number, callbacks(number), checkpoints[number])
         members.append(member)
     assert trainer is not None
     return members, trainer.network
+
+
+def _in_time(
+    networks: Sequence[BayesianModel], plan: Plan, limit: TimeLimit | None
+) -> Iterator[tuple[int, BayesianModel]]:
+    """Numbers the networks from 0, for as long as there is time to train another."""
+    if limit:
+        limit.begin_stage(plan, networks[0])
+    return takewhile(lambda each: not limit or limit.has_time_for(each[0]), enumerate(networks))

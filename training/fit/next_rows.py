@@ -112,6 +112,12 @@ class ModelFitter:
             fit_linear_term(members[0], plan.rows)
         return members, network, checkpoints
 
+    def _train_members(self, plan: Plan) -> tuple[list[BayesianModel], BayesianModel, Plan]:
+        """Also returns the plan, less any folds that a time limit left without a network."""
+        members, network, _ = self._train(plan)
+        rows = replace(plan.rows, folds=plan.rows.folds[: len(members)])
+        return members, network, replace(plan, rows=rows)
+
     def _backtest(self) -> None:
         plan = _backtest_plan(self._plan)
         members, network, checkpoints = self._train(plan)
@@ -130,16 +136,14 @@ class ModelFitter:
 
     def _fit(self, plan: Plan) -> Calibrated:
         if plan.dataset.split.id_column is None:
-            members, network, _ = self._train(plan)
-            self._fitted = members, network, plan
+            self._fitted = members, network, plan = self._train_members(plan)
             return calibrate(members, network, plan, self._forecasts)
 
         plan = replace(plan, rows=_held_out_if_known(plan))
-        members, network, _ = self._train(plan)
-        self._fitted = members, network, plan
+        self._fitted = members, network, plan = self._train_members(plan)
         other, routing, constant = _new_groups_plan(replace(plan, config=self._plan.config))
         known, metrics = calibrate(members, network, plan, self._forecasts, constant)
-        others, network, _ = self._train(other)
+        others, network, other = self._train_members(other)
         count = min(len(members), len(others))
         calibration = calibrate_new_groups(others, network, other, routing, self._forecasts)
         model = Ensemble(members, plan.rows.encoder, others[:count], routing)

@@ -8,6 +8,7 @@ from itertools import chain
 import keras
 import numpy as np
 
+from keras_lbd.layers.gates import gates_of
 from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.engine.entropy_control import AS_MEMBER
 from keras_lbd.models.ensemble import Model, behind_backbone
@@ -30,6 +31,7 @@ from keras_lbd.training.data.targets import COUNTS, check_values, crowds_zero
 from keras_lbd.training.errors import UserError, suggest
 from keras_lbd.training.fit.encoding import encode_training_rows
 from keras_lbd.training.fit.folds import level_notes, looks_ahead, make_folds
+from keras_lbd.training.fit.screening import screened
 from keras_lbd.training.recipes import recipe_of
 from keras_lbd.training.recipes.backbone import EXAMPLE
 from keras_lbd.training.recipes.base import Builder, Setup, unsuited
@@ -217,6 +219,7 @@ def make_plan(config: RunConfig, dataset: Dataset) -> Plan:
         x = np.reshape(x, (*x.shape[:3], -1)) if config.fine_tune else dataset.backbone.train
     folds = make_folds(dataset.train, task, config)
     rows = TrainingRows(dataset.train, x, encoder, folds, dataset.classes_by_target, dataset.stream)
+    rows = screened(rows) if config.gates and config.screen_columns else rows
     return plan_for(rows, config, dataset, unused)
 
 
@@ -249,7 +252,8 @@ def plan_for(
     if isinstance(encoder, TableEncoder):
         owners = encoder.gate_owners() if config.gates else None
         is_member = (config.folds or 1) > 1 and (len(folds) > 1 or bool(stage))
-        build = partial(_for_table, build, owners, is_member=is_member)
+        closed = np.array([x.name in rows.unrelated for x in encoder.read_order])[encoder.owners()]
+        build = partial(_for_table, build, owners, closed, is_member=is_member)
     if config.fine_tune or not config.rate_floor:  # trained weights have not learned to bear it
         build = partial(_without_floor, build)
     return Plan(config, unused, dataset, TASKS[dataset.task], rows, build, steps, stage)
@@ -259,6 +263,10 @@ def _without_floor(build: Builder) -> BayesianModel:
     return build().with_min_rate(0.0)
 
 
-def _for_table(build: Builder, gate_owners: list[int] | None, is_member: bool) -> BayesianModel:
+def _for_table(
+    build: Builder, gate_owners: list[int] | None, closed: np.ndarray, is_member: bool
+) -> BayesianModel:
     model = gated(build(), gate_owners) if gate_owners else build()
+    if gate_owners and (gates := gates_of(model)):
+        gates.nearly_close(closed)
     return model.configure_entropy_control(AS_MEMBER) if is_member else model

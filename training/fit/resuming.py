@@ -29,7 +29,7 @@ def find_unfinished(
     given.pop("run_name", None)
     was, now = (RunConfig.from_settings(each) for each in (stored, stored | given | settings))
     # Files may move, since their content is checked. A setting that had no effect was not stored.
-    fixed = (stored.keys() & vars(was).keys()) - set(settings_with(Role.PLACE))
+    fixed = (stored.keys() & vars(was).keys()) - {*settings_with(Role.PLACE), "time_limit"}
     if was.backbone and now.backbone and _is_same_file(was.backbone, now.backbone):
         fixed.discard("backbone")
     if was.has_own_network and was.model_name == now.model_name:  # the run has its own copy
@@ -46,7 +46,7 @@ def find_unfinished(
             f"Run {run.info.run_id[:8]} was given its data in Python. Give it the same again: "
             f"keras_lbd.train(data, resume={run.info.run_id[:8]!r})."
         )
-    places = (*settings_with(Role.PLACE), *(["backbone"] if was.backbone else []))
+    places = (*settings_with(Role.PLACE), "time_limit", *(["backbone"] if was.backbone else []))
     return run, replace(was, **{name: getattr(now, name) for name in places})
 
 

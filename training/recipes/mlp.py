@@ -22,6 +22,7 @@ _MAX_ENSEMBLE_ROWS = {"table": 50_000, "array": 1_000}
 _IMAGE_FEATURES = 256  # an array with fewer is a small image or a table
 _IMAGE_AIM = 1.25  # steered to the usual temperature, an MLP of images drops too much
 _MAX_BIN_FEATURES, _MAX_BIN_CELLS = 1024, 250_000_000
+_NARROW_BINS, _MIN_BIN_ROWS, _MAX_BINS = 2048, 64, 128
 
 _MIN_GATED_ROWS = 200  # with fewer, calibration needs all that are held out
 
@@ -31,7 +32,8 @@ _TABLE = _ARRAY | {
     "beta_2": 0.95,
     "weight_decay": 0.1,
     "epochs": 24,
-    "patience": 10,
+    "patience": 3,
+    "average_weights": True,
 }
 _SMALL_IMAGE = _ARRAY | {"hidden": (256, 256), "learning_rate": 2e-3, "keep_best": False}
 _FEW_SMALL_IMAGES = _SMALL_IMAGE | {"learning_rate": 4e-3, "beta_2": 0.95, "epochs": 12}
@@ -62,7 +64,7 @@ def defaults(config: RunConfig, dataset: Dataset) -> Settings:
         chosen["likelihood"] = "gaussian"
     if dataset.is_table:
         room = min(_MAX_BIN_FEATURES, _MAX_BIN_CELLS // len(dataset.train)) // dataset.width
-        chosen |= _TABLE | {"bins": min(16 if rows < 2_000 else 32, room)}
+        chosen |= _TABLE | {"bins": min(_usual_bins(rows, dataset.width), room)}
         chosen["gates"] = rows >= _MIN_GATED_ROWS
     elif _are_images(dataset):
         chosen |= (_IMAGE | _PRUNED_IMAGE) if config.prune else _IMAGE
@@ -117,6 +119,13 @@ def check_likelihood(config: RunConfig) -> None:
             f"--likelihood {config.likelihood} models the target as it is. Leave out "
             "--target-transform."
         )
+
+
+def _usual_bins(rows: int, columns: int) -> int:
+    """Returns more bins for a narrow table, whose rows lie close enough to show fine detail."""
+    if rows < 2_000:
+        return 16
+    return max(min(_NARROW_BINS // columns**2, rows // _MIN_BIN_ROWS, _MAX_BINS), 32)
 
 
 def _are_images(dataset: Dataset) -> bool:

@@ -2,9 +2,7 @@
 
 import os
 import re
-import shutil
 import sqlite3
-import tempfile
 from contextlib import closing
 from pathlib import Path
 from urllib.parse import unquote, urlparse
@@ -12,9 +10,9 @@ from urllib.request import url2pathname
 
 import mlflow
 import sqlalchemy
-from mlflow import MlflowClient
 
 from keras_lbd.training.files import replacing
+from keras_lbd.training.tracking import empty_store
 
 ARTIFACTS_FOLDER = "mlruns"
 PROXIED = "mlflow-artifacts:/"  # begins the place of files that a tracking server keeps
@@ -37,10 +35,9 @@ def current_file() -> Path | None:
 def create(file: Path) -> None:
     """Makes the store elsewhere first: MLflow cannot open one that it was stopped in making."""
     file.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        MlflowClient(f"sqlite:///{folder}/new.db").search_experiments(max_results=1)
-        with replacing(file) as draft:
-            shutil.copyfile(Path(folder, "new.db"), draft)
+    content = empty_store.content()
+    with replacing(file) as draft:
+        draft.write_bytes(content)
 
 
 def keep_files_here(run_id: str) -> None:

@@ -98,7 +98,15 @@ class Delivery:
 
     def metrics(self, values: dict[str, float], time: int, step: int) -> None:
         """Logs metrics. MLflow drops a repeated point that has the same time."""
-        batch = [Metric(name, value, time, step) for name, value in values.items()]
+        self.all_metrics([{"values": values, "time": time, "step": step}])
+
+    def all_metrics(self, writes: list[dict[str, Any]]) -> None:
+        """Logs the arguments of several calls of `metrics` at once."""
+        batch = [
+            Metric(name, value, each["time"], each["step"])
+            for each in writes
+            for name, value in each["values"].items()
+        ]
         with briefly():
             self._client.log_batch(self._run_id, metrics=batch, synchronous=True)
 

@@ -17,6 +17,7 @@ from typing import Any
 import keras
 import mlflow
 import numpy as np
+from keras import tree
 from mlflow.utils.autologging_utils import autologging_is_disabled
 
 from keras_lbd.layers.graph import dropout_layers
@@ -147,6 +148,11 @@ class MlflowLogger(keras.callbacks.Callback):
             "rate_histograms": rate_histograms(rates),
         }
 
+    def on_compiling(self) -> None:
+        """Traces the validation of uncertainty, while XLA compiles the training step."""
+        if self._sample:
+            self.model.predict_distribution(tree.map_structure(lambda x: x[:1], self._sample[0]), 1)
+
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         if not self._history:
             self._log_overview(self._record_rates(epoch), epoch)
@@ -157,9 +163,10 @@ class MlflowLogger(keras.callbacks.Callback):
         metrics = self._record_rates(epoch + 1)
         if self._sample and _is_finite(self.model):
             metrics |= task_of(self.model).validate(self.model, *self._sample, self._samples)
-        self._log_overview(of_keras | metrics, epoch + 1)
-        metrics = metrics if self._is_autologged else of_keras | metrics
-        self._writer.metrics({self._prefix + name: x for name, x in metrics.items()}, step=epoch)
+        own = metrics if self._is_autologged else of_keras | metrics
+        with self._writer.epoch():
+            self._log_overview(of_keras | metrics, epoch + 1)
+            self._writer.metrics({self._prefix + name: x for name, x in own.items()}, step=epoch)
 
     def on_train_end(self, logs: Any = None) -> None:
         if epochs := self._epoch_of_weights:  # another callback may have restored earlier weights

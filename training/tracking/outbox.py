@@ -7,6 +7,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ from keras_lbd.training.tracking.delivery import (
 
 FORMAT_VERSION = 1
 
+_MAX_WRITES_TOGETHER = 200
 _MAX_FAILURES = 3
 _REFUSALS = ("INVALID_PARAMETER_VALUE", "INVALID_STATE", "BAD_REQUEST", "RESOURCE_ALREADY_EXISTS")
 
@@ -100,6 +102,8 @@ class Outbox:
         One that needs a missing library waits until that is installed.
         """
         problem = None
+        with suppress(Exception):  # the same writes are then tried one by one, below
+            self._deliver_metrics_together(client)
         for path in self.waiting():
             try:
                 entry = json.loads(path.read_bytes())
@@ -150,6 +154,17 @@ class Outbox:
         self._lock.release()
         if not is_needed:
             shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _deliver_metrics_together(self, client: MlflowClient) -> None:
+        """Sends the metrics that are first in line in one request, which saves most of the time."""
+        paths = self.waiting()[:_MAX_WRITES_TOGETHER]
+        entries = (json.loads(path.read_bytes()) for path in paths)
+        wanted = FORMAT_VERSION, "metrics"
+        first = list(takewhile(lambda x: (x["format_version"], x["kind"]) == wanted, entries))
+        if len(first) > 1:
+            Delivery(client, self.run_id, self.folder).all_metrics([x["arguments"] for x in first])
+            for path in paths[: len(first)]:
+                path.unlink()
 
     def _count_failure(self, path: Path) -> int:
         entry = json.loads(path.read_bytes())

@@ -9,8 +9,9 @@ import tempfile
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.request import url2pathname
@@ -21,14 +22,16 @@ from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
 from keras_lbd.training.errors import UserError
-from keras_lbd.training.files import writing_to
+from keras_lbd.training.files import png_files, writing_to
 from keras_lbd.training.tracking import store
 from keras_lbd.training.tracking.delivery import MODEL_URI_TAG, briefly
 from keras_lbd.training.tracking.outbox import Outbox, log, mark_store, unfinished_folder
+from keras_lbd.training.workers import in_background
 
 _MAX_NAME, _MAX_PARAM_VALUE, _MAX_TAG_VALUE = 250, 6000, 5000
 _MAX_FILE_NAME = 60  # of up to four bytes each
 _MIN_PAUSE_SECONDS = 5
+_SECONDS_BETWEEN_EPOCH_DELIVERIES = 2
 _PAUSE_PER_SECOND_LOST = 10  # so a server that hangs costs training a tenth of its time at most
 
 
@@ -84,11 +87,22 @@ class Writer:
 
     def figures(self, figures: Mapping[str, Figure], prefix: str = "") -> dict[str, bytes]:
         """Logs each as `plots/NAME.png`, and returns the plots."""
-        with self.files("artifacts", folder=f"{prefix}plots", tags={}) as folder:
-            files = {name: folder / f"{_file_name(name)}.png" for name in figures}
-            for name, figure in figures.items():
-                figure.savefig(files[name], format="png")
-            return {name: file.read_bytes() for name, file in files.items()}
+        return self.figures_later(figures, prefix)()
+
+    def figures_later(
+        self, figures: Mapping[str, Figure], prefix: str = ""
+    ) -> Callable[[], dict[str, bytes]]:
+        """Starts to draw the figures in the background. The result does the rest of `figures`."""
+        drawn = in_background(partial(png_files, dict(figures)))
+
+        def log_plots() -> dict[str, bytes]:
+            plots = drawn()
+            with self.files("artifacts", folder=f"{prefix}plots", tags={}) as folder:
+                for name, plot in plots.items():
+                    (folder / f"{_file_name(name)}.png").write_bytes(plot)
+            return plots
+
+        return log_plots
 
     def text(self, name: str, text: str) -> None:
         """Logs one file."""
@@ -100,6 +114,11 @@ class Writer:
         """Yields a folder to fill, which is then passed to the method `kind` of `Delivery`."""
         with tempfile.TemporaryDirectory() as folder:
             yield Path(folder)
+
+    @contextmanager
+    def epoch(self) -> Iterator[None]:
+        """Wraps an epoch's writes. Those of short epochs go to the store many at a time."""
+        yield
 
     def keep_model(self, file: Path) -> None:
         """Keeps a copy of a `.keras` file on this machine until the store has the whole run."""
@@ -135,7 +154,8 @@ class RunWriter(Writer):
     def __init__(self, client: MlflowClient, run_id: str, owns_run: bool = True) -> None:
         super().__init__()
         self.run_id, self.client, self._owns_run = run_id, client, owns_run
-        self._next_attempt = 0.0
+        self._next_attempt = self._next_epoch_delivery = 0.0
+        self._is_in_epoch = False
         self._problem: str | None = None
         folder = unfinished_folder() / (run_id if owns_run else f"{run_id}.{uuid.uuid4().hex[:8]}")
         with writing_to(folder):
@@ -204,9 +224,21 @@ class RunWriter(Writer):
         finally:
             self._outbox.close()
 
+    @contextmanager
+    def epoch(self) -> Iterator[None]:
+        self._is_in_epoch = True
+        try:
+            yield
+        finally:
+            self._is_in_epoch = False
+        if time.monotonic() >= self._next_epoch_delivery:
+            self._deliver_if_due()
+            self._next_epoch_delivery = time.monotonic() + _SECONDS_BETWEEN_EPOCH_DELIVERIES
+
     def _post(self, kind: str, **arguments: Any) -> None:
         self._outbox.post(kind, **arguments)
-        self._deliver_if_due()
+        if not self._is_in_epoch:
+            self._deliver_if_due()
 
     def _deliver_if_due(self) -> None:
         if (started := time.monotonic()) < self._next_attempt:

@@ -11,7 +11,7 @@ from keras_lbd.layers.gates import gates_of
 from keras_lbd.models import mlp_classifier, mlp_regressor
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.sources import load_dataset
-from keras_lbd.training.fit.callbacks import calibrated_nll
+from keras_lbd.training.fit.callbacks import WeightAveraging, calibrated_nll
 from keras_lbd.training.fit.members import fit_model, make_checkpoints
 from keras_lbd.training.fit.plan import make_plan
 
@@ -141,3 +141,19 @@ def test_gates_and_a_steered_weight_resume_exactly(folds, tmp_path):
     assert float(first._steered.value()) != pytest.approx(1)
     for ours, theirs in zip(resumed[0].get_weights(), whole[0].get_weights(), strict=True):
         np.testing.assert_array_equal(ours, theirs)
+
+
+def test_validation_sees_the_average_and_training_goes_on_from_its_own_weights():
+    def fitted(callbacks):
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, None, False, "zeros")])
+        # The loss has a slope of -1, so the weight is the number of steps taken.
+        model.compile(keras.optimizers.SGD(1.0), loss=lambda y, predicted: -predicted)
+        x = np.ones((64, 1), "float32")
+        options = {"batch_size": 1, "epochs": 2, "validation_data": (x, x), "verbose": 0}
+        return model.fit(x, x, callbacks=callbacks, **options).history
+
+    plain, averaged = fitted([]), fitted([WeightAveraging()])
+    assert averaged["loss"] == plain["loss"]
+    first = 32 + (64 - 32) * 3 / 5
+    third = first + (96 - first) * 3 / 6
+    assert averaged["val_loss"] == pytest.approx([-first, -(third + (128 - third) * 3 / 7)])

@@ -164,3 +164,18 @@ def test_no_password_is_shown(uri):
     shown = without_passwords(f"Cannot use {uri} now.")
     assert "host" in shown
     assert "cr" not in shown
+
+
+def test_short_epochs_reach_the_store_together_and_whole(store, monkeypatch):
+    writer, requests = RunWriter(store, store.create_run("0").info.run_id), []
+    log_batch = store.log_batch
+    monkeypatch.setattr(store, "log_batch", lambda *a, **k: requests.append(log_batch(*a, **k)))
+    monkeypatch.setattr("keras_lbd.training.tracking.writer._SECONDS_BETWEEN_EPOCH_DELIVERIES", 1e9)
+    for step in range(5):
+        with writer.epoch():
+            writer.metrics({"loss": step}, step)
+            writer.metrics({"rate": -step}, step)
+    assert len(waiting()) == 8  # on disk, so that a killed run loses none
+    writer.end("FINISHED")
+    assert len(requests) == 2
+    assert [x.value for x in store.get_metric_history(writer.run_id, "loss")] == [0, 1, 2, 3, 4]

@@ -1,10 +1,11 @@
 import multiprocessing
 import os
+import time
 from functools import partial
 
 import pytest
 
-from keras_lbd.training.comparison.workers import Worker, run_jobs
+from keras_lbd.training.workers import Worker, in_background, run_jobs, second_process
 
 
 def test_an_error_or_a_crash_costs_one_job():
@@ -42,3 +43,15 @@ def test_a_worker_returns_values_raises_errors_and_renews_its_process():
     finally:
         worker.stop()
     assert [each == ids[0] for each in ids] == [True] * 6 + [False]
+
+
+def test_a_background_job_runs_in_the_second_process_or_else_in_this_one():
+    here = os.getpid()
+    assert in_background(os.getpid)() == here
+    with second_process(setup=int):
+        assert in_background(os.getpid)() != here
+        assert in_background(lambda: os.getpid() == here or os._exit(1))() is True
+        with pytest.raises(ZeroDivisionError):
+            in_background(lambda: 1 / 0)()
+        in_background(partial(time.sleep, 1000))  # leaving the block does not wait for it
+    assert not multiprocessing.active_children()

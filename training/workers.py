@@ -1,4 +1,4 @@
-"""Runs jobs in processes of their own, so that a crash costs one job."""
+"""Runs jobs in other processes, to use more cores and so that a crash costs one job."""
 
 import multiprocessing
 import os
@@ -8,15 +8,22 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import partial
 from multiprocessing.connection import wait
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
+
+import cloudpickle
 
 # A process is used again, since starting TensorFlow is slow, but its old graphs pile up.
 _JOBS_PER_PROCESS = 6
 _STOP_SECONDS = 3  # how long a process may take to end, before it is killed
+
+_Result = TypeVar("_Result")
+_second_process: ContextVar[Callable[[bytes], Any] | None] = ContextVar("second", default=None)
 
 
 class Worker:
@@ -67,6 +74,11 @@ class Worker:
             raise error
         return value
 
+    def kill(self) -> None:
+        """Ends the process from another thread than the one that waits for its `result`."""
+        if process := self._process:
+            process.kill()
+
     def stop(self) -> None:
         """Ends the process, and any job that it is running."""
         if process := self._process:
@@ -85,6 +97,50 @@ class Worker:
         with theirs:  # once only the process holds this end, its death ends the connection
             process.start()
         self._process, self._jobs_done = process, 0
+
+
+@contextmanager
+def second_process(setup: Callable[[], None]) -> Iterator[None]:
+    """Has `in_background` use another process, for as long as the block lasts.
+
+    A thread would gain nothing on such jobs, since they are Python code.
+    """
+    worker, jobs = Worker(_call_pickled, setup), ThreadPoolExecutor(1)
+
+    def call(job: bytes) -> Any:
+        worker.submit(job)
+        return worker.result()
+
+    token = _second_process.set(lambda job: jobs.submit(call, job))
+    try:
+        yield
+    finally:
+        _second_process.reset(token)
+        jobs.shutdown(wait=False, cancel_futures=True)
+        worker.kill()
+        jobs.shutdown()
+        worker.stop()
+
+
+def in_background(job: Callable[[], _Result]) -> Callable[[], _Result]:
+    """Starts a job that only computes a value, and returns a function that waits for the value.
+
+    Outside `second_process`, or if that process dies, the function does the job itself.
+    """
+    if not (submit := _second_process.get()):
+        return job
+    future = submit(cloudpickle.dumps(job))
+
+    def result() -> _Result:
+        with suppress(ChildProcessError):
+            return future.result()
+        return job()
+
+    return result
+
+
+def _call_pickled(job: bytes) -> Any:
+    return pickle.loads(job)()
 
 
 def run_jobs(
