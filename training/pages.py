@@ -2,28 +2,30 @@
 
 import base64
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, FileSystemLoader
 
-from keras_lbd.training.evaluation.metrics import explained, format_number
+from keras_lbd.training.evaluation import glossary
+from keras_lbd.training.evaluation.metrics import explained
 
 _TEMPLATES = Environment(
     loader=FileSystemLoader(Path(__file__).with_name("reports")), autoescape=True
 )
-_TEMPLATES.filters.update(format_number=format_number, explained=explained)
+_TEMPLATES.filters.update(
+    explained=explained,
+    metric_title=glossary.metric_title,
+    metric_value=glossary.metric_value,
+    method_meaning=glossary.method_meaning,
+    terms_in=glossary.terms_in,
+)
 
 
 def render(page: str, **values: Any) -> str:
     """Returns the text of the page of that name."""
     return _TEMPLATES.get_template(f"{page}.html.jinja").render(**values)
-
-
-def glossary(names: Iterable[str]) -> dict[str, str]:
-    """Says what each of the names that is a metric means, and which way is better."""
-    return {name: words for name in names if (words := explained(name))}
 
 
 def data_uri(png: bytes) -> str:

@@ -161,8 +161,8 @@ def run(
             result.model_uri = writer.model_uri() if writer.is_delivered else None
         plots = log_plots()  # which another process may have drawn meanwhile
         if servable:
-            writer.text(store.CARD_FILE, card.model_card(result, dataset, plan.unused, plots))
-        writer.tags({store.DESCRIPTION_TAG: card.run_description(result, has_card=servable)})
+            writer.text(store.CARD_FILE, card.model_card(result, plan, plots))
+        writer.tags({store.DESCRIPTION_TAG: card.run_description(result, plan, has_card=servable)})
     if not writer.is_delivered:
         result.local_model = writer.model_file
     elif servable:

@@ -40,7 +40,7 @@ from keras_lbd.training.data.formats.opening import read_table
 from keras_lbd.training.data.new_rows import NewRows
 from keras_lbd.training.data.sources import ARRAYS_IN_MEMORY, TABLE_IN_MEMORY
 from keras_lbd.training.data.splits import Fold, TrainingRows
-from keras_lbd.training.data.tables.apply_schema import labelled_part
+from keras_lbd.training.data.tables.apply_schema import labelled_part, left_out_rows
 from keras_lbd.training.data.tables.cells import Cells
 from keras_lbd.training.data.tables.checks import Groups, column_groups, with_duplicates
 from keras_lbd.training.data.tables.features import Feature, Roles
@@ -124,7 +124,7 @@ def update(
     """
     _check_model(old)
     stored, logged = _old_run(run_id)
-    rows, spec, split, notes = _read(old, new, stored, logged.get("split"))
+    rows, spec, split, notes, left_out = _read(old, new, stored, logged.get("split"))
     task, config = TASKS[spec.task], _config(old, spec, new, stored)  # type: ignore[index]
     gained = [len(a) - len(b) for a, b in zip(_classes(spec), _classes(new.spec), strict=True)]
     notes += _class_notes(spec, gained, calibrate_only)
@@ -137,7 +137,7 @@ def update(
     notes.append(f"Testing on {len(held):,} of them: {_HOW_HELD_OUT[split.kind]}.")
     observer.noted(notes)
 
-    dataset = Dataset(rows[kept], rows[held], spec, split=split)
+    dataset = Dataset(rows[kept], rows[held], spec, split=split, left_out=left_out)
     tags = data_tags(dataset)
     if tags[TEST_TAG] == logged.get(TEST_TAG) and logged.get(store.UPDATE_TAG) != "calibrate":
         warning = "The previous model was trained on these very rows, which flatters every score."
@@ -199,10 +199,10 @@ def _old_run(run_id: str | None) -> tuple[dict[str, Any], dict[str, str]]:
 
 def _read(
     model: Model, new: NewRows, stored: dict[str, Any], kind: str | None
-) -> tuple[Rows, DataSpec, SplitSpec, list[str]]:
+) -> tuple[Rows, DataSpec, SplitSpec, list[str], dict[str, int]]:
     """Returns the rows, their description with any new classes last, their split, and notes.
 
-    `kind` is how the old run was split, if that is known.
+    Last come the counts of rows that were left out. `kind` is how the old run was split, if known.
     """
     spec = new.spec
     if spec.task is None:
@@ -227,7 +227,8 @@ def _read(
         )
     if not (schema and isinstance(rows.x, dict)):
         arrays.check_shape(np.asarray(rows.x), model.predictor.row_shape)
-        return rows, spec, SplitSpec(), list(notes)
+        return rows, spec, SplitSpec(), list(notes), {}
+    left_out = left_out_rows(table, schema, len(rows))
     table = labelled_part(table, schema, options).table
     name, groups = _find_groups(table, rows, schema, options, stored, kind)
     if groups and len(np.unique(groups.numbers)) < _MIN_BLOCKS:
@@ -235,7 +236,7 @@ def _read(
     split = SplitSpec("time", name) if groups and groups.ordered else SplitSpec("group")
     joined = with_duplicates(groups, rows.x, schema.features)
     rows = replace(rows, groups=joined.numbers, ordered=joined.ordered)
-    return rows, spec, split if groups else SplitSpec(), list(notes)
+    return rows, spec, split if groups else SplitSpec(), list(notes), left_out
 
 
 def _find_groups(

@@ -15,10 +15,11 @@ from matplotlib.figure import Figure
 from keras_lbd.training import pages
 from keras_lbd.training.comparison import tables
 from keras_lbd.training.comparison.records import LEARNING_CURVE, Record
-from keras_lbd.training.comparison.summary import SHIFT_METRICS, Summary
+from keras_lbd.training.comparison.summary import SHIFT_METRICS, Summary, Verdict
 from keras_lbd.training.config.run_config import logged_path, with_logged_paths
 from keras_lbd.training.data.tables.writing import write_table
 from keras_lbd.training.evaluation.classification import confidence_bins, merged_bins
+from keras_lbd.training.evaluation.glossary import method_meaning, metric_title
 from keras_lbd.training.evaluation.metrics import explained
 from keras_lbd.training.evaluation.plots import KEPT_AXIS, blank_figure, colours, new_figure, plain
 from keras_lbd.training.files import (
@@ -32,13 +33,44 @@ from keras_lbd.training.files import (
     replacing_output,
     writing_to,
 )
+from keras_lbd.training.tasks.wording import amount, counted, joined, listed, percent
 
 Line = tuple[Any, Any]  # x and y
 Captioned = tuple[Figure, str]
 
-_MIN_BIN_ROWS, _LONGEST_LABEL = 5, 36
+_MIN_BIN_ROWS, _LONGEST_LABEL = 30, 36
 _MAX_LINEAR_NATS = 30
 _SHIFT_LABELS = {"nll": "NLL", "rmse": "RMSE", "ece": "ECE", "aurc": "AURC"}
+# For the summary's tables and their columns, a plain heading and what it means.
+_TABLES = {
+    "Test rows": ("Results", "These are from test rows, which no method learned from."),
+    "Shifted rows": (
+        "Results on damaged data",
+        "The same rows were damaged on purpose, in several ways and at five strengths, to mimic "
+        "data that has changed (a shift). These are the means over all of that.",
+    ),
+    "NLL with and without corrections": (
+        "What each correction adds",
+        "This is the log loss with and without two steps that follow training: calibration, which "
+        "rescales the confidence, and more doubt far from the training rows.",
+    ),
+    "Cost": ("Cost", "The times are those of the machine that ran the comparison."),
+}
+_COLUMNS = {
+    "Method": ("Method", ""),
+    "seeds": ("Repeats", "How often it was trained, each time from another random start (seed)."),
+    "gap to best [95% CI]": (
+        "Gap to the best",
+        "How much worse it is than the first, with the 95% confidence interval in brackets.",
+    ),
+    "Holm p": ("p-value", "Below 0.05, the gap is more than chance explains."),
+}
+# What a reader can picture: a metric, a sentence about it, and how to write its values.
+_PLAIN_METRICS: dict[str, tuple[str, Callable[[float], str]]] = {
+    "accuracy": ("The share of right answers", percent),
+    "mae": ("The average error, in the target's units,", amount),
+    "recall_at_20": ("The share of hidden items found in the top 20", percent),
+}
 
 
 def report_figures(summary: Summary) -> Iterator[Captioned]:
@@ -48,10 +80,13 @@ def report_figures(summary: Summary) -> Iterator[Captioned]:
         yield from _calibration_figures(summary)
 
     figure, axes = _lines(
-        summary, "Learning curves", ("epoch", "validation NLL"), _over_epochs(LEARNING_CURVE)
+        summary,
+        "Learning curves",
+        ("epoch", "log loss on held-out rows"),
+        _over_epochs(LEARNING_CURVE),
     )
     _leave_out_the_start(axes)
-    caption = "Lower is better. With sampled masks, before calibration; of the first member."
+    caption = "Lower is better. It is of the first network, after each round of training (epoch)."
     yield figure, caption + " Methods that share a fit have one line." * summary.has_baselines
 
     histories = [run.history for runs in summary.ranked.values() for run in runs]
@@ -64,7 +99,11 @@ def report_figures(summary: Summary) -> Iterator[Captioned]:
     layers = sorted(names, key=_network_order)
     if layers:
         rates = {layer: f"final_rate/{layer}" for layer in layers}
-        yield _bars(summary, "Dropout rates by layer", "mean rate", rates), "Of the trained models."
+        figure = _bars(summary, "Dropout rates by layer", "mean rate", rates)
+        yield (
+            figure,
+            "How often the trained models switch off a layer's units. It is no error rate.",
+        )
     for layer in layers:
         line = _over_epochs(f"rate/{layer}/mean")
         figure, _ = _lines(summary, f"Rate of {plain(layer)}", ("epoch", "mean rate"), line)
@@ -149,10 +188,18 @@ def _calibration_figures(summary: Summary) -> Iterator[Captioned]:
     claimed, observed, quality = summary.task.curve_axes
     figure, axes = _lines(summary, "Reliability", (claimed, observed), _reliability)
     axes.plot([0, 1], [0, 1], color="grey", linestyle=":")
-    yield figure, "On test rows, after calibration. Below the diagonal is overconfident."
+    yield (
+        figure,
+        (
+            "On the dotted line a method is right as often as it claims, and below it less often. "
+            f"A point rests on {_MIN_BIN_ROWS} test rows or more, so a gap of 0.1 may be chance."
+        ),
+    )
 
-    figure, _ = _lines(summary, "Risk and coverage", (KEPT_AXIS, quality), _risk_coverage)
-    yield figure, "Quality on the test rows that are kept when the least certain are deferred."
+    figure, _ = _lines(
+        summary, "Leaving the least certain to a person", (KEPT_AXIS, quality), _risk_coverage
+    )
+    yield figure, "How good the answers are if the least certain rows are left to a person."
 
 
 def _lines(
@@ -249,16 +296,19 @@ def report_page(summary: Summary) -> str:
     """Returns the page's HTML."""
     # Runs of 0.3.0 and earlier hold their paths in full.
     params = [with_logged_paths(record.run.data.params) for record in summary.records]
-    names = (x.removeprefix("shifted_") for each in summary.metrics().values() for x in each)
+    metrics = (name for each in summary.metrics().values() for name in each)
+    data = ", ".join(sorted({Path(each["data"]).name for each in params}))
 
     def shown(figures: Iterator[Captioned]) -> list[tuple[str, str, str]]:
         return [(x.axes[0].get_title(), data_uri(x), caption) for x, caption in figures]
 
     return pages.render(
         "comparison",
-        glossary=pages.glossary(names),
+        answers=_in_plain_words(summary, data),
+        titles=_TABLES,
+        columns=_COLUMNS | {name: _column(name) for name in metrics},
         summary=summary,
-        data=", ".join(sorted({Path(each["data"]).name for each in params})),
+        data=data,
         shift_figures=shown(_shift_figures(summary)) if summary.shifted else [],
         figures=shown(report_figures(summary)),
         settings={
@@ -267,6 +317,86 @@ def report_page(summary: Summary) -> str:
             if all(each.get(name) == value for each in params)
         },
     )
+
+
+def _column(metric: str) -> tuple[str, str]:
+    plain_name = metric.removeprefix("shifted_")
+    damaged = ", on damaged data" if metric.startswith("shifted_nll_") else ""
+    return metric_title(plain_name) + damaged, explained(plain_name)
+
+
+def _in_plain_words(summary: Summary, data: str) -> dict[str, str]:
+    """Returns the questions and answers with which the page opens."""
+    repeats = sorted({len(runs) for runs in summary.ranked.values()})
+    times = "once" if repeats == [1] else f"{listed(list(map(str, repeats)), last='or')} times"
+    basis = "being right, and for knowing when it is not"
+    if summary.task.headline.sign < 0:
+        basis = "putting the right items first"
+    best = _plain_verdict(summary.verdict)
+    if summary.shifted:
+        best += f" On data that was damaged on purpose: {_plain_verdict(summary.shifted)}"
+    return {
+        "What was compared": (
+            f"{counted(len(summary.ranked), 'way')} for a neural network to judge how sure it is, "
+            f"on {data}. Each was trained {times}, and scored on rows that it had not learned "
+            f"from. The score rewards {basis}."
+        ),
+        "Which is best": best,
+        "How much it matters": joined(_plain_range(summary), _plain_costs(summary)),
+        "What it does not show": (
+            "The repeats vary the training, and not the test rows. So the verdict holds for these "
+            "rows, and on other data the order may differ."
+        ),
+    }
+
+
+def _plain_verdict(verdict: Verdict) -> str:
+    best = _named(verdict.ranking[0])
+    if not verdict.differences:
+        return f"Only {best} was run."
+    if verdict.winner:
+        return f"The best is {best}, by more than the luck of training explains."
+    if all(np.isnan(gap.low) for gap in verdict.differences.values()):
+        return f"The best score is that of {best}, but it takes two repeats to tell that from luck."
+    beaten = [_named(name) for name in verdict.differences if name not in verdict.tied]
+    return joined(
+        f"There is no clear winner. The best score is that of {best}, but its lead over "
+        f"{listed(list(map(_named, verdict.tied)), 6)} may be luck.",
+        f"It clearly beats {listed(beaten, 6)}." if beaten else "",
+    )
+
+
+def _named(name: str) -> str:
+    """Adds a built-in method's full name."""
+    title, colon, _ = method_meaning(name).partition(":")
+    title = title[0].lower() + title[1:] if not title.startswith(("Monte", "Gauss")) else title
+    return f"{name} ({title})" if colon else name
+
+
+def _plain_range(summary: Summary) -> str:
+    """Gives the lowest and highest of a metric that needs no explaining, and its sampling error."""
+    means = {name: summary.statistics(name) for name in summary.ranked}
+    metric = next((x for x in _PLAIN_METRICS if all(x in each for each in means.values())), None)
+    if metric is None or len(means) < 2:
+        return ""
+    (words, form), order = _PLAIN_METRICS[metric], sorted(means, key=lambda x: means[x][metric][0])
+    low, high = (f"{form(means[name][metric][0])} ({name})" for name in (order[0], order[-1]))
+    text = f"{words} runs from {low} to {high}."
+    known = (run.curves.get("intervals", {}).get(metric) for run in summary.records)
+    if halves := [(interval[1] - interval[0]) / 2 for interval in known if interval]:
+        half = float(np.mean(halves))
+        size = f"{100 * half:.1f} percentage points" if form is percent else form(half)
+        text += f" Other test rows could move each of these by about {size} either way."
+    return text
+
+
+def _plain_costs(summary: Summary) -> str:
+    seconds = {name: summary.statistics(name)["train_seconds"][0] for name in summary.ranked}
+    fast, slow = (pick(seconds, key=seconds.__getitem__) for pick in (min, max))
+    if seconds[slow] < 1.5 * seconds[fast]:
+        return "All take about as long to train." if len(seconds) > 1 else ""
+    least, most = (f"{seconds[name]:,.0f} seconds ({name})" for name in (fast, slow))
+    return f"Training takes from {least} to {most}."
 
 
 def _all_runs(summary: Summary) -> pd.DataFrame:
@@ -287,5 +417,5 @@ def _all_runs(summary: Summary) -> pd.DataFrame:
 def data_uri(figure: Figure) -> str:
     """Returns the figure as the source of an image in a page."""
     image = io.BytesIO()
-    figure.savefig(image, format="png", dpi=150)
+    figure.savefig(image, format="png", dpi=180)
     return pages.data_uri(image.getvalue())

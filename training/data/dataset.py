@@ -254,6 +254,8 @@ class Dataset:
         warnings: What may make the score misleading, each with its fix.
         stream: More training rows. `train` is then a sample, which settles encodings and is
             held out to validate and calibrate on.
+        left_out: How many of the source's rows are in none of these, by the reason.
+        left_out_of_test: The same for test rows that have a source of their own.
     """
 
     train: Rows
@@ -265,6 +267,8 @@ class Dataset:
     backbone: Backbone | None = None
     split: SplitSpec = SplitSpec()
     network: OwnNetwork | None = None
+    left_out: dict[str, int] = field(default_factory=dict)
+    left_out_of_test: dict[str, int] | None = None
 
     def __post_init__(self) -> None:
         reads_images = self.has_image_axes and self.array.dtype == "uint8"

@@ -1,7 +1,8 @@
 """From a table of users and items to sparse rows of users by items."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -42,6 +43,7 @@ class Pairs:
     item_column: str
     name: str
     notes: tuple[str, ...]
+    skipped: dict[str, int]
 
 
 def read_pairs(
@@ -65,7 +67,8 @@ def read_pairs(
             '"seen", whatever its rating or count.'
         )
     user, item = (table.names[position] for position in positions)
-    return Pairs(users[complete], items[complete], user, item, name, tuple(notes))
+    skipped = {**table.origin.skipped, "No user or no item": int((~complete).sum())}
+    return Pairs(users[complete], items[complete], user, item, name, tuple(notes), skipped)
 
 
 def _usual_names(role: str) -> dict[str, tuple[bool, int]]:
@@ -146,6 +149,8 @@ def load_interactions(source: Source, test: Source | None, config: RunConfig) ->
     ]
     held = _held_out(x, config.split_seed) if test is None else np.zeros(len(users), bool)
     kept, catalogue_notes = _catalogue(x[~held], config.min_users)
+    left_out = pairs.skipped | {"Repeats of a user and an item": len(pairs.users) - x.nnz}
+    left_out["An item with too few training users"] = x.nnz - x[:, kept].nnz
     x, notes = x[:, kept], notes + catalogue_notes
     catalogue = Catalogue(pairs.user_column, pairs.item_column, items[kept].tolist())
     train, train_notes = _users_with(x[~held], 1, "training users with no item")
@@ -158,7 +163,8 @@ def load_interactions(source: Source, test: Source | None, config: RunConfig) ->
     test_x = x[held]
     warnings = near_duplicate_warnings({pairs.user_column: users, pairs.item_column: items})
     if test is not None:
-        test_users, test_x, reading_notes = read_users(test, catalogue, options)
+        given = _pairs_for(test, catalogue, options)
+        test_users, test_x, reading_notes = _users_of(given, catalogue)
         notes += reading_notes
         if shared := pd.Index(test_users).isin(users).sum():
             warnings.append(
@@ -169,14 +175,26 @@ def load_interactions(source: Source, test: Source | None, config: RunConfig) ->
     notes += [*train_notes, *test_notes]
     notes.append(f"{len(train):,} training and {len(test_rows):,} test users.")
     spec = DataSpec("ranking", catalogue=catalogue)
-    return Dataset(train, test_rows, spec, tuple(notes), tuple(warnings))
+    unscored = {"A test user with fewer than two items": test_x.nnz - cast(Any, test_rows.x).nnz}
+    dataset = Dataset(train, test_rows, spec, tuple(notes), tuple(warnings))
+    if test is None:
+        return replace(dataset, left_out=left_out | unscored)
+    unscored["Repeats, or an unknown item"] = len(given.users) - test_x.nnz
+    return replace(dataset, left_out=left_out, left_out_of_test=given.skipped | unscored)
 
 
 def read_users(
     source: Source, catalogue: Catalogue, options: TableOptions
 ) -> tuple[np.ndarray, csr_array, tuple[str, ...]]:
     """Returns the users' ids in order of appearance, a matrix of their items, and notes."""
-    pairs = read_pairs(source, options, catalogue.user_column, catalogue.item_column, insist=False)
+    return _users_of(_pairs_for(source, catalogue, options), catalogue)
+
+
+def _pairs_for(source: Source, catalogue: Catalogue, options: TableOptions) -> Pairs:
+    return read_pairs(source, options, catalogue.user_column, catalogue.item_column, insist=False)
+
+
+def _users_of(pairs: Pairs, catalogue: Catalogue) -> tuple[np.ndarray, csr_array, tuple[str, ...]]:
     users, items = pairs.users.unique(), np.array(catalogue.items, object)
     unknown = pairs.items[~pairs.items.isin(items)]
     if len(unknown) == len(pairs.items):

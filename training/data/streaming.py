@@ -28,7 +28,7 @@ from keras_lbd.training.data.formats.suffixes import is_parquet
 from keras_lbd.training.data.limits import MAX_CLASSES, MIN_ROWS
 from keras_lbd.training.data.npz import read_test
 from keras_lbd.training.data.splits import hold_out
-from keras_lbd.training.data.tables.apply_schema import labelled_part
+from keras_lbd.training.data.tables.apply_schema import NO_TARGET, labelled_part
 from keras_lbd.training.data.tables.cells import Cells
 from keras_lbd.training.data.tables.features import Roles
 from keras_lbd.training.data.tables.loading import load_table
@@ -310,7 +310,10 @@ def load_streamed_table(reader: Reader, test: Reader | Source | None, config: Ru
     dataset = load_table(table, given, options, config.split_seed, 0.5, supervised)
     assert dataset.spec.schema is not None
     parse = partial(_parse_table, dataset.spec.schema, config, dict(table.origin.spellings))
-    dataset = with_stream(dataset, SpooledStream(reader, sampled, parse))
+    dataset = with_stream(dataset, stream := SpooledStream(reader, sampled, parse))
+    dataset.left_out[NO_TARGET] += reader.rows - len(sampled) - stream.rows
+    if isinstance(test, Reader) and dataset.left_out_of_test is not None:
+        dataset.left_out_of_test["Not sampled"] = max(test.rows - test.sample_rows, 0)
     if not (dataset.split.refits and dataset.stream and (time := dataset.split.time_column)):
         return dataset
     return replace(dataset, stream=EarlierRows(dataset.stream, time, dataset.train))

@@ -73,7 +73,11 @@ class Headline:
 NLL = Headline("nll", "NLL")
 
 
-_HIGHER, _LOWER, _LEVEL = "Higher is better.", "Lower is better.", "It should be near the level."
+_HIGHER, _LOWER, _LEVEL = (
+    "Higher is better.",
+    "Lower is better.",
+    "It should be near the share promised.",
+)
 # A few words for a terminal, then a sentence for a page, then which way is better.
 _WORDS = {
     "accuracy": ("share predicted right", "The share that is predicted right.", _HIGHER),
@@ -87,13 +91,13 @@ _WORDS = {
     "precision": ("", "The share of the rows predicted as the class that are in it.", _HIGHER),
     "nll": (
         "log loss; lower is better",
-        "The negative log-likelihood, or log loss: how surprised the model is by the truth.",
+        "Negative log-likelihood: a penalty, small if right and sure, and large if wrong and sure.",
         _LOWER,
     ),
     "brier": ("squared error; 0 is best", "The squared error of the probabilities.", _LOWER),
     "ece": (
         "confidence's error",
-        "The usual gap between confidence and accuracy, or an interval's level and its coverage.",
+        "Expected calibration error: the usual gap between how sure it is and how often right.",
         _LOWER,
     ),
     "aurc": (
@@ -106,8 +110,8 @@ _WORDS = {
         "The share that is right and sure, or else wrong and unsure.",
         _HIGHER,
     ),
-    "set_coverage": ("share inside their sets", "The share whose set holds their class.", _LEVEL),
-    "set_size": ("classes in a set", "The mean number of classes in a prediction set.", _LOWER),
+    "set_coverage": ("share inside their sets", "How often its shortlist has the truth.", _LEVEL),
+    "set_size": ("classes in a set", "The mean number of answers that it shortlists.", _LOWER),
     "cost": ("per row, of the decision", "The mean cost of following the decision.", _LOWER),
     "cost_of_prediction": (
         "per row, of the prediction",
@@ -115,14 +119,18 @@ _WORDS = {
         _LOWER,
     ),
     "rmse": ("typical error", "The typical error: the root of the mean squared error.", _LOWER),
-    "mae": ("mean size of the error", "The mean size of the error.", _LOWER),
-    "crps": ("error of the distribution", "The error of the whole distribution.", _LOWER),
+    "mae": ("mean size of the error", "The mean size of the error, in the target's units.", _LOWER),
+    "crps": (
+        "error of the distribution",
+        "The error, counting also how well it judged its doubt.",
+        _LOWER,
+    ),
     "coverage": (
         "share inside their intervals",
-        "The share whose interval or set holds the truth.",
+        "How often its range or shortlist holds the truth.",
         _LEVEL,
     ),
-    "interval_width": ("mean width of an interval", "The mean width of an interval.", _LOWER),
+    "interval_width": ("mean width of an interval", "The mean width of an answer's range.", _LOWER),
     "unfamiliar": (
         "share unlike the training rows",
         "The share that is flagged as unlike the training rows.",
@@ -139,10 +147,14 @@ _WORDS = {
         _HIGHER,
     ),
     "mean_iou": ("overlap with the masks", "The mean overlap with each true class.", _HIGHER),
-    "bound": ("on the log density", "A lower bound on a row's log density.", _HIGHER),
+    "bound": (
+        "on the log density",
+        "How probable it finds a row: a lower bound on the log density.",
+        _HIGHER,
+    ),
     "active_units": (
         "latent units in use",
-        "How many latent units vary from row to row.",
+        "How many of the numbers that sum up a row (latent units) are in use.",
         "Neither way is better.",
     ),
     "ndcg_at_100": ("ranking; 1 is best", "How high the hidden items rank in 100.", _HIGHER),

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from keras_lbd.training.evaluation.classification import PixelMaps
+from keras_lbd.training.evaluation.classification import PixelMaps, merged_bins
 from keras_lbd.training.evaluation.metrics import Curve
+from keras_lbd.training.evaluation.sampling_error import wilson
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -22,7 +23,7 @@ else:
 
 MAX_NAMED_CLASSES = 20
 
-KEPT_AXIS = "share of rows kept"
+KEPT_AXIS = "share that it answers, surest first"
 
 Columns = Mapping[str, np.ndarray]
 
@@ -31,6 +32,8 @@ _MAX_COLUMNS = 6
 _MAX_BARS = 25
 
 _MAX_LAYERS, _MAX_GATES = 12, 40
+
+_MIN_BIN_ROWS = 30
 
 
 def colours() -> list[Any]:
@@ -54,8 +57,8 @@ def blank_figure(**options: Any) -> Figure:
 
 def new_figure(title: str, x_label: str, y_label: str) -> tuple[Figure, Axes]:
     """Returns an empty figure in the project's style."""
-    figure = blank_figure(figsize=(6, 4), dpi=110)
-    figure.subplots_adjust(left=0.14, right=0.97, bottom=0.12, top=0.91)
+    figure = blank_figure(figsize=(5, 3.5), dpi=132)  # small, so that a phone shows its text
+    figure.subplots_adjust(left=0.16, right=0.97, bottom=0.14, top=0.9)
     axes = figure.add_subplot(title=title, xlabel=x_label, ylabel=y_label)
     axes.spines[["top", "right"]].set_visible(False)
     if x_label == "epoch":
@@ -79,25 +82,41 @@ class CurveAxes(NamedTuple):
     quality: str
 
 
-CLASS_AXES = CurveAxes("confidence", "accuracy", "accuracy")
+CLASS_AXES = CurveAxes("how sure it was", "how often it was right", "share that is right")
 
 
 def reliability_diagram(curves: Mapping[str, Curve], labels: CurveAxes, rows: str) -> Figure:
-    """Draws reliability curves. On the diagonal is calibrated, and below it overconfident."""
+    """Draws reliability curves. On the diagonal is calibrated, and below it overconfident.
+
+    The first is the model's own, and has 95% error bars.
+    """
     figure, axes = new_figure(f"Reliability on {rows}", labels.claimed, labels.observed)
     axes.plot([0, 1], [0, 1], color="grey", linestyle=":", label="ideal")
-    for name, curve in curves.items():
-        axes.plot(curve["x"], curve["y"], label=name, linewidth=1)
-        # A bin with three rows says little, so each dot's area shows how many it has.
-        counts = np.asarray(curve.get("rows", [1.0]))
-        axes.scatter(curve["x"], curve["y"], s=6 + 40 * np.sqrt(counts / counts.max()))
-    axes.legend(frameon=False)
+    (name, own), *others = ((name, _with_full_bins(x)) for name, x in curves.items())
+    x, y, counts = own
+    low, high = wilson(y, counts)
+    style: Any = {"marker": "o", "markersize": 4, "linewidth": 1, "capsize": 2, "zorder": 3}
+    axes.errorbar(x, y, [y - low, high - y], label=name, **style)
+    for name, (x, y, _) in others:
+        axes.plot(x, y, ".-", color="darkgrey", linewidth=0.8, label=name)
+    axes.legend(frameon=False, loc="upper left")
     return figure
+
+
+def _with_full_bins(curve: Curve) -> tuple[np.ndarray, ...]:
+    """Returns a curve's points and their rows, with bins joined that would show only noise."""
+    x, y = np.asarray(curve["x"]), np.asarray(curve["y"])
+    if "rows" not in curve:
+        return x, y, np.asarray(curve["out_of"])
+    rows = np.asarray(curve["rows"])
+    bins = merged_bins(rows, _MIN_BIN_ROWS)
+    counts = np.bincount(bins, rows)
+    return np.bincount(bins, x * rows) / counts, np.bincount(bins, y * rows) / counts, counts
 
 
 def risk_coverage(curve: Curve, labels: CurveAxes) -> Figure:
     """Draws how much better the model does when it may defer its least certain rows."""
-    figure, axes = new_figure("Deferring the least certain test rows", KEPT_AXIS, labels.quality)
+    figure, axes = new_figure("Leaving the least certain to a person", KEPT_AXIS, labels.quality)
     axes.plot(curve["x"], curve["y"])
     return figure
 
@@ -227,9 +246,10 @@ def importance_figure(explanation: Mapping[str, Any]) -> Figure:
     part = (
         f": the first {len(names)} of {len(importance):,}" if len(names) < len(importance) else ""
     )
-    label = f"rise in {explanation['measure']} when shuffled (± 2 standard errors)"
+    measure = {"nll": "log loss", "rmse": "error"}.get(name := explanation["measure"], name)
+    label = f"rise in {measure} when shuffled (± 2 standard errors)"
     figure, axes = new_figure(f"Columns that matter{part}", label, "")
-    figure.set_size_inches(7, 1.4 + 0.24 * len(names))
+    figure.set_size_inches(5.8, 1.4 + 0.24 * len(names))
     figure.set_layout_engine("constrained")
     widths, bars = [importance[name] for name in names], [2 * errors[name] for name in names]
     axes.barh(range(len(names)), widths, xerr=bars, error_kw={"elinewidth": 1})
@@ -251,14 +271,15 @@ def rates_over_time(history: Mapping[str, Sequence[tuple[float, float, float]]])
 
 
 def rate_histograms(rates: Mapping[str, np.ndarray]) -> Figure:
-    """Draws each layer's final rates."""
-    figure, axes = new_figure("Dropout rates after training", "rate", "share of the layer's units")
+    """Draws each layer's final rates, each on its own scale so that no spike dwarfs the rest."""
+    figure, axes = new_figure("Dropout rates after training", "rate", "units with that rate")
     shown = list(rates.items())[:_MAX_LAYERS]
     edges = np.linspace(0, 1.1 * max(rate.max() for _, rate in shown) + 1e-3, 61)
-    for layer, rate in shown:
-        shares = np.histogram(rate, edges)[0] / rate.size
-        axes.stairs(shares, edges, linewidth=1.5, label=plain(layer))
-    axes.legend(frameon=False)
+    for row, (layer, rate) in enumerate(shown):
+        counts = np.histogram(rate, edges)[0]
+        axes.stairs(0.7 * counts / counts.max() - row, edges, baseline=-row, fill=True)
+        axes.text(edges[-1], 0.72 - row, plain(layer), ha="right", size="small")
+    axes.set(yticks=[], ylim=(0.95 - len(shown), 1))
     return figure
 
 
@@ -286,7 +307,7 @@ def column_gates(gates: Mapping[str, float]) -> Figure:
     """Draws the keep probabilities of the first few dozen columns."""
     shown = list(gates.items())[:_MAX_GATES]
     part = f": the highest {len(shown)} of {len(gates):,}" if len(gates) > len(shown) else ""
-    figure, axes = new_figure(f"Column gates{part}", "keep probability", "")
+    figure, axes = new_figure(f"Column gates{part}", "share of the column let in", "")
     figure.set_figheight(1.4 + 0.22 * len(shown))
     figure.set_layout_engine("constrained")
     axes.barh(range(len(shown)), [keep for _, keep in shown])

@@ -67,7 +67,7 @@ def covered(y: np.ndarray, prediction: RegressionPrediction, level: float) -> np
 def reliability_curve(y: np.ndarray, prediction: RegressionPrediction) -> Curve:
     """Sets the intervals' coverage against their level."""
     coverage = [float(covered(y, prediction, level).mean()) for level in _LEVELS]
-    return {"x": list(_LEVELS), "y": coverage}
+    return {"x": list(_LEVELS), "y": coverage, "out_of": [len(y)] * len(_LEVELS)}
 
 
 def risk_coverage_curve(y: np.ndarray, prediction: RegressionPrediction) -> Curve:

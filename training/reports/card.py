@@ -1,7 +1,8 @@
 """A run in words: its model card, and what MLflow's UI says of it."""
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import PurePath
 
@@ -11,17 +12,26 @@ from keras_lbd.training import pages
 from keras_lbd.training.config.run_config import RunConfig, logged_path, with_logged_paths
 from keras_lbd.training.data.dataset import TEST_TAG, TRAINING_TAG, Dataset
 from keras_lbd.training.data.tables.values import reader_of
-from keras_lbd.training.evaluation.metrics import explained, format_number, in_words
+from keras_lbd.training.evaluation.metrics import format_number, in_words
+from keras_lbd.training.fit.plan import Plan
 from keras_lbd.training.reports.result import RunResult
 from keras_lbd.training.tasks import fitted_scales
+from keras_lbd.training.tasks.base import TESTING
+from keras_lbd.training.tasks.wording import OTHER_MODELS, Description, counted, percent
 from keras_lbd.training.tracking import store
 
 _CAPTIONS = {
-    "reliability": "On the dotted line the model is as right as it claims; below, it is less so.",
-    "risk_coverage": "How good the answers are if the least certain rows are left to a person.",
-    "confusion": "Counts of rows. Those on the diagonal are predicted right.",
-    "importance": "A longer bar matters more.",
-    "rates_over_time": "The rates while the first network trained.",
+    "reliability": (
+        "On the dotted line the model is right as often as it claims, and below it less often. "
+        "A bar is the sampling error: where it crosses the line, the gap may be chance."
+    ),
+    "risk_coverage": (
+        "How good the answers are if the model keeps only those it is surest of, and leaves the "
+        "others to a person. The left end rests on few rows, so it is the least certain."
+    ),
+    "confusion": "Counts of test rows. Those on the diagonal were answered right.",
+    "importance": "A longer bar matters more. The thin line is its sampling error.",
+    "rates_over_time": "The first network's rates, after each round of training (epoch).",
     "rate_histograms": "How the final rates differ among each layer's units.",
     "rate_by_popularity": "Each dot is an item.",
     "gates": "How much of each column the networks let in. It is no measure of importance.",
@@ -71,12 +81,12 @@ def data_inputs(
     }
 
 
-def run_description(result: RunResult, has_card: bool) -> str:
+def run_description(result: RunResult, plan: Plan, has_card: bool) -> str:
     """Returns Markdown with the result and the next commands.
 
     A comparison's run has neither a card nor a model to serve.
     """
-    results = _results(result)
+    results, description = _results(result), _description(result, plan)
     rows = [
         [
             name,
@@ -86,7 +96,7 @@ def run_description(result: RunResult, has_card: bool) -> str:
         for name in result.summary_metrics
     ]
     parts = [
-        pages.plain(_headline(result)),
+        pages.plain(f"{description.purpose} {description.quality}"),
         pages.code(_commands(result) if has_card else result.next_commands(result.run_id[:8])),
         f"The model card is `{store.CARD_FILE}`, under Artifacts."
         if has_card
@@ -97,92 +107,110 @@ def run_description(result: RunResult, has_card: bool) -> str:
     return "\n\n".join(parts)
 
 
-def model_card(
-    result: RunResult, dataset: Dataset, unused: Collection[str], plots: Mapping[str, bytes]
-) -> str:
+def model_card(result: RunResult, plan: Plan, plots: Mapping[str, bytes]) -> str:
     """Returns the page. `plots` are the run's own plots, so that none is drawn twice."""
-    config = result.config
-    settings = with_logged_paths(config.to_json()).items()
+    config, dataset, evaluation = result.config, plan.dataset, result.evaluation
+    settings, noun = with_logged_paths(config.to_json()).items(), plan.task.noun(dataset)
+    captions = _CAPTIONS | evaluation.captions
     return pages.render(
         "card",
         title=f"Model card: {PurePath(config.data).name}",
-        headline=_headline(result),
+        description=_description(result, plan),
         warnings=[*dataset.warnings, *result.warnings],
-        results=_results(result),
+        noun=noun,
+        tested=counted(len(dataset.test), noun),
+        results={_heading(name): x for name, x in _results(result).items()},
+        intervals={k: x for k, x in evaluation.intervals.items() if np.isfinite(x).all()},
         by_group=result.by_group,
         tests_new_groups=dataset.split.kind == "group" and bool(dataset.split.test_ids),
+        was_refitted=result.was_refitted,
         shown=result.summary_metrics,
         calibration=_calibration(result),
-        explanation=result.evaluation.explanation,
-        unfamiliar=_unfamiliar(result),
-        data=PurePath(config.data).name,
-        training_rows=dataset.training_rows + (len(dataset.test) if result.was_refitted else 0),
-        was_refitted=result.was_refitted,
-        test_rows=len(dataset.test),
+        explanation=evaluation.explanation,
+        unfamiliar=_unfamiliar(result, noun),
+        accounts=row_accounts(plan, result.was_refitted),
+        folds=len(plan.rows.folds),
         notes=result.notes,
         columns=_columns(dataset),
+        dropout=config.dropout,
         rates=", ".join(f"{x.mean():.3f} in {layer}" for layer, x in result.rates.items()),
         pruning=result.pruning,
-        figures={name: (pages.data_uri(png), _caption(name)) for name, png in plots.items()},
+        figures={k: (pages.data_uri(png), _caption(k, captions)) for k, png in plots.items()},
         task_figures=tuple(name for name in plots if not name.startswith(_IN_THEIR_OWN_SECTIONS)),
         commands=_commands(result),
-        settings={k: x for k, x in settings if k not in unused and x not in (None, [])},
+        settings={k: x for k, x in settings if k not in plan.unused and x not in (None, [])},
         run_id=result.run_id,
         version=version("keras-lbd"),
     )
+
+
+def row_accounts(plan: Plan, was_refitted: bool) -> list[tuple[str, dict[str, int]]]:
+    """Returns each source of rows, with counts by use that add up to all of its rows."""
+    config, dataset = plan.config, plan.dataset
+    uses, name = plan.task.row_uses(dataset, plan.rows), PurePath(config.data).name
+    sources = [(name, uses, dataset.left_out)]
+    if TESTING in uses and (config.test or dataset.left_out_of_test is not None):
+        name = PurePath(config.test).name if config.test else "the test data"
+        sources.append((name, {TESTING: uses.pop(TESTING)}, dataset.left_out_of_test or {}))
+    renamed = {TESTING: f"{TESTING}, and afterwards training"} if was_refitted else {}
+    return [
+        (
+            name,
+            {renamed.get(use, use): count for use, count in used.items() if count}
+            | {f"Left out: {why[0].lower()}{why[1:]}": n for why, n in left_out.items() if n},
+        )
+        for name, used, left_out in sources
+    ]
+
+
+def _description(result: RunResult, plan: Plan) -> Description:
+    found = plan.task.describe(result.model, result.evaluation, plan.dataset)
+    if result.is_update:
+        found = replace(found, purpose=f"{found.purpose} It is an earlier model, updated.")
+    return found
 
 
 def _results(result: RunResult) -> dict[str, Mapping[str, float]]:
     return {"this model": result.metrics, **result.baselines}
 
 
-def _headline(result: RunResult) -> str:
-    config, name = result.config, result.summary_metrics[0]
-    targets = config.table_options().targets
-    has_targets = targets and (config.model == "mlp" or config.has_own_network)
-    what = f"network, {config.model_name}," if config.has_own_network else config.model
-    job = f"model predicts {', '.join(targets)}" if has_targets else f"{what} was trained"
-    baselines = [
-        f"{format_number(x[name])} for {k}" for k, x in result.baselines.items() if name in x
-    ]
-    meaning = explained(name)
-    beside = f", against {' and '.join(baselines)}" if baselines else ""
-    return (
-        f"This {job} on {PurePath(config.data).name}. On test rows its {name} is "
-        f"{format_number(result.metrics[name])}{beside}. That is {meaning[0].lower()}{meaning[1:]}"
-    )
+def _heading(model: str) -> str:
+    words = OTHER_MODELS.get(model, model.replace("_", " ")).removeprefix("a ").removeprefix("the ")
+    return words[0].upper() + words[1:]
 
 
 def _calibration(result: RunResult) -> str:
     if not fitted_scales(result.model):
         return ""
     if not result.config.calibrate:
-        return "This model was not calibrated, so it may be surer than it should be."
-    text = "Its confidence was corrected on held-out rows."
-    if before := result.evaluation.others.get("uncalibrated"):
-        start, end = format_number(before["nll"]), format_number(result.metrics["nll"])
-        text += f" That took its log loss on the test rows from {start} to {end}."
-    for name, what in (("coverage", "intervals"), ("set_coverage", "prediction sets")):
+        return "Its confidence was never checked, so it may be surer than it should be."
+    text = (
+        "A network tends to be surer than it should be. So this one's confidence was rescaled to "
+        "match how it did on rows that it had not learned from, which is called calibration."
+    )
+    kinds = {"coverage": "ranges (intervals)", "set_coverage": "shortlists (prediction sets)"}
+    for name, what in kinds.items():
         if name in result.metrics:
-            level, share = f"{result.config.level * 100:g}%", result.metrics[name]
-            text += f" Its {level} {what} hold the truth for {share:.1%} of the test rows."
-    return text + " That need not last if new rows differ from these."
+            level, share = f"{result.config.level * 100:g}%", percent(result.metrics[name])
+            text += f" Its {what} are meant to hold the truth {level} of the time, and in the test"
+            text += f" they did {share} of the time."
+    return text + " That need not last if new data differs from this."
 
 
-def _unfamiliar(result: RunResult) -> str:
+def _unfamiliar(result: RunResult, noun: str) -> str:
     if not (novelty := result.model.novelty):
-        return "This model does not flag rows that are unlike its training rows."
-    causes = "if the network finds it unlike the training rows"
-    if novelty.columns:
+        return f"This model does not flag {noun}s that are unlike those it learned from."
+    causes = "if the network finds it unlike those it learned from"
+    if novelty.columns and noun == "row":
         causes = (
             "if a number is far outside its range below, a category was rare or never seen, "
             f"a cell is missing that never was, or {causes}"
         )
     share = result.metrics.get("unfamiliar", np.nan)
     return (
-        f"A row is flagged as unfamiliar {causes}. The model is then less sure of it, and a person "
-        f"should look. About {novelty.share * 100:g}% of ordinary rows should be flagged, and "
-        f"{share:.1%} of the test rows were."
+        f"Any {noun} is flagged as unfamiliar {causes}. The model is then less sure of it, and a "
+        f"person should look. About {novelty.share * 100:g}% of ordinary {noun}s should be "
+        f"flagged, and {share:.1%} of the test {noun}s were."
     )
 
 
@@ -200,5 +228,6 @@ def _commands(result: RunResult) -> list[str]:
     ]
 
 
-def _caption(name: str) -> str:
-    return next((caption for stem, caption in _CAPTIONS.items() if name.startswith(stem)), "")
+def _caption(name: str, captions: Mapping[str, str]) -> str:
+    stem = max((stem for stem in captions if name.startswith(stem)), key=len, default="")
+    return captions.get(stem, "")

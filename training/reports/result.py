@@ -171,9 +171,10 @@ def log_result(
     metrics |= {f"calibration/{name}": value for name, value in scales.items()}
     writer.metrics(metrics | (result.model.novelty.thresholds if result.model.novelty else {}))
 
+    known = {name: x for name, x in evaluation.intervals.items() if np.isfinite(x).all()}
     messages = {"notes": result.notes, "warnings": [*data_warnings, *result.warnings]}
     documents = {
-        store.CURVES_FILE: evaluation.curves,
+        store.CURVES_FILE: evaluation.curves | ({"intervals": known} if known else {}),
         "data.json": messages | result.model.metadata,
     }
     others = {

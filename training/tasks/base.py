@@ -14,16 +14,20 @@ from keras_lbd.models.predictions import Familiarity
 from keras_lbd.training.config.fields import TaskTrait
 from keras_lbd.training.config.options import PredictOptions
 from keras_lbd.training.config.run_config import RunConfig
-from keras_lbd.training.data.dataset import Inputs, Rows
+from keras_lbd.training.data.dataset import Dataset, EarlierRows, Inputs, Rows
 from keras_lbd.training.data.new_rows import NewRows, Notes
 from keras_lbd.training.data.splits import TrainingRows
 from keras_lbd.training.data.tables.writing import join_outputs
 from keras_lbd.training.errors import as_user_error
-from keras_lbd.training.evaluation.metrics import NLL, Scores
+from keras_lbd.training.evaluation.metrics import NLL, Scores, explained, format_number
 from keras_lbd.training.evaluation.plots import CLASS_AXES, Figure
+from keras_lbd.training.evaluation.sampling_error import Interval
 from keras_lbd.training.evaluation.unfamiliar import Tally, novelty_columns
+from keras_lbd.training.tasks.wording import Description, unfamiliar_limit
 
 OOD_METRICS = ("ood_auroc", "ood_auroc_novelty")  # in a comparison's table
+
+TRAINING, HELD_OUT, TESTING = "Training", "Held out, to check and tune it", "Testing"  # rows' uses
 
 OutputColumns = tuple[dict[str, np.ndarray], Familiarity]
 
@@ -59,6 +63,11 @@ class Evaluation:
         others: The metrics of what the model is set beside, by name.
         curves: `reliability` and `deferral`, for tasks that have them.
         explanation: What `lbd explain` shows, for a model with columns.
+        rows: How many were scored, if not the data set's test rows.
+        intervals: The sampling error of some metrics.
+        leads: By other model and metric, 1 if this one is clearly ahead, -1 if behind, or else 0.
+        no_skill: The targets on which it does not beat guessing. A single target's name is empty.
+        captions: By figure, how to read it, unless the model card knows.
     """
 
     scores: Scores
@@ -66,6 +75,11 @@ class Evaluation:
     curves: dict[str, Any] = field(default_factory=dict)
     figures: dict[str, Figure] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    rows: int | None = None
+    intervals: dict[str, Interval] = field(default_factory=dict)
+    leads: dict[str, dict[str, int]] = field(default_factory=dict)
+    no_skill: list[str] = field(default_factory=list)
+    captions: dict[str, str] = field(default_factory=dict)
     explanation: dict[str, Any] | None = None
 
 
@@ -94,6 +108,7 @@ class Task:
     }
     curve_axes = CLASS_AXES
     usual_output = "predictions.csv"
+    row_word = "row"  # what a page calls one example
 
     def recognises(self, model: Model) -> bool:
         """Returns whether the model does this task."""
@@ -118,6 +133,34 @@ class Task:
     ) -> Evaluation:
         """Scores the test rows, which nothing else reads. Nothing found here changes the model."""
         raise NotImplementedError
+
+    def describe(self, model: Model, evaluation: Evaluation, dataset: Dataset) -> Description:
+        """Returns the plain sentences with which the model card opens."""
+        metrics = evaluation.scores.metrics
+        name = self.summary_metrics(model, metrics)[0]
+        return Description(
+            f"This model was trained for {dataset.task}.",
+            f"Its test score is {format_number(metrics[name])}. {explained(name)}",
+            "It makes no promise on its errors, so have a person check its answers.",
+            unfamiliar_limit(metrics.get("unfamiliar"), self.noun(dataset)),
+        )
+
+    def noun(self, dataset: Dataset) -> str:
+        """Returns what one example of this data is called."""
+        is_image = dataset.spec.reads_images or dataset.spec.is_image_folder
+        return "image" if is_image else self.row_word
+
+    def row_uses(self, dataset: Dataset, rows: TrainingRows) -> dict[str, int]:
+        """Counts the rows by what they were used for. With those left out, that is all of them."""
+        held, stream = len(held_out_of_all(rows)), dataset.stream
+        held *= len(rows.raw) == len(dataset.train)  # an update's last fit has the test rows too
+        later = stream.whole.rows - stream.rows if isinstance(stream, EarlierRows) else 0
+        return {
+            TRAINING: dataset.training_rows - held,
+            HELD_OUT: held,
+            TESTING: len(dataset.test),
+            "In the test period, but not sampled for the test": later,
+        }
 
     def read_labelled(self, model: Model, new: NewRows) -> tuple[Rows, Notes]:
         """Reads the rows for `lbd evaluate`, with whatever labels the task needs, and notes."""
@@ -153,6 +196,14 @@ class Task:
     def plots(self, model: Model, x: Any, y: Any, samples: int) -> dict[str, Figure]:
         """Draws figures of validation rows, for the end of a user's own `fit`."""
         return {}
+
+
+def held_out_of_all(rows: TrainingRows) -> np.ndarray:
+    """Returns the positions of the training rows that no network is fitted to."""
+    is_fitted = np.zeros(len(rows.raw), bool)
+    for fold in rows.folds:
+        is_fitted[fold.fit] = True
+    return np.flatnonzero(~is_fitted)
 
 
 def validation_names(metrics: dict[str, float], unmasked: Collection[str]) -> dict[str, float]:

@@ -12,23 +12,27 @@ from keras_lbd.models.likelihoods.categorical import ClassLikelihood
 from keras_lbd.models.predictions import ClassPrediction, binary_probabilities, selected
 from keras_lbd.training.config.fields import TaskTrait
 from keras_lbd.training.config.options import PredictOptions
-from keras_lbd.training.data.dataset import DataSpec
+from keras_lbd.training.data.dataset import Dataset, DataSpec, Rows
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.evaluation import classification
 from keras_lbd.training.evaluation.heads import Head
 from keras_lbd.training.evaluation.metrics import Weights
 from keras_lbd.training.evaluation.output_columns import made
-from keras_lbd.training.tasks.base import OOD_METRICS, ServedColumn
-from keras_lbd.training.tasks.supervised import Supervised, single_output
+from keras_lbd.training.evaluation.sampling_error import Interval, mean_interval, share_interval
+from keras_lbd.training.tasks.base import OOD_METRICS, Evaluation, ServedColumn
+from keras_lbd.training.tasks.supervised import Supervised, TargetWords, single_output, target_name
+from keras_lbd.training.tasks.wording import listed, margin, percent, quoted
 
 _UNCERTAINTIES = ("entropy", "mutual_information")
-_SHOWN_RECALLS = 2
+_SHOWN_RECALLS, _MAX_CLASS_INTERVALS = 2, 100
+_LOW_RECALL_GAP, _MIN_CLASS_ROWS = 0.15, 5  # below the accuracy, for the card to mention a class
 
 
 class Classification(Supervised):
     """Classification. It also serves a user's own model with several yes-or-no labels."""
 
     metrics = classification
+    plain_metric = "accuracy"
     has = (TaskTrait.CALIBRATION, TaskTrait.COVERAGE, TaskTrait.CLASS_SETS)
     stratifies = True
     scales = ("temperature",)
@@ -126,6 +130,47 @@ class Classification(Supervised):
             name: value for name, value in decided.items() if not name.startswith("precision/")
         }
         return classification.probability_metrics(y, predicted, weights) | shown
+
+    def plain_errors(self, y: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+        return (predicted.argmax(axis=1) != y).astype(float)
+
+    def intervals(
+        self, head: Head, y: np.ndarray, prediction: Any, test: Rows
+    ) -> dict[str, Interval]:
+        is_right, rows = prediction.mean.argmax(axis=1) == y, replace(test, x={})
+        low, high = mean_interval(classification.losses(y, prediction.mean), rows)
+        found = {"accuracy": share_interval(is_right, rows), "nll": (max(low, 0), high)}
+        if (holds := classification.covered(y, prediction, head.calibration.level)) is not None:
+            found["set_coverage"] = share_interval(holds, rows)
+        for index in np.unique(y)[:_MAX_CLASS_INTERVALS]:
+            name = f"recall/{head.class_names[index]}"
+            found[name] = share_interval(is_right[y == index], rows[y == index])
+        return found
+
+    def in_words(self, head: Head, evaluation: Evaluation, dataset: Dataset) -> TargetWords:
+        metrics, target = evaluation.scores.metrics, target_name(head, dataset)
+        accuracy, names = metrics[head.named("accuracy")], list(map(quoted, head.class_names))
+        classes = listed(names, last="or") if len(names) <= 4 else f"one of {len(names):,} classes"
+        chance = margin(evaluation.intervals.get(head.named("accuracy")), percent)
+
+        matrix, of = evaluation.scores.confusion_matrix, f"{head.name}=" if head.name else ""
+        recalls = {
+            name: metrics.get(head.named(f"recall/{name}"), 1)
+            for name in head.class_names
+            if sum(matrix.get(f"{of}{name}", {}).values()) >= _MIN_CLASS_ROWS
+        }
+        worst, weakness = min(recalls, key=recalls.__getitem__, default=None), ""
+        if worst is not None and recalls[worst] < accuracy - _LOW_RECALL_GAP:
+            truth = f"{quoted(target) if target else 'the truth'} is {quoted(worst)}"
+            weakness = f"Where {truth}, its likeliest answer is wrong "
+            weakness += f"{percent(1 - recalls[worst])} of the time."
+        return TargetWords(
+            f"{quoted(target)} ({classes})" if target else classes,
+            f"it was right {percent(accuracy)} of the time{chance}",
+            "always giving the commonest answer",
+            percent,
+            weakness=weakness,
+        )
 
 
 def _for_each_label(head: Head) -> list[ServedColumn]:

@@ -16,7 +16,7 @@ from keras_lbd.models.zoo.vae import Vae
 from keras_lbd.training.config.fields import TaskTrait
 from keras_lbd.training.config.options import PredictOptions
 from keras_lbd.training.config.run_config import RunConfig
-from keras_lbd.training.data.dataset import DataSpec, Inputs, Rows, count_rows, take
+from keras_lbd.training.data.dataset import Dataset, DataSpec, Inputs, Rows, count_rows, take
 from keras_lbd.training.data.new_rows import NewRows, Notes
 from keras_lbd.training.data.splits import TrainingRows
 from keras_lbd.training.data.tables import apply_schema
@@ -24,6 +24,7 @@ from keras_lbd.training.evaluation import plots
 from keras_lbd.training.evaluation.metrics import Scores, auroc
 from keras_lbd.training.evaluation.plots import Figure
 from keras_lbd.training.evaluation.unfamiliar import flagged_share, novelty_detection
+from keras_lbd.training.tasks import wording
 from keras_lbd.training.tasks.base import (
     OOD_METRICS,
     Evaluation,
@@ -32,6 +33,7 @@ from keras_lbd.training.tasks.base import (
     Task,
     validation_names,
 )
+from keras_lbd.training.tasks.wording import Description, percent
 
 _IMPORTANCE_SAMPLES = 1000
 _MAX_SCORED_ROWS = 2500
@@ -80,6 +82,32 @@ class Density(Task):
         thresholds = model.novelty.thresholds if model.novelty else {}
         figures["anomaly_scores"] = plots.anomalies(scored, thresholds.get("anomaly_threshold"))
         return Evaluation(scores, figures=figures)
+
+    def describe(self, model: Model, evaluation: Evaluation, dataset: Dataset) -> Description:
+        metrics, noun = evaluation.scores.metrics, self.noun(dataset)
+        quality = (
+            f"That was not measured, since it was given no {noun}s that are known to be unusual. "
+            "To measure it, train with --ood."
+        )
+        if "ood_auroc" in metrics:
+            quality = (
+                f"Given one ordinary {noun} that it had not learned from and one from the other "
+                f"data, it found the other more unusual {percent(metrics['ood_auroc'])} of the "
+                "time. Guessing would do so 50% of the time."
+            )
+        automation = f"It ranks {noun}s, so that a person can begin with the most unusual."
+        if "unfamiliar" in metrics:
+            automation += f" It flagged {percent(metrics['unfamiliar'])} of the test {noun}s"
+            caught = metrics.get("ood_unfamiliar")
+            automation += "." if caught is None else f", and {percent(caught)} of the other data."
+        return Description(
+            f"This model has learned what is usual in its training {noun}s. It scores how unusual "
+            f"a new one is, from {wording.inputs_in_words(dataset)}, and can make up similar ones.",
+            quality,
+            automation,
+            f"Unusual does not mean wrong, and a faulty {noun} that looks like the training "
+            f"{noun}s will pass. Do not use it to reject anything without a person's check.",
+        )
 
     def read_labelled(self, model: Model, new: NewRows) -> tuple[Rows, Notes]:
         new = replace(new, data=new.data[0]) if isinstance(new.data, tuple) else new

@@ -17,7 +17,7 @@ from keras_lbd.models.zoo.recommender import MAX_RECOMMENDED, Recommender, hide_
 from keras_lbd.training.config.fields import TaskTrait
 from keras_lbd.training.config.options import PredictOptions
 from keras_lbd.training.config.run_config import RunConfig
-from keras_lbd.training.data.dataset import Catalogue, Inputs, Rows
+from keras_lbd.training.data.dataset import Catalogue, Dataset, Inputs, Rows
 from keras_lbd.training.data.interactions import read_users, scorable_users
 from keras_lbd.training.data.new_rows import NewRows, Notes
 from keras_lbd.training.data.splits import TrainingRows
@@ -33,12 +33,24 @@ from keras_lbd.training.evaluation.ranking import (
     popularity,
     user_metrics,
 )
+from keras_lbd.training.evaluation.sampling_error import lead, mean_interval
 from keras_lbd.training.evaluation.unfamiliar import Tally
-from keras_lbd.training.tasks.base import Evaluation, ServedColumn, Task, validation_names
+from keras_lbd.training.tasks import wording
+from keras_lbd.training.tasks.base import (
+    HELD_OUT,
+    TESTING,
+    TRAINING,
+    Evaluation,
+    ServedColumn,
+    Task,
+    held_out_of_all,
+    validation_names,
+)
+from keras_lbd.training.tasks.wording import Description, percent
 
 Hidden = tuple[csr_array, csr_array]  # the items shown, and those to be found
 
-_DEFAULT_TOP = 10
+_DEFAULT_TOP, _PLAIN_METRIC = 10, "recall_at_20"
 _log = logging.getLogger(__name__)
 
 
@@ -50,6 +62,7 @@ class Ranking(Task):
     logged_rows = 100
     has = (TaskTrait.BASELINES,)
     predict_flags = ("top",)
+    row_word = "user"
     headline = Headline(HEADLINE, "NDCG@100", sign=-1)
     compared_metrics = (HEADLINE, "recall_at_20", "recall_at_50", "nll")
     progress_metrics = ("val_negative_bound", f"val_{HEADLINE}")
@@ -67,8 +80,9 @@ class Ranking(Task):
     ) -> Evaluation:
         hidden, fitted = hidden_items(test.x), rows.features[rows.folds[0].fit]
         ours, constant = by_user(model, hidden), user_metrics(popularity(fitted), *hidden)
-        evaluation = Evaluation(Scores(means(ours)), {"popularity": means(constant)})
+        evaluation, others = Evaluation(Scores(means(ours))), {"popularity": constant}
         if not is_gain_beyond_chance(ours[HEADLINE] - constant[HEADLINE]):
+            evaluation.no_skill.append("")
             own, other = ours[HEADLINE].mean(), constant[HEADLINE].mean()
             words = "a constant (the most popular items for everyone)"
             evaluation.warnings.append(
@@ -76,9 +90,53 @@ class Ranking(Task):
             )
         if config.baselines:
             for name, scorer in baseline_scorers(fitted, validation_users(rows)).items():
-                evaluation.others[name] = means(user_metrics(scorer, *hidden))
+                others[name] = user_metrics(scorer, *hidden)
+        for name, theirs in others.items():
+            gains = ours[_PLAIN_METRIC] - theirs[_PLAIN_METRIC]
+            evaluation.others[name], evaluation.leads[name] = (
+                means(theirs),
+                {_PLAIN_METRIC: lead(gains)},
+            )
+        for name, values in ours.items():
+            low, high = mean_interval(values)
+            evaluation.intervals[name] = max(low, 0), high if name == "nll" else min(high, 1)
         evaluation.figures = self.plots(model, fitted, None, DEFAULT_SAMPLES)
         return evaluation
+
+    def describe(self, model: Model, evaluation: Evaluation, dataset: Dataset) -> Description:
+        catalogue, name = dataset.spec.catalogue, _PLAIN_METRIC
+        assert catalogue is not None
+        titles = {
+            "popularity": "showing everyone the most popular items",
+            "ease": "a standard method",
+        }
+        beside = [
+            f"{wording.COMPARED[x[name]]} {titles[k]} ({percent(evaluation.others[k][name])})"
+            for k, x in evaluation.leads.items()
+        ]
+        return Description(
+            f"This model recommends items ({wording.quoted(catalogue.item_column)}) to a user "
+            f"({wording.quoted(catalogue.user_column)}), from those that the user already has. It "
+            f"knows {wording.counted(len(catalogue.items), 'item')}.",
+            f"For {wording.counted(len(dataset.test), 'user')} whom it had not learned from, some "
+            f"items were hidden. Its top 20 found {percent(evaluation.scores.metrics[name])} of "
+            f"those that would fit{wording.margin(evaluation.intervals[name], percent)}. That is "
+            f"{', and '.join(beside)}.",
+            wording.NOT_AUTOMATED
+            if evaluation.no_skill
+            else "It can make every user's list by itself, but promises nothing of any one item.",
+            wording.joined(
+                wording.NO_SKILL if evaluation.no_skill else "",
+                "It cannot recommend a new item, and users with no known item all get one list. It "
+                "was tested on what users had chosen anyway, not on how they respond to its lists.",
+            ),
+        )
+
+    def row_uses(self, dataset: Dataset, rows: TrainingRows) -> dict[str, int]:
+        """Counts pairs of a user and an item, since the file has a row for each."""
+        x: Any = dataset.train.x
+        held = x[held_out_of_all(rows)].nnz
+        return {TRAINING: x.nnz - held, HELD_OUT: held, TESTING: cast(Any, dataset.test.x).nnz}
 
     def read_labelled(self, model: Model, new: NewRows) -> tuple[Rows, Notes]:
         _, x, notes = _read_users(new)

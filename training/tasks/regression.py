@@ -1,5 +1,6 @@
 """One number for each row."""
 
+from functools import partial
 from typing import Any
 
 import keras
@@ -11,13 +12,16 @@ from keras_lbd.models.posthoc.conformal import LEVEL_STEPS
 from keras_lbd.models.predictions import RegressionPrediction
 from keras_lbd.training.config.fields import TaskTrait
 from keras_lbd.training.config.options import PredictOptions
+from keras_lbd.training.data.dataset import Dataset, Rows
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.evaluation import regression
 from keras_lbd.training.evaluation.heads import Head
 from keras_lbd.training.evaluation.metrics import Weights
 from keras_lbd.training.evaluation.plots import CurveAxes
-from keras_lbd.training.tasks.base import OOD_METRICS, ServedColumn
-from keras_lbd.training.tasks.supervised import Supervised, single_output
+from keras_lbd.training.evaluation.sampling_error import Interval, mean_interval, share_interval
+from keras_lbd.training.tasks.base import OOD_METRICS, Evaluation, ServedColumn
+from keras_lbd.training.tasks.supervised import Supervised, TargetWords, single_output, target_name
+from keras_lbd.training.tasks.wording import amount, margin, percent, quoted
 
 _SERVED = ("prediction", "epistemic_std", "lower", "std", "upper")
 
@@ -26,6 +30,7 @@ class Regression(Supervised):
     """Regression. The networks model the standardised target, and predict in the user's units."""
 
     metrics = regression
+    plain_metric = "mae"
     has = (TaskTrait.CALIBRATION, TaskTrait.COVERAGE, TaskTrait.NOISE, TaskTrait.TARGET_VALUES)
     monitor = ("val_rmse", "min")  # the NLL mostly shows the noise, which calibration will set
     scales = ("spread", "noise", "overall")
@@ -33,7 +38,7 @@ class Regression(Supervised):
     default_summary = ("rmse", "mae", "crps", "nll", "coverage", "interval_width")
     predict_flags = ("level", "quantile", "reasons", "one_pass")
     progress_metrics = ("val_nll", "val_rmse")
-    curve_axes = CurveAxes("interval level", "coverage", "RMSE")
+    curve_axes = CurveAxes("share that a range should hold", "share that it held", "error (RMSE)")
 
     def recognises(self, model: Model) -> bool:
         return isinstance(model.likelihood, NumberLikelihood)
@@ -75,6 +80,41 @@ class Regression(Supervised):
         self, head: Head, y: np.ndarray, predicted: np.ndarray, weights: Weights
     ) -> dict[str, float]:
         return regression.error_metrics(y, predicted, weights)
+
+    def plain_errors(self, y: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+        return np.sqrt(regression.losses(y, predicted))
+
+    def intervals(
+        self, head: Head, y: np.ndarray, prediction: Any, test: Rows
+    ) -> dict[str, Interval]:
+        errors = self.plain_errors(y, prediction.mean)
+        (low, high), squared = mean_interval(errors, test), mean_interval(errors**2, test)
+        holds = regression.covered(y, prediction, head.calibration.level)
+        return {
+            "mae": (max(low, 0), high),
+            "rmse": (max(squared[0], 0) ** 0.5, squared[1] ** 0.5),
+            "coverage": share_interval(holds, test),
+        }
+
+    def in_words(self, head: Head, evaluation: Evaluation, dataset: Dataset) -> TargetWords:
+        metrics, target = evaluation.scores.metrics, target_name(head, dataset)
+        parts = dataset.spec.schema.targets if dataset.spec.schema else ()
+        column = next((x.target_column for x in parts if x.target == target), None)
+        unit = None if column is None else "seconds" if column.is_duration else column.unit
+        form = partial(amount, unit=unit)
+        low, high = np.quantile(dataset.numeric_targets(dataset.train)[head.name], [0.05, 0.95])
+        error, held, width = (metrics[head.named(x)] for x in ("mae", "coverage", "interval_width"))
+        chance = margin(evaluation.intervals.get(head.named("mae")), form)
+        units = "" if unit or head.name else f", in the units of {quoted(target or 'y')}"
+        return TargetWords(
+            f"{quoted(target) if target else 'a number'} (mostly {form(low)} to {form(high)})",
+            f"it was off by {form(error)} on average{units}{chance}",
+            "always answering the average",
+            form,
+            f"Each answer comes with a range, {form(width)} wide on average, that is meant to hold "
+            f"the truth {head.calibration.level * 100:g}% of the time; in the test it did "
+            f"{percent(held)} of the time.",
+        )
 
 
 def _check_level(head: Head, options: PredictOptions) -> None:

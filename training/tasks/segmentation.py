@@ -15,7 +15,7 @@ from keras_lbd.training.config.fields import TaskTrait
 from keras_lbd.training.config.options import PredictOptions
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.arrays import labelled_rows
-from keras_lbd.training.data.dataset import Inputs, Rows
+from keras_lbd.training.data.dataset import Dataset, Inputs, Rows
 from keras_lbd.training.data.new_rows import NewRows, Notes
 from keras_lbd.training.data.splits import TrainingRows
 from keras_lbd.training.errors import as_user_error
@@ -34,12 +34,14 @@ from keras_lbd.training.evaluation.plots import (
     reliability_diagram,
     segmentations,
 )
+from keras_lbd.training.evaluation.sampling_error import lead, mean_interval
 from keras_lbd.training.evaluation.unfamiliar import (
     Tally,
     flagged_share,
     novelty_columns,
     novelty_detection,
 )
+from keras_lbd.training.tasks import wording
 from keras_lbd.training.tasks.base import (
     OOD_METRICS,
     Evaluation,
@@ -49,6 +51,7 @@ from keras_lbd.training.tasks.base import (
     validation_names,
 )
 from keras_lbd.training.tasks.classification import class_names, with_native_types
+from keras_lbd.training.tasks.wording import Description, percent
 
 _CURVE_PIXELS = 200_000
 _SHOWN_IMAGES = 4
@@ -66,6 +69,7 @@ class Segmentation(Task):
     has = (TaskTrait.MASKS, TaskTrait.CALIBRATION)
     compared_metrics = ("nll", "accuracy", "mean_iou", "ece", "pavpu", *OOD_METRICS)
     usual_output = "maps.npz"
+    row_word = "image"
 
     def recognises(self, model: Model) -> bool:
         return model.likelihood.kind == "categorical" and model.likelihood.rank == 4
@@ -93,8 +97,32 @@ class Segmentation(Task):
         figures = calibration_figures(curves, CLASS_AXES)
         figures["segmentations"] = _segmentations(model, x, y, maps)
         evaluation = Evaluation(Scores(metrics), curves=curves, figures=figures)
-        _add_constant(evaluation, model, rows.raw.y, y, losses)
+        _add_constant(evaluation, model, rows.raw.y, y, maps, losses)
         return evaluation
+
+    def describe(self, model: Model, evaluation: Evaluation, dataset: Dataset) -> Description:
+        metrics, guessed = evaluation.scores.metrics, evaluation.others["constant"]
+        names = list(map(wording.quoted, class_names(model, _classes(model))))
+        chance = wording.margin(evaluation.intervals["accuracy"], percent)
+        deferral = evaluation.curves["deferral"]
+        surest = 1 - np.interp(0.5, deferral["x"], deferral["y"])
+        return Description(
+            f"This model labels each pixel of an image as {wording.listed(names, last='or')}.",
+            f"On {wording.counted(len(dataset.test), 'image')} that it had not learned from, it "
+            f"labelled {percent(metrics['accuracy'])} of the pixels right{chance}. That is "
+            f"{wording.COMPARED[evaluation.leads['constant']['accuracy']]} always giving the "
+            f"commonest label ({percent(guessed['accuracy'])}). The regions that it marks overlap "
+            f"the true ones by {percent(metrics['mean_iou'])}, averaged over the labels.",
+            wording.NOT_AUTOMATED
+            if evaluation.no_skill
+            else f"Of the half of the pixels that it was surest of, {percent(surest)} were wrong. "
+            "That is no promise for any one image, so have a person check where it shows doubt.",
+            wording.joined(
+                wording.NO_SKILL if evaluation.no_skill else "",
+                "Small and rare regions count for little in the share of pixels.",
+                wording.unfamiliar_limit(metrics.get("unfamiliar"), "image"),
+            ),
+        )
 
     def read_labelled(self, model: Model, new: NewRows) -> tuple[Rows, Notes]:
         labels = new.spec.class_names, new.spec.ignored_labels or []
@@ -210,7 +238,12 @@ def _scored(
 
 
 def _add_constant(
-    evaluation: Evaluation, model: Model, train_y: np.ndarray, y: np.ndarray, losses: np.ndarray
+    evaluation: Evaluation,
+    model: Model,
+    train_y: np.ndarray,
+    y: np.ndarray,
+    maps: PixelMaps,
+    losses: np.ndarray,
 ) -> None:
     """Scores the training pixels' class shares, and warns unless the model beats them."""
     shares, truth = class_shares(train_y[train_y >= 0], _classes(model)), y[y >= 0]
@@ -222,7 +255,17 @@ def _add_constant(
         "mean_iou": classification.mean_iou(truth, commonest),
     }
     images = np.repeat(np.arange(len(y)), (y >= 0).sum(axis=(1, 2)))
+    pixels = np.bincount(images)
+    hits = (
+        np.bincount(images, x == truth)[pixels > 0] for x in (maps.prediction[y >= 0], commonest)
+    )
+    ours, theirs = (each / pixels[pixels > 0] for each in hits)
+    by_image = Rows({}, ours, weights=pixels[pixels > 0])  # an image's pixels err together
+    low, high = mean_interval(ours, by_image)
+    evaluation.intervals["accuracy"] = max(low, 0), min(high, 1)
+    evaluation.leads["constant"] = {"accuracy": lead(ours - theirs, by_image)}
     if not is_gain_beyond_chance(np.bincount(images, constant - losses)):
+        evaluation.no_skill.append("")
         words = "a constant (guessing by the classes' shares)"
         evaluation.warnings.append(no_skill_warning(model, words, "nll", own, other, own < other))
 

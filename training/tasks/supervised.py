@@ -1,7 +1,7 @@
 """What classification and regression share, for a model with one output or several."""
 
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ from keras_lbd.training.analysis.explain import (
 )
 from keras_lbd.training.config.options import PredictOptions
 from keras_lbd.training.config.run_config import RunConfig
-from keras_lbd.training.data.dataset import Inputs, Rows, take
+from keras_lbd.training.data.dataset import Dataset, Inputs, Rows, take
 from keras_lbd.training.data.new_rows import NewRows, Notes
 from keras_lbd.training.data.splits import TrainingRows
 from keras_lbd.training.data.targets import check_values
@@ -37,7 +37,9 @@ from keras_lbd.training.evaluation.plots import (
     plain,
     reliability_diagram,
 )
+from keras_lbd.training.evaluation.sampling_error import Interval, lead
 from keras_lbd.training.evaluation.unfamiliar import flagged_share, novelty_detection
+from keras_lbd.training.tasks import wording
 from keras_lbd.training.tasks.base import (
     Evaluation,
     OutputColumns,
@@ -45,8 +47,9 @@ from keras_lbd.training.tasks.base import (
     Task,
     validation_names,
 )
+from keras_lbd.training.tasks.wording import Description, joined, listed, quoted
 
-_MAX_OTHER_ROWS = 10_000
+_MAX_OTHER_ROWS, _MAX_DESCRIBED_TARGETS = 10_000, 3
 _EFFORT_IN_A_RUN, _EFFORT_IF_ASKED = 1, 20  # for the importance of columns
 
 
@@ -64,6 +67,26 @@ class HeadPrediction(NamedTuple):
         return self.task.metrics.score(self.y, self.prediction, calibration, names, weights)
 
 
+class TargetWords(NamedTuple):
+    """One target's part of a model's description.
+
+    Attributes:
+        what: What is predicted, such as "“price”".
+        score: How well, such as "it was right 82% of the time".
+        guess: What guessing means for this target.
+        form: Formats a value of the task's `plain_metric`.
+        sureness: What comes with each answer to say how sure it is, as a sentence.
+        weakness: Any further reason for care, as a sentence.
+    """
+
+    what: str
+    score: str
+    guess: str
+    form: Callable[[float], str]
+    sureness: str = ""
+    weakness: str = ""
+
+
 class Supervised(Task):
     """A task whose targets can be calibrated conformally.
 
@@ -72,6 +95,7 @@ class Supervised(Task):
     """
 
     metrics: ModuleType  # its `score`, curves, losses, and uncertainty and detection metrics
+    plain_metric: str  # the one that needs no explaining
 
     def task_for(self, head: Head) -> "Supervised":
         """Returns the task that one of the model's outputs would have by itself."""
@@ -100,6 +124,9 @@ class Supervised(Task):
             unusual = model.likelihood.split(other.final)[0]
             evaluation.scores.metrics.update(novelty_detection(final[0].prediction, unusual))
         evaluation.scores.metrics.update(flagged_share(final[0].prediction))
+        evaluation.rows = len(test)
+        for head, task, y, ours in final:
+            evaluation.intervals |= head.with_names(task.intervals(head, y, ours, test))
         self._add_constant(evaluation, model, final, rows.raw, test)
         evaluation.warnings += (
             short := diagnostics.model_coverage_warnings(model, evaluation.scores, test)
@@ -114,6 +141,60 @@ class Supervised(Task):
             # Where all rows are short, so is every slice.
             evaluation.warnings += evaluation.explanation["weak" if short else "warnings"]
         return evaluation
+
+    def describe(self, model: Model, evaluation: Evaluation, dataset: Dataset) -> Description:
+        heads, noun, found = heads_of(model), self.noun(dataset), evaluation.explanation or {}
+        words = {x: self.task_for(x).in_words(x, evaluation, dataset) for x in heads}
+        inputs = wording.inputs_in_words(dataset, list(found.get("importance", ())))
+        tested = wording.counted(evaluation.rows or len(dataset.test), noun)
+        first, failed = heads[:_MAX_DESCRIBED_TARGETS], evaluation.no_skill
+        quality = [self._quality(head, words[head], evaluation) for head in first]
+        if heads[len(first) :]:
+            quality.append(f"It beats guessing on {len(heads) - len(failed)} of its targets.")
+
+        automation = joined(*getattr(evaluation, "automation", [])[: 2 * len(first)])
+        automation = automation or "It makes no promise on its errors, so have a person check them."
+        automation = joined(automation, words[heads[0]].sureness if len(heads) == 1 else "")
+        useless = f"Do not rely on it for {listed(list(map(quoted, failed)))}, where the test did "
+        useless += "not show that it beats guessing."
+        if len(failed) == len(heads):
+            automation, useless = wording.NOT_AUTOMATED, wording.NO_SKILL
+        return Description(
+            f"This model predicts {listed([x.what for x in words.values()])} from {inputs}.",
+            joined(f"It was tested on {tested} that it had not learned from.", *quality),
+            automation,
+            joined(
+                useless if failed else "",
+                *(words[head].weakness for head in first if head.name not in failed),
+                _weak_slices(found),
+                wording.unfamiliar_limit(evaluation.scores.metrics.get("unfamiliar"), noun),
+                wording.split_limit(dataset),
+            ),
+        )
+
+    def _quality(self, head: Head, words: TargetWords, evaluation: Evaluation) -> str:
+        """Says how well one target is predicted, beside guessing and the best baseline."""
+        metric = head.named(self.task_for(head).plain_metric)
+        scores = {name: x[metric] for name, x in evaluation.others.items() if metric in x}
+        leads = {name: x[metric] for name, x in evaluation.leads.items() if metric in x}
+
+        def beside(name: str, title: str) -> str:
+            return f"{wording.COMPARED[leads[name]]} {title} ({words.form(scores[name])})"
+
+        text = f"For {quoted(head.name)}, {words.score}" if head.name else words.score
+        text = f"{text[0].upper()}{text[1:]}. That is {beside('constant', words.guess)}"
+        if baselines := [name for name in leads if name != "constant"]:
+            sign = -1 if head.class_names else 1
+            best = min(baselines, key=lambda name: sign * scores[name])
+            text += (
+                f", and {beside(best, f'the best standard method, {wording.OTHER_MODELS[best]}')}"
+            )
+        text += "."
+        if head.class_names and leads["constant"] < 1 and head.name not in evaluation.no_skill:
+            text += " Its probabilities do beat guessing, so use those rather than its answers."
+        if "previous" in scores:
+            text += f" The previous model's figure is {words.form(scores['previous'])}."
+        return text
 
     def read_labelled(self, model: Model, new: NewRows) -> tuple[Rows, Notes]:
         """Refuses targets to which the model can give no likelihood."""
@@ -203,8 +284,10 @@ class Supervised(Task):
                 constant = np.full(y.shape, average(train_y, train.weights))
                 words = "always predicting the mean"
             scores[head] = task.score_baseline(head, y, constant, test.weights)
+            _add_lead(evaluation, "constant", HeadPrediction(head, task, y, ours), constant, test)
             losses = [task.metrics.losses(y, each) for each in (ours.mean, constant)]
             if not diagnostics.is_gain_beyond_chance(losses[1] - losses[0], test):
+                evaluation.no_skill.append(head.name)
                 own, other = (task.metrics.error_of(average(x, test.weights)) for x in losses)
                 words = f"a constant{f' for {head.name!r}' if head.name else ''} ({words})"
                 evaluation.warnings.append(
@@ -235,6 +318,7 @@ class Supervised(Task):
                 train, test.x, len(head.class_names), encoder, rows.features
             )
             for name, predicted in baselines.items():
+                _add_lead(evaluation, name, HeadPrediction(head, task, y, ours), predicted, test)
                 by_baseline.setdefault(name, {})[head] = task.score_baseline(
                     head, y, predicted, test.weights
                 )
@@ -282,6 +366,41 @@ class Supervised(Task):
     ) -> dict[str, float]:
         """Scores a baseline's probabilities or values."""
         raise NotImplementedError
+
+    def plain_errors(self, y: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+        """Returns each row's error, as `plain_metric` counts it."""
+        raise NotImplementedError
+
+    def intervals(
+        self, head: Head, y: np.ndarray, prediction: Any, test: Rows
+    ) -> dict[str, Interval]:
+        """Returns the sampling error of the main metrics."""
+        raise NotImplementedError
+
+    def in_words(self, head: Head, evaluation: Evaluation, dataset: Dataset) -> TargetWords:
+        """Returns one target's part of the model's description."""
+        raise NotImplementedError
+
+
+def _add_lead(
+    evaluation: Evaluation, name: str, ours: HeadPrediction, theirs: np.ndarray, test: Rows
+) -> None:
+    head, task, y, prediction = ours
+    gains = task.plain_errors(y, theirs) - task.plain_errors(y, prediction.mean)
+    evaluation.leads.setdefault(name, {})[head.named(task.plain_metric)] = lead(gains, test)
+
+
+def _weak_slices(explanation: Mapping[str, Any]) -> str:
+    """Names the slices of which an explanation warns."""
+    warned = " ".join(explanation.get("weak", ()))
+    slices = ((x["column"], x["value"]) for x in explanation.get("slices", ()))
+    weak = [f"{quoted(a)} is {b}" for a, b in slices if f" where {a} is {b}, " in warned]
+    return f"It does markedly worse where {listed(weak[:3], last='or')}." if weak else ""
+
+
+def target_name(head: Head, dataset: Dataset) -> str:
+    """Returns what the user calls one output's target, or nothing if the data has no names."""
+    return head.name or (dataset.spec.schema.target if dataset.spec.schema else "")
 
 
 def _add_curves(evaluation: Evaluation, result: HeadPrediction, uncalibrated: Any) -> None:

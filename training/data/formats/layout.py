@@ -75,6 +75,7 @@ def find_table(
     if has_levels and body and (names := _index_names(header, body[0][1])):
         header = names + header[len(names) :]
         skipped = units | {body[0][0]}
+    origin.skipped["Units or names below the header"] += len(skipped)
     data: Iterator[Record] = (
         each for each in chain(top, records) if each[0] > header_line and each[0] not in skipped
     )
@@ -82,7 +83,7 @@ def find_table(
     data = (
         _with_empty_rows(data, len(header), origin)
         if typed is not None
-        else (record for record in data if any(map(_text_of, record[1])))
+        else _without_empty_rows(data, origin)
     )
     data = _fit_to_width(_without_footer(data, len(header), origin, places), len(header), origin)
     chunk_rows = max(1, chunk_cells // len(header))
@@ -306,7 +307,8 @@ def _without_footer(
     tail = list(window)
     while len(tail) > 1 and (footer := _find_footer(tail, width, typed)):
         start, what = footer
-        lines = (line for line, row in tail[start:] if _filled_cells(row))
+        lines = [line for line, row in tail[start:] if _filled_cells(row)]
+        origin.skipped["Totals or footnotes"] += len(lines)
         origin.notes += [f"Skipped {what}: {origin.place(line)}." for line in lines]
         del tail[start:]
         while len(tail) > 1 and not _filled_cells(tail[-1][1]):
@@ -369,6 +371,7 @@ def _without_repeats(
                 "it in the order of the first header."
             )
     if lines:
+        origin.skipped["Repeats of the header"] += len(lines)
         origin.notes.append(
             f"Skipped the header where it is repeated: {_describe_lines(lines, origin)}."
         )
@@ -378,6 +381,15 @@ def _is_repeated_header(row: list[Any], header: list[Any], words: set[str]) -> b
     """Returns whether the row is the header again, perhaps respelt or in another order."""
     may_be = len(row) == len(header) > 1 and name_key(row[-1]) in words  # which is quick to tell
     return row == header or (may_be and set(map(name_key, row)) == set(map(name_key, header)))
+
+
+def _without_empty_rows(records: Iterable[Record], origin: Origin) -> Iterator[Record]:
+    """Skips rows of empty cells, and blank lines, which do not count as rows."""
+    for line, row in records:
+        if any(map(_text_of, row)):
+            yield line, row
+        elif len(row) > 1:
+            origin.skipped["Empty"] += 1
 
 
 def _with_empty_rows(records: Iterable[Record], width: int, origin: Origin) -> Iterator[Record]:

@@ -24,6 +24,8 @@ from keras_lbd.training.data.tables.target import (
 from keras_lbd.training.data.tables.values import read_features, reader_of
 from keras_lbd.training.errors import UserError
 
+NO_TARGET = "No target"
+
 _log = logging.getLogger(__name__)
 
 
@@ -55,8 +57,18 @@ def read_chunks(
 
 def read_inputs(source: Source, schema: Schema, options: TableOptions) -> dict[str, np.ndarray]:
     """Returns the model's inputs for all rows."""
-    table = read_table(source, _column_names(schema), options.encoding)
-    return read_features(table, schema, _with_markers(options, schema))
+    return read_features(read_like(source, schema, options), schema, _with_markers(options, schema))
+
+
+def read_like(source: Source | Table, schema: Schema, options: TableOptions) -> Table:
+    """Returns the cells of a table that has the schema's columns."""
+    return read_table(source, _column_names(schema), options.encoding)
+
+
+def left_out_rows(table: Table, schema: Schema, kept: int) -> dict[str, int]:
+    """Counts the rows of a table's source that are not among the `kept` ones, by the reason."""
+    reason = "No target, or a weight of 0" if schema.weight else NO_TARGET
+    return {**table.origin.skipped, reason: len(table) - kept}
 
 
 def read_labelled(
@@ -64,7 +76,7 @@ def read_labelled(
 ) -> tuple[Rows, tuple[str, ...]]:
     """Returns the rows that have a target, and notes on what was left out."""
     options = _with_markers(options, schema)
-    table = read_table(source, _column_names(schema), options.encoding)
+    table = read_like(source, schema, options)
     labelled = labelled_part(table, schema, options)
     if not len(labelled.y):
         names = " and ".join(repr(part.target) for part in schema.targets)

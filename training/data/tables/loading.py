@@ -14,7 +14,13 @@ from keras_lbd.training.data.dataset import Dataset, DataSpec, Inputs, Rows, Spl
 from keras_lbd.training.data.formats.opening import read_table
 from keras_lbd.training.data.splits import hold_out
 from keras_lbd.training.data.tables import checks
-from keras_lbd.training.data.tables.apply_schema import labelled_part, read_inputs, read_labelled
+from keras_lbd.training.data.tables.apply_schema import (
+    labelled_part,
+    left_out_rows,
+    read_inputs,
+    read_labelled,
+    read_like,
+)
 from keras_lbd.training.data.tables.cells import Cells
 from keras_lbd.training.data.tables.checks import Groups, column_groups, with_duplicates
 from keras_lbd.training.data.tables.features import (
@@ -89,15 +95,19 @@ def load_table(
     if test is None or split.kind != "random":
         notes.append(_split_note(structure, split, len(held), len(rows), is_refitted))
     if test is None:
-        test_rows = rows[held]
+        test_rows, untested = rows[held], None
     else:
+        test = read_like(test, schema, options)
         test_rows, test_notes = read_labelled(test, schema, options)
+        untested = left_out_rows(test, schema, len(test_rows))
         notes += [*test_notes, f"Testing on the {len(test_rows):,} rows given by --test."]
     warnings = [*leaks, *_warnings(rows, train, test_rows, schema, test is not None)]
     targets = {part.target: part.class_names for part in schema.parts}
     spec = DataSpec(schema.task, schema.class_names, targets, schema)
     warnings = [*table.origin.warnings, *warnings]
-    return Dataset(train, test_rows, spec, tuple(notes), tuple(warnings), split=split)
+    dataset = Dataset(train, test_rows, spec, tuple(notes), tuple(warnings), split=split)
+    unused = left_out_rows(table, schema, len(rows))
+    return replace(dataset, left_out=unused, left_out_of_test=untested)
 
 
 def _describe(

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -25,6 +25,7 @@ class Origin:
         row_word: What messages call a row of this source.
         separator: A text file's separator.
         notes, warnings: What was skipped while reading, and what may have been misread.
+        skipped: How many rows below the header were no data, by what they were.
         spellings: By column, the decimal mark or date order that its cells have settled.
         marks_shown: By column, the decimal mark that its cells show; None until looked for.
         schema: How a model's training file was read, if these rows are for that model.
@@ -38,6 +39,7 @@ class Origin:
     separator: str | None = None
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    skipped: Counter[str] = field(default_factory=Counter)
     spellings: dict[str, str] = field(default_factory=dict)
     marks_shown: dict[str, str] | None = None
     schema: Schema | None = None
