@@ -37,7 +37,7 @@ RETURNED = (TrainedModel, ClassPrediction, RegressionPrediction, VaePrediction, 
 INTERNAL = (
     *("blamed", "calibration", "family", "has_labels", "locations", "nll", "scales", "target"),
     *("drift_report", "evaluation_report", "explanation_report", "from_file", "write_predictions"),
-    *("item_logits", "network_mean", "update_report"),
+    *("item_logits", "network_mean", "update_report", "bounded"),
 )
 # Of the public classes, whose other methods are for Keras or for each other.
 MEMBERS = (

@@ -148,6 +148,7 @@ def train_and_show(
         if result.by_group:
             shown_for_all = (name for name in result.summary_metrics if name != "unfamiliar")
             results_to.print(console.metrics_table(result.by_group, list(shown_for_all)))
+        console.say(result.evaluation.bounds)
         if explanation := result.evaluation.explanation:
             names = ", ".join(list(explanation["importance"])[:3])
             console.say([f"The columns that matter most: {names}."])

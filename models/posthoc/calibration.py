@@ -223,10 +223,6 @@ class Calibration:
 
         return Scales(*of(self))._replace(new_groups=of(self.new_groups or self))
 
-    def decisions(self, probabilities: Tensor) -> Tensor:
-        """Returns the class with the least expected cost."""
-        return argmax(ops.multiply(probabilities, np.array(self.costs, "float32")))
-
     def unscaled(self) -> "Calibration":
         """Returns a calibration that corrects nothing, at the same level."""
         return Calibration(level=self.level)

@@ -274,7 +274,12 @@ def automation(head: Head, y: np.ndarray, prediction: Any, weights: Weights) -> 
         said = [
             f"It can answer {_share(metrics['accepted'])} of the test rows by itself, and "
             f"{_share(metrics['accepted_error'])} of those answers were {_wrong(bounds)}. "
-            f"{confidence}, at most {_bound(bounds.max_error)} of such answers are ({flags})."
+            f"{confidence}, at most {_bound(bounds.max_error)} of such answers will be. "
+            + (
+                f"The column {head.named('accept')!r} marks them."
+                if bounds is own
+                else f"To mark them, use {flags}."
+            )
         ]
     else:
         said = [

@@ -14,7 +14,7 @@ from keras_lbd.models.ensemble import Model
 from keras_lbd.models.tabular.encoder import TableEncoder
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.dataset import DataSpec, Inputs
-from keras_lbd.training.evaluation import diagnostics
+from keras_lbd.training.evaluation import diagnostics, risk
 from keras_lbd.training.evaluation.plots import column_gates
 from keras_lbd.training.fit.checkpoints import DivergedError
 from keras_lbd.training.fit.next_rows import NEW_GROUPS, are_test_groups, as_new_groups
@@ -147,6 +147,7 @@ def make_result(
     layers = dropout_layers(_members(model)[0])
     learned = (layer for layer in layers if isinstance(layer, LearnableDropout))
     warnings = diagnostics.rate_warnings({x.name: x.initial_rate for x in learned}, rates, config)
+    warnings += risk.unmet_bounds(model)
     return RunResult(
         run_id, config, model, evaluation, rates, notes, warnings + evaluation.warnings
     )

@@ -68,6 +68,8 @@ class Evaluation:
         leads: By other model and metric, 1 if this one is clearly ahead, -1 if behind, or else 0.
         no_skill: The targets on which it does not beat guessing. A single target's name is empty.
         captions: By figure, how to read it, unless the model card knows.
+        bounds: Sentences on each bound that held, or was missed only by chance.
+        automation: Sentences on the share of rows that the model can answer within a bound.
     """
 
     scores: Scores
@@ -81,6 +83,8 @@ class Evaluation:
     no_skill: list[str] = field(default_factory=list)
     captions: dict[str, str] = field(default_factory=dict)
     explanation: dict[str, Any] | None = None
+    bounds: list[str] = field(default_factory=list)
+    automation: list[str] = field(default_factory=list)
 
 
 class Task:

@@ -14,7 +14,7 @@ from keras_lbd.training.config.fields import TaskTrait
 from keras_lbd.training.config.options import PredictOptions
 from keras_lbd.training.data.dataset import Dataset, DataSpec, Rows
 from keras_lbd.training.errors import UserError
-from keras_lbd.training.evaluation import classification
+from keras_lbd.training.evaluation import classification, risk
 from keras_lbd.training.evaluation.heads import Head
 from keras_lbd.training.evaluation.metrics import Weights
 from keras_lbd.training.evaluation.output_columns import made
@@ -40,7 +40,7 @@ class Classification(Supervised):
     compared_metrics = ("nll", "accuracy", "ece", "brier", "pavpu", *OOD_METRICS)
     default_summary = (
         "accuracy", "roc_auc", "nll", "ece", "set_coverage", "set_size", "cost",
-        "cost_of_prediction",
+        "cost_of_prediction", *risk.METRICS,
     )  # fmt: skip
 
     def recognises(self, model: Model) -> bool:
@@ -76,20 +76,27 @@ class Classification(Supervised):
             name: part.ravel() for name, part in zip(_UNCERTAINTIES, uncertainties, strict=True)
         }
         flat |= {"mean": mean.reshape(-1, mean.shape[-1]), "has_labels": False}
+        if (unsoftened := prediction.network_mean) is not None:
+            if head.likelihood.has_labels:
+                unsoftened = np.asarray(binary_probabilities(unsoftened))
+            flat["network_mean"] = unsoftened.reshape(-1, mean.shape[-1])
         return y.ravel().astype(int), replace(prediction, **flat)
 
     def columns(
         self, head: Head, prediction: ClassPrediction, options: PredictOptions
     ) -> dict[str, np.ndarray]:
-        mean, sets = single_output(prediction.mean, max_rank=2), None
+        single_output(prediction.mean, max_rank=2)
+        sets = None
         if head.calibration.set_thresholds:
             sets = prediction.sets(options.level)
         elif options.level is not None:
             raise UserError("This model is not calibrated, so it has no sets to give a --level.")
         outputs = {name: getattr(prediction, name) for name in ("mean", *_UNCERTAINTIES)}
         outputs["prediction_set"] = sets
-        if head.calibration.costs:
-            outputs["decision"] = np.asarray(head.calibration.decisions(mean))
+        if head.calibration.decides:
+            outputs["decision"] = prediction.decision()
+        if head.calibration.bounds.max_error is not None:
+            outputs["accept"] = prediction.accept()
         by_served_name = {head.served(name): values for name, values in outputs.items()}
         return {each.name: made(asdict(each), by_served_name) for each in self.served(head)}
 
@@ -109,7 +116,8 @@ class Classification(Supervised):
         ]
         for name, form, texts, is_there in (
             ("prediction_set", "set", names, head.calibration.set_thresholds),
-            ("decision", "label", labels, head.calibration.costs),
+            ("decision", "label", labels, head.calibration.decides),
+            ("accept", "value", [], head.calibration.bounds.max_error),
         ):
             if is_there:
                 columns.append(

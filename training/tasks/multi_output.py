@@ -7,6 +7,7 @@ import numpy as np
 from keras_lbd.models.ensemble import Model
 from keras_lbd.models.likelihoods.categorical import ClassLikelihood
 from keras_lbd.training.config.fields import TaskTrait
+from keras_lbd.training.evaluation import risk
 from keras_lbd.training.evaluation.heads import Head, heads_of
 from keras_lbd.training.evaluation.metrics import Scores, Weights
 from keras_lbd.training.tasks.base import OOD_METRICS
@@ -39,7 +40,9 @@ class MultiOutput(Supervised):
         shared = ("accuracy", "nll", "coverage", "set_coverage", "cost", "cost_of_prediction")
         shared_rows = [name for name in (*shared, "unfamiliar") if name in metrics]
         by_target = [name for name in by_target if name in metrics]
-        return by_target[: _MAX_SUMMARY_ROWS - len(shared_rows)] + shared_rows
+        bounded = [x.named(name) for x in heads_of(model) for name in risk.METRICS]
+        bounded = [name for name in bounded if name in metrics][:_MAX_SUMMARY_ROWS]
+        return by_target[: _MAX_SUMMARY_ROWS - len(shared_rows)] + shared_rows + bounded
 
     def _scores(self, predictions: list[HeadPrediction], weights: Weights) -> Scores:
         each = {one.head: one.scores(weights) for one in predictions}

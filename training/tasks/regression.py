@@ -14,7 +14,7 @@ from keras_lbd.training.config.fields import TaskTrait
 from keras_lbd.training.config.options import PredictOptions
 from keras_lbd.training.data.dataset import Dataset, Rows
 from keras_lbd.training.errors import UserError
-from keras_lbd.training.evaluation import regression
+from keras_lbd.training.evaluation import regression, risk
 from keras_lbd.training.evaluation.heads import Head
 from keras_lbd.training.evaluation.metrics import Weights
 from keras_lbd.training.evaluation.plots import CurveAxes
@@ -35,7 +35,7 @@ class Regression(Supervised):
     monitor = ("val_rmse", "min")  # the NLL mostly shows the noise, which calibration will set
     scales = ("spread", "noise", "overall")
     compared_metrics = ("nll", "rmse", "crps", "coverage", "interval_width", *OOD_METRICS)
-    default_summary = ("rmse", "mae", "crps", "nll", "coverage", "interval_width")
+    default_summary = ("rmse", "mae", "crps", "nll", "coverage", "interval_width", *risk.METRICS)
     predict_flags = ("level", "quantile", "reasons", "one_pass")
     progress_metrics = ("val_nll", "val_rmse")
     curve_axes = CurveAxes("share that a range should hold", "share that it held", "error (RMSE)")
@@ -59,6 +59,8 @@ class Regression(Supervised):
         _check_level(head, options)
         spreads = {"std": prediction.std, "epistemic_std": prediction.epistemic_std}
         columns = head.with_names({"prediction": mean, **spreads, **bounds})
+        if head.calibration.bounds.max_error is not None:
+            columns[head.named("accept")] = prediction.accept()
         if mean.ndim == 1:
             return columns
         parts = range(mean.shape[1])
@@ -73,7 +75,7 @@ class Regression(Supervised):
                 part=part,
             )
             for part in (range(head.likelihood.predicted_width()) if is_wide else [None])
-            for name in _SERVED
+            for name in (*_SERVED, *["accept"] * bool(head.calibration.bounds.max_error))
         ]
 
     def score_baseline(
