@@ -23,7 +23,7 @@ from keras_lbd.training.libraries import import_tensorflow, quiet_libraries
 __all__ = ["LBDClassifier", "LBDRegressor"]
 
 # `fit` is given the data, and makes no test split to score.
-_GROUPS = ("Tables", "Model", "Dropout", "Training", "Uncertainty", "Tracking")
+_GROUPS = ("Tables", "Model", "Dropout", "Training", "Uncertainty", "Bounded risk", "Tracking")
 _LEFT_OUT = ("target", "encoding", "baselines", "explain", "model", "seed")
 _SETTINGS = {
     each.name: each.default
@@ -148,9 +148,9 @@ class LBDClassifier(ClassifierMixin, _Estimator):
         return probabilities / probabilities.sum(axis=1, keepdims=True)
 
     def predict(self, X: Any) -> np.ndarray:  # noqa: N803
-        """Returns each row's likeliest class, or with a `cost` the one of least expected cost."""
-        probabilities = self.predict_proba(X)
-        return self.classes_[(probabilities * (self.model_.calibration.costs or 1)).argmax(axis=1)]
+        """Returns each row's likeliest class, or its decision under `cost` and `min_recall`."""
+        decisions = self.predict_distribution(X).decision()
+        return self.classes_[decisions]
 
 
 class LBDRegressor(RegressorMixin, _Estimator):

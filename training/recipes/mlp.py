@@ -61,7 +61,8 @@ def defaults(config: RunConfig, dataset: Dataset) -> Settings:
     }
     if dataset.numeric_targets(dataset.train):
         check_likelihood(config)
-        chosen["likelihood"] = "gaussian"
+        # Rows are accepted by their noise, which must then differ between them.
+        chosen["likelihood"] = "heteroscedastic" if config.max_error else "gaussian"
     if dataset.is_table:
         room = min(_MAX_BIN_FEATURES, _MAX_BIN_CELLS // len(dataset.train)) // dataset.width
         chosen |= _TABLE | {"bins": min(_usual_bins(rows, dataset.width), room)}

@@ -19,6 +19,7 @@ from keras_lbd.training.analysis.explain import (
     has_columns,
     reason_columns,
 )
+from keras_lbd.training.config.bounds import check_samples
 from keras_lbd.training.config.options import PredictOptions
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.dataset import Dataset, Inputs, Rows, take
@@ -26,7 +27,7 @@ from keras_lbd.training.data.new_rows import NewRows, Notes
 from keras_lbd.training.data.splits import TrainingRows
 from keras_lbd.training.data.targets import check_values
 from keras_lbd.training.errors import UserError
-from keras_lbd.training.evaluation import diagnostics
+from keras_lbd.training.evaluation import diagnostics, risk
 from keras_lbd.training.evaluation.heads import Head, heads_of, merged, targets_of
 from keras_lbd.training.evaluation.metrics import Scores, Weights, average, class_shares
 from keras_lbd.training.evaluation.plots import (
@@ -64,7 +65,11 @@ class HeadPrediction(NamedTuple):
     def scores(self, weights: Weights) -> Scores:
         """Computes its test metrics, under their plain names."""
         calibration, names = self.prediction.calibration, self.head.class_names
-        return self.task.metrics.score(self.y, self.prediction, calibration, names, weights)
+        scores = self.task.metrics.score(self.y, self.prediction, calibration, names, weights)
+        scores.metrics.update(
+            risk.bound_metrics(self.y, self.prediction, calibration.bounds, weights)
+        )
+        return scores
 
 
 class TargetWords(NamedTuple):
@@ -131,6 +136,10 @@ class Supervised(Task):
         evaluation.warnings += (
             short := diagnostics.model_coverage_warnings(model, evaluation.scores, test)
         )
+        evaluation.bounds, broken = risk.verdicts(model, evaluation.scores.metrics, test)
+        evaluation.warnings += broken
+        for head, _, y, prediction in final:
+            evaluation.automation += risk.automation(head, y, prediction, test.weights)
         if isinstance(rows.encoder, TableEncoder) and config.baselines:
             self._add_baselines(evaluation, model, final, rows, test)
         for each, before in zip(final, raw, strict=True):
@@ -152,7 +161,7 @@ class Supervised(Task):
         if heads[len(first) :]:
             quality.append(f"It beats guessing on {len(heads) - len(failed)} of its targets.")
 
-        automation = joined(*getattr(evaluation, "automation", [])[: 2 * len(first)])
+        automation = joined(*evaluation.automation[: 2 * len(first)])
         automation = automation or "It makes no promise on its errors, so have a person check them."
         automation = joined(automation, words[heads[0]].sureness if len(heads) == 1 else "")
         useless = f"Do not rely on it for {listed(list(map(quoted, failed)))}, where the test did "
@@ -215,6 +224,8 @@ class Supervised(Task):
 
     def outputs(self, model: Model, x: Inputs, options: PredictOptions) -> OutputColumns:
         samples = options.samples or DEFAULT_SAMPLES
+        if risk.has_bounds(model):
+            check_samples(samples, len(model.predictor.members), DEFAULT_SAMPLES)
         prediction = model.predict_distribution(x, samples, one_pass=options.one_pass)
         parts = model.likelihood.split(prediction)
         each = zip(heads_of(model), parts, strict=True)
