@@ -19,6 +19,7 @@ from keras_lbd.models.engine.objective import unmasked_pass
 from keras_lbd.models.likelihoods.base import BaseLikelihood
 from keras_lbd.training.data.splits import Fold, TrainingRows
 from keras_lbd.training.evaluation.ranking import means, user_metrics
+from keras_lbd.training.fit.input_pipeline import validation_batches
 from keras_lbd.training.tasks.ranking import validation_users
 
 _TEMPERATURES = np.exp(np.arange(-0.5, 2.6, 0.1), dtype="float32")
@@ -178,20 +179,23 @@ class GateTraining(HeldOutCallback):
         return fold.gating
 
 
-class CalibrationWarmUp(keras.callbacks.Callback):
-    """Traces and imports what calibration will need, while XLA compiles the training step."""
+class WarmUp(keras.callbacks.Callback):
+    """Traces and imports what validation and calibration need, while XLA compiles the steps."""
 
-    def __init__(self, row: np.ndarray) -> None:
+    def __init__(self, rows: TrainingRows) -> None:
         super().__init__()
-        self._row = row
+        self._rows = rows
 
     def on_compiling(self) -> None:
         """Is called by `BayesianModel.fit`."""
-        predictor = self.model.predictor
-        predictor.sample_outputs(self._row)
+        rows, predictor = self._rows, self.model.predictor
+        self.model.evaluate(validation_batches(rows, rows.folds[0]).take(1), verbose=0)
+        self.model.reset_metrics()
+        row = rows.features[np.arange(1)]
+        predictor.sample_outputs(row)
         if not predictor.one_pass_obstacle():
-            predictor.sample_outputs(self._row, one_pass=True)
-        predictor.ood_features(self._row, 1)
+            predictor.sample_outputs(row, one_pass=True)
+        predictor.ood_features(row, 1)
         for name in _SLOW_IMPORTS:
             import_module(name)
 

@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any
 
 import keras
-import numpy as np
 from mlflow.utils.autologging_utils import disable_autologging
 
 from keras_lbd.layers.gates import gates_of, inherit_gates
 from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.engine.dropout_warnings import CollapsedRatesWarning
+from keras_lbd.models.likelihoods.target_scale import TargetScale
 from keras_lbd.models.optimizers import NormalizedGradientDescent
 from keras_lbd.models.pruning import Search, cut
 from keras_lbd.training.config.run_config import RunConfig
@@ -25,10 +25,10 @@ from keras_lbd.training.errors import UserError
 from keras_lbd.training.fit.calibrate import Calibrated
 from keras_lbd.training.fit.callbacks import (
     CalibratedScore,
-    CalibrationWarmUp,
     GateTraining,
     HeldOutCallback,
     RankingScore,
+    WarmUp,
     WeightAveraging,
 )
 from keras_lbd.training.fit.checkpoints import Checkpoint, DivergedError
@@ -108,7 +108,7 @@ class FoldTrainer:
         if isinstance(plan.task, Ranking):
             self._of_task.append(RankingScore(plan.rows))
         if plan.scores_calibrated and not plan.config.prune:
-            self._of_task.append(CalibrationWarmUp(plan.rows.features[np.arange(1)]))
+            self._of_task.append(WarmUp(plan.rows))
         self._held_out_callbacks: list[HeldOutCallback] = []
         if gates_of(network):
             self._held_out_callbacks.append(
@@ -210,8 +210,7 @@ def make_checkpoints(plan: Plan, folder: Path | None = None) -> list[Checkpoint]
     """
     monitor = CalibratedScore.monitor if plan.scores_calibrated else plan.task.monitor
     best = (monitor if plan.config.keep_best else None, plan.config.patience or 0)
-    has_numbers = plan.scores_calibrated and not any(plan.rows.classes_by_target.values())
-    precise = _PRECISE_NLL * len(plan.rows.classes_by_target) if has_numbers else -math.inf
+    precise = _precise_nll(plan)
     members, searches, stage = [], [], plan.stage and f"{plan.stage}_"
     for number, fold in enumerate(plan.rows.folds, start=1):
         tie = CalibratedScore.tie(fold) if plan.scores_calibrated else 0
@@ -220,6 +219,17 @@ def make_checkpoints(plan: Plan, folder: Path | None = None) -> list[Checkpoint]
         members.append(Checkpoint(file, *best, tie, averaging, precise))
         searches.append(Checkpoint(folder and folder / f"{stage}search_{number}.npz", None))
     return members + searches if plan.config.prune else members
+
+
+def _precise_nll(plan: Plan) -> float:
+    """Returns the NLL, in the targets' own units, below which a regressor counts as precise."""
+    if not plan.scores_calibrated or any(plan.rows.classes_by_target.values()):
+        return -math.inf
+    targets = plan.rows.raw.y.reshape(len(plan.rows.raw), -1).T
+    scales = (
+        TargetScale.of(y, plan.config.target_transform).log_jacobian_array(y) for y in targets
+    )
+    return sum(_PRECISE_NLL + float(each.mean()) for each in scales)
 
 
 @own_random_state()

@@ -1,13 +1,16 @@
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
+from scipy.stats import norm
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.sources import load_dataset
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.evaluation.baselines import predict_baselines
+from keras_lbd.training.fit import members
 from keras_lbd.training.fit.folds import backtest_folds
 from keras_lbd.training.fit.members import FoldTrainer, fit_model, make_checkpoints
 from keras_lbd.training.fit.plan import make_plan
@@ -114,3 +117,14 @@ def test_only_a_single_classifier_of_a_new_run_has_a_floor(make_houses, settings
     config = RunConfig.from_settings(given | settings)
     plan = make_plan(config, load_dataset(config, houses))
     assert plan.build().get_config()["min_rate"] == min_rate
+
+
+@pytest.mark.parametrize("unit", [1e-3, 1e5])
+def test_a_regressor_is_precise_by_its_share_explained_whatever_the_unit(unit):
+    x = np.random.default_rng(0).normal(size=(400, 2))
+    table = pd.DataFrame({"a": x[:, 0], "y": unit * x[:, 1]})
+    config = RunConfig("table", target="y")
+    plan = make_plan(config, load_dataset(config, table))
+    spread = plan.rows.raw.y.std()
+    explained = [norm(scale=spread * (1 - share) ** 0.5).entropy() for share in (0.92, 0.9)]
+    assert explained[0] < members._precise_nll(plan) < explained[1]
