@@ -1,17 +1,20 @@
 """What a model's exports compute, whatever their format."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 from keras import ops, tree
 
 from keras_lbd.layers.base import BayesianDropout
+from keras_lbd.layers.gates import ColumnGates
+from keras_lbd.layers.graph import nested_layers
 from keras_lbd.layers.noise import Pass, Sampling, Tensor
 from keras_lbd.models.encoders import Endpoints
 from keras_lbd.models.engine.groups import NEW_GROUP, by_group
@@ -34,6 +37,8 @@ _MAX_UNROLLED_ROWS, _MAX_UNROLLED_WIDTH = 16, 1024
 # make a larger graph.
 _BLOCK_VALUES, _MIN_BLOCK = 2**14, 5
 
+_MAX_CONSTANT_WEIGHTS = 1_000_000
+
 
 def export_model(
     predictor: Predictor, path: Path, format: str, input_signature: Any, one_pass: bool
@@ -44,8 +49,10 @@ def export_model(
         raise ValueError("Train the model, or call it once, before exporting it.")
     if one_pass:
         predictor.check_one_pass()
+    constant = _constant_layers(predictor.model)
     serving = Serving(
-        summarise=partial(_summarise, predictor),
+        summarise=_with_constant_weights(partial(_summarise, predictor), constant),
+        constant_layers=constant,
         summarise_default=partial(_summarise_default, predictor),
         to_outputs=partial(_outputs, predictor),
         level=predictor.model.calibration.level,
@@ -54,13 +61,36 @@ def export_model(
         prefers_one_pass=one_pass,
         values_per_sample=predictor.values_per_sample,
         specs=predictor.input_specs,
-        extra_endpoints=predictor.endpoints() | _explaining_endpoints(predictor),
+        extra_endpoints=predictor.endpoints() | _explaining_endpoints(predictor, constant),
         background=predictor.model.background,
     )
     if format == SAVED_MODEL:
         write_saved_model(predictor.model, serving, input_signature, predictor.manifest(), path)
     else:
         write_portable(serving, input_signature, predictor.manifest(), path, format)
+
+
+def _constant_layers(model: keras.Model) -> list[keras.Layer]:
+    """Returns the layers whose weights become constants of the graph, if the model is small.
+
+    Each signature has to pass every variable on, which for an ensemble is much of an export's time.
+    """
+    kinds = keras.layers.Dense, BayesianDropout, ColumnGates
+    is_small = model.count_params() <= _MAX_CONSTANT_WEIGHTS
+    return [x for x in nested_layers(model) if is_small and isinstance(x, kinds) and x.built]
+
+
+def _with_constant_weights(
+    function: Callable[..., Any], layers: Sequence[keras.Layer]
+) -> Callable[..., Any]:
+    values = [(weight, weight.numpy()) for layer in layers for weight in layer.weights]
+
+    @wraps(function)
+    def with_constants(*inputs: Any) -> Any:
+        with keras.StatelessScope(values):
+            return function(*inputs)
+
+    return with_constants
 
 
 def _summarise(
@@ -97,7 +127,7 @@ def _encoded(predictor: Predictor, x: Any, batch: Batch) -> Tensors:
     return {"_features": batch.features, "_values": values}
 
 
-def _explaining_endpoints(predictor: Predictor) -> Endpoints:
+def _explaining_endpoints(predictor: Predictor, constant: Sequence[keras.Layer]) -> Endpoints:
     """Returns the `without_dropout` signature, which explanations call on encoded rows."""
     if (background := predictor.model.background) is None:
         return {}
@@ -127,7 +157,7 @@ def _explaining_endpoints(predictor: Predictor) -> Endpoints:
         return {"mean": mean}
 
     spec = tf.TensorSpec((None, background.shape[1]), "float32", "features")
-    return {"without_dropout": (without_dropout, spec)}
+    return {"without_dropout": (_with_constant_weights(without_dropout, constant), spec)}
 
 
 def _summarise_default(predictor: Predictor, x: Any, one_pass: bool) -> Tensors:
@@ -173,7 +203,8 @@ class ConstantMasks(Pass):
             return inputs
         shape = [1, *layer.mask_shape(inputs)[1:]]
         self._masks_drawn += 1
-        with tf.init_scope():  # computed now, and not by the graph
+        # They are computed now, from the variables, and not by the graph.
+        with tf.init_scope(), keras.StatelessScope():
             noise = _noise(self._indices, self._masks_drawn, shape)
             masks = np.asarray(layer.mask(noise, layer.keep_probability()))
         by_network = _by_network(inputs, len(masks)) * ops.cast(masks, inputs.dtype)

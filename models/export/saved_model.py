@@ -37,6 +37,7 @@ class Serving:
         specs: The specs of the raw inputs.
         extra_endpoints: Further signatures, by name.
         background: Encoded background rows for explanations, if the model has any.
+        constant_layers: Those whose weights are constants in these functions.
     """
 
     summarise: Callable[..., Any]
@@ -50,6 +51,7 @@ class Serving:
     specs: Any
     extra_endpoints: Endpoints
     background: Any = None
+    constant_layers: Sequence[keras.Layer] = ()
 
     def inputs(self, signature: Any) -> list[tf.TensorSpec]:
         """Returns an export's own inputs, flat and named, or as a user's `input_signature` asks."""
@@ -133,7 +135,10 @@ def write_saved_model(
     with atomic_export(folder) as draft:
         archive = keras.export.ExportArchive()
         for layer in nested_layers(model):
-            if layer.built and not isinstance(layer, keras.Model):  # a model would be traced again
+            # A model would be traced again.
+            if layer.built and not (
+                isinstance(layer, keras.Model) or layer in serving.constant_layers
+            ):
                 archive.track(layer)
         archive.add_endpoint("serve", serve, inputs)  # the first one is also `serving_default`
         archive.add_endpoint("sample", sample)

@@ -22,7 +22,7 @@ _MAX_ENSEMBLE_ROWS = {"table": 50_000, "array": 1_000}
 _IMAGE_FEATURES = 256  # an array with fewer is a small image or a table
 _IMAGE_AIM = 1.25  # steered to the usual temperature, an MLP of images drops too much
 _MAX_BIN_FEATURES, _MAX_BIN_CELLS = 1024, 250_000_000
-_NARROW_BINS, _MIN_BIN_ROWS, _MAX_BINS = 2048, 64, 128
+_USUAL_BIN_FEATURES, _NARROW_BINS, _MIN_BIN_ROWS, _MAX_BINS = 400, 2048, 64, 128
 
 _MIN_GATED_ROWS = 200  # with fewer, calibration needs all that are held out
 
@@ -126,7 +126,8 @@ def _usual_bins(rows: int, columns: int) -> int:
     """Returns more bins for a narrow table, whose rows lie close enough to show fine detail."""
     if rows < 2_000:
         return 16
-    return max(min(_NARROW_BINS // columns**2, rows // _MIN_BIN_ROWS, _MAX_BINS), 32)
+    usual = min(max(_USUAL_BIN_FEATURES // columns, 16), 32)
+    return max(min(_NARROW_BINS // columns**2, rows // _MIN_BIN_ROWS, _MAX_BINS), usual)
 
 
 def _are_images(dataset: Dataset) -> bool:
