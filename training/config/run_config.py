@@ -49,6 +49,7 @@ _IMPLIED_BY_FORMAT_1 = {
 
 # The same for the settings that format 3 added.
 _IMPLIED_BY_FORMAT_2 = {
+    "adaptive_patience": False,
     "average_weights": False,
     "cross_conformal": False,
     "distance_variance": False,
@@ -304,6 +305,10 @@ class RunConfig:
     patience: int | None = _of_training(
         "Stop after this many epochs with no new best; 0 for never, as with --epochs.", least=0
     )
+    adaptive_patience: bool | None = setting(
+        "", None, "Wait longer late in a fit, and never stop a precise regressor early.",
+        Role.BY_MODEL,
+    )
     time_limit: float | None = setting(
         "Training", None, "Seconds for the whole run. It trains less if it must, and says so.",
         Role.UNNAMED, above=0,
@@ -546,6 +551,8 @@ def merge_settings(
         forgotten += settings_with(Role.BY_MODEL)
     if "epochs" in settings:
         forgotten.append("patience")
+    if "patience" in settings:
+        forgotten.append("adaptive_patience")
     if "data" in settings or is_new_model:
         forgotten += unusable(given, data_lacks(given), ["requires"])
     # For an MLP these two are what they would be anyway, and must follow a new task or rate.

@@ -44,9 +44,9 @@ class Checkpoint(keras.callbacks.TerminateOnNaN):
         monitor: A metric, and `"min"` or `"max"`. The fit then ends with its best epoch's weights.
         patience: After so many epochs with no new best, the fit ends. 0 lets it run on.
         tie: A later epoch whose metric is within this of the best is kept in its place.
-        averaging: The fit's moving average, if it has one. Its score falls steadily, so the
-            patience can start low, and it grows to a third of the epochs so far.
-        precise: With `averaging`, a fit whose best metric is below this runs to its end.
+        averaging: The fit's moving average, if it has one.
+        precise: If it is given, the patience adapts. It grows to a third of the epochs so far, and
+            a fit whose best metric is below this value runs to its end.
 
     Attributes:
         earlier_seconds: What the loaded state took to train.
@@ -63,7 +63,7 @@ class Checkpoint(keras.callbacks.TerminateOnNaN):
         patience: int = 0,
         tie: float = 0,
         averaging: WeightAveraging | None = None,
-        precise: float = -math.inf,
+        precise: float | None = None,
     ) -> None:
         super().__init__()
         self._precise = precise
@@ -76,7 +76,7 @@ class Checkpoint(keras.callbacks.TerminateOnNaN):
     def has_stalled(self) -> bool:
         """Whether it is so long since the best epoch that training should end."""
         patience: float = self._patience
-        if self.averaging and patience and "best" in self._state:
+        if self._precise is not None and patience and "best" in self._state:
             longer = _PATIENT_SHARE * self._state["epochs"]
             patience = math.inf if self._state["best"] < self._precise else max(patience, longer)
         return 0 < patience <= self._state.get("epochs_since_best", 0)
@@ -153,11 +153,10 @@ class Checkpoint(keras.callbacks.TerminateOnNaN):
         if not all(np.isfinite(weight).all() for weight in weights):
             raise self._diverged("some weights became nan")
         if score is not None:
-            state |= self._best_epoch_state(score, weights)
+            state |= self._best_epoch_state(score, weights) | {"epochs": self._epoch + 1}
         if self.averaging:
             self._state = {k: x for k, x in self._state.items() if not k.startswith(_AVERAGING)}
             state |= {_AVERAGING + name: x for name, x in self.averaging.state.items()}
-            state["epochs"] = self._epoch + (score is not None)
         self._remembered = time.monotonic()
         state["seconds"] = self.earlier_seconds + self._remembered - self._began
         self._state, self._is_saved = self._state | state, False

@@ -210,7 +210,7 @@ def make_checkpoints(plan: Plan, folder: Path | None = None) -> list[Checkpoint]
     """
     monitor = CalibratedScore.monitor if plan.scores_calibrated else plan.task.monitor
     best = (monitor if plan.config.keep_best else None, plan.config.patience or 0)
-    precise = _precise_nll(plan)
+    precise = _precise_nll(plan) if plan.config.adaptive_patience else None
     members, searches, stage = [], [], plan.stage and f"{plan.stage}_"
     for number, fold in enumerate(plan.rows.folds, start=1):
         tie = CalibratedScore.tie(fold) if plan.scores_calibrated else 0

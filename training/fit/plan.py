@@ -95,6 +95,8 @@ def with_defaults(config: RunConfig, dataset: Dataset) -> tuple[RunConfig, dict[
         raise UserError("--patience waits for a new best epoch, so it needs --keep-best.")
     if config.epochs or not keeps_best:
         defaults.pop("patience", None)
+    if config.patience is not None:  # the user's own is taken as it is
+        defaults.pop("adaptive_patience", None)
     if config.optimizer in ("sgd", "ngd"):
         defaults["learning_rate"] = 0.02
     chosen = {name: value for name, value in defaults.items() if getattr(config, name) is None}

@@ -33,6 +33,7 @@ _TABLE = _ARRAY | {
     "weight_decay": 0.1,
     "epochs": 24,
     "patience": 3,
+    "adaptive_patience": True,
     "average_weights": True,
 }
 _SMALL_IMAGE = _ARRAY | {"hidden": (256, 256), "learning_rate": 2e-3, "keep_best": False}

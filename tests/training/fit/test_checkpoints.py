@@ -8,7 +8,6 @@ from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.sources import TABLE_IN_MEMORY, load_dataset
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.fit import checkpoints
-from keras_lbd.training.fit.callbacks import WeightAveraging
 from keras_lbd.training.fit.members import fit_members, fit_model, make_checkpoints
 from keras_lbd.training.fit.plan import make_plan
 
@@ -93,10 +92,10 @@ def test_an_averaged_fit_goes_on_exactly_from_within_and_after_an_epoch(
 @pytest.mark.parametrize(
     ("best_epoch", "best", "last"), [(1, 1.0, 4), (12, 1.0, 18), (1, 0.1, None)]
 )
-def test_with_averaging_patience_grows_and_a_precise_fit_runs_on(best_epoch, best, last):
+def test_adaptive_patience_grows_and_a_precise_fit_runs_on(best_epoch, best, last):
     model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
     model.compile("sgd")
-    checkpoint = checkpoints.Checkpoint(None, ("score", "min"), 3, 0, WeightAveraging(), 0.2)
+    checkpoint = checkpoints.Checkpoint(None, ("score", "min"), 3, precise=0.2)
     checkpoint.load(model)
     checkpoint.set_params({"steps": 1})
     checkpoint.on_train_begin()

@@ -128,3 +128,8 @@ def test_a_regressor_is_precise_by_its_share_explained_whatever_the_unit(unit):
     spread = plan.rows.raw.y.std()
     explained = [norm(scale=spread * (1 - share) ** 0.5).entropy() for share in (0.92, 0.9)]
     assert explained[0] < members._precise_nll(plan) < explained[1]
+
+
+def test_only_the_default_patience_adapts(make_houses):
+    assert plan_for(make_houses(100)).config.adaptive_patience
+    assert not plan_for(make_houses(100), patience=3).config.adaptive_patience
