@@ -10,6 +10,7 @@ from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.conversion import convert
 from keras_lbd.models.likelihoods import register_likelihood
 from keras_lbd.models.likelihoods.custom import Likelihood
+from keras_lbd.models.zoo import forecaster  # noqa: F401  (which registers its classes too)
 from keras_lbd.models.zoo.convolutional import convnet, segmenter
 from keras_lbd.models.zoo.mlp import mlp_classifier, mlp_regressor
 from keras_lbd.models.zoo.recommender import recommender

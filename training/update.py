@@ -23,6 +23,7 @@ from keras_lbd.models.posthoc.conformal import LEVEL_STEPS
 from keras_lbd.models.posthoc.drift import Reference
 from keras_lbd.models.predictions import ClassPrediction
 from keras_lbd.models.tabular.encoder import TableEncoder
+from keras_lbd.models.zoo.forecaster import Forecaster
 from keras_lbd.training.config.fields import Role
 from keras_lbd.training.config.options import TableOptions
 from keras_lbd.training.config.run_config import RunConfig, logged_path, settings_with
@@ -64,6 +65,7 @@ from keras_lbd.training.run import run
 from keras_lbd.training.tasks import TASKS, task_of
 from keras_lbd.training.tasks.base import Evaluation, Task
 from keras_lbd.training.tracking import store
+from keras_lbd.training.update_forecaster import update_forecaster
 from keras_lbd.training.warm_start import (
     Answers,
     Growth,
@@ -122,8 +124,14 @@ def update(
         run_id: Its run, if it came from one.
         calibrate_only: Whether to keep the weights, and fit only the calibration and any shift.
     """
-    _check_model(old)
     stored, logged = _old_run(run_id)
+    as_update = {
+        store.UPDATE_TAG: "calibrate" if calibrate_only else "train",
+        **({store.UPDATED_FROM_TAG: run_id} if run_id else {}),
+    }
+    if isinstance(old, Forecaster):
+        return Update(*update_forecaster(old, stored, new, calibrate_only, observer, as_update))
+    _check_model(old)
     rows, spec, split, notes, left_out = _read(old, new, stored, logged.get("split"))
     task, config = TASKS[spec.task], _config(old, spec, new, stored)  # type: ignore[index]
     gained = [len(a) - len(b) for a, b in zip(_classes(spec), _classes(new.spec), strict=True)]
@@ -143,12 +151,8 @@ def update(
         warning = "The previous model was trained on these very rows, which flatters every score."
         dataset = replace(dataset, warnings=(f"{warning} Update it with new rows only.",))
     observer.warn(dataset.warnings)
-    tags = {
-        # Another fingerprint than that of a new fit on these rows, so that none resumes this run.
-        TRAINING_TAG: f"update-{tags[TRAINING_TAG]}",
-        store.UPDATE_TAG: "calibrate" if calibrate_only else "train",
-        **({store.UPDATED_FROM_TAG: run_id} if run_id else {}),
-    }
+    # Another fingerprint than that of a new fit on these rows, so that none resumes this run.
+    tags = as_update | {TRAINING_TAG: f"update-{tags[TRAINING_TAG]}"}
     config, unused = _with_defaults(config, dataset, stored, calibrate_only)
     start = partial(WarmStart, old, dataset, config, unused, gained, calibrate_only)
     with warnings.catch_warnings():

@@ -40,6 +40,8 @@ class Data(Enum):
     OTHER_TFDS = "{flag} is for an --ood set from TFDS."
     PAIRS = "{flag} is for --model recommender."
     ROWS = "{flag} does not apply to the {model}, which reads a user and an item from each row."
+    SERIES = "{flag} is for a forecaster, which needs --horizon N. For a table, see --split-by."
+    NO_SERIES = "{flag} does not apply to a forecaster, which is tested on its latest values."
     ZOO_MODEL = "{flag} is for the zoo's models, and {model} has layers of its own."
 
 
@@ -62,6 +64,7 @@ class TaskTrait(Enum):
     TARGET_VALUES = "{flag} is for regression, which this run is not."
     CLASS_SETS = "{flag} is for a classifier with prediction sets, which this run does not make."
     COVERAGE = "{flag} is for a model with intervals or prediction sets, which the {model} is not."
+    LEVEL = "{flag} is for a model with intervals or sets, which the {model} is not."
     CALIBRATION = "{flag} has no effect, because the {model} is not calibrated."
     MASKS = "{flag} is for a segmenter's masks, which this run does not use."
     COLUMNS = "{flag} is for a table's columns, which this {model} does not take."

@@ -122,8 +122,8 @@ def _check_choice(flag: str, value: str | None, choices: tuple[str, ...]) -> Non
 _MOST = {"samples": 100_000, "reasons": 100}
 _FOR_WHOM = {
     "top": "the recommender",
-    "level": "a classifier or regressor",
-    "quantile": "a regressor",
+    "level": "a classifier, regressor or forecaster",
+    "quantile": "a regressor or forecaster",
     "reasons": "a classifier or regressor",
     "one_pass": "a classifier or regressor",
 }

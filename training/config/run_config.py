@@ -106,26 +106,30 @@ class RunConfig:
     # fmt: off
     data: str = setting("", "digits", "", Role.PLACE)
     test: str | None = setting(
-        "Data", None, "A file of test rows, in place of a held-out fifth.", Role.PLACE
+        "Data", None, "A file of test rows, in place of a held-out fifth.",
+        Role.PLACE, [Data.NO_SERIES],
     )
     task: str | None = setting(
         "Data", None, "Overrules the inferred task.",
-        requires=[Data.ROWS], choices=("classification", "regression"),
+        requires=[Data.ROWS, Data.NO_SERIES], choices=("classification", "regression"),
     )
     manual_dir: str | None = setting(
         "Data", None, "A folder with a TFDS data set's files.", Role.PLACE, applies_to=[Data.TFDS]
     )
     ood: str | None = setting(
-        "Data", None, "Other data, to measure how well it is told apart.", Role.PLACE, [Data.ROWS]
+        "Data", None, "Other data, to measure how well it is told apart.",
+        Role.PLACE, [Data.ROWS, Data.NO_SERIES],
     )
     ood_manual_dir: str | None = setting(
         "Data", None, "The same as --manual-dir, for --ood.",
         Role.PLACE, applies_to=[Data.OTHER_TFDS],
     )
-    split_seed: int = setting("Data", 0, "Chooses the test rows.", least=0, below=2**31)
+    split_seed: int = setting(
+        "Data", 0, "Chooses the test rows.", applies_to=[Data.NO_SERIES], least=0, below=2**31
+    )
     stream: bool | None = setting(
         "Data", None, "Train from TFDS or Parquet without loading it. By default, if it is large.",
-        requires=[Data.ROWS, Data.STREAMABLE],
+        requires=[Data.ROWS, Data.NO_SERIES, Data.STREAMABLE],
     )
     image_size: int | None = setting(
         "Data", None, "The side to which a folder's images are resized.",
@@ -155,15 +159,16 @@ class RunConfig:
         "Tables", (), "A marker for 'missing'. Repeatable.", requires=[Data.TABLE]
     )
     split_by: str | None = _of_columns(
-        None, "A time or group column to split by. By default, one is looked for."
+        None, "A time or group column to split by. By default, one is looked for.",
+        requires=[Data.TABLE, Data.ROWS, Data.NO_SERIES],
     )
     random_split: bool = setting(
         "Tables", False, "Treat the rows as independent, whatever their dates and ids suggest.",
-        applies_to=[Data.TABLE, Data.ROWS],
+        applies_to=[Data.TABLE, Data.ROWS, Data.NO_SERIES],
     )
     time_and_groups: bool = setting(
         "", True, "Find a time column and a repeated id, and fit for later rows and new groups.",
-        applies_to=[Data.TABLE, Data.ROWS],
+        applies_to=[Data.TABLE, Data.ROWS, Data.NO_SERIES],
     )
     encoding: str | None = setting(
         "Tables", None, "The text encoding, if it is not detected.",
@@ -198,6 +203,19 @@ class RunConfig:
     baselines: bool = setting(
         "Tables", True, "Also score a linear model and gradient boosting.",
         Role.UNNAMED, applies_to=[TaskTrait.BASELINES],
+    )
+
+    horizon: int | None = setting(
+        "Forecaster", None, "Train a forecaster, for this many steps ahead.",
+        requires=[Data.TABLE], least=1, most=1000,
+    )
+    time: str | None = setting(
+        "Forecaster", None, "The column of dates, periods or whole numbers.", requires=[Data.SERIES]
+    )
+    series: str | tuple[str, ...] | None = setting(
+        "Forecaster", None, "The column that names each row's series, if there are several. "
+        "Repeatable.",
+        requires=[Data.SERIES], one_or_more=True,
     )
 
     user_column: str | None = _of_pairs(None, "The column of user ids.")
@@ -349,7 +367,7 @@ class RunConfig:
     )
     level: float = setting(
         "Uncertainty", 0.9, "The coverage of intervals and prediction sets.",
-        applies_to=[TaskTrait.COVERAGE], above=0, most=0.999,
+        applies_to=[TaskTrait.LEVEL], above=0, most=0.999,
     )
     per_class: bool = setting(
         "Uncertainty", False, "Make prediction sets cover every class.",
@@ -373,11 +391,11 @@ class RunConfig:
     )
     distance_variance: bool = setting(
         "", True, "Add uncertainty by distance to every row, and not only to unfamiliar ones.",
-        applies_to=[Data.ROWS],
+        applies_to=[Data.ROWS, Data.NO_SERIES],
     )
     unfamiliar_share: float = setting(
         "Uncertainty", 0.01, "The share of ordinary rows to flag as unfamiliar; 0 for no novelty.",
-        applies_to=[Data.ROWS], least=0, most=0.5,
+        applies_to=[Data.ROWS, Data.NO_SERIES], least=0, most=0.5,
     )
     explain: bool = setting(
         "Uncertainty", True, "Measure which columns matter, and where the model is weak.",

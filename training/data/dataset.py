@@ -11,7 +11,9 @@ import numpy as np
 if TYPE_CHECKING:
     from keras_lbd.training.data.tables.schema import Schema
 
-TaskName = Literal["classification", "regression", "several", "segmentation", "density", "ranking"]
+TaskName = Literal[
+    "classification", "regression", "several", "segmentation", "density", "ranking", "forecasting"
+]
 InputScaling = Literal["standardised", "raw", "unit"]  # the last is pixels divided by 255
 OutputUnits = Literal["standardised", "scaled", "raw"]  # the second is not centred
 Inputs = np.ndarray | dict[str, np.ndarray]
@@ -162,6 +164,7 @@ class DataSpec:
         pixel_range: The lowest and highest pixel value that a user's own model takes.
         ignored_labels: For segmentation, the labels that mark a pixel as unlabelled.
         stream_digest: The fingerprint of the training rows that stayed on disk.
+        series: For a table of time series, its `SeriesSpec` as JSON values.
     """
 
     task: TaskName | None = None
@@ -176,11 +179,12 @@ class DataSpec:
     pixel_range: list[float] | None = None
     ignored_labels: list[int] | None = None
     stream_digest: str | None = None
+    series: dict[str, Any] | None = None
 
     @property
     def reads_tables(self) -> bool:
-        """Whether new rows come as a table, be it of features or of users and items."""
-        return bool(self.schema or self.catalogue)
+        """Whether new rows come as a table, of features, of users and items, or of series."""
+        return bool(self.schema or self.catalogue or self.series)
 
     def to_metadata(self) -> dict[str, Any]:
         """Returns the JSON values that a model stores."""
@@ -192,6 +196,7 @@ class DataSpec:
             "pixel_range": self.pixel_range,
             "ignore_label": self.ignored_labels,
             "stream_digest": self.stream_digest,
+            "series": self.series,
         }
         return {
             "task": self.task,
@@ -222,6 +227,7 @@ class DataSpec:
             pixel_range=get("pixel_range"),
             ignored_labels=get("ignore_label"),
             stream_digest=get("stream_digest"),
+            series=get("series"),
         )
 
 

@@ -87,6 +87,10 @@ def load_dataset(config: RunConfig, frame: Any = None, test_frame: Any = None) -
         return arrays.to_dataset(frame, test_frame or npz.read_test(config, frame), config)
     source = config.data if frame is None else frame
     test = config.test if test_frame is None else test_frame
+    if config.horizon:
+        from keras_lbd.training.data.series import load_series
+
+        return load_series(source, config)
     if recipe_of(config).reads_pairs:
         from keras_lbd.training.data.interactions import load_interactions
 
@@ -142,6 +146,12 @@ def _check_settings(config: RunConfig) -> None:
             "column of users and a column of items."
         )
     refuse_unusable(config, lacking)
+    if bool(config.horizon) != ("forecasting" in recipe_of(config).tasks):
+        raise UserError(
+            "--horizon is for --model forecaster. Leave out --model."
+            if config.horizon
+            else "The forecaster needs to know how many steps to forecast. Add --horizon N."
+        )
     if has_table and config.test is not None and not is_table(config.test):
         raise UserError(f"--test must be a table with the same columns; got {config.test!r}.")
     if config.stream and config.split_by:
@@ -155,6 +165,7 @@ def data_lacks(config: RunConfig) -> set[Need]:
     has = {
         Data.ARRAYS if source or config.data == ARRAYS_IN_MEMORY else Data.TABLE: True,
         Data.PAIRS if recipe_of(config).reads_pairs else Data.ROWS: True,
+        Data.SERIES if config.horizon else Data.NO_SERIES: True,
         Data.ZOO_MODEL: not config.has_own_network,
         Data.STREAMABLE: is_parquet(config.data),
         Data.TABLE_FILE: any(map(is_table, names)),

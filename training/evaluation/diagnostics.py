@@ -121,6 +121,8 @@ def baseline_warnings(
 
 def model_coverage_warnings(model: Model, scores: Scores, rows: Rows) -> list[str]:
     """Warns if the model's intervals or sets cover too few of the scored rows."""
+    if scores.warnings is not None:
+        return list(scores.warnings)
     count, heads = effective_rows(len(rows), rows.weights), heads_of(model)
     if len(heads) == 1:
         return coverage_warnings(scores, count, model.calibration, heads[0].class_names)

@@ -17,12 +17,14 @@ class Scores:
     Attributes:
         class_coverage, class_rows: Of the prediction sets.
         confusion_matrix: For each true class, how many of its rows were predicted as each class.
+        warnings: What scoring has found wrong, if the task checks that itself.
     """
 
     metrics: dict[str, float]
     class_coverage: dict[str, float] = field(default_factory=dict)
     class_rows: dict[str, int] = field(default_factory=dict)
     confusion_matrix: dict[str, dict[str, int]] = field(default_factory=dict)
+    warnings: tuple[str, ...] | None = None
 
 
 def average(values: np.ndarray, weights: Weights) -> float:
@@ -120,6 +122,17 @@ _WORDS = {
     ),
     "rmse": ("typical error", "The typical error: the root of the mean squared error.", _LOWER),
     "mae": ("mean size of the error", "The mean size of the error, in the target's units.", _LOWER),
+    "mase": (
+        "error over naive's in the past",
+        "The mean absolute scaled error: each series' error, over that of repeating the last "
+        "season in its past.",
+        _LOWER,
+    ),
+    "wql": (
+        "error of the quantiles",
+        "The weighted quantile loss: the error of the nine deciles, as a share of the values.",
+        _LOWER,
+    ),
     "crps": (
         "error of the distribution",
         "The error, counting also how well it judged its doubt.",

@@ -36,6 +36,7 @@ from keras_lbd.training.fit.encoding import encode_rows, with_latest_times
 from keras_lbd.training.fit.folds import backtest_folds, group_folds
 from keras_lbd.training.fit.level_effects import fit_effects
 from keras_lbd.training.fit.plan import Plan, make_plan, plan_for
+from keras_lbd.training.fit.rolling_origins import RollingOrigins
 from keras_lbd.training.tasks.ranking import Ranking, fit_linear_term
 
 # A stage's networks, a network of their shape, and their checkpoints.
@@ -50,6 +51,9 @@ _MIN_GROUP_EPOCHS = 6
 _MANY_GROUPS, _GROUPS_PER_FEATURE, _SIGNIFICANCE = 200, 5, 0.01
 MIN_KNOWN_ROWS = 20  # of known groups, to calibrate on them alone
 _NEW_ID = "(a new group)"
+
+# By task, what takes over `fit` and `refit` if the rows are not divided into folds.
+_OWN_STAGES: dict[str, Callable[..., Any]] = {"forecasting": RollingOrigins}
 
 
 def _timed(method: Callable[..., Calibrated]) -> Callable[..., Calibrated]:
@@ -66,20 +70,29 @@ def _timed(method: Callable[..., Calibrated]) -> Callable[..., Calibrated]:
 class ModelFitter:
     """Fits and calibrates a plan's model, in as many stages as its rows need.
 
+    Args:
+        stages: Makes an object with its own `fit` and `refit`, from the plan and `train`.
+
     Attributes:
         epochs: How many the backtests chose, if there were any.
         seconds: What fitting has taken, with the time before any interruption.
     """
 
-    def __init__(self, plan: Plan, train: Callable[[Plan], Trained]) -> None:
+    def __init__(
+        self, plan: Plan, train: Callable[[Plan], Trained], stages: Callable[..., Any] | None = None
+    ) -> None:
         self.epochs: int | None = None
         self.seconds = 0.0
         self._plan, self._train_networks = plan, train
         self._forecasts: list[Forecast] = []
+        stages = stages or _OWN_STAGES.get(plan.dataset.task)
+        self._stages = stages(plan, self._train) if stages else None
 
     @_timed
     def fit(self, will_refit: bool = False) -> Calibrated:
         """Returns the model of the training rows, with its metrics on held-out rows."""
+        if self._stages:
+            return self._stages.fit()
         plan = self._plan
         if plan.looks_ahead:
             self._backtest()
@@ -90,6 +103,8 @@ class ModelFitter:
     @_timed
     def refit(self) -> Calibrated:
         """Returns a model of all rows, which is also calibrated on the errors of `fit`'s model."""
+        if self._stages:
+            return self._stages.refit()
         plan, (members, network, tested) = self._plan, self._fitted
         test = plan.dataset.test[_with_known_ids(plan, plan.dataset.test)]
         assert tested.rows.encoder is not None

@@ -57,6 +57,8 @@ def _task_traits(dataset: Dataset) -> set[TaskTrait]:
     has = set(TASKS[dataset.task].has)
     for classes in dataset.spec.targets.values():
         has.update(TASKS["classification" if classes else "regression"].has)
+    if TaskTrait.COVERAGE in has:
+        has.add(TaskTrait.LEVEL)
     if dataset.is_table:
         has.add(TaskTrait.COLUMNS)
     if TaskTrait.COVERAGE in has and dataset.is_table:
@@ -165,7 +167,7 @@ class Plan:
     @property
     def looks_ahead(self) -> bool:
         """Whether the epochs and the calibration come from backtests."""
-        return looks_ahead(self.rows.raw, self.task, self.config)
+        return bool(self.config.horizon) or looks_ahead(self.rows.raw, self.task, self.config)
 
     @property
     def refits(self) -> bool:

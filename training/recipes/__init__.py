@@ -9,6 +9,7 @@ from keras_lbd.training.errors import UserError, check_registered_name, suggest
 from keras_lbd.training.recipes import (
     backbone,
     convnet,
+    forecaster,
     mlp,
     own_network,
     recommender,
@@ -19,7 +20,7 @@ from keras_lbd.training.recipes.base import Recipe
 
 _BUILT_IN = {
     module.RECIPE.name: module.RECIPE
-    for module in (mlp, convnet, backbone, segmenter, vae, recommender)
+    for module in (mlp, convnet, backbone, segmenter, vae, recommender, forecaster)
 }
 RECIPES = dict(_BUILT_IN)
 
@@ -52,6 +53,8 @@ def recipe_of(config: RunConfig, dataset: Dataset | None = None) -> Recipe:
     """Returns the recipe that `--model` names, or else the default one for the data."""
     if config.has_own_network:
         return own_network.RECIPE
+    if config.model is None and config.horizon:
+        return forecaster.RECIPE
     if config.model is None and config.backbone:
         return backbone.RECIPE
     if config.model is None:

@@ -5,6 +5,7 @@ from keras_lbd.training.evaluation.heads import heads_of
 from keras_lbd.training.tasks.base import Task
 from keras_lbd.training.tasks.classification import Classification
 from keras_lbd.training.tasks.density import Density
+from keras_lbd.training.tasks.forecasting import Forecasting
 from keras_lbd.training.tasks.multi_output import MultiOutput
 from keras_lbd.training.tasks.ranking import Ranking
 from keras_lbd.training.tasks.regression import Regression
@@ -12,6 +13,7 @@ from keras_lbd.training.tasks.segmentation import Segmentation
 
 # A model that `lbd train` did not make belongs to the first task that recognises it.
 TASKS: dict[str, Task] = {
+    "forecasting": Forecasting(),
     "several": MultiOutput(),
     "density": Density(),
     "ranking": Ranking(),

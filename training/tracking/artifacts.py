@@ -26,15 +26,17 @@ from mlflow.types.schema import AnyType, Array, DataType
 from keras_lbd.models.engine.sampling import DEFAULT_SAMPLES
 from keras_lbd.models.ensemble import Model
 from keras_lbd.models.export.saved_model import input_names, read_manifest
-from keras_lbd.models.posthoc import risk
+from keras_lbd.models.posthoc import adaptive, risk
 from keras_lbd.models.posthoc.conformal import LEVEL_STEPS
 from keras_lbd.models.tabular.columns import ColumnEncoding
 from keras_lbd.models.tabular.encoder import TableEncoder
 from keras_lbd.models.tabular.vocabulary import Vocabulary
+from keras_lbd.models.zoo.forecaster import Forecaster
 from keras_lbd.training import errors, pages
 from keras_lbd.training.analysis import shapley
 from keras_lbd.training.analysis.explain import Columns, has_columns
 from keras_lbd.training.config import bounds
+from keras_lbd.training.data import panel, time_grid
 from keras_lbd.training.data.dataset import DataSpec
 from keras_lbd.training.data.tables.schema import Column
 from keras_lbd.training.evaluation import output_columns
@@ -84,14 +86,14 @@ def config_of(model: Model) -> dict[str, Any]:
     return json.loads(json.dumps(config))
 
 
-def write_code(folder: Path) -> Path:
-    """Writes `served_model.py` with the text of each module that it imports from us."""
-    path = folder / "served_model.py"
+def write_code(folder: Path, name: str = "served_model.py") -> Path:
+    """Writes a served model's file, with the text of each module that it imports from us."""
+    path = folder / name
     code = Path(__file__).with_name(path.name).read_text(encoding="utf-8")
-    for module in (output_columns, shapley, risk, bounds, errors):
-        statement = re.search(rf"from {module.__name__} import (\([^)]*\)|.*)", code)
-        assert statement is not None
-        code = code.replace(statement[0], inspect.getsource(module))
+    for module in (output_columns, shapley, risk, bounds, errors, panel, adaptive, time_grid):
+        statement = rf"from {module.__name__} import (?:\([^)]*\)|.*)"
+        first, *others = re.split(statement, code)  # the text goes where it is first imported
+        code = "".join([first, inspect.getsource(module) if others else "", *others])
     path.write_text(code, encoding="utf-8")
     return path
 
@@ -100,7 +102,13 @@ def example_of(model: Model) -> Any:
     """Makes up one row, since a real one would go to everyone who gets the model.
 
     A table's row has each column's rounded mean or commonest level. An array is all zeros.
+    A forecaster gets a short, constant series.
     """
+    if isinstance(model, Forecaster):
+        spec = panel.SeriesSpec.from_json(model.metadata["series"])
+        times = spec.grid.times_at(max(spec.ends.values()) + np.arange(3), np.array(0))
+        column = {spec.time: spec.grid.written(times, pd.Series([""]), 0), spec.target: 1.0}
+        return pd.DataFrame(dict.fromkeys(spec.series, "example") | column)
     if isinstance(model.encoder, TableEncoder):
         row = model.encoder.decode(np.zeros((1, len(model.encoder.indicators))))
         cells = {k: x if isinstance(x, str) else float(f"{x:.3g}") for k, (x,) in row.items()}
@@ -144,6 +152,19 @@ def signature_of(model: Model, config: dict[str, Any], returns: dict[str, Any]) 
     return ModelSignature(Schema(inputs), Schema(outputs), ParamSchema(params))
 
 
+def forecaster_signature(model: Forecaster) -> ModelSignature:
+    """Returns the signature from a history to the rows that follow it."""
+    spec = panel.SeriesSpec.from_json(model.metadata["series"])
+    keys = [ColSpec(AnyType(), name) for name in (*spec.series, spec.time)]
+    others = (
+        ColSpec(AnyType(), x, x == spec.target) for x in (spec.target, *spec.known, *spec.fixed)
+    )
+    outputs = (ColSpec("double", name) for name in ("prediction", "lower", "upper"))
+    params = [ParamSpec("samples", "integer", DEFAULT_SAMPLES), ParamSpec("seed", "long", 0)]
+    params.append(ParamSpec("level", "double", model.calibration.level))
+    return ModelSignature(Schema([*keys, *others]), Schema([*keys, *outputs]), ParamSchema(params))
+
+
 def description_of(model: Model, run_id: str, signature: ModelSignature) -> str:
     """Returns Markdown on how to load and serve the model."""
     uri = f"runs:/{run_id}/model"
@@ -160,6 +181,9 @@ def description_of(model: Model, run_id: str, signature: ModelSignature) -> str:
         takes = f"It takes a table, with null for a missing cell. Its columns are {kinds}{more}."
     params = ", ".join(f"`{each.name}`" for each in signature.params)
     gives = f"It gives each row's prediction and uncertainty, and its params are {params}."
+    if isinstance(model, Forecaster):
+        takes = "It takes each series' history, and any future rows with a null target."
+        gives = f"It gives the rows that follow, with their intervals, and its params are {params}."
     return f"{takes} {gives}\n\n{pages.code(usage)}"
 
 
@@ -328,8 +352,13 @@ def log_servable(writer: RunWriter, model: Model, name: str, tags: Mapping[str, 
         (folder / EXPORTED_MODEL).unlink()  # serving has no use for it
         # The counts are too long for the config, which is part of `MLmodel`.
         (folder / "assets.extra/risk.json").write_text(json.dumps(_for_bounds(model)))
-        config = config_of(model)
-        signature = signature_of(model, config, read_manifest(folder)["returns"])
+        if isinstance(model, Forecaster):  # its answers are not one to a row
+            config: dict[str, Any] = {"half_widths": list(model.calibration.half_widths)}
+            code = write_code(Path(scratch), "served_forecaster.py")
+            signature = forecaster_signature(model)
+        else:
+            config, code = config_of(model), write_code(Path(scratch))
+            signature = signature_of(model, config, read_manifest(folder)["returns"])
         words = description_of(model, writer.run_id, signature)
         tags = {**tags, "task": model.metadata.get("task", "own"), store.DESCRIPTION_TAG: words}
         tags = {key: tag_value(value) for key, value in tags.items()}
@@ -337,7 +366,7 @@ def log_servable(writer: RunWriter, model: Model, name: str, tags: Mapping[str, 
         with writer.files("model", name=name, tags=tags) as files, environment(_NO_PROJECT_FILES):
             mlflow.pyfunc.save_model(
                 files,
-                python_model=str(write_code(Path(scratch))),
+                python_model=str(code),
                 artifacts={"saved_model": str(folder)},
                 model_config=config,
                 signature=signature,
