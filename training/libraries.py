@@ -8,7 +8,7 @@ import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
@@ -121,21 +121,41 @@ def _import_in_silence() -> None:
     backend = os.environ.get("KERAS_BACKEND") or (settings.read_text() if settings.exists() else "")
     unused = [] if "jax" in backend else ["jax"]
     unused += _OPTIONAL_FOR_KERAS if _LazyNamespaces in sys.meta_path else ()
-    hidden: dict[str, Any] = {name: None for name in unused if name not in sys.modules}
-    sys.modules.update(hidden)
     gc.disable()  # an import makes no garbage, only a great deal for the collector to search
     try:
-        with library_output_hidden():
+        with packages_hidden(unused), library_output_hidden():
             import keras  # noqa: F401
 
             # Its first look for a GPU prints an error on a machine that has none.
             if tensorflow := sys.modules.get("tensorflow"):
                 tensorflow.config.list_physical_devices()
     finally:
-        for name in hidden:
-            del sys.modules[name]
         gc.freeze()
         gc.enable()
+
+
+@contextmanager
+def packages_hidden(names: Iterable[str]) -> Iterator[None]:
+    """Makes packages seem not to be installed inside the block, unless they are loaded already."""
+    hidden: dict[str, Any] = {name: None for name in names if name not in sys.modules}
+    sys.modules.update(hidden)
+    try:
+        yield
+    finally:
+        for name in hidden:
+            del sys.modules[name]
+
+
+def skip_graph_optimiser() -> None:
+    """Has a process of our own run graphs as they were traced, which changes only their rounding.
+
+    For a small dense network, optimising a graph takes longer than running it on thousands of rows,
+    and makes it no faster.
+    """
+    if _LazyNamespaces in sys.meta_path:
+        import tensorflow as tf
+
+        tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
 
 
 def device_note() -> str:

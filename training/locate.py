@@ -1,5 +1,6 @@
 """Finds the files of the run or export that `RUN` names. It does not load TensorFlow."""
 
+import gc
 import json
 import re
 import shutil
@@ -10,9 +11,11 @@ from typing import Any
 
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.files import EXPORTED_MODEL
+from keras_lbd.training.libraries import packages_hidden
 from keras_lbd.training.tracking.empty_store import is_default_store_new
 
 _GIVE_ROWS = "Give it a file of labelled rows that it was not trained on."
+_OPTIONAL_FOR_MLFLOW = ("pandas", "pyarrow", "scipy")  # as in its own `mlflow-skinny`
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,14 @@ def locate_model(run: str | Path, folder: Path) -> ModelFile:
         _checked_zip(copy, f"The model of run {found.info.run_id[:8]}")
         kept = Path(shutil.move(copy, folder))
     return ModelFile(kept, found.info.run_id, found.info.run_name, store.test_metrics(found))
+
+
+def locate_in_worker(run: str, folder: Path) -> ModelFile:
+    """Does what `locate_model` does, but sooner, in a process that will do nothing else."""
+    gc.disable()
+    with packages_hidden(_OPTIONAL_FOR_MLFLOW):
+        import mlflow  # noqa: F401
+    return locate_model(run, folder)
 
 
 def is_likely_in_store(run: str) -> bool:

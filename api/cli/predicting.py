@@ -2,6 +2,7 @@
 
 import sys
 import tempfile
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -16,10 +17,11 @@ from keras_lbd.training.config.options import PredictOptions, TableOptions
 from keras_lbd.training.config.run_config import settings_with
 from keras_lbd.training.data.sources import check_file
 from keras_lbd.training.files import check_plot, write_plot
-from keras_lbd.training.libraries import import_tensorflow
+from keras_lbd.training.libraries import import_tensorflow, skip_graph_optimiser
 from keras_lbd.training.locate import (
     ModelFile,
     is_likely_in_store,
+    locate_in_worker,
     locate_model,
     stored_explanation,
 )
@@ -29,15 +31,22 @@ if TYPE_CHECKING:
     from keras_lbd.training.trained import TrainedModel
 
 
+_MAX_WEIGHTS_OF_A_SMALL_MODEL = 2_000_000
 _DRIFTED = 3  # the exit status; a crash has 1, and a user's mistake 2
 
 
-def load_model(run: str) -> "TrainedModel":
-    """Loads the model that `run` names, and prints which run that is."""
+def load_model(run: str, check: Callable[[], None] = lambda: None) -> "TrainedModel":
+    """Loads the model that `run` names, and prints which run that is.
+
+    `check` may refuse the command's other arguments. It is called before TensorFlow is imported.
+    """
     with tempfile.TemporaryDirectory() as folder:
         is_cold = not {"mlflow", "tensorflow"} & sys.modules.keys()
-        locate = _locate_in_parallel if is_cold and is_likely_in_store(run) else locate_model
-        file = locate(run, Path(folder))
+        if is_cold and is_likely_in_store(run):
+            file = _locate_in_parallel(run, Path(folder), check)
+        else:
+            check()
+            file = locate_model(run, Path(folder))
         if file.run_id:
             console.say([f"Using run {file.run_id[:8]} ({file.run_name})."])
         return _import_trained_model().from_file(file)
@@ -50,11 +59,12 @@ def _import_trained_model() -> type["TrainedModel"]:
     return TrainedModel
 
 
-def _locate_in_parallel(run: str, folder: Path) -> ModelFile:
+def _locate_in_parallel(run: str, folder: Path, check: Callable[[], None]) -> ModelFile:
     """Asks MLflow in a second process, because it and TensorFlow each take seconds to import."""
-    worker = Worker(partial(locate_model, folder=folder), setup=console.quieten)
+    worker = Worker(partial(locate_in_worker, folder=folder), setup=console.quieten)
     try:
         worker.submit(run)
+        check()
         _import_trained_model()
         return worker.result()
     finally:
@@ -94,11 +104,18 @@ def predict(
     reading = TableOptions(**settings)
     options = PredictOptions(level, quantile, samples, reasons, top, one_pass)
     check_file(file)
-    from keras_lbd.training.data.tables.writing import check_output
 
-    if output.suffix.lower() != ".npz":
-        check_output(output, source=Path(file))
-    rows, tally = load_model(run).write_predictions(file, output, options, reading)
+    def check() -> None:
+        from keras_lbd.training.data.tables.writing import check_output  # it needs pandas
+
+        if output.suffix.lower() != ".npz":
+            check_output(output, source=Path(file))
+
+    trained = load_model(run, check)
+    takes_flat_rows = len(trained.model.predictor.row_shape) <= 1
+    if takes_flat_rows and trained.model.count_params() <= _MAX_WEIGHTS_OF_A_SMALL_MODEL:
+        skip_graph_optimiser()
+    rows, tally = trained.write_predictions(file, output, options, reading)
     console.say([f"Wrote {rows:,} rows to {output}."])
     show_tally(tally)
 
