@@ -71,9 +71,15 @@ def obstacle(
 
 def output_moments(
     steps: Sequence[Step], values: Values, heads: Sequence[OutputHead]
-) -> list[tuple[Tensor, Tensor]]:
-    """Returns each raw output's mean and spread, from the `values` that no mask reaches."""
+) -> tuple[list[tuple[Tensor, Tensor]], Values]:
+    """Returns each raw output's mean and spread, from the `values` that no mask reaches.
+
+    Up to the first ReLU behind a mask, the means are also the values of a pass without dropout. It
+    returns those too, so that such a pass need not compute them again.
+    """
     carried: dict[int, Moments] = {}
+    unmasked: Values = {}
+    exact = set(values)  # the tensors whose mean is their value without dropout
 
     def moments_of(x: KerasTensor) -> Moments:
         return carried.get(id(x)) or Moments(ops.cast(values[id(x)], "float32"))
@@ -83,11 +89,19 @@ def output_moments(
             rule, given = _rule(step, heads), (*step.args, *step.kwargs.values())[0]
             assert rule is not None
             result = rule(step.operation, tree.map_structure(moments_of, given))
-            if _activation(step, heads) is keras.activations.relu:
-                result = _relu_rule(None, result)
-            carried[id(step.outputs)] = result
+            has_relu = _activation(step, heads) is keras.activations.relu
+            if rule in _KEEP_THE_MEAN and _is_plain_inner_step(step, heads) and id(given) in exact:
+                unmasked[id(step.outputs)] = ops.relu(result.mean) if has_relu else result.mean
+                exact |= set() if has_relu else {id(step.outputs)}
+            carried[id(step.outputs)] = _relu_rule(None, result) if has_relu else result
     outputs = (carried.get(id(x.output)) or Moments(x.raw(values)) for x in heads)
-    return [(x.mean, _spread(x)) for x in outputs]
+    return [(x.mean, _spread(x)) for x in outputs], unmasked
+
+
+def _is_plain_inner_step(step: Step, heads: Sequence[OutputHead]) -> bool:
+    """Returns whether a rule calls the step's layer just as a pass without dropout does."""
+    is_last = any(step is head.last for head in heads)
+    return step.outputs.dtype == "float32" and not (is_last or step.kwargs.get("training"))
 
 
 def _spread(x: Moments) -> Tensor:
@@ -100,16 +114,19 @@ def _spread(x: Moments) -> Tensor:
         return ops.sqrt(x.variance)
     variance, kernel = x.source
     products = ops.reshape(ops.expand_dims(kernel, 2) * ops.expand_dims(kernel, 1), (-1, width**2))
-    rest, columns = ops.reshape(ops.matmul(variance, products), (-1, width, width)), []
-    floor = _MIN_PIVOT * ops.max(rest, axis=(1, 2), keepdims=True) + 1e-30
+    # The rows go last, since broadcasting along a short last axis is slow.
+    flat, columns = ops.transpose(ops.matmul(variance, products)), []
+    rest, diagonal = ops.reshape(flat, (width, width, -1)), flat[:: width + 1]
+    floor = _MIN_PIVOT * ops.max(diagonal, axis=0, keepdims=True) + 1e-30
     for index in range(width):  # Cholesky's method, which ONNX and LiteRT lack
-        column = rest[:, :, index : index + 1]
-        column = column * ops.rsqrt(ops.maximum(column[:, index : index + 1], floor))
+        column = rest[0] * ops.rsqrt(ops.maximum(diagonal[index : index + 1], floor))
         # In a nearly singular covariance, rounding errors would grow past what is left to explain.
-        left = ops.sqrt(ops.relu(ops.sum(rest * ops.eye(width), axis=2, keepdims=True)))
-        columns.append(ops.minimum(ops.maximum(column, -left), left))
-        rest = rest - columns[-1] * ops.reshape(columns[-1], (-1, 1, width))
-    return ops.concatenate(columns, axis=2)
+        left = ops.sqrt(ops.relu(diagonal))
+        columns.append(column := ops.minimum(ops.maximum(column, -left), left))
+        if index + 1 < width:
+            rest = rest[1:] - column[index + 1 :, None] * column
+            diagonal = diagonal - ops.square(column)
+    return ops.transpose(ops.stack(columns), (2, 1, 0))
 
 
 def _rule(step: Step, heads: Sequence[OutputHead]) -> Rule | None:
@@ -302,4 +319,5 @@ _LAYERS_BY_RULE: dict[Rule, list[type]] = {
         *_layer_classes("SpatialDropout{}"),
     ],
 }  # fmt: skip
+_KEEP_THE_MEAN = (_dropout_rule, _linear_rule, _affine_rule)
 _RULES = {kind: rule for rule, kinds in _LAYERS_BY_RULE.items() for kind in kinds}

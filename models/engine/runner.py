@@ -6,7 +6,7 @@ The layers before the first dropout mask give the same values in every pass, so 
 import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import keras
@@ -149,6 +149,7 @@ class CachedPrefix:
     steps: Sequence[Step]
     values: Values
     training: bool
+    _unmasked: Values = field(default_factory=dict)  # what `moments` has computed on its way
 
     @property
     def max_width(self) -> float:
@@ -174,7 +175,10 @@ class CachedPrefix:
 
     def moments(self) -> list[tuple[Tensor, Tensor]]:
         """Returns each raw output's mean and spread over all masks, in one pass."""
-        return one_pass.output_moments(self.steps, self.values, self.runner.heads)
+        moments, unmasked = one_pass.output_moments(self.steps, self.values, self.runner.heads)
+        if not self.runner.may_have_padding:  # the means carry no padding masks
+            self._unmasked.update(unmasked)
+        return moments
 
     def __call__(self) -> Any:
         """Runs the remaining steps, and returns the raw outputs."""
@@ -192,8 +196,9 @@ class CachedPrefix:
 
     def unmasked(self) -> tuple[Any, list[Tensor]]:
         """Runs the other steps without dropout, and returns the outputs and hidden features."""
+        steps = [step for step in self.steps if id(step.outputs) not in self._unmasked]
         with Pass():
-            values = self.run_remaining()
+            values = self.runner.run(steps, self.values | self._unmasked, self.training)
         return self.runner.raw_outputs(values), self.runner.hidden_features(values)
 
 

@@ -31,6 +31,7 @@ _ROWS_PER_CENTRE, _MAX_CENTRES = 100, 32
 _MIN_ROWS = 5  # in a cluster, so that no centre gives a training row away
 _SHRINKAGE = 0.05  # of the mean variance, so that a unit that was always off is not infinitely far
 _MAX_DISTANCE = 1e6
+_BLOCK_COLUMNS = 128
 _MAX_ROWS = 10_000  # to fit the clusters, and over all members to set the thresholds
 _FEW_ROWS = 50  # held out, which by chance may all lie close together
 
@@ -53,7 +54,7 @@ class Mahalanobis:
     """Clusters of feature directions that share one covariance, after Lee et al. (2018).
 
     Attributes:
-        whitening: Makes Mahalanobis distances Euclidean; `(units, units)`.
+        whitening: A lower triangle that makes Mahalanobis distances Euclidean; `(units, units)`.
         centres: The clusters' centres, whitened; `(clusters, units)`.
     """
 
@@ -76,11 +77,20 @@ class Mahalanobis:
 
     def distances(self, features: Tensor) -> Tensor:
         """Returns each row's Mahalanobis distance to the nearest centre, per unit."""
-        rows = ops.matmul(_directions(features), self.whitening)
+        rows = _times_lower_triangle(_directions(features), self.whitening)
         lengths = np.square(self.centres).sum(axis=1)
         closeness = ops.subtract(2 * ops.matmul(rows, self.centres.T), lengths)
         offsets = rows - ops.take(self.centres, argmax(closeness), axis=0)
         return ops.sqrt(ops.mean(ops.square(offsets), axis=1))
+
+
+def _times_lower_triangle(rows: Tensor, matrix: np.ndarray) -> Tensor:
+    """Multiplies by a few blocks of columns, and so skips most of the zeros above the diagonal."""
+    starts = range(0, len(matrix), _BLOCK_COLUMNS)
+    if len(starts) == 1 or np.triu(matrix, 1).any():
+        return ops.matmul(rows, matrix)
+    blocks = [ops.matmul(rows[:, i:], matrix[i:, i : i + _BLOCK_COLUMNS]) for i in starts]
+    return ops.concatenate(blocks, axis=1)
 
 
 def _lengths(features: Tensor) -> Tensor:
@@ -283,12 +293,13 @@ class NoveltyDetector:
         elif limits and table:
             of_inputs = limits.distances(table.values)
         scores = features.scores(self.layers)
-        distance = self.distance(scores, of_inputs)
+        of_features = self._scaled(scores)
+        distance = _combined(of_features, of_inputs)
         variance, hidden_excess, outputs = ops.zeros_like(distance), 0.0, novelty_outputs(distance)
         if self.process:
             variance, by_process = self.process.apply(tree.flatten(x)[0])
             outputs = novelty_outputs(ops.maximum(distance, by_process))
-            hidden_excess = ops.relu(self.distance(scores, None) - 1)
+            hidden_excess = ops.relu(_combined(of_features, None) - 1)
         if limits and table and not isinstance(limits, ArrayLimits):
             from keras_lbd.models.tabular.limits import explain_unfamiliar  # needs TensorFlow
 
@@ -310,14 +321,13 @@ class NoveltyDetector:
         Each score is scaled so that its own threshold is 1. The distance is the largest of them,
         or once any is above 1, 1 plus the sum of their excesses.
         """
+        return _combined(self._scaled(scores), of_cells)
+
+    def _scaled(self, scores: Tensor) -> Tensor:
         scaled = ops.divide(ops.subtract(scores, self.usual), self.limit - self.usual)
         of_scale, main = ops.split(scaled, [DIRECTION], 1)
         # The main scores stay above 0 and keep their order, so that they rank familiar rows too.
-        parts = ops.concatenate([of_scale, 1 + ops.elu(main - 1)], axis=1)
-        if of_cells is not None:
-            parts = ops.concatenate([parts, of_cells], axis=1)
-        parts = ops.where(parts < _MAX_DISTANCE, parts, _MAX_DISTANCE)  # replaces NaN too
-        return ops.minimum(ops.max(parts, axis=1), 1) + ops.sum(ops.relu(parts - 1), axis=1)
+        return ops.concatenate([of_scale, 1 + ops.elu(main - 1)], axis=1)
 
     def to_text(self) -> str:
         """Serialises the detector for a model's config."""
@@ -346,6 +356,12 @@ class NoveltyDetector:
             GaussianProcess.from_arrays(arrays),
             bool(arrays.get("has_distance_variance", False)),
         )
+
+
+def _combined(scaled: Tensor, of_cells: Tensor | None) -> Tensor:
+    parts = scaled if of_cells is None else ops.concatenate([scaled, of_cells], axis=1)
+    parts = ops.where(parts < _MAX_DISTANCE, parts, _MAX_DISTANCE)  # replaces NaN too
+    return ops.minimum(ops.max(parts, axis=1), 1) + ops.sum(ops.relu(parts - 1), axis=1)
 
 
 def _stored_limits(arrays: dict[str, np.ndarray]) -> "ArrayLimits | ColumnLimits | None":
