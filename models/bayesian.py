@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import chain, repeat
@@ -318,7 +318,7 @@ class BayesianModel(keras.Model):
         self.fit_state.callbacks = speed.callback_list(given["callbacks"])
         try:
             # MLflow's autologging expects `x` by position, and no argument that was left out.
-            with self._fitting():
+            with self._fitting(), self._compiling():
                 history = super().fit(
                     given.pop("x"), **{k: v for k, v in given.items() if v is not None}
                 )
@@ -682,6 +682,10 @@ class BayesianModel(keras.Model):
             yield
         finally:
             self.fit_state.uses_own_loss = False
+
+    def _compiling(self) -> AbstractContextManager[Any]:
+        is_new_step = self.jit_compile and self.train_function is None
+        return backend.compilation_scope() if is_new_step else nullcontext()
 
     def _tokenized_rows(self, rows: Any) -> Any:
         if isinstance(rows, tuple | list) and hasattr(self.network, "preprocessor"):

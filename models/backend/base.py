@@ -88,6 +88,10 @@ class Backend:
         """Returns one row of zeros shaped like `fit`'s targets, or None if that is not known."""
         return None
 
+    def compilation_scope(self) -> AbstractContextManager[Any]:
+        """Returns the scope in which to compile a new training step, so that it leaks no memory."""
+        return nullcontext()
+
     def distribution_scope(self, model: keras.Model) -> AbstractContextManager[Any]:
         """Returns the scope that the model was made in, since `fit` may be called outside it."""
         return nullcontext()

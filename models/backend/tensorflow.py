@@ -14,6 +14,7 @@ import tensorflow as tf
 from keras import ops, tree
 
 from keras_lbd.layers.noise import Tensor
+from keras_lbd.models.backend import xla_memory
 from keras_lbd.models.backend.arithmetic import is_plain
 from keras_lbd.models.backend.base import Backend, Function
 
@@ -129,6 +130,10 @@ class TensorFlowBackend(Backend):
             if not (isinstance(spec, tf.TensorSpec) and spec.shape[1:].is_fully_defined()):
                 return None
         return tree.map_structure(lambda spec: tf.zeros((1, *spec.shape[1:]), spec.dtype), specs)
+
+    def compilation_scope(self) -> AbstractContextManager[Any]:
+        xla_memory.make_room_for_a_step()
+        return xla_memory.WithoutLibraryFrames()
 
     def distribution_scope(self, model: keras.Model) -> AbstractContextManager[Any]:
         return model.distribute_strategy.scope()
