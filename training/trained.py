@@ -54,6 +54,8 @@ if TYPE_CHECKING:
 UserData: TypeAlias = str | Path | pd.DataFrame | np.ndarray | tuple[Any, Any]
 Records: TypeAlias = Mapping[str, Any] | pd.Series | list[Mapping[str, Any]]
 
+_MAX_EXPLAINED_ROWS = 50_000  # so that neither memory nor time grows with the file
+
 
 @dataclass(frozen=True)
 class EvaluationReport:
@@ -426,7 +428,7 @@ class TrainedModel:
     def explanation_report(self, data: Any, reading: TableOptions) -> tuple[dict[str, Any], Notes]:
         """Returns what `explain` does for labelled rows, and notes on how they were read."""
         Columns(self.model)  # refuses a model that has none, before any row is read
-        rows, notes = self._read_labelled(data, reading)
+        rows, notes = self._read_labelled(data, reading, _MAX_EXPLAINED_ROWS)
         if not isinstance(task := task_of(self.model), Supervised):
             raise UserError(
                 "`lbd explain` is for a classifier or regressor, which this model is not."
@@ -493,8 +495,10 @@ class TrainedModel:
             np.savez(file, allow_pickle=False, **maps)
         return len(maps["prediction"])
 
-    def _read_labelled(self, data: Any, reading: TableOptions) -> tuple[Rows, Notes]:
-        model, new = self.model, self._new_rows(data, reading)
+    def _read_labelled(
+        self, data: Any, reading: TableOptions, max_rows: int | None = None
+    ) -> tuple[Rows, Notes]:
+        model, new = self.model, replace(self._new_rows(data, reading), max_labelled=max_rows)
         has_one_target = len(model.likelihood.parts()) == 1 and model.likelihood.is_single_target
         if new.spec.task is None and not has_one_target:
             raise UserError("This model was not trained by `lbd train`. Use its own `evaluate`.")

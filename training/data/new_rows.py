@@ -32,12 +32,14 @@ class NewRows:
     Attributes:
         spec: What the model's training data was.
         shape: The shape of one row, for a model that takes an array.
+        max_labelled: The most rows that `labelled` returns. Of more, it takes a sample.
     """
 
     data: Any
     options: TableOptions
     spec: DataSpec
     shape: tuple[int, ...]
+    max_labelled: int | None = None
 
     @property
     def is_path(self) -> bool:
@@ -118,6 +120,15 @@ class NewRows:
 
     def labelled(self) -> tuple[Rows, Notes]:
         """Reads rows that each have one class or value, and notes on what was left out."""
+        if not (limit := self.max_labelled):
+            return self._all_labelled()
+        if schema := self.schema():
+            return apply_schema.read_labelled_sample(self.data, schema, self.options, limit)
+        rows, notes = self._all_labelled()
+        chosen = apply_schema.spread_sample(np.arange(len(rows)), limit)
+        return rows[chosen], (*notes, *apply_schema.sample_notes(len(chosen), len(rows), limit))
+
+    def _all_labelled(self) -> tuple[Rows, Notes]:
         if schema := self.schema():
             return apply_schema.read_labelled(self.data, schema, self.options)
         if targets := self.spec.targets:

@@ -26,6 +26,8 @@ from keras_lbd.training.errors import UserError
 
 NO_TARGET = "No target"
 
+_MAX_SAMPLE_CELLS = 10_000_000
+_GOLDEN_RATIO = (1 + 5**0.5) / 2  # the fractions of its multiples spread evenly, with no period
 _log = logging.getLogger(__name__)
 
 
@@ -84,6 +86,36 @@ def read_labelled(
     x = read_features(labelled.table, schema, options)
     notes = (*table.origin.notes, *table.origin.warnings, *labelled.notes)
     return Rows(x, labelled.y, weights=labelled.weights), notes
+
+
+def read_labelled_sample(
+    source: Source, schema: Schema, options: TableOptions, max_rows: int
+) -> tuple[Rows, tuple[str, ...]]:
+    """Does what `read_labelled` does, but keeps at most `max_rows`, from all over the source."""
+    marked, kept, total = _with_markers(options, schema), list[Table](), 0
+    for chunk in stream_table(source, _column_names(schema), options.encoding):
+        check_has_rows(chunk)
+        max_rows = min(max_rows, _MAX_SAMPLE_CELLS // chunk.cells.shape[1])
+        table, total = Table.join([*kept, chunk]), total + len(chunk)
+        if total > max_rows:
+            table = labelled_part(table, schema, marked).table
+            table = table[spread_sample(table.lines, max_rows)] if len(table) else chunk[:1]
+        kept = [table]
+    rows, notes = read_labelled(kept[0], schema, options)
+    return rows, (*notes, *sample_notes(len(rows), total, max_rows))
+
+
+def spread_sample(numbers: np.ndarray, count: int) -> np.ndarray:
+    """Returns the positions of `count` of the rows with those numbers, in order.
+
+    A row's rank depends only on its number, so a sample of a sample is a sample of the whole.
+    """
+    return np.sort(np.argsort(numbers * _GOLDEN_RATIO % 1)[:count])
+
+
+def sample_notes(used: int, total: int, max_rows: int) -> list[str]:
+    """Returns a note that only some of the rows are used, if there were too many."""
+    return [f"Using {used:,} labelled rows from among the {total:,}."] if total > max_rows else []
 
 
 def read_labelled_chunks(

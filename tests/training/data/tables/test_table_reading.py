@@ -16,8 +16,14 @@ from keras_lbd.training.config.options import TableOptions
 from keras_lbd.training.data import limits
 from keras_lbd.training.data.formats import opening
 from keras_lbd.training.data.formats.suffixes import is_table
-from keras_lbd.training.data.tables.apply_schema import read_chunks, read_inputs, read_labelled
+from keras_lbd.training.data.tables.apply_schema import (
+    read_chunks,
+    read_inputs,
+    read_labelled,
+    read_labelled_sample,
+)
 from keras_lbd.training.data.tables.schema import Column, Schema
+from keras_lbd.training.data.tables.table import Table
 from keras_lbd.training.errors import UserError
 
 HOUSES = Schema("price", "regression", columns=(Column("city", "category"), Column("m", "number")))
@@ -357,6 +363,22 @@ def test_labelled_rows_leave_out_and_count_those_with_no_target(save):
     rows, notes = read_labelled(save("city,m,price\na,1,\nb,2,5\n"), HOUSES, TableOptions())
     assert (rows.x["m"].tolist(), rows.y.tolist()) == ([2], [5])
     assert "Left out 1 row" in notes[0]
+
+
+def test_a_sample_of_labelled_rows_covers_the_file_and_never_holds_it_all(save, monkeypatch):
+    lines = (f"a,{row},{row if row >= 500 and row % 2 else ''}\n" for row in range(2500))
+    path, joined, join = save("city,m,price\n" + "".join(lines)), [], Table.join
+    whole, whole_notes = read_labelled(path, HOUSES, TableOptions())
+    monkeypatch.setattr(opening, "_CHUNK_CELLS", 600)
+    rows, notes = read_labelled_sample(path, HOUSES, TableOptions(), 2500)
+    assert (rows.y.tolist(), notes) == (whole.y.tolist(), whole_notes)
+
+    monkeypatch.setattr(Table, "join", lambda x: joined.append(sum(map(len, x))) or join(x))
+    rows, notes = read_labelled_sample(path, HOUSES, TableOptions(), 100)
+    assert notes == ("Using 100 labelled rows from among the 2,500.",)
+    assert rows.x["m"].tolist() == rows.y.tolist()
+    assert np.histogram(rows.y, 4, (500, 2500))[0].min() >= 22
+    assert max(joined) < 1250
 
 
 @settings(max_examples=60, deadline=None, derandomize=True, database=None)
