@@ -161,3 +161,19 @@ def test_another_layer_is_named_only_behind_a_mask(layer, named):
 def test_an_autoencoder_is_refused():
     with pytest.raises(ValueError, match="latent units"):
         vae(4, 2).predict_distribution(np.zeros((1, 4)), one_pass=True)
+
+
+@pytest.mark.parametrize("between", [[], [layers.BatchNormalization, layers.ReLU]])
+def test_the_pass_without_dropout_takes_the_first_product_from_one_pass(between, monkeypatch):
+    first = layers.Dense(5, None if between else "relu")
+    network = randomised_network(
+        keras.Input((4,)), make_dropout("lbd", 0.3), first, *(kind() for kind in between),
+        make_dropout("lbd", 0.3), layers.Dense(6, "relu"), layers.Dense(3),
+    )  # fmt: skip
+    x = np.random.default_rng(0).normal(size=(7, 4)).astype("float32")
+    prefix = BayesianModel(network).predictor.prepare(x).samplers[0].prefix
+    expected = keras.tree.flatten(prefix.unmasked())
+    prefix.moments()
+    monkeypatch.setattr(first, "call", None)
+    for found, wanted in zip(keras.tree.flatten(prefix.unmasked()), expected, strict=True):
+        np.testing.assert_allclose(found, wanted, atol=1e-6)

@@ -12,15 +12,17 @@ from keras_lbd.models.posthoc.novelty import (
 )
 
 
-def test_one_clusters_distance_is_scipys_mahalanobis():
+@pytest.mark.parametrize("units", [4, 300])
+def test_one_clusters_distance_is_scipys_mahalanobis(units):
     random = np.random.default_rng(0)
-    rows, new = np.split(1 + random.normal(size=(160, 4)) @ random.normal(size=(4, 4)), [150])
+    mixing = random.normal(size=(units, units))
+    rows, new = np.split(1 + random.normal(size=(160, units)) @ mixing, [150])
     unit, new_unit = (x / np.linalg.norm(x, axis=1, keepdims=True) for x in (rows, new))
     covariance = np.cov(unit.T, bias=True)
-    covariance += 0.05 * np.trace(covariance) / 4 * np.eye(4)
-    expected = cdist(new_unit, [unit.mean(0)], "mahalanobis", VI=np.linalg.inv(covariance)) / 2
+    covariance += 0.05 * np.trace(covariance) / units * np.eye(units)
+    expected = cdist(new_unit, [unit.mean(0)], "mahalanobis", VI=np.linalg.inv(covariance))
     found = Mahalanobis.fit(np.float32(rows)).distances(np.float32(new))
-    np.testing.assert_allclose(found, expected[:, 0], rtol=1e-4)
+    np.testing.assert_allclose(found, expected[:, 0] / units**0.5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("rows", [40, 150, 2000])
