@@ -221,7 +221,8 @@ def _describe_unfamiliar(
     is_broken = tf.gather_nd(distances, chosen) > 1
     held = " = " + _format_cells(encoder, cells, values, chosen) + tf.where(is_broken, notes, "")
     phrases = names + tf.where(tf.gather_nd(limits.gaps(values), chosen), " is missing", held)
-    by_row = tf.RaggedTensor.from_value_rowids(phrases, rows, tf.shape(rank, "int64")[0])
+    count = tf.shape(rank, "int64")[0]
+    by_row = tf.RaggedTensor.from_value_rowids(phrases, rows, count, validate=False)
     text = tf.strings.reduce_join(by_row, axis=1, separator="; ")
 
     others = tf.math.count_nonzero(blamed, axis=1) - _MAX_NAMED

@@ -102,7 +102,8 @@ def _look_up(table: Mapping[Any, int], keys: tf.Tensor) -> tf.Tensor:
 
 def _to_nfd(texts: tf.Tensor, letters: set[str]) -> tf.Tensor:
     """Returns Unicode's NFD, which TensorFlow lacks, for any text that is made of `letters`."""
-    if all(map(str.isascii, letters)):
+    # Dashes are among the usual markers of a missing cell, and are no part of any other character.
+    if all(char.isascii() or unicodedata.category(char) == "Pd" for char in letters):
         return texts
     known = {code: parts for code, parts in _decompositions().items() if letters.issuperset(parts)}
     codes = tf.strings.unicode_decode(texts, "UTF-8")

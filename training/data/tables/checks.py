@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
+import scipy.sparse  # which loads `csgraph` only when it is used
 
 from keras_lbd.training.data.dataset import Rows
 from keras_lbd.training.data.splits import repeats_by_nature
@@ -161,8 +160,11 @@ def total_warnings(y: np.ndarray, schema: Schema) -> list[str]:
 def _join(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Returns groups that join any two rows which share a number in either array."""
     rows = len(first)
-    links = coo_array((np.ones(rows), (first, second + rows)), shape=(2 * rows, 2 * rows))
-    return pd.factorize(connected_components(links, directed=False)[1][first])[0]
+    links = scipy.sparse.coo_array(
+        (np.ones(rows), (first, second + rows)), shape=(2 * rows, 2 * rows)
+    )
+    _, components = scipy.sparse.csgraph.connected_components(links, directed=False)
+    return pd.factorize(components[first])[0]
 
 
 def _near_duplicates(

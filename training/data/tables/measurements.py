@@ -39,7 +39,7 @@ _MONEY = r"(?:[A-Z]{0,2}[$€£¥₹]|USD|EUR|GBP|CHF|INR|JPY|CAD|AUD|Rs\.?)"
 _AMOUNT = rf"[-+]?{_MONEY}? ?{_N}(?: \d+/\d+|/\d+| ?[¼½¾])?"
 _UNIT = rf" ?(?:(?:{_UNITS})\.?(?:[ /](?:{_UNITS}))?|[%$€£¥₹'\"\u2032\u2033\u2019\u201d]+[NSEW]?)"
 _WITH_UNIT = rf"(?:{_AMOUNT}{_UNIT},? ?(?:and )?){{1,4}}(?:{_N})?|[-+]?{_MONEY} ?{_N}"
-_QUANTITY = re.compile(
+_QUANTITY = (
     rf"{_WITH_UNIT}"  # 3 kg, 2 lb 4 oz
     rf"|(?:[<>]=?|[≤≥~≈]|(?i:about|approx\.?|ca?\.)) ?{_AMOUNT}(?:{_UNIT})?"  # <0.5
     rf"|{_AMOUNT} ?(?:±|\+/-) ?{_N}(?:{_UNIT})?"
@@ -47,9 +47,9 @@ _QUANTITY = re.compile(
     rf"|{_AMOUNT}(?:{_UNIT})?(?:\+| ?\({_AMOUNT}(?:{_UNIT})?\))"  # 10,000+ and 18 (70%)
     r"|\d+:\d\d[.,]\d+"  # 1:23.456
 )
-_RANGE = re.compile(rf"(?:{_WITH_UNIT}|{_AMOUNT}) ?(?:[-\u2013x\u00d7]|to) ?(?:{_WITH_UNIT})")
+_RANGE = rf"(?:{_WITH_UNIT}|{_AMOUNT}) ?(?:[-\u2013x\u00d7]|to) ?(?:{_WITH_UNIT})"
 _DAY = r"\d\d?(?:st|nd|rd|th)?"
-_DATE = re.compile(
+_DATE = (
     rf"(?:[A-Za-z]{{3,9}},? )?(?:{_DAY}[-./ ]?(?:of )?{_MONTHS}|{_MONTHS}\.?[-./ ]?{_DAY})"
     r"(?:[-./, ']*\d{2,4})?(?:[ ,:T].*\d:\d\d.*)?"  # 24-Jan, 31JAN2024
     rf"|\d{{4}}[-./ ]?{_MONTHS}|{_MONTHS}\d{{4}}"
@@ -98,7 +98,7 @@ def looks_like_measurements(cells: Cells) -> bool:
     texts = cells.texts[cells.texts != ""]
     units = _units_after(texts[~texts.str.fullmatch(r"\d+[A-Z]")]).dropna()
     is_word = texts[units.index].str.contains(r" [a-z]{2,}$").to_numpy()
-    units = units[is_word | _matches(re.compile(rf"{_UNITS}|.*\W.*"), units)]
+    units = units[is_word | _matches(rf"{_UNITS}|.*\W.*", units)]
     with_unit = len(units) if units.nunique() <= _FEW_UNITS else 0
     numbers = texts[looks_like_number(cells)[cells.texts != ""]]
     with_fraction = numbers.str.contains(r"[.,]\d*[1-9]").sum()
@@ -140,15 +140,16 @@ def _find_unit(cells: Cells) -> str | None:
     return None
 
 
-def _matches(pattern: re.Pattern[str], texts: pd.Series) -> np.ndarray:
-    return np.array([pattern.fullmatch(text) is not None for text in texts], bool)
+def _matches(pattern: str, texts: pd.Series) -> np.ndarray:
+    compiled = re.compile(pattern)  # not at import, since that is slow and predicting needs none
+    return np.array([compiled.fullmatch(text) is not None for text in texts], bool)
 
 
 def _units_after(texts: pd.Series) -> pd.Series:
     """Returns the word after each number, unless the two are a code such as 2004SPRING or 3rd."""
     units = texts.str.extract(_UNIT_AFTER, expand=False)
     is_code = texts.str.contains(r"\d(?:[A-Z][A-Za-z]{3,}|st|nd|rd|th)$")
-    is_code &= ~_matches(re.compile(_UNITS), units.fillna("")) | texts.str.endswith("1st")
+    is_code &= ~_matches(_UNITS, units.fillna("")) | texts.str.endswith("1st")
     is_code |= texts.str.contains(r"(?i)^\d{4} ?(?:spring|summer|autumn|fall|winter)$")
     return units.mask(is_code)
 
