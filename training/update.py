@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import chain, cycle, islice
 from pathlib import Path
@@ -52,6 +52,7 @@ from keras_lbd.training.data.tables.target import class_indices
 from keras_lbd.training.errors import UserError, as_user_error
 from keras_lbd.training.evaluation.heads import heads_of
 from keras_lbd.training.evaluation.metrics import Scores, format_number
+from keras_lbd.training.evaluation.risk import bound_options_of
 from keras_lbd.training.evaluation.unfamiliar import flagged_share
 from keras_lbd.training.fit.calibrate import Forecast, calibrate, calibrate_new_groups, forecast_of
 from keras_lbd.training.fit.encoding import encode_rows
@@ -378,6 +379,7 @@ def _config(old: Model, spec: DataSpec, new: NewRows, stored: dict[str, Any]) ->
         level=old.calibration.level,
         per_class=any(len(head.calibration.set_scores) > 1 for head in heads),
         cost=tuple(f"{name}={cost!r}" for name, cost in costs.items()),
+        **asdict(bound_options_of(old)),
         unfamiliar_share=old.novelty.share if old.novelty else 0.0,
         folds=len(old.predictor.members),
         baselines=False,
@@ -564,7 +566,7 @@ class WarmStart:
         self, members: list[BayesianModel], plan: Plan
     ) -> Iterator[Calibration]:
         """Yields calibrations for later rows, and for old ground that the new rows do not cover."""
-        plan = replace(plan, config=replace(plan.config, unfamiliar_share=0.0))
+        plan = replace(plan, unused=plan.unused | {"unfamiliar_share": "The detector is fitted."})
         rows, stream = plan.rows, plan.rows.stream
         if self.forecasts and not self._calibrate_only:
             yield calibrate(members, _copy(members[0]), plan, self.forecasts)[0].calibration
@@ -584,7 +586,8 @@ class WarmStart:
                 for fold, own in zip(rows.folds, parts, strict=False)
             ]
             mixed = replace(rows, raw=Rows(x, y), features=x, folds=folds)
-            yield calibrate(members, _copy(members[0]), replace(plan, rows=mixed))[0].calibration
+            plan = replace(plan, rows=mixed)
+            yield calibrate(members, _copy(members[0]), plan, real=rows.raw)[0].calibration
 
     def _for_new_groups(self, routing: GroupRouting) -> tuple[list[BayesianModel], Calibration]:
         """Updates the networks that never see the id, on folds of whole groups."""
@@ -599,7 +602,9 @@ class WarmStart:
         members, network = self._fit(plan)
         # The old networks may have fitted these groups before, which flatters their errors.
         candidates = [calibrate_new_groups(members, network, plan, routing)]
-        return members, _widest(members, candidates + [was] * (not any(self._growth.classes)), x)
+        if was.has_risk_counts and not any(self._growth.classes):
+            candidates.append(was)
+        return members, _widest(members, candidates, x)
 
     def _fit(self, plan: Plan) -> tuple[list[BayesianModel], BayesianModel]:
         if not self._calibrate_only:

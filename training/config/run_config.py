@@ -575,7 +575,8 @@ def merge_settings(
         forgotten += unusable(given, data_lacks(given), ["requires"])
     # For an MLP these two are what they would be anyway, and must follow a new task or rate.
     is_mlp, rate = given.model in (None, "mlp"), stored.get("rate")
-    if (is_mlp or given.has_own_network) and stored.get("likelihood") == "gaussian":
+    is_default = stored.get("likelihood") == "gaussian" and not stored.get("max_error")
+    if (is_mlp or given.has_own_network) and is_default:
         forgotten.append("likelihood")
     if is_mlp and isinstance(rate, float) and stored.get("input_rate") == rate / 2:
         forgotten.append("input_rate")

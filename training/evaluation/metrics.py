@@ -120,6 +120,22 @@ _WORDS = {
         "The mean cost of following the likeliest class instead.",
         _LOWER,
     ),
+    "accepted": ("share within the bound", "The share that is accepted.", _HIGHER),
+    "accepted_error": (
+        "share of those that is wrong",
+        "The share of the accepted rows that is wrong.",
+        "It should be under the bound.",
+    ),
+    "caught": (
+        "recall of the decision",
+        "The share of the chosen class that the decision catches.",
+        "It should be over the bound.",
+    ),
+    "false_alarms": (
+        "share of the other rows",
+        "The share of the other rows that the decision takes for that class.",
+        _LOWER,
+    ),
     "rmse": ("typical error", "The typical error: the root of the mean squared error.", _LOWER),
     "mae": ("mean size of the error", "The mean size of the error, in the target's units.", _LOWER),
     "mase": (

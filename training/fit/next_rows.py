@@ -160,7 +160,7 @@ class ModelFitter:
         known, metrics = calibrate(members, network, plan, self._forecasts, constant)
         others, network, other = self._train_members(other)
         count = min(len(members), len(others))
-        calibration = calibrate_new_groups(others, network, other, routing, self._forecasts)
+        calibration = calibrate_new_groups(others, network, other, routing, self._forecasts, count)
         model = Ensemble(members, plan.rows.encoder, others[:count], routing)
         model.calibration = known.calibration.with_new_groups(calibration)
         model.novelty, model.background = known.novelty, known.background

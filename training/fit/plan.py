@@ -37,6 +37,7 @@ from keras_lbd.training.recipes.backbone import EXAMPLE
 from keras_lbd.training.recipes.base import Builder, Setup, unsuited
 from keras_lbd.training.tasks import TASKS
 from keras_lbd.training.tasks.base import Task
+from keras_lbd.training.tasks.supervised import Supervised
 
 _FEW_IMAGES = 10_000
 _FALLBACKS = {"folds": 1, "epochs": 30, "batch_size": 64, "learning_rate": 1e-3, "rate": 0.1}
@@ -86,6 +87,10 @@ def with_defaults(config: RunConfig, dataset: Dataset) -> tuple[RunConfig, dict[
             for name, y in dataset.numeric_targets(rows).items():
                 check_values(y, config.likelihood, config.target_transform, name)
     check_costs(config.cost, chain(*dataset.classes_by_target.values()))
+    if bounds := config.bound_options():
+        if not isinstance(TASKS[dataset.task], Supervised):
+            raise UserError("--max-error and --min-recall are for a classifier or regressor.")
+        bounds.applied(dataset.classes_by_target)
     if (config.folds or 1) > 1 and ("folds" not in defaults or dataset.stream):
         what = "A streamed run" if dataset.stream else f"The {config.model}"
         raise UserError(f"{what} trains a single network. Use --folds 1.")
