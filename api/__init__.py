@@ -40,6 +40,11 @@ _MODULES = {
 # `import keras_lbd` must let Keras open our files, yet `lbd --help` must not wait for TensorFlow.
 # So the layers and models register themselves as soon as anyone imports Keras, and no sooner.
 register_post_import_hook(lambda _: import_module("keras_lbd.models"), "keras")
+# Likewise the column types that are one class, as soon as a table's model is built or opened.
+register_post_import_hook(
+    lambda _: import_module("keras_lbd.training.data.tables.column_types").registered_types(),
+    "keras_lbd.models.tabular.columns",
+)
 
 
 def __getattr__(name: str) -> Any:

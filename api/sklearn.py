@@ -19,6 +19,8 @@ from keras_lbd.training.data.limits import check_size, check_width
 from keras_lbd.training.data.sources import TABLE_IN_MEMORY
 from keras_lbd.training.data.tables.loading import dataset_of, new_inputs, with_weight_column
 from keras_lbd.training.libraries import import_tensorflow, quiet_libraries
+from keras_lbd.training.observer import Observer
+from keras_lbd.training.request import with_pretrained
 
 __all__ = ["LBDClassifier", "LBDRegressor"]
 
@@ -96,6 +98,7 @@ class _Estimator(BaseEstimator):
         config = RunConfig(TABLE_IN_MEMORY, task=self._TASK, seed=int(seed), **given)
         is_tracked = bool(self.track or config.experiment or config.run_name)
         config, dataset = dataset_of(x, y, class_names, config, holds_out_test=is_tracked)
+        dataset = with_pretrained(config, dataset, None, Observer())[0]
         import_tensorflow()
         from keras_lbd.training.fit.members import fit_model
         from keras_lbd.training.fit.plan import make_plan

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 from importlib.util import find_spec
 from typing import Any, Protocol
 
@@ -89,7 +88,11 @@ def encoder_config(encoder: Encoder | None) -> dict[str, Any]:
         return {"backbone": keras.saving.serialize_keras_object(encoder.backbone)}
     if isinstance(encoder, ArrayEncoder):
         return {"offsets": json.dumps([list(encoder.specs.shape[1:]), encoder.offsets.tolist()])}
-    return {"columns": json.dumps([asdict(each) for each in getattr(encoder, "columns", [])])}
+    columns = [vars(each) | {"embedder": None} for each in getattr(encoder, "columns", [])]
+    config = {"columns": json.dumps(columns)}
+    if (embedder := getattr(encoder, "embedder", None)) is not None:
+        config["embedder"] = keras.saving.serialize_keras_object(embedder)
+    return config
 
 
 def with_encoder(config: dict[str, Any]) -> dict[str, Any]:
@@ -110,5 +113,10 @@ def with_encoder(config: dict[str, Any]) -> dict[str, Any]:
         from keras_lbd.models.tabular.columns import ColumnEncoding
         from keras_lbd.models.tabular.encoder import TableEncoder
 
+        if "embedder" in config:
+            from keras_lbd.models.tabular.embedder import TextEmbedder
+
+            embedder = TextEmbedder.from_config(config.pop("embedder")["config"])
+            columns = [x | {"embedder": embedder} if x["embedding"] else x for x in columns]
         config["encoder"] = TableEncoder([ColumnEncoding(**column) for column in columns])
     return config

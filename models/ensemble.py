@@ -49,6 +49,8 @@ class Ensemble(keras.Model):
         self.encoder = encoder
         if isinstance(encoder, ImageEncoder):
             self.backbone = encoder.backbone  # so that Keras stores its weights
+        elif (embedder := getattr(encoder, "embedder", None)) is not None:
+            self.embedder = embedder  # likewise
         self.built = True
 
     @property

@@ -93,8 +93,7 @@ class Request:
         Args:
             resumed: The id of the run that is carried on, if any.
         """
-        takes_backbone = config.backbone and recipe_of(config).name == backbone.RECIPE.name
-        source = locate(str(config.backbone)) if takes_backbone else None
+        source = _backbone_source(config)  # first, so that a wrong name fails before a long read
         content = self._read_network(config, observer, resumed) if config.has_own_network else None
         dataset = self._load_for(content, config) if content else self._load(config)
         observer.loaded(dataset)
@@ -103,15 +102,7 @@ class Request:
         ood_inputs = load_ood_inputs(config, dataset)
         if content:
             return _with_network(content, config, dataset, observer), ood_inputs
-        if source is None:
-            return dataset, ood_inputs
-        backbone.check_data(config, dataset)
-        import_tensorflow()
-        from keras_lbd.training.fit.embedding import with_backbone
-        from keras_lbd.training.fit.plan import with_defaults
-
-        with_defaults(config, dataset)  # so that a mistake shows before the images are embedded
-        return with_backbone(source, config, dataset, ood_inputs, observer)
+        return with_pretrained(config, dataset, ood_inputs, observer, source)
 
     def _load(self, config: RunConfig) -> Dataset:
         return load_dataset(config, self.frame, self.test_frame)
@@ -147,6 +138,30 @@ class Request:
             with suppress(UserError):  # one holds text
                 return self._load(replace(config, type=(*config.type, *kept)))
         return dataset
+
+
+def with_pretrained(
+    config: RunConfig,
+    dataset: Dataset,
+    ood_inputs: Inputs | None,
+    observer: Observer,
+    source: Path | str | None = None,
+) -> tuple[Dataset, Inputs | None]:
+    """Adds the run's backbone to its data, if it has one. `source` is where, if that is known."""
+    if (source := source or _backbone_source(config)) is None:
+        return dataset, ood_inputs
+    backbone.check_data(config, dataset)
+    import_tensorflow()
+    from keras_lbd.training.fit.embedding import with_backbone
+    from keras_lbd.training.fit.plan import with_defaults
+
+    with_defaults(config, dataset)  # so that a mistake shows before the rows are embedded
+    return with_backbone(source, config, dataset, ood_inputs, observer)
+
+
+def _backbone_source(config: RunConfig) -> Path | str | None:
+    takes_backbone = config.backbone and recipe_of(config).name == backbone.RECIPE.name
+    return locate(str(config.backbone)) if takes_backbone else None
 
 
 def _input_shape(content: bytes, config: RunConfig) -> tuple[Any, ...]:

@@ -55,11 +55,13 @@ from keras_lbd.training.evaluation.metrics import Scores, format_number
 from keras_lbd.training.evaluation.risk import bound_options_of
 from keras_lbd.training.evaluation.unfamiliar import flagged_share
 from keras_lbd.training.fit.calibrate import Forecast, calibrate, calibrate_new_groups, forecast_of
+from keras_lbd.training.fit.embedding import embed_texts
 from keras_lbd.training.fit.encoding import encode_rows
 from keras_lbd.training.fit.folds import make_folds
 from keras_lbd.training.fit.members import fit_members
 from keras_lbd.training.fit.next_rows import MIN_KNOWN_ROWS
 from keras_lbd.training.fit.plan import STEP_MULTIPLE, Plan, with_defaults
+from keras_lbd.training.fit.text_features import with_new_texts, with_prototypes
 from keras_lbd.training.observer import Observer
 from keras_lbd.training.reports.result import RunResult
 from keras_lbd.training.run import run
@@ -134,6 +136,9 @@ def update(
         return Update(*update_forecaster(old, stored, new, calibrate_only, observer, as_update))
     _check_model(old)
     rows, spec, split, notes, left_out = _read(old, new, stored, logged.get("split"))
+    if isinstance(old.encoder, TableEncoder) and (embedder := old.encoder.embedder) is not None:
+        texts = [rows.x[each.name] for each in old.encoder.texts if each.embedding]
+        embedder.remember(embed_texts(embedder, texts, observer))
     task, config = TASKS[spec.task], _config(old, spec, new, stored)  # type: ignore[index]
     gained = [len(a) - len(b) for a, b in zip(_classes(spec), _classes(new.spec), strict=True)]
     notes += _class_notes(spec, gained, calibrate_only)
@@ -466,6 +471,8 @@ class WarmStart:
         if isinstance(old.encoder, TableEncoder) and not calibrate_only:
             self.encoder, self._growth = with_new_categories(old.encoder, rows, self._growth)
         self._x = self._encode(rows)
+        if isinstance(self.encoder, TableEncoder):
+            self.encoder = with_prototypes(with_new_texts(self.encoder, rows), rows, self._x)
         pool = synthetic_rows(old, rows, self._growth.without_new(self._x), config.seed)
         self._pool = np.insert(pool, list(self._growth.inserted), 0, axis=1)
         self._routing = old.predictor.routing and self._grown_routing(old.predictor.routing)

@@ -24,7 +24,7 @@ from keras_lbd.models.engine.entropy_control import AS_MEMBER
 from keras_lbd.models.engine.sampling import DEFAULT_SAMPLES
 from keras_lbd.models.ensemble import Ensemble, Model
 from keras_lbd.models.likelihoods.joint import Joint
-from keras_lbd.models.posthoc.attribution import features_by_column, make_background
+from keras_lbd.models.posthoc.attribution import features_by_column
 from keras_lbd.models.posthoc.drift import Histogram, Reference
 from keras_lbd.models.posthoc.novelty import (
     DIRECTION,
@@ -42,7 +42,7 @@ from keras_lbd.training.data.dataset import Rows, take
 from keras_lbd.training.data.splits import TrainingRows
 from keras_lbd.training.data.tables.schema import MIN_CATEGORY_ROWS
 from keras_lbd.training.errors import UserError
-from keras_lbd.training.fit.calibrate import with_process_features
+from keras_lbd.training.fit.calibrate import background_of, with_process_features
 
 _MIN_POOL_ROWS, _MAX_POOL_ROWS, _MAX_POOL_VALUES = 2_000, 12_000, 2**24
 _MAX_ROUNDS, _MAX_SEARCH_WORK = 20, 5e10  # the work is rounds x rows x weights
@@ -451,7 +451,7 @@ def synthetic_rows(model: Model, new: Rows, features: np.ndarray, seed: int) -> 
 
 
 def _old_cells(model: Model, encoder: TableEncoder, x: Any, random: Any) -> np.ndarray:
-    """Returns the features of rows with new draws for their cells, but for gaps and free text."""
+    """Returns the features of rows with new draws for their cells, but for gaps."""
     numbers, codes, cell_features = map(np.array, encoder.read(x))
     limits = model.novelty and model.novelty.columns
     for index, column in enumerate(encoder.measured):
@@ -471,7 +471,14 @@ def _old_cells(model: Model, encoder: TableEncoder, x: Any, random: Any) -> np.n
             codes[:, index] = MISSING + random.choice(
                 len(shares), len(codes), p=shares / shares.sum()
             )
-    return encoder.features(TableValues(numbers, codes, cell_features)).numpy()
+    features = encoder.features(TableValues(numbers, codes, cell_features)).numpy()
+    drawn, is_text = encoder.with_prototypes(features), encoder.is_text()
+    if is_text.any():  # a text has a few of its prototype's n-grams, each at full strength
+        real, means = np.abs(features[:, is_text]), drawn[:, is_text]
+        sizes = np.maximum(np.abs(means), np.square(real).sum() / (real.sum() + 1e-9) + 1e-9)
+        is_present = random.random(means.shape, "float32") * sizes < np.abs(means)
+        drawn[:, is_text] = np.sign(means) * sizes * is_present
+    return drawn
 
 
 def _by_column(marks: np.ndarray, owners: np.ndarray) -> np.ndarray:
@@ -536,7 +543,8 @@ def remember_old_rows(
     random, fold, half = np.random.default_rng(0), rows.folds[0], len(pool) // 2
     both = np.concatenate([pool[:half], rows.features[random.choice(fold.fit, half // 2)]])
     if model.background is not None:
-        model.background = make_background(both, column_owners(rows.encoder, pool.shape[1]))
+        owners = column_owners(rows.encoder, pool.shape[1])
+        model.background = background_of(both, owners, rows.encoder)
     if not (old.novelty and (detector := model.novelty)):
         return
     counted = (

@@ -50,6 +50,8 @@ def export_model(
     if one_pass:
         predictor.check_one_pass()
     constant = _constant_layers(predictor.model)
+    if (embedder := getattr(predictor.model.encoder, "embedder", None)) is not None:
+        embedder.remember({})  # or the graph would look the training texts up in Python
     serving = Serving(
         summarise=_with_constant_weights(partial(_summarise, predictor), constant),
         constant_layers=constant,

@@ -32,7 +32,8 @@ class ColumnEncoding:
     Dates count days since 1970, and times count hours since midnight.
 
     Attributes:
-        kind: The name of its type: `number`, `category`, `boolean`, `date`, `time` or a custom one.
+        kind: The name of its type: `number`, `category`, `boolean`, `date`, `time`, `text` or a
+            custom one.
         missing_numbers: Values that mean "missing" in a number column.
         missing_words: The same for cells that are text, in lower case.
         levels: For a category or boolean, the spellings of each value that is told apart, the
@@ -52,6 +53,11 @@ class ColumnEncoding:
         state: What a custom type's `fit` returned.
         width: How many features a custom type's `encode` returns.
         latest: A later time is encoded as this one, except in its cycles.
+        cross_fitted_width: How many of a text's first features were fitted to the targets.
+        prototypes: A text's mean features in groups of training rows, as `as_text` writes them.
+        embedding: The `centre` and `scale` of a backbone's embeddings, which end a text's `width`.
+        embedder: That backbone. The model stores it once for all columns, and not in the JSON.
+        note: What fitting decided about the column, with `{}` for its name.
     """
 
     name: str
@@ -79,6 +85,11 @@ class ColumnEncoding:
     one_hot_levels: int | None = None
     effects: list[list[float]] = field(default_factory=list)
     explained_share: float = 0.0
+    cross_fitted_width: int = 0
+    prototypes: str = ""
+    embedding: dict[str, Any] | None = None
+    embedder: Any = None
+    note: str = ""
 
     @property
     def one_hot_width(self) -> int:
@@ -136,6 +147,7 @@ class ColumnEncoder:
         allows_unseen: Whether a cell may hold a level that training did not.
         is_timeline: Whether new rows are expected to lie beyond the training rows.
         is_summary: Whether the number only measures a cell, and is not its value.
+        is_free_text: Whether the cells are prose, whose number says how unusual each is.
         year: The length of a year in the column's unit, should it tell the time.
     """
 
@@ -147,6 +159,7 @@ class ColumnEncoder:
     allows_unseen = False
     is_timeline = False
     is_summary = False
+    is_free_text = False
     year = 1
 
     def fit(self, x: Mapping[str, Any], columns: Columns, options: FitOptions) -> Columns:
@@ -156,6 +169,10 @@ class ColumnEncoder:
     def read(self, cells: tf.Tensor, columns: Columns) -> tf.Tensor:
         """Parses `(rows, columns)` cells to float64 numbers or int32 codes, or refuses one."""
         raise NotImplementedError
+
+    def read_left_out(self, cells: tf.Tensor, columns: Columns) -> tf.Tensor:
+        """Returns what `read` would for each training cell, had `fit` not seen it."""
+        return self.read(cells, columns)
 
     def features(self, values: tf.Tensor, columns: Columns) -> list[Block]:
         """Returns the features for what `read` returned."""
@@ -436,40 +453,56 @@ class CustomEncoder(ContinuousEncoder):
     """Runs a `keras_lbd.ColumnType`, which sees only the cells that are present and valid.
 
     A column's value is the type's `measure`. Its features are the type's `encode`, with zeros for
-    a missing cell, and then a missing flag.
+    a missing cell, then any embedding of a free text, and then a missing flag.
     """
 
     order = 3
     is_summary = True
 
     def __init__(self, column_type: Any) -> None:
-        self._type, self.expected = column_type, column_type.expected
+        self.type, self.expected = column_type, column_type.expected
+        self.is_free_text = column_type.is_free_text
+        self.display = "words" if self.is_free_text else "text"
 
     def fit(self, x: Mapping[str, Any], columns: Columns, options: FitOptions) -> Columns:
         fitted = []
-        for column, _, texts in self._present(self.stack(x, columns), columns):
-            state = self._type.fit([text.decode() for text in texts.numpy()])
-            state = json.loads(json.dumps(state))  # so that it is the same after saving and loading
-            shape = self._type.encode(texts[:1], state).shape
-            if len(shape) != 2 or not shape[1]:
-                raise ValueError(
-                    f"`encode` of the column type {column.kind!r} must return the shape "
-                    f"(rows, features). Received for one row: {tuple(shape)}"
-                )
-            fitted.append(replace(column, state=state, width=shape[1]))
+        for column in columns:
+            texts = self.present_texts(x, column)[1]
+            fitted.append(self.with_state(column, self.type.fit(texts), texts[:1]))
         return super().fit(x, fitted, options._replace(bins=0))
 
+    def with_state(
+        self, column: ColumnEncoding, state: Any, examples: Sequence[str] = ()
+    ) -> ColumnEncoding:
+        """Returns the column with that state, and with the width that follows from it."""
+        state = json.loads(json.dumps(state))  # so that it is the same after saving and loading
+        shape = self.type.encode(tf.constant(examples, "string"), state).shape
+        if len(shape) != 2 or not shape[1]:
+            raise ValueError(
+                f"`encode` of the column type {column.kind!r} must return the shape "
+                f"(rows, features). Received for one row: {tuple(shape)}"
+            )
+        embedded = len(column.embedding["centre"]) if column.embedding else 0
+        return replace(column, state=state, width=shape[1] + embedded)
+
+    def present_texts(self, x: Any, column: ColumnEncoding) -> tuple[np.ndarray, list[str]]:
+        """Returns the rows of `x` in which the column's cell is not missing, and those cells."""
+        ((_, rows, texts),) = self._present(self.stack(x, [column]), [column])
+        return rows.numpy()[:, 0], [text.decode() for text in texts.numpy()]
+
     def read(self, cells: tf.Tensor, columns: Columns) -> tf.Tensor:
-        missing, measures = tf.fill(tf.shape(cells)[:1], np.float64("nan")), []
-        for column, rows, texts in self._present(cells, columns):
-            present = tf.cast(self._type.measure(texts, column.state), "float64")
-            measures.append(tf.tensor_scatter_nd_update(missing, rows, present))
-        return tf.stack(measures, axis=1)
+        return self._measured(cells, columns, self.type.measure)
+
+    def read_left_out(self, cells: tf.Tensor, columns: Columns) -> tf.Tensor:
+        return self._measured(cells, columns, self.type.measure_left_out)
 
     def cell_features(self, cells: tf.Tensor, columns: Columns) -> list[tf.Tensor]:
         features = []
         for column, rows, texts in self._present(cells, columns):
-            present = tf.cast(self._type.encode(texts, column.state), "float32")
+            present = tf.cast(self.type.encode(texts, column.state), "float32")
+            if scaling := column.embedding:
+                embedded = (column.embedder.embed(texts) - scaling["centre"]) * scaling["scale"]
+                present = tf.concat([present, embedded], axis=1)
             zeros = tf.zeros((tf.shape(cells)[0], column.width))
             features.append(tf.tensor_scatter_nd_update(zeros, rows, present))
         return features
@@ -484,7 +517,14 @@ class CustomEncoder(ContinuousEncoder):
         return np.full(len(features), "", object)  # features cannot be turned back into text
 
     def limit_note(self, low: float, high: float) -> str:
-        return "unlike the training values"
+        return f"unlike the training {'texts' if self.is_free_text else 'values'}"
+
+    def _measured(self, cells: tf.Tensor, columns: Columns, measure: Callable[..., Any]) -> Any:
+        missing, measures = tf.fill(tf.shape(cells)[:1], np.float64("nan")), []
+        for column, rows, texts in self._present(cells, columns):
+            present = tf.cast(measure(texts, column.state), "float64")
+            measures.append(tf.tensor_scatter_nd_update(missing, rows, present))
+        return tf.stack(measures, axis=1)
 
     def _present(
         self, cells: tf.Tensor, columns: Columns
@@ -492,8 +532,8 @@ class CustomEncoder(ContinuousEncoder):
         """Yields each column, the indices of its cells that are not missing, and their text."""
         cells = parsing.strip(cells)
         is_present = Vocabulary(columns).codes(cells) != MISSING
-        if self._type.pattern:
-            wrong = is_present & ~tf.strings.regex_full_match(cells, self._type.pattern)
+        if self.type.pattern:
+            wrong = is_present & ~tf.strings.regex_full_match(cells, self.type.pattern)
             cells = _check(cells, wrong, cells, columns, self.expected)
         for index, column in enumerate(columns):
             rows = tf.where(is_present[:, index])

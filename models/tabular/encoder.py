@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_lbd.models.encoders import Endpoints
+from keras_lbd.models.posthoc.novelty import from_text
 from keras_lbd.models.tabular.columns import NUMBER, ColumnEncoder, ColumnEncoding, FitOptions
 
 
@@ -37,6 +38,8 @@ class TableEncoder:
         columns: The columns in the table's order, which is also that of the features.
         measured: The columns whose values are numbers, grouped by type.
         coded: The columns whose values are the codes of levels.
+        texts: The columns of free text.
+        embedder: The pretrained network that embeds them, if any.
         read_order: `measured` and then `coded`. Limits and explanations number columns like this.
         by_type: The columns that each type's encoder handles.
         specs: The input signature.
@@ -48,6 +51,8 @@ class TableEncoder:
         measured = [column for column in columns if not column.encoder.has_levels]
         self.measured = sorted(measured, key=lambda column: (column.encoder.order, column.kind))
         self.coded = [column for column in columns if column.encoder.has_levels]
+        self.texts = [column for column in self.measured if column.encoder.is_free_text]
+        self.embedder = next((x.embedder for x in self.texts if x.embedder is not None), None)
         self.read_order = [*self.measured, *self.coded]
         by_type: dict[ColumnEncoder, list[ColumnEncoding]] = defaultdict(list)
         for column in self.read_order:
@@ -71,8 +76,15 @@ class TableEncoder:
         """Returns `(rows, features)` in float32. Rows that are encoded already stay as they are."""
         return self.features(self.read(x)) if isinstance(x, dict) else tf.cast(x, "float32")
 
-    def read(self, x: Mapping[str, Any]) -> TableValues:
-        """Parses the cells, and refuses one that its column cannot hold."""
+    def read(
+        self, x: Mapping[str, Any], cell_features: bool = True, left_out: bool = False
+    ) -> TableValues:
+        """Parses the cells, and refuses one that its column cannot hold.
+
+        Args:
+            cell_features: Whether to compute those too, of which a text has thousands.
+            left_out: Whether these are the training rows, to be measured as if each were new.
+        """
         rows = tf.shape(x[self.columns[0].name])[0]
         numbers, codes, features = (
             [tf.zeros((rows, 0), dtype)] for dtype in ("float64", "int32", "float32")
@@ -80,8 +92,9 @@ class TableEncoder:
         coded = []
         for encoder, columns in self.by_type.items():
             cells = encoder.stack(x, columns)
-            (codes if encoder.has_levels else numbers).append(encoder.read(cells, columns))
-            features += encoder.cell_features(cells, columns)
+            read = encoder.read_left_out if left_out else encoder.read
+            (codes if encoder.has_levels else numbers).append(read(cells, columns))
+            features += encoder.cell_features(cells, columns) if cell_features else []
             coded += columns if encoder.has_levels else []
         in_order = _select(tf.concat(codes, axis=1), coded, self.coded)
         return TableValues(tf.concat(numbers, axis=1), in_order, tf.concat(features, axis=1))
@@ -111,11 +124,41 @@ class TableEncoder:
         """Returns, for each feature, the position of its column in `read_order`."""
         return np.repeat(_positions(self.read_order, self.columns), self._sizes)
 
-    def effect_positions(self, name: str) -> np.ndarray:
-        """Returns the positions among the features of a column's effects, which are its last."""
+    def positions(self, name: str) -> np.ndarray:
+        """Returns the positions of a column's features."""
         index = [column.name for column in self.columns].index(name)
-        end = sum(self._sizes[: index + 1])
-        return np.arange(end - self.columns[index].effect_width, end)
+        return sum(self._sizes[:index]) + np.arange(self._sizes[index])
+
+    def effect_positions(self, name: str) -> np.ndarray:
+        """Returns the positions of those of a column's features that were fitted to the targets.
+
+        They are a category's last, and a text's first.
+        """
+        column, own = next(x for x in self.columns if x.name == name), self.positions(name)
+        return np.r_[own[: column.cross_fitted_width], own[len(own) - column.effect_width :]]
+
+    def cell_positions(self) -> list[int]:
+        """Returns the position among the features of each of `TableValues.cell_features`."""
+        return [i for x in self.measured if x.width for i in self.positions(x.name)[: x.width]]
+
+    def is_text(self) -> np.ndarray:
+        """Returns, for each feature, whether it is one of the many that encode a text.
+
+        A text's effects and its missing flag are not.
+        """
+        marks = np.zeros(len(self.indicators), bool)
+        for column in self.texts:
+            marks[self.positions(column.name)[column.cross_fitted_width : column.width]] = True
+        return marks
+
+    def with_prototypes(self, features: np.ndarray) -> np.ndarray:
+        """Returns the encoded rows with a prototype in place of each text, so that none is real."""
+        features, random = features.copy(), np.random.default_rng(0)
+        for column in (each for each in self.texts if each.prototypes):
+            means = from_text(column.prototypes)["arr_0"]
+            chosen = np.resize(random.permutation(len(means)), len(features))
+            features[:, self.positions(column.name)] = means[chosen]
+        return features
 
     def gate_owners(self) -> list[int]:
         """Returns each feature's gate. Bins have their own, since a column may need no detail."""

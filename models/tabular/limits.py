@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from keras_lbd.models.posthoc.distance import Distance
 from keras_lbd.models.posthoc.limits import fit_ranges
+from keras_lbd.models.posthoc.novelty import exceeded_by
 from keras_lbd.models.tabular import parsing
 from keras_lbd.models.tabular.encoder import TableEncoder, TableValues
 from keras_lbd.models.tabular.vocabulary import MISSING, UNSEEN, gap_code
@@ -22,8 +23,8 @@ _UNSEEN_DISTANCE = 1.4  # the distance of one unseen category or unexpected gap
 
 _MIN_YEARS = 20  # before or after its training rows, for a date or a year to be far
 _MAX_NEW_SHARE = 0.05
-_RANGE_PART, _CATEGORY_PART = 0.25, 0.5  # of the rows that may be flagged
-
+_RANGE_PART, _CATEGORY_PART, _TEXT_PART = 0.25, 0.5, 0.6  # of the rows that may be flagged
+_MIN_TEXT_MARGIN = 0.3  # so that a new word or two is ordinary, however few words training had
 
 _MAX_NAMED, _MAX_RAREST = 8, 3
 _MAX_CHARACTERS = 60
@@ -91,6 +92,7 @@ class FittedLimits(NamedTuple):
         surprising: For each training row, whether it breaks the limits of the other rows.
         changing: The names of the columns in which new values are usual.
         as_new: The rows as they would read if they were new, with their own categories unseen.
+            They have no cell features.
     """
 
     limits: ColumnLimits
@@ -116,7 +118,14 @@ def fit_limits(
     is_timeline = np.array([column.name in timelines for column in encoder.measured], bool)
     year = np.array([column.encoder.year for column in encoder.measured])
     time_margins = is_timeline * _MIN_YEARS * year
-    ranges, is_far = fit_ranges(numbers, groups, share * _RANGE_PART, time_margins)
+    is_text = np.array([column.encoder.is_free_text for column in encoder.measured], bool)
+    ranged = np.where(is_text, np.nan, numbers) if is_text.any() else numbers
+    ranges, is_far = fit_ranges(ranged, groups, share * _RANGE_PART, time_margins)
+    for index in np.flatnonzero(is_text):
+        own = _text_range(numbers[:, index], share * _TEXT_PART / is_text.sum())
+        for bounds, bound in zip(ranges, own, strict=True):
+            bounds[index] = bound
+        is_far |= numbers[:, index] > own[-1]
 
     gap_codes = np.array([gap_code(column) for column in encoder.coded], "int32")
     is_new = _new_levels(codes, groups) & (codes != gap_codes)
@@ -142,8 +151,7 @@ def fit_limits(
     is_changing = [*is_timeline, *(is_new.mean(axis=0) > _MAX_NEW_SHARE)]
     columns = zip(encoder.read_order, is_changing, strict=True)
     changing = {column.name for column, flag in columns if flag}
-    cell_features = np.reshape(values.cell_features, (len(numbers), -1))
-    as_new = TableValues(numbers, np.where(is_new, UNSEEN, codes), cell_features)
+    as_new = TableValues(numbers, np.where(is_new, UNSEEN, codes))
     return FittedLimits(limits, surprising, changing, as_new)
 
 
@@ -229,6 +237,16 @@ def _describe_unfamiliar(
     text += tf.where(others > 0, "; and " + tf.strings.as_string(others) + " more", "")
     is_within_limits = (ranks[:, 0] >= 0) & (ranks[:, 0] <= 1)
     return tf.where(is_within_limits, "an unusual row, above all: " + text, text)
+
+
+def _text_range(measures: np.ndarray, share: float) -> tuple[float, float, float, float]:
+    """Returns `low`, `high`, `floor` and `ceiling` for a measure of how unusual each text is.
+
+    It has a long tail and no lower limit, so its ceiling is a quantile.
+    """
+    present = measures[~np.isnan(measures)]
+    usual = float(np.median(present)) if len(present) else 0.0
+    return 0.0, usual, -np.inf, max(exceeded_by(present, share), usual + _MIN_TEXT_MARGIN)
 
 
 def _unseen_distances(explained_shares: list[float]) -> np.ndarray:

@@ -45,11 +45,13 @@ class Cells:
     Attributes:
         shown: The cells as they were read: numbers with NaN for missing, or else text.
         order: A number that ranks each cell. A category has none.
+        is_free_text: Whether the numbers are the shares of texts that are rare n-grams.
     """
 
     shown: np.ndarray
     order: np.ndarray | None
     keeps_case: bool = False
+    is_free_text: bool = False
 
     def levels(self) -> pd.Series:
         """Returns a category's cells in one spelling for each level."""
@@ -60,6 +62,8 @@ class Cells:
         cell = self.shown[row]
         if isinstance(cell, str):
             return cell or "missing"
+        if self.is_free_text and not np.isnan(cell):
+            return f"{cell:.0%} rare"
         return "missing" if np.isnan(cell) else format_number(cell)
 
 
@@ -140,7 +144,7 @@ class Columns:
         """Returns `(rows, columns)` of what the model reads: numbers, and the codes of levels."""
         if self._table is None:
             return np.asarray(x, "float64")
-        values = self._table.read(x)  # type: ignore[arg-type]
+        values = self._table.read(x, cell_features=False)  # type: ignore[arg-type]
         return np.hstack([values.numbers, values.codes])
 
     def cells(self, x: Inputs) -> dict[str, Cells]:
@@ -149,13 +153,13 @@ class Columns:
             each = zip(self.names, np.asarray(x, "float64").T, strict=True)
             return {name: Cells(cells, cells) for name, cells in each}
         names = (column.name for column in self._table.measured)
-        orders = dict(zip(names, np.asarray(self._table.read(x).numbers).T, strict=True))  # type: ignore[arg-type]
+        orders = dict(zip(names, self.values(x).T, strict=False))
         cells = {}
         for column in self._table.read_order:
             order = orders.get(column.name)
             # Slices are stored with the run, so they must not quote a custom type's text.
             shown = orders[column.name] if column.encoder.is_summary else x[column.name]
-            cells[column.name] = Cells(shown, order, column.keeps_case)
+            cells[column.name] = Cells(shown, order, column.keeps_case, column.encoder.is_free_text)
         return cells
 
 
@@ -227,15 +231,23 @@ def reason_columns(
         shapley.likeliest_class(prediction.mean) if head.class_names else None
         for head, prediction in zip(heads, predictions, strict=True)
     ]
-    values = shapley.shapley_values(columns.networks(), columns.features(x), background, classes)
-    described, read = columns.described(), columns.values(x)
+    networks, described, read = columns.networks(), columns.described(), columns.values(x)
+    values = shapley.shapley_values(networks, columns.features(x), background, classes)
+    texts = {i: x[each["name"]] for i, each in enumerate(described) if each["display"] == "words"}
+
+    def encode(rows: np.ndarray, column: int, others: list[str]) -> np.ndarray:
+        cells: Any = take(x, rows)
+        return columns.features(cells | {columns.names[column]: np.array(others, object)})
 
     def describe_cell(row: int, column: int) -> str:
         text = x[columns.names[column]][row] if isinstance(x, dict) else ""
-        return shapley.format_cell(described[column], read[row, column], text)
+        return shapley.format_cell(
+            described[column], read[row, column], words.get((row, column), text)
+        )
 
     reasons: dict[str, np.ndarray] = {}
-    for head, own, explained in zip(heads, values, classes, strict=True):
+    for output, (head, own, explained) in enumerate(zip(heads, values, classes, strict=True)):
+        words = shapley.cells_to_show(networks, own, count, output, explained, texts, encode)
         sentences = shapley.reason_sentences(own, count, describe_cell, head.class_names, explained)
         reasons |= head.with_names(sentences)
     return reasons

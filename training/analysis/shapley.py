@@ -3,7 +3,9 @@
 Each logged MLflow model gets a copy of this file, so it must not import keras-lbd.
 """
 
+import re
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,6 +14,13 @@ MAX_REASONS = 100
 
 _CHUNK_VALUES = 2**21  # rows x columns x units
 _CHEAP_STEPS, _MAX_ORDERS = 24, 4  # with few columns, each background row gets several orders
+
+# In scripts without spaces, each character counts as a word.
+_UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
+_WORD = re.compile(rf'[{_UNSPACED}]|[^{_UNSPACED}\s.,;:!?"()\u3001\u3002\uff01\uff0c\uff1f]+')
+_MAX_CHARACTERS, _MAX_WORD_CHARACTERS = 10_000, 40
+_MAX_TRIALS, _MAX_WORDS, _MIN_WORD_SHARE = 16, 4, 0.25  # the share is of the top word's effect
+_TRIAL_ROWS = 32  # whose texts are encoded at a time
 
 
 class AdditiveNetwork(Protocol):
@@ -60,6 +69,71 @@ def shapley_values(
                         network, terms, base, path, explained
                     )
     return values / (2 * len(background) * len(networks))
+
+
+def telling_words(
+    texts: Sequence[str], evidence: Callable[[np.ndarray, list[str]], np.ndarray]
+) -> list[str]:
+    """Returns, for each text, the few words whose removal would take away most of its effect.
+
+    A long text's words are removed in groups, and then the groups that mattered are split again.
+
+    Args:
+        evidence: From the numbers of some texts, and a text to put in the place of each, gives how
+            far the answer then lies in the direction to be explained.
+    """
+    texts = [text[:_MAX_CHARACTERS] for text in texts]
+    suspects = [list(dict.fromkeys(map(str.lower, _WORD.findall(text)))) for text in texts]
+    whole, pending = evidence(np.arange(len(texts)), texts), list(range(len(texts)))
+    while pending := [row for row in pending if len(suspects[row]) > 1]:
+        groups = {row: _in_groups(suspects[row]) for row in pending}
+        rows = np.array([row for row in pending for _ in groups[row]])
+        trials = [_without(texts[row], group) for row in pending for group in groups[row]]
+        losses = whole[rows] - evidence(rows, trials)
+        for row in pending:
+            own = losses[rows == row]
+            best = np.argsort(-own, kind="stable")[:_MAX_WORDS]
+            kept = [i for i in best if own[i] > _MIN_WORD_SHARE * abs(own.max())] or best[:1]
+            suspects[row] = [word for index in kept for word in groups[row][index]]
+        pending = [row for row in pending if len(groups[row][0]) > 1]
+    return list(map(_excerpt, texts, suspects))
+
+
+def cells_to_show(
+    networks: Sequence[AdditiveNetwork],
+    values: np.ndarray,
+    count: int,
+    output: int,
+    classes: np.ndarray | None,
+    texts: Mapping[int, Any],
+    encode: Callable[[np.ndarray, int, list[str]], np.ndarray],
+) -> dict[tuple[int, int], str]:
+    """Returns the words that mattered, by row and column, in each text that a reason will name.
+
+    Args:
+        values: One output's `(rows, columns)` Shapley values, of which `count` a row are named.
+        output, classes: That output's number, and its class to explain in each row, if any.
+        texts: The cells of each column of free text, by its number.
+        encode: Returns the features of some rows, with other texts in one column.
+    """
+
+    def evidence(column: int, chosen: np.ndarray, at: np.ndarray, trials: list[str]) -> np.ndarray:
+        rows = chosen[at]
+        features = encode(rows, column, trials)
+        answers = [x.answers(x.terms(features).sum(axis=1)[None])[output] for x in networks]
+        own = _select_class(np.mean(answers, 0), None if classes is None else classes[rows])[0]
+        if classes is not None:  # log-odds, since a probability near 1 hardly moves
+            own = np.log(own + 1e-7) - np.log(np.maximum(1 - own, 0) + 1e-7)
+        return own * np.where(values[rows, column] < 0, -1, 1)
+
+    named, shown = np.argsort(-np.abs(values), kind="stable")[:, :count], {}
+    for column, cells in texts.items():
+        rows = np.flatnonzero((named == column).any(axis=1))
+        for start in range(0, len(rows), _TRIAL_ROWS):
+            chosen = rows[start : start + _TRIAL_ROWS]
+            words = telling_words([cells[row] for row in chosen], partial(evidence, column, chosen))
+            shown.update({(int(row), column): x for row, x in zip(chosen, words, strict=True)})
+    return shown
 
 
 def likeliest_class(probabilities: np.ndarray) -> np.ndarray:
@@ -123,7 +197,33 @@ _DISPLAYS: dict[str, Callable[[float, Any], str]] = {
     "date": lambda value, _: _timestamp(value * 86_400).removesuffix(" 00:00:00"),
     "time": lambda value, _: _timestamp(value * 3600).partition(" ")[2],
     "text": lambda _, text: " ".join(str(text).split()),
+    "words": lambda _, text: text,  # from `cells_to_show`
 }
+
+
+def _in_groups(words: list[str]) -> list[list[str]]:
+    size = -(-len(words) // _MAX_TRIALS)
+    return [words[start : start + size] for start in range(0, len(words), size)]
+
+
+def _without(text: str, words: list[str]) -> str:
+    return _WORD.sub(lambda found: "" if found[0].lower() in words else found[0], text)
+
+
+def _excerpt(text: str, words: list[str]) -> str:
+    """Quotes those words in their order, with an ellipsis for each run of others."""
+    parts, left, end = [], set(words), 0
+    for found in _WORD.finditer(text):
+        if found[0].lower() in left:
+            left.remove(found[0].lower())
+            between = text[end : found.start()]
+            parts += [
+                " ... " if _WORD.search(between) else between[:2],
+                found[0][:_MAX_WORD_CHARACTERS],
+            ]
+            end = found.end()
+    parts.append(" ..." if _WORD.search(text[end:]) else text[end:][:_MAX_WORD_CHARACTERS])
+    return '"' + " ".join("".join(parts).split()) + '"'
 
 
 def _marginal_contributions(

@@ -71,6 +71,7 @@ class TableOptions:
         date_order: How to read 01/02/2024: `dmy`, `mdy` or `ymd`.
         missing_in_targets: Whether `missing` applies to the targets too, as it does in a file.
         drop_leaks: Whether to leave out a column whose values or gaps give the target away.
+        text_columns: Whether free text is an input. If not, it is left out or is a category.
     """
 
     target: str | tuple[str, ...] | None = None
@@ -87,6 +88,7 @@ class TableOptions:
     random_split: bool = False
     missing_in_targets: bool = True
     drop_leaks: bool = True
+    text_columns: bool = False
 
     def __post_init__(self) -> None:
         _check_choice("--task", self.task, ("classification", "regression"))

@@ -59,6 +59,7 @@ _IMPLIED_BY_FORMAT_2 = {
     "neighbours": 0,
     "rate_floor": False,
     "screen_columns": False,
+    "text_columns": False,
     "time_and_groups": False,
 }
 
@@ -153,7 +154,7 @@ class RunConfig:
     )
     drop: tuple[str, ...] = _of_columns((), "A column to leave out. Repeatable.")
     type: tuple[str, ...] = _of_columns(
-        (), "COLUMN=number, category, exact, caseless, boolean, date or time. Repeatable."
+        (), "COLUMN=number, category, exact, caseless, boolean, date, time or text. Repeatable."
     )
     missing: tuple[str, ...] = setting(
         "Tables", (), "A marker for 'missing'. Repeatable.", requires=[Data.TABLE]
@@ -186,6 +187,10 @@ class RunConfig:
     )
     many_categories: bool = setting(
         "", True, "Learn every category that has rows enough, and not only the commonest 256.",
+        applies_to=[TaskTrait.COLUMNS],
+    )
+    text_columns: bool = setting(
+        "", True, "Learn from free text, and from short strings with many different values.",
         applies_to=[TaskTrait.COLUMNS],
     )
     drop_leaks: bool = setting(
@@ -261,10 +266,10 @@ class RunConfig:
         Role.BY_MODEL, [Network.CHAIN], least=0, most=0.999,
     )
     backbone: str | None = setting(
-        "Images", None,
-        "A pretrained network: a keras-hub preset such as hf://timm/resnet18.a1_in1k, or a .keras "
-        "file.",
-        Role.BY_MODEL, [Data.ARRAYS, Data.ZOO_MODEL, Network.BACKBONE],
+        "Model", None,
+        "A pretrained network: a folder, a .keras file, or a preset such as "
+        "hf://timm/resnet18.a1_in1k or, for text, hf://sentence-transformers/all-MiniLM-L6-v2.",
+        Role.BY_MODEL, [Data.ZOO_MODEL, Network.BACKBONE],
     )
     keep_pretrained: bool = setting(
         "Images", True,
@@ -451,7 +456,9 @@ class RunConfig:
     def table_options(self) -> TableOptions:
         """Returns the settings that the table reader takes."""
         names = (option.name for option in fields(TableOptions) if hasattr(self, option.name))
-        return TableOptions(types=self.type, **{name: getattr(self, name) for name in names})
+        given = {name: getattr(self, name) for name in names}
+        given["text_columns"] &= not self.has_own_network  # which has its inputs already
+        return TableOptions(types=self.type, **given)
 
     def bound_options(self) -> BoundOptions:
         """Returns the settings that bound a risk."""
@@ -493,6 +500,8 @@ def migrate(stored: Mapping[str, Any]) -> dict[str, Any]:
         settings = _IMPLIED_BY_FORMAT_1 | settings
     if version < 3:
         settings = _IMPLIED_BY_FORMAT_2 | settings
+    if "format_version" in stored:
+        settings.setdefault("text_columns", False)
     if version < 3 and settings.get("bins") is not None:  # it is a table's run
         settings.setdefault("pad_rare_categories", True)
     return settings

@@ -119,6 +119,14 @@ class Backbone:
 
 
 @dataclass(frozen=True)
+class TextBackbone:
+    """A pretrained text encoder's `.keras` file, and its embedding of each of a table's texts."""
+
+    content: bytes
+    embeddings: dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
 class OwnNetwork:
     """The user's own network, as a `.keras` file's content, and how it is fitted to the data.
 
@@ -275,6 +283,7 @@ class Dataset:
     network: OwnNetwork | None = None
     left_out: dict[str, int] = field(default_factory=dict)
     left_out_of_test: dict[str, int] | None = None
+    text_backbone: TextBackbone | None = None
 
     def __post_init__(self) -> None:
         reads_images = self.has_image_axes and self.array.dtype == "uint8"

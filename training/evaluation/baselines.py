@@ -22,11 +22,11 @@ def predict_baselines(
     """Returns the probabilities of a linear model and of default HistGradientBoosting for `x`.
 
     With no classes, they predict values. `encoded` are the training rows' features, from which
-    both take the cross-fitted effects of any column with many categories.
+    both take the cross-fitted effects of any text, or column with many categories. Boosting is left
+    out if a text has no effects, since trees cannot use its thousands of features.
     """
-    places = [
-        i for each in encoder.coded if each.effects for i in encoder.effect_positions(each.name)
-    ]
+    with_effects = (x for x in encoder.read_order if x.effects or x.cross_fitted_width)
+    places = [i for each in with_effects for i in encoder.effect_positions(each.name)]
     effects = [np.empty((count_rows(each), 0), "float32") for each in (train.x, x)]
     if places and encoded is not None:
         effects = [encoded[:, places], encoder.encode(x).numpy()[:, places]]
@@ -40,6 +40,8 @@ def predict_baselines(
     linear = LogisticRegression(max_iter=300) if classes else RidgeCV()
     predictions = {}
     baselines = {"linear": (linear, _without_bins), "boosting": (boosting, _as_numbers)}
+    if any(each.width > 1 and not each.cross_fitted_width for each in encoder.texts):
+        del baselines["boosting"]
     for name, (model, features) in baselines.items():
         known, new = (
             np.hstack([features(encoder, rows), own])
@@ -66,13 +68,15 @@ def _predict(model: Any, train: Rows, x: np.ndarray, classes: int) -> np.ndarray
 
 
 def _without_bins(encoder: TableEncoder, x: Any) -> np.ndarray:
-    plain = [replace(each, edges=[], effects=[]) for each in encoder.columns]
-    return TableEncoder(plain).encode(x).numpy()
+    plain = TableEncoder([replace(each, edges=[], effects=[]) for each in encoder.columns])
+    # A text's effects are a linear model of it already, and are added in their cross-fitted form.
+    unused = [plain.positions(x.name)[: x.width] for x in plain.texts if x.cross_fitted_width]
+    return np.delete(plain.encode(x).numpy(), np.concatenate([np.arange(0), *unused]), axis=1)
 
 
 def _as_numbers(encoder: TableEncoder, x: Any) -> np.ndarray:
     """Returns one number for each cell, with NaN for missing and unseen values."""
-    numbers, codes, _ = map(np.asarray, encoder.read(x))
+    numbers, codes, _ = map(np.asarray, encoder.read(x, cell_features=False))
     limits = [min(column.one_hot_width, _MAX_LEVELS) for column in encoder.coded]
     codes = np.where((codes >= 0) & (codes < limits), codes, np.nan)
     names = (column.name for column in encoder.read_order)

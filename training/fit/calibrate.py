@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from keras import tree
 
 from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.encoders import Encoder
@@ -98,7 +97,7 @@ def calibrate(
         calibration, nll = _fit_calibration(errors, network, plan)
         model.calibration = _with_bounds(calibration, errors, members, network, plan, real)
         if has_columns(model):
-            model.background = make_background(rows.features, Columns(model).owners)
+            model.background = background_of(rows.features, Columns(model).owners, rows.encoder)
         metrics = {"nll": nll}
     elif isinstance(task, Segmentation):
         model.calibration, nll = _calibrate_pixels(network, rows, config)
@@ -111,6 +110,12 @@ def calibrate(
     model.metadata.update(plan.dataset.spec.to_metadata())
     model.novelty = detector
     return model, metrics
+
+
+def background_of(features: np.ndarray, owners: np.ndarray, encoder: Any) -> np.ndarray:
+    """Returns the baseline of explanations, which holds no training row's text."""
+    background = make_background(features, owners)
+    return encoder.with_prototypes(background) if isinstance(encoder, TableEncoder) else background
 
 
 def _calibrate_pixels(
@@ -439,7 +444,9 @@ def _fit_novelty(
         network.set_weights(members[member].get_weights())
         x, samples = rows.features[rows_at], 1 if hidden_only else DEFAULT_SAMPLES
         if as_new and as_new_values and isinstance(encoder, TableEncoder):
-            x = encoder.features(tree.map_structure(lambda v: v[rows_at], as_new_values)).numpy()
+            numbers, codes = (each[rows_at] for each in as_new_values[:2])
+            values = TableValues(numbers, codes, x[:, encoder.cell_positions()])
+            x = encoder.features(values).numpy()
         if not inputs.counted.size:
             return predictor.ood_features(x, samples)
         features, points = predictor.ood_features(x * inputs.counted, samples)
@@ -463,7 +470,7 @@ def _fit_novelty(
 def _with_input_features(inputs: InputSummary, plan: Plan, predictor: Predictor) -> InputSummary:
     """Adds an array's limits, and the features for a Gaussian process."""
     x, encoder = plan.rows.features, plan.rows.encoder
-    if not predictor.takes_measurements or plan.config.backbone:
+    if not predictor.takes_measurements or plan.dataset.backbone:
         return inputs
     if not isinstance(encoder, TableEncoder):
         limits, breaks_limits = ArrayLimits.fit(row_extremes(x), plan.config.unfamiliar_share)
@@ -476,7 +483,7 @@ def with_process_features(inputs: InputSummary, x: np.ndarray, encoder: Any) -> 
     if isinstance(encoder, TableEncoder):
         # A column's bins repeat its value, and would make every gap in it look like one more bin.
         is_bin = np.concatenate([column.encoder.bins(column) for column in encoder.columns])
-        return replace(inputs, features=x, is_smooth=~is_bin)
+        return replace(inputs, features=x, is_smooth=~is_bin & ~encoder.is_text())
     is_narrow = x.ndim == 2 and x.shape[1] <= MAX_ARRAY_FEATURES
     return replace(inputs, features=x) if is_narrow else inputs
 
@@ -491,7 +498,7 @@ def _summarise_inputs(
         step = math.ceil(math.prod(rows.features.shape) / _MAX_REFERENCE_VALUES)
         x = take(rows.raw.x, slice(None, None, step))
         return InputSummary(keys, columns_of(x, encoder, None)), None
-    values = encoder.read(rows.raw.x)
+    values = encoder.read(rows.raw.x, cell_features=False, left_out=True)
     timelines = _timelines(encoder, values, split.time_column)
     groups = group_codes(rows.raw.x[split.id_column]) if split.id_column else _groups(rows.raw)
     table = fit_limits(encoder, values, groups, plan.config.unfamiliar_share, timelines)

@@ -15,6 +15,7 @@ from keras_lbd.training.data.tables.schema import MIN_CATEGORY_ROWS, Column, Sch
 from keras_lbd.training.data.tables.values import reader_of
 from keras_lbd.training.errors import check_limit
 from keras_lbd.training.fit.level_effects import fit_effects, with_blank_effects
+from keras_lbd.training.fit.text_features import learn_texts, with_prototypes
 
 _MAX_ENCODED_CELLS = 2_000_000_000
 _CHUNK_VALUES = 2**23
@@ -28,12 +29,16 @@ def encode_training_rows(dataset: Dataset, config: RunConfig) -> tuple[Encoder |
     )
     if encoder is None:
         return None, dataset.train.x
-    if isinstance(encoder, TableEncoder) and config.time_and_groups and dataset.task != "density":
+    if not isinstance(encoder, TableEncoder):
+        return encoder, encode_rows(encoder, dataset.train)
+    if config.time_and_groups and dataset.task != "density":
         encoder = with_latest_times(encoder, dataset.train.x, dataset.split.time_column)
+    encoder, cross_fitted = learn_texts(encoder, dataset)
     features = encode_rows(encoder, dataset.train)
-    if isinstance(encoder, TableEncoder):
-        encoder = fit_effects(encoder, dataset, features)
-    return encoder, features
+    for name, (rows, values) in cross_fitted.items():
+        features[np.ix_(rows, encoder.effect_positions(name))] = values
+    encoder = fit_effects(encoder, dataset, features)
+    return with_prototypes(encoder, dataset.train, features), features
 
 
 def fit_encoder(

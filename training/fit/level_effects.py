@@ -28,7 +28,7 @@ def with_blank_effects(
     encoder: TableEncoder, dataset: Dataset, names: Collection[str]
 ) -> TableEncoder:
     """Returns an encoder in which the named columns have effects, which are all 0 for now."""
-    width = _MAX_COMPONENTS if dataset.task == "density" else _targets(dataset).shape[1]
+    width = _MAX_COMPONENTS if dataset.task == "density" else standard_targets(dataset).shape[1]
     blank = {}
     for column, codes in zip(encoder.coded, _codes(encoder, dataset.train).T, strict=True):
         if column.name in names:
@@ -50,12 +50,12 @@ def fit_effects(encoder: TableEncoder, dataset: Dataset, features: np.ndarray) -
     columns, codes = [encoder.coded[i] for i in chosen], _codes(encoder, rows).T[chosen]
     sizes = [len(column.levels) for column in columns]
     weights = np.ones(len(rows)) if rows.weights is None else rows.weights / rows.weights.mean()
-    is_other = ~np.isin(owners, np.add(chosen, len(encoder.measured)))
+    is_other = ~np.isin(owners, np.add(chosen, len(encoder.measured))) & ~encoder.is_text()
 
     if dataset.task == "density":
         residuals = _components(features, is_other)
     else:
-        ridge, targets = _Ridge(features, is_other, weights), _targets(dataset)
+        ridge, targets = Ridge(features, is_other, weights), standard_targets(dataset)
         residuals = targets - ridge.fitted(targets)
         for _ in range(_ROUNDS):
             tables = _backfit(codes, sizes, residuals, weights)
@@ -63,7 +63,7 @@ def fit_effects(encoder: TableEncoder, dataset: Dataset, features: np.ndarray) -
             residuals = targets - ridge.fitted(targets - explained)
 
     places = [encoder.effect_positions(column.name) for column in columns]
-    folds = _folds(rows)
+    folds = cross_fitting_folds(rows)
     for fold in np.unique(folds):
         held = np.flatnonzero(folds == fold)
         tables = _backfit(codes, sizes, residuals, weights * (folds != fold))
@@ -106,7 +106,7 @@ def shrunk_means(codes: np.ndarray, levels: int, y: np.ndarray, weights: np.ndar
     return means * between / (between + noise)
 
 
-class _Ridge:
+class Ridge:
     """A ridge regression on the features in a mask, which is fitted on a sample of the rows."""
 
     def __init__(self, features: np.ndarray, is_used: np.ndarray, weights: np.ndarray) -> None:
@@ -145,7 +145,7 @@ def _backfit(
     return tables
 
 
-def _targets(dataset: Dataset) -> np.ndarray:
+def standard_targets(dataset: Dataset) -> np.ndarray:
     """Returns `(rows, targets)` of standardised numbers, whose means describe a level."""
     y, parts = dataset.train.y.reshape(len(dataset.train), -1), []
     for classes, values in zip(dataset.classes_by_target.values(), y.T, strict=True):
@@ -175,7 +175,7 @@ def _components(features: np.ndarray, is_used: np.ndarray) -> np.ndarray:
     return (features @ axes - centre @ axes[is_used]).astype("float64")
 
 
-def _folds(rows: Rows) -> np.ndarray:
+def cross_fitting_folds(rows: Rows) -> np.ndarray:
     """Returns each row's fold. A group stays together, and rows in time form blocks."""
     groups = np.arange(len(rows)) if rows.groups is None else rows.groups
     if rows.ordered:

@@ -183,6 +183,9 @@ def _backtest_plan(plan: Plan) -> Plan:
         fit, gating, ahead = np.split(copies, [len(fold.fit), len(earlier)])
         positions += [earlier, later]
         features += [of_past, encode_rows(at_origin, rows.raw[later])]
+        for column in encoder.texts:  # whose effects were fitted to the later rows too
+            own = encoder.effect_positions(column.name)
+            features[-1][:, own] = rows.features[np.ix_(later, own)]
         nearer = ahead[: math.ceil(len(ahead) / 2)]  # which choose the epoch
         folds.append(Fold(fit, nearer, ahead, gating, is_forward=True))
     raw = rows.raw[np.concatenate(positions)]
@@ -258,7 +261,7 @@ def _new_groups_plan(plan: Plan) -> tuple[Plan, GroupRouting, list[str]]:
     # The effects of other categories must not carry a group's own targets to its held-out rows.
     fit_effects(encoder, replace(plan.dataset, train=raw), features)
 
-    values = encoder.read(cast(Any, raw.x))
+    values = encoder.read(cast(Any, raw.x), cell_features=False)
     by_column = np.nan_to_num(np.hstack([values.numbers, values.codes]), nan=np.inf).T
     known, visible = np.zeros(features.shape[1], "float32"), np.ones(features.shape[1], "float32")
     constant, positions = [], features_by_column(encoder.owners())

@@ -32,6 +32,7 @@ from keras_lbd.training.errors import UserError, suggest
 from keras_lbd.training.fit.encoding import encode_training_rows
 from keras_lbd.training.fit.folds import level_notes, looks_ahead, make_folds
 from keras_lbd.training.fit.screening import screened
+from keras_lbd.training.fit.text_features import text_notes
 from keras_lbd.training.recipes import recipe_of
 from keras_lbd.training.recipes.backbone import EXAMPLE
 from keras_lbd.training.recipes.base import Builder, Setup, unsuited
@@ -189,7 +190,9 @@ class Plan:
         """What was decided beyond how the data is read."""
         floors = [] if "floor_at_zero" in self.unused else floor_notes(self.config, self.dataset)
         levels = level_notes(self.rows.raw, self.rows.folds, self.task, self.config)
-        return floors + image_notes(self.config, self.dataset) + levels
+        return (
+            floors + image_notes(self.config, self.dataset) + levels + text_notes(self.rows.encoder)
+        )
 
     @property
     def test_rows(self) -> Rows:
@@ -245,9 +248,8 @@ def plan_for(
     examples = round(np.mean([len(fold.fit) for fold in folds]))
     examples += dataset.training_rows - len(dataset.train)
     steps = max(math.ceil(examples / (config.batch_size or 1)), _MIN_STEPS)
-    if (
-        recipe.is_light
-    ):  # whole blocks run fastest, and a pass over a tiny table is too short to log
+    if recipe.is_light or dataset.text_backbone:
+        # Whole blocks run fastest, and a pass over a tiny table is too short to log.
         steps = max(math.ceil(steps / STEP_MULTIPLE) * STEP_MULTIPLE, _MIN_LIGHT_STEPS)
     steps = int(min(steps, max_steps))
 

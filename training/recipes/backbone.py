@@ -14,6 +14,7 @@ import numpy as np
 from keras_lbd.training.config.fields import Network
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.dataset import Dataset
+from keras_lbd.training.data.tables.column_types import text_names
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.recipes import mlp
 from keras_lbd.training.recipes.base import Builder, Recipe, Settings, Setup, epochs_for
@@ -22,10 +23,11 @@ if TYPE_CHECKING:
     from keras_lbd.models import BayesianModel
 
 EXAMPLE = "hf://timm/resnet18.a1_in1k"
+TEXT_EXAMPLE = "hf://sentence-transformers/all-MiniLM-L6-v2"
 
 _HUB = "hf://"
 _EXTRA = ("keras_hub", "huggingface_hub", "safetensors")
-_PRESET_FILES = ["*.json", "*.safetensors", "*.weights.h5"]  # and never a pickle
+_PRESET_FILES = ["*.json", "*.safetensors", "*.weights.h5", "*vocab*.txt"]  # and never a pickle
 _REPLY_SECONDS = 15
 _log = logging.getLogger(__name__)
 
@@ -99,6 +101,9 @@ def _has_weights(folder: Path) -> bool:
 
 def check_data(config: RunConfig, dataset: Dataset) -> None:
     """Refuses what a backbone cannot take, before it is loaded."""
+    if dataset.is_table:
+        _check_table(config, dataset)
+        return
     is_grey_or_rgb = dataset.spec.reads_images and dataset.array.shape[3:] in ((), (1,), (3,))
     if not (is_grey_or_rgb and dataset.task in RECIPE.tasks):
         raise UserError(
@@ -119,10 +124,24 @@ def check_data(config: RunConfig, dataset: Dataset) -> None:
         )
 
 
+def _check_table(config: RunConfig, dataset: Dataset) -> None:
+    if not text_names(dataset):
+        raise UserError(
+            "--backbone needs images, or a table with a column of text. Name one with --type "
+            "COLUMN=text, or leave --backbone out."
+        )
+    if config.fine_tune:
+        raise UserError("A backbone for text stays frozen. Leave out --fine-tune.")
+    if dataset.stream:
+        raise UserError("--backbone needs the texts in memory. Pass --no-stream.")
+
+
 def defaults(config: RunConfig, dataset: Dataset) -> Settings:
     """Returns an ensemble's settings for a frozen backbone, or one network's to fine-tune."""
     if not config.backbone:
         raise UserError("--model backbone needs --backbone, which names the pretrained network.")
+    if dataset.is_table:
+        return mlp.defaults(config, dataset)
     chosen: Settings = dict(_SHARED)
     if dataset.numeric_targets(dataset.train):
         mlp.check_likelihood(config)
@@ -146,6 +165,8 @@ def builder(config: RunConfig, dataset: Dataset, setup: Setup) -> Builder:
     from keras_lbd.models.engine.entropy_control import ON_FEATURES
     from keras_lbd.models.zoo import pretrained
 
+    if dataset.is_table:
+        return mlp.builder(config, dataset, setup)
     if not config.fine_tune:
         head = mlp.builder(config, dataset, setup)
         return lambda: head().configure_entropy_control(ON_FEATURES)
@@ -197,10 +218,10 @@ def _fit_head(head: "BayesianModel", config: RunConfig, dataset: Dataset, setup:
 
 RECIPE = Recipe(
     "backbone",
-    "Classifies or regresses photographs with a pretrained network, named by --backbone.",
+    "Classifies or regresses photographs or texts with a pretrained network, named by --backbone.",
     ("classification", "regression", "several"),
     builder,
     defaults,
-    learns_from="images, each with a class or a value",
+    learns_from="images or texts, each with a class or a value",
     has=(Network.INPUT_DROPOUT, Network.BACKBONE),
 )

@@ -6,6 +6,7 @@ from typing import Any
 from keras_lbd.training.config.fields import Network
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.dataset import Dataset
+from keras_lbd.training.data.tables.column_types import FEW_LEVELS, text_names
 from keras_lbd.training.data.targets import COUNTS
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.recipes.base import (
@@ -35,6 +36,15 @@ _TABLE = _ARRAY | {
     "patience": 3,
     "adaptive_patience": True,
     "average_weights": True,
+}
+# Thousands of sparse inputs want a wide layer and small steps, and a mask on them would be slow.
+_TEXT = {
+    "hidden": (256,),
+    "rate": 0.3,
+    "input_rate": 0.0,
+    "learning_rate": 3e-3,
+    "epochs": 6,
+    "average_weights": False,
 }
 _SMALL_IMAGE = _ARRAY | {"hidden": (256, 256), "learning_rate": 2e-3, "keep_best": False}
 _FEW_SMALL_IMAGES = _SMALL_IMAGE | {"learning_rate": 4e-3, "beta_2": 0.95, "epochs": 12}
@@ -68,13 +78,14 @@ def defaults(config: RunConfig, dataset: Dataset) -> Settings:
         room = min(_MAX_BIN_FEATURES, _MAX_BIN_CELLS // len(dataset.train)) // dataset.width
         chosen |= _TABLE | {"bins": min(_usual_bins(rows, dataset.width), room)}
         chosen["gates"] = rows >= _MIN_GATED_ROWS
+        chosen |= _TEXT if _has_wide_text(dataset) else {}
     elif _are_images(dataset):
         chosen |= (_IMAGE | _PRUNED_IMAGE) if config.prune else _IMAGE
     elif dataset.class_names:
         chosen |= _FEW_SMALL_IMAGES if rows < 2_000 else _SMALL_IMAGE
     else:
         chosen |= _ARRAY
-    return chosen | {"input_rate": max((config.rate or chosen["rate"]) / 2, 1e-4)}
+    return {"input_rate": max((config.rate or chosen["rate"]) / 2, 1e-4)} | chosen
 
 
 def builder(config: RunConfig, dataset: Dataset, setup: Setup) -> Builder:
@@ -129,6 +140,12 @@ def _usual_bins(rows: int, columns: int) -> int:
         return 16
     usual = min(max(_USUAL_BIN_FEATURES // columns, 16), 32)
     return max(min(_NARROW_BINS // columns**2, rows // _MIN_BIN_ROWS, _MAX_BINS), usual)
+
+
+def _has_wide_text(dataset: Dataset) -> bool:
+    """Returns whether a text must tell many classes apart, for which it gets many features."""
+    classes = sum(map(len, dataset.classes_by_target.values()))
+    return classes > FEW_LEVELS and bool(text_names(dataset))
 
 
 def _are_images(dataset: Dataset) -> bool:

@@ -24,6 +24,7 @@ from mlflow.types.schema import AnyType, ColSpec, Schema
 from keras_lbd.models.posthoc.risk import Bounds, RiskControl
 from keras_lbd.training.analysis.shapley import (
     MAX_REASONS,
+    cells_to_show,
     format_cell,
     likeliest_class,
     reason_sentences,
@@ -136,13 +137,28 @@ class ServedModel(PythonModel):
             column: inputs[name].numpy() for column, name in self.manifest.get("inputs", {}).items()
         }
 
+        prose = {
+            number: [text.decode() for text in texts[each["name"]]]
+            for number, each in enumerate(about["columns"])
+            if each["display"] == "words"
+        }
+
+        def encode(rows: np.ndarray, column: int, others: list[str]) -> np.ndarray:
+            cells = {name: tf.gather(each, rows) for name, each in inputs.items()}
+            cells[self.manifest["inputs"][about["columns"][column]["name"]]] = tf.constant(others)
+            return self._call("encode", **cells)["features"]
+
         def describe_cell(row: int, column: int) -> str:
             described = about["columns"][column]
             text = texts[described["name"]][row].decode() if described["display"] == "text" else ""
-            return format_cell(described, encoded["values"][row, column], text)
+            return format_cell(
+                described, encoded["values"][row, column], words.get((row, column), text)
+            )
 
         reasons: dict[str, np.ndarray] = {}
-        for output, own, explained in zip(about["outputs"], values, classes, strict=True):
+        for number, output in enumerate(about["outputs"]):
+            own, explained = values[number], classes[number]
+            words = cells_to_show([network], own, count, number, explained, prose, encode)
             found = reason_sentences(own, count, describe_cell, output["class_names"], explained)
             reasons |= {name + output["suffix"]: sentences for name, sentences in found.items()}
         return reasons

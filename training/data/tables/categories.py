@@ -1,11 +1,13 @@
-"""Decides whether a column of text holds categories, and which spellings are different ones.
+"""Decides whether a column holds categories, text or names, and which spellings are different.
 
 `north` is usually `North` typed carelessly, but `aa` is not `AA`. `NA` usually marks a missing
 value, but beside `EU` and `APAC` it is a region. Where the file cannot say, the user is asked.
 """
 
 import re
+from collections import Counter
 from dataclasses import replace
+from string import punctuation
 
 import numpy as np
 import pandas as pd
@@ -25,6 +27,49 @@ _NORTH_AMERICA = {"US", "USA", "AM", "AMER", "AMS", "NAM", "NOAM", "NORTH AMERIC
 _CONTINENTS = {"EUROPE", "ASIA"}
 _LONGEST_CODE = 5
 _WORDS_IN_A_SENTENCE = 5
+
+# These match a header's words, in lower case and with one space between them.
+PEOPLE = (
+    "customer|cust|client|user|patient|subject|participant|person|individual|member|student|"
+    "employee|player|driver|speaker|respondent|household|account|animal|group"
+)
+THINGS = (
+    "shop|store|site|station|school|hospital|clinic|company|firm|farm|device|machine|sensor|"
+    "vehicle|engine|unit|batch|product|item|sku|series|seller|vendor|supplier|session|name"
+)
+_SUFFIX = "( ?(no|nr|num|number|code|key|name|ref))?"
+PERSON, THING = (re.compile(f"({nouns}){_SUFFIX}") for nouns in (PEOPLE, THINGS))
+_ROLES = (
+    "author|agent|assignee|owner|manager|contact|reviewer|sender|recipient|passenger|guest|doctor|"
+    "teacher|applicant|candidate|buyer|director|actor|artist|rep|by"
+)
+_PERSONAL = re.compile(
+    rf"(.* )?({PEOPLE}|{_ROLES})( ?name)?|"
+    r"(.* )?(first|last|full|sur|given|family|nick|vor|nach) ?name|"
+    r"names?|nom|nombre|nome|naam|имя|фио|姓名|名前|氏名|이름"
+)
+_CONTACT = re.compile(r"(.* )?(address|street|phone|telephone|mobile|iban)( line)?( ?\d)?")
+_PROSE = re.compile(
+    "title|subject|head|text|message|summary|descr|comment|note|review|query|question|product|item|"
+    "job|position|role|occupation|topic|reason"
+)
+
+_UNSPACED = (  # Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han
+    "[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uff66-\uff9f]"
+)
+_CHARACTERS_IN_A_WORD = 3.5  # more than is true, so that a name of five characters is no phrase
+_MIN_WORDS, _MANY_LEVELS, _JUDGED_VALUES, _JUDGED_CHARACTERS = 1.5, 100, 1000, 500
+_MIN_NAMED_SHARE = 0.15  # of a column of people, that have a title or a very common name
+_NAME = re.compile(
+    "mr|mrs|ms|miss|dr|herr|frau|mme|sr|sra|adam|ahmed|aisha|alex|ali|alice|amanda|ana|andrea|"
+    "andrew|anna|anne|anthony|antonio|barbara|ben|bob|carlos|carol|charles|chen|chris|christopher"
+    "|daniel|david|elena|elizabeth|emily|emma|eric|fatima|francesco|garcia|george|hans|helen|ivan"
+    "|james|jan|jane|jean|jennifer|jessica|john|johnson|jones|jose|josé|joseph|juan|julia|karen|"
+    "kevin|kim|kumar|laura|lee|li|linda|lisa|liu|lucas|luis|marco|maria|maría|marie|martin|mary|"
+    "matthew|michael|michelle|miller|mohamed|mohammed|muhammad|müller|nguyen|olga|olivia|omar|"
+    "patel|patricia|paul|peter|pierre|priya|rahul|richard|robert|rodriguez|sara|sarah|sato|singh|"
+    "smith|sofia|sophie|steven|susan|thomas|tom|wang|wei|william|williams|yuki|zhang"
+)
 
 
 def with_levels(cells: Cells, column: Column, forced: str | None, is_target: bool) -> Column:
@@ -49,6 +94,67 @@ def text_reason(column: Column, values: np.ndarray) -> str | None:
     return None
 
 
+def holds_text(cells: Cells) -> bool:
+    """Returns whether a column holds sentences, or many short phrases that share their words.
+
+    Names of people, addresses and codes are neither.
+    """
+    is_present, header = (cells.labels != "").to_numpy(), header_words(cells.name)
+    texts, counts = cells.words[is_present], cells.counts[is_present]
+    if len(counts) <= 3 or _CONTACT.fullmatch(header):
+        return False
+    judged = np.random.default_rng(0).permutation(len(texts))[:_JUDGED_VALUES]
+    sample = [text[:_JUDGED_CHARACTERS] for text in texts.iloc[judged]]
+    words, are_distinct = (
+        list(map(_words_in, sample)),
+        are_mostly_distinct(counts, len(cells.table)),
+    )
+    length = np.mean([len(each) for each in words])
+    length -= np.mean([len(re.findall(_UNSPACED, x)) for x in sample]) * (
+        1 - 1 / _CHARACTERS_IN_A_WORD
+    )
+    if length < _MIN_WORDS or (
+        length < _WORDS_IN_A_SENTENCE + 1 and _are_people(words, header, are_distinct)
+    ):
+        return False
+    if length >= _WORDS_IN_A_SENTENCE and _are_often_new(counts, len(cells.table)):
+        return True
+    # Shops and products that repeat stay categories, since the rows may be split by them.
+    is_category = cells.is_categorical or len(counts) <= _MANY_LEVELS or THING.fullmatch(header)
+    if is_category and not are_distinct:
+        return False
+    phrases = {tuple(map(str.lower, each)) for each in words}
+    uses = Counter(word for phrase in phrases for word in set(phrase))
+    shared = np.mean([any(uses[word] > 1 for word in phrase) for phrase in phrases])
+    # In "North store 12" and "North store 13", only a code differs.
+    return bool(len(phrases) > max(len(words) / 4, FEW_LEVELS) and shared >= 0.5)
+
+
+def header_words(name: str) -> str:
+    """Returns a header's words in lower case, such as `customer id` for `customerID`."""
+    return " ".join(re.findall(r"[^\W_]+", re.sub(r"([a-z])([A-Z])", r"\1 \2", name))).lower()
+
+
+def _words_in(text: str) -> list[str]:
+    """Returns the words, without codes and addresses. In Chinese, say, each character is one."""
+    parts = re.sub(f"({_UNSPACED})", r" \1 ", text).split()
+    words = (part.strip(punctuation) for part in parts if not re.search(r"[\d@_]|://", part))
+    return [word for word in words if any(map(str.isalpha, word)) or re.match(_UNSPACED, word)]
+
+
+def _are_people(words: list[list[str]], header: str, are_distinct: bool) -> bool:
+    """Returns whether short phrases are people's names, by their header, words or capitals."""
+    if _PERSONAL.fullmatch(header):
+        return True
+    named = np.mean([any(_NAME.fullmatch(word.lower()) for word in each) for each in words])
+    capitals = np.array([sum(x[0].isupper() for x in each) > 0.6 * len(each) for each in words])
+    lengths = np.array(list(map(len, words)))
+    if named >= _MIN_NAMED_SHARE and (capitals.mean() > 0.5 or lengths.mean() < 3):
+        return True
+    are_pairs = np.mean(capitals & (lengths <= 3)) >= 0.9 and np.median(lengths) == 2
+    return bool(are_pairs and are_distinct and not _PROSE.search(header))
+
+
 def are_mostly_distinct(counts: np.ndarray, rows: int) -> bool:
     """Returns whether values with these counts repeat too rarely to be categories."""
     return len(counts) > counts.sum() / 2 and (len(counts) > FEW_LEVELS or len(counts) == rows)
@@ -57,10 +163,13 @@ def are_mostly_distinct(counts: np.ndarray, rows: int) -> bool:
 def _is_free_text(present: np.ndarray, counts: np.ndarray, rows: int) -> bool:
     """Returns whether the values are sentences that many rows write anew, or occasional remarks."""
     words = np.mean([len(text.split()) for text in present[:1000]])
+    return bool(len(counts) > 3 and words >= _WORDS_IN_A_SENTENCE and _are_often_new(counts, rows))
+
+
+def _are_often_new(counts: np.ndarray, rows: int) -> bool:
     once = np.count_nonzero(counts == 1)
-    are_remarks = len(present) < rows / 2 and once >= len(counts) / 4
-    is_often_new = once >= len(present) / 4 and len(counts) > FEW_LEVELS
-    return bool(len(counts) > 3 and words >= _WORDS_IN_A_SENTENCE and (is_often_new or are_remarks))
+    are_remarks = counts.sum() < rows / 2 and once >= len(counts) / 4
+    return bool(are_remarks or (once >= counts.sum() / 4 and len(counts) > FEW_LEVELS))
 
 
 def _is_case_sensitive(cells: Cells, column: Column) -> bool:

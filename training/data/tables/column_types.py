@@ -1,4 +1,4 @@
-"""The base classes of column types, and the registry of custom ones.
+"""The base classes of column types, and the registry of those that are one class.
 
 This module imports neither pandas nor TensorFlow, since `--type` is checked against it before
 either is loaded. The built-in types' readers are in `values.py`, and their encoders, which a stored
@@ -6,12 +6,14 @@ model needs without pandas, are in `models/tabular/columns.py`.
 """
 
 from dataclasses import replace
+from importlib import import_module
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 from wrapt import register_post_import_hook
 
+from keras_lbd.training.data.dataset import Dataset
 from keras_lbd.training.data.tables.schema import MISSING_WORDS, PLACEHOLDER_WORDS, Column
 
 if TYPE_CHECKING:
@@ -24,6 +26,46 @@ FEW_LEVELS = 12  # so few values make a sound category, whatever they look like
 
 # `exact` is a category whose every spelling counts, NA included. In `caseless`, case never does.
 BUILT_IN_TYPES = ("number", "category", "exact", "caseless", "boolean", "date", "time")
+
+
+class Targets(NamedTuple):
+    """What a free-text type may learn from, for the training rows whose cell is not missing.
+
+    Attributes:
+        values: `(rows, outputs)` of standardised targets, less what the other columns explain.
+        weights: How much each row counts.
+        folds: Numbers from 0. A row's held-out features must not depend on its fold's targets.
+        are_few: Whether `values` cover all the targets, and are not a few mixtures of many.
+        is_only_input: Whether the table has no other column to predict from.
+        max_width: The most features for which there is room.
+        embeddings: With `--backbone`, the texts' centred embeddings.
+    """
+
+    values: np.ndarray
+    weights: np.ndarray
+    folds: np.ndarray
+    are_few: bool
+    is_only_input: bool
+    max_width: int
+    embeddings: np.ndarray | None
+
+
+class Learned(NamedTuple):
+    """What a free-text type made of the targets.
+
+    Attributes:
+        state: Takes the place of what `fit` returned.
+        rows, held_out: The rows whose targets the first features were fitted to, and those
+            features as they would be without each row's fold. The network trains on these.
+        uses_embeddings: Whether a backbone's embeddings follow the type's own features.
+        note: A sentence for the user, with `{}` for the column's name.
+    """
+
+    state: Any
+    rows: np.ndarray | None = None
+    held_out: np.ndarray | None = None
+    uses_embeddings: bool = True
+    note: str = ""
 
 
 class ColumnReader:
@@ -99,6 +141,9 @@ class ColumnType(ColumnReader):
         pattern: A regular expression (RE2) that every cell must match, or None to take any text.
             A column in which nearly all cells match it gets this type without `--type`.
         expected: What a cell must hold, for the error when one does not match `pattern`.
+        is_free_text: Whether the cells are prose. The type is then asked to `recognize` only what
+            would be a category, may `learn` from the targets and gets a `--backbone`'s embeddings.
+            Reasons name its words, and a row is unfamiliar if its `measure` is unusually high.
 
     Example:
         >>> import tensorflow as tf
@@ -118,6 +163,7 @@ class ColumnType(ColumnReader):
 
     pattern: str | None = None
     expected = "text in its type's format"
+    is_free_text = False
     is_verbatim = True
 
     def fit(self, texts: list[str]) -> Any:
@@ -149,6 +195,18 @@ class ColumnType(ColumnReader):
 
         return tf.strings.length(texts, unit="UTF8_CHAR")
 
+    def measure_left_out(self, texts: Any, state: Any) -> Any:
+        """Returns the `measure` that each training cell would have, had `fit` not seen it."""
+        return self.measure(texts, state)
+
+    def learn(self, texts: list[str], state: Any, targets: Targets) -> Learned:
+        """Fits a free-text type to the targets, after `fit`. By default nothing changes."""
+        return Learned(state)
+
+    def updated(self, texts: list[str], state: Any) -> Any:
+        """Returns a free-text type's state after `lbd update`. `encode` must stay as it was."""
+        return state
+
     def recognize(self, cells: "Cells") -> bool:
         """Returns whether a training column has this type; by default, if it matches `pattern`.
 
@@ -179,6 +237,7 @@ class ColumnType(ColumnReader):
 
 
 CUSTOM_TYPES: dict[str, ColumnType] = {}
+_OWN_MODULES = ("keras_lbd.training.data.tables.text",)  # each registers one of our own types
 
 _Type = TypeVar("_Type", bound=type[ColumnType])
 
@@ -203,7 +262,14 @@ def register_column_type(cls: _Type) -> _Type:
     """
     if not (isinstance(cls, type) and issubclass(cls, ColumnType)):
         raise TypeError(f"`cls` must be a subclass of `keras_lbd.ColumnType`. Received: {cls!r}")
-    name, taken = getattr(cls, "name", ""), (*BUILT_IN_TYPES, "dropped")
+    if cls.__module__ not in _OWN_MODULES:
+        registered_types()
+    name, taken = getattr(cls, "name", ""), [*BUILT_IN_TYPES, "dropped"]
+    taken += [
+        k
+        for k, x in CUSTOM_TYPES.items()
+        if type(x).__module__ in _OWN_MODULES and type(x) is not cls
+    ]
     if not (isinstance(name, str) and name.isidentifier() and name.islower()) or name in taken:
         raise ValueError(
             f"{cls.__name__}.name must be a lower-case identifier other than {', '.join(taken)}. "
@@ -219,9 +285,23 @@ def register_column_type(cls: _Type) -> _Type:
     return cls
 
 
+def registered_types() -> dict[str, ColumnType]:
+    """Returns the types that are one class, both ours and the user's, by name."""
+    for module in _OWN_MODULES:
+        import_module(module)
+    return CUSTOM_TYPES
+
+
 def type_names() -> tuple[str, ...]:
     """Returns every name that `--type` takes."""
-    return (*BUILT_IN_TYPES, *CUSTOM_TYPES)
+    return (*BUILT_IN_TYPES, *registered_types())
+
+
+def text_names(dataset: Dataset) -> list[str]:
+    """Returns the names of a data set's columns of free text, if it is a table and has any."""
+    types, schema = registered_types(), dataset.spec.schema
+    columns = schema.features if schema else ()
+    return [x.name for x in columns if x.kind in types and types[x.kind].is_free_text]
 
 
 def nearly_all(fits: np.ndarray, counts: np.ndarray) -> bool:

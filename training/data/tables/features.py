@@ -12,6 +12,7 @@ from keras_lbd.training.data.tables.column_types import MIN_TYPE_SHARE
 from keras_lbd.training.data.tables.schema import Column
 from keras_lbd.training.data.tables.table import Table
 from keras_lbd.training.data.tables.values import (
+    as_free_text,
     infer_column,
     read_values,
     reader_of,
@@ -146,6 +147,9 @@ def _read_candidate(cells: Cells, rows: np.ndarray, roles: Roles) -> Feature:
     if not forced and _is_id_column(cells):
         return unread.dropped("an id")
     column = with_spelling(cells, infer_column(cells, forced))
+    may_be_text = cells.options.text_columns and roles.supervised
+    if may_be_text and not forced and cells.position != roles.split_by:
+        column = as_free_text(cells, column)
     column = reader_of(column).with_levels(cells, column, forced)
     if column.is_dropped:
         return Feature(cells.position, column)

@@ -12,7 +12,14 @@ import pandas as pd
 
 from keras_lbd.training.config.options import TableOptions
 from keras_lbd.training.data import limits
-from keras_lbd.training.data.tables.categories import are_mostly_distinct
+from keras_lbd.training.data.tables.categories import (
+    PEOPLE,
+    PERSON,
+    THING,
+    THINGS,
+    are_mostly_distinct,
+    header_words,
+)
 from keras_lbd.training.data.tables.cells import Cells, is_missing
 from keras_lbd.training.data.tables.features import Feature, Roles
 from keras_lbd.training.data.tables.schema import MIN_CATEGORY_ROWS, Column
@@ -42,17 +49,7 @@ _EVENT_DATE = re.compile(
 _PERIOD = re.compile(
     r"(time ?)?(period|step)|(time|date|day|week|month|quarter|year)( no| number| index| id)?"
 )
-_PEOPLE = (
-    "customer|cust|client|user|patient|subject|participant|person|individual|member|student|"
-    "employee|player|driver|speaker|respondent|household|account|animal|group"
-)
-_THINGS = (
-    "shop|store|site|station|school|hospital|clinic|company|firm|farm|device|machine|sensor|"
-    "vehicle|engine|unit|batch|product|item|sku|series|seller|vendor|supplier|session|name"
-)
-_SUFFIX = "( ?(no|nr|num|number|code|key|name|ref))?"
-_PERSON, _THING = (re.compile(f"({nouns}){_SUFFIX}") for nouns in (_PEOPLE, _THINGS))
-_ID = re.compile(rf"(.* )?(id|uuid|guid)|id .*|({_PEOPLE}|{_THINGS})id")
+_ID = re.compile(rf"(.* )?(id|uuid|guid)|id .*|({PEOPLE}|{THINGS})id")
 _CLOSED_SET = re.compile(r"categor|type|class|status|country|region|state|level|gender|currency")
 _CODE = r"([A-Za-z]{1,12}[-_ #]?)?\d+|[0-9a-fA-F-]{8,}"
 
@@ -113,7 +110,7 @@ def find_timeline(
 def _read_dropped(cells: Cells) -> Feature:
     """Reads a column that --drop left out, if its name speaks of time and it can be read."""
     unread = Feature(cells.position, Column(cells.name, "dropped"))
-    if not _TIME_WORD.search(_words(cells.name)):
+    if not _TIME_WORD.search(header_words(cells.name)):
         return unread
     try:
         column = with_spelling(cells, infer_column(cells, None))
@@ -124,7 +121,7 @@ def _read_dropped(cells: Cells) -> Feature:
 
 def _as_timeline(feature: Feature, y: np.ndarray) -> tuple[tuple[bool, ...], Timeline] | None:
     """Returns the strength of the evidence and the timeline, unless the column is none."""
-    column, values, words = feature.column, feature.values, _words(feature.column.name)
+    column, values, words = feature.column, feature.values, header_words(feature.column.name)
     is_date = column.kind == "date"
     if values is None or _LIFE_DATE.search(words):
         return None
@@ -188,7 +185,7 @@ def with_ids_as_categories(
     """Reads each column of whole numbers that is an id as a category, and not as a quantity."""
 
     def reread(feature: Feature) -> Feature:
-        values, words = feature.values, _words(feature.column.name)
+        values, words = feature.values, header_words(feature.column.name)
         is_free = feature.position not in (*roles.forced_kinds, roles.split_by)
         if values is None or feature.column.kind != "number" or not is_free:
             return feature
@@ -197,7 +194,7 @@ def with_ids_as_categories(
         if is_measured or _TIME_WORD.search(words):
             return feature
         levels = len(np.unique(present))
-        is_named = levels >= MIN_GROUPS and any(x.fullmatch(words) for x in (_PERSON, _THING))
+        is_named = levels >= MIN_GROUPS and any(x.fullmatch(words) for x in (PERSON, THING))
         # A bare noun may be a quantity, such as years of `school` or the size of a `household`.
         is_named = is_named and (" " in words or _labels_things(feature, features, y))
         if not (_ID.fullmatch(words) or is_named or _acts_as_id(feature, features, y)):
@@ -282,20 +279,20 @@ def find_repeated_id(
             found.append(_as_repeated_id(cells, feature, features))
 
     def strength(each: RepeatedId) -> tuple[bool, bool, bool, int]:
-        is_person = bool(re.search(_PEOPLE, _words(each.name)))
+        is_person = bool(re.search(PEOPLE, header_words(each.name)))
         return is_person, each.is_learned, each.expects_new, int(each.codes.max())
 
     return max(filter(None, found), key=strength, default=None)
 
 
 def _as_repeated_id(cells: Cells, feature: Feature, features: list[Feature]) -> RepeatedId | None:
-    words, is_read = _words(cells.name), feature.values is not None
-    is_id = bool(_ID.fullmatch(words) or _PERSON.fullmatch(words))
+    words, is_read = header_words(cells.name), feature.values is not None
+    is_id = bool(_ID.fullmatch(words) or PERSON.fullmatch(words))
     if _TIME_WORD.search(words) or _CLOSED_SET.search(words):
         return None
     if not (feature.column.kind == "category" if is_read else is_id):
         return None
-    if not (is_id or _THING.fullmatch(words)):
+    if not (is_id or THING.fullmatch(words)):
         distinct = cells.labels[cells.labels != ""]
         if len(distinct) < _MIN_UNNAMED_GROUPS or not distinct.str.fullmatch(_CODE).all():
             return None
@@ -319,8 +316,3 @@ def group_codes(ids: np.ndarray) -> np.ndarray:
     """Numbers the groups from 0. Each row without an id is a group of its own."""
     codes = pd.factorize(ids)[0]
     return pd.factorize(np.where(ids == "", -1 - np.arange(len(ids)), codes))[0]
-
-
-def _words(name: str) -> str:
-    """Returns a header's words in lower case, such as `customer id` for `customerID`."""
-    return " ".join(re.findall(r"[^\W_]+", re.sub(r"([a-z])([A-Z])", r"\1 \2", name))).lower()

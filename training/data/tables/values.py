@@ -13,10 +13,10 @@ from keras_lbd.training.data import limits
 from keras_lbd.training.data.tables import categories, dates, measurements, numbers
 from keras_lbd.training.data.tables.cells import SPELLINGS, Cells, SpellingEvidence, value_codes
 from keras_lbd.training.data.tables.column_types import (
-    CUSTOM_TYPES,
     FEW_LEVELS,
     ColumnReader,
     nearly_all,
+    registered_types,
 )
 from keras_lbd.training.data.tables.schema import MIN_CATEGORY_ROWS, Column, Schema
 from keras_lbd.training.data.tables.table import Table
@@ -184,7 +184,7 @@ _READERS: dict[str, ColumnReader] = {
 
 def reader_of(column: Column) -> ColumnReader:
     """Returns the reader of a column's type."""
-    if reader := _READERS.get(column.kind) or CUSTOM_TYPES.get(column.kind):
+    if reader := _READERS.get(column.kind) or registered_types().get(column.kind):
         return reader
     raise UserError(
         f"The column {column.name!r} has the type {column.kind!r}, which is not registered. "
@@ -207,7 +207,8 @@ def infer_column(cells: Cells, forced: str | None, may_refuse: bool = True) -> C
     if not cells.is_categorical and numbers.simple_numbers(cells) is not None:
         return Column(cells.name, NUMBER.name)
     sample = cells.sample() if cells.is_categorical else _sample_with_text(cells)
-    readers = (*CUSTOM_TYPES.values(), *_READERS.values())
+    custom = (each for each in registered_types().values() if not each.is_free_text)
+    readers = (*custom, *_READERS.values())
     reader = next((each for each in readers if each.recognize(sample)), CATEGORY)
     if cells.is_categorical:
         # Dates and booleans keep their meaning, but the numbers in a Categorical are codes.
@@ -217,6 +218,16 @@ def infer_column(cells: Cells, forced: str | None, may_refuse: bool = True) -> C
     elif reader is CATEGORY and may_refuse:
         measurements.refuse_unknown_notation(sample)
     return reader.new_column(cells)
+
+
+def as_free_text(cells: Cells, column: Column) -> Column:
+    """Returns a column of categories as one of free text, if such a type recognises it."""
+    types = (each for each in reversed(registered_types().values()) if each.is_free_text)
+    if column.kind == CATEGORY.name and (
+        found := next((x for x in types if x.recognize(cells)), None)
+    ):
+        return found.new_column(cells)
+    return column
 
 
 def with_spelling(cells: Cells, column: Column) -> Column:
