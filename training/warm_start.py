@@ -29,7 +29,8 @@ from keras_lbd.models.posthoc.drift import Histogram, Reference
 from keras_lbd.models.posthoc.novelty import (
     DIRECTION,
     InputSummary,
-    Mahalanobis,
+    RelativeMahalanobis,
+    fit_layers,
     fit_thresholds,
     novelty_outputs,
 )
@@ -555,7 +556,7 @@ def remember_old_rows(
         return model.predictor.members[0].predictor.ood_features(x * counted if counted.size else x)
 
     features, points = features_of(both)
-    layers = [Mahalanobis.fit(each) for each in features.hidden]
+    layers = fit_layers(features, points, isinstance(detector.layers[0], RelativeMahalanobis))
     held = rows.features[np.union1d(fold.validation, fold.conformal)[:half]]
     scores = [np.asarray(features_of(x)[0].scores(layers)) for x in (pool[half:], held)]
     each = [fit_thresholds([x], np.zeros(len(x), bool), detector.share) for x in scores]

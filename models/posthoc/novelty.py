@@ -30,6 +30,7 @@ SIZE, LOW_CONTRAST, DIRECTION, ANOMALY = range(4)  # a row's scores; only a VAE 
 _ROWS_PER_CENTRE, _MAX_CENTRES = 100, 32
 _MIN_ROWS = 5  # in a cluster, so that no centre gives a training row away
 _SHRINKAGE = 0.05  # of the mean variance, so that a unit that was always off is not infinitely far
+_RELATIVE_SHRINKAGE = 1.0
 _MAX_DISTANCE = 1e6
 _BLOCK_COLUMNS = 128
 _MAX_ROWS = 10_000  # to fit the clusters, and over all members to set the thresholds
@@ -62,14 +63,16 @@ class Mahalanobis:
     centres: np.ndarray
 
     @classmethod
-    def fit(cls, features: np.ndarray) -> Self:
-        """Fits the clusters to the features of training rows."""
+    def fit(
+        cls, features: np.ndarray, labels: np.ndarray | None = None, shrinkage: float = _SHRINKAGE
+    ) -> Self:
+        """Fits the clusters to the features of training rows. `labels` may say which they are."""
         rows = ops.convert_to_numpy(_directions(features)).astype("float64")
-        clusters = _clusters(rows)
+        clusters = _clusters(rows) if labels is None else np.unique(labels, return_inverse=True)[1]
         centres = np.stack([rows[clusters == each].mean(0) for each in range(clusters.max() + 1)])
         offsets = rows - centres[clusters]
         covariance = offsets.T @ offsets / len(rows)
-        floor = _SHRINKAGE * max(covariance.diagonal().mean(), 1e-6)
+        floor = shrinkage * max(covariance.diagonal().mean(), 1e-6)
         whitening = np.linalg.cholesky(np.linalg.inv(covariance + floor * np.eye(len(covariance))))
         sizes = np.bincount(clusters)
         centres = centres[sizes >= min(_MIN_ROWS, sizes.max())]
@@ -82,6 +85,43 @@ class Mahalanobis:
         closeness = ops.subtract(2 * ops.matmul(rows, self.centres.T), lengths)
         offsets = rows - ops.take(self.centres, argmax(closeness), axis=0)
         return ops.sqrt(ops.mean(ops.square(offsets), axis=1))
+
+
+@dataclass(frozen=True)
+class RelativeMahalanobis:
+    """The distance to the nearest class, over that to all rows together, after Ren et al. (2021).
+
+    A text on a new but related subject lies well inside the training rows, and between the classes.
+    The ratio finds it, where the plain distance mostly measures how unusual its wording is.
+    """
+
+    classes: Mahalanobis
+    overall: Mahalanobis
+
+    @classmethod
+    def fit(cls, features: np.ndarray, probabilities: np.ndarray) -> Self:
+        """Fits it to the features of training rows, each in the class that the network gives it."""
+        labels = probabilities.argmax(axis=1)
+        return cls(
+            *(Mahalanobis.fit(features, x, _RELATIVE_SHRINKAGE) for x in (labels, 0 * labels))
+        )
+
+    def distances(self, features: Tensor) -> Tensor:
+        """Returns each row's ratio."""
+        return self.classes.distances(features) / ops.maximum(
+            self.overall.distances(features), 1e-6
+        )
+
+
+LayerDistance = Mahalanobis | RelativeMahalanobis
+
+
+def fit_layers(features: "OodFeatures", points: np.ndarray, relative: bool) -> list[LayerDistance]:
+    """Returns a distance for each hidden layer, from training rows and their point predictions."""
+    return [
+        RelativeMahalanobis.fit(hidden, points) if relative else Mahalanobis.fit(hidden)
+        for hidden in features.hidden
+    ]
 
 
 def _times_lower_triangle(rows: Tensor, matrix: np.ndarray) -> Tensor:
@@ -125,7 +165,7 @@ class OodFeatures(NamedTuple):
     contrast: Tensor
     anomaly: Tensor
 
-    def scores(self, layers: Sequence[Mahalanobis]) -> Tensor:
+    def scores(self, layers: Sequence[LayerDistance]) -> Tensor:
         """Returns each row's feature norm, low contrast, Mahalanobis distance and anomaly score.
 
         The distances ignore a row's scale, which the first two scores make up for.
@@ -173,6 +213,7 @@ class InputSummary:
         untested: The date and time columns, which always drift.
         features: The rows as the networks take them, if they suit a Gaussian process.
         is_smooth: For each of those features, whether it may count in that process.
+        is_relative: Whether the rows suit `RelativeMahalanobis`, as texts of many classes do.
     """
 
     keys: np.ndarray
@@ -183,6 +224,7 @@ class InputSummary:
     untested: Sequence[str] = ()
     features: np.ndarray | None = None
     is_smooth: np.ndarray | bool = True
+    is_relative: bool = False
 
     def fit_process(
         self, rows: np.ndarray, predictions: np.ndarray, held: np.ndarray
@@ -210,7 +252,7 @@ class NoveltyDetector:
         has_distance_variance: False for a detector of format 2.
     """
 
-    layers: Sequence[Mahalanobis]
+    layers: Sequence[LayerDistance]
     usual: np.ndarray
     limit: np.ndarray
     share: float
@@ -246,7 +288,7 @@ class NoveltyDetector:
             training_features, training_points = features_of(member, clustered, hidden_only=True)
             if member == 0:
                 process = inputs.fit_process(clustered, training_points, held)
-            layers.append([Mahalanobis.fit(hidden) for hidden in training_features.hidden])
+            layers.append(fit_layers(training_features, training_points, inputs.is_relative))
             features, predicted = features_of(member, held, as_new=True)
             scores.append(ops.convert_to_numpy(features.scores(layers[-1])))
             points.append(predicted)
@@ -336,6 +378,9 @@ class NoveltyDetector:
         arrays["has_distance_variance"] = self.has_distance_variance
         arrays |= self.process.to_arrays() if self.process else {}
         for number, layer in enumerate(self.layers):
+            if isinstance(layer, RelativeMahalanobis):
+                arrays |= {f"overall_{k}_{number}": x for k, x in vars(layer.overall).items()}
+                layer = layer.classes
             arrays |= {f"{name}_{number}": array for name, array in vars(layer).items()}
         return as_text(**arrays, **vars(self.columns) if self.columns else {})
 
@@ -344,9 +389,8 @@ class NoveltyDetector:
         """Restores a detector from the output of `to_text`."""
         arrays = from_text(text)
         numbers = range(sum(name.startswith("centres_") for name in arrays))
-        layers = [Mahalanobis(arrays[f"whitening_{n}"], arrays[f"centres_{n}"]) for n in numbers]
         return cls(
-            layers,
+            [_stored_layer(arrays, number) for number in numbers],
             arrays["usual"],
             arrays["limit"],
             float(arrays["share"]),
@@ -362,6 +406,15 @@ def _combined(scaled: Tensor, of_cells: Tensor | None) -> Tensor:
     parts = scaled if of_cells is None else ops.concatenate([scaled, of_cells], axis=1)
     parts = ops.where(parts < _MAX_DISTANCE, parts, _MAX_DISTANCE)  # replaces NaN too
     return ops.minimum(ops.max(parts, axis=1), 1) + ops.sum(ops.relu(parts - 1), axis=1)
+
+
+def _stored_layer(arrays: dict[str, np.ndarray], number: int) -> LayerDistance:
+    plain, *overall = (
+        Mahalanobis(arrays[f"{prefix}whitening_{number}"], arrays[f"{prefix}centres_{number}"])
+        for prefix in ("", "overall_")
+        if f"{prefix}centres_{number}" in arrays
+    )
+    return RelativeMahalanobis(plain, *overall) if overall else plain
 
 
 def _stored_limits(arrays: dict[str, np.ndarray]) -> "ArrayLimits | ColumnLimits | None":

@@ -245,8 +245,9 @@ def _text_range(measures: np.ndarray, share: float) -> tuple[float, float, float
     It has a long tail and no lower limit, so its ceiling is a quantile.
     """
     present = measures[~np.isnan(measures)]
-    usual = float(np.median(present)) if len(present) else 0.0
-    return 0.0, usual, -np.inf, max(exceeded_by(present, share), usual + _MIN_TEXT_MARGIN)
+    usual, high = np.quantile(present, [0.5, 0.9]) if len(present) else (0.0, 0.0)
+    ceiling = max(exceeded_by(present, share), usual + _MIN_TEXT_MARGIN)
+    return 0.0, min(high, (usual + ceiling) / 2), -np.inf, ceiling
 
 
 def _unseen_distances(explained_shares: list[float]) -> np.ndarray:

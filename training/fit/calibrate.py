@@ -38,6 +38,7 @@ from keras_lbd.training.config.options import costs_of
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.dataset import Rows, take
 from keras_lbd.training.data.splits import Fold, TrainingRows
+from keras_lbd.training.data.tables.column_types import FEW_LEVELS
 from keras_lbd.training.data.tables.structure import group_codes, tell_the_time
 from keras_lbd.training.evaluation.metrics import average
 from keras_lbd.training.fit.encoding import encode_rows
@@ -506,9 +507,11 @@ def _summarise_inputs(
     columns = columns_of(rows.raw.x, encoder, values)
     tested = {name: cells for name, cells in columns.items() if name not in timelines}
     counted = _counted(encoder, table)
-    return InputSummary(
-        keys, tested, table.limits, table.surprising, counted, timelines
-    ), table.as_new
+    summary = InputSummary(keys, tested, table.limits, table.surprising, counted, timelines)
+    is_relative = len(plan.dataset.class_names) > FEW_LEVELS and any(
+        x.width > 1 for x in encoder.texts
+    )
+    return replace(summary, is_relative=is_relative), table.as_new
 
 
 def _timelines(encoder: TableEncoder, values: TableValues, time_column: str | None) -> list[str]:
