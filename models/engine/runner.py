@@ -149,7 +149,8 @@ class CachedPrefix:
     steps: Sequence[Step]
     values: Values
     training: bool
-    _unmasked: Values = field(default_factory=dict)  # what `moments` has computed on its way
+    # What `moments` has computed on its way. A copy starts without it.
+    _unmasked: Values = field(default_factory=dict, init=False)
 
     @property
     def max_width(self) -> float:

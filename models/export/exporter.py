@@ -116,7 +116,10 @@ def _summarise(
     if predictor.one_pass_obstacle():  # its layers may also depend on how rows are batched
         summary = in_a_loop()
     else:
-        summary = ops.cond(one_pass, partial(_in_one_pass, predictor, batch), sampled)
+        # A prefix keeps what one pass computes, which is of no use outside that branch.
+        copies = [replace(sampler, prefix=replace(sampler.prefix)) for sampler in batch.samplers]
+        in_one_pass = partial(_in_one_pass, predictor, replace(batch, samplers=copies))
+        summary = ops.cond(one_pass, in_one_pass, sampled)
     return predictor.export_summary(batch, *summary) | _encoded(predictor, x, batch)
 
 

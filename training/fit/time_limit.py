@@ -42,7 +42,7 @@ class TimeLimit:
     def __init__(self, plan: Plan, started: float) -> None:
         self.seconds, self._started = plan.config.time_limit or math.inf, started
         self.deadline = started + self.seconds
-        self._rows = len(plan.dataset.train), len(plan.dataset.test)
+        self._rows = len(plan.dataset.train), len(plan.dataset.test) // (plan.config.horizon or 1)
         models = (1 + plan.refits) * (1 + (plan.dataset.split.id_column is not None))
         self._stages_left = models + plan.looks_ahead
         self._trace_seconds = self._row_seconds = 0.0
@@ -176,7 +176,8 @@ class _Pace(keras.callbacks.Callback):
 def _seconds_per_row(network: BayesianModel, plan: Plan) -> float:
     """Times a sampled prediction, which on many or large rows takes longer than training does."""
     count = _TIMED_VALUES // math.prod(plan.rows.features.shape[1:])
-    chosen = plan.rows.folds[0].fit[: np.clip(count, _MIN_TIMED_ROWS, _MAX_TIMED_ROWS)]
+    count = np.clip(count, _MIN_TIMED_ROWS, _MAX_TIMED_ROWS)
+    chosen = np.arange(plan.rows.features.shape[0])[:count]
     x = plan.rows.features[chosen]
     x = x.toarray() if issparse(x) else x
     network.predict_distribution(x[:1])  # which traces it
