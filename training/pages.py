@@ -16,6 +16,7 @@ _TEMPLATES = Environment(
 )
 _TEMPLATES.filters.update(
     explained=explained,
+    without_exponents=glossary.without_exponents,
     metric_title=glossary.metric_title,
     metric_value=glossary.metric_value,
     method_meaning=glossary.method_meaning,

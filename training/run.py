@@ -111,7 +111,7 @@ def run(
         writer.inputs(card.data_inputs(config, dataset, tags))
         # A single network, or the first member, logs under the plain names.
         prefixes = ["", *(f"member_{number + 1}/" for number in range(1, len(rows.folds)))]
-        loggers = [MemberLogger(writer, task.logged_rows, prefix) for prefix in prefixes]
+        loggers = [MemberLogger(writer, task.logged_rows, x, dataset.spec) for x in prefixes]
         searches = [SearchLogger(writer, prefix) for prefix in prefixes]
         # A comparison trains an unfinished child anew, and would leave its checkpoints behind.
         folder = None if store.VARIANT_TAG in tags else writer.checkpoints

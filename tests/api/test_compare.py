@@ -58,6 +58,8 @@ def test_running_it_again_does_only_what_is_missing(compared):
     groups = Counter(run.data.tags["compared_as"] for run in finished.values())
     assert list(groups.values()) == [2, 2, 2]
     assert "mlflow.note.content" in client.get_run(result["run_id"]).data.tags
+    notes = [run.data.tags["mlflow.note.content"] for run in finished.values()]
+    assert not any("model card" in note or "models serve" in note for note in notes)
 
 
 def test_the_fixed_rate_is_chosen_on_validation_rows(compared):
@@ -84,6 +86,9 @@ def test_the_page_stands_alone_and_names_stay_text(compared, page, width):
     page.goto((folder / "comparison/report.html").as_uri())
     assert page.inner_text("h1") == f"Dropout strategies on {NAME}"
     assert page.inner_text(".verdict") == result["verdict"]
+    opening = page.inner_text(".summary")
+    assert "lbd (learned Bernoulli dropout)" in opening
+    assert "NLL" not in opening
     assert page.evaluate("[...document.images].map(image => image.naturalWidth)") == [900] * 8
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     page.evaluate("document.querySelector('.scroll').scrollLeft = 1000")

@@ -12,6 +12,7 @@ from mlflow import MlflowClient
 from sklearn.datasets import load_digits
 
 import keras_lbd
+from keras_lbd.training.tasks.wording import percent
 
 
 @pytest.fixture(scope="module")
@@ -108,7 +109,8 @@ def test_the_ui_opens_on_the_run_and_shows_its_plots(trained, background, port, 
 
     page.set_viewport_size({"width": 375, "height": 700})
     page.goto((folder / "mlruns/0" / result["run_id"] / "artifacts/report.html").as_uri())
-    assert f"{result['metrics']['accuracy']:.4f}" in page.locator(".verdict").inner_text()
+    assert f"right {percent(result['metrics']['accuracy'])} of" in page.inner_text(".summary")
+    assert page.inner_text(".rows tfoot").split()[-1] == "1,797"
     assert page.evaluate("[...document.images].filter(image => image.naturalWidth).length") == 6
     assert page.evaluate("document.documentElement.scrollWidth") <= 375
 

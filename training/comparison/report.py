@@ -33,14 +33,14 @@ from keras_lbd.training.files import (
     replacing_output,
     writing_to,
 )
-from keras_lbd.training.tasks.wording import amount, counted, joined, listed, percent
+from keras_lbd.training.tasks.wording import amount, counted, joined, listed
 
 Line = tuple[Any, Any]  # x and y
 Captioned = tuple[Figure, str]
 
 _MIN_BIN_ROWS, _LONGEST_LABEL = 30, 36
-_MAX_LINEAR_NATS = 30
-_SHIFT_LABELS = {"nll": "NLL", "rmse": "RMSE", "ece": "ECE", "aurc": "AURC"}
+_MAX_LINEAR_NATS, _MAX_SPREADS = 30, 10
+_SHIFT_LABELS = {"nll": "log loss", "rmse": "RMSE", "ece": "ECE", "aurc": "AURC"}
 # For the summary's tables and their columns, a plain heading and what it means.
 _TABLES = {
     "Test rows": ("Results", "These are from test rows, which no method learned from."),
@@ -67,9 +67,9 @@ _COLUMNS = {
 }
 # What a reader can picture: a metric, a sentence about it, and how to write its values.
 _PLAIN_METRICS: dict[str, tuple[str, Callable[[float], str]]] = {
-    "accuracy": ("The share of right answers", percent),
+    "accuracy": ("The share of right answers", "{:.1%}".format),
     "mae": ("The average error, in the target's units,", amount),
-    "recall_at_20": ("The share of hidden items found in the top 20", percent),
+    "recall_at_20": ("The share of hidden items found in the top 20", "{:.1%}".format),
 }
 
 
@@ -87,6 +87,7 @@ def report_figures(summary: Summary) -> Iterator[Captioned]:
     )
     _leave_out_the_start(axes)
     caption = "Lower is better. It is of the first network, after each round of training (epoch)."
+    caption += " A line that is far worse than the others runs off the top."
     yield figure, caption + " Methods that share a fit have one line." * summary.has_baselines
 
     histories = [run.history for runs in summary.ranked.values() for run in runs]
@@ -143,7 +144,10 @@ def _shift_figures(summary: Summary) -> Iterator[Captioned]:
         figure, axes = new_figure("", "", "")
         _draw_shift(axes, summary, metric, kind)
         axes.legend(frameon=False, fontsize="small")
-        yield figure, f"For {kind} alone. Lower is better." if kind else explained(metric)
+        yield (
+            figure,
+            f"For one kind of damage, {kind}. Lower is better." if kind else explained(metric),
+        )
 
 
 def _shift_panels(summary: Summary) -> list[tuple[str, str | None]]:
@@ -264,7 +268,10 @@ def _leave_out_the_start(axes: Axes) -> None:
     """Limits the y axis, so that the large losses of the first epochs do not flatten the rest."""
     values = np.concatenate([np.asarray(line.get_ydata()) for line in axes.lines])
     if len(values) > 20 and np.isfinite(values).all():
-        low, high = np.quantile(values, [0, 0.9])
+        # By each line's own values, so that one far worse method does not flatten the others.
+        tops = [np.quantile(np.asarray(line.get_ydata()), 0.9) for line in axes.lines]
+        low, usual = values.min(), np.sort(tops)[(len(tops) - 1) // 2]
+        high = min(np.quantile(values, 0.9), low + max(_MAX_SPREADS * (usual - low), 1))
         axes.set_ylim(low - (high - low) / 10, high + (high - low) / 2)
 
 
@@ -328,20 +335,19 @@ def _column(metric: str) -> tuple[str, str]:
 def _in_plain_words(summary: Summary, data: str) -> dict[str, str]:
     """Returns the questions and answers with which the page opens."""
     repeats = sorted({len(runs) for runs in summary.ranked.values()})
-    times = "once" if repeats == [1] else f"{listed(list(map(str, repeats)), last='or')} times"
-    basis = "being right, and for knowing when it is not"
+    times = f"{listed(list(map(str, repeats)), last='or')} times"
+    times = {"1 times": "once", "2 times": "twice"}.get(times, times)
+    basis = "being right, and knowing when it may be wrong"
     if summary.task.headline.sign < 0:
         basis = "putting the right items first"
-    best = _plain_verdict(summary.verdict)
-    if summary.shifted:
-        best += f" On data that was damaged on purpose: {_plain_verdict(summary.shifted)}"
     return {
         "What was compared": (
             f"{counted(len(summary.ranked), 'way')} for a neural network to judge how sure it is, "
             f"on {data}. Each was trained {times}, and scored on rows that it had not learned "
             f"from. The score rewards {basis}."
         ),
-        "Which is best": best,
+        "Which is best": _plain_verdict(summary.verdict, _named),
+        "On data damaged on purpose": _plain_verdict(summary.shifted) if summary.shifted else "",
         "How much it matters": joined(_plain_range(summary), _plain_costs(summary)),
         "What it does not show": (
             "The repeats vary the training, and not the test rows. So the verdict holds for these "
@@ -350,18 +356,18 @@ def _in_plain_words(summary: Summary, data: str) -> dict[str, str]:
     }
 
 
-def _plain_verdict(verdict: Verdict) -> str:
-    best = _named(verdict.ranking[0])
+def _plain_verdict(verdict: Verdict, named: Callable[[str], str] = str) -> str:
+    best = named(verdict.ranking[0])
     if not verdict.differences:
         return f"Only {best} was run."
     if verdict.winner:
         return f"The best is {best}, by more than the luck of training explains."
     if all(np.isnan(gap.low) for gap in verdict.differences.values()):
         return f"The best score is that of {best}, but it takes two repeats to tell that from luck."
-    beaten = [_named(name) for name in verdict.differences if name not in verdict.tied]
+    beaten = [named(name) for name in verdict.differences if name not in verdict.tied]
     return joined(
         f"There is no clear winner. The best score is that of {best}, but its lead over "
-        f"{listed(list(map(_named, verdict.tied)), 6)} may be luck.",
+        f"{listed(list(map(named, verdict.tied)), 6)} may be luck.",
         f"It clearly beats {listed(beaten, 6)}." if beaten else "",
     )
 
@@ -385,7 +391,7 @@ def _plain_range(summary: Summary) -> str:
     known = (run.curves.get("intervals", {}).get(metric) for run in summary.records)
     if halves := [(interval[1] - interval[0]) / 2 for interval in known if interval]:
         half = float(np.mean(halves))
-        size = f"{100 * half:.1f} percentage points" if form is percent else form(half)
+        size = f"{100 * half:.1f} percentage points" if form is not amount else form(half)
         text += f" Other test rows could move each of these by about {size} either way."
     return text
 

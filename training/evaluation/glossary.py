@@ -119,6 +119,11 @@ def terms_in(texts: Iterable[str]) -> dict[str, str]:
     return dict(entry for pattern, entry in _TERMS.items() if re.search(pattern, text))
 
 
+def without_exponents(text: str) -> str:
+    """Writes out the large numbers in a warning or a note: 5.389e+04 becomes 53,890."""
+    return re.sub(r"(?<![\w.'])\d(\.\d+)?e\+0\d\b", lambda x: f"{float(x[0]):,.0f}", text)
+
+
 def _stem(metric: str) -> str:
     stems = (x for x in _TITLES if metric == x or metric.startswith((f"{x}_", f"{x}/")))
     return max(stems, key=len, default="")

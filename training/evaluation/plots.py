@@ -58,7 +58,7 @@ def blank_figure(**options: Any) -> Figure:
 def new_figure(title: str, x_label: str, y_label: str) -> tuple[Figure, Axes]:
     """Returns an empty figure in the project's style."""
     figure = blank_figure(figsize=(5, 3.5), dpi=132)  # small, so that a phone shows its text
-    figure.subplots_adjust(left=0.16, right=0.97, bottom=0.14, top=0.9)
+    figure.subplots_adjust(left=0.18, right=0.97, bottom=0.14, top=0.9)
     axes = figure.add_subplot(title=title, xlabel=x_label, ylabel=y_label)
     axes.spines[["top", "right"]].set_visible(False)
     if x_label == "epoch":

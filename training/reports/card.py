@@ -101,6 +101,11 @@ def run_description(result: RunResult, plan: Plan, has_card: bool) -> str:
         f"The model card is `{store.CARD_FILE}`, under Artifacts."
         if has_card
         else f"The comparison's `{store.CARD_FILE}` is under its parent run's Artifacts.",
+        *(
+            [f"Each curve's last point is that of the epoch that was kept, `{store.KEPT_EPOCH}`."]
+            if result.config.keep_best and not plan.looks_ahead
+            else []
+        ),
         pages.table(["Test rows", "What it is", *results], rows),
         *(f"**Warning:** {pages.plain(each)}" for each in result.warnings),
     ]

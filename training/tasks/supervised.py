@@ -157,9 +157,9 @@ class Supervised(Task):
         inputs = wording.inputs_in_words(dataset, list(found.get("importance", ())))
         tested = wording.counted(evaluation.rows or len(dataset.test), noun)
         first, failed = heads[:_MAX_DESCRIBED_TARGETS], evaluation.no_skill
-        quality = [self._quality(head, words[head], evaluation) for head in first]
+        quality = joined(*(self._quality(head, words[head], evaluation) for head in first))
         if heads[len(first) :]:
-            quality.append(f"It beats guessing on {len(heads) - len(failed)} of its targets.")
+            quality += f" It beats guessing on {len(heads) - len(failed)} of its targets."
 
         automation = joined(*evaluation.automation[: 2 * len(first)])
         automation = automation or "It makes no promise on its errors, so have a person check them."
@@ -170,7 +170,7 @@ class Supervised(Task):
             automation, useless = wording.NOT_AUTOMATED, wording.NO_SKILL
         return Description(
             f"This model predicts {listed([x.what for x in words.values()])} from {inputs}.",
-            joined(f"It was tested on {tested} that it had not learned from.", *quality),
+            f"On {tested} that it had not learned from, {quality[0].lower()}{quality[1:]}",
             automation,
             joined(
                 useless if failed else "",

@@ -105,14 +105,12 @@ def unfamiliar_limit(share: float | None, noun: str) -> str:
     """Warns of unusual inputs. `share` is that of the test rows that it flagged, if it can."""
     if share is None:
         return f"Do not trust it on {noun}s unlike those it learned from; it does not flag them."
-    return (
-        f"Do not trust it on {noun}s unlike those it learned from: it flags them as unfamiliar, "
-        f"which {percent(share) if share else 'none'} of the test {noun}s were."
-    )
+    flagged = f"{percent(share) if share else 'none'} in the test"
+    return f"Do not trust it on {noun}s that it flags as unlike those it learned from ({flagged})."
 
 
 def split_limit(dataset: Dataset) -> str:
     """Says what the way in which the test rows were chosen leaves open."""
     if dataset.split.kind == "time":
         return "It was tested on the latest period, and may do worse further into the future."
-    return "The test cannot show how it does once circumstances change."
+    return "It may do worse once circumstances change."

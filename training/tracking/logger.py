@@ -23,6 +23,7 @@ from mlflow.utils.autologging_utils import autologging_is_disabled
 from keras_lbd.layers.graph import dropout_layers
 from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.engine.data import subsample
+from keras_lbd.training.data.dataset import DataSpec
 from keras_lbd.training.evaluation.plots import rate_histograms, rates_over_time
 from keras_lbd.training.tasks import fitted_scales, task_of
 from keras_lbd.training.tracking import artifacts, store
@@ -52,8 +53,12 @@ _OF_OTHER_FITS = ("member_", "pruning/")
 _PACKAGES = ("keras-lbd", "keras", "tensorflow", "mlflow", "numpy", "scikit-learn")
 
 
-def overview(metrics: Mapping[str, float]) -> dict[str, float]:
-    """Picks an epoch's main metrics, under names that MLflow's UI sorts first."""
+def overview(metrics: Mapping[str, float], subject: str = "") -> dict[str, float]:
+    """Picks an epoch's main metrics, under names that MLflow's UI sorts first.
+
+    The UI draws all runs' curves of one name in one chart, where a price's would flatten a class's.
+    So a curve whose scale depends on what is predicted is named after that `subject`.
+    """
     if "nll" in metrics:  # the whole loss also moves with the entropy weight, which would mislead
         metrics = {name: x for name, x in metrics.items() if name not in ("loss", "val_loss")}
     chosen = {}
@@ -62,7 +67,9 @@ def overview(metrics: Mapping[str, float]) -> dict[str, float]:
             chosen[f"{_RATES}/rate of {name.split('/')[1]}"] = value
         for section, titles in _CURVES.items():
             for stem, title in titles.items():
-                if name == stem or name.startswith(f"{stem}_"):  # of one of several targets
+                if name == stem:
+                    chosen[f"{section}/{title}{subject and f' of {subject}'}"] = value
+                elif name.startswith(f"{stem}_"):  # of one of several targets
                     chosen[f"{section}/{title}{name.removeprefix(stem).replace('_', ' ')}"] = value
     return chosen
 
@@ -100,6 +107,7 @@ class MlflowLogger(keras.callbacks.Callback):
         32
     """
 
+    _subject = ""
     runs_last = True  # `BayesianModel.fit` moves it behind the other callbacks
 
     def __init__(
@@ -260,7 +268,7 @@ class MlflowLogger(keras.callbacks.Callback):
         self._writer.metrics({prefix + store.KEPT_EPOCH: kept}, step=epochs)
 
     def _log_overview(self, metrics: dict[str, float], epochs_done: int) -> None:
-        if not self._prefix and (chosen := overview(metrics)):
+        if not self._prefix and (chosen := overview(metrics, self._subject)):
             self._writer.metrics(chosen, step=epochs_done)
 
     def _params(self) -> dict[str, Any]:
@@ -301,8 +309,9 @@ class MlflowLogger(keras.callbacks.Callback):
 class MemberLogger(MlflowLogger):
     """Logs one network's epochs to a run of `lbd train`, which logs the rest itself."""
 
-    def __init__(self, writer: Writer, max_rows: int, prefix: str) -> None:
+    def __init__(self, writer: Writer, max_rows: int, prefix: str, spec: DataSpec) -> None:
         super().__init__(max_rows=max_rows, log_artifacts=False, prefix=prefix)
+        self._subject = _subject_of(spec)
         self._writer = writer
         self._history = {}  # it stays empty if a compared method takes another's networks
 
@@ -328,6 +337,14 @@ class MemberLogger(MlflowLogger):
 def _is_finite(model: keras.Model) -> bool:
     """Checks the last weight only, since a NaN loss reaches every weight."""
     return all(np.isfinite(weight.numpy()).all() for weight in model.trainable_weights[-1:])
+
+
+def _subject_of(spec: DataSpec) -> str:
+    """Names what a run predicts, unless that is a class, for which all losses are of one scale."""
+    if spec.task in ("classification", "segmentation"):
+        return ""
+    parts = spec.schema.targets if spec.schema and spec.schema.is_supervised else ()
+    return " and ".join(x.target for x in parts).replace("/", " ")[:60] or str(spec.task)
 
 
 def _weights_hash(model: keras.Model) -> int:

@@ -3,6 +3,7 @@ from markdown_it import MarkdownIt
 
 from keras_lbd.training import pages
 from keras_lbd.training.evaluation.classification import merged_bins
+from keras_lbd.training.evaluation.glossary import metric_title, terms_in, without_exponents
 from keras_lbd.training.evaluation.metrics import explained
 from keras_lbd.training.evaluation.plots import anomalies
 from keras_lbd.training.tasks import TASKS
@@ -36,3 +37,10 @@ def test_a_long_tail_of_anomaly_scores_makes_no_spike():
     heights = axes.patches[0].get_data().values
     assert heights[-1] < 1.1 * np.median(heights)
     assert "1.0% further right" in axes.get_legend().texts[0].get_text()
+
+
+def test_a_warnings_terms_and_numbers_are_made_plain():
+    warning = "The model's rmse is 5.389e+04 where code is '1e+05'. Try --epochs 9."
+    assert "is 53,890 where code is '1e+05'" in without_exponents(warning)
+    assert list(terms_in([warning])) == ["RMSE", "--option"]
+    assert metric_title("recall/Yes") == "Share found: Yes"

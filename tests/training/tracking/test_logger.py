@@ -17,6 +17,7 @@ from keras_lbd.models import (
     vae,
 )
 from keras_lbd.training import MlflowLogger
+from keras_lbd.training.tracking.logger import overview
 from keras_lbd.training.tracking.store import experiment_id
 
 X = np.random.default_rng(0).normal(size=(120, 3)).astype("float32")
@@ -147,3 +148,8 @@ def test_an_experiment_may_be_named_by_its_id(store):
     assert experiment_id(store, first) == experiment_id(store, "first") == first
     assert store.get_experiment(year).name == "2024"
     assert experiment_id(store, "2024") == year
+
+
+def test_curves_on_another_scale_get_a_chart_of_their_own():
+    assert overview({"nll": 12}, "price") == {"2 Loss/training log loss of price": 12}
+    assert overview({"nll": 0.4}) == {"2 Loss/training log loss": 0.4}
