@@ -4,6 +4,7 @@ import hashlib
 import logging
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
@@ -24,11 +25,13 @@ from keras_lbd.training.analysis.drift import (
     worst_columns,
 )
 from keras_lbd.training.analysis.explain import Columns
+from keras_lbd.training.config.bounds import BoundOptions
 from keras_lbd.training.config.options import PredictOptions, TableOptions
 from keras_lbd.training.data.dataset import DataSpec, Rows
 from keras_lbd.training.data.new_rows import NewRows, Notes
 from keras_lbd.training.data.tables.writing import write_table
 from keras_lbd.training.errors import UserError, as_user_error
+from keras_lbd.training.evaluation import risk
 from keras_lbd.training.evaluation.diagnostics import model_coverage_warnings
 from keras_lbd.training.evaluation.heads import heads_of
 from keras_lbd.training.evaluation.metrics import Scores
@@ -53,6 +56,8 @@ if TYPE_CHECKING:
 
 UserData: TypeAlias = str | Path | pd.DataFrame | np.ndarray | tuple[Any, Any]
 Records: TypeAlias = Mapping[str, Any] | pd.Series | list[Mapping[str, Any]]
+Tolerance: TypeAlias = float | str | Mapping[str, float | str] | None
+MinRecall: TypeAlias = str | Mapping[Any, float | str] | None
 
 _MAX_EXPLAINED_ROWS = 50_000  # so that neither memory nor time grows with the file
 
@@ -65,6 +70,7 @@ class EvaluationReport:
         summary_metrics: The names of the few metrics that matter most.
         notes: What was left out or decided while the rows were read.
         tally: How many of the rows were unfamiliar.
+        bounds: Sentences on each bound that held, or was missed only by chance.
     """
 
     scores: Scores
@@ -72,6 +78,7 @@ class EvaluationReport:
     notes: Notes
     warnings: list[str]
     tally: Tally
+    bounds: list[str]
 
 
 @dataclass(frozen=True)
@@ -159,6 +166,10 @@ class TrainedModel:
         reasons: int | None = None,
         top: int | None = None,
         one_pass: bool = False,
+        max_error: float | str | None = None,
+        tolerance: Tolerance = None,
+        min_recall: MinRecall = None,
+        bound_confidence: float | str | None = None,
         encoding: str | None = None,
         decimal: str | None = None,
         date_order: str | None = None,
@@ -175,6 +186,11 @@ class TrainedModel:
             reasons: How many columns to name for each row, of those that moved its answer most.
             top: How many items a recommender returns for each user.
             one_pass: Whether to carry means and variances through the networks, which is faster.
+            max_error: Adds `accept`, so that at most this share of the accepted rows is wrong.
+            tolerance: How far off a number may be and count as right, such as `5000` or `"10%"`.
+            min_recall: Sets `decision` to catch that share of a class, as in `{"fraud": 0.95}`.
+            bound_confidence: The probability that a bound is true. These four are by default the
+                run's, and the last is otherwise 0.9.
             encoding, decimal, date_order: These settle a file whose spelling is ambiguous.
             missing: Markers of a missing value, beside those of the training file.
 
@@ -189,7 +205,8 @@ class TrainedModel:
         reading, data = _reading(encoding, decimal, date_order, missing), self._as_rows(data)
         options = PredictOptions(level, quantile, samples, reasons, top, bool(one_pass))
         tally = Tally(self.model)
-        chunks = list(self._predict_chunks(data, options, reading, tally))
+        with self.bounded(BoundOptions(max_error, tolerance, min_recall, bound_confidence)):
+            chunks = list(self._predict_chunks(data, options, reading, tally))
         _warn_if_unfamiliar(tally)
         keeps_index = isinstance(data, pd.DataFrame) and self._spec().schema is not None
         return pd.concat(chunks, ignore_index=not keeps_index)
@@ -198,12 +215,18 @@ class TrainedModel:
         self,
         data: UserData | Records,
         *,
+        max_error: float | str | None = None,
+        tolerance: Tolerance = None,
+        min_recall: MinRecall = None,
+        bound_confidence: float | str | None = None,
         encoding: str | None = None,
         decimal: str | None = None,
         date_order: str | None = None,
         missing: Sequence[str] = (),
     ) -> dict[str, float]:
         """Computes the test metrics on new labelled rows. The arguments are as in `predict`.
+
+        With a bound, `max_error_held` or `min_recall_held` is 1 if the rows kept to it, and else 0.
 
         Example:
             >>> import keras_lbd
@@ -213,7 +236,8 @@ class TrainedModel:
             >>> run.evaluate(rows[300:])["coverage"] > 0.7
             True
         """
-        report = self.evaluation_report(data, _reading(encoding, decimal, date_order, missing))
+        with self.bounded(BoundOptions(max_error, tolerance, min_recall, bound_confidence)):
+            report = self.evaluation_report(data, _reading(encoding, decimal, date_order, missing))
         _warn_if_unfamiliar(report.tally)
         return report.scores.metrics
 
@@ -370,7 +394,15 @@ class TrainedModel:
 
     @quiet_libraries()
     def export(
-        self, folder: str | Path, format: str = SAVED_MODEL, *, one_pass: bool = False
+        self,
+        folder: str | Path,
+        format: str = SAVED_MODEL,
+        *,
+        one_pass: bool = False,
+        max_error: float | str | None = None,
+        tolerance: Tolerance = None,
+        min_recall: MinRecall = None,
+        bound_confidence: float | str | None = None,
     ) -> None:
         """Writes a SavedModel, which `load` and `lbd predict` open too, or an ONNX or LiteRT file.
 
@@ -378,6 +410,7 @@ class TrainedModel:
             folder: A new folder, or for the other formats a new file.
             format: `"tf_saved_model"`, `"onnx"` or `"litert"`; by default, what `folder` ends in.
             one_pass: Whether the export's default answer is that of one pass.
+            max_error, tolerance, min_recall, bound_confidence: These are as in `predict`.
 
         Example:
             >>> import keras_lbd
@@ -388,7 +421,8 @@ class TrainedModel:
             >>> len(keras_lbd.load("saved_model").predict(rows[300:]))
             142
         """
-        with as_user_error():
+        bounds = BoundOptions(max_error, tolerance, min_recall, bound_confidence)
+        with self.bounded(bounds), as_user_error():
             write_export(self.model, Path(folder).expanduser(), format, one_pass)
 
     # The command line calls the methods below, whose results hold all that it prints.
@@ -397,6 +431,13 @@ class TrainedModel:
     def from_file(cls, file: ModelFile) -> Self:
         """Loads the file that `locate_model` found."""
         return cls(_load_model(file.path), file.run_id, file.metrics)
+
+    @contextmanager
+    def bounded(self, options: BoundOptions) -> Iterator[None]:
+        """Applies the bounds inside the block, and warns of any that cannot be promised."""
+        with risk.with_bounds(self.model, options):
+            _LoggingObserver().warn(risk.unmet_bounds(self.model))
+            yield
 
     def write_predictions(
         self, data: Any, path: Path, options: PredictOptions, reading: TableOptions
@@ -420,9 +461,10 @@ class TrainedModel:
             if model.novelty:
                 tally.add(familiarity := model.predictor.novelty_scores(rows.x).familiarity)
                 scores.metrics.update(flagged_share(familiarity))
-        warnings = model_coverage_warnings(model, scores, rows)
+        held, broken = risk.verdicts(model, scores.metrics, rows)
+        warnings = model_coverage_warnings(model, scores, rows) + broken
         return EvaluationReport(
-            scores, task.summary_metrics(model, scores.metrics), notes, warnings, tally
+            scores, task.summary_metrics(model, scores.metrics), notes, warnings, tally, held
         )
 
     def explanation_report(self, data: Any, reading: TableOptions) -> tuple[dict[str, Any], Notes]:

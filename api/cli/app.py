@@ -26,6 +26,7 @@ from keras_lbd.display import console
 from keras_lbd.display.comparison import NOT_COMPARED, compare_and_show, report_on, show_summary
 from keras_lbd.display.progress import ProgressDisplay, train_and_show
 from keras_lbd.training.comparison.methods import METHODS, chosen_variants
+from keras_lbd.training.config.bounds import BOUND_SETTINGS, BoundOptions
 from keras_lbd.training.config.fields import Role
 from keras_lbd.training.config.options import TableOptions
 from keras_lbd.training.config.run_config import settings_with
@@ -116,6 +117,7 @@ def update(
         done = trained.update_report(file, reading, calibrate_only, shown)
     screen = console.messages if as_json else console.results
     screen.print(console.metrics_table(done.side_by_side, done.result.summary_metrics))
+    console.say(done.result.evaluation.bounds)
     console.warn(done.result.warnings)
     more = {"updated_from": trained.run_id, "previous_on_all_rows": done.before}
     _report_run(done.result, more if as_json else None)
@@ -139,6 +141,7 @@ def _report_run(result: "RunResult", more_json: dict[str, Any] | None) -> None:
                 "compared_with": result.evaluation.others,
                 "class_coverage": scores.class_coverage,
                 "confusion_matrix": scores.confusion_matrix,
+                "bounds": result.evaluation.bounds,
                 "warnings": result.warnings,
                 "model_uri": result.model_uri,
                 **more_json,
@@ -162,7 +165,7 @@ for command in (
 
 
 @app.command()
-@with_settings(without=("dropout", *NOT_COMPARED))
+@with_settings(without=("dropout", *NOT_COMPARED, *BOUND_SETTINGS))
 def compare(
     data: DataName = None,
     method: Annotated[
@@ -221,6 +224,7 @@ def report(
 
 
 @app.command()
+@with_settings(*BOUND_SETTINGS)
 def export(
     run: Run,
     folder: Annotated[
@@ -230,12 +234,15 @@ def export(
         str, typer.Option(help="Or onnx or litert, which PATH's ending chooses too.")
     ] = "tf_saved_model",
     one_pass: OnePass = False,
+    *,
+    settings: Any,
 ) -> None:
     """Write a run's model for TensorFlow alone, for onnxruntime or for LiteRT."""
+    bounds = BoundOptions(**settings)
     trained = load_model(run)
     from keras_lbd.models.export.files import format_of
 
-    with library_output_hidden():
+    with trained.bounded(bounds), library_output_hidden():
         trained.export(folder, format, one_pass=one_pass)
     loader = _LOADERS[format_of(folder, format)]
     console.say([f"Exported to {folder}. Load it with {loader}({str(folder)!r})."])

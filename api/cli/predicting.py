@@ -12,6 +12,7 @@ import typer
 from keras_lbd.cli.options import Json, OnePass, Run, with_settings
 from keras_lbd.display import console
 from keras_lbd.display.results import show_drift, show_explanation, show_tally
+from keras_lbd.training.config.bounds import BOUND_SETTINGS, BoundOptions
 from keras_lbd.training.config.fields import Role
 from keras_lbd.training.config.options import PredictOptions, TableOptions
 from keras_lbd.training.config.run_config import settings_with
@@ -71,7 +72,13 @@ def _locate_in_parallel(run: str, folder: Path, check: Callable[[], None]) -> Mo
         worker.stop()
 
 
-@with_settings(*settings_with(Role.READING))
+def _bounds_and_reading(settings: dict[str, Any]) -> tuple[BoundOptions, TableOptions]:
+    bounds = {name: value for name, value in settings.items() if name in BOUND_SETTINGS}
+    reading = {name: value for name, value in settings.items() if name not in bounds}
+    return BoundOptions(**bounds), TableOptions(**reading)
+
+
+@with_settings(*settings_with(Role.READING), *BOUND_SETTINGS)
 def predict(
     run: Run,
     file: Annotated[str, typer.Argument(metavar="FILE", help="A table, an .npz file or images.")],
@@ -101,7 +108,7 @@ def predict(
     settings: Any,
 ) -> None:
     """Write every row of a file with a prediction and its uncertainty."""
-    reading = TableOptions(**settings)
+    bounds, reading = _bounds_and_reading(settings)
     options = PredictOptions(level, quantile, samples, reasons, top, one_pass)
     check_file(file)
 
@@ -115,12 +122,13 @@ def predict(
     takes_flat_rows = len(trained.model.predictor.row_shape) <= 1
     if takes_flat_rows and trained.model.count_params() <= _MAX_WEIGHTS_OF_A_SMALL_MODEL:
         skip_graph_optimiser()
-    rows, tally = trained.write_predictions(file, output, options, reading)
+    with trained.bounded(bounds):
+        rows, tally = trained.write_predictions(file, output, options, reading)
     console.say([f"Wrote {rows:,} rows to {output}."])
     show_tally(tally)
 
 
-@with_settings(*settings_with(Role.READING))
+@with_settings(*settings_with(Role.READING), *BOUND_SETTINGS)
 def evaluate(
     run: Run,
     file: Annotated[str, typer.Argument(metavar="FILE", help="Rows with their targets.")],
@@ -129,21 +137,23 @@ def evaluate(
     settings: Any,
 ) -> None:
     """Score a saved model on new labelled rows."""
-    reading = TableOptions(**settings)
+    bounds, reading = _bounds_and_reading(settings)
     check_file(file)
     trained = load_model(run)
-    report = trained.evaluation_report(file, reading)
+    with trained.bounded(bounds):
+        report = trained.evaluation_report(file, reading)
     scores, tally = report.scores, report.tally
     console.say(report.notes)
     if as_json:
         counts = tally.to_json() if tally.rows else {}
-        console.print_json(
-            {"run_id": trained.run_id, **vars(scores), **counts, "warnings": report.warnings}
-        )
+        said = {"bounds": report.bounds, "warnings": report.warnings}
+        console.print_json({"run_id": trained.run_id, **vars(scores), **counts, **said})
     else:
         metrics = console.metrics_table({"model": scores.metrics}, report.summary_metrics)
         for table in (metrics, *console.class_tables(scores)):
             console.results.print(table)
+        for line in report.bounds:
+            console.results.print(console.printable(line), soft_wrap=True)
     console.warn(report.warnings)
     show_tally(tally)
 
