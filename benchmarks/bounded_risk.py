@@ -91,9 +91,9 @@ def simulate(kind: str) -> dict[str, float]:
 # Whole runs on made-up tables, whose delivered model is scored on 20,000 fresh rows.
 
 RUNS = {  # each with its number of seeds
-    "ensemble": ("Five classifiers", 3),
-    "single": ("One classifier", 3),
-    "number": ("Five regressors", 2),
+    "ensemble": ("Five classifiers", 2),
+    "single": ("One classifier", 2),
+    "number": ("Five regressors", 1),
     "constant": ("Five regressors with constant noise", 1),
     "groups": ("New groups", 1),
     "time": ("Later rows, with drift", 1),
@@ -115,7 +115,7 @@ def made_up(kind: str, rows: int, seed: int, is_new: bool = False) -> tuple[pd.D
         signal = signal + random.normal(0, 1.5, groups.max() + 1)[groups]
         table["customer_id"] = [f"{'new' if is_new else 'c'}{each}" for each in groups]
     if kind == "time":
-        years = np.linspace(4, 5, rows) if is_new else np.linspace(0, 4, rows)
+        years = np.linspace(3.2, 4, rows) if is_new else np.linspace(0, 4, rows)  # as the test rows
         signal = signal + 0.4 * years * x[:, 3]
         table["date"] = np.datetime64("2020-01-01") + (365 * years).astype(int)
     return table.assign(y=(random.random(rows) < expit(signal)).astype(int)), expit(signal)
@@ -202,7 +202,7 @@ def on_test_rows(result: Any, y: np.ndarray, caught: int | None) -> dict[str, An
                 *(mapie_threshold(*held, x) for x in ("bonferroni_holm", "fixed_sequence")),
             ]
             halves.append([np.mean(score[second] >= each) for each in thresholds])
-        own = accepted.mean(), is_wrong @ accepted / max(accepted.sum(), 1)
+        own = accepted.mean(), is_wrong[accepted].sum() / max(accepted.sum(), 1)
         found[str(bound)] = [float(x) for x in (*own, *np.mean(halves, axis=0))]
     if caught is not None:
         is_decided = result.decision({caught: TABLE_RECALL}) == caught

@@ -20,7 +20,7 @@ from keras_lbd.training.evaluation.metrics import Weights, average, effective_ro
 
 METRICS = ("accepted", "accepted_error", "caught", "false_alarms")
 
-_SIGNIFICANCE = 0.05
+_SIGNIFICANCE, _ROUNDING = 0.05, 1e-12
 _USEFUL_SHARE = 0.1  # of the rows; a bound that accepts fewer is not worth suggesting
 _SUGGESTED_ERRORS = np.r_[1:10, 10:100:5, 100:500:10] / 1000
 _CARD_ERRORS, _CARD_SHARE = (0.01, 0.02, 0.05, 0.1, 0.2), 0.5
@@ -139,9 +139,9 @@ def _add(
     said: Verdicts, head: Head, found: str, promise: str, error: float, bound: float, rows: float
 ) -> None:
     promise += f", with {_bound(head.calibration.bounds.confidence)} confidence"
-    if error <= bound + 1e-12:
+    if error <= bound + _ROUNDING:
         said.notes.append(_about(head, f"The bound held: {found} ({promise})."))
-    elif p_values(1 - error, rows, 1 - bound) > _SIGNIFICANCE:
+    elif _is_chance(error, bound, rows):
         text = f"The bound was missed, by no more than chance explains in {rows:,.0f} rows"
         said.notes.append(_about(head, f"{text}: {found} ({promise})."))
     else:
@@ -150,6 +150,11 @@ def _add(
             "it was tested on. To test it anew on recent rows, use `lbd update --calibrate-only`."
         )
         said.warnings.append(_about(head, text))
+
+
+def _is_chance(error: float, bound: float, rows: float) -> bool:
+    """Returns whether so many rows could well show that error, if the bound is true."""
+    return bool(p_values(1 - error, rows, 1 - bound) > _SIGNIFICANCE)
 
 
 # What can be promised.
@@ -267,19 +272,18 @@ def automation(head: Head, y: np.ndarray, prediction: Any, weights: Weights) -> 
     bounds = own if own.max_error is not None else _usual_bounds(head)
     metrics = bound_metrics(y, prediction, bounds, weights)
     assert bounds.max_error is not None
-    confidence = f"With {_bound(bounds.confidence)} confidence"
+    count = effective_rows(len(y), weights)
     if "accepted_error" in metrics:
         flags = f"--max-error {_bound(bounds.max_error)}"
         flags += f" --tolerance {_amount(bounds).replace(',', '')}" if bounds.tolerance else ""
+        share, error = metrics["accepted"], metrics["accepted_error"]
+        promise = f"at most {_bound(bounds.max_error)} of such answers will be"
+        marked = f"The column {head.named('accept')!r} marks those rows."
         said = [
-            f"It can answer {_share(metrics['accepted'])} of the test rows by itself, and "
-            f"{_share(metrics['accepted_error'])} of those answers were {_wrong(bounds)}. "
-            f"{confidence}, at most {_bound(bounds.max_error)} of such answers will be. "
-            + (
-                f"The column {head.named('accept')!r} marks them."
-                if bounds is own
-                else f"To mark them, use {flags}."
-            )
+            f"It can answer {f'{share:.0%}' if share > 0.1 else _share(share)} of the test rows by "
+            f"itself, and {_share(error)} of those answers were {_wrong(bounds)}. "
+            f"{_promised(promise, bounds, error, bounds.max_error, share * count)} "
+            + (marked if bounds is own else f"To mark those rows, use {flags}.")
         ]
     else:
         said = [
@@ -287,11 +291,21 @@ def automation(head: Head, y: np.ndarray, prediction: Any, weights: Weights) -> 
             f"{_bound(bounds.max_error)} of its answers are {_wrong(bounds)}."
         ]
     if bounds.min_recall is not None and "caught" in metrics:
-        said.append(
-            f"On the test rows, {_caught(head, metrics)}. {confidence}, it catches at least "
-            f"{_bound(bounds.min_recall)}."
-        )
+        promise = f"it will catch at least {_bound(bounds.min_recall)}"
+        missed = 1 - metrics["caught"], 1 - bounds.min_recall
+        promise = _promised(promise, bounds, *missed, count * np.mean(y == bounds.recall_class))
+        said.append(f"On the test rows, {_caught(head, metrics)}. {promise}")
     return [_about(head, each) for each in said]
+
+
+def _promised(promise: str, bounds: Bounds, error: float, bound: float, rows: float) -> str:
+    """Words a promise, and says so if the test rows went against it."""
+    if error <= bound + _ROUNDING:
+        return f"With {_bound(bounds.confidence)} confidence, {promise}."
+    aim = f"The aim is that {promise}, and the test missed that"
+    if _is_chance(error, bound, rows):
+        return f"{aim}, though by no more than chance may explain."
+    return f"{aim} by more than chance explains, so do not count on it."
 
 
 def _usual_bounds(head: Head) -> Bounds:
@@ -342,4 +356,4 @@ def _bound(share: float) -> str:
 
 
 def _share(share: float) -> str:
-    return f"{share:.2%}" if 0 < share < 0.1 else f"{share:.1%}"
+    return f"{share:.2%}" if 0 < share < 0.02 else f"{share:.1%}"
