@@ -56,7 +56,7 @@ def tips():
 @pytest.mark.slow
 def test_an_amount_that_crowds_zero_gets_nothing_negative_at_any_level(tips):
     (plan, model), new = tips, trips(4000, seed=1)
-    assert "never negative and often near 0" in plan.notes[0]
+    assert "never negative, so no prediction" in plan.notes[0]
     assert "--target-transform log1p" in plan.notes[0]
     for level in (0.5, 0.8, 0.95):
         answers = model.predict(new, level=level, quantile=[0.01, 0.9], samples=20)

@@ -125,7 +125,7 @@ def floor_notes(config: RunConfig, dataset: Dataset) -> list[str]:
     logarithm = "log" if all(y.min() > 0 for y in floored.values()) else "log1p"
     hint = f"--likelihood {COUNTS}" if are_counts else f"--target-transform {logarithm}"
     return [
-        f"{what} is never negative and often near 0, so no prediction or bound will be below 0 "
+        f"{what} is never negative, so no prediction or bound will be below 0 "
         f"(--no-floor-at-zero). For skewed intervals, try {hint}."
     ]
 

@@ -403,10 +403,13 @@ def _add_lead(
 
 def _weak_slices(explanation: Mapping[str, Any]) -> str:
     """Names the slices of which an explanation warns."""
-    warned = " ".join(explanation.get("weak", ()))
-    slices = ((x["column"], x["value"]) for x in explanation.get("slices", ()))
-    weak = [f"{quoted(a)} is {b}" for a, b in slices if f" where {a} is {b}, " in warned]
-    return f"It does markedly worse where {listed(weak[:3], last='or')}." if weak else ""
+    slices, sentences = [(x["column"], x["value"]) for x in explanation.get("slices", ())], []
+    for of_recall, how in ((False, "errs far more"), (True, "misses far more of one class")):
+        weak = (x for x in explanation.get("weak", ()) if (" of the class " in x) == of_recall)
+        warned = " ".join(weak)
+        if named := [f"{quoted(a)} is {b}" for a, b in slices if f" where {a} is {b}, " in warned]:
+            sentences.append(f"It {how} where {listed(named[:3], last='or')}.")
+    return joined(*sentences)
 
 
 def target_name(head: Head, dataset: Dataset) -> str:
