@@ -18,7 +18,7 @@ _CHEAP_STEPS, _MAX_ORDERS = 24, 4  # with few columns, each background row gets 
 # In scripts without spaces, each character counts as a word.
 _UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(rf'[{_UNSPACED}]|[^{_UNSPACED}\s.,;:!?"()\u3001\u3002\uff01\uff0c\uff1f]+')
-_MAX_CHARACTERS, _MAX_WORD_CHARACTERS = 10_000, 40
+_MAX_CHARACTERS, _MAX_WORD_CHARACTERS, _MAX_SHOWN = 10_000, 40, 100
 _MAX_TRIALS, _MAX_WORDS, _MIN_WORD_SHARE = 16, 4, 0.25  # the share is of the top word's effect
 _TRIAL_ROWS = 32  # whose texts are encoded at a time
 
@@ -186,6 +186,10 @@ def format_number(number: float) -> str:
     return f"{number:.0f}" if abs(number) >= 1e5 else f"{number:.5g}"
 
 
+def _shortened(text: str) -> str:
+    return text if len(text) <= _MAX_SHOWN else f"{text[:_MAX_SHOWN]} ..."
+
+
 def _timestamp(seconds: float) -> str:
     return str(np.datetime64(round(seconds), "s")).replace("T", " ")
 
@@ -196,7 +200,7 @@ _DISPLAYS: dict[str, Callable[[float, Any], str]] = {
     "boolean": lambda value, _: "false" if value else "true",  # true is the first level
     "date": lambda value, _: _timestamp(value * 86_400).removesuffix(" 00:00:00"),
     "time": lambda value, _: _timestamp(value * 3600).partition(" ")[2],
-    "text": lambda _, text: " ".join(str(text).split()),
+    "text": lambda _, text: _shortened(" ".join(str(text).split())),
     "words": lambda _, text: text,  # from `cells_to_show`
 }
 

@@ -457,7 +457,8 @@ class RunConfig:
         """Returns the settings that the table reader takes."""
         names = (option.name for option in fields(TableOptions) if hasattr(self, option.name))
         given = {name: getattr(self, name) for name in names}
-        given["text_columns"] &= not self.has_own_network  # which has its inputs already
+        # The user's network has its inputs already, and a forecaster reads no text.
+        given["text_columns"] &= not (self.has_own_network or self.horizon)
         return TableOptions(types=self.type, **given)
 
     def bound_options(self) -> BoundOptions:

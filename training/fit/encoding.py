@@ -33,7 +33,7 @@ def encode_training_rows(dataset: Dataset, config: RunConfig) -> tuple[Encoder |
         return encoder, encode_rows(encoder, dataset.train)
     if config.time_and_groups and dataset.task != "density":
         encoder = with_latest_times(encoder, dataset.train.x, dataset.split.time_column)
-    encoder, cross_fitted = learn_texts(encoder, dataset)
+    encoder, cross_fitted = learn_texts(encoder, dataset, config.screen_columns)
     features = encode_rows(encoder, dataset.train)
     for name, (rows, values) in cross_fitted.items():
         features[np.ix_(rows, encoder.effect_positions(name))] = values

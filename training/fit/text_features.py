@@ -23,12 +23,12 @@ _MAX_PROTOTYPES, _MIN_PROTOTYPE_ROWS, _MAX_PROTOTYPE_ROWS = 160, 5, 20_000
 
 
 def learn_texts(
-    encoder: TableEncoder, dataset: Dataset
+    encoder: TableEncoder, dataset: Dataset, may_shut_out: bool
 ) -> tuple[TableEncoder, dict[str, tuple[np.ndarray, np.ndarray]]]:
     """Returns the encoder with its text columns fitted to the targets.
 
     It also returns, by column, some training rows and the cross-fitted values that they must have
-    for its first features.
+    for its first features. With `may_shut_out`, a text that says nothing gets no features.
     """
     if not encoder.texts or dataset.task == "density":
         return encoder, {}
@@ -41,6 +41,7 @@ def learn_texts(
     if others := [x for x in encoder.columns if not x.encoder.is_free_text]:
         features = TableEncoder(others).encode(rows.x).numpy()
         values -= Ridge(features, np.ones(features.shape[1], bool), weights).fitted(values)
+    must_keep = len(encoder.columns) == 1 or not may_shut_out
     room = _MAX_TEXT_VALUES // (len(dataset.train) * len(encoder.texts))
     folds, embedder = cross_fitting_folds(rows), None
     if dataset.text_backbone:
@@ -58,7 +59,7 @@ def learn_texts(
             embeddings -= centre
             scale = _EMBEDDING_LENGTH / np.sqrt(np.square(embeddings).sum(axis=1).mean() + 1e-6)
         own_rows = values[present], weights[present], folds[present]
-        targets = Targets(*own_rows, are_few, len(encoder.columns) == 1, room, embeddings)
+        targets = Targets(*own_rows, are_few, must_keep, room, embeddings)
         learned = own.type.learn(texts, column.state, targets) if texts else Learned(column.state)
         if embeddings is not None and learned.uses_embeddings:
             scaling = {"centre": centre.tolist(), "scale": float(scale)}

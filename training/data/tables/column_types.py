@@ -36,7 +36,7 @@ class Targets(NamedTuple):
         weights: How much each row counts.
         folds: Numbers from 0. A row's held-out features must not depend on its fold's targets.
         are_few: Whether `values` cover all the targets, and are not a few mixtures of many.
-        is_only_input: Whether the table has no other column to predict from.
+        must_keep: Whether the column stays in use even if it seems to say nothing.
         max_width: The most features for which there is room.
         embeddings: With `--backbone`, the texts' centred embeddings.
     """
@@ -45,7 +45,7 @@ class Targets(NamedTuple):
     weights: np.ndarray
     folds: np.ndarray
     are_few: bool
-    is_only_input: bool
+    must_keep: bool
     max_width: int
     embeddings: np.ndarray | None
 

@@ -59,11 +59,11 @@ class Text(ColumnType):
         return {"buckets": buckets.to_text(), "width": _NARROW, "scale": _NARROW_SCALE}
 
     def learn(self, texts: list[str], state: Any, targets: Targets) -> Learned:
-        buckets, is_alone = _buckets(state), targets.is_only_input and targets.embeddings is None
+        buckets, is_needed = _buckets(state), targets.must_keep and targets.embeddings is None
         wanted, scale = (_NARROW, _NARROW_SCALE) if targets.are_few else (_WIDE, _WIDE_SCALE)
         width = max(min(wanted, targets.max_width), _MIN_WIDTH)
         state = state | {"width": width, "scale": scale}
-        if is_alone and not targets.are_few:
+        if is_needed and not targets.are_few:
             return Learned(state)
 
         order = np.random.default_rng(0).permutation(len(texts))
@@ -80,14 +80,14 @@ class Text(ColumnType):
             embedded = targets.embeddings[rows]
             embedded = embedded / np.sqrt(np.square(embedded).sum(axis=1).mean() + 1e-12)
             by_embeddings = _cross_fitted_ridge(embedded, y, fitted_to)[1]
-            uses_embeddings = targets.is_only_input or _tells(by_embeddings, y, weights)
+            uses_embeddings = targets.must_keep or _tells(by_embeddings, y, weights)
             left = _unexplained(y, by_embeddings) if uses_embeddings else y
         further = _unexplained(held_out, by_embeddings) if uses_embeddings else held_out
-        if not (is_alone or _tells(further, left, weights)):
+        if not (is_needed or _tells(further, left, weights)):
             if uses_embeddings:
                 note = "Held-out rows gain nothing from hashed n-grams of {}, beside the backbone."
                 return Learned(state | {"width": 0}, note=note)
-            note = "The text in {} says nothing of the target on held-out rows, so it is shut out."
+            note = "On held-out rows {} says nothing of the target, so its text is shut out."
             return Learned(None, uses_embeddings=False, note=note)
         if not targets.are_few:
             return Learned(state)
@@ -177,5 +177,8 @@ def _unexplained(values: np.ndarray, by: np.ndarray) -> np.ndarray:
 
 def _tells(predicted: np.ndarray, y: np.ndarray, weights: np.ndarray) -> bool:
     """Returns whether held-out predictions go with the targets by more than chance explains."""
-    products = weights * ((predicted - predicted.mean(axis=0)) * y).sum(axis=1)
-    return bool(products.mean() * np.sqrt(len(y)) > _MIN_Z_SCORE * products.std())
+    weighted = weights[:, None] * (predicted - predicted.mean(axis=0))
+    products = (weighted * y).sum(axis=1)
+    # The few rows of a rare class inflate the products' own spread, but not that of a shuffle.
+    if_shuffled = np.sqrt(np.sum((weighted.T @ weighted) * (y.T @ y))) / len(y)
+    return bool(products.mean() * np.sqrt(len(y)) > _MIN_Z_SCORE * min(products.std(), if_shuffled))
