@@ -1,11 +1,13 @@
 import numpy as np
 import pytest
+from keras import ops
 from scipy import stats
 from scipy.spatial.distance import cdist
 
 from keras_lbd.models.posthoc.novelty import (
     Mahalanobis,
     NoveltyDetector,
+    RelativeMahalanobis,
     exceeded_by,
     fit_thresholds,
     novelty_outputs,
@@ -50,3 +52,16 @@ def test_a_score_that_overflowed_is_unfamiliar():
     novelty = NoveltyDetector([], np.zeros(3, "float32"), np.ones(3, "float32"), 0.01, np.empty(0))
     outputs = novelty_outputs(novelty.distance(np.float32([[0, 0, np.nan], [np.inf, 0, 0]]), None))
     np.testing.assert_allclose(outputs["novelty"], 1, atol=1e-5)
+
+
+def test_the_relative_distance_finds_rows_between_the_classes_and_is_stored():
+    random = np.random.default_rng(0)
+    centres, labels = np.eye(20)[:15] + 0.1, np.arange(600) % 15
+    rows = (centres[labels] + random.normal(0, 0.1, (600, 20))).astype("float32")
+    layer = RelativeMahalanobis.fit(rows[:500], np.eye(15)[labels[:500]])
+    between = (rows[500:550] + rows[501:551] + rows[502:552]) / 3
+    usual, odd = (ops.convert_to_numpy(layer.distances(x)) for x in (rows[500:], between))
+    assert usual.max() < odd.min()
+    detector = NoveltyDetector([layer], np.zeros(3), np.ones(3), 0.01, np.empty(0))
+    (restored,) = NoveltyDetector.from_text(detector.to_text()).layers
+    np.testing.assert_array_equal(ops.convert_to_numpy(restored.distances(between)), odd)

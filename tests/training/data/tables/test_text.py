@@ -136,6 +136,11 @@ def test_a_text_that_says_nothing_is_shut_out_and_each_text_has_one_gate():
     assert np.mean((effects > 0) == plan.rows.raw.y) > 0.95
 
 
+def test_screening_can_be_turned_off():
+    plan = make_plan(*loaded({"notes": SENTENCES}, screen_columns=False))
+    assert plan.rows.features[:, plan.rows.encoder.positions("notes")].any()
+
+
 def test_many_classes_get_a_wide_vector():
     y = [f"intent {chr(97 + n % 20)}" for n in range(ROWS)]
     ticket = [f"{text} topic{name[-1] * 3}" for text, name in zip(SENTENCES, y, strict=True)]
