@@ -144,7 +144,8 @@ class Supervised(Task):
             self._add_baselines(evaluation, model, final, rows, test)
         for each, before in zip(final, raw, strict=True):
             _add_curves(evaluation, each, before.prediction if config.calibrate else None)
-        if config.explain and has_columns(model) and not config.backbone:
+        is_of_images = config.backbone and not isinstance(rows.encoder, TableEncoder)
+        if config.explain and has_columns(model) and not is_of_images:
             evaluation.explanation = _explain(model, test, final, _EFFORT_IN_A_RUN)
             evaluation.figures["importance"] = importance_figure(evaluation.explanation)
             # Where all rows are short, so is every slice.
