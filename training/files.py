@@ -2,20 +2,17 @@
 
 import errno
 import hashlib
-import io
 import os
 import shutil
 import stat
+import tempfile
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from keras_lbd.training.errors import UserError
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 EXPORTED_MODEL = Path("assets.extra/model.keras")  # beside the SavedModel, for `lbd predict`
 REPORT_PAGE, RUNS_FILE = "report.html", "runs.csv"  # of a comparison
@@ -167,6 +164,20 @@ def write_export(
                 model.save(draft / EXPORTED_MODEL)
 
 
+def exported_files(model_file: bytes) -> dict[Path, bytes]:
+    """Returns the files of the SavedModel of a `.keras` file, by their paths within it."""
+    import keras
+
+    import keras_lbd.models  # noqa: F401  # registers the classes
+
+    with tempfile.TemporaryDirectory() as scratch:
+        saved, folder = Path(scratch, "model.keras"), Path(scratch, "export")
+        with writing_to(saved):
+            saved.write_bytes(model_file)
+        write_export(keras.saving.load_model(saved, compile=False), folder, saved=saved)
+        return {x.relative_to(folder): x.read_bytes() for x in folder.rglob("*") if x.is_file()}
+
+
 def check_report_folder(folder: Path) -> None:
     """Refuses a folder that cannot be written, or where a report would replace something else."""
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
@@ -174,11 +185,3 @@ def check_report_folder(folder: Path) -> None:
         raise UserError(f"--output must be a folder that you can write to; {nearest} is not.")
     for name in (REPORT_PAGE, RUNS_FILE, *TABLE_FILES, SHIFT_PLOT):
         check_replaceable(folder / name, REPORT)
-
-
-def png_files(figures: Mapping[str, "Figure"]) -> dict[str, bytes]:
-    """Returns the content of each figure's PNG file."""
-    files = {name: io.BytesIO() for name in figures}
-    for name, figure in figures.items():
-        figure.savefig(files[name], format="png")
-    return {name: file.getvalue() for name, file in files.items()}

@@ -126,6 +126,7 @@ def run(
         model = plan.for_raw_rows(fitted)
         if not refits:
             artifacts.log_model_file(writer, model)  # now, so that a later failure cannot lose it
+        exported = artifacts.start_export(writer) if servable and not refits else None
 
         # 5. Evaluate on the test rows, which nothing before has read.
         observer.stage("Scoring the test rows")
@@ -149,7 +150,7 @@ def run(
             result.pruning, evaluation.figures["units_left"] = report_pruning(
                 writer, plan.build, rows.features, scored, searches[0]
             )
-        log_plots = log_result(writer, result, dataset.warnings, loggers[0])
+        plots = log_result(writer, result, dataset.warnings, loggers[0])
         if log_more:
             log_more(writer, result)
 
@@ -157,10 +158,8 @@ def run(
         if servable:
             observer.stage("Exporting")
             model_tags = {"model": config.model_name, "dropout": config.dropout}
-            artifacts.log_servable(writer, model, card.model_name(config), model_tags)
+            artifacts.log_servable(writer, model, card.model_name(config), model_tags, exported)
             result.model_uri = writer.model_uri() if writer.is_delivered else None
-        plots = log_plots()  # which another process may have drawn meanwhile
-        if servable:
             writer.text(store.CARD_FILE, card.model_card(result, plan, plots))
         writer.tags({store.DESCRIPTION_TAG: card.run_description(result, plan, has_card=servable)})
     if not writer.is_delivered:

@@ -122,6 +122,11 @@ def second_process(setup: Callable[[], None]) -> Iterator[None]:
         worker.stop()
 
 
+def has_second_process() -> bool:
+    """Returns whether `in_background` would start its job at once."""
+    return _second_process.get() is not None
+
+
 def in_background(job: Callable[[], _Result]) -> Callable[[], _Result]:
     """Starts a job that only computes a value, and returns a function that waits for the value.
 

@@ -4,8 +4,7 @@ import gc
 import shlex
 import signal
 import sys
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -22,6 +21,7 @@ from keras_lbd.cli.options import (
     with_settings,
 )
 from keras_lbd.cli.predicting import load_model
+from keras_lbd.cli.second_core import on_two_cores
 from keras_lbd.display import console
 from keras_lbd.display.comparison import NOT_COMPARED, compare_and_show, report_on, show_summary
 from keras_lbd.display.progress import ProgressDisplay, train_and_show
@@ -36,8 +36,6 @@ from keras_lbd.training.files import NO_ROOM, check_report_folder
 from keras_lbd.training.libraries import library_output_hidden
 from keras_lbd.training.recipes import RECIPES, own_network
 from keras_lbd.training.request import Request
-from keras_lbd.training.tracking import empty_store
-from keras_lbd.training.workers import in_background, second_process
 
 if TYPE_CHECKING:
     from keras_lbd.training.reports.result import RunResult
@@ -73,27 +71,9 @@ def train(
     """Train, calibrate and score a model, and keep it in MLflow."""
     settings |= {"data": data} if data else {}
     screen = console.messages if as_json else console.results
-    with _on_two_cores():
+    with on_two_cores():
         result = train_and_show(Request(settings, config, resume), results_to=screen)
     _report_run(result, {} if as_json else None)
-
-
-@contextmanager
-def _on_two_cores() -> Iterator[None]:
-    """Has a second process make a new store while TensorFlow loads, and later draw the plots."""
-    if "tensorflow" in sys.modules:  # it is called from a user's program, which a process reruns
-        yield
-        return
-    with second_process(console.quieten):
-        if empty_store.is_default_store_new():
-            empty_store.prepare()
-        in_background(_load_matplotlib)
-        yield
-
-
-def _load_matplotlib() -> None:
-    import matplotlib.backends.backend_agg
-    import matplotlib.figure  # noqa: F401
 
 
 @app.command()

@@ -1,6 +1,6 @@
 """What a run ends with, and how that is logged."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -155,8 +155,8 @@ def make_result(
 
 def log_result(
     writer: RunWriter, result: RunResult, data_warnings: Sequence[str], logger: MemberLogger
-) -> Callable[[], dict[str, bytes]]:
-    """Logs the result's metrics and documents. The function logs its plots, and returns them."""
+) -> dict[str, bytes]:
+    """Logs the result's metrics, documents and figures, and returns the figures as PNG files."""
     evaluation = result.evaluation
     metrics = {f"test_{name}": value for name, value in result.metrics.items()}
     for other, values in evaluation.others.items():
@@ -184,7 +184,7 @@ def log_result(
     }
     writer.documents(documents | {name: other for name, other in others.items() if other})
     figures = logger.rate_figures(result.rates) | evaluation.figures
-    return writer.figures_later(figures | ({"gates": column_gates(gates)} if gates else {}))
+    return writer.figures(figures | ({"gates": column_gates(gates)} if gates else {}))
 
 
 def log_divergence(

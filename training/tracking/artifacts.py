@@ -7,8 +7,9 @@ import json
 import re
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -42,13 +43,14 @@ from keras_lbd.training.data.tables.schema import Column
 from keras_lbd.training.evaluation import output_columns
 from keras_lbd.training.evaluation.heads import heads_of
 from keras_lbd.training.evaluation.unfamiliar import novelty_names
-from keras_lbd.training.files import EXPORTED_MODEL, write_export
+from keras_lbd.training.files import EXPORTED_MODEL, exported_files, write_export, writing_to
 from keras_lbd.training.libraries import environment
 from keras_lbd.training.tasks import task_of
 from keras_lbd.training.tasks.base import ServedColumn
 from keras_lbd.training.tasks.classification import with_native_types
 from keras_lbd.training.tracking import store
 from keras_lbd.training.tracking.writer import RunWriter, Writer, shortened, tag_value
+from keras_lbd.training.workers import has_second_process, in_background
 
 _MAX_DESCRIBED_COLUMNS = 40
 _TYPES = {
@@ -61,7 +63,10 @@ _TYPES = {
 
 _COLUMN_TYPES = {"number": "double", "boolean": "boolean", "date": "datetime"}  # or else string
 
+_MAX_SENT_BYTES = 50_000_000
 _NO_PROJECT_FILES = {"MLFLOW_UV_AUTO_DETECT": "false", "MLFLOW_LOG_UV_FILES": "false"}
+
+Exported = Callable[[], dict[Path, bytes]]  # waits for a SavedModel's files
 
 
 def config_of(model: Model) -> dict[str, Any]:
@@ -341,12 +346,35 @@ def log_model_file(writer: Writer, model: keras.Model, folder: str = "") -> None
         writer.keep_model(files / store.MODEL_FILE)
 
 
-def log_servable(writer: RunWriter, model: Model, name: str, tags: Mapping[str, str]) -> None:
-    """Logs the export and an MLflow model that serves it, after `log_model_file`."""
+def start_export(writer: RunWriter) -> Exported | None:
+    """Has a second process export the logged file, if there is one and the model is small."""
+    if not has_second_process() or writer.model_file.stat().st_size > _MAX_SENT_BYTES:
+        return None
+    return in_background(partial(exported_files, writer.model_file.read_bytes()))
+
+
+def log_servable(
+    writer: RunWriter,
+    model: Model,
+    name: str,
+    tags: Mapping[str, str],
+    exported: Exported | None = None,
+) -> None:
+    """Logs the export and an MLflow model that serves it, after `log_model_file`.
+
+    Args:
+        exported: The result of `start_export`, if that was called.
+    """
     name = shortened(re.sub(r"[^\w-]+", "_", name))  # MLflow allows few other characters
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, store.SAVED_MODEL_FOLDER)
-        write_export(model, folder, saved=writer.model_file)
+        if exported:
+            for path, content in exported().items():
+                with writing_to(folder):
+                    (folder / path).parent.mkdir(parents=True, exist_ok=True)
+                    (folder / path).write_bytes(content)
+        else:
+            write_export(model, folder, saved=writer.model_file)
         with writer.files("artifacts", folder=store.SAVED_MODEL_FOLDER, tags={}) as files:
             shutil.copytree(folder, files, dirs_exist_ok=True)
         (folder / EXPORTED_MODEL).unlink()  # serving has no use for it

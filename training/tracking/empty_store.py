@@ -4,6 +4,7 @@ import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from keras_lbd.training.workers import in_background
 
@@ -27,7 +28,15 @@ def content() -> bytes:
 
 def _make() -> bytes:
     from mlflow import MlflowClient
+    from sqlalchemy import Engine, event
+
+    def without_syncing(connection: Any, _: Any) -> None:
+        connection.executescript("PRAGMA synchronous = OFF; PRAGMA journal_mode = MEMORY")
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        MlflowClient(f"sqlite:///{folder}/new.db").search_experiments(max_results=1)
+        event.listen(Engine, "connect", without_syncing)  # only a finished file is used
+        try:
+            MlflowClient(f"sqlite:///{folder}/new.db").search_experiments(max_results=1)
+        finally:
+            event.remove(Engine, "connect", without_syncing)
         return Path(folder, "new.db").read_bytes()

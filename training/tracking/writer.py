@@ -9,9 +9,8 @@ import tempfile
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.request import url2pathname
@@ -22,11 +21,10 @@ from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
 from keras_lbd.training.errors import UserError
-from keras_lbd.training.files import png_files, writing_to
+from keras_lbd.training.files import writing_to
 from keras_lbd.training.tracking import store
 from keras_lbd.training.tracking.delivery import MODEL_URI_TAG, briefly
 from keras_lbd.training.tracking.outbox import Outbox, log, mark_store, unfinished_folder
-from keras_lbd.training.workers import in_background
 
 _MAX_NAME, _MAX_PARAM_VALUE, _MAX_TAG_VALUE = 250, 6000, 5000
 _MAX_FILE_NAME = 60  # of up to four bytes each
@@ -87,22 +85,11 @@ class Writer:
 
     def figures(self, figures: Mapping[str, Figure], prefix: str = "") -> dict[str, bytes]:
         """Logs each as `plots/NAME.png`, and returns the plots."""
-        return self.figures_later(figures, prefix)()
-
-    def figures_later(
-        self, figures: Mapping[str, Figure], prefix: str = ""
-    ) -> Callable[[], dict[str, bytes]]:
-        """Starts to draw the figures in the background. The result does the rest of `figures`."""
-        drawn = in_background(partial(png_files, dict(figures)))
-
-        def log_plots() -> dict[str, bytes]:
-            plots = drawn()
-            with self.files("artifacts", folder=f"{prefix}plots", tags={}) as folder:
-                for name, plot in plots.items():
-                    (folder / f"{_file_name(name)}.png").write_bytes(plot)
-            return plots
-
-        return log_plots
+        with self.files("artifacts", folder=f"{prefix}plots", tags={}) as folder:
+            files = {name: folder / f"{_file_name(name)}.png" for name in figures}
+            for name, figure in figures.items():
+                figure.savefig(files[name], format="png")
+            return {name: file.read_bytes() for name, file in files.items()}
 
     def text(self, name: str, text: str) -> None:
         """Logs one file."""
