@@ -124,8 +124,10 @@ def _import_in_silence() -> None:
     gc.disable()  # an import makes no garbage, only a great deal for the collector to search
     try:
         with packages_hidden(unused), library_output_hidden():
-            import keras  # noqa: F401
+            import keras
 
+            if _LazyNamespaces in sys.meta_path:  # a tenth of tracing goes to tidying tracebacks
+                keras.config.disable_traceback_filtering()
             # Its first look for a GPU prints an error on a machine that has none.
             if tensorflow := sys.modules.get("tensorflow"):
                 tensorflow.config.list_physical_devices()

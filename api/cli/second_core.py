@@ -33,9 +33,5 @@ def _set_up() -> None:
 
 def _import_for_exports() -> None:
     console.start_quietly()
-    import keras
-
     import keras_lbd.models.export.exporter
     import keras_lbd.models.tabular.encoder  # noqa: F401
-
-    keras.config.disable_traceback_filtering()  # which takes a tenth of the time of tracing

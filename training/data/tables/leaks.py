@@ -194,9 +194,14 @@ def _nearly_determines(
         return max(shares, default=0) >= _SUSPECT_SHARE
     if not (has_few_levels or is_number):
         return False
-    errors = _errors(levels if has_few_levels else _best_ranges(values, y), y)
     # Against always guessing the commonest class, which is already right often.
-    return errors <= 2 * (1 - _SUSPECT_SHARE) * (len(y) - np.bincount(y).max())
+    allowed = 2 * (1 - _SUSPECT_SHARE) * (len(y) - np.bincount(y).max())
+    if has_few_levels:
+        return _errors(levels, y) <= allowed
+    # In order of the number, each change of class needs a cut or half an error. That rules out
+    # most columns, without fitting a tree.
+    changes = np.count_nonzero(np.diff(y[np.argsort(values)])) - len(np.unique(y))
+    return changes / 2 <= allowed and _errors(_best_ranges(values, y), y) <= allowed
 
 
 def _errors(levels: np.ndarray, y: np.ndarray) -> int:
