@@ -14,9 +14,9 @@ from suite import REGRESSIONS, TARGETS, rows_of, task_of
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.sources import TABLE_IN_MEMORY, load_dataset
 
-SPLITS = (0, 1)
-NOISY, NOISE_COLUMNS = ("hpc_jobs", "bike_hourly", "abalone"), 30
-ABLATED = (*NOISY, "german_credit", "cardiotocography")
+SPLITS = (2, 3)  # no default was chosen on these
+SMALLER = ("hpc_jobs", "bike_hourly", "abalone", "german_credit", "cardiotocography")
+NOISE_COLUMNS = 30
 FIXED_RATES = {f"mc:{rate}": {"dropout": "mc", "rate": rate} for rate in (0.05, 0.1, 0.2, 0.5)}
 VARIANTS: dict[str, dict[str, Any]] = {
     "lbd": {},
@@ -90,25 +90,25 @@ def print_ratios(title: str, names: tuple[str, ...], ratios: dict[str, list[floa
 
 
 def main() -> None:
-    jobs = [(t, split, 0, v) for v in ("lbd", "catboost") for t in TARGETS for split in SPLITS]
-    jobs += [(t, 0, NOISE_COLUMNS, v) for v in ("lbd", "no gates", "catboost") for t in NOISY]
-    jobs += [(t, 0, 0, v) for v in list(VARIANTS)[1:] for t in ABLATED]
+    first = SPLITS[0]
+    jobs = [(t, split, 0, v) for split in SPLITS for t in TARGETS for v in ("lbd", "catboost")]
+    jobs += [(t, first, NOISE_COLUMNS, v) for v in ("lbd", "catboost", "no gates") for t in SMALLER]
+    jobs += [(t, first, 0, v) for v in list(VARIANTS)[1:] for t in SMALLER]
     runs = results_of("against_catboost", measure, jobs)
     print_suite(runs)
     print_novelty({t: [runs[t, split, 0, "lbd"]["novelty"] for split in SPLITS] for t in TARGETS})
 
-    def ratios(variant: str, rival: str, names: tuple[str, ...], noise: int) -> list[float]:
-        return [
-            runs[t, 0, noise, variant]["error"] / runs[t, 0, noise, rival]["error"] for t in names
-        ]
+    def ratios(variant: str, rival: str, noise: int) -> list[float]:
+        errors = ([runs[t, first, noise, x]["error"] for t in SMALLER] for x in (variant, rival))
+        return list(np.divide(*errors))
 
-    noisy = {v: ratios(v, "catboost", NOISY, NOISE_COLUMNS) for v in ("lbd", "no gates")}
-    print_ratios("With noise, over CatBoost", NOISY, noisy)
-    for name in ABLATED:
-        fixed = (runs[name, 0, 0, variant] for variant in FIXED_RATES)
-        runs[name, 0, 0, "mc:tuned"] = min(fixed, key=lambda run: run["held_out_nll"])
+    noisy = {v: ratios(v, "catboost", NOISE_COLUMNS) for v in ("lbd", "no gates")}
+    print_ratios("With noise, over CatBoost", SMALLER, noisy)
+    for name in SMALLER:
+        fixed = (runs[name, first, 0, variant] for variant in FIXED_RATES)
+        runs[name, first, 0, "mc:tuned"] = min(fixed, key=lambda run: run["held_out_nll"])
     rivals = ("no gates", "no steering", "mc:tuned")
-    print_ratios("`lbd` over", ABLATED, {v: ratios("lbd", v, ABLATED, 0) for v in rivals})
+    print_ratios("`lbd` over", SMALLER, {v: ratios("lbd", v, 0) for v in rivals})
 
 
 if __name__ == "__main__":
