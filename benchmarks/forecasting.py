@@ -135,7 +135,7 @@ def row_of(label, found):
 if __name__ == "__main__":
     jobs = [(name, method) for method in (*DROPOUT, "ets") for name in SETS]
     sizes = [("scaling", 1_000), ("scaling", 10_000)]
-    results = results_of("forecasting", measure, jobs + sizes)
+    results = results_of("forecasting", measure, sizes + jobs)  # first, for their peak memory
     for name, (_, season) in SETS.items():
         rows = []
         for (of, method), found in results.items():

@@ -42,8 +42,25 @@ def houses(rows: int) -> pd.DataFrame:
     )
 
 
+def sales(shops: int) -> pd.DataFrame:
+    """Seven years of growing, seasonal sales. A promotion lifts them by a quarter."""
+    months, size = np.arange(84), random.lognormal(5, 0.6, (shops, 1))
+    promotion = random.random((shops, 84)) < 0.2
+    season = 0.25 * np.sin((months - random.integers(0, 3, (shops, 1))) * np.pi / 6)
+    trend = random.normal(0.003, 0.015, (shops, 84)).cumsum(axis=1)
+    return pd.DataFrame(
+        {
+            "shop": np.repeat([f"shop {number + 1}" for number in range(shops)], 84),
+            "month": np.tile(np.datetime64("2018-01") + months, shops).astype(str),
+            "promotion": promotion.ravel().astype(int),
+            "units": random.poisson(size * np.exp(season + trend) * 1.25**promotion).ravel(),
+        }
+    )
+
+
 customers(2000).to_csv("customers.csv", index=False)
 customers(500).drop(columns="churn").to_csv("new_customers.csv", index=False)
 customers(500).drop(columns="churn").eval("tenure = tenure * 30").to_csv("days.csv", index=False)
 houses(1500).to_csv("houses.csv", index=False)
 houses(500).to_csv("new_houses.csv", index=False)
+sales(40).to_csv("sales.csv", index=False)

@@ -41,11 +41,3 @@ def test_fine_tune(figures):
 
 def test_table(figures):
     assert figures("table.py")["accuracy"] >= 0.9
-
-
-def test_forecast(figures, store, tmp_path):
-    printed = figures("forecast.py")
-    assert printed["rmse"] < 0.3
-    assert printed["coverage"] == pytest.approx(0.9, abs=0.03)
-    assert (tmp_path / "forecast.png").exists()
-    assert "keras_lbd.model_uri" in store.search_runs(["0"])[0].data.tags

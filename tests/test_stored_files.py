@@ -124,7 +124,7 @@ for file in sys.argv[1:]:
 """
     kinds = shell(tmp_path, sys.executable, "-c", script, *files).stdout.split()
     assert len(kinds) == len(files)
-    assert set(kinds) == {"BayesianModel", "Ensemble", "Vae", "Recommender"}
+    assert set(kinds) == {"BayesianModel", "Ensemble", "Vae", "Recommender", "Forecaster"}
 
 
 @pytest.mark.exhaustive

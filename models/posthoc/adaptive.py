@@ -19,6 +19,7 @@ NORMAL_HALF_WIDTHS = special.ndtri((1 + _LEVELS) / 2)
 
 _MAX_SCORE, _TYPICAL_SCORE = 30.0, 3.5  # means over steps ignore how far past the second one lies
 _PRIOR_ERRORS, _PRIOR_WIDENING = 6, 1.1  # with few errors, the network's own quantiles count too
+_ERRORS_TO_NARROW = 15  # one calm period is weak evidence that the next will be calm
 _SMOOTHING_WINDOWS = 100  # with fewer, neighbouring steps share their errors
 _MIN_CORRELATION = 0.01  # between two series' misses at one time
 _TRACKED_LEVEL, _STEP_SIZE, _OWN_STEP_SHARE = 0.8, 0.3, 0.3
@@ -173,7 +174,7 @@ def fit_widths(
     shown = np.minimum(_LEVELS, max(errors / (errors + 2), _TRACKED_LEVEL))
     found = np.nanquantile(sizes / factors[:, None], shown) + 1e-6
     found *= NORMAL_HALF_WIDTHS / special.ndtri((1 + shown) / 2)
-    trust = errors / (errors + _PRIOR_ERRORS)
+    trust = errors / (errors + np.where(found < start, _ERRORS_TO_NARROW, _PRIOR_ERRORS))
     return np.maximum.accumulate(found**trust * start ** (1 - trust) * allowance), factors
 
 

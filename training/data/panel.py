@@ -249,10 +249,10 @@ class Panel:
         return forecasts.adapted(scores, series), scores
 
     def columns_ahead(self) -> np.ndarray:
-        """Returns whether each series has future rows for each feature of `known`."""
+        """Returns the share of the steps ahead that each series has of each feature of `known`."""
         steps = self.lengths[:, None] + np.arange(self.spec.horizon)
         ahead = self.take(self.known, np.arange(len(self)), steps, np.diff(self.starts))
-        return ~np.isnan(ahead).all(axis=1)
+        return np.isfinite(ahead).mean(axis=1)
 
     def next_rows(
         self, network: Network, level: float, quantiles: Sequence[float] = ()
@@ -266,7 +266,9 @@ class Panel:
         past, every = self.origins(since + skipped * horizon), np.arange(len(self))
         series, origins = np.r_[past[0], every], np.r_[past[1], self.lengths]
         order = np.argsort(series, kind="stable")
-        forecasts, _ = self.forecast(network, series[order], origins[order], self.columns_ahead())
+        forecasts, _ = self.forecast(
+            network, series[order], origins[order], self.columns_ahead() > 0
+        )
 
         lower, upper = forecasts.interval(level)
         outputs = {"prediction": forecasts.median, "lower": lower, "upper": upper}
@@ -333,7 +335,7 @@ def _encoded(table: SeriesTable, columns: Levels) -> np.ndarray:
         else:
             codes = pd.Index(levels).get_indexer(pd.Series(cells, dtype="str").str.lower())
             is_level = codes[:, None] == np.arange(len(levels))
-            features.append(np.where((cells == "")[:, None], np.nan, is_level))
+            features.append(np.where(((cells == "") & (codes < 0))[:, None], np.nan, is_level))
     return np.hstack(features)
 
 

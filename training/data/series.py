@@ -27,6 +27,8 @@ _TEST_SHARE = 0.15  # of a usual series, unless that is less than one horizon
 _WANTED_WINDOWS, _WANTED_ORIGINS = 200, 6
 _MAX_KNOWN_LEVELS, _MAX_FIXED_LEVELS, _MAX_KNOWN_FEATURES = 12, 64, 64
 _MIN_REGULAR_SHARE = 0.4  # of the gaps between rows, that are one step long
+_MIN_SUPPLIED_SHARE = 0.5  # of the steps ahead, for a column to count as known ahead
+_MIN_BLANK_SHARE = 0.5  # of a category's cells, for a blank to mean 'none' and not 'unknown'
 _MAX_NAMED = 5
 
 
@@ -103,7 +105,9 @@ def load_series(source: Source, config: RunConfig) -> Dataset:
     check_limit(
         panel.known.shape[1], _MAX_KNOWN_FEATURES, "features that change in time", "Use --drop."
     )
-    until, supplied = panel.lengths - backtest_steps(panel), panel.columns_ahead().any(axis=0)
+    until = panel.lengths - backtest_steps(panel)
+    # A few series whose last values are late or have stopped do not show what is known ahead.
+    supplied = panel.columns_ahead().mean(axis=0) > _MIN_SUPPLIED_SHARE
     check_long_enough(panel, until)
     ahead = supplied if supplied.any() else ~supplied
     encoder = describe_windows(panel, until, ahead)
@@ -147,6 +151,11 @@ def read_history(
     if absent := [name for name in (*spec.known, *spec.fixed) if name not in rows.columns]:
         warnings.append(
             f"The forecasts do without {some(absent)}, which {table.origin.name} lacks."
+        )
+    if (usual := int(np.median(panel.lengths))) < spec.encoder["context"] / 4:
+        warnings.append(
+            f"A usual series has {usual:,} steps here, and the model reads up to "
+            f"{spec.encoder['context']:,}. Give the earlier rows too, if there are any."
         )
     return panel, warnings
 
@@ -308,9 +317,9 @@ def _known_and_fixed(rows: SeriesTable, features: Sequence[Feature]) -> tuple[Le
         # A tick with gaps around it changes, although it has one value.
         is_tick = pairs["cell"].nunique() == 1 and len(present) < len(cells)
         if is_tick or pairs["series"].duplicated().any():
-            if is_tick and cells.dtype != object:
-                continue
-            known[column.name] = _levels(column, present["cell"], _MAX_KNOWN_LEVELS)
+            levels = known[column.name] = _levels(column, present["cell"], _MAX_KNOWN_LEVELS)
+            if levels and is_missing(cells).mean() > _MIN_BLANK_SHARE:  # such as a holiday's name
+                levels.append("")
         else:
             fixed[column.name] = _levels(column, pairs["cell"], _MAX_FIXED_LEVELS)
     return tuple({k: x for k, x in each.items() if x != []} for each in (known, fixed))  # type: ignore[return-value]

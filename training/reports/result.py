@@ -90,6 +90,7 @@ class RunResult:
         """Returns what a user may want to type next, with `run` for this one."""
         spec = DataSpec.from_metadata(self.model.metadata)
         new_rows = "new.csv" if spec.reads_tables else "new.npz"
+        new_rows = "history.csv" if spec.series else new_rows
         new_rows = "new_images" if spec.is_image_folder else new_rows
         return [
             f"lbd predict {run} {new_rows} --output {task_of(self.model).usual_output}",

@@ -137,6 +137,17 @@ def test_a_column_counts_as_known_ahead_only_if_the_future_rows_have_it():
     assert [each[-1] for each in spec.encoder["known"]] == [1, 0]
 
 
+def test_late_values_of_one_series_do_not_make_a_column_known_ahead():
+    rows = pd.concat([table(MONTHS, s=name, revenue=np.arange(60) % 5.0) for name in "abc"])
+    rows.iloc[-3:, 1] = np.nan
+    assert not load(rows, series="s").test.panel.spec.has_future_rows
+
+
+def test_a_blank_among_holidays_is_an_ordinary_day():
+    panel = load(table(MONTHS, holiday=["Easter", None, None, None] * 15)).test.panel
+    assert panel.known[:2].tolist() == [[1, 0], [0, 1]]
+
+
 def test_no_window_sees_the_test_values_or_its_own_future():
     rows = table(MONTHS, x=np.arange(60) % 7.0)
     test = load(rows).test
