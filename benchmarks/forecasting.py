@@ -7,6 +7,7 @@ import resource
 import tempfile
 import time
 from contextlib import chdir
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -83,8 +84,11 @@ def auto_ets(name):
 
 
 def trained(rows, horizon, **flags):
+    import mlflow
+
     import keras_lbd
 
+    mlflow.set_tracking_uri(f"sqlite:///{Path.cwd()}/mlflow.db")  # each job has its own folder
     columns = {"time": "time", "series": "series"}
     return keras_lbd.train(rows, "value", horizon=horizon, verbose=False, **columns, **flags)
 

@@ -167,6 +167,7 @@ class WindowEncoder:
         whole = [values[:, -self.recent :], 1 - seen[:, -self.recent :], ops.tanh(about / 3)]
         by_step = [
             *self._of_history(values[..., None], seen[..., None], relative),
+            *self._of_noise(values[..., None], seen[..., None]),
             *self._of_times(x),
         ]
         if self.known:
@@ -209,6 +210,26 @@ class WindowEncoder:
         offsets = (-middle + places) * seen
         slope = _sum(offsets * values) / (_sum(ops.square(offsets)) + 10)
         return [start, *features, slope * -middle, ops.clip(slope * ahead, -10, 10)]
+
+    def _of_noise(self, values: Tensor, seen: Tensor) -> list[Tensor]:
+        """Returns the logarithms of the window's own errors, from which widths follow linearly."""
+
+        def changes(x: Tensor, has: Tensor, lag: int) -> tuple[Tensor, Tensor]:
+            both = (has[:, lag:] * has[:, :-lag])[:, -self.recent :]
+            return (x[:, lag:] - x[:, :-lag])[:, -self.recent :] * both, both
+
+        def log_size(x: Tensor, has: Tensor) -> Tensor:
+            return ops.log((_sum(ops.abs(x)) + 0.1) / (_sum(has) + 0.1) + 0.01) / 2
+
+        season = max(min(self.seasons[0] if self.seasons else 1, self.context - 2), 1)
+        (errors, has), last = changes(values, seen, season), slice(-max(season, 8), None)
+        steady = (errors - _sum(errors) / ops.maximum(_sum(has), 1)) * has
+        jumps, has_jumps = changes(errors, has, 1)
+        of_all = [log_size(steady, has), log_size(jumps, has_jumps)]
+        return [
+            *of_all,
+            *(log_size(x[:, last], y[:, last]) for x, y in ((errors, has), (jumps, has_jumps))),
+        ]
 
     def _of_times(self, x: Any) -> list[Tensor]:
         features = []

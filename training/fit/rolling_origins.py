@@ -150,6 +150,8 @@ class RollingOrigins:
         elif self._scores:
             scores = np.concatenate(self._scores, axis=1)
             windows = independent_windows(scores[0], np.concatenate(self._origins))
+            # The later period counts twice. It is nearer to what comes, and so is its network.
+            scores = np.concatenate([scores, self._scores[-1]], axis=1)
             prior = previous.calibration.half_widths if previous else None
             model.set_widths(*fit_widths(scores, windows, prior))
         elif previous:
