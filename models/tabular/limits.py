@@ -24,7 +24,7 @@ _UNSEEN_DISTANCE = 1.4  # the distance of one unseen category or unexpected gap
 _MIN_YEARS = 20  # before or after its training rows, for a date or a year to be far
 _MAX_NEW_SHARE = 0.05
 _RANGE_PART, _CATEGORY_PART, _TEXT_PART = 0.25, 0.5, 0.6  # of the rows that may be flagged
-_MIN_TEXT_MARGIN = 0.3  # so that a new word or two is ordinary, however few words training had
+_MIN_TEXT_MARGIN = 0.05  # above the median
 
 _MAX_NAMED, _MAX_RAREST = 8, 3
 _MAX_CHARACTERS = 60
@@ -122,7 +122,9 @@ def fit_limits(
     ranged = np.where(is_text, np.nan, numbers) if is_text.any() else numbers
     ranges, is_far = fit_ranges(ranged, groups, share * _RANGE_PART, time_margins)
     for index in np.flatnonzero(is_text):
-        own = _text_range(numbers[:, index], share * _TEXT_PART / is_text.sum())
+        column: Any = encoder.measured[index]
+        least = column.encoder.type.least_limit(column.state)
+        own = _text_range(numbers[:, index], share * _TEXT_PART / is_text.sum(), least)
         for bounds, bound in zip(ranges, own, strict=True):
             bounds[index] = bound
         is_far |= numbers[:, index] > own[-1]
@@ -239,14 +241,14 @@ def _describe_unfamiliar(
     return tf.where(is_within_limits, "an unusual row, above all: " + text, text)
 
 
-def _text_range(measures: np.ndarray, share: float) -> tuple[float, float, float, float]:
+def _text_range(measures: np.ndarray, share: float, least: float) -> tuple[float, ...]:
     """Returns `low`, `high`, `floor` and `ceiling` for a measure of how unusual each text is.
 
-    It has a long tail and no lower limit, so its ceiling is a quantile.
+    It has a long tail and no lower limit, so its ceiling is a quantile, or else `least`.
     """
     present = measures[~np.isnan(measures)]
     usual, high = np.quantile(present, [0.5, 0.9]) if len(present) else (0.0, 0.0)
-    ceiling = max(exceeded_by(present, share), usual + _MIN_TEXT_MARGIN)
+    ceiling = max(exceeded_by(present, share), usual + _MIN_TEXT_MARGIN, least)
     return 0.0, min(high, (usual + ceiling) / 2), -np.inf, ceiling
 
 

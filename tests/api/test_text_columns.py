@@ -73,6 +73,7 @@ def test_reasons_name_the_word_and_serving_agrees(run):
 
 def test_other_subjects_and_languages_are_unfamiliar_and_drift(run):
     assert run.predict({"message": OTHER}).unfamiliar.all()
+    assert not run.predict({"message": "please, I want a refund for my order"}).unfamiliar[0]
     usual = messages(300, seed=2)
     assert run.predict(usual).unfamiliar.mean() < 0.06
     assert "message" not in run.drift(usual)["columns"]

@@ -484,7 +484,9 @@ def with_process_features(inputs: InputSummary, x: np.ndarray, encoder: Any) -> 
     if isinstance(encoder, TableEncoder):
         # A column's bins repeat its value, and would make every gap in it look like one more bin.
         is_bin = np.concatenate([column.encoder.bins(column) for column in encoder.columns])
-        return replace(inputs, features=x, is_smooth=~is_bin & ~encoder.is_text())
+        # Texts have a limit of their own, and gaps between them are usual.
+        is_text = np.array([each.encoder.is_free_text for each in encoder.read_order])
+        return replace(inputs, features=x, is_smooth=~is_bin & ~is_text[encoder.owners()])
     is_narrow = x.ndim == 2 and x.shape[1] <= MAX_ARRAY_FEATURES
     return replace(inputs, features=x) if is_narrow else inputs
 

@@ -199,6 +199,10 @@ class ColumnType(ColumnReader):
         """Returns the `measure` that each training cell would have, had `fit` not seen it."""
         return self.measure(texts, state)
 
+    def least_limit(self, state: Any) -> float:
+        """Returns the `measure` up to which a free text is familiar, whatever training showed."""
+        return 0.0
+
     def learn(self, texts: list[str], state: Any, targets: Targets) -> Learned:
         """Fits a free-text type to the targets, after `fit`. By default nothing changes."""
         return Learned(state)

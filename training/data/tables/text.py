@@ -31,6 +31,9 @@ _MAX_CHARACTERS = 10_000_000  # of all the texts that the regression is fitted t
 _FOLDS, _ITERATIONS, _PENALTY, _PRIOR_ROWS = 5, 12, 1.0, 5.0
 _MIN_Z_SCORE = 3.0
 
+# Where training had few different n-grams, most of an ordinary rewording is unknown too.
+_VOCABULARY_SIZES, _LEAST_LIMITS = (2_500, 12_000), (0.8, 0.35)
+
 
 @register_column_type
 class Text(ColumnType):
@@ -115,6 +118,10 @@ class Text(ColumnType):
         import tensorflow as tf
 
         return _buckets(state).rarity(texts) if state else tf.zeros(tf.shape(texts))
+
+    def least_limit(self, state: Any) -> float:
+        known = len(_buckets(state).ids) if state else 0
+        return float(np.interp(np.log1p(known), np.log(_VOCABULARY_SIZES), _LEAST_LIMITS))
 
     def measure_left_out(self, texts: Any, state: Any) -> Any:
         if state is None:
