@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import numpy as np
-from scipy.linalg import eigh
+import scipy  # which loads `linalg` only when it is used
 from scipy.sparse import csr_array
 
 HEADLINE = "ndcg_at_100"
@@ -81,7 +81,8 @@ def ease(x: csr_array) -> Callable[[float], Scorer]:
     `A'A = diag(e)`, `penalty * P = I - A diag(1 / (e + penalty)) A'`.
     """
     few_users = x.shape[0] < x.shape[1]
-    values, vectors = eigh((x @ x.T if few_users else x.T @ x).toarray(), driver="evd")
+    products = (x @ x.T if few_users else x.T @ x).toarray()
+    values, vectors = scipy.linalg.eigh(products, driver="evd")
     values = np.maximum(values, 0)
     factors = x.T @ vectors if few_users else vectors * np.sqrt(values)
 
