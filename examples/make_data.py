@@ -58,9 +58,29 @@ def sales(shops: int) -> pd.DataFrame:
     )
 
 
+def messages(rows: int) -> pd.DataFrame:
+    """Each team has requests of its own. One message in ten is too vague to tell."""
+    requests = {
+        "billing": "I was charged twice|the invoice is wrong|I want a refund|my payment failed",
+        "shipping": "my parcel is late|the box came damaged|where is my delivery|tracking is stuck",
+        "account": "I forgot my password|my login is locked|change my email|delete my profile",
+        "returns": "the size is too small|send a return label|can I exchange it|it does not fit",
+    }
+    vague = "something is wrong|I have a problem|nothing works|I need help"
+    before = "Hi,|Hello,|Good morning,|Sorry, but|Once again|Since Monday|Dear team,|Urgent:"
+    after = "Thanks|Please help|Call me back|This is the second time|Any news?|It is for a gift"
+    teams = random.choice(list(requests), rows)
+    parts = ((before, vague if random.random() < 0.1 else requests[x], after) for x in teams)
+    texts = ["{} {}. {}".format(*(random.choice(x.split("|")) for x in each)) for each in parts]
+    orders = random.integers(1000, 10_000, rows)
+    texts = [f"{text} (order {order})" for text, order in zip(texts, orders, strict=True)]
+    return pd.DataFrame({"message": texts, "team": teams})
+
+
 customers(2000).to_csv("customers.csv", index=False)
 customers(500).drop(columns="churn").to_csv("new_customers.csv", index=False)
 customers(500).drop(columns="churn").eval("tenure = tenure * 30").to_csv("days.csv", index=False)
 houses(1500).to_csv("houses.csv", index=False)
 houses(500).to_csv("new_houses.csv", index=False)
 sales(40).to_csv("sales.csv", index=False)
+messages(2000).to_csv("messages.csv", index=False)
