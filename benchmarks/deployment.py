@@ -6,8 +6,8 @@ The commands take turns with those of release 0.3.0, if you give its `lbd`:
     uv sync --project ../release --compile-bytecode
     uv run python benchmarks/deployment.py --earlier ../release/.venv/bin/lbd
 
-That takes about ten minutes. Name sections to run only those. The sections `served`, `one_pass`,
-`pruned` and `runtimes` run only if they are named, and the last three first train whole models.
+That takes about ten minutes. Name sections to run only those. The sections `explain`, `served`,
+`one_pass`, `pruned` and `runtimes` run only if they are named. The last three train whole models.
 """
 
 import argparse
@@ -91,6 +91,11 @@ class Cost(NamedTuple):
     megabytes: float
 
 
+def print_growth(title: str, few: Cost, many: Cost) -> None:
+    cells = (f"{b:.0f} / {a:.0f} = {b / a:.2f}" for a, b in zip(few, many, strict=True))
+    print_table(["Ten times the rows", "Seconds", "CPU seconds", "Peak MB"], [[title, *cells]])
+
+
 class Commands:
     """The sections that run `lbd`, in a folder with a store for each release."""
 
@@ -156,21 +161,15 @@ class Commands:
             self.race(f"`lbd predict` from {source}", 3, "table", *arguments)
 
     def rows(self) -> None:
-        """Training and explaining at ten times the rows."""
+        tables = (self.table("credit_default", rows) for rows in (2000, 20_000))
+        costs = [self.run("now", "rows", "train", *table) for table in tables]
+        print_growth("`lbd train` on 20,000 rows / 2,000", *costs)
+
+    def explain(self) -> None:
         self.trained("now")
-        train = (self.table("credit_default", rows) for rows in (2000, 20_000))
-        explain = (self.table("german_credit", rows)[0] for rows in (100_000, 1_000_000))
-        commands = {
-            "`lbd train`, 2,000": [self.run("now", "rows", "train", *x) for x in train],
-            "`lbd explain`, 100,000": [
-                self.run("now", "table", "explain", "saved", x) for x in explain
-            ],
-        }
-        rows = [
-            [name, *(f"{b:.0f} / {a:.0f} = {b / a:.2f}" for a, b in zip(*costs, strict=True))]
-            for name, costs in commands.items()
-        ]
-        print_table(["Ten times the rows, over", "Seconds", "CPU seconds", "Peak MB"], rows)
+        files = (self.table("german_credit", rows)[0] for rows in (100_000, 1_000_000))
+        costs = [self.run("now", "table", "explain", "saved", file) for file in files]
+        print_growth("`lbd explain` on 1,000,000 rows / 100,000", *costs)
 
     def fits(self) -> None:
         """The ways to fit run at the same time, since only their memory is measured."""
@@ -182,6 +181,9 @@ class Commands:
         rows, shown, half = [], np.linspace(0, FITS, 5, dtype=int).clip(1), FITS // 2
         for way, process in processes.items():
             sizes = np.array(process.communicate()[0].split(), float) / 1024
+            if process.returncode:
+                print(f"{way} failed.", file=sys.stderr)
+                continue
             slope = np.polyfit(np.arange(FITS - half), sizes[half:], 1)[0]
             rows.append([f"`{way}`", *(f"{x:.0f}" for x in sizes[shown - 1]), f"{slope:.1f}"])
         print_table(["MB in use after fit", *map(str, shown), f"For each after {half}"], rows)
@@ -319,7 +321,7 @@ def runtimes() -> None:
 def main() -> None:
     # A process inherits its parent's peak memory, so those that load TensorFlow here come last.
     usual = ["train_table", "train_digits", "predict", "rows", "fits", "novelty"]
-    names = [*usual, "served", "one_pass", "pruned", "runtimes"]
+    names = [*usual[:-1], "explain", "novelty", "served", "one_pass", "pruned", "runtimes"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.add_argument("sections", nargs="*", help=", ".join(names))
