@@ -44,7 +44,7 @@ class ProgressDisplay(Observer):
         self._bar = progress_bar(quiet)
         self._member, self._unsaid = 0, ""
         self._doing, self._is_starting = "Training", False
-        self._deadline = math.inf
+        self._deadline, self._scores = math.inf, ""
 
     def loaded(self, dataset: Dataset) -> None:
         if not self._bar.disable:
@@ -91,14 +91,15 @@ class ProgressDisplay(Observer):
             self._doing, self._is_starting = text, False
             self._bar.update(self._task, description=text)
         else:
-            self._bar.update(self._task, completed=self._members * self._epochs, description=text)
+            total = self._members * self._epochs
+            self._bar.update(self._task, completed=total, description=text, note=self._scores)
 
     def epoch(self, member: int, epoch: int, logs: Mapping[str, float]) -> None:
         shown = (name for name in self._metrics if name in logs)
         note = "  ".join(f"{name} {format_number(logs[name])}" for name in shown)
         fold = f" fold {member + 1} of {self._members}" if self._members > 1 else ""
         done = epoch + 1
-        note += self._time_left(member, done)
+        self._scores, note = note, note + self._time_left(member, done)
         completed = member * self._epochs + done
         self._bar.update(self._task, completed=completed, description=self._doing + fold, note=note)
         if member != self._member:  # the one before may have stopped early

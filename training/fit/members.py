@@ -62,7 +62,12 @@ Fitted = tuple[list[BayesianModel], BayesianModel]  # the members, and a network
 
 
 def compile_network(
-    model: BayesianModel, config: RunConfig, steps: int, members: int, metrics: Sequence[Any]
+    model: BayesianModel,
+    config: RunConfig,
+    steps: int,
+    members: int,
+    metrics: Sequence[Any],
+    may_use_xla: bool = True,
 ) -> None:
     """Compiles a network, with a learning rate that falls along a cosine to zero over `steps`."""
     schedule = keras.optimizers.schedules.CosineDecay(config.learning_rate, steps)
@@ -78,7 +83,7 @@ def compile_network(
     )
     optimizer.exclude_from_weight_decay([w for w in model.trainable_weights if w.name != "kernel"])
     work = steps * members * max(model.count_params() / _WEIGHTS_OF_A_STEP, 1)
-    jit_compile = "auto" if work >= _MIN_XLA_STEPS else False
+    jit_compile = "auto" if may_use_xla and work >= _MIN_XLA_STEPS else False
     model.compile(optimizer, metrics=list(metrics) or None, jit_compile=jit_compile)
     optimizer.build(model.trainable_variables)
 
@@ -102,7 +107,8 @@ class FoldTrainer:
         self._limit, self._time_share = limit, time_share
         self.network, self._plan, self._first_epoch = network, plan, first_epoch
         members, metrics = len(plan.rows.folds), plan.task.compiled_metrics()
-        compile_network(network, plan.config, plan.steps, members, metrics)
+        may_use_xla = not limit or limit.has_time_for_xla()
+        compile_network(network, plan.config, plan.steps, members, metrics, may_use_xla)
         self._fresh_optimizer = [variable.numpy() for variable in network.optimizer.variables]
         self._of_task: list[keras.callbacks.Callback] = []
         if isinstance(plan.task, Ranking):

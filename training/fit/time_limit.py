@@ -7,7 +7,7 @@ checkpoints all follow that count, so the whole schedule runs in the time that t
 
 import math
 import time
-from statistics import median
+from statistics import fmean
 from typing import Any
 
 import keras
@@ -21,10 +21,11 @@ from keras_lbd.training.fit.plan import Plan
 # Python's share of the work grows with the graph, as tracing a training step does. So it is
 # counted in such traces, whose time is measured on this machine.
 _TRACES_WITH_XLA = 2.5  # that a first step takes, if it is compiled too
-_TRACES_TO_FINISH, _TRACES_PER_MEMBER, _TRACES_PER_STAGE = 2.4, 0.55, 5.0
+_TRACES_TO_FINISH, _TRACES_PER_MEMBER, _TRACES_PER_STAGE = 1.6, 0.45, 5.0
 
 _MARGIN = 0.04  # of the limit
-_MIN_SHARE = 0.2  # of a network's steps; with less, fewer and longer networks do better
+_MIN_XLA_SECONDS = 13
+_MIN_SHARE = 0.25  # of a network's steps; with less, fewer and longer networks do better
 _MIN_STEPS = 96  # that a network takes, however late it is
 _MIN_CALIBRATION_ROWS = 100
 _LATER_NETWORKS = 4  # in a stage that is not planned yet
@@ -77,6 +78,10 @@ class TimeLimit:
             "Reading, compiling, calibrating and exporting cannot be shortened."
         ]
 
+    def has_time_for_xla(self) -> bool:
+        """Returns whether a stage is left enough time for its faster steps to repay compiling."""
+        return (self.deadline - time.monotonic()) / max(self._stages_left, 1) > _MIN_XLA_SECONDS
+
     def begin_stage(self, plan: Plan, network: BayesianModel) -> None:
         """Is called before a plan's networks are trained, with one of them."""
         self._plan, self._stages_left = plan, max(self._stages_left - 1, 0)
@@ -106,8 +111,9 @@ class TimeLimit:
             self._trace_seconds = self._trace_seconds or seconds / traces
 
     def step_seconds(self) -> float:
-        """Returns what a step takes, or 0 until that is known."""
-        return median(self._step_seconds[1:][-50:] or [0.0])
+        """Returns what a step takes with the work between steps, or 0 until that is known."""
+        recent = sorted(self._step_seconds[1:][-50:])
+        return fmean(recent[:-1] or recent or [0.0])  # the longest may have traced something
 
     def allowance(self, start: float) -> float:
         """Returns the seconds of the current network, which began its steps at `start`."""
@@ -153,7 +159,7 @@ class _Pace(keras.callbacks.Callback):
         self._start: float | None = None
         self._taken = 0
 
-    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+    def on_train_begin(self, logs: Any = None) -> None:
         self._before = time.monotonic(), int(self.model.optimizer.iterations)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
@@ -169,6 +175,7 @@ class _Pace(keras.callbacks.Callback):
             skipped = round((left / block - calls) / (calls + 1)) * block if calls else left
             self.model.optimizer.iterations.assign(done := done + skipped)
             self._limit.skip(skipped)
+        self._before = now, done
         if done >= self._steps:
             self.model.stop_training = True
 
