@@ -495,6 +495,8 @@ class TrainedModel:
     def drift_report(self, data: Any, reading: TableOptions) -> DriftReport:
         """Reads the rows a chunk at a time, and tests them against the model's reference."""
         model = self.model
+        if self._spec().series:
+            raise UserError("A forecaster has no drift tests. Check it with `lbd evaluate`.")
         if not (model.novelty and model.novelty.reference):
             raise UserError(
                 "This model keeps no summary of its training rows, so retrain it with "
