@@ -62,7 +62,7 @@ class WindowEncoder:
             series, and whether its values ahead may be read.
         fixed: For each such column, its mean and standard deviation.
         is_whole: Whether the training values were whole numbers.
-        usual_size: The size of a usual value, which scales a window of zeros.
+        usual_size: What scales a window of zeros, which has no size of its own.
     """
 
     context: int

@@ -40,7 +40,7 @@ def describe_windows(panel: Panel, until: np.ndarray, ahead: np.ndarray) -> dict
         "known": [[*_moments(x), _spread_within(x, series[is_seen]), float(y)] for x, y in known],
         "fixed": list(map(_moments, panel.fixed.T)),
         "is_whole": not (values % 1).any(),
-        "usual_size": float(np.median(np.abs(values[values != 0]))) if values.any() else 1.0,
+        "usual_size": _scale_of_zeros(values),
     }
 
 
@@ -125,6 +125,12 @@ def _cycles(grid: TimeGrid, seasons: Sequence[int], steps: int) -> list[list[int
     span = steps * (WEEK / len(grid.slots) if grid.slots else step)
     cycles = [[DAY, 1, 3], [WEEK, DAY, 3], [MONTH, DAY, 2], [YEAR, DAY, 6 if step >= WEEK else 2]]
     return [x for x in cycles if 2 * step <= x[0] <= span / (12 if x[0] == MONTH else 1.8)]
+
+
+def _scale_of_zeros(values: np.ndarray) -> float:
+    """Returns a usual value, times the share of zeros: the rarer they are, the less is learned."""
+    usual = np.median(np.abs(values[values != 0])) if values.any() else 1.0
+    return float(usual * (np.mean(values == 0) + 1e-9))
 
 
 def _moments(values: np.ndarray) -> list[float]:
