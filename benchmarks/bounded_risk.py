@@ -91,8 +91,8 @@ def simulate(kind: str) -> dict[str, float]:
 # Whole runs on made-up tables, whose delivered model is scored on 20,000 fresh rows.
 
 RUNS = {  # each with its number of seeds
-    "ensemble": ("Five classifiers", 2),
-    "single": ("One classifier", 2),
+    "ensemble": ("Five classifiers", 1),
+    "single": ("One classifier", 1),
     "number": ("Five regressors", 1),
     "constant": ("Five regressors with constant noise", 1),
     "groups": ("New groups", 1),

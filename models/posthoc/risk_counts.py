@@ -1,6 +1,6 @@
 """Counts the errors of held-out rows at each threshold, for the tests in `risk.py`.
 
-The counts hold no inputs, targets or predictions, and their size does not grow with the rows.
+The counts hold no row's inputs or target, and their size barely grows with the rows.
 """
 
 import math

@@ -226,7 +226,7 @@ def _recall_advice(control: RiskControl) -> str:
     return (
         f"Its held-out rows count as {rows:,.0f}, which can show a recall of {highest}% at most."
         + (
-            f" This bound would take at least {more:,} more labelled rows like them all."
+            f" This bound would take at least {more:,} more labelled rows in all."
             * bool(more)
         )
     )
