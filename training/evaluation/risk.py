@@ -225,10 +225,7 @@ def _recall_advice(control: RiskControl) -> str:
     more = _more_labels(Counts(*(x[:1] for x in counts[:4])), 1 - bounds.min_recall, control)
     return (
         f"Its held-out rows count as {rows:,.0f}, which can show a recall of {highest}% at most."
-        + (
-            f" This bound would take at least {more:,} more labelled rows in all."
-            * bool(more)
-        )
+        + (f" This bound would take at least {more:,} more labelled rows in all." * bool(more))
     )
 
 
