@@ -124,7 +124,9 @@ def _catboost(x: pd.DataFrame, texts: list[str], is_regression: bool) -> Any:
 
     others = [name for name in x.select_dtypes(exclude="number") if name not in texts]
     kind = CatBoostRegressor if is_regression else CatBoostClassifier
-    return kind(cat_features=others, text_features=texts, verbose=False, allow_writing_files=False)
+    # On long texts its default of 1,000 trees is slow. It sets its learning rate by their number.
+    options = {"iterations": 1000 if is_regression else 250, "allow_writing_files": False}
+    return kind(cat_features=others, text_features=texts, verbose=False, **options)
 
 
 def with_noise(name: str, variant: str) -> dict[str, Any]:
