@@ -5,6 +5,7 @@ import os
 import pickle
 import signal
 import sys
+import tempfile
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -12,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
+from multiprocessing import resource_tracker
 from multiprocessing.connection import wait
 from types import ModuleType
 from typing import Any, TypeVar
@@ -39,7 +41,7 @@ class Worker:
     def __init__(self, work: Callable[[Any], Any], setup: Callable[[], Any]) -> None:
         self._work, self._setup = work, setup
         self._process: Any = None
-        self._jobs_done = 0
+        self._jobs_done, self._is_killed = 0, False
         self.connection: Any = None  # readable once the job has ended, or the process has
 
     def submit(self, job: Any) -> None:
@@ -75,7 +77,8 @@ class Worker:
         return value
 
     def kill(self) -> None:
-        """Ends the process from another thread than the one that waits for its `result`."""
+        """Ends the process, and any later one, from another thread than the one that uses it."""
+        self._is_killed = True
         if process := self._process:
             process.kill()
 
@@ -94,9 +97,26 @@ class Worker:
         context = multiprocessing.get_context("spawn")  # TensorFlow does not survive a fork
         self.connection, theirs = context.Pipe()
         process = context.Process(target=_serve, args=(theirs,), daemon=True)
-        with theirs:  # once only the process holds this end, its death ends the connection
+        # Once only the process holds this end, its death ends the connection.
+        with theirs, _ctrl_c_blocked():
             process.start()
-        self._process, self._jobs_done = process, 0
+            self._process, self._jobs_done = process, 0
+        if self._is_killed:  # while it was starting
+            process.kill()
+
+
+@contextmanager
+def _ctrl_c_blocked() -> Iterator[None]:
+    """A process inherits this, and so prints no traceback before it can ignore Ctrl-C itself."""
+    if sys.platform == "win32":
+        yield
+        return
+    resource_tracker.ensure_running()  # which would end the block
+    usual = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, usual)
 
 
 @contextmanager
@@ -105,7 +125,8 @@ def second_process(setup: Callable[[], None]) -> Iterator[None]:
 
     A thread would gain nothing on such jobs, since they are Python code.
     """
-    worker, jobs = Worker(_call_pickled, setup), ThreadPoolExecutor(1)
+    scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)  # it is killed in mid-job
+    worker, jobs = Worker(partial(_call_pickled, scratch.name), setup), ThreadPoolExecutor(1)
 
     def call(job: bytes) -> Any:
         worker.submit(job)
@@ -120,6 +141,7 @@ def second_process(setup: Callable[[], None]) -> Iterator[None]:
         worker.kill()
         jobs.shutdown()
         worker.stop()
+        scratch.cleanup()
 
 
 def has_second_process() -> bool:
@@ -130,22 +152,26 @@ def has_second_process() -> bool:
 def in_background(job: Callable[[], _Result]) -> Callable[[], _Result]:
     """Starts a job that only computes a value, and returns a function that waits for the value.
 
-    Outside `second_process`, or if that process dies, the function does the job itself.
+    Outside `second_process`, or if the job fails there, the function does the job itself.
     """
     if not (submit := _second_process.get()):
         return job
     future = submit(cloudpickle.dumps(job))
 
     def result() -> _Result:
-        with suppress(ChildProcessError):
+        with suppress(OSError):  # which is also why a process cannot be started
             return future.result()
         return job()
 
     return result
 
 
-def _call_pickled(job: bytes) -> Any:
-    return pickle.loads(job)()
+def _call_pickled(scratch: str, job: bytes) -> Any:
+    tempfile.tempdir = scratch
+    try:
+        return pickle.loads(job)()
+    except Exception as error:  # not every error can be pickled, and some arise only here
+        raise ChildProcessError(repr(error)) from None
 
 
 def run_jobs(

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from keras_lbd.display import console
+from keras_lbd.training.libraries import environment
 from keras_lbd.training.tracking import empty_store
 from keras_lbd.training.workers import in_background, second_process
 
@@ -15,14 +16,21 @@ from keras_lbd.training.workers import in_background, second_process
 def on_two_cores() -> Iterator[None]:
     """Runs the process for as long as the block lasts, where it saves time."""
     # With TensorFlow loaded, this is a user's own program, whose classes a new process would lack.
-    if "tensorflow" in sys.modules or (os.cpu_count() or 1) < 2:
+    if "tensorflow" in sys.modules or _usable_cores() < 2:
         yield
         return
-    with second_process(_set_up):
+    # A new Python would take a `random.py` or `signal.py` in the user's folder for its own.
+    with environment({"PYTHONSAFEPATH": "1"}), second_process(_set_up):
         if empty_store.is_default_store_new():
             empty_store.prepare()
         in_background(_import_for_exports)
         yield
+
+
+def _usable_cores() -> int:
+    if sys.platform == "linux":  # a scheduler may allow a job only some of the machine's
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def _set_up() -> None:

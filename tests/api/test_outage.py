@@ -118,6 +118,7 @@ def test_a_whole_run_goes_through_the_server_and_holds_no_path(
 def test_a_fit_goes_on_and_each_point_arrives_once(server, monkeypatch, caplog):
     monkeypatch.setattr(writer, "_MIN_PAUSE_SECONDS", 0)
     monkeypatch.setattr(writer, "_PAUSE_PER_SECOND_LOST", 0)
+    monkeypatch.setattr(writer, "_SECONDS_BETWEEN_EPOCH_DELIVERIES", 0)
     seen = []
 
     def disturb(epoch, logs):

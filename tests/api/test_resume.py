@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -41,6 +42,16 @@ def histories(client, run_id):
     }
 
 
+def logged_steps(client, run_id, name):
+    """Counts those in the outbox too, where short epochs wait to be sent together."""
+    steps = set()
+    for path in Path("mlruns/unfinished", run_id).glob("[0-9]*.json"):
+        with suppress(FileNotFoundError):  # it has just been sent
+            write = json.loads(path.read_text())["arguments"]
+            steps |= {write["step"]} if name in write.get("values", ()) else set()
+    return steps | {point.step for point in client.get_metric_history(run_id, name)}
+
+
 def refused(message, **arguments):
     with pytest.raises(UserError, match=message):
         keras_lbd.train(verbose=False, **arguments)
@@ -74,7 +85,7 @@ def test_a_run_that_is_stopped_twice_ends_like_one_that_never_was(
 
     with background(tmp_path, *command, "--resume", "latest", stderr=subprocess.PIPE) as process:
         wait_for("*/checkpoints/member_2.npz", process)
-        while len(store.get_metric_history(run_id, "member_2/loss")) < 2:  # past the checkpoint
+        while len(logged_steps(store, run_id, "member_2/loss")) < 2:  # past the checkpoint
             time.sleep(0.01)
         process.kill()
     assert store.get_run(run_id).info.status == "RUNNING"
@@ -99,10 +110,13 @@ def test_a_run_that_diverges_says_why_and_keeps_its_last_good_state(
     def poison(logger, epoch, logs=None):
         if epoch == 2:
             refused("is still training", resume="latest")
-            good.extend(logger.model.get_weights())
             logger.model.weights[0].assign(logger.model.weights[0] * np.nan)
 
+    def remember(logger, epoch, logs=None):
+        good[:] = logger.model.get_weights()  # the average, which gives way when an epoch begins
+
     good = []
+    monkeypatch.setattr(MemberLogger, "on_epoch_end", remember)
     monkeypatch.setattr(speed, "should_use_xla", lambda *_: False)  # quicker for so few steps
     monkeypatch.setattr(MemberLogger, "on_epoch_begin", poison)
     with pytest.raises(UserError, match=r"diverged.* in epoch 3.*--learning-rate") as caught:

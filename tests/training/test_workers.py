@@ -1,7 +1,11 @@
 import multiprocessing
 import os
+import signal
+import sys
+import tempfile
 import time
 from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -55,3 +59,34 @@ def test_a_background_job_runs_in_the_second_process_or_else_in_this_one():
             in_background(lambda: 1 / 0)()
         in_background(partial(time.sleep, 1000))  # leaving the block does not wait for it
     assert not multiprocessing.active_children()
+
+
+def test_a_process_that_is_killed_while_it_starts_does_no_job():
+    worker = Worker(eval, os.getpid)
+    worker.kill()
+    worker.submit("1")
+    with pytest.raises(ChildProcessError):
+        worker.result()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="It sends POSIX signals")
+def test_ctrl_c_does_not_reach_a_process_that_is_still_starting():
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    worker, others = Worker(eval, os.getpid), set(multiprocessing.active_children())
+    try:
+        worker.submit("1")
+        (process,) = set(multiprocessing.active_children()) - others
+        os.kill(process.pid, signal.SIGINT)
+        assert worker.result() == 1
+    finally:
+        worker.stop()
+        signal.signal(signal.SIGINT, usual)
+
+
+def test_a_job_that_fails_only_in_the_second_process_is_done_here_and_leaves_no_files():
+    here = os.getpid()
+    with second_process(setup=int):
+        left = Path(in_background(tempfile.mkdtemp)())
+        assert left.exists()
+        assert in_background(lambda: 1 / (os.getpid() == here))() == 1
+    assert not left.exists()

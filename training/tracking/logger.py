@@ -259,13 +259,16 @@ class MlflowLogger(keras.callbacks.Callback):
         own = {key for key in history if key.startswith(prefix) and len(history[key]) > 1}
         own = {key for key in own if not key.removeprefix(prefix).startswith(_OF_OTHER_FITS)}
         copies = {key for key in own if key.startswith((_RATES, *_CURVES))}
-        if kept is None or own == copies or prefix + store.KEPT_EPOCH in history:
+        if kept is None or own == copies:
             return
-        epochs = 1 + max(max(history[key]) for key in own - copies)
+        # This goes first. If the run is stopped below, its step says where the curves had ended.
+        marked = history.get(prefix + store.KEPT_EPOCH)
+        epochs = max(marked) if marked else 1 + max(max(history[key]) for key in own - copies)
+        if not marked:
+            self._writer.metrics({prefix + store.KEPT_EPOCH: kept}, step=epochs)
         if kept < epochs:
             self._writer.repeat(own - copies, kept - 1, at=epochs)
             self._writer.repeat(copies, kept, at=epochs + 1)
-        self._writer.metrics({prefix + store.KEPT_EPOCH: kept}, step=epochs)
 
     def _log_overview(self, metrics: dict[str, float], epochs_done: int) -> None:
         if not self._prefix and (chosen := overview(metrics, self._subject)):

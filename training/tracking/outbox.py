@@ -102,8 +102,11 @@ class Outbox:
         One that needs a missing library waits until that is installed.
         """
         problem = None
-        with suppress(Exception):  # the same writes are then tried one by one, below
+        try:
             self._deliver_metrics_together(client)
+        except Exception as error:  # if the store is there, they are tried one by one, below
+            if _run_state(client, self.run_id, error) == "unknown":
+                return failure(error)
         for path in self.waiting():
             try:
                 entry = json.loads(path.read_bytes())

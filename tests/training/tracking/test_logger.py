@@ -1,4 +1,5 @@
 import gc
+from contextlib import suppress
 
 import keras
 import mlflow
@@ -17,8 +18,10 @@ from keras_lbd.models import (
     vae,
 )
 from keras_lbd.training import MlflowLogger
-from keras_lbd.training.tracking.logger import overview
+from keras_lbd.training.data.dataset import DataSpec
+from keras_lbd.training.tracking.logger import MemberLogger, overview
 from keras_lbd.training.tracking.store import experiment_id
+from keras_lbd.training.tracking.writer import Writer
 
 X = np.random.default_rng(0).normal(size=(120, 3)).astype("float32")
 Y = X.argmax(axis=1)
@@ -141,6 +144,31 @@ def test_a_metrics_last_value_is_that_of_the_epoch_that_was_kept(store):
     assert history(store, logger.run_id, "loss") == pytest.approx([*losses, losses[0]])
     shown = store.get_run(logger.run_id).data.metrics
     assert (shown["kept_epoch"], shown["2 Loss/training loss"]) == (1, pytest.approx(losses[0]))
+
+
+@pytest.mark.parametrize("writes", range(4))
+def test_curves_end_alike_wherever_their_ending_was_stopped(writes):
+    def ended(logged, writes=9):
+        writer, posted = Writer(), []
+        writer.logged = logged
+
+        def post(kind, **arguments):
+            if len(posted) == writes:
+                raise KeyboardInterrupt
+            posted.append(arguments)
+
+        writer._post = post
+        with suppress(KeyboardInterrupt):
+            MemberLogger(writer, 0, "", DataSpec("classification")).log_kept_epoch(1)
+        for each in posted:
+            logged = logged | {
+                key: logged.get(key, {}) | {each["step"]: x} for key, x in each["values"].items()
+            }
+        return logged
+
+    curves = {"loss": {0: 1.0, 1: 2.0}, "2 Loss/training loss": {1: 1.0, 2: 2.0}}
+    assert ended(curves)["loss"] == {0: 1.0, 1: 2.0, 2: 1.0}
+    assert ended(ended(curves, writes)) == ended(curves)
 
 
 def test_an_experiment_may_be_named_by_its_id(store):
