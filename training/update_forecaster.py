@@ -68,7 +68,7 @@ def update_forecaster(
     plan = make_plan(RunConfig.from_settings(stored | columns | own), dataset)
 
     class Compared(Forecasting):
-        def evaluate(self, model: Any, test: Any, *others: Any) -> Evaluation:  # type: ignore[override]
+        def evaluate(self, model: Any, test: Any, *others: Any) -> Evaluation:
             evaluation = super().evaluate(model, test, *others)
             found = self.score(old, test).metrics
             evaluation.others["previous"] = {k: x for k, x in found.items() if "/" not in k}

@@ -369,9 +369,9 @@ class ForecastPredictor(Predictor):
     def result(self, summary: dict[str, Any], calibration: Calibration) -> Any:
         without, given = self.model.step_widths
         summary = summary | {"widths": np.where(summary["_has_columns_ahead"], given, without)}
-        return Forecasts(*(summary[name] for name in _FIELDS), calibration.half_widths)
+        return Forecasts(**{x: summary[x] for x in _FIELDS}, half_widths=calibration.half_widths)
 
-    def export(self, filepath: str | Path, format: str, *others: Any) -> None:  # type: ignore[override]
+    def export(self, filepath: str | Path, format: str, *others: Any) -> None:
         if format_of(Path(filepath), format) != SAVED_MODEL:
             raise ValueError("A forecaster is exported only as a SavedModel. Name a folder.")
         super().export(filepath, format, *others)

@@ -240,7 +240,7 @@ class Panel:
             own = series[start : start + size]
             parts.append(network(self.windows(own, origins[start : start + size], ahead[own])))
         arrays = (name for name, x in vars(parts[0]).items() if isinstance(x, np.ndarray))
-        joined = {name: np.concatenate([getattr(x, name) for x in parts]) for name in arrays}
+        joined: Any = {name: np.concatenate([getattr(x, name) for x in parts]) for name in arrays}
         forecasts = replace(parts[0], **joined)
         # Evenly spread draws that depend on no other series: multiples of the golden ratio.
         seeds = np.array([int(key, 16) / 16**12 for key in self.keys])[series, None]

@@ -349,7 +349,7 @@ def _description(panel: Panel) -> list[str]:
 
 def _column_notes(panel: Panel, features: Sequence[Feature]) -> list[str]:
     spec, notes = panel.spec, []
-    owners = [name for name, levels in spec.known.items() for _ in levels or [0]]
+    owners = [name for name, levels in spec.known.items() for _ in levels or [""]]
     ahead = [x for x, facts in zip(owners, spec.encoder["known"], strict=True) if facts[-1]]
     ahead = list(dict.fromkeys(ahead))
     if spec.fixed:

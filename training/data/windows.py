@@ -93,7 +93,7 @@ class WindowStream:
         encoder, real = self.panel.spec.encoder, np.hstack([inputs["history"], actuals])[chosen]
         size = np.nansum(np.abs(real), axis=1, keepdims=True) + 1e-9
         size /= np.maximum(np.isfinite(real).sum(axis=1, keepdims=True), 1)
-        shapes = simulated_series(*real.shape, encoder["seasons"], random)
+        shapes = simulated_series(len(real), real.shape[1], encoder["seasons"], random)
         shapes *= _log_uniform(0.03, 0.5, len(real), random)
         values = size * np.where(random.random(size.shape) < 0.5, np.exp(shapes), 1 + shapes)
         values = np.where(

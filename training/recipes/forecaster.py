@@ -40,7 +40,8 @@ def builder(config: RunConfig, dataset: Dataset, setup: Setup) -> Builder:
     encoder = WindowEncoder(**dataset.spec.series["encoder"])
     check_weights([encoder.context, *(config.hidden or ()), encoder.horizon])
     examples = independent_examples(dataset.training_rows, encoder.horizon)
-    return lambda: forecasting_network(encoder, **setup.options | {"num_examples": examples})
+    options: Settings = {**setup.options, "num_examples": examples}
+    return lambda: forecasting_network(encoder, **options)
 
 
 RECIPE = Recipe(

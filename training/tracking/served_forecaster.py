@@ -43,7 +43,9 @@ class ServedForecaster(PythonModel):
                 seed=tf.constant(params["seed"], "int64"),
             )
             fields = ("quantiles", "widths", "resolution", "zero_below")
-            return Forecasts(*(outputs[name].numpy() for name in fields), self.half_widths)
+            return Forecasts(
+                **{x: outputs[x].numpy() for x in fields}, half_widths=self.half_widths
+            )
 
         try:
             for name, (low, high) in _PARAM_RANGES.items():
