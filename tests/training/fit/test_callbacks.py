@@ -33,6 +33,10 @@ def plan_for(**settings):
     return make_plan(config, load_dataset(config, TABLE))
 
 
+def first_gates(plan):
+    return gates_of(plan.build()).offsets.numpy()
+
+
 @pytest.mark.parametrize("folds", [1, 5])
 def test_the_gates_rows_neither_train_nor_calibrate_their_network(folds):
     for fold in plan_for(folds=folds).rows.folds:
@@ -94,7 +98,7 @@ def test_useless_columns_close_and_are_logged_by_name(store):
 
 @pytest.mark.slow
 def test_a_members_gates_start_at_the_mean_of_the_earlier_members():
-    plan, starts = plan_for(folds=3, epochs=1, hidden=8, dropout="none", unfamiliar_share=0), []
+    plan, starts = plan_for(folds=3, epochs=2, hidden=8, dropout="none", unfamiliar_share=0), []
 
     class NoteStart(keras.callbacks.Callback):
         def on_train_begin(self, logs=None):
@@ -102,14 +106,14 @@ def test_a_members_gates_start_at_the_mean_of_the_earlier_members():
 
     model, _ = fit_model(plan, lambda _: [NoteStart()])
     first, second, _ = (gates_of(member).offsets.numpy() for member in model.members)
-    assert np.abs(first).max() > 0.01 < np.abs(second - first).max()
-    np.testing.assert_allclose(starts, [0 * first, first, (first + second) / 2], atol=1e-6)
+    assert np.abs(first - first_gates(plan)).max() > 0.01 < np.abs(second - first).max()
+    np.testing.assert_allclose(starts, [first_gates(plan), first, (first + second) / 2], atol=1e-6)
 
 
 @pytest.mark.exhaustive
 @pytest.mark.slow
 def test_a_pruned_members_search_starts_at_the_mean_of_the_earlier_members_gates():
-    quick = {"epochs": 2, "hidden": 8, "dropout": "none", "unfamiliar_share": 0}
+    quick = {"epochs": 4, "hidden": 8, "dropout": "none", "unfamiliar_share": 0}
     plan, starts = plan_for(folds=3, prune=0.5, gates=True, **quick), []
 
     class NoteStart(keras.callbacks.Callback):
@@ -118,8 +122,8 @@ def test_a_pruned_members_search_starts_at_the_mean_of_the_earlier_members_gates
 
     model, _ = fit_model(plan, search_callbacks=lambda _: [NoteStart()])
     first, second, _ = (gates_of(member).offsets.numpy() for member in model.members)
-    assert np.abs(first).max() > 0.01 < np.abs(second - first).max()
-    np.testing.assert_allclose(starts, [0 * first, first, (first + second) / 2], atol=1e-6)
+    assert np.abs(first - first_gates(plan)).max() > 0.01 < np.abs(second - first).max()
+    np.testing.assert_allclose(starts, [first_gates(plan), first, (first + second) / 2], atol=1e-6)
 
 
 @pytest.mark.exhaustive
@@ -137,7 +141,7 @@ def test_gates_and_a_steered_weight_resume_exactly(folds, tmp_path):
         fit_model(plan, lambda _: stopping, make_checkpoints(plan, tmp_path))
     resumed, whole = fit_model(plan, checkpoints=make_checkpoints(plan, tmp_path)), fit_model(plan)
     first = getattr(whole[0], "members", [whole[0]])[0]
-    assert np.abs(gates_of(first).offsets.numpy()).max() > 0.01
+    assert np.abs(gates_of(first).offsets.numpy() - first_gates(plan)).max() > 0.01
     assert float(first._steered.value()) != pytest.approx(1)
     for ours, theirs in zip(resumed[0].get_weights(), whole[0].get_weights(), strict=True):
         np.testing.assert_array_equal(ours, theirs)
