@@ -131,7 +131,8 @@ def _counts(run: Run, setting: str) -> bool:
 
 
 def _is_scored(run: Run) -> bool:
-    return run.info.status == "FINISHED" and "held_out_nll" in run.data.metrics
+    is_held_out = any(name.startswith("held_out_") for name in run.data.metrics)
+    return run.info.status == "FINISHED" and is_held_out
 
 
 def _variant(run: Run) -> str:

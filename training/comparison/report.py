@@ -79,18 +79,20 @@ def report_figures(summary: Summary) -> Iterator[Captioned]:
     if all("reliability" in run.curves for runs in summary.ranked.values() for run in runs):
         yield from _calibration_figures(summary)
 
-    figure, axes = _lines(
-        summary,
-        "Learning curves",
-        ("epoch", "log loss on held-out rows"),
-        _over_epochs(LEARNING_CURVE),
-    )
-    _leave_out_the_start(axes)
-    caption = "Lower is better. It is of the first network, after each round of training (epoch)."
-    caption += " A line that is far worse than the others runs off the top."
-    yield figure, caption + " Methods that share a fit have one line." * summary.has_baselines
-
     histories = [run.history for runs in summary.ranked.values() for run in runs]
+    if any(len(each.get(LEARNING_CURVE, ())) for each in histories):  # a forecaster logs none
+        figure, axes = _lines(
+            summary,
+            "Learning curves",
+            ("epoch", "log loss on held-out rows"),
+            _over_epochs(LEARNING_CURVE),
+        )
+        _leave_out_the_start(axes)
+        caption = "Lower is better. It is of the first network, after each round of training "
+        caption += "(epoch)."
+        caption += " A line that is far worse than the others runs off the top."
+        yield figure, caption + " Methods that share a fit have one line." * summary.has_baselines
+
     names = {
         name.split("/")[1]
         for each in histories
@@ -406,6 +408,7 @@ def _plain_costs(summary: Summary) -> str:
 
 
 def _all_runs(summary: Summary) -> pd.DataFrame:
+    held_out = "held_out_wql" if summary.task.headline.name == "wql" else "held_out_nll"
     return pd.DataFrame(
         {
             "run_id": record.run.info.run_id,
@@ -413,7 +416,7 @@ def _all_runs(summary: Summary) -> pd.DataFrame:
             "dropout": record.run.data.params["dropout"],
             "seed": record.seed,
             "data": logged_path(record.run.data.params["data"]),
-            "held_out_nll": record.run.data.metrics["held_out_nll"],
+            held_out: record.run.data.metrics[held_out],
             **dict(sorted(record.metrics.items())),
         }
         for record in summary.records
