@@ -20,6 +20,7 @@ from keras_lbd.training.data.splits import TrainingRows
 _FALSE_DISCOVERY_RATE = 0.1
 _MAX_ROWS, _MAX_CLASSES, _RANGES, _ROUNDS = 20_000, 20, 8, 3
 _MIN_UNRELATED = 8  # fewer do little harm, and are more likely to have a weak effect than none
+_JOINT_SIGNIFICANCE = 0.001
 _MAX_PAIR_PRODUCTS = 4e9
 _MAX_EXPLAINING = 16  # columns whose effects a round takes out of the targets
 
@@ -78,7 +79,14 @@ def are_related(
         is_explained[order[(is_related & ~is_explained)[order]][:_MAX_EXPLAINING]] = True
         for index in order[is_explained[order]].tolist() * 2:  # as in backfitting
             residuals = _unexplained(residuals, columns[index][0], values[:, [index]])
-    return is_related
+    return is_related | _matter_together(values[:, ~is_related], targets)
+
+
+def _matter_together(values: np.ndarray, targets: np.ndarray) -> bool:
+    """Returns whether the columns' trends, each too weak to show by itself, add up to a signal."""
+    squares = np.square(values.T @ _standardised(_clipped(targets))).sum(axis=0) / len(values)
+    p_value = chdtrc(max(values.shape[1], 1), squares.max()) * len(squares)
+    return bool(p_value < _JOINT_SIGNIFICANCE)
 
 
 def _p_value(levels: np.ndarray, values: np.ndarray, targets: np.ndarray) -> float:
@@ -126,12 +134,13 @@ def _level_means(levels: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, n
 
 
 def _targets(y: np.ndarray, classes: Sequence[Sequence[str]]) -> np.ndarray:
-    """Returns a column for each number, and one of 0 and 1 for each of the commonest classes."""
+    """Returns a column for each number, and one of 0 and 1 for each class or group of classes."""
     parts = []
     for names, values in zip(classes, y.reshape(len(y), -1).T, strict=True):
         if names:
-            commonest = np.argsort(-np.bincount(values.astype(int)), kind="stable")
-            parts.append(values[:, None] == commonest[: _MAX_CLASSES if len(names) > 2 else 1])
+            ranks = np.argsort(-np.bincount(values.astype(int)), kind="stable").argsort()
+            groups = ranks[values.astype(int), None] % _MAX_CLASSES
+            parts.append(groups == np.unique(groups)[: None if len(names) > 2 else 1])
         else:
             parts.append(values[:, None])
     return np.hstack(parts, dtype="float64")

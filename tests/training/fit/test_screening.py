@@ -61,3 +61,8 @@ def test_noise_is_seldom_taken_for_related():
         columns = [(np.digitize(each, [-1, 0, 1]), each) for each in x.T[1:]]
         found.append(are_related(columns, x[:, :1]).sum())
     assert np.mean(found) < 0.5
+
+
+def test_many_weak_columns_are_not_taken_for_noise():
+    plan = plan_of(lambda x, e: x.filter(like="x").sum(axis=1) + e, noise=96)
+    assert not plan.rows.unrelated
