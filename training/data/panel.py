@@ -105,7 +105,7 @@ class Panel:
     """All series, each from its first value on, and laid end to end with NaN for a gap.
 
     Attributes:
-        rows: Each series' first row in the `table`.
+        rows: Each series' last row with a value in the `table`.
         first, offsets: The grid's number of each series' first time, and its offset.
         lengths: The steps up to each series' last value. Its future rows come after those.
         starts: Where each series begins in `values` and `known`, and where the last ends.
@@ -141,7 +141,8 @@ class Panel:
         kept, at, counts = np.unique(codes[observed], return_index=True, return_counts=True)
         rows, number = observed[at], np.full(len(names), -1)
         number[kept] = np.arange(len(kept))
-        lengths = index[observed[at + counts - 1]] - index[rows] + 1
+        last = observed[at + counts - 1]
+        lengths = index[last] - index[rows] + 1
         if lengths.sum() > _MAX_GAP_RATIO * len(index) + _MAX_EMPTY_STEPS:
             widest = np.argmax(np.diff(index[observed]) * (np.diff(codes[observed]) == 0))
             raise ValueError(
@@ -156,7 +157,7 @@ class Panel:
         values = _averaged(table.values[is_used, None], places, starts[-1])[:, 0]
         known = _averaged(_encoded(table, spec.known)[is_used], places, starts[-1])
         fixed = _averaged(_encoded(table, spec.fixed)[is_used], series[is_used], len(rows))
-        layout = rows, index[rows], offsets[rows], lengths, starts
+        layout = last, index[rows], offsets[rows], lengths, starts
         return cls(spec, table, *layout, values, known, fixed, list(names[number < 0]), repeated)
 
     def __len__(self) -> int:
@@ -273,11 +274,25 @@ class Panel:
         lower, upper = forecasts.interval(level)
         outputs = {"prediction": forecasts.median, "lower": lower, "upper": upper}
         outputs |= {f"quantile_{each:g}": forecasts.quantile(each) for each in quantiles}
+        cells, steps = self._next_cells()
+        latest = np.flatnonzero(order >= len(past[0]))[:, None]
+        return cells, {name: x[latest, steps].ravel() for name, x in outputs.items()}
+
+    def _next_cells(self) -> tuple[pd.DataFrame, np.ndarray]:
+        """Returns the series and times that follow the history, and the step ahead of each."""
+        grid, horizon = self.spec.grid, self.spec.horizon
         cells = self.table.cells.iloc[np.repeat(self.rows, horizon)].reset_index(drop=True)
-        times = self.times(every, self.lengths[:, None] + np.arange(horizon)).ravel()
-        like, first = cells.iloc[:, -1], self.table.times[self.rows[0]]
-        cells[cells.columns[-1]] = self.spec.grid.written(times, like, first)
-        return cells, {name: x[order >= len(past[0])].ravel() for name, x in outputs.items()}
+        like, steps = cells.iloc[:, -1], np.arange(horizon)
+        written = grid.following(like[::horizon], horizon)
+        if written is None:
+            times = self.times(np.arange(len(self)), self.lengths[:, None] + steps).ravel()
+            written = grid.written(times, like, self.table.times[self.rows[0]])
+        else:  # each instant gets the forecast for its time on the local clock
+            clocks = written.dt.tz_localize(None).to_numpy("M8[s]").astype("int64")
+            steps = grid.locate(clocks)[0].reshape(-1, horizon)
+            steps = (steps - (self.first + self.lengths)[:, None]).clip(0, horizon - 1)
+        cells[cells.columns[-1]] = written
+        return cells, steps
 
     @cached_property
     def _first_negative(self) -> np.ndarray:
@@ -295,8 +310,8 @@ def _on_grid(table: SeriesTable, spec: SeriesSpec, codes: np.ndarray) -> tuple[A
     if not fits.all():
         raise ValueError(
             f"The times in {spec.time!r} are not evenly spaced. They should be {spec.grid.words}, "
-            f"but these are not: {table.described(np.flatnonzero(~fits))}. Correct them, or add "
-            "up the rows of each period first."
+            f"but these are not: {table.described(np.flatnonzero(~fits))}. Correct or remove "
+            "them, or add up the rows of each period first."
         )
     return index, offsets
 

@@ -30,6 +30,7 @@ _MIN_REGULAR_SHARE = 0.4  # of the gaps between rows, that are one step long
 _MIN_SUPPLIED_SHARE = 0.5  # of the steps ahead, for a column to count as known ahead
 _MIN_BLANK_SHARE = 0.5  # of a category's cells, for a blank to mean 'none' and not 'unknown'
 _MAX_NAMED = 5
+_PERIOD = r"(19|20)\d\d(-.*|(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01]))"  # once it has been rewritten
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,7 +93,7 @@ def load_series(source: Source, config: RunConfig) -> Dataset:
         "", "regression", (), options.missing, columns, separator=table.origin.separator
     )
     spec = SeriesSpec(target.name, time, series, TimeGrid("", 1), {"horizon": horizon})
-    time_cells = _time_cells(table, time, options, None)
+    time_cells = _time_cells(table, time, options, "")
     order = dates.find_date_order(time_cells) if time_cells else None
     rows = _parsed(table, replace(spec, date_order=order), schema, options)
 
@@ -101,13 +102,13 @@ def load_series(source: Source, config: RunConfig) -> Dataset:
     spec = replace(spec, grid=grid, known=known, fixed=fixed, date_order=order)
     with as_user_error():
         panel = Panel.of(rows, replace(spec, schema=schema.to_json()))
-    _check_spacing(panel)
+    if problem := _uneven_spacing(panel):
+        raise UserError(problem)
     check_limit(
         panel.known.shape[1], _MAX_KNOWN_FEATURES, "features that change in time", "Use --drop."
     )
     until = panel.lengths - backtest_steps(panel)
-    # A few series whose last values are late or have stopped do not show what is known ahead.
-    supplied = panel.columns_ahead().mean(axis=0) > _MIN_SUPPLIED_SHARE
+    supplied = _supplied_ahead(panel)
     check_long_enough(panel, until)
     ahead = supplied if supplied.any() else ~supplied
     encoder = describe_windows(panel, until, ahead)
@@ -148,6 +149,8 @@ def read_history(
     with as_user_error():
         panel = Panel.of(rows, spec)
     warnings = [*table.origin.warnings, *reading_warnings(panel)]
+    if problem := _uneven_spacing(panel):
+        warnings.append(f"The model's forecasts are {spec.grid.words}. {problem}")
     if absent := [name for name in (*spec.known, *spec.fixed) if name not in rows.columns]:
         warnings.append(
             f"The forecasts do without {some(absent)}, which {table.origin.name} lacks."
@@ -241,13 +244,13 @@ def _parsed(table: Table, spec: SeriesSpec, schema: Schema, options: TableOption
     return SeriesTable(given, names.to_numpy(), times, y, values, place, table.origin.skipped)
 
 
-def _time_cells(table: Table, name: str, options: TableOptions, unit: str | None) -> Cells | None:
+def _time_cells(table: Table, name: str, options: TableOptions, unit: str) -> Cells | None:
     """Returns the time column with its periods written as dates, or None for whole numbers."""
     cells = Cells(table, table.find(name, "with the times"), options)
     cells.refuse(cells.texts == "", "is no time. Fill it in, or remove the row.")
-    texts = as_date_texts(cells.texts)
+    texts = as_date_texts(cells.texts, unit)
     if unit == "number" or (not unit and cells.texts.str.fullmatch(r"-?\d+([.,]\d+)?").all()):
-        are_periods = texts.str.fullmatch(r"(19|20)\d\d-?(0[1-9]|1[0-2])-?(0[1-9]|[12]\d|3[01])")
+        are_periods = texts.str.fullmatch(_PERIOD)
         if unit or not are_periods.all():
             return None
     rewritten = pd.DataFrame({cells.name: pd.Series(cells.by_row(texts), dtype="str")})
@@ -282,19 +285,20 @@ def _find_grid(rows: SeriesTable, are_dates: bool) -> TimeGrid:
     return TimeGrid.find(rows.times[order], codes[order], are_dates)
 
 
-def _check_spacing(panel: Panel) -> None:
-    """Refuses times that fit a grid only because it is much finer than they are."""
+def _uneven_spacing(panel: Panel) -> str | None:
+    """Describes times that fit a grid only because it is much finer than they are."""
     rows, grid = panel.table, panel.spec.grid
     codes, index = pd.factorize(rows.names)[0], grid.locate(rows.times)[0]
     order = np.lexsort((index, codes))
     is_pair, gaps = np.diff(codes[order]) == 0, np.diff(index[order])
     if is_pair.any() and np.mean(gaps[is_pair] == 1) < _MIN_REGULAR_SHARE:
         first = np.argmax(is_pair & (gaps > 1))
-        raise UserError(
+        return (
             f"The times in {panel.spec.time!r} are not evenly spaced. Some are {grid.words}, but "
             f"most are further apart, as these are: {rows.described(order[first : first + 2])}. "
             "Add up the rows of each week or month first. If a time with no row means 0, add it."
         )
+    return None
 
 
 # The other columns.
@@ -308,6 +312,7 @@ def _if_usable(feature: Feature) -> Feature:
 def _known_and_fixed(rows: SeriesTable, features: Sequence[Feature]) -> tuple[Levels, Levels]:
     """Divides the columns into those that change within a series, and those that never do."""
     codes = pd.factorize(rows.names)[0]
+    is_first = rows.times == pd.Series(rows.times).groupby(codes).transform("min").to_numpy()
     known: dict[str, Any] = {}
     fixed: dict[str, Any] = {}
     for column in (each.column for each in features):
@@ -316,13 +321,28 @@ def _known_and_fixed(rows: SeriesTable, features: Sequence[Feature]) -> tuple[Le
         pairs = present.drop_duplicates()
         # A tick with gaps around it changes, although it has one value.
         is_tick = pairs["cell"].nunique() == 1 and len(present) < len(cells)
-        if is_tick or pairs["series"].duplicated().any():
+        # A value that appears only later in its series was not known before then.
+        is_late = np.sum(is_first & ~is_missing(cells)) < len(pairs) / 2
+        if is_tick or is_late or pairs["series"].duplicated().any():
             levels = known[column.name] = _levels(column, present["cell"], _MAX_KNOWN_LEVELS)
             if levels and is_missing(cells).mean() > _MIN_BLANK_SHARE:  # such as a holiday's name
                 levels.append("")
         else:
             fixed[column.name] = _levels(column, pairs["cell"], _MAX_FIXED_LEVELS)
     return tuple({k: x for k, x in each.items() if x != []} for each in (known, fixed))  # type: ignore[return-value]
+
+
+def _supplied_ahead(panel: Panel) -> np.ndarray:
+    """Returns whether the future rows have each feature of the columns that change in time."""
+    # A few series whose last values are late or have stopped do not show what is known ahead.
+    supplied = panel.columns_ahead().mean(axis=0) > _MIN_SUPPLIED_SHARE
+    ahead = panel.known[(panel.starts[1:, None] - np.arange(panel.spec.horizon) - 1).ravel()]
+    end = 0
+    for levels in panel.spec.known.values():
+        start, end = end, end + len(levels or [0])
+        if levels and levels[-1] == "":  # where a blank is a category, blanks alone show nothing
+            supplied[start:end] &= (ahead[:, end - 1] == 0).any()
+    return supplied
 
 
 def _levels(column: Column, cells: pd.Series, most: int) -> list[str] | None:

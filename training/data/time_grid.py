@@ -14,6 +14,7 @@ HOUR, DAY, WEEK, MONTH, YEAR = 3600, 86_400, 604_800, 2_629_746, 31_556_952  # i
 
 _MAX_DAYS_OFF = 3  # a monthly figure may be dated on the nearest working day
 _MIN_WEEKS = 3  # to tell days that are always closed from gaps
+_MIN_OPEN_SHARE = 0.05  # of the weeks; a row on a weekday that is open less often is a stray one
 _MIN_STEP_SHARE = 0.1  # of the gaps, for a shorter one than the commonest to be the step
 _NAMED_STEPS = {
     ("month", 1): "monthly",
@@ -27,8 +28,9 @@ _NAMED_STEPS = {
 _FORMATS = (
     *("%Y-%m-%d", "%Y-%m", "%Y%m", "%Y%m%d", "%YQ{}", "%Y-Q{}", "%Y Q{}", "%G-W%V"),
     *("%Y-%m-%d %H:%M:%S", "%Y-%m-%d %H:%M", "%Y-%m-%dT%H:%M:%S", "%Y-%m-%dT%H:%M"),
-    *("%Y-%m-%dT%H:%M:%SZ", "%Y/%m/%d"),
+    *("%Y/%m/%d", "%GW%V", "%G%V", "%Y{}", "%Y%m%d%H"),
 )
+_UTC_OFFSET = r"(:\d\d(?:\.\d+)?)(Z|[-+]\d\d:?\d\d)$"
 
 
 @dataclass(frozen=True)
@@ -53,8 +55,10 @@ class TimeGrid:
         gaps = np.diff(times)[(np.diff(series) == 0) & (np.diff(times) > 0)]
         if not are_dates:
             return cls("number", _usual_gap(gaps))
-        is_in_weeks = _usual_gap(gaps) % WEEK == 0 and np.mean(gaps % WEEK == 0) > 0.9
-        if len(gaps) and np.median(gaps) >= 27 * DAY and not is_in_weeks:
+        is_in_days = any(
+            _usual_gap(gaps) % x == 0 and np.mean(gaps % x == 0) > 0.9 for x in (WEEK, 30 * DAY)
+        )
+        if len(gaps) and np.median(gaps) >= 27 * DAY and not is_in_days:
             months, dates = _months(times), pd.DatetimeIndex(times.astype("M8[s]"))
             days = (str(np.bincount(dates.day).argmax()), "last", "last working", "first working")
             step = _usual_gap(np.round(gaps / MONTH).astype(int).clip(1))
@@ -64,7 +68,9 @@ class TimeGrid:
         steps = times // grid.step
         if WEEK % grid.step or len(np.unique(times // WEEK)) <= _MIN_WEEKS:
             return grid
-        slots = np.unique(steps % (WEEK // grid.step))
+        slots, weeks = np.unique(np.unique(steps) % (WEEK // grid.step), return_counts=True)
+        if grid.step == DAY:
+            slots = slots[weeks >= _MIN_OPEN_SHARE * weeks.max()]
         # A slot of a long week may be empty by chance, unless the others are well filled.
         is_closed = len(slots) < WEEK // grid.step and len(times) >= _MIN_WEEKS * len(slots)
         return replace(grid, slots=slots.tolist()) if is_closed else grid
@@ -151,17 +157,50 @@ class TimeGrid:
         if hasattr(first, "toordinal"):
             return dates if hasattr(first, "hour") else dates.date
         example = pd.DatetimeIndex(np.array([time_of_first], "M8[s]"))
-        has_clock = bool((times % DAY).any())
-        for form in (x for x in _FORMATS if "%H" in x or not has_clock):
-            if _formatted(example, form)[0] == str(first).strip():
-                texts = _formatted(dates, form)
-                return texts if isinstance(first, str) else texts.astype("int64")
-        return _formatted(dates, "%Y-%m-%d %H:%M:%S" if has_clock else "%Y-%m-%d")
+        codes, distinct = like.astype("str").factorize()
+        given = pd.Series(distinct).str.strip().str.removesuffix(".0")
+        zones = given.str.extract(_UTC_OFFSET)[1].fillna("").to_numpy(object)
+        spelling = given[0].removesuffix(zones[0])
+        has_clock = bool((times % DAY).any() or zones[0])
+        forms = (x for x in _FORMATS if x != "%Y%m" or self.unit == "month")  # else, it is a week
+        for form in (x for x in forms if "%H" in x or not has_clock):
+            if _formatted(example, form)[0] == spelling:
+                break
+        else:
+            form = "%Y-%m-%d %H:%M:%S" if has_clock else "%Y-%m-%d"
+        texts = _formatted(dates, form)
+        if not isinstance(first, str) and texts[0].isdigit():
+            return texts.astype("int64")
+        return texts + zones[codes] if zones[0] else texts
+
+    def following(self, last: pd.Series, steps: int) -> pd.Series | None:
+        """Returns the instants after each of `last`, if their time zone can skip or repeat one."""
+        has_zone = last.dtype != object and getattr(last.iloc[0], "tz", None)
+        if not has_zone or self.unit != "second" or self.step > HOUR or self.slots:
+            return None
+        elapsed = np.tile(np.arange(1, steps + 1) * self.step, len(last)).astype("m8[s]")
+        instants = pd.Series(pd.DatetimeIndex(last.tolist()).repeat(steps))
+        return instants + elapsed
 
 
-def as_date_texts(texts: pd.Series) -> pd.Series:
-    """Rewrites the periods 202401, 2024-Q1 and 2024-W05 as the dates on which they begin."""
-    texts = texts.str.replace(r"^((?:19|20)\d\d)(0[1-9]|1[0-2])$", r"\1-\2-01", regex=True)
+def as_date_texts(texts: pd.Series, unit: str) -> pd.Series:
+    """Rewrites periods as the dates on which they begin.
+
+    They are the month 202401, the quarters 2024-Q1 and 20241, the weeks 2024-W05 and 202405, and
+    the hour 2024013118. `unit` is the grid's, which tells a week from a month, or "" if not known.
+    """
+    year = r"^((?:19|20)\d\d)"
+    texts = texts.str.replace(r"^(\d+)\.0$", r"\1", regex=True)
+    are_weeks = unit == "second" if unit else texts.str.match(rf"{year}(3[2-9]|[45]\d)$").any()
+    rules = (
+        (r"(0[1-9]|[1-4]\d|5[0-3])$", r"\1-W\2")
+        if are_weeks
+        else (r"(0[1-9]|1[0-2])$", r"\1-\2-01"),
+        (r"([1-4])$", r"\1Q\2"),
+        (r"(0[1-9]|1[0-2])([0-3]\d)([01]\d|2[0-3])$", r"\1-\2-\3 \4:00:00"),
+    )
+    for pattern, period in rules:
+        texts = texts.str.replace(year + pattern, period, regex=True)
     for quarter in range(4):
         pattern, start = rf"(?i)^(\d{{4}})[ -]?q{quarter + 1}$", rf"\1-{3 * quarter + 1:02}-01"
         texts = texts.str.replace(pattern, start, regex=True)

@@ -86,7 +86,7 @@ class ServedForecaster(PythonModel):
         if self.spec.grid.unit == "number":
             return texts.astype("int64").to_numpy()
         # The local clock counts, as it did in training.
-        texts = as_date_texts(texts).str.replace(
+        texts = as_date_texts(texts, self.spec.grid.unit).str.replace(
             r"(:\d\d)(\.\d+)?(Z|[-+]\d\d:?\d\d)$", r"\1", regex=True
         )
         dates = pd.to_datetime(texts, format="ISO8601", errors="coerce")

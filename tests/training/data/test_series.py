@@ -5,8 +5,10 @@ import pandas as pd
 import pytest
 
 from keras_lbd.models.posthoc.adaptive import NORMAL_HALF_WIDTHS, Forecasts
+from keras_lbd.training.config.options import TableOptions
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.seasons import find_seasons
+from keras_lbd.training.data.series import read_history
 from keras_lbd.training.data.sources import load_dataset
 from keras_lbd.training.data.windows import WindowStream
 from keras_lbd.training.errors import UserError
@@ -15,6 +17,7 @@ from keras_lbd.training.evaluation.forecasts import Backtest
 HOURS = pd.date_range("2023-03-01", "2023-11-15", freq="h", tz="Europe/Berlin")
 MONTHS = pd.date_range("2015-01-01", periods=60, freq="MS")
 OPEN = pd.date_range("2024-01-01", periods=1000, freq="h")
+WEEKS = pd.date_range(end="2024-01-08", periods=160, freq="W-MON")
 
 
 def table(times, **columns):
@@ -35,10 +38,10 @@ def last_value(windows):
     )
 
 
-def next_rows(dataset):
+def next_rows(dataset, network=last_value):
     panel = dataset.test.panel
     panel.spec.ends.update(dataset.spec.series["ends"])
-    cells, outputs = panel.next_rows(last_value, 0.8)
+    cells, outputs = panel.next_rows(network, 0.8)
     return cells.assign(**outputs)
 
 
@@ -62,6 +65,18 @@ def next_rows(dataset):
         (pd.date_range("2024-01-01", periods=300, freq="15min"), "every 15 minutes"),
         (OPEN[(OPEN.hour >= 9) & (OPEN.hour < 17)][:-5], "hourly, at 56 times in a week"),
         (HOURS, "hourly"),
+        (HOURS.astype(str), "hourly"),
+        (OPEN.strftime("%Y-%m-%dT%H:%M:%SZ"), "hourly"),
+        (OPEN[:-15].strftime("%Y%m%d%H").astype(int), "hourly"),
+        (WEEKS.strftime("%G%V").astype(int), "weekly"),
+        ((WEEKS + pd.Timedelta(weeks=2)).strftime("%G%V"), "weekly"),
+        (
+            [10 * year + each for year in range(2010, 2020) for each in (1, 2, 3, 4)][:-2],
+            "quarterly",
+        ),
+        (MONTHS[:-10].strftime("%Y%m").astype(float), "monthly."),
+        (pd.date_range("2020-01-01", periods=50, freq="30D"), "every 30 days"),
+        (np.arange(199_990, 200_060), "steps of 1"),
         (np.arange(1980, 2024), "steps of 1"),
         (np.arange(-15, 300, 5), "steps of 5"),
     ],
@@ -92,6 +107,7 @@ def test_a_file_in_another_spelling_and_the_hour_that_daylight_saving_repeats(tm
         (table([*MONTHS, pd.Timestamp("2016-03-17")]), {}, r"not evenly .*row 61 \(2016-03-17"),
         (table([*OPEN, pd.Timestamp("2024-01-03 04:20")]), {}, "not evenly .*row 1001"),
         (table(np.random.default_rng(0).integers(1, 20, 80).cumsum()), {}, "not evenly spaced"),
+        (table([*pd.bdate_range("2024", periods=200), OPEN[120]]), {}, "working days.*row 201"),
         (table([*range(50), 10**7]), {}, "Nearly all times have no row"),
         (table(np.arange(50) / 2), {}, "is no whole number"),
         (table([*MONTHS.astype(str), "soon"]), {}, "'soon' is not a date"),
@@ -109,6 +125,28 @@ def test_a_file_in_another_spelling_and_the_hour_that_daylight_saving_repeats(tm
 def test_a_mistake_is_named(rows, flags, message):
     with pytest.raises(UserError, match=message):
         load(rows, **flags)
+
+
+@pytest.mark.parametrize(
+    ("end", "steps"),
+    [("2023-03-26 05:00", [0, 1, 3, 4, 4]), ("2023-10-29 04:00", [0, 1, 1, 2, 3])],
+)
+def test_hours_with_a_time_zone_are_forecast_once_each_over_a_clock_change(end, steps):
+    def step_number(windows):
+        forecasts = last_value(windows)
+        forecasts.quantiles[:] = np.arange(5)[:, None] + np.linspace(-1, 1, 15)
+        return forecasts
+
+    rows = table(pd.date_range(end=end, periods=300, freq="h", tz="Europe/Berlin"))
+    forecast = next_rows(load(rows[:-5], horizon=5), step_number)
+    assert forecast["t"].tolist() == rows["t"][-5:].tolist()
+    assert forecast["prediction"].tolist() == pytest.approx(steps, abs=1e-9)
+
+
+def test_a_history_of_another_frequency_gets_a_warning():
+    spec = load(table(pd.date_range("2020", periods=300))).test.panel.spec
+    _, warnings = read_history(table(WEEKS), spec, TableOptions())
+    assert "forecasts are daily" in warnings[0]
 
 
 def test_no_series_is_dropped_in_silence():
@@ -141,6 +179,23 @@ def test_late_values_of_one_series_do_not_make_a_column_known_ahead():
     rows = pd.concat([table(MONTHS, s=name, revenue=np.arange(60) % 5.0) for name in "abc"])
     rows.iloc[-3:, 1] = np.nan
     assert not load(rows, series="s").test.panel.spec.has_future_rows
+
+
+def test_a_value_that_appears_late_is_not_fixed_for_its_series():
+    parts = (
+        table(MONTHS, s=str(x), total=[np.nan] * 57 + [x] * 3, area=[x, np.nan] * 30)
+        for x in (1.5, 2.5, 7.5)
+    )
+    spec = load(pd.concat(parts), series="s").test.panel.spec
+    assert (list(spec.known), list(spec.fixed)) == (["total"], ["area"])
+
+
+@pytest.mark.parametrize("last", [None, "strike"])
+def test_blanks_alone_do_not_make_a_category_known_ahead(last):
+    rows = table(MONTHS, price=np.arange(60) % 7.0, event=["strike", None, None, None] * 15)
+    rows.loc[57:, "y"], rows.loc[59, "event"] = np.nan, last
+    known = load(rows).test.panel.spec.encoder["known"]
+    assert [each[-1] for each in known] == [1, bool(last), bool(last)]
 
 
 def test_a_blank_among_holidays_is_an_ordinary_day():
