@@ -143,11 +143,23 @@ def _streamed(rows: TrainingRows, chosen: np.ndarray, seed: int) -> tf.data.Data
                 order = np.random.default_rng((seed, number, seen)).permutation(len(targets))
                 yield inputs[order], targets[order]
 
-    specs = (
-        tf.TensorSpec((None, *rows.features.shape[1:])),
-        tf.TensorSpec((None, *y.shape[1:]), _target_type(rows)),
-    )
-    return tf.data.Dataset.from_generator(chunks, output_signature=specs)
+    current = chunks()
+
+    def read(number: tf.Tensor) -> tuple[np.ndarray, np.ndarray]:
+        nonlocal current
+        if number.numpy() == 0:  # a new iterator starts from the beginning
+            current = chunks()
+        return next(current)
+
+    @tf.autograph.experimental.do_not_convert
+    def fetch(number: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        parts = tf.py_function(read, [number], ["float32", _target_type(rows)])
+        shapes = rows.features.shape[1:], y.shape[1:]
+        return tuple(tf.ensure_shape(x, (None, *s)) for x, s in zip(parts, shapes, strict=True))
+
+    # `from_generator` calls Python when its iterator is freed, and prints a traceback if the
+    # session was cleared or the interpreter is ending by then.
+    return tf.data.Dataset.range(2**62).map(fetch)
 
 
 def _untuned(batches: tf.data.Dataset) -> tf.data.Dataset:

@@ -1,8 +1,15 @@
+import gc
+from types import SimpleNamespace
+
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_lbd.training.fit.input_pipeline import augmented, varied
+from keras_lbd.training.config.run_config import RunConfig
+from keras_lbd.training.data.dataset import Rows
+from keras_lbd.training.data.splits import Fold, TrainingRows
+from keras_lbd.training.fit.input_pipeline import augmented, training_batches, varied
 
 
 def test_half_are_mirrored_half_are_cropped_and_shifts_are_small():
@@ -31,3 +38,22 @@ def test_a_step_gets_the_same_images_after_a_resume():
     np.testing.assert_array_equal(resumed, whole[2])
     assert list(targets) == [0, 1]
     assert not np.allclose(whole[1], whole[2])
+
+
+def test_a_stream_starts_again_for_each_iterator_and_is_freed_quietly(capfd):
+    def chunks(seed):
+        yield Rows(np.random.default_rng(seed).random((4, 2)), np.zeros(4))
+
+    held, none = next(chunks(0)), np.arange(0)
+    stream = SimpleNamespace(rows=4, chunks=chunks)
+    rows = TrainingRows(held, held.x, None, [Fold(none, none, none)], {}, stream)
+    batches = training_batches(rows, RunConfig("rows", batch_size=4), 0)
+    iterator = iter(batches)
+    first, second = next(iterator)[0], next(iterator)[0]
+    assert not np.array_equal(first, second)
+    np.testing.assert_array_equal(next(iter(batches))[0], first)
+
+    keras.backend.clear_session()
+    del iterator
+    gc.collect()
+    assert "Traceback" not in capfd.readouterr().err
