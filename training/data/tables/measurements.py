@@ -82,7 +82,9 @@ def find_notation(cells: Cells, unit: str | None) -> Column | None:
         column = Column(cells.name, "number", unit=unit, notation="scaled")
         if nearly_all(looks_like_number(cells, column)[filled], counts):
             return column
-    for notation, sign in (("feet", r"(?i)['\u2032\u2019f]\D*\d"), ("fraction", r"\d \d+/|[¼½¾]")):
+    # Without a limit on the letters, the search of a long text would take quadratic time.
+    signs = {"feet": r"(?i)['\u2032\u2019f]\D{0,20}\d", "fraction": r"\d \d+/|[¼½¾]"}
+    for notation, sign in signs.items():
         if texts.str.contains(sign).any():
             rules = SPELLINGS["notation"][notation]
             fits = apply_rules(texts.str.lower(), rules).str.match(SPELLINGS["mixed_number"])
