@@ -41,10 +41,12 @@ _SUFFIX = "( ?(no|nr|num|number|code|key|name|ref))?"
 PERSON, THING = (re.compile(f"({nouns}){_SUFFIX}") for nouns in (PEOPLE, THINGS))
 _ROLES = (
     "author|agent|assignee|owner|manager|contact|reviewer|sender|recipient|passenger|guest|doctor|"
-    "teacher|applicant|candidate|buyer|director|actor|artist|rep|by"
+    "teacher|applicant|candidate|buyer|director|actor|artist|rep|by|physician|nurse|lawyer|tenant|"
+    r"borrower|payee|donor|beneficiary|supervisor|requester|reporter|kunde|cliente|\w*holder|"
+    r"\w+person"
 )
 _PERSONAL = re.compile(
-    rf"(.* )?({PEOPLE}|{_ROLES})( ?name)?|"
+    rf"(.* )?(?!subjects?$)({PEOPLE}|{_ROLES})s?( ?names?)?( \d)?|"
     r"(.* )?(first|last|full|sur|given|family|nick|vor|nach) ?name|"
     r"names?|nom|nombre|nome|naam|имя|фио|姓名|名前|氏名|이름"
 )
@@ -59,16 +61,24 @@ _UNSPACED = (  # Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han
 )
 _CHARACTERS_IN_A_WORD = 3.5  # more than is true, so that a name of five characters is no phrase
 _MIN_WORDS, _MANY_LEVELS, _JUDGED_VALUES, _JUDGED_CHARACTERS = 1.5, 100, 1000, 500
-_MIN_NAMED_SHARE = 0.15  # of a column of people, that have a title or a very common name
+_MAX_NAME_WORDS = 4.5  # on average
+# The share of a column of people that have a title or a very common name. A header such as
+# `subject` asks for more, as its texts may mention people.
+_MIN_NAMED_SHARE, _MIN_NAMED_SHARE_OF_PROSE = 0.15, 0.5
+_MAX_CATEGORY_SHARE = 0.4  # of distinct values; among the training rows it is up to 1.25 times that
 _NAME = re.compile(
-    "mr|mrs|ms|miss|dr|herr|frau|mme|sr|sra|adam|ahmed|aisha|alex|ali|alice|amanda|ana|andrea|"
+    "mr|mrs|ms|miss|dr|herr|frau|mme|sra|adam|ahmed|aisha|alex|ali|alice|amanda|ana|andrea|"
     "andrew|anna|anne|anthony|antonio|barbara|ben|bob|carlos|carol|charles|chen|chris|christopher"
     "|daniel|david|elena|elizabeth|emily|emma|eric|fatima|francesco|garcia|george|hans|helen|ivan"
     "|james|jan|jane|jean|jennifer|jessica|john|johnson|jones|jose|josé|joseph|juan|julia|karen|"
     "kevin|kim|kumar|laura|lee|li|linda|lisa|liu|lucas|luis|marco|maria|maría|marie|martin|mary|"
     "matthew|michael|michelle|miller|mohamed|mohammed|muhammad|müller|nguyen|olga|olivia|omar|"
     "patel|patricia|paul|peter|pierre|priya|rahul|richard|robert|rodriguez|sara|sarah|sato|singh|"
-    "smith|sofia|sophie|steven|susan|thomas|tom|wang|wei|william|williams|yuki|zhang"
+    "smith|sofia|sophie|steven|susan|thomas|tom|wang|wei|william|williams|yuki|zhang|adams|anderson|"
+    "ava|chloe|clark|davis|ethan|fernandez|gonzalez|gupta|hansen|harris|henry|hernandez|isabella|"
+    "jackson|khan|kowalski|lewis|liam|lopez|lucia|martinez|mia|moore|murphy|noah|novak|perez|rossi|"
+    "sanchez|schmidt|sharma|silva|sophia|tanaka|taylor|thompson|wilson|zoe|александр|анна|елена|"
+    "иван|мария|ольга|сергей|محمد|أحمد|علي|فاطمة"
 )
 
 
@@ -101,27 +111,26 @@ def holds_text(cells: Cells) -> bool:
     """
     is_present, header = (cells.labels != "").to_numpy(), header_words(cells.name)
     texts, counts = cells.words[is_present], cells.counts[is_present]
-    if len(counts) <= 3 or _CONTACT.fullmatch(header):
+    is_prose = bool(_PROSE.search(header))
+    if len(counts) <= 3 or (_CONTACT.fullmatch(header) and not is_prose):
         return False
     judged = np.random.default_rng(0).permutation(len(texts))[:_JUDGED_VALUES]
     sample = [text[:_JUDGED_CHARACTERS] for text in texts.iloc[judged]]
-    words, are_distinct = (
-        list(map(_words_in, sample)),
-        are_mostly_distinct(counts, len(cells.table)),
-    )
+    words, are_distinct = _words_of(sample), are_mostly_distinct(counts, len(cells.table))
     length = np.mean([len(each) for each in words])
     length -= np.mean([len(re.findall(_UNSPACED, x)) for x in sample]) * (
         1 - 1 / _CHARACTERS_IN_A_WORD
     )
-    if length < _MIN_WORDS or (
-        length < _WORDS_IN_A_SENTENCE + 1 and _are_people(words, header, are_distinct)
-    ):
+    if length < _MIN_WORDS or _are_people(sample, words, length, header, are_distinct):
         return False
-    if length >= _WORDS_IN_A_SENTENCE and _are_often_new(counts, len(cells.table)):
+    are_messages = is_prose and len(counts) > 2 * FEW_LEVELS and not cells.is_categorical
+    if length >= _WORDS_IN_A_SENTENCE and (
+        are_messages or _are_often_new(counts, len(cells.table))
+    ):
         return True
     # Shops and products that repeat stay categories, since the rows may be split by them.
     is_category = cells.is_categorical or len(counts) <= _MANY_LEVELS or THING.fullmatch(header)
-    if is_category and not are_distinct:
+    if is_category and not are_distinct and len(counts) <= _MAX_CATEGORY_SHARE * counts.sum():
         return False
     phrases = {tuple(map(str.lower, each)) for each in words}
     uses = Counter(word for phrase in phrases for word in set(phrase))
@@ -135,24 +144,45 @@ def header_words(name: str) -> str:
     return " ".join(re.findall(r"[^\W_]+", re.sub(r"([a-z])([A-Z])", r"\1 \2", name))).lower()
 
 
+def _words_of(texts: list[str]) -> list[list[str]]:
+    """Returns each text's words. Codes such as `E11` count too, if texts share several each."""
+    words = list(map(_words_in, texts))
+    if np.mean(list(map(len, words))) >= _WORDS_IN_A_SENTENCE:
+        return words
+    tokens = [re.findall(r"(?<![^\s,;|])[^\W\d]\w*(?![^\s,;|])", text) for text in texts]
+    uses = Counter(token for each in tokens for token in set(each))
+    shared = [[token for token in each if uses[token] > 1] for each in tokens]
+    return shared if np.mean(list(map(len, shared))) >= _WORDS_IN_A_SENTENCE else words
+
+
 def _words_in(text: str) -> list[str]:
     """Returns the words, without codes and addresses. In Chinese, say, each character is one."""
-    parts = re.sub(f"({_UNSPACED})", r" \1 ", text).split()
+    parts = re.split(r"[\s,;|]+", re.sub(f"({_UNSPACED})", r" \1 ", text))
     words = (part.strip(punctuation) for part in parts if not re.search(r"[\d@_]|://", part))
     return [word for word in words if any(map(str.isalpha, word)) or re.match(_UNSPACED, word)]
 
 
-def _are_people(words: list[list[str]], header: str, are_distinct: bool) -> bool:
-    """Returns whether short phrases are people's names, by their header, words or capitals."""
-    if _PERSONAL.fullmatch(header):
+def _are_people(
+    texts: list[str], words: list[list[str]], length: float, header: str, are_distinct: bool
+) -> bool:
+    """Returns whether phrases of that mean length are names, by their header, words or capitals."""
+    capitals = np.array([sum(x[0].isupper() for x in each) > 0.6 * len(each) for each in words])
+    is_short, is_prose = length < _MAX_NAME_WORDS, bool(_PROSE.search(header))
+    if _PERSONAL.fullmatch(header) and (is_short or capitals.mean() > 0.9):
+        return True
+    if length >= _WORDS_IN_A_SENTENCE + 1:
+        return False
+    # As in "Ada Okafor <ada@example.com>" and "Ada N. Okafor".
+    are_marked = [bool(re.search(r"\w@\w|\w [A-Z]\. [A-Z]", text)) for text in texts]
+    if is_short and not is_prose and np.mean(are_marked) > 0.5:
         return True
     named = np.mean([any(_NAME.fullmatch(word.lower()) for word in each) for each in words])
-    capitals = np.array([sum(x[0].isupper() for x in each) > 0.6 * len(each) for each in words])
     lengths = np.array(list(map(len, words)))
-    if named >= _MIN_NAMED_SHARE and (capitals.mean() > 0.5 or lengths.mean() < 3):
+    is_named = named >= (_MIN_NAMED_SHARE_OF_PROSE if is_prose else _MIN_NAMED_SHARE)
+    if is_named and (capitals.mean() > 0.5 or lengths.mean() <= 3):
         return True
     are_pairs = np.mean(capitals & (lengths <= 3)) >= 0.9 and np.median(lengths) == 2
-    return bool(are_pairs and are_distinct and not _PROSE.search(header))
+    return bool(are_pairs and are_distinct and not is_prose)
 
 
 def are_mostly_distinct(counts: np.ndarray, rows: int) -> bool:
