@@ -282,7 +282,8 @@ class Panel:
         """Returns the series and times that follow the history, and the step ahead of each."""
         grid, horizon = self.spec.grid, self.spec.horizon
         cells = self.table.cells.iloc[np.repeat(self.rows, horizon)].reset_index(drop=True)
-        like, steps = cells.iloc[:, -1], np.arange(horizon)
+        like = cells.iloc[:, -1]
+        steps: np.ndarray = np.arange(horizon)
         written = grid.following(like[::horizon], horizon)
         if written is None:
             times = self.times(np.arange(len(self)), self.lengths[:, None] + steps).ravel()
