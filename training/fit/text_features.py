@@ -64,6 +64,9 @@ def learn_texts(
         if embeddings is not None and learned.uses_embeddings:
             scaling = {"centre": centre.tolist(), "scale": float(scale)}
             column = replace(column, embedder=embedder, embedding=scaling)
+        if column.state and learned.state is None:
+            # Its measure is 0 from now on, which must not look unusual.
+            column = replace(column, centre=0.0)
         column = replace(own.with_state(column, learned.state), note=learned.note)
         if learned.rows is not None and learned.held_out is not None:
             cross_fitted[column.name] = sample[present[learned.rows]], learned.held_out

@@ -142,6 +142,9 @@ def test_a_text_that_says_nothing_is_shut_out_and_each_text_has_one_gate():
     encoder, features = plan.rows.encoder, plan.rows.features
     assert not features[:, encoder.positions("notes")].any()
     assert [note for note in plan.notes if "'notes' says nothing" in note]
+    # Otherwise it would be named as the cause of every unusual row.
+    measures = encoder.read(plan.rows.raw.x).numbers[:, -1]
+    assert np.allclose(measures, encoder.measured[-1].centre)
     assert len(set(np.array(encoder.gate_owners())[encoder.positions("ticket")])) == 1
     effects = features[:, encoder.effect_positions("ticket")[0]]
     assert np.mean((effects > 0) == plan.rows.raw.y) > 0.95
