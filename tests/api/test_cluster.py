@@ -122,6 +122,7 @@ def test_jobs_are_kept_apart_and_can_be_stopped(dask, mlflow_uri, tmp_path, monk
         assert outcomes == {"1 / 0": "ZeroDivisionError: division by zero", "1": None, "2": None}
 
         # The work holds a megabyte, which must reach the worker that lacks it just once.
+        dask.client.amm.stop()  # it would drop the copy of a worker that is idle for a moment
         assert len(list(cluster.run_jobs(bytes(10**6).count, range(12), dict))) == 12
         logs = dask.client.run(lambda dask_worker: list(dask_worker.transfer_incoming_log))
         assert sum(each["total"] > 10**6 for log in logs.values() for each in log) == 1
