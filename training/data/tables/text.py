@@ -32,7 +32,7 @@ _FOLDS, _ITERATIONS, _PENALTY, _PRIOR_ROWS = 5, 12, 1.0, 5.0
 _MIN_Z_SCORE = 3.0
 
 # Where training had few different n-grams, most of an ordinary rewording is unknown too.
-_VOCABULARY_SIZES, _LEAST_LIMITS = (2_500, 12_000), (0.8, 0.35)
+_VOCABULARY_SIZES, _LEAST_LIMITS = (1_200, 2_500, 12_000), (0.9, 0.8, 0.35)
 
 
 @register_column_type
