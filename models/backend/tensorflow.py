@@ -98,7 +98,7 @@ class TensorFlowBackend(Backend):
                 return train_function(iterator)
             rows, sizes = read_batches(iterator, steps)
             if (key := f"{steps} of {specs}") not in runners and len(sizes):
-                runners[key] = _step_runner(model, specs, steps).get_concrete_function()
+                runners[key] = _step_runner(model, specs, steps)
                 # XLA compiles on one core and outside Python. This call takes no step.
                 with ThreadPoolExecutor(1) as other_core:
                     other_core.submit(runners[key], rows, tf.stack([0, 0, sizes[0]]))
@@ -200,7 +200,7 @@ def _growing_array(spec: tf.TensorSpec) -> tf.TensorArray:
     return tf.TensorArray(spec.dtype, 0, dynamic_size=True, infer_shape=False, element_shape=shape)
 
 
-def _step_runner(model: keras.Model, specs: Any, steps: int) -> Any:
+def _step_runner(model: keras.Model, specs: Any, steps: int) -> Function:
     """Trains on `count` batches of `size` rows, which begin at row `start` of `rows`."""
     shapes = [spec.shape[1:].as_list() for spec in tf.nest.flatten(specs)]
 
@@ -227,4 +227,5 @@ def _step_runner(model: keras.Model, specs: Any, steps: int) -> Any:
         tf.TensorSpec((None, *shape), spec.dtype)
         for shape, spec in zip(shapes, tf.nest.flatten(specs), strict=True)
     ]
-    return _new_function(run, input_signature=(signature, tf.TensorSpec((3,), "int32")))
+    traced: Any = _new_function(run, input_signature=(signature, tf.TensorSpec((3,), "int32")))
+    return traced.get_concrete_function()  # now, so that its first call only compiles
