@@ -6,6 +6,7 @@ prints. An `sh` block needs a server or the reader's own files, so its flags are
 """
 
 import io
+import logging
 import re
 import runpy
 import shlex
@@ -74,6 +75,8 @@ def is_runnable(page):
 def test_a_page_runs_and_shows_what_is_printed(page, store, monkeypatch):
     for screen in (console.results, console.messages):
         monkeypatch.setattr(screen, "_width", 100)
+    # As `lbd` does before it runs a command.
+    monkeypatch.setattr(logging.getLogger("keras_lbd"), "handlers", [console._Notices()])
     run_command("python examples/make_data.py")
     for shown, printed in outputs(page):
         for line in shown.splitlines():

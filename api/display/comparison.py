@@ -46,7 +46,8 @@ def compare_and_show(
         jobs: How many processes to train in, or None for this one.
     """
     request = replace(request, settings=request.settings | NOT_COMPARED)
-    base = request.config()
+    # A limit that comes with `--config` is left behind, since no flag could take it away.
+    base = replace(request.config(), time_limit=request.settings.get("time_limit"))
     workers.share_gpus()
     with _job_runner(jobs, cluster) as run_jobs:
         data = request.load(base, ProgressDisplay(quiet))
