@@ -164,6 +164,12 @@ def write_export(
                 model.save(draft / EXPORTED_MODEL)
 
 
+def import_exporter() -> None:
+    """Loads what `exported_files` needs, in a process that has time for that now."""
+    import keras_lbd.models.export.exporter
+    import keras_lbd.models.tabular.encoder  # noqa: F401
+
+
 def exported_files(model_file: bytes) -> dict[Path, bytes]:
     """Returns the files of the SavedModel of a `.keras` file, by their paths within it."""
     import keras

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 from keras_lbd.display import console
 from keras_lbd.training.libraries import environment
+from keras_lbd.training.files import import_exporter
 from keras_lbd.training.tracking import empty_store
 from keras_lbd.training.workers import in_background, second_process
 
@@ -41,5 +42,4 @@ def _set_up() -> None:
 
 def _import_for_exports() -> None:
     console.start_quietly()
-    import keras_lbd.models.export.exporter
-    import keras_lbd.models.tabular.encoder  # noqa: F401
+    import_exporter()
