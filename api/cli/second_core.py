@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from keras_lbd.display import console
-from keras_lbd.training.libraries import environment
 from keras_lbd.training.files import import_exporter
+from keras_lbd.training.libraries import environment
 from keras_lbd.training.tracking import empty_store
 from keras_lbd.training.workers import in_background, second_process
 
