@@ -36,6 +36,7 @@ from keras_lbd.training.analysis.drift import columns_of
 from keras_lbd.training.analysis.explain import Columns, has_columns
 from keras_lbd.training.config.options import costs_of
 from keras_lbd.training.config.run_config import RunConfig
+from keras_lbd.training.data.arrays import TEST_FRACTION
 from keras_lbd.training.data.dataset import Rows, take
 from keras_lbd.training.data.splits import Fold, TrainingRows
 from keras_lbd.training.data.tables.column_types import FEW_LEVELS
@@ -343,7 +344,8 @@ def _rows_for_bounds(errors: _Errors, plan: Plan, real: Rows) -> tuple[np.ndarra
         groups, times = (None, groups) if real.ordered else (groups, None)
         weights = None if real.weights is None else real.weights[held.rows[chosen]]
     flagged = plan.config.unfamiliar_share
-    labelled = len(real) + len(plan.dataset.test)
+    # With the usual share of test rows, since the model must not depend on the real ones.
+    labelled = round(len(real) / (1 - TEST_FRACTION))
     return chosen, Design(labelled, weights, groups, times, errors.members[chosen], flagged)
 
 
