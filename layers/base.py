@@ -1,7 +1,9 @@
 """The base classes of dropout layers, with a fixed rate or a learned one."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from numbers import Integral, Real
 from typing import Any, Self
 
@@ -27,6 +29,8 @@ SHARED_GAIN = 30.0
 OFFSET_GAIN = 3.0
 
 MIN_START, MAX_START = 1e-4, 1 - 1e-4  # the initial rates that the logit bound allows
+
+_shared_rates: ContextVar["SharedRates | None"] = ContextVar("keras_lbd_rates", default=None)
 
 
 class BayesianDropout(keras.layers.Layer):
@@ -232,6 +236,8 @@ class LearnableDropout(BayesianDropout):
 
     def logits(self) -> Tensor:
         """Returns the log-odds of keeping each unit."""
+        if (rates := _shared_rates.get()) and self in rates.logits:
+            return rates.logits[self]
         rate = min(max(self.initial_rate, MIN_START), MAX_START)
         start = LOGIT_BOUND * math.atanh(math.log((1 - rate) / rate) / LOGIT_BOUND)
         shared = self.shared
@@ -245,12 +251,39 @@ class LearnableDropout(BayesianDropout):
         return LOGIT_BOUND * ops.tanh(free / LOGIT_BOUND)
 
     def keep_probability(self) -> Tensor:
+        if (rates := _shared_rates.get()) and self in rates.keep:
+            return rates.keep[self]
         return ops.sigmoid(self.logits()) if self.initial_rate else super().keep_probability()
 
     def _add_zeros(self, name: str, shape: tuple[int, ...]) -> keras.Variable:
         return self.add_weight(
             name=name, shape=shape, initializer="zeros", dtype="float32", autocast=False
         )
+
+
+class SharedRates:
+    """The learned rates of some layers, computed once for all that read them.
+
+    A training step reads each rate five times, and a prediction once for each sample. Each reading
+    would otherwise be traced, compiled and differentiated by itself.
+    """
+
+    def __init__(self, layers: Iterable[BayesianDropout] = ()) -> None:
+        learned = [x for x in layers if isinstance(x, LearnableDropout) and x.initial_rate]
+        # A subclass's own methods still run on top of these.
+        self.logits = {layer: LearnableDropout.logits(layer) for layer in learned}
+        self.keep: dict[LearnableDropout, Tensor] = {}
+        with self.in_use():
+            self.keep = {layer: LearnableDropout.keep_probability(layer) for layer in learned}
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Has the layers return these tensors inside the block."""
+        token = _shared_rates.set(self)
+        try:
+            yield
+        finally:
+            _shared_rates.reset(token)
 
 
 def _averaged_to(keep: Tensor, shape: Sequence[int | None]) -> Tensor:

@@ -5,7 +5,7 @@ to hand another flag down through nested layers. So a pass is a context: `with S
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
@@ -127,14 +127,9 @@ class Pass:
     def masked(self, layer: "BayesianDropout", inputs: Tensor) -> Tensor:
         """Returns the layer's output in this pass."""
         noise = self.noise(layer, inputs)
-        return (
-            inputs
-            if noise is None
-            else layer.apply_noise(inputs, noise, self._keep_probability(layer))
-        )
-
-    def _keep_probability(self, layer: "BayesianDropout") -> Tensor:
-        return layer.keep_probability()
+        if noise is None:
+            return inputs
+        return layer.apply_noise(inputs, noise, layer.keep_probability())
 
     def __enter__(self) -> Self:
         self._token = _current.set(self)
@@ -174,17 +169,11 @@ class AntitheticMode(Pass):
 
 
 class Sampling(Pass):
-    """A pass through the `index`-th network sampled from `seed`. All rows share its masks.
-
-    `keep_probabilities` may hold those of the layers, so that a loop need not recompute them.
-    """
+    """A pass through the `index`-th network sampled from `seed`. All rows share its masks."""
 
     _MAX_MASKS = 4096  # per pass; keeps the noise of different samples apart
 
-    def __init__(
-        self, seed: Tensor, index: Tensor, keep_probabilities: Mapping[Any, Tensor] | None = None
-    ) -> None:
-        self._keep_probabilities = keep_probabilities or {}
+    def __init__(self, seed: Tensor, index: Tensor) -> None:
         self._seed = ops.cast(seed, SEED_DTYPE)
         self._first = ops.cast(index, SEED_DTYPE) * self._MAX_MASKS
         self._masks_drawn = 0
@@ -198,10 +187,3 @@ class Sampling(Pass):
     def noise_of(self, number: Tensor, shape: Sequence[Tensor]) -> Tensor:
         """Draws the noise of one of this network's masks, which are numbered from 1."""
         return portable_uniform(shape, ops.stack([self._seed, self._first + number]))
-
-    def _keep_probability(self, layer: "BayesianDropout") -> Tensor:
-        return (
-            self._keep_probabilities[layer]
-            if layer in self._keep_probabilities
-            else layer.keep_probability()
-        )

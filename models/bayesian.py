@@ -64,6 +64,7 @@ class FitState:
     has_unbuilt_metrics = False
     uses_own_loss = False  # whether all outputs in training are sure to go to our `compute_loss`
     listeners: Sequence[Any] = ()  # the last fit's callbacks that have `on_calibrated`
+    has_joined_batches = False  # whether each element of the data holds a call's batches
     callbacks: Sequence[Any] = ()  # those of the fit that is running
 
     def while_compiling(self) -> None:
@@ -279,7 +280,8 @@ class BayesianModel(keras.Model):
         if not self.compiled:
             raise ValueError("Call `compile(optimizer=...)` before `fit`.")
         store_prior_means(self.network)  # of a pretrained part that has been unfrozen
-        x = tokenized(self.network, x)
+        blocks = x if isinstance(x, speed.Blocks) else None
+        x = tokenized(self.network, blocks.batches if blocks else x)
         given = named_arguments(super().fit, x, y, *args, **kwargs)
         validation_data = given["validation_data"] = self._tokenized_rows(given["validation_data"])
         split = given["validation_split"] if validation_data is None else 0.0
@@ -316,6 +318,8 @@ class BayesianModel(keras.Model):
             # A logger must save the weights that `EarlyStopping` restores.
             given["callbacks"] = sorted(given["callbacks"], key=_runs_last)
         self.fit_state.callbacks = speed.callback_list(given["callbacks"])
+        if blocks and self._fuses_steps and self.steps_per_execution == blocks.steps > 1:
+            given["x"], self.fit_state.has_joined_batches = blocks.joined, True
         try:
             # MLflow's autologging expects `x` by position, and no argument that was left out.
             with self._fitting(), self._compiling():
@@ -325,7 +329,7 @@ class BayesianModel(keras.Model):
         finally:
             self.steps_per_execution = usual_steps  # `evaluate(steps=...)` would overshoot
             self.fit_state.validation_data = self.fit_state.last_pass = None
-            self.fit_state.callbacks = ()
+            self.fit_state.callbacks, self.fit_state.has_joined_batches = (), False
         warn_of_collapse(self)
         return history
 
@@ -395,14 +399,8 @@ class BayesianModel(keras.Model):
         if self.train_function is None or force:
             super().make_train_function(force=True)
             self.train_function = backend.with_dense_batches(self.train_function)
-            if (
-                self.built
-                and self.jit_compile
-                and self.count_params() <= speed.MAX_FUSED_PARAMETERS
-            ):
-                self.train_function = backend.fuse_steps(
-                    self, self.train_function, self.fit_state.while_compiling
-                )
+            if self._fuses_steps:
+                self.train_function = backend.fuse_steps(self, self.train_function, self.fit_state)
 
     def make_test_function(self, force: bool = False) -> None:
         if self.test_function is not None and not force:
@@ -682,6 +680,10 @@ class BayesianModel(keras.Model):
             yield
         finally:
             self.fit_state.uses_own_loss = False
+
+    @property
+    def _fuses_steps(self) -> bool:
+        return self.built and self.jit_compile and self.count_params() <= speed.MAX_FUSED_PARAMETERS
 
     def _compiling(self) -> AbstractContextManager[Any]:
         is_new_step = self.jit_compile and self.train_function is None

@@ -9,21 +9,23 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
+from itertools import cycle, islice
 from numbers import Integral
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import keras
 import numpy as np
 from keras import ops, tree
 
-from keras_lbd.layers.noise import Pass, Sampling, Tensor
+from keras_lbd.layers.noise import Tensor
 from keras_lbd.models.backend import backend
 from keras_lbd.models.encoders import Endpoints
 from keras_lbd.models.engine import data
 from keras_lbd.models.engine.groups import NEW_GROUP, GroupRouting, by_group, new_group_scales
-from keras_lbd.models.engine.runner import is_sampled, pooled
-from keras_lbd.models.engine.sampling import DEFAULT_SAMPLES, ONE_PASS_DRAWS, Sampler
+from keras_lbd.models.engine.one_pass import ONE_PASS_DRAWS
+from keras_lbd.models.engine.runner import pooled
+from keras_lbd.models.engine.sampling import DEFAULT_SAMPLES, Samplers
 from keras_lbd.models.likelihoods.base import BaseLikelihood, Tensors
 from keras_lbd.models.likelihoods.categorical import ClassLikelihood
 from keras_lbd.models.posthoc.calibration import Calibration
@@ -56,16 +58,22 @@ class TableBatch(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
-    """A batch's encoded `features`, a sampler for each network, and its `table` if it is one.
+    """A batch's encoded `features`, the networks' `samplers`, and its `table` if it is one.
 
-    If the model has networks for new groups, the second half of `samplers` is theirs, and
-    `is_new` says which rows they answer.
+    If the model has networks for new groups, `new_group_samplers` are theirs, and `is_new` says
+    which rows they answer.
     """
 
     features: Any
-    samplers: list[Sampler]
+    samplers: Samplers
     table: TableBatch | None = None
     is_new: Tensor | None = None
+    new_group_samplers: Samplers | None = None
+
+    def with_samplers(self, change: Callable[[Samplers], Samplers]) -> Self:
+        """Returns the batch with a change made to the samplers of all its networks."""
+        of_new = self.new_group_samplers and change(self.new_group_samplers)
+        return replace(self, samplers=change(self.samplers), new_group_samplers=of_new)
 
 
 class Stages(NamedTuple):
@@ -216,10 +224,9 @@ class Predictor:
 
         def stages_step(x: Any, samples: Tensor, seed: Tensor, scales: Any) -> Any:
             batch = self.prepare(x)
-            count = len(self.members)
-            cached = [x.cached(samples, seed, i % count) for i, x in enumerate(batch.samplers)]
+            cached = batch.with_samplers(lambda samplers: samplers.cached(samples, seed))
             calibrated, raw = (
-                self.summarise(replace(batch, samplers=cached), samples, seed, each)
+                self.summarise(cached, samples, seed, each)
                 for each in (scales, self.likelihood.scales(Calibration()))
             )
             return self.with_novelty(batch, calibrated, scales), calibrated, raw
@@ -254,11 +261,11 @@ class Predictor:
             return [ops.moveaxis(outputs, 0, 1) for outputs in tree.flatten(drawn)]
 
         def samples_step(x: Any, samples: Tensor, seed: Tensor, scales: Any) -> Any:
-            return by_row(self.prepare(x).samplers[0].stack(samples, seed))
+            return by_row(self.prepare(x).samplers.first.stack(samples, seed))
 
         def points_step(x: Any, samples: Tensor, seed: Tensor, scales: Any) -> Any:
-            sampler = self._in_one_pass(self.prepare(x), scales).samplers[0]
-            return by_row(sampler.stack(ONE_PASS_DRAWS, seed))
+            samplers = self._in_one_pass(self.prepare(x), scales).samplers
+            return by_row(samplers.stacks(ONE_PASS_DRAWS, seed)[0])
 
         return self.run(points_step if one_pass else samples_step, x, samples, seed)
 
@@ -387,38 +394,37 @@ class Predictor:
             return Batch(features, self.samplers(features))
         table = TableBatch(encoder, x, encoder.read(x))
         features = ops.convert_to_tensor(encoder.features(table.values))  # they are TensorFlow's
-        samplers = self.samplers(features) + self.new_group_samplers(features)
-        return Batch(features, samplers, table, self.routing and self.routing.is_new(features))
+        is_new = self.routing and self.routing.is_new(features)
+        of_new = self.new_group_samplers(features)
+        return Batch(features, self.samplers(features), table, is_new, of_new)
 
-    def new_group_samplers(self, features: Any) -> list[Sampler]:
-        """Returns as many samplers for new groups as there are members, or none."""
+    def new_group_samplers(self, features: Any) -> Samplers | None:
+        """Returns as many samplers for new groups as there are members, if it has such networks."""
         if not self.routing:
-            return []
-        own = [_sampler(each, features * self.routing.visible) for each in self.new_group_members]
-        return [own[index % len(own)] for index in range(len(self.members))]
+            return None
+        members = list(islice(cycle(self.new_group_members), len(self.members)))
+        return Samplers.of(members, features * self.routing.visible)
 
-    def samplers(self, features: Any) -> list[Sampler]:
-        """Returns a sampler for each network, with the layers before its first mask already run."""
-        return [_sampler(member, features) for member in self.members]
+    def samplers(self, features: Any) -> Samplers:
+        """Returns the networks' samplers, with the layers before the first mask already run."""
+        return Samplers.of(self.members, features)
 
     def summarise(self, batch: Batch, samples: Tensor, seed: Tensor, scales: Any) -> Tensors:
         """Reduces the sampled networks to tensors with one entry for each row."""
-        count = len(self.members)
-        summary = self.likelihood.summarise(batch.samplers[:count], scales, samples, seed)
-        if batch.is_new is None:
+        summarise = self.likelihood.summarise
+        summary = summarise(batch.samplers, scales, samples, seed)
+        if batch.new_group_samplers is None:
             return summary
-        other = self.likelihood.summarise(
-            batch.samplers[count:], new_group_scales(scales), samples, seed
-        )
+        other = summarise(batch.new_group_samplers, new_group_scales(scales), samples, seed)
         return by_group(batch.is_new, other, summary) | {NEW_GROUP: batch.is_new}
 
     def sample_predictions(self, batch: Batch, samples: Tensor, seed: Tensor, scales: Any) -> Any:
         """Returns each sampled network's prediction, as `(rows, networks, ...)` for each output."""
-        count, sample = len(self.members), self.likelihood.sample_predictions
-        predictions = sample(batch.samplers[:count], scales, samples, seed)
-        if batch.is_new is None:
+        sample = self.likelihood.sample_predictions
+        predictions = sample(batch.samplers, scales, samples, seed)
+        if batch.new_group_samplers is None:
             return predictions
-        other = sample(batch.samplers[count:], new_group_scales(scales), samples, seed)
+        other = sample(batch.new_group_samplers, new_group_scales(scales), samples, seed)
         return by_group(batch.is_new, other, predictions)
 
     def summarise_one_pass(self, batch: Batch, scales: Any) -> Tensors:
@@ -497,18 +503,20 @@ class Predictor:
 
     def _in_one_pass(self, batch: Batch, scales: Any) -> Batch:
         self.check_one_pass()
-        samplers = []
-        for member, sampler in enumerate(batch.samplers):
-            own = scales if member < len(self.members) else new_group_scales(scales)
-            widenings = [each.widening for each in self.likelihood.split(own)]
-            samplers.append(sampler.in_one_pass(member % len(self.members), widenings))
-        return replace(batch, samplers=samplers)
+
+        def in_one_pass(samplers: Samplers, own: Any) -> Samplers:
+            return samplers.in_one_pass([each.widening for each in self.likelihood.split(own)])
+
+        of_new = batch.new_group_samplers
+        of_new = of_new and in_one_pass(of_new, new_group_scales(scales))
+        samplers = in_one_pass(batch.samplers, scales)
+        return replace(batch, samplers=samplers, new_group_samplers=of_new)
 
     def _ood_features(self, batch: Batch, summary: Tensors) -> tuple[OodFeatures, Tensor]:
         """Returns the first member's hidden features, and its prediction without dropout."""
-        first, detector = batch.samplers[0], self.model.novelty
+        first, detector = batch.samplers.first, self.model.novelty
         if detector and detector.counted.size:
-            first = self.samplers(ops.multiply(batch.features, detector.counted))[0]
+            first = self.samplers(ops.multiply(batch.features, detector.counted)).first
         outputs, hidden = first.prefix.unmasked()
         contrast = contrast_of(tree.flatten(batch.features)[0])
         if self.scores_anomalies:
@@ -524,27 +532,13 @@ class Predictor:
         return self.model.novelty.apply(features, batch.features, batch.table, errors)
 
     def _padding_masks(self, x: Any) -> Tensors:
-        masks = enumerate(self.prepare(x).samplers[0].prefix.padding_masks())
+        masks = enumerate(self.prepare(x).samplers.first.prefix.padding_masks())
         return {str(index): ops.cast(mask, "bool") for index, mask in masks if mask is not None}
 
     def _max_batch_rows(self) -> int | None:
         specs = tree.flatten(self.input_specs) if self.model.built else []
         takes_any_size = any(len(x.shape) == 4 and x.shape[1] is None for x in specs)
         return _MAX_VARIABLE_SIZE_IMAGES if takes_any_size else None
-
-
-def _sampler(member: Any, features: Any) -> Sampler:
-    with Pass():
-        prefix = member.runner.prepare(features, False, is_sampled)
-    keep_probabilities = {
-        layer: layer.keep_probability() for layer in member.runner.graph.training_masks()
-    }
-
-    def draw(seed: Tensor, index: Tensor) -> Tensor:
-        with Sampling(seed, index, keep_probabilities):
-            return prefix()
-
-    return Sampler(member.likelihood, prefix, draw)
 
 
 def restore(make: Callable[..., Restored], config: dict[str, Any]) -> Restored:

@@ -38,6 +38,14 @@ class Backend:
         """
         return function
 
+    def can_share_traces(self) -> bool:
+        """Returns whether a graph is being traced, in which `shared_trace` saves time."""
+        return False
+
+    def shared_trace(self, function: Function) -> Function:
+        """Returns the function as a part of the graph that is traced once for all its calls."""
+        return function
+
     def stack_map(self, function: Function, count: Tensor, outputs: int) -> Any:
         """Calls the function with each index below `count`, and stacks its float32 outputs."""
         return ops.map(function, ops.arange(count, dtype="int32"))
@@ -71,12 +79,11 @@ class Backend:
         """Returns whether XLA can translate the training pass and its gradient. Runs neither."""
         return True
 
-    def fuse_steps(
-        self, model: keras.Model, train_function: Function, while_compiling: Function
-    ) -> Function:
+    def fuse_steps(self, model: keras.Model, train_function: Function, state: Any) -> Function:
         """Returns a `train_function` that takes the same steps in fewer launches of XLA.
 
-        It calls `while_compiling` while XLA compiles the steps in another thread.
+        `state` is the model's `FitState`. Its `while_compiling` is called while XLA compiles the
+        steps in another thread.
         """
         return train_function
 

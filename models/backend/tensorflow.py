@@ -34,6 +34,12 @@ class TensorFlowBackend(Backend):
         # XLA would compile again for each batch size, and is no faster at large matrix products.
         return _new_function(function, input_signature=list(specs))
 
+    def can_share_traces(self) -> bool:
+        return tf.inside_function()
+
+    def shared_trace(self, function: Function) -> Function:
+        return _new_function(function)
+
     def stack_map(self, function: Function, count: Tensor, outputs: int) -> Any:
         types = (tf.float32,) * outputs if outputs > 1 else tf.float32
         return tf.map_fn(function, ops.arange(count, dtype="int32"), fn_output_signature=types)
@@ -84,9 +90,7 @@ class TensorFlowBackend(Backend):
             return False
         return True
 
-    def fuse_steps(
-        self, model: keras.Model, train_function: Function, while_compiling: Function
-    ) -> Function:
+    def fuse_steps(self, model: keras.Model, train_function: Function, state: Any) -> Function:
         # Keras's `steps_per_execution` saves the returns to Python, but still launches XLA once
         # for each step. For a small network, the launch costs several times as much as the step.
         read_batches = _new_function(_read_batches)
@@ -96,15 +100,20 @@ class TensorFlowBackend(Backend):
             steps, specs = model.steps_per_execution, getattr(iterator, "element_spec", None)
             if steps == 1 or not all(map(_can_be_stacked, tf.nest.flatten(specs))):
                 return train_function(iterator)
-            rows, sizes = read_batches(iterator, steps)
-            if (key := f"{steps} of {specs}") not in runners and len(sizes):
+            if state.has_joined_batches:
+                rows = tf.nest.flatten(next(iterator))
+                sizes = [len(rows[0]) // steps] * steps
+            else:
+                rows, read = read_batches(iterator, steps)
+                sizes = read.numpy().tolist()
+            if (key := f"{steps} of {specs}") not in runners and sizes:
                 runners[key] = _step_runner(model, specs, steps)
                 # XLA compiles on one core and outside Python. This call takes no step.
                 with ThreadPoolExecutor(1) as other_core:
-                    other_core.submit(runners[key], rows, tf.stack([0, 0, sizes[0]]))
-                    while_compiling()
+                    other_core.submit(runners[key], rows, tf.constant([0, 0, sizes[0]]))
+                    state.while_compiling()
             start, logs = 0, None
-            for size, same_size in groupby(sizes.numpy().tolist()):
+            for size, same_size in groupby(sizes):
                 count = len(list(same_size))
                 logs = runners[key](rows, tf.constant([start, count, size]))
                 start += count * size

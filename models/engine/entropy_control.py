@@ -137,7 +137,7 @@ class EntropyControl(keras.callbacks.Callback):
 
     def on_compiling(self) -> None:
         """Traces the measurement, while XLA compiles the training step."""
-        self._nlls(*tree.map_structure(lambda x: x[:1], self._rows))
+        self._measure(*tree.map_structure(lambda x: x[:1], self._rows))
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         if (current := self._current_round()) > self._round:
@@ -153,37 +153,38 @@ class EntropyControl(keras.callbacks.Callback):
     def _adjust(self) -> None:
         chosen = np.random.default_rng(self._round).choice(self._count, self._size, replace=False)
         x, y = tree.map_structure(operator.itemgetter(chosen), self._rows)
-        nlls = self._nlls(x, y)
-        learning = [x for x in dropout_layers(self.model) if isinstance(x, LearnableDropout)]
-        if not (learning and np.isfinite(nlls).all()):
+        nlls, rates = self._measure(x, y)
+        if not (rates and np.isfinite(nlls).all()):
             return
-        highest_rate = max(float(layer.rate.mean()) for layer in learning)
-        change = log_weight_change(overconfidence(nlls), highest_rate)
+        change = log_weight_change(overconfidence(nlls), float(max(rates)))
         settings, log_weight = self._weight.settings, self._weight.log_weight
         bounds = np.log([settings.min_weight, settings.max_weight])
         log_weight.assign(np.clip(float(log_weight) + change, *bounds))
 
-    def _nlls(self, x: Any, y: Any) -> np.ndarray:
-        """Returns the rows' NLL at three temperatures around the target."""
+    def _measure(self, x: Any, y: Any) -> tuple[np.ndarray, list[np.ndarray]]:
+        """Returns the rows' NLL at three temperatures, and each learned layer's mean rate."""
         predictor, target = self.model.predictor, self._weight.settings.target_temperature
 
-        def measure(x: Any, targets: Sequence[Tensor], seed: Tensor) -> Tensor:
-            (sampler,) = predictor.samplers(x)
-            return _summed_nlls(sampler, seed, targets, target)
+        def measure(x: Any, targets: Sequence[Tensor], seed: Tensor) -> tuple[Tensor, list[Tensor]]:
+            sampler = predictor.samplers(x).first
+            learned = (x for x in dropout_layers(self.model) if isinstance(x, LearnableDropout))
+            with sampler.rates.in_use():
+                rates = [1 - ops.mean(layer.keep_probability()) for layer in learned]
+            return _summed_nlls(sampler, seed, targets, target), rates
 
         specs, targets = predictor.input_specs, tuple(predictor.likelihood.split(y))
         target_specs = tuple(backend.spec((None, *each.shape[1:]), each.dtype) for each in targets)
         name = f"entropy control at {target} on {[(y.shape[1:], y.dtype) for y in targets]}"
         traced = predictor.traced(name, measure, [specs, target_specs, backend.spec((), "int64")])
-        return ops.convert_to_numpy(traced(conform(x, specs), targets, self._round))
+        measured = traced(conform(x, specs), targets, self._round)
+        return tree.map_structure(ops.convert_to_numpy, measured)
 
 
 def _summed_nlls(
     sampler: Sampler, seed: Tensor, targets: Sequence[Tensor], target: float
 ) -> Tensor:
     """Sums `nlls_at_temperatures` over the network's outputs."""
-    samples = [tree.flatten(sampler.draw(seed, index)) for index in range(_SAMPLES)]
-    outputs = map(ops.stack, zip(*samples, strict=True))
+    outputs = tree.flatten(sampler.stack(_SAMPLES, seed))
     each = zip(
         outputs, sampler.likelihood.parts(), targets, sampler.prefix.padding_masks(), strict=True
     )

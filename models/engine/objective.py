@@ -1,15 +1,15 @@
 """One training pass, and the likelihood term whose gradient also reaches the dropout rates."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import keras
 from keras import ops, tree
 
 from keras_lbd.layers import kl_tracking
-from keras_lbd.layers.base import BayesianDropout
+from keras_lbd.layers.base import BayesianDropout, SharedRates
 from keras_lbd.layers.estimators import Estimator, Mask
 from keras_lbd.layers.noise import AntitheticMode, Pass, Tensor, Training
 from keras_lbd.models.engine.runner import NetworkRunner, aligned, apply_mask
@@ -67,6 +67,7 @@ class Forward:
         penalty_signal: The `add_loss` terms that masks reach, less those of the antithetic pass.
             They belong to no one example, so they enter the signal of each.
         mode: The pass itself, in training.
+        rates: The rates that the pass computed, if the KL term may use them too.
         kl: The KL term for `compute_loss`, if the model's call has computed it.
         added_kl: The same term, as the call gave it to `add_loss`.
     """
@@ -79,6 +80,7 @@ class Forward:
     antithetic_outputs: Tensor | None = None
     penalty_signal: Tensor = 0.0
     mode: Training | None = None
+    rates: SharedRates = field(default_factory=SharedRates)
     kl: Tensor | None = None
     added_kl: Tensor | None = None
 
@@ -102,10 +104,12 @@ def training_pass(
     Each example gets `copies` independent masks. Without a `mode`, the outputs are only for
     `data_terms`.
     """
-    with mode or (Training() if estimator.score else DarnTraining()) as real:
+    # Another loss may be computed under another gradient tape, which must see the rates itself.
+    rates = SharedRates(() if mode else runner.graph.training_masks())
+    with rates.in_use(), mode or (Training() if estimator.score else DarnTraining()) as real:
         prefix = runner.prepare(x, True, lambda layer: layer.needs_estimator or copies > 1, copies)
         if not any(layer.needs_estimator for layer in runner.graph.training_masks()):
-            return Forward(x, *prefix.outputs_and_masks(), copies, mode=real)
+            return Forward(x, *prefix.outputs_and_masks(), copies, mode=real, rates=rates)
         baseline, antithetic_outputs = total_penalty(network), None
         if estimator.antithetic:
             # First, and with its updates thrown away: the real pass then starts from the same seed
@@ -115,10 +119,10 @@ def training_pass(
                 antithetic_outputs = tree.map_structure(ops.stop_gradient, prefix())
             baseline = baseline + _total(scope.losses)
         outputs, padding_masks = prefix.outputs_and_masks()
+        masks = [Mask.of(draw) for draw in real.draws] if estimator.score else []
     penalty_signal = total_penalty(network) - baseline
-    masks = [Mask.of(draw) for draw in real.draws] if estimator.score else []
     return Forward(
-        x, outputs, padding_masks, copies, masks, antithetic_outputs, penalty_signal, real
+        x, outputs, padding_masks, copies, masks, antithetic_outputs, penalty_signal, real, rates
     )
 
 
@@ -134,14 +138,17 @@ def with_kl(forward: Forward, kl: Tensor, runner: NetworkRunner) -> Forward:
     )
 
 
-def weights_of(forward: Forward) -> AbstractContextManager[Any]:
-    """Returns a context in which the variables have the values that the pass saw.
+@contextmanager
+def weights_of(forward: Forward) -> Iterator[None]:
+    """Gives the variables and the rates the values that the pass saw, inside the block.
 
     A JAX loop may call `compute_loss` after `stateless_call` has returned. The likelihood's weights
     would then get no gradient, and the metrics would be left holding tracers.
     """
     scope = forward.mode.scope if isinstance(forward.mode, AnyLossTraining) else None
-    return scope if scope is not None and _stateless_scope() is None else nullcontext()
+    has_ended = scope is not None and _stateless_scope() is None
+    with scope if has_ended else nullcontext(), forward.rates.in_use():
+        yield
 
 
 def _stateless_scope() -> keras.StatelessScope | None:

@@ -18,7 +18,8 @@ from keras_lbd.layers.noise import Pass, Tensor
 from keras_lbd.models.backend.arithmetic import erf
 from keras_lbd.models.engine.dropout_warnings import STOCK_DROPOUT
 from keras_lbd.models.engine.heads import OutputHead, without_activation
-from keras_lbd.models.engine.sampling import ONE_PASS_DRAWS
+
+ONE_PASS_DRAWS = 32  # the fixed points that replace each member's samples in one pass
 
 _MAX_JOINT_OUTPUTS = ONE_PASS_DRAWS // 2  # more cannot be given uncorrelated points
 _MIN_PIVOT = 1e-5  # of the largest variance; a smaller one is float32's rounding

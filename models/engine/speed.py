@@ -1,6 +1,7 @@
 """Chooses the compile settings that make training fast without changing what it computes."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -22,6 +23,22 @@ _STOCK_LAYERS = (
     layers.BatchNormalization, layers.Activation, layers.ELU, layers.LeakyReLU, layers.PReLU,
     layers.ReLU, layers.Softmax,
 )  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Endless training batches of one size, which `fit` may take many at a time.
+
+    Fetching a small batch takes a third as long as the step on it.
+
+    Attributes:
+        batches: A `tf.data.Dataset` of the batches.
+        joined: A data set of the same rows, in which each element is `steps` batches long.
+    """
+
+    batches: Any
+    joined: Any
+    steps: int
 
 
 def steps_per_execution(

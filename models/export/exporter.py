@@ -18,8 +18,7 @@ from keras_lbd.layers.graph import nested_layers
 from keras_lbd.layers.noise import Pass, Sampling, Tensor
 from keras_lbd.models.encoders import Endpoints
 from keras_lbd.models.engine.groups import NEW_GROUP, by_group
-from keras_lbd.models.engine.runner import CachedPrefix
-from keras_lbd.models.engine.sampling import DEFAULT_SAMPLES, Sampler
+from keras_lbd.models.engine.sampling import DEFAULT_SAMPLES, Sampler, Samplers
 from keras_lbd.models.export.files import SAVED_MODEL, format_of
 from keras_lbd.models.export.portable import write_portable
 from keras_lbd.models.export.saved_model import (
@@ -105,7 +104,7 @@ def _summarise(
         return predictor.summarise(batch, samples, seed, scales), scales
 
     def sampled() -> tuple[Tensors, Any]:
-        if batch.samplers[0].prefix.max_width > _MAX_UNROLLED_WIDTH:
+        if batch.samplers.first.prefix.max_width > _MAX_UNROLLED_WIDTH:
             return in_a_loop()
         is_default = ops.equal(samples, DEFAULT_SAMPLES) & ops.equal(seed, 0)
         are_few = ops.shape(tree.flatten(x)[0])[0] <= _MAX_UNROLLED_ROWS
@@ -116,11 +115,14 @@ def _summarise(
     if predictor.one_pass_obstacle():  # its layers may also depend on how rows are batched
         summary = in_a_loop()
     else:
-        # A prefix keeps what one pass computes, which is of no use outside that branch.
-        copies = [replace(sampler, prefix=replace(sampler.prefix)) for sampler in batch.samplers]
-        in_one_pass = partial(_in_one_pass, predictor, replace(batch, samplers=copies))
+        in_one_pass = partial(_in_one_pass, predictor, batch.with_samplers(_with_own_prefixes))
         summary = ops.cond(one_pass, in_one_pass, sampled)
     return predictor.export_summary(batch, *summary) | _encoded(predictor, x, batch)
+
+
+def _with_own_prefixes(samplers: Samplers) -> Samplers:
+    """A prefix keeps what one pass computes, which is of no use outside that branch of a graph."""
+    return replace(samplers, each=[replace(x, prefix=replace(x.prefix)) for x in samplers.each])
 
 
 def _encoded(predictor: Predictor, x: Any, batch: Batch) -> Tensors:
@@ -137,12 +139,10 @@ def _explaining_endpoints(predictor: Predictor, constant: Sequence[keras.Layer])
     if (background := predictor.model.background) is None:
         return {}
 
-    def average(samplers: Sequence[Sampler], calibration: Calibration, features: Tensor) -> Tensor:
-        members = []
-        for sampler in samplers:
-            outputs = zip(
-                sampler.likelihood.parts(), tree.flatten(sampler.prefix.unmasked()[0]), strict=True
-            )
+    def average(samplers: Samplers, calibration: Calibration, features: Tensor) -> Tensor:
+        members, unmasked = [], samplers.map(lambda sampler: sampler.prefix.unmasked()[0])
+        for likelihood, raw in zip(samplers.likelihoods, unmasked, strict=True):
+            outputs = zip(likelihood.parts(), tree.flatten(raw), strict=True)
             means = [
                 ops.cast(part.mean(output / calibration.of(index).temperature), "float64")
                 for index, (part, output) in enumerate(outputs)
@@ -155,8 +155,7 @@ def _explaining_endpoints(predictor: Predictor, constant: Sequence[keras.Layer])
     def without_dropout(features: Tensor) -> Tensors:
         calibration = predictor.model.calibration
         mean = average(predictor.samplers(features), calibration, features)
-        if routing := predictor.routing:
-            others = predictor.new_group_samplers(features)
+        if (routing := predictor.routing) and (others := predictor.new_group_samplers(features)):
             of_new = average(others, calibration.for_new_groups(), features)
             mean = by_group(routing.is_new(features), of_new, mean)
         return {"mean": mean}
@@ -177,12 +176,8 @@ def _in_one_pass(predictor: Predictor, batch: Batch) -> tuple[Tensors, Any]:
 
 def _with_constant_masks(predictor: Predictor, batch: Batch) -> tuple[Tensors, Any]:
     scales = predictor.likelihood.scales(predictor.model.calibration)
-    fixed = []
-    for number, sampler in enumerate(batch.samplers):
-        member = number % len(predictor.members)
-        indices = range(member * DEFAULT_SAMPLES, (member + 1) * DEFAULT_SAMPLES)
-        fixed.append(replace(sampler, drawn=_stack_with_constant_masks(sampler.prefix, indices)))
-    return predictor.summarise(replace(batch, samplers=fixed), DEFAULT_SAMPLES, 0, scales), scales
+    fixed = batch.with_samplers(lambda x: replace(x, drawn=x.map(_stack_with_constant_masks)))
+    return predictor.summarise(fixed, DEFAULT_SAMPLES, 0, scales), scales
 
 
 def _outputs(predictor: Predictor, summary: Tensors, level: Tensor, one_pass: bool) -> Tensors:
@@ -198,26 +193,33 @@ def _outputs(predictor: Predictor, summary: Tensors, level: Tensor, one_pass: bo
 
 
 class ConstantMasks(Pass):
-    """A pass through the networks of seed 0 at `indices`, each on its own copy of the batch."""
+    """A pass through some of a sampler's networks of seed 0, each on its own copy of the batch."""
 
-    def __init__(self, indices: Sequence[int]) -> None:
-        self._indices, self._masks_drawn = list(indices), 0
+    def __init__(self, sampler: Sampler, samples: range) -> None:
+        self._sampler, self._samples, self._masks_drawn = sampler, samples, 0
 
     def masked(self, layer: BayesianDropout, inputs: Tensor) -> Tensor:
         if not layer.samples_at_prediction:
             return inputs
         shape = [1, *layer.mask_shape(inputs)[1:]]
         self._masks_drawn += 1
-        # They are computed now, from the variables, and not by the graph.
-        with tf.init_scope(), keras.StatelessScope():
-            noise = _noise(self._indices, self._masks_drawn, shape)
-            masks = np.asarray(layer.mask(noise, layer.keep_probability()))
-        by_network = _by_network(inputs, len(masks)) * ops.cast(masks, inputs.dtype)
+
+        def masks_of(member: int) -> np.ndarray:
+            own = self._sampler.layer_of(member, layer)
+            indices = [member * DEFAULT_SAMPLES + sample for sample in self._samples]
+            # They are computed now, from the variables, and not by the graph.
+            with tf.init_scope(), keras.StatelessScope():
+                noise = _noise(indices, self._masks_drawn, shape)
+                return np.asarray(own.mask(noise, own.keep_probability()))
+
+        masks = ops.cast(self._sampler.constant(masks_of), inputs.dtype)
+        by_network = _by_network(inputs, len(self._samples)) * masks
         return ops.reshape(by_network, (-1, *inputs.shape[1:]))
 
 
-def _stack_with_constant_masks(prefix: CachedPrefix, indices: range) -> Any:
-    """Returns the raw outputs of those samples; `(samples, rows, ...)`."""
+def _stack_with_constant_masks(sampler: Sampler) -> Any:
+    """Returns the raw outputs of the default samples; `(samples, rows, ...)`."""
+    prefix = sampler.prefix
     if math.isinf(prefix.max_width):
         raise ValueError(
             "Masks can be constants only if the inputs have a fixed size. Give the network one, "
@@ -225,9 +227,9 @@ def _stack_with_constant_masks(prefix: CachedPrefix, indices: range) -> Any:
         )
     size = max(_BLOCK_VALUES // int(prefix.max_width), _MIN_BLOCK)
     blocks = []
-    for start in range(0, len(indices), size):
-        block = indices[start : start + size]
-        with ConstantMasks(block):
+    for start in range(0, DEFAULT_SAMPLES, size):
+        block = range(start, min(start + size, DEFAULT_SAMPLES))
+        with ConstantMasks(sampler, block):
             outputs = tree.flatten(prefix.copied(len(block))())
         blocks.append([_by_network(x, len(block)) for x in outputs])
     stacks = tuple(map(ops.concatenate, map(list, zip(*blocks, strict=True))))

@@ -9,7 +9,7 @@ from keras import ops
 
 from keras_lbd.layers.base import Shape
 from keras_lbd.layers.noise import Tensor
-from keras_lbd.models.engine.sampling import Sampler
+from keras_lbd.models.engine.sampling import Samplers
 from keras_lbd.models.posthoc.calibration import Calibration
 from keras_lbd.models.posthoc.distance import Distance
 from keras_lbd.models.posthoc.held_out import HeldOut
@@ -77,7 +77,9 @@ class BaseLikelihood(keras.layers.Layer):
 
     def nll_at_temperature(self, y: Tensor, outputs: Tensor, temperature: Tensor) -> Tensor:
         """Returns `nll` for sampled `(samples, rows, ...)` outputs, at a temperature."""
-        return ops.stack([self.nll(y, each / temperature) for each in ops.unstack(outputs)])
+        samples, as_rows = outputs.shape[0], (-1, *ops.shape(outputs)[2:])
+        nlls = self.nll(ops.concatenate([y] * samples), ops.reshape(outputs / temperature, as_rows))
+        return ops.reshape(nlls, (samples, -1, *ops.shape(nlls)[1:]))
 
     def check_targets(self, y: np.ndarray) -> None:
         """Raises a ValueError for finite targets that this likelihood cannot have produced."""
@@ -86,14 +88,12 @@ class BaseLikelihood(keras.layers.Layer):
         """Returns one calibration row for each target, from `(rows, samples, ...)` outputs."""
         raise NotImplementedError
 
-    def summarise(
-        self, samplers: Sequence[Sampler], scales: Any, samples: Tensor, seed: Tensor
-    ) -> Tensors:
+    def summarise(self, samplers: Samplers, scales: Any, samples: Tensor, seed: Tensor) -> Tensors:
         """Reduces the sampled networks of all members to tensors with one entry for each row."""
         raise NotImplementedError
 
     def sample_predictions(
-        self, samplers: Sequence[Sampler], scales: Any, samples: Tensor, seed: Tensor
+        self, samplers: Samplers, scales: Any, samples: Tensor, seed: Tensor
     ) -> Any:
         """Returns the predictions that `summarise` averages, as `(rows, networks, ...)`."""
         raise NotImplementedError

@@ -10,7 +10,7 @@ from keras import ops
 
 from keras_lbd.layers.noise import Tensor
 from keras_lbd.models.backend import backend
-from keras_lbd.models.engine.sampling import Sampler
+from keras_lbd.models.engine.sampling import Sampler, Samplers
 from keras_lbd.models.likelihoods.base import BaseLikelihood, Tensors
 from keras_lbd.models.posthoc.calibration import Calibration, Scales, argmax
 from keras_lbd.models.posthoc.distance import Distance, prior_weight, soften
@@ -29,33 +29,32 @@ class ClassLikelihood(BaseLikelihood):
         return -ops.sum(probabilities * ops.log(ops.maximum(probabilities, 1e-30)), axis=-1)
 
     def summarise(
-        self, samplers: Sequence[Sampler], scales: Scales, samples: Tensor, seed: Tensor
+        self, samplers: Samplers, scales: Scales, samples: Tensor, seed: Tensor
     ) -> Tensors:
         scaling = TemperatureScaling(scales.temperature)
 
-        def member_sums(member: int) -> tuple[Tensor, Tensor]:
-            def one(index: Tensor) -> tuple[Tensor, Tensor]:
-                logits = samplers[member].draw(seed, member * samples + index)
-                probabilities = self.mean(scaling.apply(logits))
-                return probabilities, self.entropy(probabilities)
+        def of_logits(logits: Tensor) -> tuple[Tensor, Tensor]:
+            probabilities = self.mean(scaling.apply(logits))
+            return probabilities, self.entropy(probabilities)
 
-            if (drawn := samplers[member].drawn) is not None:
-                each = self.mean(scaling.apply(drawn))
-                return ops.sum(each, axis=0), ops.sum(self.entropy(each), axis=0)
+        def member_sums(sampler: Sampler) -> tuple[Tensor, Tensor]:
+            first = sampler.member * samples
+            return backend.sum_map(lambda i: of_logits(sampler.draw(seed, first + i)), samples)
 
-            return backend.sum_map(one, samples)
-
-        count = ops.cast(samples, "float32") * len(samplers)
-        sums = [member_sums(member) for member in range(len(samplers))]
+        if samplers.drawn:
+            sums = [tuple(ops.sum(x, axis=0) for x in of_logits(each)) for each in samplers.drawn]
+        else:
+            sums = samplers.map(member_sums)
+        count = ops.cast(samples, "float32") * len(sums)
         mean, mean_entropy = (sum(parts) / count for parts in zip(*sums, strict=True))
         entropy = self.entropy(mean)
         information = ops.relu(entropy - mean_entropy)
         return {"mean": mean, "entropy": entropy, "mutual_information": information}
 
     def sample_predictions(
-        self, samplers: Sequence[Sampler], scales: Scales, samples: Tensor, seed: Tensor
+        self, samplers: Samplers, scales: Scales, samples: Tensor, seed: Tensor
     ) -> Any:
-        drawn = [each.stack(samples, seed, member) for member, each in enumerate(samplers)]
+        drawn = list(samplers.stacks(samples, seed))
         logits = TemperatureScaling(scales.temperature).apply(ops.concatenate(drawn))
         return ops.moveaxis(self.mean(logits), 0, 1)
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 import keras
 
 from keras_lbd.layers.noise import Tensor
-from keras_lbd.models.engine.sampling import Sampler
+from keras_lbd.models.engine.sampling import Samplers
 from keras_lbd.models.export.files import signature_names
 from keras_lbd.models.likelihoods.base import BaseLikelihood, Tensors
 from keras_lbd.models.posthoc.calibration import Calibration
@@ -68,28 +68,25 @@ class Joint(BaseLikelihood):
     def scales(self, calibration: Calibration) -> Any:
         return tuple(calibration.of(index).scales() for index in range(len(self.names)))
 
-    def summarise(
-        self, samplers: Sequence[Sampler], scales: Any, samples: Tensor, seed: Tensor
-    ) -> Tensors:
+    def summarise(self, samplers: Samplers, scales: Any, samples: Tensor, seed: Tensor) -> Tensors:
         each = zip(self.parts(), self._by_output(samplers, samples, seed), scales, strict=True)
         return {_PARTS: tuple(part.summarise(x, scale, samples, seed) for part, x, scale in each)}
 
     def sample_predictions(
-        self, samplers: Sequence[Sampler], scales: Any, samples: Tensor, seed: Tensor
+        self, samplers: Samplers, scales: Any, samples: Tensor, seed: Tensor
     ) -> Any:
         each = zip(self.parts(), self._by_output(samplers, samples, seed), scales, strict=True)
         return tuple(part.sample_predictions(x, scale, samples, seed) for part, x, scale in each)
 
-    def _by_output(
-        self, samplers: Sequence[Sampler], samples: Tensor, seed: Tensor
-    ) -> list[list[Sampler]]:
+    def _by_output(self, samplers: Samplers, samples: Tensor, seed: Tensor) -> list[Samplers]:
         """Samples the networks once, and returns samplers that hold each output's draws."""
-        drawn = [each.stack(samples, seed, member) for member, each in enumerate(samplers)]
+        drawn = samplers.stacks(samples, seed)
         return [
-            [
-                replace(each, likelihood=each.likelihood.parts()[index], drawn=outputs[index])
-                for each, outputs in zip(samplers, drawn, strict=True)
-            ]
+            replace(
+                samplers,
+                likelihoods=[each.parts()[index] for each in samplers.likelihoods],
+                drawn=[outputs[index] for outputs in drawn],
+            )
             for index in range(len(self.names))
         ]
 

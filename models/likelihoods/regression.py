@@ -1,7 +1,6 @@
 """Likelihoods of numbers: Gaussian noise, Student's t, and counts."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -11,7 +10,7 @@ from keras import ops
 
 from keras_lbd.layers.base import Shape
 from keras_lbd.layers.noise import Tensor
-from keras_lbd.models.engine.sampling import Sampler
+from keras_lbd.models.engine.sampling import Samplers
 from keras_lbd.models.likelihoods.base import BaseLikelihood, Tensors, shaped_like
 from keras_lbd.models.likelihoods.distributions import Counts, Normal, Student
 from keras_lbd.models.likelihoods.target_scale import TargetScale
@@ -62,19 +61,15 @@ class NumberLikelihood(BaseLikelihood):
         return self.target.absolute(mean)
 
     def nll(self, y: Tensor, outputs: Tensor) -> Tensor:
-        return self._nll(y, *self.parameters(outputs))
+        location, scale = self.parameters(outputs)
+        return self._nll(shaped_like(self.target.deviation(y), location), location, scale)
 
     def nll_at_temperature(self, y: Tensor, outputs: Tensor, temperature: Tensor) -> Tensor:
         locations, scales = self.parameters(outputs)
-        samples = zip(
-            ops.unstack(stretch(locations, temperature)), ops.unstack(scales), strict=True
-        )
-        return ops.stack(
-            [self._nll(y, location, temperature * scale) for location, scale in samples]
-        )
+        deviation = shaped_like(self.target.deviation(y), locations[0])
+        return self._nll(deviation, stretch(locations, temperature), temperature * scales)
 
-    def _nll(self, y: Tensor, location: Tensor, scale: Tensor) -> Tensor:
-        deviation = shaped_like(self.target.deviation(y), location)
+    def _nll(self, deviation: Tensor, location: Tensor, scale: Tensor) -> Tensor:
         terms = self.family.nll(self.target.standardise(deviation), location, scale)
         return ops.sum(terms + self.target.log_jacobian(deviation), axis=-1)
 
@@ -88,10 +83,11 @@ class NumberLikelihood(BaseLikelihood):
         return replace(HeldOut.of(y, locations, scales), family=self.family, floor=floor)
 
     def summarise(
-        self, samplers: Sequence[Sampler], scales: Scales, samples: Tensor, seed: Tensor
+        self, samplers: Samplers, scales: Scales, samples: Tensor, seed: Tensor
     ) -> Tensors:
-        samplers = [each.cached(samples, seed, member) for member, each in enumerate(samplers)]
-        members = [each.likelihood.components(each.drawn) for each in samplers]
+        samplers = samplers.cached(samples, seed)
+        each = zip(samplers.likelihoods, samplers.stacks(samples, seed), strict=True)
+        members = [likelihood.components(drawn) for likelihood, drawn in each]
         scaling = VarianceScaling(scales.spread, scales.noise, scales.overall)
         locations, noise = scaling.apply(members)
         if locations.shape[-1] == 1:  # a single target loses its axis
@@ -107,7 +103,7 @@ class NumberLikelihood(BaseLikelihood):
         return moments | by_row
 
     def sample_predictions(
-        self, samplers: Sequence[Sampler], scales: Scales, samples: Tensor, seed: Tensor
+        self, samplers: Samplers, scales: Scales, samples: Tensor, seed: Tensor
     ) -> Any:
         mixture = self._of_samples(samplers, scales, samples, seed)
         means, _ = self.target.moments(*self.family.moments(mixture.locations, mixture.scales))
@@ -149,13 +145,11 @@ class NumberLikelihood(BaseLikelihood):
         return outputs
 
     def _of_samples(
-        self, samplers: Sequence[Sampler], scales: Scales, samples: Tensor, seed: Tensor
+        self, samplers: Samplers, scales: Scales, samples: Tensor, seed: Tensor
     ) -> Mixture:
         """Returns the mixture that has one component for each sampled network."""
-        members = [
-            sampler.likelihood.parameters(sampler.stack(samples, seed, member))
-            for member, sampler in enumerate(samplers)
-        ]
+        each = zip(samplers.likelihoods, samplers.stacks(samples, seed), strict=True)
+        members = [likelihood.parameters(drawn) for likelihood, drawn in each]
         parameters = VarianceScaling(scales.spread, scales.noise, scales.overall).apply(members)
         locations, noise = (x[..., 0] if x.shape[-1] == 1 else x for x in parameters)
         return Mixture(locations, noise, self.target, self.family)

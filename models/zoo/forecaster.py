@@ -352,7 +352,7 @@ class ForecastPredictor(Predictor):
 
     def summarise(self, batch: Batch, samples: Tensor, seed: Tensor, scales: Any) -> Tensors:
         assert isinstance(batch, _WindowBatch)
-        (sampler,), units = batch.samplers, batch.units
+        sampler, units = batch.samplers.first, batch.units
         scaled = ops.mean(sampler.likelihood.quantiles(sampler.stack(samples, seed)), axis=0)
         scaled = ops.cast(scaled[:, :, 0], units.scale.dtype)
         return {

@@ -16,7 +16,7 @@ from keras_lbd.layers.strategies import make_dropout
 from keras_lbd.models.arguments import named_arguments, require
 from keras_lbd.models.engine import data, speed
 from keras_lbd.models.engine.objective import Forward
-from keras_lbd.models.engine.sampling import DEFAULT_SAMPLES, Sampler
+from keras_lbd.models.engine.sampling import DEFAULT_SAMPLES, Samplers
 from keras_lbd.models.likelihoods.base import BaseLikelihood, Tensors
 from keras_lbd.models.likelihoods.categorical import Multinomial
 from keras_lbd.models.predictor import Batch
@@ -96,13 +96,13 @@ def recommender(
 class RecommenderPredictor(AutoencoderPredictor):
     """Predicts the item that a user will pick next."""
 
-    def samplers(self, features: Any) -> list[Sampler]:
-        (encoder,), logits_of = super().samplers(features), self.model.item_logits(features)
+    def samplers(self, features: Any) -> Samplers:
+        samplers, logits_of = super().samplers(features), self.model.item_logits(features)
 
         def draw(seed: Tensor, index: Tensor) -> Tensor:
-            return logits_of(Posterior.of(encoder.draw(seed, index)).means)
+            return logits_of(Posterior.of(samplers.first.draw(seed, index)).means)
 
-        return [replace(encoder, draw=draw)]
+        return replace(samplers, each=[replace(samplers.first, draw=draw)])
 
     def summarise(self, batch: Batch, samples: Tensor, seed: Tensor, scales: Tensor) -> Tensors:
         return super().summarise(batch, samples if self.model.is_mixture else 1, seed, scales)

@@ -127,7 +127,7 @@ class VaePredictor(AutoencoderPredictor):
     def _sampled_posterior(self, batch: Batch, samples: Tensor, seed: Tensor) -> Posterior:
         smaller = ops.minimum if ops.is_tensor(samples) else min  # JAX needs a plain count
         components = smaller(samples, _MAX_COMPONENTS if self.model.is_mixture else 1)
-        return Posterior.of(batch.samplers[0].stack(components, seed))
+        return Posterior.of(batch.samplers.first.stack(components, seed))
 
     def latent_step(self, x: Any, samples: Tensor, seed: Tensor, scales: Tensor) -> Tensor:
         return self._sampled_posterior(self.prepare(x), samples, seed).moments()[0]
@@ -174,14 +174,15 @@ class VaePredictor(AutoencoderPredictor):
         """Decodes the posterior's mean under each mask."""
 
         def one(index: Tensor) -> Tensor:
-            return self.model.expected_rows(Posterior.of(batch.samplers[0].draw(seed, index)).means)
+            outputs = batch.samplers.first.draw(seed, index)
+            return self.model.expected_rows(Posterior.of(outputs).means)
 
         return ops.moveaxis(backend.stack_map(one, samples, 1), 0, 1)
 
     def feature_errors(self, batch: Batch) -> Tensor | None:
         if batch.table is None or not isinstance(self.likelihood, Measurements):
             return None
-        centre = Posterior.of(batch.samplers[0].prefix.unmasked()[0]).means
+        centre = Posterior.of(batch.samplers.first.prefix.unmasked()[0]).means
         return self.likelihood.feature_errors(
             batch.features, self.model.decoder_outputs(centre)
         ) + self._outlier_penalty(batch.features)

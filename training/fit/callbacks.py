@@ -20,6 +20,7 @@ from keras_lbd.models.likelihoods.base import BaseLikelihood
 from keras_lbd.training.data.splits import Fold, TrainingRows
 from keras_lbd.training.evaluation.ranking import means, user_metrics
 from keras_lbd.training.fit.input_pipeline import validation_batches
+from keras_lbd.training.fit.variables import variables_of
 from keras_lbd.training.tasks.ranking import validation_users
 
 _TEMPERATURES = np.exp(np.arange(-0.5, 2.6, 0.1), dtype="float32")
@@ -55,26 +56,39 @@ class WeightAveraging(keras.callbacks.Callback):
         super().__init__()
         self.state: dict[str, np.ndarray] = {}
 
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._weights = variables_of(self.model, self.model.trainable_weights)
+        self._count = len(self.model.trainable_weights)
+
+    def on_compiling(self) -> None:
+        """Traces the reading and writing of the weights, while XLA compiles the training step."""
+        self._weights.trace()
+
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._round = _current_round(self.model)
-        for index, weight in enumerate(self.model.trainable_weights):
-            if f"own_{index}" in self.state:
-                weight.assign(self.state.pop(f"own_{index}"))
+        if own := self._stored("own"):
+            self._weights.write(own)
+            self.state = {k: x for k, x in self.state.items() if not k.startswith("own")}
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         if (current := _current_round(self.model)) > self._round:
             self._round = current
             step = max(1 / _AVERAGED_ROUNDS, 1 / (1 + _AVERAGED_SHARE * current))
-            for index, weight in enumerate(self.model.trainable_weights):
-                value = weight.numpy()
-                average = self.state.get(f"average_{index}", value)
-                self.state[f"average_{index}"] = average + step * (value - average)
+            values = self._weights.read()
+            each = zip(self._stored("average") or values, values, strict=True)
+            self._store("average", [average + step * (value - average) for average, value in each])
 
     def on_test_begin(self, logs: Any = None) -> None:
-        for index, weight in enumerate(self.model.trainable_weights):
-            if f"average_{index}" in self.state:
-                self.state[f"own_{index}"] = weight.numpy()
-                weight.assign(self.state[f"average_{index}"])
+        if averages := self._stored("average"):
+            self._store("own", self._weights.read())
+            self._weights.write(averages)
+
+    def _stored(self, kind: str) -> list[np.ndarray]:
+        names = (f"{kind}_{index}" for index in range(self._count))
+        return [self.state[name] for name in names if name in self.state]
+
+    def _store(self, kind: str, values: list[np.ndarray]) -> None:
+        self.state |= {f"{kind}_{index}": value for index, value in enumerate(values)}
 
 
 class HeldOutCallback(keras.callbacks.Callback):

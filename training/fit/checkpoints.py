@@ -12,6 +12,7 @@ import numpy as np
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.files import replacing, writing_to
 from keras_lbd.training.fit.callbacks import WeightAveraging
+from keras_lbd.training.fit.variables import variables_of
 
 FORMAT_VERSION = 1
 
@@ -117,8 +118,15 @@ class Checkpoint(keras.callbacks.TerminateOnNaN):
         self._is_saved, self._next_save = True, time.monotonic() + pause
 
     def on_train_begin(self, logs: Any = None) -> None:
+        variables = self._variables()
+        self._names = list(variables)
+        self._values = variables_of(self.model, list(variables.values()))
         self._began = self._remembered = time.monotonic()
         self._steps_before = int(self.model.optimizer.iterations) % self.params["steps"]
+
+    def on_compiling(self) -> None:
+        """Traces the reading of the state, while XLA compiles the training step."""
+        self._values.read()
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._epoch = epoch
@@ -148,8 +156,8 @@ class Checkpoint(keras.callbacks.TerminateOnNaN):
                 weight.assign(self._state[f"best_{index}"])
 
     def _remember(self, score: float | None = None) -> None:
-        state = {name: variable.numpy() for name, variable in self._variables().items()}
-        weights = [state[f"weight_{index}"] for index in range(len(self.model.weights))]
+        state: dict[str, Any] = dict(zip(self._names, self._values.read(), strict=True))
+        weights = [value for name, value in state.items() if name.startswith("weight_")]
         if not all(np.isfinite(weight).all() for weight in weights):
             raise self._diverged("some weights became nan")
         if score is not None:

@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 from scipy.sparse import issparse
 
+from keras_lbd.models.engine.speed import Blocks
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.splits import Fold, TrainingRows
 from keras_lbd.training.fit.plan import STEP_MULTIPLE
@@ -59,12 +60,12 @@ def _moved(images: tf.Tensor, axis: int, stride: tf.Tensor, place: tf.Tensor) ->
 
 def training_batches(
     rows: TrainingRows, config: RunConfig, member: int, first_step: int = 0
-) -> tf.data.Dataset:
+) -> tf.data.Dataset | Blocks:
     """Returns endless full batches, from one shuffled pass over the member's rows after another."""
     chosen, size = rows.folds[member].fit, config.batch_size or 1
     seed = int(np.random.SeedSequence((config.seed, member)).generate_state(1)[0])
     # Small rows are fetched many batches at a time, since each fetch has a fixed cost.
-    together = np.clip(_BLOCK_VALUES // (size * _row_values(rows)), 1, STEP_MULTIPLE)
+    together = int(np.clip(_BLOCK_VALUES // (size * _row_values(rows)), 1, STEP_MULTIPLE))
     if rows.stream:
         blocks = _streamed(rows, chosen, seed)
     else:
@@ -73,16 +74,27 @@ def training_batches(
     batches = blocks.rebatch(size, drop_remainder=True)
     batches = batches.skip(first_step) if first_step else batches
     batches = augmented(batches, seed, first_step) if config.augment else batches
+    if rows.stream:
+        return _untuned(batches)
     # Another core prepares the next batches while these are trained on.
-    return _untuned(batches if rows.stream else batches.prefetch(together))
+    batches = _untuned(batches.prefetch(together))
+    if config.augment or first_step % together:
+        return batches
+    return Blocks(batches, _untuned(blocks.skip(first_step // together).prefetch(1)), together)
 
 
 def validation_batches(rows: TrainingRows, fold: Fold) -> tf.data.Dataset:
     """Returns the fold's validation rows in order, repeated in proportion to their weights."""
     chosen = rows.raw.by_weight(fold.validation)
     size = np.clip(_BLOCK_VALUES // 4 // _row_values(rows), 1, _MAX_VALIDATION_ROWS)
-    positions = tf.data.Dataset.range(len(chosen)).batch(size)
-    return _untuned(positions.map(_fetch(rows, chosen)))
+    fetch = _fetch(rows, chosen)
+    if len(chosen) > size:
+        return _untuned(tf.data.Dataset.range(len(chosen)).batch(size).map(fetch))
+    # Keras makes two iterators in each epoch, which is slow if they have a function to load.
+    # `rebatch` hides the number of rows, so that all folds share one trace.
+    batch = tf.data.Dataset.from_tensors(fetch(tf.range(len(chosen))))
+    only_one = tf.data.experimental.assert_cardinality(1)
+    return _untuned(batch.rebatch(len(chosen) + 1).apply(only_one))
 
 
 def _row_values(rows: TrainingRows) -> int:

@@ -171,7 +171,7 @@ def test_the_pass_without_dropout_takes_the_first_product_from_one_pass(between,
         make_dropout("lbd", 0.3), layers.Dense(6, "relu"), layers.Dense(3),
     )  # fmt: skip
     x = np.random.default_rng(0).normal(size=(7, 4)).astype("float32")
-    prefix = BayesianModel(network).predictor.prepare(x).samplers[0].prefix
+    prefix = BayesianModel(network).predictor.prepare(x).samplers.first.prefix
     expected = keras.tree.flatten(prefix.unmasked())
     prefix.moments()
     monkeypatch.setattr(first, "call", None)
