@@ -53,7 +53,8 @@ def measure(name: str, split: int, noise: int, variant: str) -> dict[str, Any]:
     config = RunConfig(TABLE_IN_MEMORY, **settings)
     plan = make_plan(config, load_dataset(config, train, test))
     model, held_out = fit_model(plan)
-    metrics = plan.task.score(model, plan.dataset.test).metrics
+    with model.predictor.predicting_once():  # as a run scores its test rows
+        metrics = plan.task.score(model, plan.dataset.test).metrics
     found = {
         "error": metrics["rmse" if name in REGRESSIONS else "nll"],
         "coverage": metrics.get("coverage") or metrics["set_coverage"],

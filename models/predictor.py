@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
-from itertools import cycle, islice
+from itertools import chain, cycle, islice
 from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
@@ -122,6 +122,7 @@ class Predictor:
         self.metadata: dict[str, Any] = {}
         self._traced: dict[str, Callable[..., Any]] = {}
         self._traced_with: tuple[Any, Any] = None, None
+        self._skips_a_trace = False
 
     # Properties of the model.
 
@@ -253,21 +254,32 @@ class Predictor:
         return self.result(summary, calibration), hidden
 
     def sample_outputs(
-        self, x: Any, samples: int = DEFAULT_SAMPLES, seed: int = 0, one_pass: bool = False
+        self,
+        x: Any,
+        samples: int = DEFAULT_SAMPLES,
+        seed: int = 0,
+        one_pass: bool = False,
+        as_member: int = 0,
     ) -> list[np.ndarray]:
-        """Returns the first network's uncalibrated raw outputs, each as `(rows, samples, ...)`."""
+        """Returns the first network's uncalibrated raw outputs, each as `(rows, samples, ...)`.
+
+        Its samples have the masks that they would have in the place `as_member` of an ensemble.
+        """
 
         def by_row(drawn: Any) -> list[Tensor]:
             return [ops.moveaxis(outputs, 0, 1) for outputs in tree.flatten(drawn)]
 
-        def samples_step(x: Any, samples: Tensor, seed: Tensor, scales: Any) -> Any:
-            return by_row(self.prepare(x).samplers.first.stack(samples, seed))
+        def samples_step(x: Any, samples: Tensor, seed: Tensor, scales: Any, member: Tensor) -> Any:
+            sampler = replace(self.prepare(x).samplers.first, member=member)
+            return by_row(sampler.stack(samples, seed))
 
         def points_step(x: Any, samples: Tensor, seed: Tensor, scales: Any) -> Any:
             samplers = self._in_one_pass(self.prepare(x), scales).samplers
             return by_row(samplers.stacks(ONE_PASS_DRAWS, seed)[0])
 
-        return self.run(points_step if one_pass else samples_step, x, samples, seed)
+        if one_pass:
+            return self.run(points_step, x, samples, seed)
+        return self.run(samples_step, x, samples, seed, more=[as_member])
 
     def ood_features(self, x: Any, samples: int = DEFAULT_SAMPLES) -> tuple[OodFeatures, Any]:
         """Returns the first network's out-of-distribution features and its point predictions."""
@@ -331,6 +343,18 @@ class Predictor:
         finally:
             self.model.novelty = detector
 
+    @contextmanager
+    def predicting_once(self) -> Iterator[None]:
+        """Runs the block's first prediction without tracing it, if its rows make a single batch.
+
+        That is several times faster than tracing, and may round the seventh digit differently.
+        """
+        self._skips_a_trace = True
+        try:
+            yield
+        finally:
+            self._skips_a_trace = False
+
     def run(
         self,
         step: Callable[..., Any],
@@ -339,8 +363,9 @@ class Predictor:
         seed: int = 0,
         batch_size: int | None = None,
         calibration: Calibration | None = None,
+        more: Sequence[int] = (),
     ) -> Any:
-        """Runs `step(x, samples, seed, scales)` on every batch, and joins its outputs.
+        """Runs `step(x, samples, seed, scales, *more)` on every batch, and joins its outputs.
 
         The step is traced once and kept under its name, so it must depend on nothing else.
         """
@@ -350,13 +375,19 @@ class Predictor:
             raise ValueError(f"`seed` must be a whole number. Received: {seed!r}")
         parts, scales = [], self.likelihood.scales(calibration or self.model.calibration)
         scale_specs = tree.map_structure(lambda _: backend.spec((), "float32"), scales)
-        scalars = backend.spec((), "int32"), backend.spec((), "int64")
-        for batch in data.batches(x, batch_size, self._max_batch_rows()):
+        count, seed_spec = backend.spec((), "int32"), backend.spec((), "int64")
+        batches = data.batches(x, batch_size, self._max_batch_rows())
+        first_two = list(islice(batches, 2 * self._skips_a_trace))
+        is_untraced, self._skips_a_trace = len(first_two) == 1, False
+        for batch in chain(first_two, batches):
             if not self.model.built:
                 self.model.build(data.input_shape(batch))
-            specs = self.input_specs
-            traced = self.traced(step.__name__, step, [specs, *scalars, scale_specs])
-            outputs = traced(data.conform(batch, specs), samples, seed, scales)
+            specs = [self.input_specs, count, seed_spec, scale_specs, *[count] * len(more)]
+            if is_untraced:
+                function = backend.untraced(step, specs, self.model)
+            else:
+                function = self.traced(step.__name__, step, specs)
+            outputs = function(data.conform(batch, specs[0]), samples, seed, scales, *more)
             parts.append(tree.map_structure(data.to_array, outputs))
         if not parts:
             raise ValueError("`x` gave no batches to predict.")

@@ -21,7 +21,7 @@ class Observer:
     def planned(self, members: int, epochs: int, metrics: Sequence[str]) -> None:
         """Is called before training. `metrics` are those worth showing after each epoch."""
 
-    def limited(self, deadline: float | None) -> None:
+    def limited(self, deadline: float) -> None:
         """Is called before training, with the `time.monotonic()` at which the run should end."""
 
     def began(self, run_id: str) -> None:

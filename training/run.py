@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
     from keras_lbd.training.fit.next_rows import ModelFitter, Trained
     from keras_lbd.training.fit.plan import Plan
-    from keras_lbd.training.fit.time_limit import TimeLimit
+    from keras_lbd.training.fit.time_limit import NoLimit
     from keras_lbd.training.reports.pruning import SearchLogger
     from keras_lbd.training.reports.result import RunResult
     from keras_lbd.training.tracking.logger import MemberLogger
@@ -90,7 +90,7 @@ def run(
         log_more: Logs further results, before the run counts as finished.
     """
     from keras_lbd.training.fit.next_rows import ModelFitter
-    from keras_lbd.training.fit.time_limit import TimeLimit
+    from keras_lbd.training.fit.time_limit import limit_of
     from keras_lbd.training.reports import card
     from keras_lbd.training.reports.pruning import SearchLogger, report_pruning
     from keras_lbd.training.reports.result import evaluate, log_result, make_result
@@ -100,8 +100,8 @@ def run(
 
     config, dataset, rows, task = plan.config, plan.dataset, plan.rows, plan.task
     observer, tags = observer or Observer(), {**data_tags(dataset), **(tags or {})}
-    limit = TimeLimit(plan, started or time.monotonic()) if config.time_limit else None
-    observer.limited(limit.deadline if limit else None)
+    limit = limit_of(plan, started)
+    observer.limited(limit.deadline)
     with tracked(config, plan.unused, tags, resumed) as writer:
         if dataset.network and not resumed:
             with writer.files("artifacts", folder=None, tags={}) as files:
@@ -130,7 +130,7 @@ def run(
 
         # 5. Evaluate on the test rows, which nothing before has read.
         observer.stage("Scoring the test rows")
-        if limit and limit.has_cut:
+        if limit.has_cut:
             plan = replace(plan, config=replace(config, baselines=False, explain=False))
         evaluation, scored = evaluate(fitted, plan, ood_inputs), model
         if refits:  # the test rows are the newest, which matter most for what comes next
@@ -141,7 +141,7 @@ def run(
         result = make_result(
             writer.run_id, config, model, evaluation, [*dataset.notes, *plan.notes]
         )
-        result.warnings += limit.cuts() if limit else []
+        result.warnings += limit.cuts()
         result.is_update = store.UPDATE_TAG in tags
         result.was_refitted = refits or (result.is_update and dataset.split.kind == "time")
 
@@ -167,7 +167,7 @@ def run(
     elif servable:
         result.model_uri = result.model_uri or writer.model_uri()
         result.card = writer.local_file(store.CARD_FILE)
-    result.warnings += limit.overrun() if limit else []
+    result.warnings += limit.overrun()
     observer.stage("Done")
     return result
 
@@ -178,7 +178,7 @@ def _fit(
     loggers: Sequence["MemberLogger"],
     searches: Sequence["SearchLogger"],
     folder: Path | None,
-    limit: "TimeLimit | None",
+    limit: "NoLimit",
     plan: "Plan",
 ) -> "Trained":
     """Fits one stage's networks. If one diverges, logs its last good state."""

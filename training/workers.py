@@ -216,6 +216,13 @@ def without_main_script(is_wanted: bool) -> Iterator[None]:
         sys.modules["__main__"] = main
 
 
+def usable_cores() -> int:
+    """Returns how many cores this process may run on."""
+    if sys.platform == "linux":  # a scheduler may allow a job only some of the machine's
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
 def share_gpus() -> None:
     """Has this process take a GPU's memory as it needs it, and not all at the start."""
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
@@ -256,7 +263,7 @@ def error_of(work: Callable[[Any], None], job: Any) -> str | None:
 
 def _prepare(setup: Callable[[], None], processes: int) -> None:
     if processes > 1:
-        threads = max((os.cpu_count() or 1) // processes, 1)
+        threads = max(usable_cores() // processes, 1)
         for name in ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "OMP_NUM_THREADS"):
             os.environ.setdefault(name, str(threads))
     share_gpus()

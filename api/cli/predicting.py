@@ -122,7 +122,7 @@ def predict(
     takes_flat_rows = len(trained.model.predictor.row_shape) <= 1
     if takes_flat_rows and trained.model.count_params() <= _MAX_WEIGHTS_OF_A_SMALL_MODEL:
         skip_graph_optimiser()
-    with trained.bounded(bounds):
+    with trained.bounded(bounds), trained.model.predictor.predicting_once():
         rows, tally = trained.write_predictions(file, output, options, reading)
     console.say([f"Wrote {rows:,} rows to {output}."])
     show_tally(tally)

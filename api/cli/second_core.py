@@ -10,14 +10,14 @@ from keras_lbd.display import console
 from keras_lbd.training.files import import_exporter
 from keras_lbd.training.libraries import environment
 from keras_lbd.training.tracking import empty_store
-from keras_lbd.training.workers import in_background, second_process
+from keras_lbd.training.workers import in_background, second_process, usable_cores
 
 
 @contextmanager
 def on_two_cores() -> Iterator[None]:
     """Runs the process for as long as the block lasts, where it saves time."""
     # With TensorFlow loaded, this is a user's own program, whose classes a new process would lack.
-    if "tensorflow" in sys.modules or _usable_cores() < 2:
+    if "tensorflow" in sys.modules or usable_cores() < 2:
         yield
         return
     # A new Python would take a `random.py` or `signal.py` in the user's folder for its own.
@@ -26,12 +26,6 @@ def on_two_cores() -> Iterator[None]:
             empty_store.prepare()
         in_background(_import_for_exports)
         yield
-
-
-def _usable_cores() -> int:
-    if sys.platform == "linux":  # a scheduler may allow a job only some of the machine's
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def _set_up() -> None:

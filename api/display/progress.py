@@ -67,8 +67,8 @@ class ProgressDisplay(Observer):
         self._is_starting = True
         self._epoch_ends, self._epochs_taken = list[float](), dict[int, int]()
 
-    def limited(self, deadline: float | None) -> None:
-        self._deadline = deadline or math.inf
+    def limited(self, deadline: float) -> None:
+        self._deadline = deadline
 
     @contextmanager
     def counting(self, text: str, total: int) -> Iterator[Callable[[int], None]]:

@@ -23,6 +23,8 @@ class Backend:
     takes_several_steps = True
     # Whether XLA compiles a sparse batch again for each number of entries, as it stays sparse.
     keeps_batches_sparse = False
+    # Whether `shared_trace` saves time.
+    shares_traces = False
     # The widest float that the backend computes in by default.
     widest_float = "float32"
 
@@ -38,9 +40,9 @@ class Backend:
         """
         return function
 
-    def can_share_traces(self) -> bool:
-        """Returns whether a graph is being traced, in which `shared_trace` saves time."""
-        return False
+    def untraced(self, function: Function, specs: Sequence[Any], model: keras.Model) -> Function:
+        """Returns what `trace` does, in the form that is fastest if it is called only once."""
+        return self.trace(function, specs, model)
 
     def shared_trace(self, function: Function) -> Function:
         """Returns the function as a part of the graph that is traced once for all its calls."""

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import partial, wraps
 from itertools import groupby
 from typing import Any
 
@@ -19,12 +19,24 @@ from keras_lbd.models.backend.arithmetic import is_plain
 from keras_lbd.models.backend.base import Backend, Function
 
 
+def _always_traced(loop: Function) -> Function:
+    """Traces a loop over samples even in an untraced step, where Python would run each turn."""
+
+    @wraps(loop)
+    def traced(*arguments: Any) -> Any:
+        call = partial(loop, *arguments)
+        return _new_function(call)() if tf.executing_eagerly() else call()
+
+    return traced
+
+
 class TensorFlowBackend(Backend):
     """Uses TensorFlow's own loops, since Keras's trace their body twice and slow a cold start."""
 
     builds_state_lazily = True
     xla_is_optional = True
     keeps_batches_sparse = True
+    shares_traces = True
     widest_float = "float64"
 
     def spec(self, shape: Sequence[int | None], dtype: Any, name: str | None = None) -> Any:
@@ -34,16 +46,21 @@ class TensorFlowBackend(Backend):
         # XLA would compile again for each batch size, and is no faster at large matrix products.
         return _new_function(function, input_signature=list(specs))
 
-    def can_share_traces(self) -> bool:
-        return tf.inside_function()
+    def untraced(self, function: Function, specs: Sequence[Any], model: keras.Model) -> Function:
+        def convert(spec: tf.TensorSpec, value: Any) -> tf.Tensor:
+            return tf.convert_to_tensor(value, spec.dtype)
+
+        return lambda *inputs: function(*tree.map_structure(convert, tuple(specs), inputs))
 
     def shared_trace(self, function: Function) -> Function:
         return _new_function(function)
 
+    @_always_traced
     def stack_map(self, function: Function, count: Tensor, outputs: int) -> Any:
         types = (tf.float32,) * outputs if outputs > 1 else tf.float32
         return tf.map_fn(function, ops.arange(count, dtype="int32"), fn_output_signature=types)
 
+    @_always_traced
     def sum_map(self, function: Function, count: Tensor) -> tuple[Tensor, Tensor]:
         shapes: list[Any] = []
 

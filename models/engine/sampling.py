@@ -125,7 +125,7 @@ class Samplers:
     @classmethod
     def of(cls, members: Sequence[Any], features: Any) -> Self:
         """Runs the networks up to their first masks."""
-        are_shared = len(members) > 1 and backend.can_share_traces() and _are_alike(members)
+        are_shared = len(members) > 1 and backend.shares_traces and _are_alike(members)
         traced = members[:1] if are_shared else members
         each = [Sampler.of(model, features, member) for member, model in enumerate(traced)]
         return cls(members, features, each, [model.likelihood for model in members])

@@ -1,8 +1,5 @@
 """Quantile regression: the network gives quantiles that cannot cross, on the pinball loss."""
 
-from dataclasses import asdict
-from typing import Any
-
 import keras
 import numpy as np
 from keras import ops
@@ -12,8 +9,7 @@ from keras_lbd.layers.base import Shape
 from keras_lbd.layers.noise import Tensor
 from keras_lbd.models.likelihoods.base import shaped_like
 from keras_lbd.models.likelihoods.distributions import Kernels
-from keras_lbd.models.likelihoods.regression import NumberLikelihood
-from keras_lbd.models.likelihoods.target_scale import TargetScale
+from keras_lbd.models.likelihoods.regression import ScaledLikelihood
 
 # Each quantile stands for an equal share of the distribution. They include 0.1, 0.5 and 0.9.
 PROBABILITIES = (np.arange(15) + 0.5) / 15
@@ -30,7 +26,7 @@ _WIDTHS = np.gradient(np.eye(_COUNT), axis=1) * np.r_[0.8, [0.6] * (_COUNT - 2),
 
 
 @keras.saving.register_keras_serializable("keras_lbd")
-class Quantile(NumberLikelihood):
+class Quantile(ScaledLikelihood):
     """Fifteen quantiles of each target, so that its distribution may have any shape.
 
     A target's outputs are its median, and then the gaps between its quantiles before a softplus.
@@ -42,14 +38,6 @@ class Quantile(NumberLikelihood):
     family = Kernels()
     outputs_per_target = _COUNT
     output_initializer = "zeros"
-
-    def __init__(self, target: TargetScale | dict[str, Any] | None = None, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.target = target if isinstance(target, TargetScale) else TargetScale(**target or {})
-
-    @classmethod
-    def for_targets(cls, y: np.ndarray, transform: str, non_negative: bool) -> NumberLikelihood:
-        return cls(TargetScale.of(y, transform, non_negative))
 
     def build(self, output_shape: Shape) -> None:
         super().build(output_shape)
@@ -92,10 +80,3 @@ class Quantile(NumberLikelihood):
         scale = ops.exp(_SCALE_GAIN * self.log_scale) / 2 + _MIN_SCALE
         terms = 2 * ops.mean(pinball, axis=-1) / scale + ops.log(scale) + 1
         return ops.sum(ops.where(is_missing, 0.0, terms + self.target.log_jacobian(deviation)), -1)
-
-    def check_targets(self, y: np.ndarray) -> None:
-        if self.target.log and y.min() + self.target.lift <= 0:
-            raise ValueError(f"A log-transformed target must be positive. Received: {y.min()}")
-
-    def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {"target": asdict(self.target)}

@@ -159,13 +159,8 @@ class NumberLikelihood(BaseLikelihood):
         return Mixture(locations, scales, self.target, self.family)
 
 
-@keras.saving.register_keras_serializable("keras_lbd")
-class Gaussian(NumberLikelihood):
-    """Gaussian noise around each output, with a learned constant standard deviation."""
-
-    kind = "gaussian"
-    _NOISE_GAIN = 10.0  # lets the noise keep up with the fit at the kernels' step size
-    _NOISE_FLOOR = 1e-4
+class ScaledLikelihood(NumberLikelihood):
+    """A likelihood that stores the scale on which its network sees the targets."""
 
     def __init__(self, target: TargetScale | dict[str, Any] | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -175,6 +170,22 @@ class Gaussian(NumberLikelihood):
     def for_targets(cls, y: np.ndarray, transform: str, non_negative: bool) -> NumberLikelihood:
         return cls(TargetScale.of(y, transform, non_negative))
 
+    def check_targets(self, y: np.ndarray) -> None:
+        if self.target.log and y.min() + self.target.lift <= 0:
+            raise ValueError(f"A log-transformed target must be positive. Received: {y.min()}")
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"target": asdict(self.target)}
+
+
+@keras.saving.register_keras_serializable("keras_lbd")
+class Gaussian(ScaledLikelihood):
+    """Gaussian noise around each output, with a learned constant standard deviation."""
+
+    kind = "gaussian"
+    _NOISE_GAIN = 10.0  # lets the noise keep up with the fit at the kernels' step size
+    _NOISE_FLOOR = 1e-4
+
     def build(self, output_shape: Shape) -> None:
         super().build(output_shape)
         self.log_noise = self.add_weight((self.width,), "zeros", autocast=False, name="log_noise")
@@ -182,13 +193,6 @@ class Gaussian(NumberLikelihood):
     def parameters(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         noise = ops.exp(self._NOISE_GAIN * self.log_noise) + self._NOISE_FLOOR
         return outputs, noise * ops.ones_like(outputs)
-
-    def check_targets(self, y: np.ndarray) -> None:
-        if self.target.log and y.min() + self.target.lift <= 0:
-            raise ValueError(f"A log-transformed target must be positive. Received: {y.min()}")
-
-    def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {"target": asdict(self.target)}
 
 
 @keras.saving.register_keras_serializable("keras_lbd")

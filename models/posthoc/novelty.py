@@ -9,7 +9,9 @@ import hashlib
 import io
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, fields, replace
+from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -118,10 +120,24 @@ LayerDistance = Mahalanobis | RelativeMahalanobis
 
 def fit_layers(features: "OodFeatures", points: np.ndarray, relative: bool) -> list[LayerDistance]:
     """Returns a distance for each hidden layer, from training rows and their point predictions."""
-    return [
-        RelativeMahalanobis.fit(hidden, points) if relative else Mahalanobis.fit(hidden)
-        for hidden in features.hidden
-    ]
+    with _on_one_thread():
+        return [
+            RelativeMahalanobis.fit(hidden, points) if relative else Mahalanobis.fit(hidden)
+            for hidden in features.hidden
+        ]
+
+
+def _on_one_thread() -> AbstractContextManager[Any]:
+    """On small matrices, NumPy's and scikit-learn's threads mostly wait for each other."""
+    return _thread_pools().limit(limits=1)
+
+
+@cache
+def _thread_pools() -> Any:
+    import sklearn.cluster  # noqa: F401  # only the pools of loaded libraries are found
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()
 
 
 def _times_lower_triangle(rows: Tensor, matrix: np.ndarray) -> Tensor:
@@ -148,7 +164,7 @@ def _clusters(rows: np.ndarray) -> np.ndarray:
 
     distinct = len(np.unique(rows.sum(axis=1).round(5)))
     count = np.clip(distinct // _ROWS_PER_CENTRE, 1, _MAX_CENTRES)
-    found = KMeans(count, n_init=1, max_iter=20, random_state=0).fit_predict(rows)
+    found = KMeans(count, n_init=1, max_iter=20, random_state=0).fit_predict(rows.astype("float32"))
     return np.unique(found, return_inverse=True)[1]
 
 
@@ -233,7 +249,8 @@ class InputSummary:
         if (x := self.features) is None:
             return None
         counts = self.counted > 0 if self.counted.size else np.ones(x.shape[1], bool)
-        return GaussianProcess.fit(x[rows], predictions, x[held], counts & self.is_smooth)
+        with _on_one_thread():
+            return GaussianProcess.fit(x[rows], predictions, x[held], counts & self.is_smooth)
 
 
 @dataclass(frozen=True)

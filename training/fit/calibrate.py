@@ -57,7 +57,7 @@ _MAX_HELD_OUT_VALUES = 50_000_000  # rows x samples x outputs, over all members
 _MAX_REFERENCE_VALUES = 50_000_000
 _TIME_BLOCKS = 5
 _MAX_FORECASTS, _MAX_FORECAST_ROWS = 4, 5_000
-_SPREAD_ROWS, _MAX_OWN_MASKS = (300, 2_000), 5  # on which an ensemble's own spread is measured
+_SPREAD_ROWS = (300, 2_000)  # on which an ensemble's own spread is measured
 
 
 def assemble(members: list[BayesianModel], encoder: Encoder | None) -> Model:
@@ -362,13 +362,10 @@ def _on_the_same_rows(
     targets = network.likelihood.split(rows.raw.y[chosen])
     for number, member in enumerate(members):
         network.set_weights(member.get_weights())
-        # In an ensemble, a member's samples follow those of the members before it.
-        skipped = 0 if one_pass else number % _MAX_OWN_MASKS * DEFAULT_SAMPLES
-        sampled = network.predictor.sample_outputs(
-            rows.features[chosen], skipped + DEFAULT_SAMPLES, one_pass=one_pass
-        )
+        x = rows.features[chosen]
+        sampled = network.predictor.sample_outputs(x, one_pass=one_pass, as_member=number)
         each = zip(network.likelihood.parts(), targets, sampled, strict=True)
-        outputs.append([part.held_out(y, x[:, skipped:]) for part, y, x in each])
+        outputs.append([part.held_out(y, own) for part, y, own in each])
     return outputs
 
 

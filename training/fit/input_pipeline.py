@@ -91,10 +91,11 @@ def validation_batches(rows: TrainingRows, fold: Fold) -> tf.data.Dataset:
     if len(chosen) > size:
         return _untuned(tf.data.Dataset.range(len(chosen)).batch(size).map(fetch))
     # Keras makes two iterators in each epoch, which is slow if they have a function to load.
-    # `rebatch` hides the number of rows, so that all folds share one trace.
     batch = tf.data.Dataset.from_tensors(fetch(tf.range(len(chosen))))
-    only_one = tf.data.experimental.assert_cardinality(1)
-    return _untuned(batch.rebatch(len(chosen) + 1).apply(only_one))
+    # The specs leave the number of rows open, so that all folds share one trace.
+    specs = tuple(tf.TensorSpec((None, *x.shape[1:]), x.dtype) for x in batch.element_spec)
+    variant = tf.data.experimental.to_variant(batch)
+    return _untuned(tf.data.experimental.from_variant(variant, specs))
 
 
 def _row_values(rows: TrainingRows) -> int:

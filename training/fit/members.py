@@ -2,12 +2,10 @@
 
 import math
 import random
-import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +33,7 @@ from keras_lbd.training.fit.checkpoints import Checkpoint, DivergedError
 from keras_lbd.training.fit.input_pipeline import training_batches, validation_batches
 from keras_lbd.training.fit.next_rows import ModelFitter, Trained
 from keras_lbd.training.fit.plan import Plan
-from keras_lbd.training.fit.time_limit import TimeLimit
+from keras_lbd.training.fit.time_limit import NoLimit, limit_of
 from keras_lbd.training.libraries import own_random_state
 from keras_lbd.training.tasks.ranking import Ranking
 
@@ -56,6 +54,8 @@ _PRECISE_NLL = 0.2
 
 _SEARCH_SHARE = 0.5  # of the epochs
 _ADAM_RATE = 2e-3  # for a run with another optimizer; the masks' steps need Adam
+
+_NO_LIMIT = NoLimit()
 
 Callbacks = Callable[[int], list[keras.callbacks.Callback]]  # for a member, counted from 0
 Fitted = tuple[list[BayesianModel], BayesianModel]  # the members, and a network of their shape
@@ -100,15 +100,16 @@ class FoldTrainer:
         self,
         plan: Plan,
         network: BayesianModel,
-        limit: TimeLimit | None = None,
+        limit: NoLimit = _NO_LIMIT,
         first_epoch: int = 0,
         time_share: float = 1.0,
     ) -> None:
         self._limit, self._time_share = limit, time_share
         self.network, self._plan, self._first_epoch = network, plan, first_epoch
         members, metrics = len(plan.rows.folds), plan.task.compiled_metrics()
-        may_use_xla = not limit or limit.has_time_for_xla()
-        compile_network(network, plan.config, plan.steps, members, metrics, may_use_xla)
+        compile_network(
+            network, plan.config, plan.steps, members, metrics, limit.has_time_for_xla()
+        )
         self._fresh_optimizer = [variable.numpy() for variable in network.optimizer.variables]
         self._of_task: list[keras.callbacks.Callback] = []
         if isinstance(plan.task, Ranking):
@@ -131,8 +132,8 @@ class FoldTrainer:
         self.network.optimizer.set_weights(self._fresh_optimizer)
         checkpoint.load(self.network)
         held_out = [each.on_fold(self._plan.rows, number) for each in self._held_out_callbacks]
-        pace = self._limit and self._limit.pace(self._plan.steps, self._time_share)
-        own = filter(None, [checkpoint.averaging, *held_out, pace])
+        pace = self._limit.pace(self._plan.steps, self._time_share)
+        own = filter(None, [checkpoint.averaging, *held_out, *pace])
         try:
             # The run warns of that itself, for all members together.
             with warnings.catch_warnings(action="ignore", category=CollapsedRatesWarning):
@@ -161,6 +162,30 @@ class FoldTrainer:
         )
 
 
+class _UntrainedNetworks(keras.callbacks.Callback):
+    """Builds a plan's members when they are needed, or while XLA compiles the first one's step.
+
+    They draw from a copy of the random state, from which other libraries may draw during a fit.
+    """
+
+    def __init__(self, plan: Plan, built: list[BayesianModel]) -> None:
+        super().__init__()
+        self._plan, self._built, self._random_state = plan, built, random.getstate()
+
+    def network(self, number: int) -> BayesianModel:
+        """Returns the member of that number, counted from 0."""
+        with own_random_state():
+            random.setstate(self._random_state)
+            while len(self._built) <= number:
+                self._built.append(self._plan.build())
+            self._random_state = random.getstate()
+        return self._built[number]
+
+    def on_compiling(self) -> None:
+        """Is called by `BayesianModel.fit`."""
+        self.network(len(self._plan.rows.folds) - 1)
+
+
 class Pruner:
     """Prunes each member on its own rows, to the widths that the first one found.
 
@@ -169,7 +194,7 @@ class Pruner:
         rest: The plan for the epochs that are left.
     """
 
-    def __init__(self, plan: Plan, limit: TimeLimit | None) -> None:
+    def __init__(self, plan: Plan, limit: NoLimit) -> None:
         config, total = plan.config, plan.config.epochs or 1
         self.epochs = math.ceil(total * _SEARCH_SHARE)
         self.rest = replace(plan, config=replace(config, epochs=max(total - self.epochs, 1)))
@@ -245,7 +270,7 @@ def fit_members(
     callbacks: Callbacks = lambda member: [],
     checkpoints: Sequence[Checkpoint] = (),
     search_callbacks: Callbacks = lambda member: [],
-    limit: TimeLimit | None = None,
+    limit: NoLimit = _NO_LIMIT,
 ) -> Fitted:
     """Trains a network on each fold, from where its checkpoint's file left off.
 
@@ -268,7 +293,7 @@ def fit_model(
 
     The arguments are `fit_members`'s, and apply to the members alone, not to other stages.
     """
-    limit = TimeLimit(plan, time.monotonic()) if plan.config.time_limit else None
+    limit = limit_of(plan)
 
     def train(stage: Plan) -> Trained:
         if stage.stage:
@@ -281,15 +306,15 @@ def fit_model(
 
 
 def _fit_whole(
-    plan: Plan, callbacks: Callbacks, checkpoints: Sequence[Checkpoint], limit: TimeLimit | None
+    plan: Plan, callbacks: Callbacks, checkpoints: Sequence[Checkpoint], limit: NoLimit
 ) -> Fitted:
     trainer = FoldTrainer(plan, plan.build(), limit)
-    # All before training, during which other libraries may draw from the same random numbers.
-    folds, members = plan.rows.folds, list[BayesianModel]()
-    untrained = [plan.build() for _ in folds] if len(folds) > 1 else [trainer.network]
-    for number, member in _in_time(untrained, plan, limit):
+    built = [trainer.network] if len(plan.rows.folds) == 1 else []
+    untrained, members = _UntrainedNetworks(plan, built), list[BayesianModel]()
+    for number in limit.members_in_time(plan, untrained.network(0)):
+        member = untrained.network(number)
         inherit_gates(member, members)
-        trainer.train(member, number, callbacks(number), checkpoints[number])
+        trainer.train(member, number, [untrained, *callbacks(number)], checkpoints[number])
         members.append(member)
     return members, trainer.network
 
@@ -299,11 +324,12 @@ def _fit_pruned(
     callbacks: Callbacks,
     search_callbacks: Callbacks,
     checkpoints: Sequence[Checkpoint],
-    limit: TimeLimit | None,
+    limit: NoLimit,
 ) -> Fitted:
     pruner, wholes = Pruner(plan, limit), [plan.build() for _ in plan.rows.folds]
     members, trainer = list[BayesianModel](), None
-    for number, whole in _in_time(wholes, plan, limit):
+    for number in limit.members_in_time(plan, wholes[0]):
+        whole = wholes[number]
         inherit_gates(whole, members)
         of_search = checkpoints[len(wholes) + number]
         member, copy = pruner.pruned(whole, number, search_callbacks(number), of_search)
@@ -312,12 +338,3 @@ def _fit_pruned(
         members.append(member)
     assert trainer is not None
     return members, trainer.network
-
-
-def _in_time(
-    networks: Sequence[BayesianModel], plan: Plan, limit: TimeLimit | None
-) -> Iterator[tuple[int, BayesianModel]]:
-    """Numbers the networks from 0, for as long as there is time to train another."""
-    if limit:
-        limit.begin_stage(plan, networks[0])
-    return takewhile(lambda each: not limit or limit.has_time_for(each[0]), enumerate(networks))

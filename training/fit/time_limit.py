@@ -7,6 +7,7 @@ checkpoints all follow that count, so the whole schedule runs in the time that t
 
 import math
 import time
+from collections.abc import Iterator
 from statistics import fmean
 from typing import Any
 
@@ -32,7 +33,46 @@ _LATER_NETWORKS = 4  # in a stage that is not planned yet
 _TIMED_VALUES, _MIN_TIMED_ROWS, _MAX_TIMED_ROWS = 2**17, 4, 512
 
 
-class TimeLimit:
+class NoLimit:
+    """What a run without `--time-limit` has in place of a `TimeLimit`. It cuts nothing."""
+
+    deadline = math.inf
+
+    @property
+    def has_cut(self) -> bool:
+        """Whether any step or network was left out."""
+        return False
+
+    def cuts(self) -> list[str]:
+        """Says what was cut, if anything."""
+        return []
+
+    def overrun(self) -> list[str]:
+        """Warns if the limit has passed."""
+        return []
+
+    def has_time_for_xla(self) -> bool:
+        """Returns whether a stage is left enough time for its faster steps to repay compiling."""
+        return True
+
+    def members_in_time(self, plan: Plan, network: BayesianModel) -> Iterator[int]:
+        """Numbers a stage's networks from 0, for as long as there is time to train another.
+
+        `network` is one of them, whose predictions may be timed.
+        """
+        yield from range(len(plan.rows.folds))
+
+    def pace(self, steps: int, share: float = 1.0) -> list[keras.callbacks.Callback]:
+        """Returns callbacks that end a fit of `steps` within that share of its network's time."""
+        return []
+
+
+def limit_of(plan: Plan, started: float | None = None) -> NoLimit:
+    """Returns a run's limit, which counts from the `time.monotonic()` `started`, or from now."""
+    return TimeLimit(plan, started or time.monotonic()) if plan.config.time_limit else NoLimit()
+
+
+class TimeLimit(NoLimit):
     """Decides how many networks a run trains, and when each must end.
 
     Args:
@@ -52,11 +92,9 @@ class TimeLimit:
 
     @property
     def has_cut(self) -> bool:
-        """Whether any step or network was left out."""
         return bool(self._skipped) or self._trained < self._planned
 
     def cuts(self) -> list[str]:
-        """Says what was cut, if anything."""
         cuts = []
         if self._trained < self._planned:
             cuts.append(f"trained {self._trained} of its {self._planned} networks")
@@ -70,7 +108,6 @@ class TimeLimit:
         ]
 
     def overrun(self) -> list[str]:
-        """Warns if the limit has passed."""
         if (taken := time.monotonic() - self._started) <= self.seconds:
             return []
         return [
@@ -79,27 +116,23 @@ class TimeLimit:
         ]
 
     def has_time_for_xla(self) -> bool:
-        """Returns whether a stage is left enough time for its faster steps to repay compiling."""
         return (self.deadline - time.monotonic()) / max(self._stages_left, 1) > _MIN_XLA_SECONDS
 
-    def begin_stage(self, plan: Plan, network: BayesianModel) -> None:
-        """Is called before a plan's networks are trained, with one of them."""
+    def members_in_time(self, plan: Plan, network: BayesianModel) -> Iterator[int]:
         self._plan, self._stages_left = plan, max(self._stages_left - 1, 0)
         self._planned += len(plan.rows.folds)
-        self._step_seconds, self._number = [], 0
+        self._step_seconds = []
         self._row_seconds = self._row_seconds or _seconds_per_row(network, plan)
+        for number in range(len(plan.rows.folds)):
+            self._number = number
+            if number >= self._members(time.monotonic()):
+                return
+            self._trained += 1
+            yield number
 
-    def has_time_for(self, number: int) -> bool:
-        """Returns whether to train the stage's network of that number, counted from 0."""
-        self._number = number
-        is_in_time = number < self._members(time.monotonic())
-        self._trained += is_in_time
-        return is_in_time
-
-    def pace(self, steps: int, share: float = 1.0) -> keras.callbacks.Callback:
-        """Returns a callback that ends a fit of `steps` within that share of its network's time."""
+    def pace(self, steps: int, share: float = 1.0) -> list[keras.callbacks.Callback]:
         self._steps += steps
-        return _Pace(self, steps, share)
+        return [_Pace(self, steps, share)]
 
     def record(self, seconds: float, steps: int, is_compiled: bool) -> None:
         """Takes the time of some steps. A stage's first ones include tracing and compiling."""

@@ -114,7 +114,8 @@ class Supervised(Task):
         rows: TrainingRows,
         config: RunConfig,
     ) -> Evaluation:
-        stages = model.predictor.predict_in_stages(test.x)
+        with model.predictor.predicting_once():
+            stages = model.predictor.predict_in_stages(test.x)
         final, calibrated, raw = (self._by_head(model, test.y, each) for each in stages)
         evaluation = Evaluation(self._scores(final, test.weights))
         if config.calibrate:

@@ -42,7 +42,7 @@ def clock(monkeypatch):
 def fitted(table, clock, seconds, folder=None):
     config = RunConfig(TABLE_IN_MEMORY, time_limit=seconds, **SETTINGS)
     plan = make_plan(config, load_dataset(config, table))
-    limit = seconds and time_limit.TimeLimit(plan, clock.now)
+    limit = time_limit.limit_of(plan, clock.now)
     members, _ = fit_members(plan, lambda _: [clock], make_checkpoints(plan, folder), limit=limit)
     return members, limit
 

@@ -10,7 +10,7 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
-from functools import cached_property
+from functools import cached_property, lru_cache
 from importlib import resources
 from numbers import Real
 from typing import Any
@@ -138,6 +138,11 @@ class Cells:
         return apply_rules(texts, SPELLINGS["spaces"]).str.translate(_FULL_WIDTH_TO_ASCII)
 
     @cached_property
+    def has_digits(self) -> bool:
+        """Whether any value has one. Without, the column needs no search for dates or units."""
+        return bool(self.texts.str.contains(r"\d").any())
+
+    @cached_property
     def counts(self) -> np.ndarray:
         """How many rows hold each value."""
         return np.bincount(self._codes, minlength=len(self.distinct))
@@ -167,8 +172,14 @@ class Cells:
         return f"{place}, column {self.name!r}: {self.words[self._codes[row]][:80]!r} {problem}"
 
     def _without(self, missing_words: Iterable[str]) -> pd.Series:
-        markers = as_labels(self.options.missing).str.lower()
-        return self._names.mask(self._names.str.lower().isin([*missing_words, *markers]), "")
+        if (words := frozenset(missing_words)) not in self._names_without:
+            is_gap = self._names.str.lower().isin([*words, *_markers(tuple(self.options.missing))])
+            self._names_without[words] = self._names.mask(is_gap, "")
+        return self._names_without[words]
+
+    @cached_property
+    def _names_without(self) -> dict[frozenset[str], pd.Series]:
+        return {}
 
     @cached_property
     def _names(self) -> pd.Series:
@@ -211,6 +222,11 @@ def as_labels(words: Iterable[str]) -> pd.Series:
     """Normalises spaces, and gives 1, 1.0 and 1,0 one spelling, and likewise 1.5 and 1,5."""
     rules = [*SPELLINGS["spaces"], *SPELLINGS["label"]]
     return apply_rules(pd.Series(words, dtype="str").str.strip(), rules)
+
+
+@lru_cache(maxsize=4)
+def _markers(missing: tuple[str, ...]) -> list[str]:
+    return list(as_labels(missing).str.lower())
 
 
 def is_missing(values: np.ndarray) -> np.ndarray:

@@ -37,6 +37,8 @@ class NumberReader(ColumnReader):
 
     def recognize_measurements(self, cells: Cells) -> bool:
         """Returns whether a column that has no other type holds measurements, and no categories."""
+        if not cells.has_digits:
+            return False
         if (cells.texts != "").sum() > FEW_LEVELS and measurements.looks_like_measurements(cells):
             return True
         return measurements.find_notation(cells, measurements.shared_unit(cells)) is not None
@@ -104,6 +106,8 @@ class DateReader(ColumnReader):
     can_be_target = False
 
     def recognize(self, cells: Cells) -> bool:
+        if not cells.has_digits:
+            return False
         is_date = dates.looks_like_date(cells)
         return bool(is_date.any()) and _nearly_all_present(is_date & ~_are_numbers(cells), cells)
 
@@ -128,6 +132,8 @@ class TimeReader(ColumnReader):
     can_be_target = False
 
     def recognize(self, cells: Cells) -> bool:
+        if not cells.has_digits:
+            return False
         is_time = dates.looks_like_time(cells)
         if not _nearly_all_present(is_time, cells):
             return False
