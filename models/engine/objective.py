@@ -146,8 +146,8 @@ def weights_of(forward: Forward) -> Iterator[None]:
     would then get no gradient, and the metrics would be left holding tracers.
     """
     scope = forward.mode.scope if isinstance(forward.mode, AnyLossTraining) else None
-    has_ended = scope is not None and _stateless_scope() is None
-    with scope if has_ended else nullcontext(), forward.rates.in_use():
+    ended = scope if scope is not None and _stateless_scope() is None else nullcontext()
+    with ended, forward.rates.in_use():
         yield
 
 

@@ -9,6 +9,7 @@ import hashlib
 import io
 import math
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, fields, replace
 from functools import cache
@@ -120,16 +121,15 @@ LayerDistance = Mahalanobis | RelativeMahalanobis
 
 def fit_layers(features: "OodFeatures", points: np.ndarray, relative: bool) -> list[LayerDistance]:
     """Returns a distance for each hidden layer, from training rows and their point predictions."""
-    with _on_one_thread():
-        return [
-            RelativeMahalanobis.fit(hidden, points) if relative else Mahalanobis.fit(hidden)
-            for hidden in features.hidden
-        ]
+    return [
+        RelativeMahalanobis.fit(hidden, points) if relative else Mahalanobis.fit(hidden)
+        for hidden in features.hidden
+    ]
 
 
-def _on_one_thread() -> AbstractContextManager[Any]:
+def _on_one_thread(library: str) -> AbstractContextManager[Any]:
     """On small matrices, NumPy's and scikit-learn's threads mostly wait for each other."""
-    return _thread_pools().limit(limits=1)
+    return _thread_pools().limit(limits=1, user_api=library)
 
 
 @cache
@@ -164,7 +164,10 @@ def _clusters(rows: np.ndarray) -> np.ndarray:
 
     distinct = len(np.unique(rows.sum(axis=1).round(5)))
     count = np.clip(distinct // _ROWS_PER_CENTRE, 1, _MAX_CENTRES)
-    found = KMeans(count, n_init=1, max_iter=20, random_state=0).fit_predict(rows.astype("float32"))
+    with _on_one_thread("openmp"):
+        found = KMeans(count, n_init=1, max_iter=20, random_state=0).fit_predict(
+            rows.astype("float32")
+        )
     return np.unique(found, return_inverse=True)[1]
 
 
@@ -249,8 +252,7 @@ class InputSummary:
         if (x := self.features) is None:
             return None
         counts = self.counted > 0 if self.counted.size else np.ones(x.shape[1], bool)
-        with _on_one_thread():
-            return GaussianProcess.fit(x[rows], predictions, x[held], counts & self.is_smooth)
+        return GaussianProcess.fit(x[rows], predictions, x[held], counts & self.is_smooth)
 
 
 @dataclass(frozen=True)
@@ -298,19 +300,24 @@ class NoveltyDetector:
             drift_outputs: Returns the columns that drift tests compare, from point predictions.
         """
         layers, scores, points, distinct_scores, distinct_rows = [], [], [], [], []
-        for member, (fitted, held) in enumerate(folds):
-            held = _thinned(held, _MAX_ROWS // len(folds))
-            clustered, is_distinct = separate_copies(inputs.keys, fitted, held)
-            clustered = _thinned(clustered, _MAX_ROWS)
-            training_features, training_points = features_of(member, clustered, hidden_only=True)
-            if member == 0:
-                process = inputs.fit_process(clustered, training_points, held)
-            layers.append(fit_layers(training_features, training_points, inputs.is_relative))
-            features, predicted = features_of(member, held, as_new=True)
-            scores.append(ops.convert_to_numpy(features.scores(layers[-1])))
-            points.append(predicted)
-            distinct_scores.append(scores[-1][is_distinct])
-            distinct_rows.append(held[is_distinct])
+        with _on_one_thread("blas"), ThreadPoolExecutor(1) as other_core:
+            for member, (fitted, held) in enumerate(folds):
+                held = _thinned(held, _MAX_ROWS // len(folds))
+                clustered, is_distinct = separate_copies(inputs.keys, fitted, held)
+                clustered = _thinned(clustered, _MAX_ROWS)
+                training_features, training_points = features_of(
+                    member, clustered, hidden_only=True
+                )
+                if member == 0:
+                    process = other_core.submit(
+                        inputs.fit_process, clustered, training_points, held
+                    )
+                layers.append(fit_layers(training_features, training_points, inputs.is_relative))
+                features, predicted = features_of(member, held, as_new=True)
+                scores.append(ops.convert_to_numpy(features.scores(layers[-1])))
+                points.append(predicted)
+                distinct_scores.append(scores[-1][is_distinct])
+                distinct_rows.append(held[is_distinct])
 
         def first_members_scores(rows: np.ndarray) -> np.ndarray:
             features, _ = features_of(0, _thinned(rows, _MAX_ROWS))
@@ -334,7 +341,7 @@ class NoveltyDetector:
         outputs = drift_outputs(points[0], class_names) | {"novelty": novelty}
         untested = list(inputs.untested)
         reference = Reference.of(inputs.columns, outputs, len(scored), untested, class_names)
-        return replace(detector, reference=reference.to_text(), process=process)
+        return replace(detector, reference=reference.to_text(), process=process.result())
 
     def apply(
         self, features: OodFeatures, x: Tensor, table: Any = None, feature_errors: Tensor = None

@@ -61,11 +61,16 @@ class TemperatureScaling:
 
 def best_temperature(held: HeldOut) -> float:
     """Returns the temperature that minimises the held-out negative log-likelihood."""
+    # The classes come first, since NumPy is slow to sum over a short last axis.
+    of_truth = held.outputs[np.arange(len(held.y)), :, held.y]
+    margins = np.ascontiguousarray(np.moveaxis(held.outputs, -1, 0)) - of_truth
 
     def loss(log_temperature: float) -> float:
+        with np.errstate(over="ignore"):  # the true class then has a probability of 0
+            sampled = 1 / np.exp(margins * math.exp(-log_temperature)).sum(axis=0)
+        nll = held.average(-np.log(np.maximum(sampled.mean(axis=1, dtype="float64"), 1e-30)))
         # Worth about one row, this keeps a set with no mistakes from asking for total certainty.
-        prior = log_temperature**2 / len(held.y)
-        return TemperatureScaling(math.exp(log_temperature)).nll(held) + prior
+        return nll + log_temperature**2 / len(held.y)
 
     best = scipy.optimize.minimize_scalar(loss, bounds=_LOG_SCALE_BOUNDS, options={"xatol": 1e-3})
     return math.exp(best.x)

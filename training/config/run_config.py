@@ -583,12 +583,13 @@ def merge_settings(
         forgotten.append("adaptive_patience")
     if "data" in settings or is_new_model:
         forgotten += unusable(given, data_lacks(given), ["requires"])
-    # For an MLP these two are what they would be anyway, and must follow a new task or rate.
+    # For an MLP these two are likely its defaults, and must follow a new task or rate.
     is_mlp, rate = given.model in (None, "mlp"), stored.get("rate")
     is_default = stored.get("likelihood") == "gaussian" and not stored.get("max_error")
     if (is_mlp or given.has_own_network) and is_default:
         forgotten.append("likelihood")
-    if is_mlp and isinstance(rate, float) and stored.get("input_rate") == rate / 2:
+    is_half = isinstance(rate, float) and stored.get("input_rate") == rate / 2
+    if is_mlp and is_half and (is_new_model or settings.keys() & {"rate", "data", "dropout"}):
         forgotten.append("input_rate")
     if given.has_own_network and (given.model != stored.get("model") or "rate" in settings):
         is_usual = stored.get("input_rate") in (0.05, 0.1, rate and rate / 2)

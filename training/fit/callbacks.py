@@ -20,6 +20,7 @@ from keras_lbd.models.likelihoods.base import BaseLikelihood
 from keras_lbd.training.data.splits import Fold, TrainingRows
 from keras_lbd.training.evaluation.ranking import means, user_metrics
 from keras_lbd.training.fit.input_pipeline import validation_batches
+from keras_lbd.training.fit.plan import Plan
 from keras_lbd.training.fit.variables import variables_of
 from keras_lbd.training.tasks.ranking import validation_users
 
@@ -34,7 +35,7 @@ _GATE_SCHEDULE, _SCREENED_GATE_SCHEDULE = (4, 0.1, 1 / 2), (2, 0.14, 1 / 3)
 _PULL = 0.02  # towards the gates' start, in nats over all their rows
 _DECAYS = np.array([[0.9], [0.99]], "float32")  # of Adam's two moments
 
-_SLOW_IMPORTS = ("sklearn.cluster", "sklearn.ensemble", "scipy.optimize", "scipy.stats")
+_SLOW_IMPORTS = ("sklearn.cluster", "scipy.optimize")
 
 _AVERAGED_ROUNDS, _AVERAGED_SHARE = 5, 1 / 3  # how far back the average reaches, at most
 
@@ -196,20 +197,21 @@ class GateTraining(HeldOutCallback):
 class WarmUp(keras.callbacks.Callback):
     """Traces and imports what validation and calibration need, while XLA compiles the steps."""
 
-    def __init__(self, rows: TrainingRows) -> None:
+    def __init__(self, plan: Plan) -> None:
         super().__init__()
-        self._rows = rows
+        self._plan = plan
 
     def on_compiling(self) -> None:
         """Is called by `BayesianModel.fit`."""
-        rows, predictor = self._rows, self.model.predictor
+        rows, predictor = self._plan.rows, self.model.predictor
         self.model.evaluate(validation_batches(rows, rows.folds[0]).take(1), verbose=0)
         self.model.reset_metrics()
         row = rows.features[np.arange(1)]
         predictor.sample_outputs(row)
         if not predictor.one_pass_obstacle():
             predictor.sample_outputs(row, one_pass=True)
-        predictor.ood_features(row, 1)
+        if self._plan.fits_novelty:
+            predictor.ood_features(row, 1)
         for name in _SLOW_IMPORTS:
             import_module(name)
 

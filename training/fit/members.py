@@ -36,6 +36,7 @@ from keras_lbd.training.fit.plan import Plan
 from keras_lbd.training.fit.time_limit import NoLimit, limit_of
 from keras_lbd.training.libraries import own_random_state
 from keras_lbd.training.tasks.ranking import Ranking
+from keras_lbd.training.tasks.supervised import Supervised
 
 OPTIMIZERS: dict[str, Callable[..., keras.Optimizer]] = {
     "adam": keras.optimizers.Adam,
@@ -44,13 +45,13 @@ OPTIMIZERS: dict[str, Callable[..., keras.Optimizer]] = {
     "ngd": NormalizedGradientDescent,
 }
 _CLIP_NORM = 5.0
-# Compiling with XLA takes seconds, and about 50 MB that TensorFlow never gives back.
-_MIN_XLA_STEPS = 2000
-_WEIGHTS_OF_A_STEP = 150_000  # a larger network's step counts as several
+# Compiling with XLA takes two seconds, most of which a run can spend on other work.
+_MIN_XLA_STEPS = 1000
+_WEIGHTS_OF_A_STEP = 300_000  # a larger network's step counts as several
 
-# A standardised number with this NLL is 91% explained. There is then little noise to overfit, and
-# the small steps at the end of the schedule matter.
-_PRECISE_NLL = 0.2
+# A standardised number with these NLLs is 91% and 98.5% explained. There is then little noise to
+# overfit, and the last small steps matter. A larger table's held-out rows can show such slow gains.
+_PRECISE_NLL_IF_SMALL, _PRECISE_NLL, _SMALL_TABLE_ROWS = 0.2, -0.7, 2_000
 
 _SEARCH_SHARE = 0.5  # of the epochs
 _ADAM_RATE = 2e-3  # for a run with another optimizer; the masks' steps need Adam
@@ -114,8 +115,8 @@ class FoldTrainer:
         self._of_task: list[keras.callbacks.Callback] = []
         if isinstance(plan.task, Ranking):
             self._of_task.append(RankingScore(plan.rows))
-        if plan.scores_calibrated and not plan.config.prune:
-            self._of_task.append(WarmUp(plan.rows))
+        if isinstance(plan.task, Supervised) and not isinstance(network, Search):
+            self._of_task.append(WarmUp(plan))
         self._held_out_callbacks: list[HeldOutCallback] = []
         if gates_of(network):
             self._held_out_callbacks.append(
@@ -260,7 +261,8 @@ def _precise_nll(plan: Plan) -> float:
     scales = (
         TargetScale.of(y, plan.config.target_transform).log_jacobian_array(y) for y in targets
     )
-    return sum(_PRECISE_NLL + float(each.mean()) for each in scales)
+    nll = _PRECISE_NLL_IF_SMALL if len(plan.rows.raw) < _SMALL_TABLE_ROWS else _PRECISE_NLL
+    return sum(nll + float(each.mean()) for each in scales)
 
 
 @own_random_state()

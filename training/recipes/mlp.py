@@ -25,6 +25,9 @@ _IMAGE_AIM = 1.25  # steered to the usual temperature, an MLP of images drops to
 _MAX_BIN_FEATURES, _MAX_BIN_CELLS = 1024, 250_000_000
 _USUAL_BIN_FEATURES, _NARROW_BINS, _MIN_BIN_ROWS, _MAX_BINS = 400, 2048, 64, 128
 
+# From these sizes on, dropping a table's inputs gains nothing, and it doubles the time of a step.
+_AMPLE_ROWS, _AMPLE_ROWS_PER_COLUMN = 2_000, 150
+
 _MIN_GATED_ROWS = 200  # with fewer, calibration needs all that are held out
 
 _ARRAY = {"hidden": (64, 64), "rate": 0.1, "learning_rate": 5e-3, "epochs": 30, "keep_best": True}
@@ -78,6 +81,8 @@ def defaults(config: RunConfig, dataset: Dataset) -> Settings:
         room = min(_MAX_BIN_FEATURES, _MAX_BIN_CELLS // len(dataset.train)) // dataset.width
         chosen |= _TABLE | {"bins": min(_usual_bins(rows, dataset.width), room)}
         chosen["gates"] = rows >= _MIN_GATED_ROWS
+        if rows >= max(_AMPLE_ROWS, _AMPLE_ROWS_PER_COLUMN * dataset.width):
+            chosen["input_rate"] = 0.0
         chosen |= _TEXT if _has_wide_text(dataset) else {}
     elif _are_images(dataset):
         chosen |= (_IMAGE | _PRUNED_IMAGE) if config.prune else _IMAGE
