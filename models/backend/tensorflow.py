@@ -36,8 +36,12 @@ class TensorFlowBackend(Backend):
     builds_state_lazily = True
     xla_is_optional = True
     keeps_batches_sparse = True
-    shares_traces = True
     widest_float = "float64"
+
+    @property
+    def shares_traces(self) -> bool:  # type: ignore[override]
+        """Not for other runtimes, since LiteRT's converter gets such calls wrong."""
+        return not is_plain()
 
     def spec(self, shape: Sequence[int | None], dtype: Any, name: str | None = None) -> Any:
         return tf.TensorSpec(shape, dtype, name)

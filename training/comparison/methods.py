@@ -106,6 +106,8 @@ class Variant:
     def config(self, base: RunConfig, seed: int) -> RunConfig:
         """Returns the config of this variant's run on one seed."""
         settings = {**self.method.settings, "dropout": self.method.strategy, **self.options}
+        if "rate" in settings and base.rate and base.input_rate == base.rate / 2:
+            settings = {"input_rate": None} | settings  # a stored default, which follows the rate
         return replace(base, **settings, seed=seed, run_name=f"{self.name} seed {seed}")
 
 
