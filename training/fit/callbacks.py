@@ -35,7 +35,7 @@ _GATE_SCHEDULE, _SCREENED_GATE_SCHEDULE = (4, 0.1, 1 / 2), (2, 0.14, 1 / 3)
 _PULL = 0.02  # towards the gates' start, in nats over all their rows
 _DECAYS = np.array([[0.9], [0.99]], "float32")  # of Adam's two moments
 
-_SLOW_IMPORTS = ("sklearn.cluster", "scipy.optimize")
+_SLOW_IMPORTS = ("sklearn.cluster", "scipy.optimize", "matplotlib.backends.backend_agg")
 
 _AVERAGED_ROUNDS, _AVERAGED_SHARE = 5, 1 / 3  # how far back the average reaches, at most
 
@@ -195,7 +195,7 @@ class GateTraining(HeldOutCallback):
 
 
 class WarmUp(keras.callbacks.Callback):
-    """Traces and imports what validation and calibration need, while XLA compiles the steps."""
+    """Traces and imports what the rest of the run needs, while XLA compiles the training step."""
 
     def __init__(self, plan: Plan) -> None:
         super().__init__()

@@ -2,11 +2,10 @@
 
 import time
 from collections import defaultdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import keras
 import numpy as np
-from matplotlib.figure import Figure
 
 from keras_lbd.models.bayesian import BayesianModel
 from keras_lbd.models.engine.data import rows_per_batch
@@ -17,6 +16,9 @@ from keras_lbd.training.evaluation.plots import units_over_time
 from keras_lbd.training.libraries import own_random_state
 from keras_lbd.training.recipes.base import Builder
 from keras_lbd.training.tracking.writer import Writer
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _SECTION = "pruning/"
 _TIMED_ROWS, _ROUNDS = 256, 3
@@ -48,7 +50,7 @@ class SearchLogger(keras.callbacks.Callback):
 
 def report_pruning(
     writer: Writer, build: Builder, features: Any, model: Model, logger: SearchLogger
-) -> tuple[str, Figure]:
+) -> tuple[str, "Figure"]:
     """Logs the size and speed, beside those of the unpruned network that `build` makes.
 
     Returns:

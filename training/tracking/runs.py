@@ -4,10 +4,9 @@ import json
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import PurePath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import mlflow
-from matplotlib.figure import Figure
 from mlflow import MlflowClient
 from mlflow.entities import Run
 from mlflow.exceptions import MlflowException
@@ -24,6 +23,9 @@ from keras_lbd.training.tracking.delivery import (
 )
 from keras_lbd.training.tracking.paths import remember_paths
 from keras_lbd.training.tracking.writer import RunWriter, shortened
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _NAME_TAG, _MAX_NAME_PART = "mlflow.runName", 60
 _DRIFT_MODEL_TAG = "keras_lbd.drift_of"
@@ -128,7 +130,7 @@ def log_drift(
     model_run: str | None,
     metrics: Mapping[str, float],
     report: dict[str, Any],
-    figure: Figure,
+    figure: "Figure",
 ) -> tuple[str, int]:
     """Adds a step to the model's drift run, and returns that run's id and the step."""
     client = store.connect()

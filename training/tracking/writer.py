@@ -12,11 +12,10 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.request import url2pathname
 
 from filelock import Timeout
-from matplotlib.figure import Figure
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
@@ -25,6 +24,9 @@ from keras_lbd.training.files import writing_to
 from keras_lbd.training.tracking import store
 from keras_lbd.training.tracking.delivery import MODEL_URI_TAG, briefly
 from keras_lbd.training.tracking.outbox import Outbox, log, mark_store, unfinished_folder
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _MAX_NAME, _MAX_PARAM_VALUE, _MAX_TAG_VALUE = 250, 6000, 5000
 _MAX_FILE_NAME = 60  # of up to four bytes each
@@ -83,7 +85,7 @@ class Writer:
             for name, document in documents.items():
                 (folder / name).write_text(json.dumps(document, indent=2, default=str))
 
-    def figures(self, figures: Mapping[str, Figure], prefix: str = "") -> dict[str, bytes]:
+    def figures(self, figures: Mapping[str, "Figure"], prefix: str = "") -> dict[str, bytes]:
         """Logs each as `plots/NAME.png`, and returns the plots."""
         with self.files("artifacts", folder=f"{prefix}plots", tags={}) as folder:
             files = {name: folder / f"{_file_name(name)}.png" for name in figures}

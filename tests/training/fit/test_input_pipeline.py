@@ -57,3 +57,15 @@ def test_a_stream_starts_again_for_each_iterator_and_is_freed_quietly(capfd):
     del iterator
     gc.collect()
     assert "Traceback" not in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("first_step", [0, 64])
+def test_joined_batches_hold_the_rows_of_the_single_ones(first_step):
+    held, none = Rows(np.arange(100.0).reshape(50, 2), np.arange(50.0)), np.arange(0)
+    rows = TrainingRows(held, held.x, None, [Fold(np.arange(45), none, none)], {})
+    config = RunConfig("rows", batch_size=4)
+    blocks = training_batches(rows, config, 0, first_step)
+    from_start = training_batches(rows, config, 0).batches.skip(first_step)
+    for batches in (blocks.batches, from_start):
+        single = np.concatenate([y for _, y in batches.take(2 * blocks.steps)])
+        np.testing.assert_array_equal(np.concatenate([y for _, y in blocks.joined.take(2)]), single)

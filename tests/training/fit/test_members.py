@@ -6,8 +6,8 @@ import pytest
 from scipy.stats import norm
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from keras_lbd.training.config.run_config import RunConfig
-from keras_lbd.training.data.sources import load_dataset
+from keras_lbd.training.config.run_config import RunConfig, merge_settings
+from keras_lbd.training.data.sources import data_lacks, load_dataset
 from keras_lbd.training.errors import UserError
 from keras_lbd.training.evaluation.baselines import predict_baselines
 from keras_lbd.training.fit import members
@@ -133,3 +133,42 @@ def test_a_regressor_is_precise_by_its_share_explained_whatever_the_unit(unit):
 def test_only_the_default_patience_adapts(make_houses):
     assert plan_for(make_houses(100)).config.adaptive_patience
     assert not plan_for(make_houses(100), patience=3).config.adaptive_patience
+
+
+def plan_of_numbers(rows, columns, config=None):
+    table = pd.DataFrame(np.random.default_rng(0).normal(size=(rows, columns + 1))).add_prefix("x")
+    config = config or RunConfig("table", target="x0")
+    return make_plan(config, load_dataset(config, table))
+
+
+def test_a_larger_regressor_must_be_more_precise_to_run_on():
+    plan = plan_of_numbers(3000, 2)
+    spread = plan.rows.raw.y.std()
+    explained = [norm(scale=spread * (1 - share) ** 0.5).entropy() for share in (0.99, 0.98)]
+    assert explained[0] < members._precise_nll(plan) < explained[1]
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "rate"), [(2000, 4, 0.05), (3000, 4, 0), (3000, 20, 0.05)]
+)
+def test_a_table_has_input_dropout_unless_its_rows_are_ample(rows, columns, rate):
+    assert plan_of_numbers(rows, columns).config.input_rate == rate
+
+
+def test_a_repeated_run_keeps_its_input_dropout_on_ample_rows():
+    stored = {"data": "table", "target": "x0", "model": "mlp", "rate": 0.1, "input_rate": 0.05}
+    config = merge_settings(stored, {"seed": 1}, data_lacks)
+    assert plan_of_numbers(3000, 4, config).config.input_rate == 0.05
+
+
+@pytest.mark.slow
+def test_joined_batches_train_the_network_that_single_ones_do(make_houses, monkeypatch):
+    monkeypatch.setattr(members, "_MIN_XLA_STEPS", 0)
+    plan = plan_for(make_houses(300), folds=1, epochs=2)
+    (joined,), network = members.fit_members(plan)
+    assert network.jit_compile
+    in_blocks = members.training_batches
+    monkeypatch.setattr(members, "training_batches", lambda *given: in_blocks(*given).batches)
+    (single,), _ = members.fit_members(plan)
+    for ours, theirs in zip(joined.get_weights(), single.get_weights(), strict=True):
+        np.testing.assert_array_equal(ours, theirs)
