@@ -14,7 +14,7 @@ from suite import REGRESSIONS, TARGETS, rows_of, task_of
 from keras_lbd.training.config.run_config import RunConfig
 from keras_lbd.training.data.sources import TABLE_IN_MEMORY, load_dataset
 
-SPLITS = (2,)  # no default was chosen on it
+SPLITS = (3, 4, 5)  # no default was chosen on them
 SMALLER = ("hpc_jobs", "bike_hourly", "abalone", "german_credit", "cardiotocography")
 NOISE_COLUMNS = 30
 FIXED_RATES = {f"mc:{rate}": {"dropout": "mc", "rate": rate} for rate in (0.05, 0.1, 0.2, 0.5)}
