@@ -24,6 +24,7 @@ _IMAGE_FEATURES = 256  # an array with fewer is a small image or a table
 _IMAGE_AIM = 1.25  # steered to the usual temperature, an MLP of images drops too much
 _MAX_BIN_FEATURES, _MAX_BIN_CELLS = 1024, 250_000_000
 _USUAL_BIN_FEATURES, _NARROW_BINS, _MIN_BIN_ROWS, _MAX_BINS = 400, 2048, 64, 128
+_MANY_COLUMNS = 32
 
 # From these sizes on, dropping a table's inputs gains nothing, and it doubles the time of a step.
 _AMPLE_ROWS, _AMPLE_ROWS_PER_COLUMN = 2_000, 150
@@ -81,7 +82,7 @@ def defaults(config: RunConfig, dataset: Dataset) -> Settings:
         room = min(_MAX_BIN_FEATURES, _MAX_BIN_CELLS // len(dataset.train)) // dataset.width
         chosen |= _TABLE | {"bins": min(_usual_bins(rows, dataset.width), room)}
         chosen["gates"] = rows >= _MIN_GATED_ROWS
-        if rows >= max(_AMPLE_ROWS, _AMPLE_ROWS_PER_COLUMN * dataset.width):
+        if _are_ample(rows, dataset.width):
             chosen["input_rate"] = 0.0
         chosen |= _TEXT if _has_wide_text(dataset) else {}
     elif _are_images(dataset):
@@ -139,10 +140,17 @@ def check_likelihood(config: RunConfig) -> None:
         )
 
 
+def _are_ample(rows: int, columns: int) -> bool:
+    """Returns whether a table has so many rows that its inputs need no regularising."""
+    return rows >= max(_AMPLE_ROWS, _AMPLE_ROWS_PER_COLUMN * columns)
+
+
 def _usual_bins(rows: int, columns: int) -> int:
     """Returns more bins for a narrow table, whose rows lie close enough to show fine detail."""
     if rows < 2_000:
         return 16
+    if columns > _MANY_COLUMNS and not _are_ample(rows, columns):
+        return 8  # more would mostly help it to memorise the rows
     usual = min(max(_USUAL_BIN_FEATURES // columns, 16), 32)
     return max(min(_NARROW_BINS // columns**2, rows // _MIN_BIN_ROWS, _MAX_BINS), usual)
 

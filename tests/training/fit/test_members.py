@@ -172,3 +172,10 @@ def test_joined_batches_train_the_network_that_single_ones_do(make_houses, monke
     (single,), _ = members.fit_members(plan)
     for ours, theirs in zip(joined.get_weights(), single.get_weights(), strict=True):
         np.testing.assert_array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "bins"), [(3000, 32, 16), (3000, 33, 8), (7000, 33, 16)]
+)
+def test_many_columns_get_fewer_bins_unless_the_rows_are_ample(rows, columns, bins):
+    assert plan_of_numbers(rows, columns).config.bins == bins
