@@ -1,6 +1,7 @@
 """The suite's tables beside default CatBoost: as they are, with noise, and with parts left out."""
 
 import time
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -93,17 +94,20 @@ def print_ratios(title: str, names: tuple[str, ...], ratios: dict[str, list[floa
 def main() -> None:
     first = SPLITS[0]
     jobs = [(t, split, 0, v) for split in SPLITS for t in TARGETS for v in ("lbd", "catboost")]
-    jobs += [(t, first, NOISE_COLUMNS, v) for v in ("lbd", "catboost", "no gates") for t in SMALLER]
+    jobs += product(SMALLER, SPLITS, [NOISE_COLUMNS], ("lbd", "catboost", "no gates"))
     jobs += [(t, first, 0, v) for v in list(VARIANTS)[1:] for t in SMALLER]
     runs = results_of("against_catboost", measure, jobs)
     print_suite(runs)
     print_novelty({t: [runs[t, split, 0, "lbd"]["novelty"] for split in SPLITS] for t in TARGETS})
 
-    def ratios(variant: str, rival: str, noise: int) -> list[float]:
-        errors = ([runs[t, first, noise, x]["error"] for t in SMALLER] for x in (variant, rival))
+    def ratios(variant: str, rival: str, noise: int, splits: Any = (first,)) -> list[float]:
+        errors = (
+            [np.mean([runs[t, split, noise, x]["error"] for split in splits]) for t in SMALLER]
+            for x in (variant, rival)
+        )
         return list(np.divide(*errors))
 
-    noisy = {v: ratios(v, "catboost", NOISE_COLUMNS) for v in ("lbd", "no gates")}
+    noisy = {v: ratios(v, "catboost", NOISE_COLUMNS, SPLITS) for v in ("lbd", "no gates")}
     print_ratios("With noise, over CatBoost", SMALLER, noisy)
     for name in SMALLER:
         fixed = (runs[name, first, 0, variant] for variant in FIXED_RATES)
