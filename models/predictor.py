@@ -348,8 +348,11 @@ class Predictor:
         """Runs the block's first prediction without tracing it, if its rows make a single batch.
 
         That is several times faster than tracing, and may round the seventh digit differently.
+        Networks of images or sequences are still traced, or all their activations would be kept.
         """
-        self._skips_a_trace = True
+        steps = self.members[0].runner.graph.steps
+        outputs = tree.flatten([step.outputs for step in steps])
+        self._skips_a_trace = all(x is None or len(x.shape) <= 2 for x in outputs)
         try:
             yield
         finally:

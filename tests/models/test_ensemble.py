@@ -110,4 +110,7 @@ def test_only_a_first_single_batch_goes_untraced():
         model.predictor.run(step, X)
     with model.predictor.predicting_once():
         np.testing.assert_array_equal(model.predictor.run(step, X, batch_size=2), X)
-    assert were_eager == [True, False]
+    of_images = mlp_classifier((3, 1), 2, hidden=(4,), standardise=(0.0, 1.0))
+    with of_images.predictor.predicting_once():
+        of_images.predictor.run(step, X)
+    assert were_eager == [True, False, False]
