@@ -46,8 +46,8 @@ OPTIMIZERS: dict[str, Callable[..., keras.Optimizer]] = {
 }
 _CLIP_NORM = 5.0
 # Compiling with XLA takes two seconds, most of which a run can spend on other work.
-_MIN_XLA_STEPS = 1000
-_WEIGHTS_OF_A_STEP = 300_000  # a larger network's step counts as several
+_MIN_XLA_STEPS = 2000
+_WEIGHTS_OF_A_STEP = 150_000  # a larger network's step counts as several
 
 # A standardised number with these NLLs is 91% and 98.5% explained. There is then little noise to
 # overfit, and the last small steps matter. A larger table's held-out rows can show such slow gains.
