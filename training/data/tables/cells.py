@@ -172,14 +172,11 @@ class Cells:
         return f"{place}, column {self.name!r}: {self.words[self._codes[row]][:80]!r} {problem}"
 
     def _without(self, missing_words: Iterable[str]) -> pd.Series:
-        if (words := frozenset(missing_words)) not in self._names_without:
+        words = sorted(missing_words)
+        if (key := f"names without {words}") not in self.cache:
             is_gap = self._names.str.lower().isin([*words, *_markers(tuple(self.options.missing))])
-            self._names_without[words] = self._names.mask(is_gap, "")
-        return self._names_without[words]
-
-    @cached_property
-    def _names_without(self) -> dict[frozenset[str], pd.Series]:
-        return {}
+            self.cache[key] = self._names.mask(is_gap, "")
+        return self.cache[key]
 
     @cached_property
     def _names(self) -> pd.Series:
